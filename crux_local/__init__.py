@@ -1,0 +1,1 @@
+"""Crux Local: see what MCP servers do to an AI application."""

@@ -1,0 +1,3 @@
+from crux_local.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Tool definitions, fingerprints, availability and schema diffs. No I/O."""

@@ -1,0 +1,92 @@
+"""A tool as a server defines it, and a list of them as one discovery saw it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from crux_local.catalog.fingerprints import canonical_json, fingerprint, utf16_order
+from crux_local.privacy.digests import keyed_digest
+from crux_local.runs.diagnosis import Diagnosis
+
+# The server's whole list; one producer's selection from it; or a glimpse, such as the tools shown to a
+# model, which proves that they exist but is no basis for removal or drift.
+Scope = Literal["whole", "selection", "glimpse"]
+
+
+class Definition(Struct, frozen=True, omit_defaults=True):
+    """Everything about a tool that a model or a policy sees. Schemas are as sent, valid or not."""
+
+    name: str
+    title: str | None = None
+    description: str | None = None
+    input_schema: Any = None
+    output_schema: Any = None
+    annotations: Any = None
+    meta_digest: str | None = None
+
+    @classmethod
+    def from_wire(cls, tool: Mapping[str, Any], key: bytes) -> "Definition":
+        """From one entry of a `tools/list` result. `key` keys the digest that replaces `_meta`."""
+        meta = tool.get("_meta")
+        return cls(
+            name=_text(tool.get("name")) or "",
+            title=_text(tool.get("title")),
+            description=_text(tool.get("description")),
+            input_schema=tool.get("inputSchema"),
+            output_schema=tool.get("outputSchema"),
+            annotations=tool.get("annotations"),
+            meta_digest=keyed_digest(key, canonical_json(meta)) if meta else None,
+        )
+
+    def token_cost(self, exposed_name: str) -> int:
+        """An estimate of the context that offering this tool takes: a token for every four bytes."""
+        texts = (exposed_name.encode(errors="replace"), (self.description or "").encode(errors="replace"))
+        return sum(-(-len(part) // 4) for part in (*texts, canonical_json(self.input_schema)))
+
+
+class ListedTool(Struct, frozen=True, omit_defaults=True):
+    definition: Definition
+    # Prefix and remote name, whether or not the tool is exposed.
+    exposed_name: str
+    # The rule that keeps it from the model, in words: `blocked_tools "*_secret*"`, `not in allow`.
+    hidden_by: str | None = None
+    # Why a selected tool cannot be used.
+    problem: Diagnosis | None = None
+
+    @property
+    def exposed(self) -> bool:
+        return self.hidden_by is None and self.problem is None
+
+
+class Listing(Struct, frozen=True, omit_defaults=True):
+    tools: tuple[ListedTool, ...]
+    scope: Scope = "whole"
+    # False when paging broke off. Such a listing removes nothing.
+    complete: bool = True
+
+
+def _text(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else canonical_json(value).decode()
+
+
+def schema_fingerprint(schema: Any) -> str | None:
+    return None if schema is None else fingerprint(schema)
+
+
+def list_fingerprint(tools: Iterable[ListedTool]) -> str:
+    """Crux's fingerprint of the exposed tools."""
+    entries = []
+    for tool in sorted((each for each in tools if each.exposed), key=lambda t: utf16_order(t.exposed_name)):
+        definition = tool.definition
+        entry = {
+            "remoteName": definition.name,
+            "exposedName": tool.exposed_name,
+            "description": definition.description or "",
+            "annotations": definition.annotations,
+            "inputSchemaFingerprint": fingerprint(definition.input_schema),
+        }
+        if definition.output_schema is not None:
+            entry["outputSchemaFingerprint"] = fingerprint(definition.output_schema)
+        entries.append(entry)
+    return fingerprint(entries)

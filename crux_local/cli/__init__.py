@@ -1,0 +1,57 @@
+"""The `crux` command. Each subcommand is the `command` of the module with its name."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from crux_local.errors import CruxError
+from crux_local.privacy.inert import visible
+
+# Help lives here so that `crux --help` imports no command.
+COMMANDS = {
+    "local": "Receive spans and show runs and the Catalog in a browser.",
+    "discover": "Connect to servers, list their tools and explain any failure.",
+    "runs": "List runs, or show one.",
+    "catalog": "List servers, or show one server's tools.",
+    "diff": "Compare two saved tool lists or lock files.",
+    "lock": "Write the servers' tool definitions to crux.lock.",
+    "check": "Compare live servers with crux.lock.",
+    "gateway": "Serve the configured servers as one MCP server.",
+    "status": "Show the connections of running gateways.",
+    "import": "Read OTLP files into the database.",
+    "export": "Write runs as OTLP JSON.",
+    "prune": "Delete old runs and shrink the database.",
+    "mcp": "Give a coding agent read-only access over MCP.",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"{__name__}.{cmd_name.replace('import', 'import_')}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CruxError as error:
+            click.echo(f"crux: {visible(str(error))}", err=True)
+            ctx.exit(2)
+
+
+@click.group("crux", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="crux-local")
+def main() -> None:
+    """See what MCP servers do to your AI application.
+
+    Exit status: 0 fine, 1 a finding (failure, drift), 2 misuse or unreadable input.
+    """

@@ -1,0 +1,1 @@
+"""One MCP server in front of the configured ones."""

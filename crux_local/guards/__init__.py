@@ -1,0 +1,1 @@
+"""Host, origin and token checks for everything that listens."""

@@ -1,0 +1,1 @@
+"""The one way in: decode, interpret, redact, write."""

@@ -1,0 +1,15 @@
+"""Digests of things that may hold a secret."""
+
+import hmac
+
+
+def keyed_digest(key: bytes, data: bytes) -> str:
+    """`<key id>:<digest>`. Without the key it cannot be guessed back."""
+    return f"{hmac.digest(key, b'key id', 'sha256')[:3].hex()}:{hmac.digest(key, data, 'sha256')[:12].hex()}"
+
+
+def digests_differ(old: str | None, new: str | None) -> bool:
+    """Whether the digested things are known to differ. Digests under different keys say nothing."""
+    if old is None or new is None:
+        return old != new
+    return old != new and old.partition(":")[0] == new.partition(":")[0]

@@ -1,0 +1,133 @@
+"""Recognises secrets by their key or their form, and masks them."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+MASK = "•••"
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_SECRET_WORDS = re.compile(
+    r"pass(?:word|wd|phrase|code)|secret|credential|cookie|authorization|token\b|apikey"
+    r"|\b(?:pwd|pass|auth|bearer|jwt|otp|pin|cvv|ssn|dsn|signature|sig)\b"
+    r"|\b(?:api|access|private|signing|encryption|master|license|subscription|account|client|ssh) ?keys?\b"
+    r"|\b(?:connection string|card number|credit card|mcp session id)\b"
+)
+
+TOKEN_PREFIX = (
+    r"(?:sk|pk|rk)[-_](?:live|test|proj|ant)[-_]|sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|hf_|npm_"
+    r"|pypi-|shp(?:at|ss|ca)_|whsec_|ntn_|secret_|lin_api_|dop_v1_|gsk_|xai-|AIza|ya29\.|A[KS]IA"
+)
+_TOKEN = re.compile(
+    r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,30}KEY-----|\Z)"
+    r"|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{4,}+(?:\.[\w-]*+)?"
+    rf"|(?<![\w.-])(?:{TOKEN_PREFIX})(?=[\w-]{{0,80}}[0-9A-Z])[\w-]{{12,}}+"
+    # A long unbroken mix of cases and digits. Hex ids and camelCase names are not that.
+    r"|(?<![A-Za-z0-9])(?=[A-Za-z0-9]{32})(?=[a-z0-9]*+[A-Z])(?=[A-Z0-9]*+[a-z])(?=(?:[A-Za-z]*+\d){3})"
+    r"[A-Za-z0-9]++",
+    re.ASCII,
+)
+_CREDENTIAL = re.compile(r"\b((?i:bearer)|Basic)\s++(?![a-z]{1,14}\b(?![-_.=]\w))[\w.~+/=-]{6,}+")
+_ASSIGNED_KEY = re.compile(r"""(?<![\w.-])([\w.-]{2,64}+)\\?["']?[ \t]{0,3}[=:][ \t]{0,3}""")
+_ASSIGNED_VALUE = re.compile(r"""\\?"[^"\n]*+"?|'[^'\n]*+'?|(?:(?i:bearer|basic|token) +)?[^\s,;&"'}]++""")
+_FLAG = re.compile(r"(?<![\w-])(--[\w-]{2,64}+) +(?!-)(\S++)")
+
+_URL = re.compile(r"""(?<![A-Za-z0-9+])[A-Za-z][A-Za-z0-9+]{0,30}+://[^\s"'<>`\\]++""")
+_URL_PARTS = re.compile(r"([^/?#]*://)?([^/?#]*)([^?#]*)(?:\?([^#]*))?", re.DOTALL)
+_BROKEN_USER_INFO = re.compile(r"(?<=://)[^/?#:@\[]*+:(?!\d*+(?:[/?#]|$))[^@]*+@")
+_QUERY_IN_TEXT = re.compile(r"(?<=\S)([?&][\w.%\[\]-]{1,64}+=)[^\s&\"']++")
+_REFERENCE = re.compile(r"\$?\{[^{}]*\}")
+_READABLE_WORD = re.compile(r"[A-Za-z]{0,24}\d{0,4}|v\d{1,2}[a-z]{0,5}\d?")
+
+
+@lru_cache(maxsize=4096)
+def is_secret_key(key: str) -> bool:
+    return _SECRET_WORDS.search(" ".join(_WORD.findall(key)).lower()) is not None
+
+
+def _is_token_like(segment: str) -> bool:
+    plain = _REFERENCE.sub("", segment)
+    if len(plain) < 12:
+        return False
+    words = re.split(r"[-_.]", plain)
+    return (
+        not all(_READABLE_WORD.fullmatch(word) for word in words)
+        or len(re.findall(r"[a-z][A-Z]", plain)) > 3
+        or _TOKEN.search(plain) is not None
+    )
+
+
+def safe_path(path: str) -> str:
+    """The path with token-like segments masked, and any segment that follows one such as `token`."""
+    segments = path.split("/")
+    return "/".join(
+        MASK if _is_token_like(segment) or (len(segment) > 7 and is_secret_key(before[:64])) else segment
+        for before, segment in zip(["", *segments], segments, strict=False)
+    )
+
+
+def query_names(query: str) -> str:
+    pairs = (pair.partition("=") for pair in query.removeprefix("?").split("&") if pair)
+    return "&".join(f"{safe_path(name)}={MASK}" if equals else MASK for name, equals, _ in pairs)
+
+
+def safe_url(url: str) -> str:
+    """Origin and path, and the names in the query. No user info, values or fragment."""
+    parts = _URL_PARTS.match(_BROKEN_USER_INFO.sub("", url))
+    assert parts is not None
+    scheme, authority, path, query = parts.groups("")
+    return scheme + authority.rpartition("@")[2] + safe_path(path) + (query and "?" + query_names(query))
+
+
+def _mask_assignments(text: str) -> str:
+    pieces, done = [], 0
+    for key in _ASSIGNED_KEY.finditer(text):
+        if (
+            key.start() >= done
+            and is_secret_key(key[1])
+            and (value := _ASSIGNED_VALUE.match(text, key.end()))
+        ):
+            pieces += [text[done : key.end()], MASK]
+            done = value.end()
+    return "".join(pieces) + text[done:]
+
+
+def mask_values(text: str, known: Iterable[str]) -> str:
+    """Mask each known value, also where it was URL-encoded."""
+    forms = {form for value in known if value for form in (value, quote(value, safe=""), quote_plus(value))}
+    for form in sorted(forms, key=len, reverse=True):
+        # A value as short as "1" is masked only where it stands alone, or nothing would be left to read.
+        text = text.replace(form, MASK) if len(form) > 3 else re.sub(rf"\b{re.escape(form)}\b", MASK, text)
+    return text
+
+
+def scrub(text: str, known: Iterable[str] = ()) -> str:
+    """The text without the known values and without anything that looks like a secret."""
+    text = mask_values(text, known) if known else text
+    if "://" in text:
+        text = _URL.sub(lambda url: safe_url(url[0]), text)
+    if "=" in text:
+        text = _QUERY_IN_TEXT.sub(rf"\1{MASK}", text)
+    if "=" in text or ":" in text:
+        text = _mask_assignments(text)
+    if "--" in text:
+        text = _FLAG.sub(lambda flag: f"{flag[1]} {MASK}" if is_secret_key(flag[1]) else flag[0], text)
+    if "earer" in text or "Basic" in text or "EARER" in text:
+        text = _CREDENTIAL.sub(rf"\1 {MASK}", text)
+    return _TOKEN.sub(MASK, text)
+
+
+def scrub_value(value: Any, known: Iterable[str] = ()) -> Any:
+    """`scrub` through a JSON value, also masking what its keys mark as secret."""
+    if isinstance(value, str):
+        return scrub(value, known)
+    if isinstance(value, dict):
+        return {
+            scrub(str(key), known): MASK if is_secret_key(str(key)) else scrub_value(item, known)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [scrub_value(item, known) for item in value]
+    return value

@@ -1,0 +1,1 @@
+"""Spans, steps, run status and diagnoses. No I/O."""

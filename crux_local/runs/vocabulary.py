@@ -1,0 +1,56 @@
+"""The span attributes that our runtime adds to Crux's own. The runtime writes them and ingest reads them."""
+
+from msgspec import Struct
+
+# Values of `crux.primitive.name`. Crux itself has only events for the last two.
+CONNECT = "mcp.connect"
+DISCOVER = "mcp.discover"
+CALL = "tool.call"
+APPROVAL = "tool.approval"
+POLICY = "tool.policy"
+CLEANUP = "mcp.cleanup"
+
+# On any span, as JSON: a `Diagnosis`, and a list of them.
+DIAGNOSIS = "crux.diagnosis"
+WARNINGS = "crux.warnings"
+# On a connect span, as JSON: an `Authored`.
+AUTHORED = "crux.mcp.authored"
+# On a discover span, failed or not, as JSON: a `catalog.definitions.Listing`.
+LISTING = "crux.mcp.listing"
+# On a call span: the run that holds the discovery it relied on, when that is another run.
+DISCOVERY_RUN = "crux.discoveryRunId"
+# On an approval span: the run that asked; and, when invalid, the names of what differed.
+REQUEST_RUN = "crux.approval.requestRunId"
+CHANGED = "crux.approval.changed"
+# On a cleanup span: what it took, such as `stdin`, `sigterm` or `sigkill`.
+CLEANUP_STEP = "crux.cleanupStep"
+# On any span: the kinds that the author chose to capture, as in `errors,payloads`. Only a process that
+# writes to the database itself is believed; a receiver goes by its own `--capture`.
+CAPTURE = "crux.capture"
+# Set only under capture of payloads, as JSON. Otherwise the `.shape` twins hold `privacy.shapes.shape`.
+ARGUMENTS = "gen_ai.tool.call.arguments"
+RESULT = "gen_ai.tool.call.result"
+ARGUMENTS_SHAPE = "crux.tool.arguments.shape"
+RESULT_SHAPE = "crux.tool.result.shape"
+# Set only under capture of errors, beside `exception.message`.
+STDERR = "crux.stderr"
+
+
+class Authored(Struct, frozen=True, omit_defaults=True):
+    """What the author wrote about a server, without any value that could be a secret."""
+
+    # `stdio`, `streamable-http`, `sse`, `fixture`, or `resolver` for a function.
+    transport: str | None = None
+    executable: str | None = None
+    # A `keyed_digest` of the arguments.
+    arguments_digest: str | None = None
+    # Origin and path, with references unexpanded.
+    endpoint: str | None = None
+    variable_names: tuple[str, ...] = ()
+    header_names: tuple[str, ...] = ()
+    prefix: str = ""
+    allow: tuple[str, ...] | None = None
+    deny: tuple[str, ...] = ()
+    require_approval: tuple[str, ...] = ()
+    # Whether the three rule lists are globs, as in config files, or exact names.
+    globs: bool = False

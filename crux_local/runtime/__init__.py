@@ -1,0 +1,1 @@
+"""Governed MCP tools for Python applications."""

@@ -1,0 +1,1 @@
+"""The Starlette app: pages, their JSON twins and the receiver routes."""
