@@ -38,13 +38,19 @@ _URL = re.compile(r"""(?<![A-Za-z0-9+])[A-Za-z][A-Za-z0-9+]{0,30}+://[^\s"'<>`\\
 _URL_PARTS = re.compile(r"([^/?#]*://)?([^/?#]*)([^?#]*)(?:\?([^#]*))?", re.DOTALL)
 _BROKEN_USER_INFO = re.compile(r"(?<=://)[^/?#:@\[]*+:(?!\d*+(?:[/?#]|$))[^@]*+@")
 _QUERY_IN_TEXT = re.compile(r"(?<=\S)([?&][\w.%\[\]-]{1,64}+=)[^\s&\"']++")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{40,}+={0,2}")
 _REFERENCE = re.compile(r"\$?\{[^{}]*\}")
 _READABLE_WORD = re.compile(r"[A-Za-z]{0,24}\d{0,4}|v\d{1,2}[a-z]{0,5}\d?")
 
 
+def words_of(key: str) -> str:
+    """`apiKey`, `API_KEY` and `api-key` all give `api key`."""
+    return " ".join(_WORD.findall(key)).lower()
+
+
 @lru_cache(maxsize=4096)
 def is_secret_key(key: str) -> bool:
-    return _SECRET_WORDS.search(" ".join(_WORD.findall(key)).lower()) is not None
+    return _SECRET_WORDS.search(words_of(key)) is not None
 
 
 def _is_token_like(segment: str) -> bool:
@@ -84,11 +90,7 @@ def safe_url(url: str) -> str:
 def _mask_assignments(text: str) -> str:
     pieces, done = [], 0
     for key in _ASSIGNED_KEY.finditer(text):
-        if (
-            key.start() >= done
-            and is_secret_key(key[1])
-            and (value := _ASSIGNED_VALUE.match(text, key.end()))
-        ):
+        if key.start() >= done and is_secret_key(key[1]) and (value := _ASSIGNED_VALUE.match(text, key.end())):
             pieces += [text[done : key.end()], MASK]
             done = value.end()
     return "".join(pieces) + text[done:]
@@ -119,15 +121,23 @@ def scrub(text: str, known: Iterable[str] = ()) -> str:
     return _TOKEN.sub(MASK, text)
 
 
+def _is_never_kept(key: str, value: Any) -> bool:
+    if key in ("data", "blob") and isinstance(value, str):
+        return _BASE64.fullmatch(value) is not None
+    return key in ("_meta", "headers", "env") or is_secret_key(key[:256])
+
+
 def scrub_value(value: Any, known: Iterable[str] = ()) -> Any:
     """`scrub` through a JSON value, also masking what its keys mark as secret."""
     if isinstance(value, str):
         return scrub(value, known)
     if isinstance(value, dict):
         return {
-            scrub(str(key), known): MASK if is_secret_key(str(key)) else scrub_value(item, known)
+            scrub(str(key), known): MASK if _is_never_kept(str(key), item) else scrub_value(item, known)
             for key, item in value.items()
         }
+    if isinstance(value, bytes):
+        return f"bytes({len(value)})"
     if isinstance(value, list | tuple):
         return [scrub_value(item, known) for item in value]
     return value

@@ -23,4 +23,4 @@ class Diagnosis(Struct, frozen=True, omit_defaults=True):
     # One or more whole sentences.
     fix: str
     # Any of: exception, errno, http_status, rpc_code, exit_code, signal.
-    evidence: dict[str, str | int] = {}  # noqa: RUF012
+    evidence: dict[str, str | int] = {}

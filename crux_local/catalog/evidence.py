@@ -1,0 +1,115 @@
+"""What the Catalog is built from: discoveries, and calls that prove a tool was there."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runs.run import Run
+from crux_local.runs.spans import ListingRef
+from crux_local.runs.steps import Step
+
+# The details of a connect that "since it last worked" compares.
+CONNECTION_FACTS = (
+    "authored",
+    "transport",
+    "endpoint",
+    "protocol",
+    "reported_name",
+    "reported_version",
+    "implementation",
+)
+# Before the attempt id of a discovery that came as a Project Index update, and not from a span.
+UPDATE = "update:"
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    """Part of the database format. Most discoveries repeat an earlier outcome, so it is stored once."""
+
+    # `unseen` is a success whose list was not reported.
+    kind: Literal["listed", "unseen", "failed"]
+    listing: ListingRef | None = None
+    fingerprint: str | None = None
+    diagnosis: Diagnosis | None = None
+    warnings: tuple[Diagnosis, ...] = ()
+    connection: dict[str, Any] = {}
+
+    @property
+    def signature(self) -> str:
+        """Equal for outcomes that do the same to availability."""
+        if self.listing:
+            return self.kind[0] + self.listing.signature
+        return "failed" if self.kind == "failed" else "u" + (self.fingerprint or "")[-24:]
+
+    @property
+    def lane(self) -> str:
+        """Drift is judged only between complete listings of the same scope."""
+        if self.kind == "listed" and self.listing and self.listing.complete:
+            return self.listing.scope
+        return self.kind
+
+
+class Discovery(Struct, gc=False):
+    server: str
+    at: int
+    attempt: str
+    outcome: Outcome
+    run_id: str | None = None
+
+
+class Proof(Struct, frozen=True, array_like=True, gc=False):
+    """A call that reached a tool."""
+
+    server: str
+    remote: str
+    tool: str
+    list_fingerprint: str = ""
+    input_fingerprint: str = ""
+    output_fingerprint: str = ""
+
+
+def _discovery(step: Step, server: str, connect: Step | None) -> Discovery:
+    details = connect.details | step.details if connect else step.details
+    outcome = Outcome(
+        "failed" if step.failed else "listed" if step.listing else "unseen",
+        step.listing,
+        None if step.failed else details.get("list_fingerprint"),
+        step.diagnosis,
+        (connect.fact.warnings if connect else ()) + step.fact.warnings,
+        {name: details[name] for name in CONNECTION_FACTS if name in details},
+    )
+    return Discovery(server, step.end or step.start, step.fact.ref or step.node.span.key, outcome)
+
+
+def discoveries_in(run: Run) -> list[Discovery]:
+    found, connects = [], {}
+    offered = {fact.server: (node, fact) for node, fact in run.offers}
+    for step in run.steps:
+        if not (server := step.server):
+            continue
+        if step.phase == "connect":
+            connects[server] = connects[step.fact.ref or server] = step
+            if step.failed:
+                found.append(_discovery(step, server, None))
+        elif step.phase == "discover" and (step.failed or (step.status == "ok" and server not in offered)):
+            found.append(_discovery(step, server, connects.get(step.fact.ref or server)))
+    seen = set()
+    for node, fact in run.offers:
+        if fact.server and (fact.server, fact.listing) not in seen:
+            seen.add((fact.server, fact.listing))
+            found.append(Discovery(fact.server, node.start, node.span.key, Outcome("listed", fact.listing)))
+    return found
+
+
+def proof_of(step: Step) -> Proof | None:
+    if not step.server or not step.tool:
+        return None
+    if step.inferred:
+        # Other clients report an unknown tool like any failed one, so only success proves anything.
+        return Proof(step.server, step.remote or step.tool, step.tool) if step.status == "ok" else None
+    if not step.remote:
+        return None
+    if not (details := step.details):
+        return Proof(step.server, step.remote, step.tool)
+    fingerprints = (details.get(name, "") for name in ("list_fingerprint", "input_fingerprint", "output_fingerprint"))
+    return Proof(step.server, step.remote, step.tool, *fingerprints)

@@ -1,0 +1,79 @@
+"""Tools for reading attributes, which can be of any type whatever their key."""
+
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from crux_local.catalog.definitions import Listing
+from crux_local.catalog.evidence import Discovery, Proof
+from crux_local.ingest.redaction import safe_diagnosis
+from crux_local.limits import LISTING_TOOLS, TooDeep, check_nesting
+from crux_local.runs.spans import ListingRef
+from crux_local.store.listings import PackedListing, pack
+
+T = TypeVar("T")
+
+
+def text(value: object) -> str | None:
+    return value if type(value) is str and value else None
+
+
+def integer(value: object) -> int | None:
+    if type(value) is str and len(value) < 16 and value.isascii() and value.removeprefix("-").isdigit():
+        return int(value)
+    return value if type(value) is int and abs(value) < 2**53 else None
+
+
+def parsed(value: object, kind: type[T]) -> T | None:
+    """JSON of the given type, or None if it is anything else, such as JSON that was cut short."""
+    try:
+        decoded = msgspec.json.decode(value) if isinstance(value, str) else value
+        check_nesting([*decoded.values()] if isinstance(decoded, dict) else decoded)
+        return msgspec.convert(decoded, kind)
+    except (ValueError, RecursionError, TooDeep):
+        return None
+
+
+def _pack(listing: Listing) -> PackedListing | None:
+    if len(listing.tools) > LISTING_TOOLS:
+        return None
+    tools = tuple(replace(t, problem=safe_diagnosis(t.problem)) if t.problem else t for t in listing.tools)
+    return pack(replace(listing, tools=tools))
+
+
+# Every invocation of a prompt sends the same list again.
+@lru_cache(maxsize=32)
+def _pack_json(json: str) -> PackedListing | None:
+    try:
+        listing = msgspec.json.decode(json, type=Listing)
+        for tool in listing.tools:
+            for part in (tool.definition.input_schema, tool.definition.output_schema, tool.definition.annotations):
+                check_nesting(part)
+    except (ValueError, RecursionError, TooDeep):
+        return None
+    return _pack(listing)
+
+
+class Findings:
+    """What spans carried for the Catalog, to be stored beside them."""
+
+    def __init__(self) -> None:
+        self.listings: dict[str, PackedListing] = {}
+        self.discoveries: list[Discovery] = []
+        self.proofs: dict[Proof, int] = {}
+
+    def add_listing(self, listing: Any) -> ListingRef | None:
+        """Takes a `Listing`, or its JSON."""
+        packed = (
+            _pack_json(listing)
+            if isinstance(listing, str)
+            else _pack(listing)
+            if isinstance(listing, Listing)
+            else None
+        )
+        if packed is None:
+            return None
+        self.listings[packed.ref.id] = packed
+        return packed.ref

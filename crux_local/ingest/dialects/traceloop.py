@@ -1,0 +1,45 @@
+"""Traceloop's OpenLLMetry, for Python and Node."""
+
+import re
+from typing import Any
+
+from crux_local.ingest.dialects.conventions import request_fact
+from crux_local.ingest.dialects.reading import Findings, integer, parsed, text
+from crux_local.ingest.dialects.results import read_handshake, read_listing
+from crux_local.runs.causes import read_clue
+from crux_local.runs.spans import Fact, Report
+
+_MCP_PATH = re.compile(r"/(?:mcp|sse)/?$")
+
+
+def read(report: Report, findings: Findings) -> None:
+    span, get = report.span, report.detail.attributes.get
+    request, result = get("traceloop.entity.input"), get("traceloop.entity.output")
+    if span.name == "ResponseStreamWriter":
+        # The server's copy has the response, and ids that are not its own to count.
+        request_id = None if "mcp.response.value" in report.detail.attributes else integer(get("mcp.request.id"))
+        span.facts = [Fact(layer="chatter", request_id=request_id)]
+    elif span.name == "mcp.client.session":
+        # A command that cannot be started leaves no other span.
+        if span.status == "error" and read_clue("", report.detail.message).cause in (
+            "command_not_found",
+            "not_executable",
+        ):
+            span.facts = [Fact("connect", layer="framework")]
+    elif span.name.endswith(".tool"):
+        fact = request_fact(report, "tools/call", "client")
+        fact.tool = text(get("traceloop.entity.name")) or span.name.removesuffix(".tool")
+        if get("error.type") == "tool_error" or (parsed(result, dict[str, Any]) or {}).get("is_error") is True:
+            fact.status, fact.details = "error", {"tool_answered": True}
+    elif span.name.endswith(".mcp"):
+        fact = request_fact(report, span.name.removesuffix(".mcp"), "client")
+        if fact.phase == "connect":
+            read_handshake(fact, result)
+        elif fact.phase == "discover":
+            read_listing(fact, request, result, findings)
+
+
+def read_transport(report: Report, findings: Findings) -> None:
+    """Node's HTTP spans. The notification and the event stream that follow a handshake have no parent."""
+    if _MCP_PATH.search(text(report.detail.attributes.get("url.path")) or ""):
+        report.span.facts = [Fact(layer="chatter")]

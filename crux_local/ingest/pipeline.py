@@ -1,0 +1,148 @@
+"""Decode, interpret, redact, write. All of it runs on the writer's thread, inside the transaction."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from crux_local.ingest.dialects import interpret
+from crux_local.ingest.dialects.exported import NoSpan
+from crux_local.ingest.dialects.reading import Findings, text
+from crux_local.ingest.filing import file_reports, settle_large_runs
+from crux_local.ingest.redaction import ReportRedactor
+from crux_local.ingest.wires import crux_array, crux_index, crux_records, otlp_json, otlp_protobuf
+from crux_local.ingest.wires.common import BadSpan, Receipt
+from crux_local.privacy.capture import NO_CAPTURE, Capture
+from crux_local.runs.spans import Origin, Report
+from crux_local.store import evidence, listings
+from crux_local.store.database import Connection
+from crux_local.store.writer import Writer
+
+Encoding = Literal["protobuf", "json"]
+# A large request is worked through in pieces, so that its spans are never all in memory.
+_SPANS_AT_ONCE = 2000
+
+
+class Disposition(Struct, rename="camel", omit_defaults=True):
+    index: int
+    record_id: str
+    outcome: Literal["accepted", "rejected"]
+    code: str
+    retryable: bool
+    message: str | None = None
+
+
+def _process_of(resource: dict[str, Any]) -> str | None:
+    instance, pid = text(resource.get("service.instance.id")), resource.get("process.pid")
+    if instance is None and pid is None:
+        return None
+    # Forked workers share an instance id, and containers share pids.
+    host = resource.get("container.id") or resource.get("host.name") or ""
+    return f"{instance or (resource.get('service.name'), host)}:{pid or ''}"
+
+
+class Pipeline:
+    def __init__(self, path: Path, capture: Capture = NO_CAPTURE) -> None:
+        self.capture = capture
+        self.writer = Writer(path, settle_large_runs)
+        self._redactor = cache(ReportRedactor)
+
+    def close(self) -> None:
+        self.writer.close()
+
+    def traces(self, body: bytes, encoding: Encoding) -> Future[Receipt]:
+        """OTLP, or Crux's JSON array."""
+        is_array = body[:64].lstrip(b" \t\r\n\xef\xbb\xbf").startswith(b"[")
+        wire = otlp_protobuf if encoding == "protobuf" else crux_array if is_array else otlp_json
+        return self.reports(lambda receipt: wire.decode(body, receipt), len(body))
+
+    def reports(
+        self, make: Callable[[Receipt], Iterable[Report]], size: int = 0, also: Capture = NO_CAPTURE
+    ) -> Future[Receipt]:
+        """`make` may be called twice. `also` is captured on top of the pipeline's own setting."""
+
+        def work(db: Connection) -> Receipt:
+            receipt = Receipt()
+            self._take(db, make(receipt), receipt, self._redactor(self.capture | also))
+            return receipt
+
+        return self.writer.submit(work, size)
+
+    def records(self, batch: crux_records.Batch, size: int) -> Future[list[Disposition]]:
+        def work(db: Connection) -> list[Disposition]:
+            origin, dispositions = Origin(), []
+
+            def accepted() -> Iterable[Report]:
+                for index, encoded in enumerate(batch.records):
+                    try:
+                        report = crux_records.report_of(encoded, origin)
+                    except crux_records.Rejected as why:
+                        dispositions.append(Disposition(index, why.record_id, "rejected", why.code, False, why.message))
+                    else:
+                        dispositions.append(Disposition(index, report.part, "accepted", "accepted", False))
+                        yield report
+
+            contradicted = self._take(db, accepted(), Receipt(), self._redactor(self.capture))
+            for each in dispositions if contradicted else ():
+                if each.record_id in contradicted and each.outcome == "accepted":
+                    each.outcome, each.code = "rejected", "record_id_conflict"
+                    each.message = "a different record with this id was stored before"
+            return dispositions
+
+        return self.writer.submit(work, size)
+
+    def index_update(self, body: bytes) -> Future[None]:
+        def work(db: Connection) -> None:
+            update, findings = crux_index.decode_update(body), Findings()
+            listing = crux_index.listing_of(update)
+            server = update.authored_id or evidence.server_for_safe_id(db, update.safe_id)
+            discovery = crux_index.discovery_of(update, server, listing)
+            discovery.outcome = replace(discovery.outcome, listing=findings.add_listing(listing))
+            findings.discoveries.append(discovery)
+            _keep(db, findings, self._redactor(self.capture))
+
+        return self.writer.submit(work, len(body))
+
+    def _take(self, db: Connection, reports: Iterable[Report], receipt: Receipt, redactor: ReportRedactor) -> set[str]:
+        contradicted: set[str] = set()
+        origin, service, process = None, None, None
+        remaining = iter(reports)
+        while piece := list(islice(remaining, _SPANS_AT_ONCE)):
+            findings, ready = Findings(), []
+            for report in piece:
+                if report.detail.origin is not origin:
+                    origin = report.detail.origin
+                    process = _process_of(origin.resource)
+                    process = process and redactor.identifier(process)
+                    redactor.origin(origin)
+                    service = text(origin.resource.get("service.name"))
+                report.span.service, report.process = service, process
+                try:
+                    interpret(report, findings)
+                except BadSpan as why:
+                    receipt.reject(why)
+                except NoSpan:
+                    pass
+                else:
+                    redactor.report(report)
+                    ready.append(report)
+            _keep(db, findings, redactor)
+            contradicted.update(file_reports(db, ready))
+            receipt.spans += len(ready)
+            if len(piece) == _SPANS_AT_ONCE:
+                self.writer.give_way()
+        return contradicted
+
+
+def _keep(db: Connection, findings: Findings, redactor: ReportRedactor) -> None:
+    for packed in findings.listings.values():
+        listings.save(db, packed)
+    discoveries = [(evidence.NO_RUN, redactor.discovery(each)) for each in findings.discoveries]
+    evidence.save(
+        db, discoveries, {(evidence.NO_RUN, redactor.proof(proof)): at for proof, at in findings.proofs.items()}
+    )

@@ -1,0 +1,127 @@
+"""Hands this process's own spans to the pipeline, whether or not `crux local` is running."""
+
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from opentelemetry.util.types import Attributes
+
+from crux_local.errors import CruxError
+from crux_local.ingest.pipeline import Pipeline
+from crux_local.ingest.wires.common import Receipt, new_span
+from crux_local.ingest.wires.otlp_protobuf import STATUSES
+from crux_local.privacy.capture import Capture, parse_capture
+from crux_local.runs.spans import Detail, Event, Origin, Report
+from crux_local.runs.vocabulary import CAPTURE
+from crux_local.store.database import StoreUnavailable
+
+BUFFERED_SPANS = 10_000
+_FLUSH_SECONDS = 0.2
+_SPANS_AT_ONCE = 500
+_CLOSING_SECONDS = 10
+
+
+def _plain(attributes: Attributes) -> dict[str, Any]:
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in (attributes or {}).items()}
+
+
+def _reports(spans: list[ReadableSpan], _receipt: Receipt) -> Iterator[Report]:
+    origin = Origin("crux-local", _plain(spans[0].resource.attributes))
+    for span in spans:
+        assert span.context is not None
+        parent_id = f"{span.parent.span_id:016x}" if span.parent else None
+        head = new_span(
+            f"{span.context.trace_id:032x}", f"{span.context.span_id:016x}", parent_id, span.name,
+            span.start_time or 0, span.end_time or 0, STATUSES.get(span.status.status_code.value, "unset"),
+        )  # fmt: skip
+        events = [Event(event.name, event.timestamp, _plain(event.attributes)) for event in span.events]
+        yield Report(
+            head,
+            Detail(origin, _plain(span.attributes), span.kind.value + 1, span.status.description or "", events or None),
+        )
+
+
+class Recorder(SpanProcessor):
+    """Ending a span never waits for the database. While that is locked or full, spans wait in a bounded buffer."""
+
+    def __init__(self, pipeline: Pipeline, service: str = "crux") -> None:
+        self.dropped = 0
+        # Why the latest write failed, until one succeeds.
+        self.trouble: str | None = None
+        self._pipeline = pipeline
+        self._buffer: deque[ReadableSpan] = deque()
+        self._flushing = threading.Lock()
+        self._closing = threading.Event()
+        # The OTEL_ variables of the user's own app must not sample our evidence away, or cut a tool list short.
+        unset = SpanLimits.UNSET
+        limits = SpanLimits(max_span_attributes=unset, max_attribute_length=unset, max_span_attribute_length=unset)
+        self.provider = TracerProvider(ALWAYS_ON, Resource({"service.name": service}), False, span_limits=limits)
+        self.provider.add_span_processor(self)
+        self._thread = threading.Thread(target=self._run, name="crux-recorder", daemon=True)
+        self._thread.start()
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if len(self._buffer) < BUFFERED_SPANS:
+            self._buffer.append(span)
+        else:
+            self.dropped += 1
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        with self._flushing:
+            try:
+                while self._buffer:
+                    self._write([self._buffer[n] for n in range(min(len(self._buffer), _SPANS_AT_ONCE))])
+            except StoreUnavailable as error:
+                self.trouble = str(error)
+            else:
+                self.trouble = None
+        return self.trouble is None
+
+    def close(self) -> None:
+        """Raises `CruxError` if some spans could not be written."""
+        self._closing.set()
+        self._thread.join()
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while not self.force_flush():
+            if time.monotonic() > deadline or "locked" not in (self.trouble or ""):
+                raise CruxError(f"{len(self._buffer)} spans were not recorded: {self.trouble}")
+
+    def _run(self) -> None:
+        while not self._closing.wait(_FLUSH_SECONDS):
+            self.force_flush()
+
+    def _write(self, spans: list[ReadableSpan]) -> None:
+        by_capture: dict[object, list[ReadableSpan]] = defaultdict(list)
+        for span in spans:
+            by_capture[(span.attributes or {}).get(CAPTURE, "")].append(span)
+        for kinds, alike in by_capture.items():
+            self._pipeline.reports(partial(_reports, alike), also=parse_capture(str(kinds))).result()
+        for _ in spans:
+            self._buffer.popleft()
+
+
+@contextmanager
+def recorder(db: Path, capture: Capture, service: str = "crux") -> Iterator[Recorder]:
+    with closing(Pipeline(db, capture)) as pipeline:
+        active = Recorder(pipeline, service)
+        try:
+            yield active
+        except BaseException:
+            with suppress(CruxError):
+                active.close()
+            raise
+        active.close()
+
+
+@contextmanager
+def recording(db: Path, capture: Capture) -> Iterator[TracerProvider]:
+    with recorder(db, capture) as active:
+        yield active.provider

@@ -1,0 +1,90 @@
+"""What the wire formats share: ids, times, errors and JSON."""
+
+import re
+import time
+from collections import Counter
+from typing import Any, TypeVar
+from zlib import crc32
+
+import msgspec
+
+from crux_local.errors import CruxError
+from crux_local.limits import TooDeep
+from crux_local.runs.spans import Origin, Span, SpanStatus, Wire
+
+T = TypeVar("T")
+
+_LATEST_TIME = 2**63 - 1
+_ESCAPES = re.compile(rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)")
+
+
+class BadRequest(CruxError):
+    """The whole body is unusable."""
+
+
+class BadSpan(CruxError):
+    """One span is unusable. The rest of its batch is kept."""
+
+
+class Receipt:
+    """What could not be kept of a request."""
+
+    def __init__(self) -> None:
+        self.spans = 0
+        self.rejected: Counter[str] = Counter()
+
+    def reject(self, why: object) -> None:
+        reason = str(why)[:200]
+        self.rejected[reason if len(self.rejected) < 5 or reason in self.rejected else "other faults"] += 1
+
+    def message(self) -> str:
+        return "; ".join(f"{count} rejected: {why}" for why, count in self.rejected.most_common())
+
+
+def json_error(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return str(TooDeep())
+    # msgspec names places and types. It quotes a value only in these two messages.
+    return re.sub(r"(Invalid (?:enum )?value) .*?(?= - at |$)", r"\1", str(error), flags=re.DOTALL)
+
+
+def decode_json(body: bytes, kind: type[T], what: str) -> T:
+    if b"\\ud" in body or b"\\uD" in body:
+        # JavaScript writes half a surrogate pair when it cuts a string short. That must not cost the batch.
+        body = _ESCAPES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], body)
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"the body is not {what}: {json_error(error)}") from None
+
+
+def checked_time(nanoseconds: float) -> int:
+    if not 0 <= nanoseconds <= _LATEST_TIME:
+        raise BadSpan("a time is out of range")
+    return int(nanoseconds)
+
+
+def new_span(
+    trace_id: str,
+    span_id: str,
+    parent_id: str | None,
+    name: str,
+    start: int,
+    end: int,
+    status: SpanStatus,
+    wire: Wire = "otlp",
+) -> Span:
+    if not 0 < start <= end <= _LATEST_TIME:
+        start = checked_time(start) or checked_time(end) or time.time_ns()
+        end = max(start, checked_time(end))
+    return Span(trace_id, span_id, parent_id, name, start, end, status, wire=wire)
+
+
+def own_key(span: Span) -> str:
+    """For a span with no Crux id. Span ids need only be unique within a trace, and a run can hold several."""
+    return f"{span.span_id}-{crc32(span.trace_id.encode()):x}"
+
+
+def origin_of(resource: dict[str, Any], scope: str) -> Origin:
+    # A copy, as each origin is redacted in place.
+    return Origin(scope, dict(resource))

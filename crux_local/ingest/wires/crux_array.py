@@ -1,0 +1,67 @@
+"""Crux's URL exporter: a JSON array of spans, with times in milliseconds."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from crux_local.ingest.wires.common import BadSpan, Receipt, checked_time, decode_json, json_error, new_span
+from crux_local.limits import TooDeep, check_nesting
+from crux_local.runs.spans import Detail, Event, Origin, Report, SpanStatus
+
+# A root's id is not hex here, so ids are only required to be plain.
+PlainId = Annotated[str, Meta(pattern=r"^[\w.:-]{1,128}\Z")]
+_STATUSES: dict[str, SpanStatus] = {"OK": "ok", "ERROR": "error"}
+
+
+class _Status(Struct):
+    code: str = "UNSET"
+    message: str | None = None
+
+
+class _Event(Struct):
+    name: str
+    time: float = 0
+    attributes: dict[str, Any] | None = None
+
+
+class _Span(Struct, rename="camel"):
+    trace_id: PlainId
+    span_id: PlainId
+    name: str
+    start_time: float
+    end_time: float = 0
+    parent_span_id: Annotated[str, Meta(pattern=r"^[\w.:-]{0,128}\Z")] | None = None
+    status: _Status | None = None
+    attributes: dict[str, Any] | None = None
+    events: list[_Event] | None = None
+
+
+_decode_span = msgspec.json.Decoder(_Span).decode
+
+
+def _nanoseconds(milliseconds: float) -> int:
+    # Through whole microseconds, as a float cannot hold today's nanoseconds.
+    return checked_time(checked_time(milliseconds * 1000 + 0.5) * 1000)
+
+
+def _report(given: _Span, origin: Origin) -> Report:
+    attributes, status = given.attributes or {}, given.status or _Status()
+    events = [Event(event.name, _nanoseconds(event.time), event.attributes or {}) for event in given.events or ()]
+    for each in (attributes, *(event.attributes for event in events)):
+        check_nesting(each)
+    span = new_span(
+        given.trace_id.lower(), given.span_id, given.parent_span_id or None, given.name,
+        _nanoseconds(given.start_time), _nanoseconds(given.end_time), _STATUSES.get(status.code, "unset"), "array",
+    )  # fmt: skip
+    return Report(span, Detail(origin, attributes, 0, status.message or "", events or None))
+
+
+def decode(body: bytes, receipt: Receipt) -> Iterator[Report]:
+    origin = Origin()
+    for encoded in decode_json(body, list[Raw], "a JSON array of Crux spans"):
+        try:
+            yield _report(_decode_span(encoded), origin)
+        except (BadSpan, TooDeep, ValueError, RecursionError) as error:
+            receipt.reject(json_error(error))

@@ -1,0 +1,140 @@
+"""A span as it is stored: what a sender reported, and what that means for MCP.
+
+These structs are part of the database format. Add fields at the end, with a default.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
+
+SpanStatus = Literal["unset", "ok", "error", "blocked", "suspended", "running", "expired"]
+StepStatus = Literal["ok", "error", "blocked", "pending", "denied", "invalid", "running", "unknown"]
+Wire = Literal["otlp", "array", "records"]
+# Who traced a step. A `runtime` span describes itself; the others are pieced together from the whole run.
+# A `framework` span wraps a request, and `chatter` is protocol traffic that is no step at all.
+Layer = Literal["runtime", "framework", "client", "server", "chatter"]
+
+# Marks a name that a server gave itself, so that it can never be taken for an authored id.
+REPORTED = "reported:"
+
+
+class Clue(Struct, frozen=True, omit_defaults=True):
+    """What is kept of an error."""
+
+    cause: Cause = "unknown"
+    evidence: dict[str, str | int] = {}
+
+
+class ListingRef(Struct, frozen=True, array_like=True):
+    id: str
+    # Equal for lists that differ only in noise.
+    signature: str
+    scope: str
+    complete: bool
+
+
+class Fact(Struct, omit_defaults=True, gc=False):
+    """What a span, or one of its events, says about a step."""
+
+    # None where the span only adds evidence to a step that another span names.
+    phase: Phase | None = None
+    # None leaves it to the span's own status.
+    status: StepStatus | None = None
+    server: str | None = None
+    tool: str | None = None
+    remote: str | None = None
+    layer: Layer = "runtime"
+    # The connection attempt, the approval, or for a policy event the decision.
+    ref: str | None = None
+    # Set when an event, and not the span itself, is the step.
+    at: int | None = None
+    request_id: int | None = None
+    diagnosis: Diagnosis | None = None
+    warnings: tuple[Diagnosis, ...] = ()
+    listing: ListingRef | None = None
+    # The listed names, where they are needed to tell which server a later call went to.
+    names: tuple[str, ...] = ()
+    details: dict[str, Any] | None = None
+
+
+class ModelCall(Struct, array_like=True, gc=False):
+    model: str | None
+    input_tokens: int | None
+    output_tokens: int | None
+    prompt: str | None = None
+
+
+class Span(Struct, array_like=True, omit_defaults=True, gc=False):
+    """One report of a span. Several wires, or several Crux records, can report the same one."""
+
+    trace_id: str
+    span_id: str
+    parent_id: str | None
+    name: str
+    # Unix nanoseconds. A Crux record can hold either, or neither.
+    start: int | None
+    end: int | None
+    status: SpanStatus
+    service: str | None = None
+    # Equal for all reports of one span in a run.
+    key: str = ""
+    is_root: bool = False
+    facts: list[Fact] | None = None
+    model: ModelCall | None = None
+    clue: Clue | None = None
+    wire: Wire = "otlp"
+
+
+class Withheld(Struct, frozen=True, array_like=True):
+    reason: str
+    shape: str | None = None
+
+
+class Event(Struct, array_like=True, omit_defaults=True, gc=False):
+    name: str
+    at: int
+    attributes: dict[str, Any]
+    withheld: dict[str, Withheld] | None = None
+
+
+class Link(Struct, frozen=True, array_like=True):
+    trace_id: str
+    span_id: str
+
+
+class Origin(Struct, omit_defaults=True):
+    """The resource and instrumentation scope, which many spans share."""
+
+    scope: str = ""
+    resource: dict[str, Any] = {}
+    withheld: dict[str, Withheld] | None = None
+
+
+class Detail(Struct, gc=False):
+    """The bulk of a report, read only when its span is opened."""
+
+    origin: Origin
+    attributes: dict[str, Any]
+    kind: int = 0
+    message: str = ""
+    events: list[Event] | None = None
+    links: list[Link] | None = None
+    withheld: dict[str, Withheld] | None = None
+
+
+class Report(Struct, gc=False):
+    """A span on its way in."""
+
+    span: Span
+    detail: Detail
+    # Tells apart the reports of one span, so that a repeat is stored once.
+    part: str = ""
+    run_id: str | None = None
+    # The sending process, where the resource names one.
+    process: str | None = None
+
+
+def server_name(server: str) -> str:
+    return server.removeprefix(REPORTED)

@@ -1,0 +1,155 @@
+"""Folds a run's reports into spans, and arranges the spans as a tree."""
+
+from collections import defaultdict
+from operator import attrgetter
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from crux_local.runs.diagnosis import Phase
+from crux_local.runs.spans import Fact, Span
+
+# Wires keep time to different precision, so a root's start can differ a little between them.
+_SAME_START = 250_000_000
+_WIRE_RANK = {"records": 0, "array": 1, "otlp": 2}
+# When reports disagree the more telling status stands: OTel says OK where a record says suspended.
+_SPAN_RANK = ("unset", "running", "expired", "ok", "suspended", "error", "blocked").index
+_STEP_RANK = (None, "running", "unknown", "ok", "pending", "error", "denied", "blocked", "invalid").index
+
+
+class Node(Struct, gc=False):
+    span: Span
+    # The keys under which its reports are stored.
+    keys: list[str]
+    start: int = 0
+    parent: "Node | None" = None
+    depth: int = 0
+
+
+def _merged_fact(older: Fact, newer: Fact) -> Fact:
+    fields = {name: getattr(newer, name) or getattr(older, name) for name in Fact.__struct_fields__}
+    fields["status"] = max(older.status, newer.status, key=_STEP_RANK)
+    fields["details"] = {**(older.details or {}), **(newer.details or {})} or None
+    return Fact(**fields)
+
+
+def _merged_facts(reports: list[Span]) -> list[Fact] | None:
+    facts: dict[tuple[Phase | None, str | None] | None, Fact] = {}
+    for report in reports:
+        for fact in report.facts or ():
+            identity = None if fact.at is None and not fact.names else (fact.phase, fact.ref or fact.server)
+            facts[identity] = _merged_fact(facts[identity], fact) if identity in facts else fact
+    return sorted(facts.values(), key=lambda fact: fact.at or 0) or None
+
+
+def _merged(reports: list[Span]) -> Span:
+    reports.sort(key=lambda r: (r.status != "expired", _WIRE_RANK[r.wire], r.start or 0, r.end or 0, r.span_id))
+    span = replace(reports[0])
+    for report in reports[1:]:
+        for name in ("trace_id", "span_id", "parent_id", "name", "start", "end", "service", "key", "is_root", "wire"):
+            if value := getattr(report, name):
+                setattr(span, name, value)
+        if report.clue and (not span.clue or report.clue.cause != "unknown"):
+            span.clue = report.clue
+        if (model := report.model) and span.model:
+            known = {name: value for name in model.__struct_fields__ if (value := getattr(model, name))}
+            model = replace(span.model, **known)
+        span.model = model or span.model
+        span.status = max(span.status, report.status, key=_SPAN_RANK)
+    span.facts = _merged_facts(reports)
+    return span
+
+
+def _pair_roots(groups: dict[str, list[Span]]) -> None:
+    """Each wire names a root differently, so the same root is known by when it started."""
+    starts = sorted(
+        (report.start, key, report.wire)
+        for key, reports in groups.items()
+        for report in reports
+        if report.is_root and report.start is not None
+    )
+    first_start, first_key, wires = -_SAME_START, "", set[str]()
+    for start, key, wire in starts:
+        if key == first_key or key not in groups:
+            continue
+        if start - first_start < _SAME_START and wire not in wires:
+            groups[first_key] += groups.pop(key)
+        else:
+            first_start, first_key, wires = start, key, set()
+        wires.add(wire)
+
+
+def _nodes(reports: list[Span]) -> tuple[list[Node], dict[tuple[str, str], Node]]:
+    """One node a span, and each under every id that a child could name as its parent."""
+    groups: dict[str, list[Span]] = defaultdict(list)
+    for report in reports:
+        groups[report.key].append(report)
+    if len({report.wire for report in reports}) > 1:
+        _pair_roots(groups)
+    nodes, by_id = [], {}
+    for key, group in groups.items():
+        if len(group) == 1:
+            span = group[0]
+            node = by_id[span.trace_id, span.span_id] = Node(span, [key], span.start or span.end or 0)
+        else:
+            span = _merged(group)
+            node = Node(span, sorted({report.key for report in group}), span.start or span.end or 0)
+            for report in group:
+                by_id[report.trace_id, report.span_id] = node
+        nodes.append(node)
+    return nodes, by_id
+
+
+def build_tree(reports: list[Span]) -> list[Node]:
+    """Every span exactly once, depth first, siblings in order of start."""
+    nodes, by_id = _nodes(reports)
+    nodes.sort(key=attrgetter("start", "keys"))
+    children: dict[int, list[Node]] = defaultdict(list)
+    tops: list[Node] = []
+    by_key: dict[str, Node] = {}
+    for node in nodes:
+        span = node.span
+        if span.parent_id:
+            parent = by_id.get((span.trace_id, span.parent_id))
+            if parent is None:
+                # A record need not carry a trace id; it names its parent by Crux's own id.
+                by_key = by_key or {key: each for each in nodes for key in each.keys}
+                parent = by_key.get(span.parent_id)
+            if parent is not None and parent is not node:
+                node.parent = parent
+                children[id(parent)].append(node)
+                continue
+        tops.append(node)
+    ordered: list[Node] = []
+    _walk(tops, children, ordered)
+    if len(ordered) < len(nodes):
+        _break_cycles(nodes, children, ordered)
+    return ordered
+
+
+def _walk(tops: list[Node], children: dict[int, list[Node]], ordered: list[Node]) -> None:
+    stack = tops[::-1]
+    while stack:
+        node = stack.pop()
+        ordered.append(node)
+        if node.parent:
+            node.depth = node.parent.depth + 1
+        if below := children.pop(id(node), None):
+            stack += reversed(below)
+
+
+def _break_cycles(nodes: list[Node], children: dict[int, list[Node]], ordered: list[Node]) -> None:
+    placed = {id(node) for node in ordered}
+    for node in nodes:
+        if id(node) in placed:
+            continue
+        # Climb until a span repeats: that one is on the cycle, and not merely below it.
+        climbed = set()
+        while id(node) not in climbed and node.parent:
+            climbed.add(id(node))
+            node = node.parent
+        children[id(node.parent)] = [each for each in children[id(node.parent)] if each is not node]
+        node.parent = None
+        before = len(ordered)
+        _walk([node], children, ordered)
+        placed.update(id(each) for each in ordered[before:])

@@ -1,0 +1,126 @@
+"""Writes what is derived from a run's spans: its row in the list, its calls and its approvals."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from crux_local.runs.run import Run
+from crux_local.runs.spans import Span, server_name
+from crux_local.runs.verdict import headline
+from crux_local.store.database import Connection
+from crux_local.store.shared import IN_LIST, as_list
+
+_SEARCHABLE_SPAN_NAMES = 24
+
+
+class Stored(Struct, gc=False):
+    """A run's row before this write. A run that is new has no reports."""
+
+    n: int
+    id: str
+    status: str = "incomplete"
+    span_count: int = 0
+    report_count: int = 0
+
+
+_STORED = "SELECT n, id, status, span_count, report_count FROM runs WHERE"
+
+
+def find_or_number(db: Connection, ids: list[str], taken: int) -> list[Stored]:
+    """The runs with these ids. New ones get numbers above `taken`, and never one that was used before."""
+    found = {row[1]: Stored(*row) for row in db.execute(f"{_STORED} id {IN_LIST}", (as_list(ids),))}
+    if new := [run_id for run_id in ids if run_id not in found]:
+        used = db.execute("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'runs'").fetchone()[0]
+        found |= {run_id: Stored(n, run_id) for n, run_id in enumerate(new, max(used, taken) + 1)}
+    return list(found.values())
+
+
+def by_number(db: Connection, n: int) -> Stored:
+    return Stored(*db.execute(f"{_STORED} n = ?", (n,)).fetchone())
+
+
+def unsettled(db: Connection) -> list[Stored]:
+    return [Stored(*row) for row in db.execute(f"{_STORED} unsettled")]
+
+
+def tag(kind: str, value: str) -> str:
+    """What a filter looks for in `tags`. Kinds are control characters, so a text search never matches one."""
+    return f"\n{_KINDS[kind]}{value}\n"
+
+
+_KINDS = {"server": "\x01", "tool": "\x02", "phase": "\x03", "failed": "\x04"}
+
+
+def _tags(run: Run) -> str:
+    tags = {run.name: None, run.service or "": None}
+    for step in run.steps:
+        tags["\x03" + step.phase] = None
+        if step.server:
+            tags["\x01" + server_name(step.server)] = None
+        if step.tool:
+            tags["\x02" + step.tool] = None
+        if step.remote:
+            tags["\x02" + step.remote] = None
+        if step.status != "ok":
+            tags["\x04" + step.phase] = None
+            if step.diagnosis:
+                tags[step.diagnosis.cause] = tags[step.diagnosis.summary] = None
+    names = {node.span.name: None for node in run.nodes if not node.span.facts}
+    tags.update(names if len(names) <= _SEARCHABLE_SPAN_NAMES else dict.fromkeys(list(names)[:_SEARCHABLE_SPAN_NAMES]))
+    return "\n" + "\n".join(tags) + "\n"
+
+
+def save(db: Connection, runs: list[tuple[Stored, Run, int]]) -> None:
+    """Takes each run with the number of its reports."""
+    _delete_steps(db, [stored.n for stored, _, _ in runs if stored.report_count])
+    rows, calls, approvals = [], [], []
+    for stored, run, report_count in runs:
+        rows.append((
+            stored.n, stored.id, run.name, run.status, run.start, run.end, len(run.nodes), report_count,
+            _tags(run), None if run.status == "ok" else headline(run),
+        ))  # fmt: skip
+        for n, step in enumerate(run.steps):
+            if step.phase == "call" and step.server and step.tool:
+                duration = None if step.end is None else step.end - step.start
+                calls.append((stored.n, n, step.server, step.remote or step.tool, step.start, duration, step.status))
+            elif step.phase == "approval" and step.fact.ref:
+                approvals.append((stored.n, n, step.fact.ref, step.tool, step.start, step.fact.status or "unknown"))
+    db.executemany(
+        """INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, 0, 0) ON CONFLICT (n) DO UPDATE SET
+           name = ?3, status = ?4, started = ?5, ended = ?6, span_count = ?7, report_count = ?8, tags = ?9,
+           headline = ?10, unsettled = 0, revision = revision + 1""",
+        rows,
+    )
+    db.executemany("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?)", calls)
+    db.executemany("INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?)", approvals)
+    new_runs = sum(not stored.report_count for stored, _, _ in runs)
+    _count(db, new_runs, sum(len(run.nodes) - stored.span_count for stored, run, _ in runs))
+
+
+def estimate(db: Connection, stored: Stored, spans: list[Span], inserted: int) -> None:
+    """Bring a large run's row roughly up to date, without reading its spans."""
+    started = sum(span.start is not None for span in spans) * inserted // len(spans)
+    failed = any(span.status == "error" for span in spans)
+    db.execute(
+        """UPDATE runs SET span_count = span_count + ?, report_count = report_count + ?, ended = max(ended, ?),
+           status = iif(?, 'error', status), unsettled = 1, revision = revision + 1 WHERE n = ?""",
+        (started, inserted, max(span.end or 0 for span in spans), failed, stored.n),
+    )
+    _count(db, 0, started)
+
+
+def delete(db: Connection, numbers: Iterable[int]) -> None:
+    numbers = list(numbers)
+    _delete_steps(db, numbers)
+    counts = db.execute(f"DELETE FROM runs WHERE n {IN_LIST} RETURNING span_count", (as_list(numbers),)).fetchall()
+    _count(db, -len(counts), -sum(count for (count,) in counts))
+
+
+def _delete_steps(db: Connection, numbers: list[int]) -> None:
+    if numbers:
+        for table in ("calls", "approvals"):
+            db.execute(f"DELETE FROM {table} WHERE run {IN_LIST}", (as_list(numbers),))
+
+
+def _count(db: Connection, runs: int, spans: int) -> None:
+    db.execute("UPDATE totals SET runs = runs + ?, spans = spans + ?", (runs, spans))

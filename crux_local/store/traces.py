@@ -1,0 +1,58 @@
+"""Which runs hold a trace's spans, and which traces were joined."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from crux_local.runs.joining import TRACES_IN_A_RUN, Cue
+from crux_local.store.database import Connection
+from crux_local.store.shared import IN_LIST, as_list, encode
+
+_decode_cue = msgspec.json.Decoder(Cue).decode
+# Enough traces on either side of the new ones to hold a whole run.
+_NEIGHBOURS = TRACES_IN_A_RUN + 20
+
+
+def holders(db: Connection, traces: Iterable[str], *, loose: bool) -> list[tuple[str, int]]:
+    query = f"SELECT trace, run FROM traces WHERE trace {IN_LIST} AND loose = ?"
+    return db.execute(query, (as_list(traces), loose)).fetchall()
+
+
+def add(db: Connection, rows: Iterable[tuple[str, bool, int]]) -> None:
+    db.executemany("INSERT OR IGNORE INTO traces VALUES (?, ?, ?)", rows)
+
+
+def forget_loose(db: Connection, trace: str) -> None:
+    db.execute("DELETE FROM traces WHERE trace = ? AND loose = 1", (trace,))
+
+
+def stored_cues(db: Connection, process: str, traces: Iterable[str]) -> list[Cue]:
+    rows = db.execute(f"SELECT cue FROM cues WHERE trace {IN_LIST} AND +process = ?", (as_list(traces), process))
+    return [_decode_cue(cue) for (cue,) in rows]
+
+
+def save_cues(db: Connection, process: str, cues: list[Cue]) -> None:
+    rows = [(process, cue.start, cue.trace_id, encode(cue)) for cue in cues]
+    db.executemany("INSERT OR REPLACE INTO cues VALUES (?, ?, ?, ?)", rows)
+
+
+def cues_around(db: Connection, process: str, first: int, last: int) -> list[tuple[Cue, str | None]]:
+    """In order of start, each with the leader that it has now."""
+    select = "SELECT cue, leader FROM cues LEFT JOIN joins USING (trace) WHERE process = ? AND start"
+    before = db.execute(f"{select} < ? ORDER BY start DESC, trace DESC LIMIT {_NEIGHBOURS}", (process, first))
+    during = db.execute(f"{select} BETWEEN ? AND ? ORDER BY start, trace", (process, first, last))
+    after = db.execute(f"{select} > ? ORDER BY start, trace LIMIT {_NEIGHBOURS}", (process, last))
+    return [(_decode_cue(cue), leader) for cue, leader in (*reversed(before.fetchall()), *during, *after)]
+
+
+def set_leaders(db: Connection, leaders: dict[str, str]) -> None:
+    db.execute(f"DELETE FROM joins WHERE trace {IN_LIST}", (as_list(leaders),))
+    db.executemany("INSERT INTO joins VALUES (?, ?)", [pair for pair in leaders.items() if pair[0] != pair[1]])
+
+
+def leaders(db: Connection, traces: Iterable[str]) -> dict[str, str]:
+    return dict(db.execute(f"SELECT trace, leader FROM joins WHERE trace {IN_LIST}", (as_list(traces),)))
+
+
+def followers(db: Connection, traces: Iterable[str]) -> list[str]:
+    return [trace for (trace,) in db.execute(f"SELECT trace FROM joins WHERE leader {IN_LIST}", (as_list(traces),))]
