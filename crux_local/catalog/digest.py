@@ -1,34 +1,59 @@
 """The definition digest, by which drift is judged. Unlike a fingerprint it covers text and ignores order."""
 
+from hashlib import sha256
 from typing import Any
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.fingerprints import canonical_json, fingerprint
+from crux_local.catalog.diff.documents import KEYWORDS, Document, Schema, as_text, listed
+from crux_local.catalog.diff.normal_form import tidied
 
-_SETS = {"required", "enum", "type", "anyOf", "oneOf", "allOf"}
-_DATA = {"default", "const", "examples"}
-_NAMED = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
+_DRAFT_DEPENDENT = frozenset().union(*KEYWORDS.values()) - (KEYWORDS[7] & KEYWORDS[2020]) | {"$id", "$anchor"}
 
 
-def _normalised(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return [_normalised(each) for each in schema]
+def _respell(schema: Schema) -> None:
+    branches = schema.get("anyOf")
+    if (
+        "type" not in schema
+        and isinstance(branches, list)
+        and branches
+        and all(isinstance(each, dict) and each.keys() == {"type"} and each["type"] for each in branches)
+    ):
+        schema["type"] = sorted(
+            (name for each in schema.pop("anyOf") for name in listed(each["type"])), key=str
+        )
+    if isinstance(schema.get("type"), list) and len(schema["type"]) == 1:
+        schema["type"] = schema["type"][0]
+    for keyword, empty in (("required", list[str]()), ("$defs", {}), ("definitions", {})):
+        if schema.get(keyword) == empty:
+            del schema[keyword]
+
+
+def _depends_on_draft(schema: Schema) -> bool:
+    return (
+        not _DRAFT_DEPENDENT.isdisjoint(schema)
+        or isinstance(schema.get("items"), list)
+        or ("$ref" in schema and len(KEYWORDS[2020].intersection(schema)) > 1)
+    )
+
+
+def _essence(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
-    result = {}
-    for keyword, value in schema.items():
-        if keyword in _NAMED and isinstance(value, dict):
-            value = {name: _normalised(each) for name, each in value.items()}
-        elif keyword not in _DATA and keyword != "enum":
-            value = _normalised(value)
-        if keyword in _SETS and isinstance(value, list):
-            value = sorted(value, key=canonical_json)
-        if keyword != "$schema":
-            result[keyword] = value
-    return result
+    document = Document(tidied(schema))
+    text = as_text(schema)
+    # A reference can lead into any part, even one that is not walked here.
+    if "Of/" not in text and "%" not in text:
+        for each in document.schemas:
+            _respell(each)
+    elsewhere = text.count('ef":"') != text.count('ef":"#/$defs/') + text.count('ef":"#/definitions/')
+    matters = document.draft < 7 or elsewhere or any(map(_depends_on_draft, document.schemas))
+    document.root.pop("$schema", None)
+    return [document.root, document.draft if matters else None]
 
 
 def definition_digest(definition: Definition) -> str:
-    schemas = [_normalised(definition.input_schema), _normalised(definition.output_schema)]
+    """Equal digests mean the same definition. Unequal ones may still differ only cosmetically."""
+    schemas = [_essence(definition.input_schema), _essence(definition.output_schema)]
     texts = [definition.title or "", definition.description or ""]
-    return fingerprint([*texts, definition.annotations or {}, *schemas, definition.meta_digest])
+    whole = [*texts, definition.annotations or {}, *schemas, definition.meta_digest]
+    return "sha256:" + sha256(as_text(whole).encode()).hexdigest()

@@ -1,0 +1,225 @@
+"""Walks two schemas side by side and says, in words, what changed where."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from crux_local.catalog.diff.documents import KEYWORDS, Document, Schema, as_text
+from crux_local.catalog.diff.findings import Change, Severity, Verdict
+from crux_local.catalog.diff.outline import Outline
+from crux_local.catalog.diff.proof.budget import Budget
+from crux_local.catalog.diff.proof.comparison import Comparison
+from crux_local.catalog.diff.texts import text_change
+
+_CONSTRAINTS = frozenset().union(*KEYWORDS.values()) - {"format"}
+_PLAIN_NAME = re.compile(r"[\w$@-]+", re.ASCII)
+
+
+def shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, sort_keys=True)
+    return text if len(text) <= 80 else text[:79] + "…"
+
+
+def transition(name: str, old: list[Any], new: list[Any]) -> str:
+    before, after = (" and ".join(map(shown, values[:5])) for values in (old, new))
+    if old and new:
+        return f"{name} changed from {before} to {after}"
+    return f"{name} is now {after}" if new else f"{name} is no longer {before}"
+
+
+def _single(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else values or None
+
+
+class Describer:
+    def __init__(self, comparison: Comparison, verdict: Verdict, budget: Budget, *, output: bool) -> None:
+        self._comparison, self._verdict, self._budget, self._output = comparison, verdict, budget, output
+        self._old, self._new = self._flow(comparison.sender.document, comparison.receiver.document)
+        self._noun = "field" if output else "parameter"
+        self._seen: set[tuple[tuple[int, ...], ...]] = set()
+
+    def _flow(self, old: Any, new: Any) -> tuple[Any, Any]:
+        """Old and new as sender and receiver, or the other way about."""
+        return (new, old) if self._output else (old, new)
+
+    def changes(self, path: str, old: list[Any], new: list[Any]) -> Iterator[Change]:
+        """A definition that is used in several places is reported at the first."""
+        self._budget.spend(10)
+        if (text := as_text(old)) == as_text(new) and 'ef":' not in text:
+            return
+        before, after = Outline(self._old, old), Outline(self._new, new)
+        if bool(before.branches) != bool(after.branches):
+            before, after = Outline(self._old, old, split=False), Outline(self._new, new, split=False)
+        if any(each is False for each in old) != any(each is False for each in new):
+            closed = any(each is False for each in new)
+            message = "now accepts no value" if closed else "now accepts values"
+            yield Change(path, "constraint", self._severity(closed != self._output), message)
+        yield from self._keywords(path, before, after)
+        inner = tuple(
+            tuple(id(each) for group in groups for each in group)
+            for side in (before, after)
+            for groups in (side.properties.values(), side.members.values(), [side.branches])
+        )
+        if any(inner) and inner in self._seen:
+            return
+        self._seen.add(inner)
+        yield from self._properties(path, before, after)
+        for step in sorted(before.members.keys() | after.members.keys()):
+            yield from self.changes(path + step, before.members.get(step, []), after.members.get(step, []))
+        yield from self._branches(path, before, after)
+
+    def _severity(self, narrows: bool) -> Severity:
+        """A change is no worse than the verdict on the whole schema, which is the one that is proven."""
+        if self._verdict == "cosmetic":
+            return "cosmetic"
+        if not narrows or self._verdict == "compatible":
+            return "compatible"
+        return "breaking" if self._verdict == "breaking" else "risky"
+
+    def _constraint(self, before: Outline, after: Outline, *keywords: str) -> Severity:
+        sender, receiver = self._flow(before, after)
+        if self._verdict == "cosmetic" or (
+            len(before.schemas) == len(after.schemas) == 1
+            and self._comparison.same(sender.schemas[0], receiver.schemas[0])
+        ):
+            return "cosmetic"
+        if self._verdict == "compatible":
+            return "compatible"
+        holders = [(each, keyword) for keyword in keywords for each in receiver.holders.get(keyword, ())]
+        narrows = any(
+            self._comparison.rejects(sender.schemas, holder, keyword)
+            for holder, keyword in holders
+            if keyword in receiver.document.in_force(holder)
+        )
+        # Merged branches each reject what only the others allow, so the place as a whole has the last word.
+        return self._severity(narrows and self._comparison.narrows(sender.schemas, receiver.schemas))
+
+    def _keywords(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
+        yield from self._set_change(path, before, after, "type")
+        yield from self._set_change(path, before, after, "enum")
+        others = (before.holders.keys() | after.holders.keys()) - {"type", "enum", "const", "required"}
+        for keyword in sorted(others):
+            old, new = before.values(keyword), after.values(keyword)
+            if old == new and as_text(old) == as_text(new):
+                continue
+            if keyword in ("description", "title"):
+                texts = ("\n".join(map(str, values)) or None for values in (old, new))
+                yield from text_change(path, keyword, *texts)
+                continue
+            kind, severity = self._classify(keyword, before, after)
+            yield Change(path, kind, severity, transition(keyword, old, new), _single(old), _single(new))
+
+    def _classify(self, keyword: str, before: Outline, after: Outline) -> tuple[str, Severity]:
+        if keyword == "default":
+            # Generators differ on whether an optional value spells out that it defaults to null.
+            spelling = before.values(keyword) + after.values(keyword) == [None]
+            return "default", "compatible" if spelling else "risky"
+        if keyword == "format":
+            return "format", "risky" if self._flow(before, after)[1].values(keyword) else "compatible"
+        if keyword not in _CONSTRAINTS:
+            return "keyword", "risky"
+        severity = self._constraint(before, after, keyword)
+        # The draft says to ignore this keyword here, but many validators apply it.
+        receiver = self._flow(before, after)[1]
+        ignored = any(keyword not in receiver.document.in_force(s) for s in receiver.holders.get(keyword, ()))
+        if ignored and not (keyword.startswith("exclusive") and receiver.document.draft == 4):
+            return "constraint", "risky"
+        if keyword.startswith("exclusive") and severity == "compatible":
+            severity = self._constraint(before, after, keyword[-7:].lower())
+        return "constraint", severity
+
+    def _set_change(self, path: str, before: Outline, after: Outline, keyword: str) -> Iterator[Change]:
+        old_members, new_members = before.members_of(keyword), after.members_of(keyword)
+        if old_members.keys() == new_members.keys():
+            return
+        old, new = ([members[text] for text in sorted(members)] for members in (old_members, new_members))
+        if keyword == "type":
+            was, now = (" or ".join(map(str, names)) or "any" for names in (old, new))
+            message = f"type changed from {was} to {now}"
+        elif old and new:
+            gone = [old_members[text] for text in sorted(old_members.keys() - new_members.keys())]
+            come = [new_members[text] for text in sorted(new_members.keys() - old_members.keys())]
+            clauses = [("no longer allows", gone), ("now allows", come)]
+            message = "; ".join(
+                f"{verb} {shown(values)[1:].removesuffix(']')}" for verb, values in clauses if values
+            )
+        else:
+            message = f"now allows only {shown(new)}" if new else f"no longer limited to {shown(old)}"
+        severity = self._constraint(before, after, keyword, *(["const"] if keyword == "enum" else []))
+        yield Change(path, keyword, severity, message, old or None, new or None)
+
+    def _properties(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
+        was_required, now_required = (
+            {name for name in side.members_of("required").values() if isinstance(name, str)}
+            for side in (before, after)
+        )
+        for name in sorted({*before.properties, *after.properties, *was_required, *now_required}):
+            place = f"{path}.{name}" if _PLAIN_NAME.fullmatch(name) else f"{path}[{shown(name)}]"
+            old, new = before.properties.get(name), after.properties.get(name)
+            was, now = name in was_required, name in now_required
+            if old and new:
+                yield from self.changes(place, old, new)
+            if new and not old:
+                narrows = self._refused(before, after, name) or (now and not was and not self._output)
+                message = f"new {'required' if now else 'optional'} {self._noun}"
+                yield Change(place, "property_added", self._severity(narrows), message, new=_single(new))
+                yield from self._new_text(place, new)
+            elif old and not new:
+                narrows = self._refused(before, after, name) or (was and not now and self._output)
+                severity: Severity = "breaking" if self._severity(narrows) == "breaking" else "risky"
+                yield Change(place, "property_removed", severity, f"{self._noun} removed", old=_single(old))
+            elif was != now:
+                narrows = now != self._output and self._constraint(before, after, "required") != "compatible"
+                message = "now required" if now else "no longer required"
+                yield Change(place, "required", self._severity(narrows), message, was, now)
+
+    def _refused(self, before: Outline, after: Outline, name: str) -> bool:
+        """Whether a property that only one side declares may be sent and then rejected."""
+        if self._verdict in ("cosmetic", "compatible"):
+            return False
+        sender, receiver = self._flow(before, after)
+        if name in receiver.properties:
+            free_form = not sender.properties and sender.schemas != [sender.document.root]
+            return (free_form or bool(sender.members)) and self._comparison.can_send(sender.schemas, name)
+        closing = receiver.values("additionalProperties") + receiver.values("unevaluatedProperties")
+        return False in closing or ".*" in receiver.members
+
+    def _new_text(self, path: str, schemas: list[Any]) -> Iterator[Change]:
+        outline = Outline(self._new, schemas)
+        for keyword in ("description", "title"):
+            yield from text_change(path, keyword, None, "\n".join(map(str, outline.values(keyword))))
+
+    def _branches(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
+        old, new = dict(enumerate(before.branches)), dict(enumerate(after.branches))
+        if not old:
+            return
+        traits = [[_traits(side.document, each) for each in side.branches] for side in (before, after)]
+        self._budget.spend(len(old) * len(new))
+        likeness = [
+            (-len(one & other) / len(one | other), i, j)
+            for i, one in enumerate(traits[0])
+            for j, other in enumerate(traits[1])
+            if one & other
+        ]
+        for _, i, j in sorted(likeness):
+            if i in old and j in new:
+                yield from self.changes(path, [old.pop(i)], [new.pop(j)])
+        for branch in old.values():
+            severity = self._severity(not self._output)
+            yield Change(path, "alternative", severity, f"no longer allows {shown(branch)}", old=branch)
+        for branch in new.values():
+            severity = self._severity(self._output)
+            yield Change(path, "alternative", severity, f"now also allows {shown(branch)}", new=branch)
+            yield from self._new_text(path, [branch])
+
+
+def _traits(document: Document, branch: Schema) -> set[str]:
+    """What tells one branch of a union from the others. What it accepts outweighs what it says."""
+    outline = Outline(document, [branch], split=False)
+    traits = {"property " + name for name in outline.properties}
+    traits |= {keyword + as_text(outline.values(keyword)) for keyword in outline.holders}
+    tags = list(outline.members_of("enum"))
+    for name, schemas in outline.properties.items():
+        tags += [name + tag for tag in Outline(document, schemas).members_of("enum")]
+    return traits | {f"{weight} {tag}" for tag in tags for weight in range(4)}

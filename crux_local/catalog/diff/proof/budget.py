@@ -1,0 +1,21 @@
+"""Bounds on work. They count steps, so a result does not depend on the machine's speed or on a thread."""
+
+STEPS_A_SECOND = 1_000_000
+
+
+class Undecided(Exception):
+    """One question has no certain answer. Others still may."""
+
+
+class Exhausted(Exception):
+    """The budget is spent."""
+
+
+class Budget:
+    def __init__(self, steps: int = 600_000) -> None:
+        self.left = steps
+
+    def spend(self, steps: int = 1) -> None:
+        self.left -= steps
+        if self.left < 0:
+            raise Exhausted
