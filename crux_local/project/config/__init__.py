@@ -1,0 +1,59 @@
+"""Reads `crux.toml`, or the MCP config of another client. Reading starts nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from crux_local import home
+from crux_local.errors import CruxError
+from crux_local.project.config import clients, native
+from crux_local.project.config.files import Document
+from crux_local.project.config.server import Server
+
+__all__ = ["Config", "Server", "load_config"]
+
+
+@dataclass(frozen=True)
+class Config:
+    servers: tuple[Server, ...]
+    # None when the project has no `crux.toml` and no other file was named.
+    path: Path | None
+    root: Path
+    # When `path` is None: other clients' files that exist. They have not been read.
+    found: tuple[Path, ...] = ()
+    # The top level of a `crux.toml`, for the code that owns a table such as `[gateway]`.
+    tables: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def select(self, ids: Sequence[str] = ()) -> tuple[Server, ...]:
+        """The named servers, or all of them. If that is none, the error says what to do."""
+        if self.path is None:
+            offers = "".join(f"\n  --config {path}" for path in self.found)
+            advice = f"Pass one of these to use its servers:{offers}" if offers else _FIRST_SERVER
+            raise CruxError(f"there is no {home.CONFIG_NAME} in {self.root}. {advice}")
+        if not self.servers:
+            raise CruxError(f"{self.path} has no servers. {_FIRST_SERVER}")
+        by_id = {server.id: server for server in self.servers}
+        for name in ids:
+            if name not in by_id:
+                known = ", ".join(get_close_matches(name, by_id, 1) or by_id)
+                raise CruxError(f"{self.path} has no server named {name!r}. Did you mean {known}?")
+        return tuple(by_id[name] for name in dict.fromkeys(ids or by_id))
+
+
+_FIRST_SERVER = f"""Describe a server in {home.CONFIG_NAME}:
+  [[mcp.servers]]
+  name = "files"
+  transport = {{ type = "stdio", command = "node", args = ["server.js"] }}"""
+
+
+def load_config(path: Path | None = None) -> Config:
+    """The given file, else the project's `crux.toml`. Raises `CruxError`, naming file and line."""
+    root = home.project_root(path)
+    if path is None and not (root / home.CONFIG_NAME).exists():
+        return Config((), None, root, found=clients.files_found(root))
+    document = Document.read((path or root / home.CONFIG_NAME).absolute())
+    if document.is_toml and "mcp_servers" not in document.data:
+        return Config(native.read_servers(document), document.path, root, tables=document.data)
+    return Config(clients.read_servers(document, root), document.path, root)

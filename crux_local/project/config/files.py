@@ -1,0 +1,89 @@
+"""A config file as data, and errors that say where in it."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import pyjson5
+
+from crux_local import limits
+from crux_local.errors import CruxError
+
+T = TypeVar("T")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CruxError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise CruxError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    except ValueError:
+        raise CruxError(f"{str(path)!r} is not a valid path") from None
+
+
+@dataclass(frozen=True, repr=False)
+class Document:
+    path: Path
+    text: str
+    data: dict[str, Any]
+
+    @property
+    def is_toml(self) -> bool:
+        return self.path.suffix.lower() == ".toml"
+
+    @classmethod
+    def read(cls, path: Path) -> "Document":
+        text = read_text(path)
+        try:
+            is_toml = path.suffix.lower() == ".toml"
+            data = tomllib.loads(text) if is_toml else pyjson5.decode(text, limits.NESTING)
+            limits.check_nesting(data)
+        except (RecursionError, limits.TooDeep, pyjson5.Json5NestingTooDeep):
+            raise CruxError(f"{path} is {limits.TooDeep()}") from None
+        except pyjson5.Json5Exception as error:
+            # Its own message can quote the file, which may hold a secret.
+            offset = re.search(r"near (\d+)", error.message or "")
+            line = text.count("\n", 0, int(offset[1]) - 1) + 1 if offset else 1
+            raise CruxError(f"{path}:{line}: not valid JSON. Check its commas, quotes and brackets.") from None
+        except ValueError as error:
+            raise CruxError(f"{path}: not valid TOML: {error}") from None
+        if not isinstance(data, dict):
+            raise CruxError(f"{path}: expected an object at the top level")
+        return cls(path, text, data)
+
+    def line_of(self, pattern: str, start: int = 1) -> int:
+        """The first line from `start` that matches and is no comment, else `start`. The parsers keep no lines."""
+        lines = enumerate(self.text.split("\n")[start - 1 :], start)
+        code = ((number, line) for number, line in lines if not line.lstrip().startswith(("#", "//")))
+        return next((number for number, line in code if re.search(pattern, line)), start)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an entry starts, and what to call it."""
+
+    document: Document
+    line: int
+    label: str
+
+    def error(self, problem: str, key: str = "") -> CruxError:
+        assignment = rf"""(?<![\w-]){re.escape(key)}["']?\s*[=:\].]"""
+        line = self.document.line_of(assignment, self.line) if key else self.line
+        return CruxError(f"{self.document.path}:{line}: {self.label}: {problem}")
+
+    def convert(self, entry: Any, kind: type[T], within: str = "") -> T:
+        try:
+            return msgspec.convert(entry, kind)
+        except UnicodeEncodeError:
+            raise self.error("holds half of a surrogate pair") from None
+        except msgspec.ValidationError as error:
+            problem, _, path = str(error).partition(" - at `$.")
+            field = within + path.rstrip("`").replace("[...]", "")
+            problem = problem[0].lower() + problem[1:].replace(" | null", "")
+            key = re.split(r"[.\[]", path.rstrip("`"))[0]
+            raise self.error(f"{field.rstrip('.')}: {problem}" if field else problem, key) from None

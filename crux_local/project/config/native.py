@@ -1,0 +1,170 @@
+"""`crux.toml`, whose `[[mcp.servers]]` also takes Crucible's entries unchanged."""
+
+import re
+from collections import Counter
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct
+
+from crux_local.errors import CruxError
+from crux_local.privacy.capture import parse_capture
+from crux_local.project.config.files import Document, Place
+from crux_local.project.config.includes import Table, included
+from crux_local.project.config.references import Expansion, crux_syntax
+from crux_local.project.config.server import Scalar, Server, Template, as_text
+from crux_local.runtime.failure import Failure
+from crux_local.runtime.selection import Selection, glob
+from crux_local.runtime.sources import DEFAULT_TIMEOUT_SECS
+from crux_local.runtime.transports import Http, Redirect, Stdio
+
+Text = Annotated[str, Meta(min_length=1)]
+
+
+class _Entry(Struct):
+    name: Text
+    transport: dict[str, Any]
+    prefix: str = ""
+    allowed_tools: tuple[str, ...] | None = None
+    blocked_tools: tuple[str, ...] = ()
+    require_approval: tuple[str, ...] = ()
+    timeout_secs: Annotated[float, Meta(ge=0, le=1e9)] = DEFAULT_TIMEOUT_SECS
+    auto_reconnect: bool = True
+    capture: tuple[str, ...] = ()
+
+
+class _StdioEntry(Struct):
+    command: Text
+    type: str = "stdio"
+    args: tuple[Scalar, ...] = ()
+    env: dict[str, Scalar] = {}
+    cwd: str | None = None
+
+
+class _HttpEntry(Struct):
+    url: Text
+    type: str = "http"
+    headers: dict[str, Scalar] = {}
+    auth_header: str | None = None
+    redirect: Redirect = "error"
+
+
+S = TypeVar("S", bound=Struct)
+_TRANSPORT_KEYS = {*_StdioEntry.__struct_fields__, *_HttpEntry.__struct_fields__}
+
+
+def read_servers(document: Document) -> tuple[Server, ...]:
+    folder = document.path.parent
+    # A file that `mcp = "{file:...}"` points to has `[[servers]]` at its top, and can be named directly.
+    top = {"servers": document.data["servers"]} if isinstance(document.data.get("servers"), list) else {}
+    section = included(document.data.get("mcp", top), document, folder)
+    written_in = section.document if isinstance(section, Table) else document
+    place = Place(written_in, written_in.line_of(r"\bmcp\b"), "mcp")
+    if not isinstance(section, Table):
+        raise place.error("expected a table, or a {file:...toml} or {dir:...} reference to one")
+    for key in section.keys() - {"servers"}:
+        if key in (*_Entry.__struct_fields__, *_TRANSPORT_KEYS) or get_close_matches(key, ["servers"]):
+            raise place.error(f"unknown key {key!r}. Each server goes under its own [[mcp.servers]].", key)
+    entries = section.get("servers", [])
+    if not isinstance(entries, list) or not all(isinstance(entry, Table) for entry in entries):
+        raise place.error("write each server under [[mcp.servers]], with two pairs of brackets")
+
+    servers: dict[str, Server] = {}
+    seen: Counter[Path] = Counter()
+    for entry in entries:
+        place = _place_of(entry, seen[entry.document.path])
+        seen[entry.document.path] += 1
+        server = _server(entry, place, folder)
+        if first := servers.get(server.id):
+            raise place.error(f"this name is already used at {first.file}:{first.line}")
+        servers[server.id] = server
+    return tuple(servers.values())
+
+
+def _place_of(entry: Table, index: int) -> Place:
+    document, name = entry.document, entry.get("name")
+    headers = list(re.finditer(r"(?m)^[ \t]*\[\[[ \t]*(?:mcp[ \t]*\.[ \t]*)?servers[ \t]*\]\]", document.text))
+    if index < len(headers):
+        line = document.text.count("\n", 0, headers[index].start()) + 1
+    else:
+        line = document.line_of(rf"""\bname\s*=\s*["']{re.escape(str(name))}["']""")
+    return Place(document, line, f"server {name!r}" if isinstance(name, str) else f"server {index + 1}")
+
+
+def _strictly(table: dict[str, Any], kind: type[S], place: Place, within: str = "") -> S:
+    """An unknown key is an error, since a misspelt `blocked_tools` would block nothing."""
+    known = kind.__struct_fields__
+    for key in table:
+        if key in known:
+            continue
+        if within and key in _Entry.__struct_fields__:
+            advice = "It belongs to the server: move it above the transport's heading."
+        elif not within and key in _TRANSPORT_KEYS:
+            advice = "It belongs under [mcp.servers.transport]."
+        elif close := get_close_matches(key, known, 1):
+            advice = f"Did you mean {close[0]!r}?"
+        else:
+            advice = f"The keys are {', '.join(known)}."
+        raise place.error(f"unknown key {within + key!r}. {advice}", key)
+    return place.convert(table, kind, within)
+
+
+def _server(table: Table, place: Place, folder: Path) -> Server:
+    entry = _strictly(table, _Entry, place)
+    syntax = crux_syntax(folder)
+
+    def now(text: str, field: str) -> str:
+        """Names and rules are needed before any connection, so their references cannot wait for one."""
+        try:
+            return Expansion(syntax)(text, field)
+        except Failure as failure:
+            raise place.error(failure.summary, field) from None
+
+    def globs(rules: tuple[str, ...], field: str) -> tuple[str, ...]:
+        patterns = tuple(now(rule, field) for rule in rules)
+        for pattern in patterns:
+            try:
+                glob(pattern)
+            except CruxError as error:
+                raise place.error(f"{field}: {error}", field) from None
+        return patterns
+
+    selection = Selection(
+        prefix=now(entry.prefix, "prefix"),
+        allow=None if entry.allowed_tools is None else globs(entry.allowed_tools, "allowed_tools"),
+        deny=globs(entry.blocked_tools, "blocked_tools"),
+        require_approval=globs(entry.require_approval, "require_approval"),
+        globs=True,
+    )
+    if not re.fullmatch(r"([A-Za-z_][A-Za-z0-9_-]*)?", selection.prefix):
+        raise place.error("prefix must start with a letter or _, and hold only letters, digits, _ and -", "prefix")
+    try:
+        capture = parse_capture(entry.capture)
+    except CruxError as error:
+        raise place.error(str(error), "capture") from None
+    timeout = entry.timeout_secs or None
+    source = Template(_transport(entry.transport, place), syntax, folder).source(
+        now(entry.name, "name"), selection=selection, timeout_secs=timeout, call_timeout_secs=timeout, capture=capture
+    )
+    return Server(source, place.document.path, place.line, entry.auto_reconnect)
+
+
+def _transport(table: dict[str, Any], place: Place) -> Stdio | Http:
+    kind = table.get("type", "http" if "url" in table else "stdio")
+    if kind == "stdio":
+        child = _strictly(table, _StdioEntry, place, "transport.")
+        env = {name: as_text(value) for name, value in child.env.items()}
+        return Stdio(child.command, tuple(map(as_text, child.args)), env, child.cwd)
+    if kind not in ("http", "streamable-http", "sse"):
+        raise place.error('transport.type must be "stdio", "http" or "sse"', "type")
+    remote = _strictly(table, _HttpEntry, place, "transport.")
+    headers = {name: as_text(value) for name, value in remote.headers.items()}
+    if remote.auth_header is not None:
+        if "authorization" in map(str.lower, headers):
+            raise place.error("give auth_header or an Authorization header, not both", "auth_header")
+        headers["Authorization"] = remote.auth_header
+    for key, text in [("url", remote.url), *headers.items()]:
+        if foreign := re.search(r"\$\{(\w+)(?::-[^{}]*)?\}", text):
+            raise place.error(f"{key} would be sent with a placeholder in it. Write {{env:{foreign[1]}}}.", key)
+    return Http("sse" if kind == "sse" else "streamable-http", remote.url, headers, remote.redirect)

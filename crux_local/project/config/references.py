@@ -1,0 +1,141 @@
+"""References inside strings, in each client's syntax. They are resolved at every connection."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from crux_local.errors import CruxError
+from crux_local.project.config.files import read_text
+from crux_local.runtime.failure import Failure
+
+
+@dataclass(frozen=True)
+class Reference:
+    # A variable's name or a file's path, for messages.
+    origin: str
+    # Given the field that holds the reference, gives its value or raises `Failure`.
+    resolve: Callable[[str], str]
+    # Folder names and separators are not worth masking in a server's output.
+    private: bool = True
+
+
+@dataclass(frozen=True)
+class Syntax:
+    pattern: re.Pattern[str]
+    # Given a match and its field. None leaves the text as it is.
+    reference: Callable[[re.Match[str], str], Reference | None]
+
+
+def goes_on_the_wire(field: str) -> bool:
+    return field == "url" or field.startswith("headers.")
+
+
+def variable(name: str, default: str | None = None, stands_for: str = "") -> Reference:
+    def resolve(field: str) -> str:
+        value = os.environ.get(name)
+        if default is not None:
+            return value or default
+        # CI systems set a secret that they lack to the empty string.
+        if value is None or (not value.strip() and goes_on_the_wire(field)):
+            summary = (
+                f"{field} needs the variable {name}{stands_for}, which is {'empty' if value is not None else 'not set'}"
+            )
+            fix = (
+                f"Set {name} where Crux is started. An app opened from the desktop does not read your shell's profile."
+            )
+            raise Failure("missing_variable", summary, fix)
+        return value
+
+    return Reference(name, resolve)
+
+
+def path_from(folder: Path, written: str) -> Path:
+    return folder / (Path.home() / written[2:] if written.startswith("~/") else written)
+
+
+def file_text(folder: Path, written: str) -> Reference:
+    def resolve(field: str) -> str:
+        try:
+            return read_text(path_from(folder, written)).strip()
+        except CruxError as error:
+            summary = f"{field} needs the file {written}, which cannot be read"
+            fix = "Create it as UTF-8 text. A relative path starts from the config file's folder."
+            raise Failure("missing_variable", summary, fix, detail=str(error)) from None
+
+    return Reference(written, resolve)
+
+
+def crux_syntax(folder: Path) -> Syntax:
+    """`{env:NAME}` and `{file:path}`. A `$` before them, as editors write it, is not kept as text."""
+
+    def reference(match: re.Match[str], field: str) -> Reference:
+        return variable(match[2].strip()) if match[1] == "env" else file_text(folder, match[2].strip())
+
+    return Syntax(re.compile(r"\$?\{(env|file):([^{}]+)\}"), reference)
+
+
+def dollar_syntax(workspace: Path, *, bare_names: bool) -> Syntax:
+    """`${env:NAME}`, `${input:id}` and the editors' folders; with `bare_names`, `${NAME:-default}` too."""
+    constants = {
+        "workspaceFolder": str(workspace),
+        "workspaceFolderBasename": workspace.name,
+        "userHome": str(Path.home()),
+        "pathSeparator": os.sep,
+        "/": os.sep,
+    }
+
+    def reference(match: re.Match[str], field: str) -> Reference | None:
+        if (text := match[1]) in constants:
+            return Reference(text, lambda _: constants[text], private=False)
+        if bare_names and (named := re.fullmatch(r"(\w+)(?::-(.*))?", text, re.DOTALL)):
+            return variable(named[1], named[2])
+        kind, colon, name = text.partition(":")
+        if kind == "env" and name:
+            return variable(name)
+        if kind == "input" and name:  # the editor keeps the answers to itself
+            stand_in = "CRUX_INPUT_" + re.sub(r"\W", "_", name).upper()
+            return variable(stand_in, stands_for=f' in place of the editor\'s input "{name}"')
+        if goes_on_the_wire(field) or (colon and kind in ("config", "command", "workspaceFolder")):
+            return _unknown(kind)
+        return None  # for the server or its shell to expand
+
+    return Syntax(re.compile(r"\$\{([^{}]+)\}"), reference)
+
+
+def _unknown(name: str) -> Reference:
+    def resolve(field: str) -> str:
+        summary = f"{field} holds a reference to {name} that Crux cannot resolve"
+        raise Failure("missing_variable", summary, "Write it as ${env:NAME}, and set that variable.")
+
+    return Reference(name, resolve)
+
+
+# Marks a variable that a config names in a field of its own. No config text can hold the NUL by accident.
+def by_name(name: str) -> str:
+    return f"\0{name}\0"
+
+
+NAMES_ONLY = Syntax(re.compile(r"\0([^\0]+)\0"), lambda match, _: variable(match[1]))
+
+
+class Expansion:
+    """Expands the strings of one transport, and remembers what went into them."""
+
+    def __init__(self, syntax: Syntax):
+        self._syntax = syntax
+        self.values: list[str] = []
+        self.origins: dict[str, str] = {}
+
+    def __call__(self, text: str, field: str) -> str:
+        def value(match: re.Match[str]) -> str:
+            if (reference := self._syntax.reference(match, field)) is None:
+                return match[0]
+            resolved = reference.resolve(field)
+            if reference.private:
+                self.values.append(resolved)
+                self.origins[field] = reference.origin
+            return resolved
+
+        return self._syntax.pattern.sub(value, text)

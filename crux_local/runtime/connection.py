@@ -1,0 +1,232 @@
+"""One connection to one server: connect, discover and close, each recorded as a step of a run."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from crux_local.catalog.definitions import Listing, list_fingerprint
+from crux_local.privacy.inert import one_line
+from crux_local.privacy.secrets import mask_values
+from crux_local.runs import vocabulary
+from crux_local.runs.diagnosis import Diagnosis, Phase
+from crux_local.runtime.failure import Failure, SourceError, timed_out, unexpected
+from crux_local.runtime.selection import RawTool, without_collisions
+from crux_local.runtime.sources import Source
+from crux_local.runtime.tasks import settled, uninterrupted
+from crux_local.runtime.tracing import Privacy, Run, Step, as_json
+from crux_local.runtime.transports import Transport
+
+if TYPE_CHECKING:
+    from crux_local.runtime.wire.session import Session
+
+
+def load_sdk() -> type["Session"]:
+    """Importing `mcp` takes a second. It waits for the first connection, and is charged to no server."""
+    from crux_local.runtime.wire.session import Session
+
+    return Session
+
+
+class Connection:
+    """Any task may use it. Always `close` it, even when `connect` failed or was cancelled.
+
+    Each method takes the run to record in, so a connection can outlive the run that opened it.
+    """
+
+    transport: Transport
+    session: "Session"
+
+    def __init__(self, source: Source, on_tools_changed: Callable[[], None] | None = None):
+        self.source = source
+        self.privacy = Privacy(source.capture)
+        self.connected = False
+        # Stray output on a child's stdout: the first warning of it, and a scrubbed sample that is never kept.
+        self.noise: Diagnosis | None = None
+        self.noise_sample = ""
+        self.attributes: dict[str, Any] = {
+            "crux.sourceKind": "mcp",
+            "crux.sourceId": source.id,
+            "crux.serverId": source.id,
+            "crux.implementation": "crux-python",
+        }
+        self._on_tools_changed = on_tools_changed
+        self._needs_closing = False
+
+    async def connect(self, run: Run, context: Any = None) -> None:
+        """Raises `SourceError`."""
+        session_class = load_sdk()
+        authored = {vocabulary.AUTHORED: as_json(self.source.authored)}
+        with run.step("connect", self.attributes | authored, self.privacy) as step:
+            self.attributes["crux.sourceSessionId"] = f"mcp:{step.id}"
+            if self.source.written:
+                self._describe(self.source.written)
+            try:
+                async with asyncio.timeout(self.source.timeout_secs):
+                    self.transport = await self._resolve(context)
+                    shown = self.source.written or self.transport
+                    self._describe(shown)
+                    self.session = session_class(self.transport, shown, self._on_tools_changed)
+                    private = frozenset(self.transport.private_values())
+                    step.privacy = self.privacy = Privacy(self.source.capture, private, self.stderr)
+                    self._needs_closing = True
+                    await self.session.open()
+            except Failure as failure:
+                raise self._connect_failed(step, failure) from None
+            except TimeoutError:
+                late = timed_out("the server's first reply", self.source.timeout_secs)
+                raise self._connect_failed(step, late) from None
+            finally:
+                step.set(self.attributes)
+                step.warn(self.new_warnings("connect"))
+                self.attributes["crux.connectSpanId"] = step.id
+            self.connected = True
+            step.set(self.reported())
+
+    async def _resolve(self, context: Any) -> Transport:
+        transport = self.source.transport
+        if isinstance(transport, Transport):
+            return transport
+        try:
+            resolved = await settled(transport(context))
+        except Failure:
+            raise
+        except Exception as error:
+            raise unexpected("its transport function", error) from None
+        if not isinstance(resolved, Transport):
+            summary = f"its transport function returned a {type(resolved).__name__}"
+            raise Failure("unknown", summary, "Return stdio(...), streamable_http(...) or sse(...) from it.")
+        return resolved
+
+    def _describe(self, transport: Transport) -> None:
+        endpoint = transport.facts().get("endpoint")
+        self.attributes |= {"crux.transport": transport.kind, "crux.endpoint": endpoint}
+
+    def _connect_failed(self, step: Step, failure: Failure) -> SourceError:
+        step.set({"crux.failurePhase": "connect" if self._needs_closing else "transport-configuration"})
+        return self.error(step.fail(failure), failure)
+
+    def error(self, diagnosis: Diagnosis, failure: Failure | None = None) -> SourceError:
+        detail = self.privacy.scrubbed(failure.detail) if failure else ""
+        return SourceError(self.source.id, diagnosis, detail, self.privacy.stderr())
+
+    def reported(self) -> dict[str, str | None]:
+        """What the server says of itself, as span attributes. It is untrusted."""
+        claims = {
+            "crux.protocolVersion": self.session.protocol_version,
+            "crux.serverName": self.session.server_info.get("name"),
+            "crux.serverVersion": self.session.server_info.get("version"),
+        }
+        # Short configured values are everyday words, such as a package's name, that a server also goes by.
+        private = [value for value in self.privacy.private_values if len(value) >= 16]
+        return {
+            key: one_line(mask_values(value, private))[:128] if isinstance(value, str) else None
+            for key, value in claims.items()
+        }
+
+    def stderr(self) -> str:
+        """The last lines of a child's stderr, scrubbed."""
+        return self.session.channel.stderr_tail(self.privacy.private_values)
+
+    def new_warnings(self, phase: Phase) -> list[Diagnosis]:
+        """What went wrong without stopping anything, since this was last asked."""
+        warning = self.session.channel.take_warning() if hasattr(self, "session") else None
+        if warning is None:
+            return []
+        if self.noise is None:
+            self.noise, self.noise_sample = warning.diagnosis(phase), self.privacy.scrubbed(warning.detail)[:120]
+        return [warning.diagnosis(phase)]
+
+    async def discover(self, run: Run) -> "Discovery":
+        """List every page. A failure is in the result, with what had been listed. Then `record` it."""
+        step = run.step("discover", self.attributes, self.privacy)
+        raw_tools: list[RawTool] = []
+        pages, failure = 0, None
+        try:
+            async with asyncio.timeout(self.source.timeout_secs):
+                async for page in self.session.tool_pages():
+                    raw_tools += page
+                    pages += 1
+        except Failure as error:
+            failure = error
+        except TimeoutError:
+            failure = timed_out("the tool list", self.source.timeout_secs)
+        except BaseException as error:
+            step.end(error)
+            raise
+        judged = self.source.selection.apply(raw_tools, self.session.schema_flaw)
+        listing = Listing(tuple(tool for tool, _ in judged.values()), complete=failure is None)
+        step.set({"crux.pageCount": pages, "crux.failurePhase": failure and "discover"})
+        return Discovery(
+            connection=self,
+            run_id=run.id,
+            listing=listing,
+            raw_tools={name: raw for name, (_, raw) in judged.items()},
+            error=self.error(step.fail(failure), failure) if failure else None,
+            warnings=self.new_warnings("discover"),
+            step=step,
+            finished_at=time.time_ns(),
+        )
+
+    async def lost(self) -> Failure:
+        """Wait until the connection ends, as when the child dies, and say why."""
+        return await self.session.ended()
+
+    async def close(self, run: Run) -> None:
+        """Finishes even if the caller is cancelled. A failure to close is recorded, not raised."""
+        if self._needs_closing:
+            self._needs_closing = False
+            await uninterrupted(self._close(run))
+
+    async def _close(self, run: Run) -> None:
+        started = time.time_ns()
+        await self.session.close()
+        channel = self.session.channel
+        if not self.connected and channel.cleanup_step is None:
+            return  # nothing had been opened
+        failure = channel.cleanup_failure
+        outcome = "ok" if failure is None else "timeout" if failure.cause == "timeout" else "error"
+        step = run.step("cleanup", self.attributes, self.privacy, started=started)
+        step.set({"crux.outcome": outcome, vocabulary.CLEANUP_STEP: channel.cleanup_step})
+        step.warn(self.new_warnings("cleanup"))
+        step.end(failure)
+
+
+@dataclass
+class Discovery:
+    """Its span stays open until `record`, because collisions are known only once the others have listed."""
+
+    connection: Connection
+    run_id: str
+    listing: Listing
+    # As the server sent them, by remote name.
+    raw_tools: dict[str, RawTool]
+    error: SourceError | None
+    warnings: list[Diagnosis]
+    step: Step
+    finished_at: int
+    fingerprint: str | None = None
+
+    def record(self, claims: Mapping[str, set[str]]) -> None:
+        """`claims` has the exposed names of each server that is used beside this one."""
+        self.listing = without_collisions(self.connection.source.id, self.listing, claims)
+        tools = self.listing.tools
+        self.warnings += [tool.problem for tool in tools if tool.problem]
+        if self.error is None:
+            self.fingerprint = list_fingerprint(tools)
+            selected = sum(tool.hidden_by is None for tool in tools)
+            self.step.set(
+                {
+                    "crux.toolListFingerprint": self.fingerprint,
+                    "crux.discoveredToolCount": len(tools),
+                    "crux.selectedToolCount": selected,
+                    "crux.allowedToolCount": selected,
+                    "crux.deniedToolCount": len(tools) - selected,
+                    "crux.exposedToolCount": sum(tool.exposed for tool in tools),
+                }
+            )
+        self.connection.attributes["crux.discoverSpanId"] = self.step.id
+        self.step.set({vocabulary.LISTING: as_json(self.listing)})
+        self.step.warn(self.warnings)
+        self.step.end(at=self.finished_at)

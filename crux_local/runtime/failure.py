@@ -1,0 +1,44 @@
+"""A diagnosis on its way up the stack."""
+
+from crux_local.errors import CruxError
+from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
+
+
+class Failure(CruxError):
+    """`summary`, `fix` and `evidence` are safe to keep. `detail` is outside text, kept only under capture."""
+
+    def __init__(self, cause: Cause, summary: str, fix: str, *, detail: str = "", **evidence: str | int):
+        super().__init__(summary)
+        self.cause, self.summary, self.fix, self.detail, self.evidence = cause, summary, fix, detail, evidence
+
+    def diagnosis(self, phase: Phase) -> Diagnosis:
+        return Diagnosis(phase, self.cause, self.summary, self.fix, self.evidence)
+
+
+def unexpected(doing: str, error: BaseException) -> Failure:
+    name = type(error).__name__
+    fix = "Capture errors to keep the message of the exception."
+    return Failure("unknown", f"{doing} raised {name}", fix, detail=str(error), exception=name)
+
+
+def timed_out(waiting_for: str, seconds: float | None) -> Failure:
+    return Failure(
+        "timeout",
+        f"{waiting_for} did not arrive within {seconds:g} s",
+        "If the server is only slow, as on a first download, raise its timeout_secs. "
+        "Otherwise check that it speaks MCP on this transport and is not waiting for input.",
+    )
+
+
+def too_large(what: str) -> Failure:
+    fix = "Have the server send less: smaller pages, or a link in place of large content."
+    return Failure("message_too_large", what, fix)
+
+
+class SourceError(CruxError):
+    """A server could not be made ready. `detail` and `stderr` are scrubbed, and not in the message."""
+
+    def __init__(self, server: str, diagnosis: Diagnosis, detail: str = "", stderr: str = ""):
+        doing = "connect" if diagnosis.phase == "connect" else "offer its tools"
+        super().__init__(f"{server} could not {doing}: {diagnosis.summary}. {diagnosis.fix}")
+        self.server, self.diagnosis, self.detail, self.stderr = server, diagnosis, detail, stderr

@@ -1,0 +1,96 @@
+"""Whether a tool's schemas can be used.
+
+Checking against the JSON Schema metaschema takes milliseconds a tool, which is too slow for a long list.
+This walk checks the same keywords by type, and names the place.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
+_METASCHEMAS = ("http://json-schema.org/draft-0", "https://json-schema.org/draft/")
+_ONE_SCHEMA = {
+    "items", "additionalItems", "additionalProperties", "unevaluatedItems", "unevaluatedProperties",
+    "contains", "propertyNames", "not", "if", "then", "else",
+}  # fmt: skip
+_SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
+_SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _is_names(value: Any) -> bool:
+    return type(value) is list and all(type(each) is str for each in value)
+
+
+def _is_type(value: Any) -> bool:
+    return all(each in _TYPES for each in value) if type(value) is list else value in _TYPES
+
+
+_RULES: list[tuple[str, str, Callable[[Any], bool]]] = [
+    ("type", f"one of {', '.join(_TYPES)}", _is_type),
+    ("required", "a list of names", _is_names),
+    (" ".join(["enum", *_SCHEMA_LISTS]), "a list", lambda value: type(value) is list),
+    (" ".join(["dependentRequired", *_SCHEMA_MAPS]), "an object", lambda value: type(value) is dict),
+    ("$ref $id $schema pattern format", "a string", lambda value: type(value) is str),
+    ("minimum maximum", "a number", _is_number),
+    ("exclusiveMinimum exclusiveMaximum", "a number", lambda value: isinstance(value, int | float)),
+    ("multipleOf", "a positive number", lambda value: _is_number(value) and value > 0),
+    (
+        "minLength maxLength minItems maxItems minProperties maxProperties minContains maxContains",
+        "a count",
+        lambda value: _is_number(value) and value >= 0,
+    ),
+]
+_EXPECTED = {keyword: (words, test) for keywords, words, test in _RULES for keyword in keywords.split()}
+
+
+def schema_flaw(tool: dict[str, Any]) -> str | None:
+    """The first thing wrong with a tool from `tools/list`, starting with its JSON path."""
+    schema = tool.get("inputSchema")
+    if not isinstance(schema, dict):
+        return "$.inputSchema must be an object"
+    if schema.get("type") != "object":
+        return '$.inputSchema.type must be "object"'
+    if not isinstance(tool.get("annotations") or {}, dict):
+        return "$.annotations must be an object"
+    for key in ("inputSchema", "outputSchema"):
+        if (root := tool.get(key)) is not None and (flaw := next(_flaws(root, f"$.{key}", root), None)):
+            return flaw
+    return None
+
+
+def _flaws(schema: Any, path: str, root: Any) -> Iterator[str]:
+    if not isinstance(schema, dict):
+        if not isinstance(schema, bool):
+            yield f"{path} must be a schema"
+        return
+    for keyword, value in schema.items():
+        if (expected := _EXPECTED.get(keyword)) and not expected[1](value):
+            yield f"{path}.{keyword} must be {expected[0]}"
+        elif keyword in _SCHEMA_MAPS:
+            for name, child in value.items():
+                yield from _flaws(child, f"{path}.{keyword}.{name}", root)
+        elif keyword in _SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
+            for index, child in enumerate(value):
+                yield from _flaws(child, f"{path}.{keyword}[{index}]", root)
+        elif keyword in _ONE_SCHEMA:
+            yield from _flaws(value, f"{path}.{keyword}", root)
+        elif keyword == "$ref" and not _resolves(value, root):
+            yield f"{path}.$ref must point inside the schema; nothing is ever fetched"
+
+
+def _resolves(reference: str, root: Any) -> bool:
+    if reference.startswith(_METASCHEMAS):  # the validator comes with these
+        return True
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    try:
+        target = Registry().resolver_with_root(DRAFT202012.create_resource(root)).lookup(reference).contents
+    except (Unresolvable, ValueError, TypeError, AttributeError):  # the rest of the schema may be malformed
+        return False
+    return isinstance(target, dict | bool)

@@ -1,0 +1,31 @@
+"""Two small needs of asynchronous code."""
+
+import asyncio
+from collections.abc import Awaitable
+from inspect import isawaitable
+from typing import Any, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+
+async def settled(value: T | Awaitable[T]) -> T:
+    """What a function returned, whether it was sync or async."""
+    return await value if isawaitable(value) else value
+
+
+async def uninterrupted(*work: Awaitable[Any]) -> None:
+    """Finish all the work, concurrently, however often the caller is cancelled. Then pass that on."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    interruption = None
+    with anyio.CancelScope(shield=True):  # anyio's shield stops anyio's cancellation, but not `Task.cancel`
+        while not all(task.done() for task in tasks):
+            try:
+                await asyncio.wait(tasks)
+            except asyncio.CancelledError as cancelled:
+                interruption = cancelled
+    if interruption:
+        raise interruption
+    for task in tasks:
+        task.result()

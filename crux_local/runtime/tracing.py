@@ -1,0 +1,141 @@
+"""Runs and their steps as OpenTelemetry spans. Outside text gets onto a span only here, under capture."""
+
+from collections.abc import Callable, Mapping, Sequence
+from secrets import token_hex
+from types import TracebackType
+from typing import Any, Self
+
+import msgspec
+from opentelemetry import trace
+from opentelemetry.trace import StatusCode, TracerProvider
+
+from crux_local.privacy.capture import NO_CAPTURE, Capture
+from crux_local.privacy.secrets import scrub, scrub_value
+from crux_local.privacy.shapes import shape
+from crux_local.runs import vocabulary
+from crux_local.runs.diagnosis import Diagnosis, Phase
+from crux_local.runtime.failure import Failure, unexpected
+
+_PRIMITIVES: dict[Phase, str] = {
+    "connect": vocabulary.CONNECT,
+    "discover": vocabulary.DISCOVER,
+    "call": vocabulary.CALL,
+    "policy": vocabulary.POLICY,
+    "approval": vocabulary.APPROVAL,
+    "cleanup": vocabulary.CLEANUP,
+}
+_LONGEST_DETAIL = 4000
+_CANCELLED = Failure(
+    "unknown",
+    "it was cancelled before it finished",
+    "The caller gave up or was interrupted. Run it again if that was not meant.",
+    exception="CancelledError",
+)
+
+
+def as_json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+class Privacy(msgspec.Struct, frozen=True):
+    """What a server's steps may keep, and the configured values to mask in it."""
+
+    capture: Capture = NO_CAPTURE
+    private_values: frozenset[str] = frozenset()
+    stderr: Callable[[], str] = str
+
+    def scrubbed(self, text: str) -> str:
+        return scrub(text, self.private_values)[:_LONGEST_DETAIL]
+
+
+class Run:
+    """A root span, which is a child of the application's current span if there is one."""
+
+    def __init__(
+        self,
+        name: str,
+        provider: TracerProvider | None = None,
+        capture: Capture = NO_CAPTURE,
+        attributes: Mapping[str, Any] | None = None,
+    ):
+        self.id = f"run_{token_hex(12)}"
+        self.capture = capture
+        self.tracer = trace.get_tracer("crux_local.runtime", tracer_provider=provider)
+        identity = {"crux.run.id": self.id, "crux.run.root_primitive": "run"}
+        self.caller = trace.get_current_span()
+        self.root = self.tracer.start_span(name, attributes={**identity, **(attributes or {})})
+
+    def step(
+        self, phase: Phase, attributes: Mapping[str, Any], privacy: Privacy, name: str = "", started: int | None = None
+    ) -> "Step":
+        step = Step(self, phase, privacy, name, started)
+        step.set(attributes)
+        return step
+
+    def suspend(self) -> None:
+        self.root.set_attributes({"crux.run.suspended": True, "crux.run.suspend_reason": "approval"})
+
+    def end(self, failure: str | None = None, at: int | None = None) -> None:
+        """`failure` must be safe to keep: a diagnosis's summary or an exception's class."""
+        self.root.set_status(StatusCode.OK if failure is None else StatusCode.ERROR, failure)
+        self.root.end(at)
+
+
+class Step:
+    """As a context manager it ends the span, and records an exception without its text."""
+
+    def __init__(self, run: Run, phase: Phase, privacy: Privacy, name: str, started: int | None):
+        self.id, self.phase, self.privacy = token_hex(8), phase, privacy
+        self.capture = run.capture | privacy.capture
+        self._failed = False
+        primitive = _PRIMITIVES[phase]
+        identity = {"crux.run.id": run.id, "crux.span.id": self.id, "crux.primitive.name": primitive}
+        identity["crux.primitive.family"] = primitive.partition(".")[0]
+        if self.capture:
+            identity[vocabulary.CAPTURE] = ",".join(sorted(self.capture))
+        # A call stays under the span of the framework that made it, so that the two read as one step.
+        current = trace.get_current_span()
+        same_trace = current.get_span_context().trace_id == run.root.get_span_context().trace_id
+        nested = phase == "call" and same_trace and current is not run.caller
+        parent = trace.set_span_in_context(current if nested else run.root)
+        self.span = run.tracer.start_span(name or f"crux.{primitive}", parent, attributes=identity, start_time=started)
+
+    def set(self, attributes: Mapping[str, Any]) -> None:
+        self.span.set_attributes({key: value for key, value in attributes.items() if value is not None})
+
+    def payload(self, key: str, shape_key: str, value: Any) -> None:
+        if not self.span.is_recording():
+            return
+        self.span.set_attribute(shape_key, shape(value))
+        if "payloads" in self.capture:
+            self.span.set_attribute(key, as_json(scrub_value(value, self.privacy.private_values)))
+
+    def warn(self, warnings: Sequence[Diagnosis]) -> None:
+        if warnings:
+            self.span.set_attribute(vocabulary.WARNINGS, as_json(warnings))
+
+    def fail(self, failure: Failure) -> Diagnosis:
+        self._failed = True
+        diagnosis = failure.diagnosis(self.phase)
+        self.span.set_attribute(vocabulary.DIAGNOSIS, as_json(diagnosis))
+        self.span.set_status(StatusCode.ERROR, diagnosis.summary)
+        if "errors" in self.capture:
+            detail = self.privacy.scrubbed(failure.detail)
+            self.set({"exception.message": detail or None, vocabulary.STDERR: self.privacy.stderr() or None})
+        return diagnosis
+
+    def end(self, error: BaseException | None = None, at: int | None = None) -> None:
+        if error is not None and not self._failed:
+            if isinstance(error, Failure):
+                self.fail(error)
+            else:
+                self.fail(unexpected("this step", error) if isinstance(error, Exception) else _CANCELLED)
+        if not self._failed:
+            self.span.set_status(StatusCode.OK)
+        self.span.end(at)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.end(error)

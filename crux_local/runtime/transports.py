@@ -1,0 +1,162 @@
+"""How to reach a server. These are plain values: making one starts nothing."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any, ClassVar, Literal
+from urllib.parse import unquote
+
+from crux_local import home
+from crux_local.catalog.fingerprints import canonical_json
+from crux_local.errors import CruxError
+from crux_local.privacy.digests import keyed_digest
+from crux_local.privacy.secrets import MASK, is_secret_key, safe_path, safe_url, scrub
+
+Redirect = Literal["error", "follow"]
+
+_FLAG_NAME = re.compile(r"--?[a-z][a-z-]{0,23}")
+_SEPARATORS = re.compile(r"""[\s=:@&?,;"']+""")
+
+
+def _with_pieces(values: Iterable[str]) -> set[str]:
+    """The values and their parts, since a server may print only the token of `Bearer <token>`."""
+    found = set()
+    for value in values:
+        found |= {value, re.split("[ =]", value)[-1], canonical_json(value).decode()[1:-1]}
+        found |= {piece for piece in _SEPARATORS.split(value) if len(piece) >= 8}
+    return found
+
+
+# No generated repr on these: it would put credentials in tracebacks and logs.
+@dataclass(frozen=True, repr=False)
+class Stdio:
+    kind: ClassVar[str] = "stdio"
+    command: str
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: str | None = None
+    # The values that references in a config file stood for.
+    substituted: tuple[str, ...] = ()
+
+    def facts(self) -> dict[str, Any]:
+        """Fields of `Authored`."""
+        # A whole command line may have been written as the command, and its arguments are private.
+        program = self.command if os.access(self.command, os.F_OK) else self.command.strip().partition(" ")[0]
+        digest = keyed_digest(home.local_key(), canonical_json(self.args)) if self.args else None
+        return {
+            "executable": scrub(re.sub("=.*", f"={MASK}", PureWindowsPath(program).name)),
+            "arguments_digest": digest,
+            "variable_names": tuple(sorted(self.env)),
+        }
+
+    def private_values(self) -> set[str]:
+        arguments = (argument for argument in self.args if not _FLAG_NAME.fullmatch(argument))
+        return _with_pieces([*arguments, *self.env.values(), *self.substituted])
+
+    def destination(self) -> Any:
+        """Where calls go, without credentials that may rotate."""
+        return [self.command, self.args, self.cwd]
+
+
+@dataclass(frozen=True, repr=False)
+class Http:
+    kind: Literal["streamable-http", "sse"]
+    url: str
+    headers: Mapping[str, str] = field(default_factory=dict)
+    redirect: Redirect = "error"
+    substituted: tuple[str, ...] = ()
+    # For a header that a config file fills in, where from: a variable or a file.
+    header_origins: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.redirect not in ("error", "follow"):
+            raise CruxError('redirect must be "error" or "follow"')
+
+    def facts(self) -> dict[str, Any]:
+        return {"endpoint": safe_url(self.url).partition("?")[0], "header_names": tuple(sorted(self.headers))}
+
+    def _split(self) -> tuple[str, str, list[tuple[str, str]]]:
+        """User info, the address without it, and the query."""
+        address, _, query = self.url.partition("#")[0].partition("?")
+        user = re.search(r"(?<=://)[^/]*@", address)
+        pairs = [(name, value) for name, _, value in (pair.partition("=") for pair in query.split("&"))]
+        return (user[0][:-1], address.replace(user[0], "", 1), pairs) if user else ("", address, pairs)
+
+    def has_credential(self) -> bool:
+        user, _, query = self._split()
+        names = [*self.headers, *(name for name, _ in query)]
+        return bool(user) or any(is_secret_key(name) or "key" in name.lower() for name in names)
+
+    def private_values(self) -> set[str]:
+        user, address, query = self._split()
+        tokens = [segment for segment in address.split("/")[3:] if safe_path(segment) == MASK]
+        in_url = [*user.split(":"), *(value or name for name, value in query), *tokens]
+        return _with_pieces([*in_url, *map(unquote, in_url), *self.headers.values(), *self.substituted])
+
+    def destination(self) -> Any:
+        _, address, query = self._split()
+        return [address, sorted(pair for pair in query if not is_secret_key(pair[0]))]
+
+
+@dataclass(frozen=True, repr=False)
+class Fixture:
+    kind: ClassVar[str] = "fixture"
+    # A `Stdio`, or a server object of the `mcp` package.
+    server: Any
+    revision: str
+
+    def facts(self) -> dict[str, Any]:
+        return self.server.facts() if isinstance(self.server, Stdio) else {}
+
+    def private_values(self) -> set[str]:
+        return self.server.private_values() if isinstance(self.server, Stdio) else set()
+
+    def destination(self) -> Any:
+        return ["fixture", self.revision]
+
+
+Transport = Stdio | Http | Fixture
+
+
+def stdio(
+    *,
+    command: str | Path,
+    args: Sequence[str | Path] = (),
+    env: Mapping[str, str] | None = None,
+    cwd: str | Path | None = None,
+) -> Stdio:
+    """A child process, started without a shell. It gets a minimal environment plus `env`."""
+    if isinstance(args, str):
+        raise CruxError("args must be a list with one item for each argument, not one string")
+    return Stdio(str(command), tuple(map(str, args)), _texts("env", env), None if cwd is None else str(cwd))
+
+
+def streamable_http(*, url: str, headers: Mapping[str, str] | None = None, redirect: Redirect = "error") -> Http:
+    """A Streamable HTTP endpoint. Following a redirect to another origin drops `headers`."""
+    return Http("streamable-http", url, _texts("headers", headers), redirect)
+
+
+def sse(*, url: str, headers: Mapping[str, str] | None = None, redirect: Redirect = "error") -> Http:
+    """An endpoint of the legacy HTTP+SSE transport."""
+    return Http("sse", url, _texts("headers", headers), redirect)
+
+
+def fixture(server: Any, *, revision: str) -> Fixture:
+    """A stand-in for evals: an `MCPServer` run in this process, or a `stdio(...)` one.
+
+    Change `revision` whenever its behaviour or data changes.
+    """
+    if not revision:
+        raise CruxError("a fixture needs a revision, such as 'v1'")
+    if isinstance(server, Http | Fixture | str):
+        raise CruxError("a fixture is an in-process MCP server or stdio(...); a remote server is live")
+    return Fixture(server, revision)
+
+
+def _texts(field_name: str, values: Mapping[str, str] | None) -> dict[str, str]:
+    for name, value in (values or {}).items():
+        if not isinstance(value, str):
+            raise CruxError(f"{field_name}[{name!r}] must be a string, not {type(value).__name__}")
+    return dict(values or {})

@@ -1,0 +1,1 @@
+"""Everything that touches the `mcp` package. Imported only when a connection opens."""

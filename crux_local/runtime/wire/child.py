@@ -1,0 +1,203 @@
+"""The stdio transport.
+
+The SDK's own hides the exit code, leaves grandchildren running, has no size limit, and waits for the timeout
+when a grandchild holds a dead child's pipe.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
+from math import inf
+from typing import Any, Self
+
+import anyio
+from mcp.client._transport import TransportStreams
+from mcp.client.stdio import StdioServerParameters, get_default_environment, stdio_client
+from mcp.shared.message import SessionMessage
+from mcp_types import JSONRPCMessage, jsonrpc_message_adapter
+
+from crux_local import limits
+from crux_local.privacy.secrets import scrub
+from crux_local.runtime.failure import Failure, too_large
+from crux_local.runtime.transports import Stdio
+from crux_local.runtime.wire.channel import Channel, message_too_large
+from crux_local.runtime.wire.launch import launch_failure, locate
+from crux_local.runtime.wire.shutdown import shut_down
+
+STDIN, STDOUT, STDERR = 0, 1, 2
+# How long to wait, after an exit or the end of stdout, for the other and for the last output.
+_LAST_WORDS_SECS = 0.25
+_KEPT_STDERR_BYTES = 16 * 1024
+_SHOWN_STDERR_LINES = 12
+
+
+def _message(text: str) -> JSONRPCMessage | None:
+    try:
+        value = json.loads(text)
+        if "\\ud" in text or "\\uD" in text:
+            # JavaScript writes half an emoji as a lone surrogate, which nothing downstream can encode.
+            value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+        return jsonrpc_message_adapter.validate_python(value, by_name=False)
+    except ValueError:
+        return None
+
+
+class _Stdin:
+    """A write stream, in the SDK's terms."""
+
+    def __init__(self, pipe: Any):
+        self._pipe: asyncio.WriteTransport = pipe
+
+    async def send(self, item: SessionMessage, /) -> None:
+        if not self._pipe.is_closing():  # otherwise the exit is about to be reported, with its code
+            self._pipe.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+
+    async def aclose(self) -> None:
+        """Closing the pipe is the first step of the shutdown, so it is left to that."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class Child(Channel, asyncio.SubprocessProtocol):
+    _process: asyncio.SubprocessTransport
+
+    def __init__(self, transport: Stdio, name: str):
+        super().__init__()
+        self._transport, self._name = transport, name
+        self._line, self._stderr = bytearray(), bytearray()
+        self._stderr_was_cut = False
+        self._noise: str | None = None
+        self._open_pipes = {STDOUT, STDERR}
+        self._exited = asyncio.Event()
+
+    @asynccontextmanager
+    async def streams(self) -> AsyncIterator[TransportStreams]:
+        transport = self._transport
+        if sys.platform == "win32":  # no process groups there; the SDK uses a Job Object
+            parameters = StdioServerParameters(
+                command=transport.command, args=list(transport.args), env=dict(transport.env), cwd=transport.cwd
+            )
+            with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                async with stdio_client(parameters, nowhere) as streams:
+                    yield streams
+            return
+        self._inbox, incoming = anyio.create_memory_object_stream[SessionMessage | Exception](inf)
+        with self._inbox, incoming:
+            with anyio.CancelScope(shield=True):
+                await self._start()
+            try:
+                yield incoming, _Stdin(self._process.get_pipe_transport(STDIN))
+            finally:
+                with anyio.CancelScope(shield=True):
+                    self.ended.set()
+                    self.cleanup_step, self.cleanup_failure = await shut_down(self._process, self._exited)
+
+    async def _start(self) -> None:
+        transport = self._transport
+        env = get_default_environment() | dict(transport.env)
+        if any("\0" in text for text in (transport.command, transport.cwd or "", *transport.args, *env.values())):
+            summary = "its command, arguments or environment hold a NUL character"
+            raise Failure("not_executable", summary, "Remove it. A file saved as UTF-16 is the usual source.")
+        program = locate(transport, self._name, env.get("PATH", os.defpath))
+        try:
+            await asyncio.get_running_loop().subprocess_exec(
+                lambda: self, program, *transport.args, env=env, cwd=transport.cwd, start_new_session=True
+            )
+        except OSError as error:
+            raise launch_failure(error, program, self._name) from None
+
+    def connection_made(self, transport: Any) -> None:
+        self._process = transport
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == STDERR:
+            self._stderr += data
+            self._stderr_was_cut |= len(self._stderr) > _KEPT_STDERR_BYTES
+            del self._stderr[:-_KEPT_STDERR_BYTES]
+            return
+        for index, piece in enumerate(data.split(b"\n")):
+            if self.failure or self.ended.is_set():
+                return
+            if index:
+                self._take_line()
+            self._line += piece
+            if len(self._line) > limits.MCP_MESSAGE_BYTES:
+                self._line.clear()
+                self.fail(message_too_large())
+
+    def _take_line(self) -> None:
+        line = self._line.decode(errors="replace").strip()
+        self._line.clear()
+        try:
+            message = _message(line)
+            if message is None and line:
+                # Text printed without a newline ends up in front of the next message.
+                starts = sorted(line.find(f'{{"{key}"') for key in ("jsonrpc", "result", "id", "method"))
+                found = ((start, _message(line[start:])) for start in starts if start > 0)
+                start, message = next((pair for pair in found if pair[1]), (len(line), None))
+                self._noise = self._noise or line[:start][:_KEPT_STDERR_BYTES]
+        except RecursionError:
+            self.fail(too_large(f"it sent a message {limits.TooDeep()}"))
+            return
+        if message is not None:
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                self._inbox.send_nowait(SessionMessage(message))
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        self._open_pipes.discard(fd)
+        if fd == STDOUT and not self.failure:
+            self._take_line()
+        self._report_exit_soon()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        self._report_exit_soon()
+
+    def _report_exit_soon(self) -> None:
+        if self._exited.is_set() and not self._open_pipes:
+            self._report_exit()
+        elif self._exited.is_set() or STDOUT not in self._open_pipes:
+            asyncio.get_running_loop().call_later(_LAST_WORDS_SECS, self._report_exit)
+
+    def _report_exit(self) -> None:
+        if self.ended.is_set():
+            return
+        code = self._process.get_returncode()
+        fix = "Its stderr usually says why: `crux discover` shows it, and capturing errors keeps it."
+        if code is None:
+            self.fail(Failure("process_exited", "the process closed its stdout", fix))
+        elif code < 0:
+            name = next((each.name for each in signal.Signals if each == -code), str(-code))
+            self.fail(Failure("process_exited", f"the process was ended by {name}", fix, signal=name))
+        else:
+            if code == 0:
+                fix = "Check that the command starts an MCP server on stdio; some need an argument for that."
+            self.fail(Failure("process_exited", f"the process exited with code {code}", fix, exit_code=code))
+
+    def fail(self, failure: Failure) -> None:
+        # The session ends when it has read what arrived before this, which may be a reply.
+        self.failure = self.failure or failure
+        self._inbox.close()
+
+    def stderr_tail(self, private_values: Collection[str]) -> str:
+        text = self._stderr.decode(errors="replace")
+        if self._stderr_was_cut:  # half a secret would not be recognised
+            text = text.partition("\n")[2]
+        lines = [line[:400] for line in scrub(text, private_values).splitlines() if line.strip()]
+        return "\n".join(lines[-_SHOWN_STDERR_LINES:])
+
+    def take_warning(self) -> Failure | None:
+        sample, self._noise = self._noise, None
+        if sample is None:
+            return None
+        summary = "it printed text that is not an MCP message to stdout"
+        fix = "The text was skipped, but stricter clients break on it. Have the server log to stderr."
+        return Failure("stdout_noise", summary, fix, detail=sample)

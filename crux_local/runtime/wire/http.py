@@ -1,0 +1,208 @@
+"""The HTTP transports: the SDK's, over a client that keeps the facts which the SDK discards."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+import httpx2
+from mcp.client._transport import TransportStreams
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+from mcp.shared._per_request_error import PerRequestError
+from mcp_types import JSONRPCError
+
+from crux_local import limits
+from crux_local.runtime.failure import Failure
+from crux_local.runtime.transports import Http
+from crux_local.runtime.wire import http_failures as explain
+from crux_local.runtime.wire.channel import Channel, message_too_large
+
+_MOST_REDIRECTS = 5
+_PROBE_SECS = 2
+_ENDPOINT_EVENT = re.compile(rb"(?m)^event: ?endpoint\r?$")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
+
+
+class Refused(PerRequestError):
+    """Fails one request. The SDK hands it to that request's caller and stays connected."""
+
+    def __init__(self, failure: Failure):
+        super().__init__(failure.summary)
+        self.failure = failure
+
+
+class Remote(Channel):
+    def __init__(self, transport: Http, endpoint: str):
+        super().__init__()
+        self.transport = transport
+        # The URL in a form that is safe to show.
+        self.endpoint = endpoint
+
+    @asynccontextmanager
+    async def streams(self) -> AsyncIterator[TransportStreams]:
+        self._check_settings()
+        url, limit = self.transport.url, limits.MCP_MESSAGE_BYTES
+        if self.transport.kind == "sse":
+            factory: Any = lambda **_: _Client(self)  # noqa: E731
+            async with sse_client(url, httpx_client_factory=factory, max_sse_event_size=limit) as streams:
+                yield streams
+        else:
+            async with (
+                _Client(self) as client,
+                streamable_http_client(
+                    url, http_client=client, max_sse_event_size=limit, keep_open_on_network_error=True
+                ) as streams,
+            ):
+                yield streams
+
+    def _check_settings(self) -> None:
+        url = httpx2.URL()
+        with suppress(httpx2.InvalidURL):
+            url = httpx2.URL(self.transport.url)
+        if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+            fix = "Write it in full, as in https://example.com/mcp. Other schemes are not supported."
+            raise Failure("unknown", "its url is not a valid http or https URL", fix)
+        for name, value in self.transport.headers.items():
+            if not _HEADER_NAME.fullmatch(name):
+                raise Failure("unknown", "a header has an invalid name", "Remove spaces and colons from it.")
+            if not _HEADER_VALUE.fullmatch(value.strip()):
+                summary = f"the value of its {name} header holds a line break or a character beyond ASCII"
+                raise Failure("unknown", summary, "Correct the value; it was not sent.")
+
+
+class _Client(httpx2.AsyncClient):
+    def __init__(self, channel: Remote):
+        super().__init__(
+            headers={name: value.strip() for name, value in channel.transport.headers.items()},
+            timeout=None,  # each step has its own
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
+            # A proxy from the environment cannot reach this machine's servers, and would see their headers.
+            mounts=dict.fromkeys(["all://localhost", "all://127.0.0.1", "all://[::1]"]),
+        )
+        self._channel = channel
+        self._legacy = channel.transport.kind == "sse"
+        self._answered = False
+
+    async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
+        try:
+            if request.method == "DELETE":
+                return await self._end_session(request)
+            response = await self._follow(request)
+            if request.method == "GET" and not self._legacy:
+                return response  # an optional stream of notices
+            return await self._checked(response)
+        except httpx2.RequestError as error:
+            raise Refused(explain.network_failure(error, self._channel.endpoint)) from None
+        except Failure as failure:
+            raise Refused(failure) from None
+
+    async def _follow(self, request: httpx2.Request) -> httpx2.Response:
+        transport = self._channel.transport
+        for hops in range(_MOST_REDIRECTS + 1):
+            response = await super().send(request, stream=True, follow_redirects=False)
+            if (onward := response.next_request) is None:
+                break
+            await response.aclose()
+            downgrade = request.url.scheme == "https" and onward.url.scheme != "https"
+            unsafe = downgrade or onward.method != request.method or hops == _MOST_REDIRECTS
+            if transport.redirect != "follow" or unsafe:
+                raise explain.redirect_failure(response, onward.url, transport, can_follow=not unsafe)
+            if _origin(onward.url) != _origin(request.url):
+                for name in (*transport.headers, "authorization", "cookie"):
+                    onward.headers.pop(name, None)
+            request = onward
+        return response
+
+    async def _checked(self, response: httpx2.Response) -> httpx2.Response:
+        request, status = response.request, response.status_code
+        first, self._answered = not self._answered, self._answered or response.is_success
+        kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if response.is_success and kind == "text/event-stream":
+            if first and not self._legacy:
+                response.stream = _LegacyWatch(response.stream, self._channel)
+            return response
+        body = await _read(response)
+        expects_reply = status not in (202, 204) if not self._legacy else request.method == "GET"
+        if response.is_success:
+            if first and expects_reply and (self._legacy or kind != "application/json"):
+                raise explain.not_mcp(kind, self._legacy)
+        elif status == 404 and not first and (self._legacy or MCP_SESSION_ID in request.headers):
+            self._channel.fail(explain.session_forgotten())
+            raise explain.session_forgotten()
+        elif self._legacy or status not in (400, 404) or not _is_rpc_error(body):
+            if first and not self._legacy and status in (400, 404, 405) and await self._serves_legacy_sse():
+                raise explain.legacy_sse()
+            raise explain.status_failure(response, body, self._channel.transport, self._channel.endpoint)
+        headers = [pair for pair in response.headers.raw if pair[0].lower() != b"content-encoding"]
+        return httpx2.Response(status, headers=headers, content=body, request=request)
+
+    async def _serves_legacy_sse(self) -> bool:
+        probe = self.build_request("GET", self._channel.transport.url, headers={"accept": "text/event-stream"})
+        with anyio.move_on_after(_PROBE_SECS), suppress(httpx2.RequestError, Failure):
+            async with aclosing(await self._follow(probe)) as response, aclosing(response.aiter_bytes()) as chunks:
+                start = b""
+                async for chunk in chunks:
+                    start += chunk
+                    if (found := _ENDPOINT_EVENT.search(start)) or len(start) > 4096:
+                        return found is not None
+        return False
+
+    async def _end_session(self, request: httpx2.Request) -> httpx2.Response:
+        channel = self._channel
+        channel.cleanup_step = "delete"
+        fix = "Nothing is left running here. The server keeps the session until it expires."
+        channel.cleanup_failure = Failure("timeout", "the server did not confirm the end of the session", fix)
+        try:
+            response = await self._follow(request)
+        except httpx2.RequestError as error:
+            channel.cleanup_failure = explain.network_failure(error, channel.endpoint)
+            raise
+        await response.aclose()
+        status = response.status_code
+        summary = f"the server would not end the session (HTTP {status})"
+        refused = response.is_error and status not in (404, 405)  # gone already; or not for clients to end
+        channel.cleanup_failure = Failure("server_error", summary, fix, http_status=status) if refused else None
+        return httpx2.Response(204, request=request)
+
+
+class _LegacyWatch(httpx2.AsyncByteStream):
+    """Notices a legacy server answering a POST with its `endpoint` event, after which it says nothing."""
+
+    def __init__(self, stream: Any, channel: Channel):
+        self._stream, self._channel = stream, channel
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        start = b""
+        async for chunk in self._stream:
+            start = (start + chunk)[:4096]
+            if _ENDPOINT_EVENT.search(start):
+                self._channel.fail(explain.legacy_sse())
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+async def _read(response: httpx2.Response) -> bytes:
+    body = bytearray()
+    async with aclosing(response.aiter_bytes()) as chunks:
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > limits.MCP_MESSAGE_BYTES:
+                raise message_too_large()
+    return bytes(body)
+
+
+def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
+    return url.scheme, url.host, url.port
+
+
+def _is_rpc_error(body: bytes) -> bool:
+    try:
+        JSONRPCError.model_validate_json(body)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,58 @@
+"""Finds the program to start, and explains why one would not start."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+from crux_local.privacy.secrets import scrub
+from crux_local.runtime.failure import Failure
+from crux_local.runtime.transports import Stdio
+
+
+def locate(transport: Stdio, name: str, search_path: str) -> Path:
+    """`name` is the command in a form that is safe to show."""
+    if transport.cwd is not None and not os.path.isdir(transport.cwd):  # noqa: PTH112 - never raises
+        fix = "Create the folder, or correct cwd. In a config file it is relative to the project."
+        raise Failure("cwd_not_found", "its working directory does not exist", fix, errno="ENOENT")
+    command, here = transport.command, Path(transport.cwd or ".").absolute()
+    if os.sep in command:
+        if os.access(here / command, os.F_OK):
+            return here / command
+        fix = "Correct the path in command. A relative path starts from the server's working directory."
+    else:
+        folders = os.pathsep.join(str(here / folder) for folder in search_path.split(os.pathsep))
+        for mode in (os.X_OK, os.F_OK):
+            if found := shutil.which(command, mode, folders):
+                return Path(found)
+        inherited = ", ".join(dict.fromkeys(search_path.split(os.pathsep)))
+        searched = "the PATH in its env" if "PATH" in transport.env else inherited
+        fix = f"Install it, or give its absolute path in command (`which {name}`). Searched {searched}."
+    if " " in command.strip():
+        fix = f"There is no shell, so put only the program in command and each argument in args. {fix}"
+    raise Failure("command_not_found", f'the command "{name}" was not found', fix, errno="ENOENT")
+
+
+def launch_failure(error: OSError, program: Path, name: str) -> Failure:
+    code = errno.errorcode.get(error.errno or 0, "unknown")
+    if code == "ENOENT":  # The file is there, so what is missing is its interpreter.
+        with program.open("rb") as file:
+            first_line = file.readline(256).decode(errors="replace")
+        if first_line.startswith("#!") and first_line.endswith("\r\n"):
+            summary = f'the #! line of "{name}" ends in a Windows line ending'
+            return Failure("not_executable", summary, "Save the script with LF line endings.", errno=code)
+        words = first_line[2:].split() if first_line.startswith("#!") else []
+        summary = f'"{name}" exists, but its interpreter {scrub(words[0]) + " " if words else ""}does not'
+        fix = "Correct its #! line, or reinstall it. A moved or deleted virtual environment does this."
+    elif code == "EACCES" and program.is_dir():
+        summary, fix = f'"{name}" is a folder', "Name the program inside it in command."
+    elif code == "EACCES":
+        summary = f'"{name}" is not executable'
+        fix = "Run `chmod +x` on it, or put its interpreter in command and the file in args."
+    elif code == "ENOEXEC":
+        summary = f'"{name}" is not a program that this machine can run'
+        fix = "Give it a #! line, or put its interpreter in command and the file in args."
+    else:
+        summary = f'"{name}" could not be started ({os.strerror(error.errno or 0).lower()})'
+        fix = "Check that it starts from a terminal, and this machine's limits on processes and open files."
+    return Failure("not_executable", summary, fix, errno=code)
