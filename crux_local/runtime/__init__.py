@@ -1,1 +1,20 @@
 """Governed MCP tools for Python applications."""
+
+from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
+from crux_local.runtime.failure import SourceError
+from crux_local.runtime.invocation import Tools
+from crux_local.runtime.ledger import FileLedger, Ledger
+from crux_local.runtime.policy import Block, Rewrite, tool_middleware, tool_policy
+from crux_local.runtime.prompts import Prompt, prompt
+from crux_local.runtime.results import ToolResult
+from crux_local.runtime.sources import Source, mcp_source
+from crux_local.runtime.telemetry import export_to_crux_local
+from crux_local.runtime.tools import Tool, ToolCall
+from crux_local.runtime.transports import fixture, sse, stdio, streamable_http
+
+__all__ = [
+    "Approval", "ApprovalInvalid", "ApprovalRequest", "ApprovalRequired", "Block", "FileLedger", "Ledger",
+    "Prompt", "Rewrite", "Source", "SourceError", "Tool", "ToolCall", "ToolResult", "Tools",
+    "export_to_crux_local", "fixture", "mcp_source", "prompt", "sse", "stdio", "streamable_http",
+    "tool_middleware", "tool_policy",
+]  # fmt: skip

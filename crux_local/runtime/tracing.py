@@ -37,6 +37,22 @@ def as_json(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 
 
+def _without_bulk(value: Any) -> Any:
+    """Even under capture, `_meta` is dropped and a binary part is kept as its size."""
+    if isinstance(value, list):
+        return [_without_bulk(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    binary = "data" if value.get("type") in ("image", "audio") else "blob"
+    return {
+        key: {"omitted": "binary", "encodedCharacters": len(each)}
+        if key == binary and isinstance(each, str)
+        else _without_bulk(each)
+        for key, each in value.items()
+        if key != "_meta"
+    }
+
+
 class Privacy(msgspec.Struct, frozen=True):
     """What a server's steps may keep, and the configured values to mask in it."""
 
@@ -108,7 +124,7 @@ class Step:
             return
         self.span.set_attribute(shape_key, shape(value))
         if "payloads" in self.capture:
-            self.span.set_attribute(key, as_json(scrub_value(value, self.privacy.private_values)))
+            self.span.set_attribute(key, as_json(scrub_value(_without_bulk(value), self.privacy.private_values)))
 
     def warn(self, warnings: Sequence[Diagnosis]) -> None:
         if warnings:

@@ -13,7 +13,7 @@ from mcp.client.session import ClientSession, IncomingMessage
 from mcp.client.subscriptions import SubscriptionLost, listen
 from mcp.shared import inbound
 from mcp.shared._otel import SendSpan
-from mcp.shared.dispatcher import CallOptions, ProgressFnT
+from mcp.shared.dispatcher import CallOptions
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, MODERN_PROTOCOL_VERSIONS
@@ -242,7 +242,7 @@ class Session:
         return inbound.find_invalid_x_mcp_header(input_schema) if self._modern else None
 
     async def call_tool(
-        self, tool: RawTool, arguments: dict[str, Any], meta: dict[str, Any], on_progress: ProgressFnT | None
+        self, tool: RawTool, arguments: dict[str, Any], meta: dict[str, Any], on_progress: Any
     ) -> dict[str, Any]:
         """Cancelling this tells the server to stop."""
         options: CallOptions = {"on_progress": on_progress} if on_progress else {}

@@ -1,0 +1,84 @@
+"""Issues approval requests, and checks an answer against the call as it now stands."""
+
+import json
+import math
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from crux_local.catalog.definitions import Definition
+from crux_local.catalog.digest import definition_digest
+from crux_local.privacy.digests import keyed_digest
+from crux_local.runtime.approval import ApprovalInvalid, ApprovalRequest, exact_json
+from crux_local.runtime.ledger import FileLedger, Ledger
+from crux_local.runtime.policy import Policy
+from crux_local.runtime.tasks import settled
+from crux_local.runtime.tools import Tool, ToolCall
+
+DEFAULT_TTL_SECS = 3600.0
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What an approval is for."""
+
+    tool: Tool
+    call: ToolCall
+    policies: Sequence[Policy]
+    scope: str | None
+
+    def digests(self, nonce: str) -> dict[str, str]:
+        tool, definition = self.tool, self.tool.definition
+        schemas = Definition("", input_schema=definition.input_schema, output_schema=definition.output_schema)
+        facts: dict[str, Any] = {
+            "name": [tool.server, tool.remote_name, tool.name],
+            "schema": definition_digest(schemas),  # a reordered `required` is no change
+            "arguments": self.call.arguments,
+            "call_id": self.call.id,
+            "policy": sorted(exact_json(policy.identity()) for policy in self.policies),
+            "description": [definition.title, definition.description],
+            "annotations": definition.annotations or {},
+            "meta": tool.raw.get("_meta") or {},
+            "endpoint": tool.connection.transport.destination(),
+            "scope": self.scope,
+        }
+        return {name: keyed_digest(nonce.encode(), exact_json(fact)) for name, fact in facts.items()}
+
+
+@dataclass(frozen=True)
+class Approvals:
+    ledger: Ledger = field(default_factory=FileLedger)
+    ttl_secs: float = DEFAULT_TTL_SECS
+
+    async def issue(self, subject: Subject, run_id: str) -> ApprovalRequest:
+        request = ApprovalRequest(
+            id=f"approval_{secrets.token_hex(12)}",
+            server=subject.tool.server,
+            tool=subject.tool.name,
+            description=subject.tool.description,
+            arguments=subject.call.arguments,
+            call_id=subject.call.id,
+            reason=" ".join(policy.reason for policy in subject.policies if policy.reason),
+            run_id=run_id,
+            expires_at=math.ceil(time.time() + self.ttl_secs),
+            nonce=secrets.token_hex(32),
+        )
+        record = json.dumps(subject.digests(request.nonce))
+        await settled(self.ledger.put(request.ledger_key(), record, self.ttl_secs + 1))
+        return request
+
+    async def verify(self, request: ApprovalRequest, subject: Subject) -> None:
+        """Raises `ApprovalInvalid`. It spends nothing."""
+        if time.time() >= request.expires_at:
+            raise ApprovalInvalid(request, ["expired"])
+        record = await settled(self.ledger.get(request.ledger_key()))
+        if record is None:
+            raise ApprovalInvalid(request, ["nonce"])
+        asked = json.loads(record)
+        if changed := [name for name, now in subject.digests(request.nonce).items() if asked.get(name) != now]:
+            raise ApprovalInvalid(request, changed)
+
+    async def spend(self, request: ApprovalRequest) -> bool:
+        return bool(await settled(self.ledger.delete(request.ledger_key())))

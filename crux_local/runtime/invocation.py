@@ -1,0 +1,161 @@
+"""One use of a prompt: connect, discover, call, close."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from secrets import token_hex
+from typing import Any
+
+import anyio
+
+from crux_local.errors import CruxError
+from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequired
+from crux_local.runtime.connection import Connection, Discovery
+from crux_local.runtime.failure import SourceError
+from crux_local.runtime.governor import Governor
+from crux_local.runtime.results import ToolResult
+from crux_local.runtime.selection import exposed_names
+from crux_local.runtime.sources import Source
+from crux_local.runtime.tasks import uninterrupted
+from crux_local.runtime.tools import OnProgress, Tool, ToolCall, exposed_tools
+from crux_local.runtime.tracing import Run
+
+
+class Tools:
+    """The tools of an open prompt. Iterating gives each `Tool`; `in` and `[]` take an exposed name."""
+
+    def __init__(self, run: Run, sources: Sequence[Source], governor: Governor, context: Any, scope: str | None):
+        self.run = run
+        # Exposed names that an allowlist expects and no server listed.
+        self.unavailable: tuple[str, ...] = ()
+        self._connections = [Connection(source) for source in sources]
+        self._governor, self._context, self._scope = governor, context, scope
+        self._tools: dict[str, Tool] = {}
+        self._unanswered: set[str] = set()
+        self._closed = False
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._tools.values())
+
+    def __len__(self) -> int:
+        return len(self._tools)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tools
+
+    def __getitem__(self, name: str) -> Tool:
+        return self._tools[name]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._tools)
+
+    async def call(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        call_id: str | None = None,
+        approval: Approval | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> ToolResult:
+        """Anything the model should hear of, a refusal or a failure included, comes back as the result.
+
+        Raises `ApprovalRequired` or `ApprovalInvalid`.
+        """
+        _require_answers([] if approval is None else [approval])
+        call_id = call_id or (approval.request.call_id if approval else f"call_{token_hex(8)}")
+        call = ToolCall(name, dict(arguments) if isinstance(arguments, Mapping) else arguments or {}, call_id)
+        return (await self._govern([(call, approval)], on_progress))[0]
+
+    async def call_all(self, calls: Sequence[ToolCall], approvals: Iterable[Approval] = ()) -> list[ToolResult]:
+        """The calls of one model turn, in order. If any needs approval, none is made."""
+        answers = {answer.request.call_id: answer for answer in _require_answers(list(approvals))}
+        paired = [(call, answers.pop(call.id, None)) for call in calls]
+        # An answer whose call id is not in this turn is held against the same tool, and found invalid there.
+        for stray in answers.values():
+            for index, (call, answer) in enumerate(paired):
+                if answer is None and stray.approved and call.name == stray.request.tool:
+                    paired[index] = call, stray
+                    break
+        return await self._govern(paired, None)
+
+    async def _govern(
+        self, calls: Sequence[tuple[ToolCall, Approval | None]], on_progress: OnProgress | None
+    ) -> list[ToolResult]:
+        if self._closed:
+            raise CruxError("these tools are closed: make calls inside `async with prompt.open()`")
+        calls = [(ToolCall(call.name, call.arguments, call.id, self._context), answer) for call, answer in calls]
+        self._unanswered -= {answer.request.id for _, answer in calls if answer}
+        try:
+            return await self._governor.call_all(
+                self.run, self._tools, calls, scope=self._scope, on_progress=on_progress
+            )
+        except ApprovalRequired as suspended:
+            self._unanswered |= {request.id for request in suspended.requests}
+            raise
+
+    async def open(self) -> None:
+        """If it raises, it has closed everything."""
+        try:
+            await self._prepare()
+        except BaseException as error:
+            await self.close(error)
+            raise
+
+    async def _prepare(self) -> None:
+        discoveries: dict[str, Discovery] = {}
+        errors: dict[str, SourceError | None] = {connection.source.id: None for connection in self._connections}
+
+        async def prepare(connection: Connection) -> None:
+            id = connection.source.id
+            try:
+                await connection.connect(self.run, self._context)
+                discoveries[id] = await connection.discover(self.run)
+                errors[id] = discoveries[id].error
+            except SourceError as error:
+                errors[id] = error
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                for connection in self._connections:
+                    tasks.start_soon(prepare, connection)
+        finally:
+            claims = {id: exposed_names(discovery.listing) for id, discovery in discoveries.items()}
+            for discovery in discoveries.values():
+                discovery.record(claims)
+        for id, error in errors.items():
+            if error:
+                raise error
+            discovery = discoveries[id]
+            if problem := next((tool.problem for tool in discovery.listing.tools if tool.problem), None):
+                raise discovery.connection.error(problem)
+            self._tools |= exposed_tools(discovery)
+            rules = discovery.connection.source.selection
+            absent = (name for name in rules.allow or () if name not in discovery.raw_tools and not rules.globs)
+            self.unavailable += tuple(rules.prefix + name for name in absent)
+
+    async def close(self, error: BaseException | None = None) -> None:
+        """`error` is what ended the invocation, if anything did."""
+        self._closed = True
+        try:
+            await uninterrupted(*(connection.close(self.run) for connection in self._connections))
+        finally:
+            if self._unanswered:
+                self.run.suspend()
+            self.run.end(_failure_in(error))
+
+
+def _require_answers(approvals: list[Approval]) -> list[Approval]:
+    if not all(isinstance(approval, Approval) for approval in approvals):
+        raise CruxError("an approval is the value of request.approve() or request.deny()")
+    return approvals
+
+
+def _failure_in(error: BaseException | None) -> str | None:
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_failure_in, error.exceptions)), None)
+    if isinstance(error, SourceError):
+        return f"{error.server}: {error.diagnosis.summary}"
+    if isinstance(error, ApprovalInvalid):
+        return str(error)
+    # A suspension or a cancellation is no failure. Of the application's own errors only the class is safe.
+    return type(error).__name__ if isinstance(error, Exception) and not isinstance(error, ApprovalRequired) else None

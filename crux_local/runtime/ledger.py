@@ -1,0 +1,69 @@
+"""Where open approval requests are kept, so that each can be spent once."""
+
+import os
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from crux_local import home
+from crux_local.errors import CruxError
+
+
+class Ledger(Protocol):
+    """A store shared by every process that may resume. Methods may be sync or async.
+
+    Keys are hex digests. Records hold only digests, keyed with a nonce that the ledger never sees.
+    """
+
+    def put(self, key: str, record: str, ttl_secs: float) -> Awaitable[object] | object: ...
+
+    def get(self, key: str) -> Awaitable[str | None] | str | None: ...
+
+    def delete(self, key: str) -> Awaitable[bool] | bool:
+        """Whether the key was there. Of any number of racing callers, only one may get true."""
+        ...
+
+
+class FileLedger:
+    """A file for each request, shared by this user's processes on this machine."""
+
+    def __init__(self, folder: Path | None = None):
+        self._chosen = folder
+        self._next_sweep = 0.0
+
+    @property
+    def _folder(self) -> Path:
+        return self._chosen or home.state_folder() / "approvals"
+
+    def put(self, key: str, record: str, ttl_secs: float) -> None:
+        now = time.time()
+        try:
+            folder = self._folder
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # A file's modification time is its expiry. The sweep leaves a minute for a file being written.
+            (folder / key).write_text(record)
+            os.utime(folder / key, (now, now + ttl_secs))
+        except OSError as error:
+            advice = "Set CRUX_STATE_DIR to a writable folder, or give the prompt a ledger."
+            raise CruxError(f"cannot record the approval request: {error.strerror}. {advice}") from None
+        if now >= self._next_sweep:
+            self._next_sweep = now + 60
+            for path in folder.glob("[0-9a-f]" * 64):
+                with suppress(FileNotFoundError):
+                    if path.stat().st_mtime < now - 60:
+                        path.unlink()
+
+    def get(self, key: str) -> str | None:
+        try:
+            return (self._folder / key).read_text()
+        except FileNotFoundError:
+            return None
+
+    def delete(self, key: str) -> bool:
+        try:
+            (self._folder / key).unlink()
+        except FileNotFoundError:
+            return False
+        return True

@@ -1,0 +1,116 @@
+"""What an author can put between a model and its tools. Nothing here reads a server's annotations."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from crux_local.errors import CruxError
+from crux_local.runtime.results import ToolResult
+from crux_local.runtime.selection import glob
+from crux_local.runtime.sources import Source
+from crux_local.runtime.tools import Tool, ToolCall
+
+# An exposed name or a glob, which must match whole; or a regular expression, which is searched for.
+Match = str | re.Pattern[str]
+Action = Literal["allow", "report", "block", "request_approval"]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """From a `before` hook: go on with these arguments."""
+
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Block:
+    """From a `before` hook: refuse the call."""
+
+    reason: str = ""
+
+
+BeforeAnswer = Rewrite | Block | ToolResult | None
+When = Callable[[ToolCall], bool | Awaitable[bool]]
+Before = Callable[[ToolCall], BeforeAnswer | Awaitable[BeforeAnswer]]
+After = Callable[[ToolCall, ToolResult], ToolResult | Awaitable[ToolResult | None] | None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    id: str
+    match: Match
+
+    def __post_init__(self) -> None:
+        if not self.id:
+            raise CruxError("a policy or middleware needs an id")
+        if not isinstance(self.match, str | re.Pattern):
+            raise CruxError(f"{self.id}: match must be a name, a glob such as 'crm_{{get,list}}', or a regex")
+        self.matches("")  # a glob that cannot be used fails here, not in the middle of a call
+
+    def matches(self, name: str) -> bool:
+        return glob(self.match)(name) if isinstance(self.match, str) else self.match.search(name) is not None
+
+    def identity(self) -> list[Any]:
+        """A function's body cannot be compared, so the author's id stands for it."""
+        match = self.match if isinstance(self.match, str) else [self.match.pattern, int(self.match.flags)]
+        return [self.id, match]
+
+
+@dataclass(frozen=True)
+class Policy(Rule):
+    action: Action
+    reason: str = ""
+    when: When | None = None
+
+    def identity(self) -> list[Any]:
+        return [*super().identity(), self.action, self.reason]
+
+    def covers(self, tool: Tool) -> bool:
+        return self.matches(tool.name)
+
+
+@dataclass(frozen=True)
+class _RequireApproval(Policy):
+    """A config file's rule, which matches remote names of one server."""
+
+    server: str = ""
+
+    def covers(self, tool: Tool) -> bool:
+        return tool.server == self.server and self.matches(tool.remote_name)
+
+
+def approval_policies(sources: Iterable[Source]) -> list[Policy]:
+    """The `require_approval` rules of servers from a config file."""
+    return [
+        _RequireApproval(f"{source.id}.require_approval", rule, "request_approval", server=source.id)
+        for source in sources
+        for rule in source.selection.require_approval
+    ]
+
+
+@dataclass(frozen=True)
+class Middleware(Rule):
+    before: Before | None = None
+    after: After | None = None
+
+
+def tool_policy(*, id: str, match: Match = "*", action: Action, reason: str = "", when: When | None = None) -> Policy:
+    """A decision about matching calls; with `when`, sync or async, only those for which it is true.
+
+    Order does not matter: any `block` wins, then any `request_approval`.
+    """
+    if action not in get_args(Action):
+        raise CruxError(f"{id}: action must be one of {', '.join(get_args(Action))}")
+    return Policy(id, match, action, reason, when)
+
+
+def tool_middleware(
+    *, id: str, match: Match = "*", before: Before | None = None, after: After | None = None
+) -> Middleware:
+    """Hooks, sync or async, around matching calls. Only what they return counts.
+
+    `before(call)` may return `Rewrite`, `Block` or a `ToolResult` to use in place of the call.
+    `after(call, result)` may return another `ToolResult`.
+    """
+    return Middleware(id, match, before, after)

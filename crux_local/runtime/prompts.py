@@ -1,0 +1,109 @@
+"""A prompt: the sources that a model may use, and the rules around them."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+from opentelemetry import trace
+
+from crux_local.catalog.fingerprints import fingerprint
+from crux_local.errors import CruxError
+from crux_local.privacy.capture import Capture, parse_capture
+from crux_local.runtime.binding import DEFAULT_TTL_SECS, Approvals
+from crux_local.runtime.connection import load_sdk
+from crux_local.runtime.governor import Governor
+from crux_local.runtime.invocation import Tools
+from crux_local.runtime.ledger import FileLedger, Ledger
+from crux_local.runtime.policy import Middleware, Policy, approval_policies
+from crux_local.runtime.sources import Source
+from crux_local.runtime.tracing import Run
+from crux_local.runtime.transports import Fixture
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: str
+    sources: tuple[Source, ...]
+    governor: Governor
+    capture: Capture
+    tracer_provider: trace.TracerProvider | None
+
+    @asynccontextmanager
+    async def open(self, *, context: Any = None, scope: str | None = None) -> AsyncIterator[Tools]:
+        """Connect to every source and discover its tools; close them on every way out.
+
+        `context` goes to transport functions and hooks. `scope`, such as a tenant id, binds approvals.
+        Raises `SourceError` if a source fails or a selected tool cannot be used.
+        """
+        tools = await self.start(context, scope)
+        error = None
+        try:
+            # The root is current, so that the application's model calls join the run.
+            with trace.use_span(tools.run.root, record_exception=False, set_status_on_exception=False):
+                yield tools
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            await tools.close(error)
+
+    async def start(self, context: Any, scope: str | None) -> Tools:
+        """`open` for a framework that enters and leaves in different tasks. The caller must `close` the tools."""
+        load_sdk()
+        attributes = {"crux.prompt.id": self.id, "crux.toolSourceCount": len(self.sources)}
+        run = Run(self.id, self.tracer_provider, self.capture, attributes)
+        tools = Tools(run, self.sources, self.governor, context, scope)
+        await tools.open()
+        return tools
+
+    def with_fixtures(self, fixtures: Mapping[str, Fixture]) -> "Prompt":
+        """The same prompt, with the sources of these ids bound to fixtures."""
+        for id, stand_in in fixtures.items():
+            if id not in (ids := [source.id for source in self.sources]):
+                raise CruxError(f"{self.id} has no source {id!r}; it uses {', '.join(ids)}")
+            if not isinstance(stand_in, Fixture):
+                raise CruxError(f"{id}: expected fixture(server, revision=...)")
+        sources = tuple(
+            replace(source, transport=fixtures[source.id], written=None) if source.id in fixtures else source
+            for source in self.sources
+        )
+        return replace(self, sources=sources)
+
+    @property
+    def identity(self) -> str | None:
+        """Equal for prompts whose tools behave alike, so output may be reused. None if any source is live."""
+        sources = []
+        for source in self.sources:
+            if not isinstance(source.transport, Fixture):
+                return None
+            sources.append([source.id, source.transport.revision, astuple(source.selection)])
+        return fingerprint([self.id, sources, [rule.identity() for rule in self.governor.rules]])
+
+
+def prompt(
+    *,
+    id: str,
+    use: Iterable[Source] = (),
+    middleware: Iterable[Policy | Middleware] = (),
+    capture: str | Iterable[str] = (),
+    approval_ttl_secs: float = DEFAULT_TTL_SECS,
+    ledger: Ledger | None = None,
+    tracer_provider: trace.TracerProvider | None = None,
+) -> Prompt:
+    """Spans go to `tracer_provider`, else the global one. `ledger` shares approvals between machines."""
+    sources, rules = tuple(use), tuple(middleware)
+    if not all(isinstance(source, Source) for source in sources):
+        raise CruxError(f"{id}: use takes values of mcp_source(...)")
+    if not all(isinstance(rule, Policy | Middleware) for rule in rules):
+        raise CruxError(f"{id}: middleware takes values of tool_policy(...) and tool_middleware(...)")
+    for kind, members in (("source", sources), ("policy or middleware", rules)):
+        for name, count in Counter(member.id for member in members).items():
+            if count > 1:
+                raise CruxError(f"{id}: more than one {kind} has the id {name!r}")
+    if not 0 < approval_ttl_secs < 1e9:
+        raise CruxError(f"{id}: approval_ttl_secs must be positive and finite")
+    approvals = Approvals(FileLedger() if ledger is None else ledger, approval_ttl_secs)
+    governor = Governor((*rules, *approval_policies(sources)), approvals)
+    return Prompt(id, sources, governor, parse_capture(capture), tracer_provider)

@@ -1,0 +1,83 @@
+"""A prompt as a pydantic-ai toolset. Needs the `pydantic-ai` extra."""
+
+from base64 import b64decode
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from pydantic_ai import BinaryContent, RunContext, ToolDefinition, exceptions
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_core import SchemaValidator, core_schema
+
+from crux_local.runtime import Approval, ApprovalRequest, ApprovalRequired, Prompt, Tools
+from crux_local.runtime.providers.common import WEB_IMAGES, Media, parts_of
+
+_REQUEST = "crux_approval_request"
+_ACCEPTED = (*WEB_IMAGES, "application/pdf", "audio/wav", "audio/mpeg")
+_UNCHECKED = SchemaValidator(core_schema.any_schema())  # `Tools.call` checks them
+
+
+@dataclass
+class PromptToolset(AbstractToolset[Any]):
+    """Each agent run opens the prompt for itself, with the run's `deps` as the context.
+
+    A call that needs approval becomes one of the run's `DeferredToolRequests`. Hand its `metadata` back in the
+    `DeferredToolResults`: it holds the request that the approval is checked against.
+    """
+
+    prompt: Prompt
+    # Given the run's deps, the scope that binds its approvals.
+    scope: Callable[[Any], str | None] = lambda deps: None
+    _run: RunContext[Any] | None = field(default=None, repr=False)
+    _tools: Tools = field(init=False, repr=False)
+
+    @property
+    def id(self) -> str:
+        return self.prompt.id
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        return replace(self, _run=ctx)
+
+    async def __aenter__(self) -> Self:
+        if self._run is not None:  # entering the agent itself connects nothing
+            self._tools = await self.prompt.start(self._run.deps, self.scope(self._run.deps))
+        return self
+
+    async def __aexit__(self, *args: Any) -> None:
+        if self._run is not None:
+            await self._tools.close(args[1])
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        return {
+            tool.name: ToolsetTool(
+                toolset=self,
+                tool_def=ToolDefinition(
+                    name=tool.name, description=tool.description, parameters_json_schema=tool.input_schema
+                ),
+                max_retries=ctx.max_retries,
+                args_validator=_UNCHECKED,
+            )
+            for tool in self._tools
+        }
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        try:
+            result = await self._tools.call(name, tool_args, call_id=ctx.tool_call_id, approval=_approval(ctx))
+        except ApprovalRequired as suspended:
+            metadata = {_REQUEST: suspended.request.to_json(), "reason": suspended.request.reason}
+            raise exceptions.ApprovalRequired(metadata) from None
+        if result.is_error:
+            raise exceptions.ToolFailed("\n".join(map(str, parts_of(result, ()))))
+        parts = [
+            BinaryContent(b64decode(part.base64), media_type=part.mime_type) if isinstance(part, Media) else part
+            for part in parts_of(result, _ACCEPTED)
+        ]
+        return parts[0] if len(parts) == 1 else parts
+
+
+def _approval(ctx: RunContext[Any]) -> Approval | None:
+    """Without our request, an approval binds nothing. The policy then asks again."""
+    request = (ctx.tool_call_metadata or {}).get(_REQUEST) if ctx.tool_call_approved else None
+    return ApprovalRequest.from_json(request).approve() if request else None

@@ -1,0 +1,88 @@
+"""What a call gives back."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from crux_local import limits
+from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runtime.failure import Failure, too_large
+
+Outcome = Literal["ok", "error", "blocked", "denied"]
+Part = dict[str, Any]
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/]*+={0,2}")
+_TEXT_FIELDS = {
+    "text": ["text"],
+    "image": ["data", "mimeType"],
+    "audio": ["data", "mimeType"],
+    "resource_link": ["uri"],
+}
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """A server's result, or a refusal or failure in the same form, for the model to read."""
+
+    # An MCP `CallToolResult` as JSON values, whole.
+    raw: Mapping[str, Any] = field(repr=False)
+    outcome: Outcome = "ok"
+    diagnosis: Diagnosis | None = None
+
+    @classmethod
+    def of(cls, text: str, outcome: Outcome = "ok", diagnosis: Diagnosis | None = None) -> "ToolResult":
+        return cls({"content": [{"type": "text", "text": text}], "isError": outcome != "ok"}, outcome, diagnosis)
+
+    @property
+    def content(self) -> list[Part]:
+        """In order: `text`, `image`, `audio`, `resource` and `resource_link` parts, with MCP's field names."""
+        return self.raw.get("content") or []
+
+    @property
+    def structured_content(self) -> Any:
+        return self.raw.get("structuredContent")
+
+    @property
+    def is_error(self) -> bool:
+        return bool(self.raw.get("isError"))
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part["text"] for part in self.content if part["type"] == "text")
+
+
+def invalid_result(flaw: str, detail: str = "") -> Failure:
+    fix = "The tool did run. Correct the result in the server."
+    return Failure("server_error", f"the server's result is invalid: {flaw}", fix, detail=detail)
+
+
+def check_parts(raw: Mapping[str, Any]) -> None:
+    """Raise `Failure` unless each part has its fields and is within the limits. Unknown kinds pass."""
+    try:
+        limits.check_nesting(raw)
+    except limits.TooDeep as error:
+        raise too_large(f"the result is {error}") from None
+    if not isinstance(content := raw.get("content") or [], list):
+        raise invalid_result("content is not a list")
+    for index, part in enumerate(content):
+        place = f"content[{index}]"
+        match part:
+            case {"type": "resource", "resource": dict(resource)}:
+                holder, fields = resource, ["uri", "blob" if "blob" in resource else "text"]
+            case {"type": str(kind)} if kind != "resource":
+                holder, fields = part, _TEXT_FIELDS.get(kind, [])
+            case _:
+                raise invalid_result(f"{place} is not a content part")
+        for name in fields:
+            if not isinstance(value := holder.get(name), str):
+                raise invalid_result(f"{place} has no {name}")
+            if name in ("data", "blob"):
+                _check_binary(value, place)
+
+
+def _check_binary(encoded: str, place: str) -> None:
+    if len(encoded) // 4 * 3 - encoded[-2:].count("=") > limits.BINARY_PART_BYTES:
+        raise too_large(f"{place} of the result is over the limit of {limits.BINARY_PART_BYTES // limits.MIB} MiB")
+    if len(encoded) % 4 or not _BASE64.fullmatch(encoded):
+        raise invalid_result(f"{place} is not base64")
