@@ -18,9 +18,7 @@ def _respell(schema: Schema) -> None:
         and branches
         and all(isinstance(each, dict) and each.keys() == {"type"} and each["type"] for each in branches)
     ):
-        schema["type"] = sorted(
-            (name for each in schema.pop("anyOf") for name in listed(each["type"])), key=str
-        )
+        schema["type"] = sorted((name for each in schema.pop("anyOf") for name in listed(each["type"])), key=str)
     if isinstance(schema.get("type"), list) and len(schema["type"]) == 1:
         schema["type"] = schema["type"][0]
     for keyword, empty in (("required", list[str]()), ("$defs", {}), ("definitions", {})):

@@ -141,9 +141,7 @@ class Describer:
             gone = [old_members[text] for text in sorted(old_members.keys() - new_members.keys())]
             come = [new_members[text] for text in sorted(new_members.keys() - old_members.keys())]
             clauses = [("no longer allows", gone), ("now allows", come)]
-            message = "; ".join(
-                f"{verb} {shown(values)[1:].removesuffix(']')}" for verb, values in clauses if values
-            )
+            message = "; ".join(f"{verb} {shown(values)[1:].removesuffix(']')}" for verb, values in clauses if values)
         else:
             message = f"now allows only {shown(new)}" if new else f"no longer limited to {shown(old)}"
         severity = self._constraint(before, after, keyword, *(["const"] if keyword == "enum" else []))
@@ -151,8 +149,7 @@ class Describer:
 
     def _properties(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
         was_required, now_required = (
-            {name for name in side.members_of("required").values() if isinstance(name, str)}
-            for side in (before, after)
+            {name for name in side.members_of("required").values() if isinstance(name, str)} for side in (before, after)
         )
         for name in sorted({*before.properties, *after.properties, *was_required, *now_required}):
             place = f"{path}.{name}" if _PLAIN_NAME.fullmatch(name) else f"{path}[{shown(name)}]"

@@ -45,14 +45,10 @@ def diff_lists(old: Iterable[Definition], new: Iterable[Definition]) -> ListDiff
         if len(tools) > max(len(before.get(name, ())), 1)
     ]
     if before and not after:
-        message = (
-            "the list is suddenly empty, which is more often a fault or a lost permission than a release"
-        )
+        message = "the list is suddenly empty, which is more often a fault or a lost permission than a release"
         findings.append(Change("tools", "emptied", "risky", message))
     severities: list[Severity] = [diff.severity for diff in changed.values()]
     severities += [finding.severity for finding in findings]
     severities.append("breaking" if removed else "risky" if added else "cosmetic")
-    renamed = (
-        removed and added and likely_renames((before[n][0] for n in removed), (after[n][0] for n in added))
-    )
+    renamed = removed and added and likely_renames((before[n][0] for n in removed), (after[n][0] for n in added))
     return ListDiff(tuple(added), tuple(removed), renamed or (), changed, tuple(findings), worst(severities))

@@ -32,8 +32,7 @@ def _tidied(schema: Any, sets: frozenset[str]) -> Any:
             value = _tidied(value, sets)
         elif (keyword in HOLD_NAMED_SCHEMAS or keyword == "dependentRequired") and type(value) is dict:
             value = {
-                name: _in_order(each) if type(each) is list else _tidied(each, sets)
-                for name, each in value.items()
+                name: _in_order(each) if type(each) is list else _tidied(each, sets) for name, each in value.items()
             }
         elif type(value) is float and value.is_integer() and abs(value) < 2**53:
             value = int(value)

@@ -73,6 +73,7 @@ def likely_renames(removed: Iterable[Definition], added: Iterable[Definition]) -
 
     pairs: dict[str, str] = {}
     for _, name, other in sorted(scored):
-        if name not in pairs and new.pop(other, None):
+        if name not in pairs and other in new:
+            del new[other]
             pairs[name] = other
     return tuple(Rename(name, pairs[name]) for name in sorted(pairs))

@@ -48,9 +48,7 @@ def _is_object_schema(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("type") == "object"
 
 
-def _summary(
-    path: str, verdict: Verdict, changes: list[Change], comparison: Comparison, output: bool
-) -> Change | None:
+def _summary(path: str, verdict: Verdict, changes: list[Change], comparison: Comparison, output: bool) -> Change | None:
     """A change that states the verdict, where no other does."""
     if verdict == "unknown":
         problems = [*comparison.receiver.problems, *comparison.sender.problems]
@@ -61,6 +59,4 @@ def _summary(
         return Change(path, "constraint", "breaking", message)
     if verdict == "compatible" and all(change.severity == "cosmetic" for change in changes):
         return Change(path, "constraint", "compatible", "restructured without breaking callers")
-    return (
-        None if changes else Change(path, "respelled", "cosmetic", "written differently, to the same effect")
-    )
+    return None if changes else Change(path, "respelled", "cosmetic", "written differently, to the same effect")

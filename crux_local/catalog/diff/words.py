@@ -2,7 +2,6 @@
 
 import re
 from difflib import SequenceMatcher
-from os.path import commonprefix
 from typing import Literal
 
 Op = Literal["equal", "delete", "insert"]
@@ -12,11 +11,16 @@ _TOKEN = re.compile(r"\w+|\s+|.", re.DOTALL)
 _MOST_TOKENS = 3000
 
 
+def _shared_start(one: list[str], other: list[str]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
+
+
 def word_diff(old: str | None, new: str | None) -> list[tuple[Op, str]]:
     """Pieces that spell `old` without the inserts and `new` without the deletes. The text is unescaped."""
     before, after = _TOKEN.findall(old or ""), _TOKEN.findall(new or "")
-    head = len(commonprefix([before, after]))
-    tail = len(commonprefix([before[head:][::-1], after[head:][::-1]]))
+    head = _shared_start(before, after)
+    tail = _shared_start(before[head:][::-1], after[head:][::-1])
     gone, come = before[head : len(before) - tail], after[head : len(after) - tail]
     blocks = [(0, 0, 0), (len(gone), len(come), 0)]
     if len(gone) + len(come) <= _MOST_TOKENS:

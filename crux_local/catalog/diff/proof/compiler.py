@@ -207,8 +207,7 @@ class Compiler:
         self._budget.spend(len(branches) ** 2 // 8)
         others = [~branch for branch in branches]
         return make.either(
-            make.all_of([branch, *others[:index], *others[index + 1 :]])
-            for index, branch in enumerate(branches)
+            make.all_of([branch, *others[:index], *others[index + 1 :]]) for index, branch in enumerate(branches)
         )
 
     def _unevaluated(self, schema: Schema, keyword: str, rest: Formula) -> Formula:

@@ -22,9 +22,12 @@ The rest hold for any value outside their family:
 | `contains`, `unique` | formula and n | at least n items satisfy it; no two items are equal |
 """
 
+import math
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
+
+from crux_local.catalog.diff.proof.budget import Undecided
 
 # In the order that makes the plainest witness. A `fraction` is a number that is not an integer.
 KINDS = ("string", "integer", "fraction", "boolean", "object", "array", "null")
@@ -105,6 +108,8 @@ class Formulas:
         for value in values:
             if isinstance(value, dict | list):
                 containers.append(self._container(value))
+            elif isinstance(value, float) and not math.isfinite(value):
+                raise Undecided
             else:
                 scalars.append((kind_of(value), value))
         return self.either([self._among(frozenset(scalars)), *containers])

@@ -24,9 +24,7 @@ _FORMATS = {
     "url": "https://example.com/",
     "uuid": "00000000-0000-4000-8000-000000000000",
 }
-_PLAINEST_FIRST = [
-    ord(each) for each in "x" + string.ascii_letters + "1234567890-_. " + string.punctuation + "é"
-]
+_PLAINEST_FIRST = [ord(each) for each in "x" + string.ascii_letters + "1234567890-_. " + string.punctuation + "é"]
 _TRIES = 200
 
 
@@ -96,9 +94,7 @@ def _alphabet(automata: list[Automaton], excluded: set[str], budget: Budget) -> 
     return list(classes.values())
 
 
-def _accepted(
-    automata: list[Automaton], least: int, most: float, excluded: set[str], budget: Budget
-) -> Iterator[str]:
+def _accepted(automata: list[Automaton], least: int, most: float, excluded: set[str], budget: Budget) -> Iterator[str]:
     """The shortest string for each way of satisfying all the automata. None at all is a proof."""
     alphabet = _alphabet(automata, excluded, budget)
     budget.spend(sum(len(word) * (1 + len(word) // 256) for word in excluded))

@@ -1,0 +1,41 @@
+"""`crux diff`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from crux_local.catalog.diff import diff_lists
+from crux_local.catalog.diff.gate import fails
+from crux_local.cli import drift_report as report
+from crux_local.cli import options
+from crux_local.cli.terminal import out, print_json
+from crux_local.project.saved_lists import read_sides
+
+
+@click.command("diff")
+@click.argument("old", type=options.FILE)
+@click.argument("new", type=options.FILE)
+@click.option("--server", metavar="ID", help="The server to take from a lock file.")
+@report.report_options
+@options.as_json
+@click.option("--db", type=options.FILE, hidden=True, expose_value=False)  # every command takes it
+def command(old: Path, new: Path, server: str | None, fail_on: str, as_markdown: bool, as_json: bool) -> None:
+    """Compare two saved tool lists or lock files, and prove what breaks.
+
+    A tool list is an object with "tools", a JSON-RPC reply to tools/list, or a bare array.
+    Exits 1 on the findings that would fail `crux check`.
+    """
+    report.one_format(as_json, as_markdown)
+    before, after = read_sides(old, new, server)
+    diff = diff_lists(before, after)
+    found = report.entries(diff, after)
+    tally = f"{report.tally(diff, found).capitalize()}."
+    if as_json:
+        print_json(diff)
+    elif as_markdown:
+        click.echo("\n".join([tally, "", *report.markdown_entries(found)]))
+    else:
+        report.print_entries(found)
+        out.print(f"\n{tally}" if found else tally)
+    sys.exit(int(fails(diff, fail_on)))

@@ -1,0 +1,59 @@
+"""`crux lock`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from crux_local import home
+from crux_local.cli import options
+from crux_local.cli.check import check_servers
+from crux_local.cli.discover import explain
+from crux_local.cli.terminal import out, plain, print_json
+from crux_local.privacy.capture import Capture
+from crux_local.project.config import load_config
+from crux_local.project.lock import LOCK_NAME, Lock, lockable, read_lock
+
+
+@click.command("lock")
+@click.argument("ids", metavar="[SERVER]...", nargs=-1)
+@options.config
+@options.db
+@options.capture
+@options.as_json
+def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture: Capture, as_json: bool) -> None:
+    """Discover the servers and write their tool definitions to crux.lock, showing what that accepts.
+
+    A server that cannot be listed keeps the entry that it had, and the exit status is 1.
+    """
+    project = load_config(config)
+    servers = project.select(ids)
+    path = project.root / LOCK_NAME
+    old = read_lock(path) or Lock()
+    checked = check_servers(old, servers, home.database_path(db, config), capture)
+
+    fresh = {each.listed.id: lockable(each.listed.raw_tools) for each in checked if not each.listed.diagnosis}
+    dropped = [] if ids or not fresh else sorted(old.servers.keys() - {server.id for server in servers})
+    if fresh:
+        Lock({id: tools for id, tools in old.servers.items() if id not in dropped} | fresh).write(path)
+
+    if as_json:
+        data = [each.as_data() | {"locked": each.listed.id in fresh} for each in checked]
+        print_json({"path": str(path), "servers": data, "dropped": dropped})
+    else:
+        for each in checked:
+            if each.listed.id in old.servers:
+                each.print()
+            else:
+                explain(each.listed)
+        for server in servers:
+            if server.id in fresh:
+                count = len(fresh[server.id])
+                outcome = f"locked {count} {'tool' if count == 1 else 'tools'}"
+            else:
+                outcome = "keeps its entry" if server.id in old.servers else "not locked"
+            out.print(plain(f"{server.id}: {outcome}"), soft_wrap=True)
+        for id in dropped:
+            out.print(plain(f"{id}: dropped, as it is no longer configured"), soft_wrap=True)
+        out.print(plain(f"Wrote {path}. Review and commit it." if fresh else "Nothing was written."), soft_wrap=True)
+    sys.exit(int(len(fresh) < len(servers)))
