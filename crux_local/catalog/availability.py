@@ -1,19 +1,19 @@
 """Which tools a server has. A pure function of its evidence in observed-time order."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 from msgspec import Struct
 
-from crux_local.catalog.definitions import ListedTool, Listing
 from crux_local.catalog.evidence import Discovery, Outcome, Proof
+from crux_local.catalog.outline import Entry, Outline
 from crux_local.runs.diagnosis import TOOL_PROBLEMS
 
 Availability = Literal["active", "stale", "removed", "expected"]
 ServerStatus = Literal["never_observed", "ok", "degraded", "failed"]
 StaleReason = Literal["failed", "incomplete", "unseen"]
-LoadListing = Callable[[str], Listing]
+LoadListing = Callable[[str], Outline]
 
 
 class ToolState(Struct, gc=False):
@@ -24,7 +24,7 @@ class ToolState(Struct, gc=False):
     # When it was last shown to exist.
     seen_at: int = 0
     # The latest listing entry. After an unknown list it may be out of date; `proof` then has the fingerprints.
-    listed: ListedTool | None = None
+    listed: Entry | None = None
     scope: str | None = None
     proof: Proof | None = None
     selected_once: bool = False
@@ -54,7 +54,7 @@ class ToolStates:
         elif outcome.fingerprint in self._known:
             # A fingerprint covers only the exposed tools, so it stands for a selection.
             listing = self._load(self._known[outcome.fingerprint])
-            self._listed(at, Listing(tuple(t for t in listing.tools if t.exposed), "selection"), True)
+            self._listed(at, Outline("selection", True, [entry for entry in listing.entries if entry.exposed]), True)
         else:
             self._go_stale("unseen")
             for proof in self._members.get(outcome.fingerprint or "none", ()):
@@ -77,18 +77,18 @@ class ToolStates:
             if tool.availability != "removed":
                 tool.availability, tool.stale_reason = "stale", reason
 
-    def _listed(self, at: int, listing: Listing, succeeded: bool) -> None:
+    def _listed(self, at: int, listing: Outline, succeeded: bool) -> None:
         complete, scope = succeeded and listing.complete, listing.scope
         names = set()
-        for entry in listing.tools:
-            remote = entry.definition.name
+        for entry in listing.entries:
+            remote = entry.remote
             known = self.tools.get(remote)
             if (known and not complete) or (remote in names and not entry.exposed):
                 continue
             names.add(remote)
             # A glimpse is the least exact source, so it fills in for the others and never replaces them.
             outranked = known and scope == "glimpse" and known.scope not in (None, "glimpse")
-            tool = self._shown(remote, known.name if known and outranked else entry.exposed_name, at)
+            tool = self._shown(remote, known.name if known and outranked else entry.name, at)
             if not outranked:
                 tool.listed, tool.scope, tool.proof = entry, scope, None
             tool.selected_once |= scope == "selection"
@@ -124,10 +124,8 @@ def replay(
 
 def availability(discoveries: list[Discovery], proofs: dict[Proof, int], load: LoadListing) -> dict[str, ToolState]:
     """The tools by remote name. Of discoveries with one signature only the first and the last matter."""
-    tools: dict[str, ToolState] = {}
-    for _, tools in replay(discoveries, proofs, load):
-        pass
-    return tools
+    last = deque(replay(discoveries, proofs, load), maxlen=1)
+    return last[0][1] if last else {}
 
 
 def server_status(latest: Discovery | None, tools: Iterable[ToolState]) -> ServerStatus:

@@ -1,5 +1,6 @@
 """The definition digest, by which drift is judged. Unlike a fingerprint it covers text and ignores order."""
 
+import re
 from hashlib import sha256
 from typing import Any
 
@@ -7,6 +8,7 @@ from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.documents import KEYWORDS, Document, Schema, as_text, listed
 from crux_local.catalog.diff.normal_form import tidied
 
+_STANDARD_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/20[\d-]{5}/)?schema#?")
 _DRAFT_DEPENDENT = frozenset().union(*KEYWORDS.values()) - (KEYWORDS[7] & KEYWORDS[2020]) | {"$id", "$anchor"}
 
 
@@ -36,7 +38,7 @@ def _depends_on_draft(schema: Schema) -> bool:
 
 def _essence(schema: Any) -> Any:
     if not isinstance(schema, dict):
-        return schema
+        return [schema]
     document = Document(tidied(schema))
     text = as_text(schema)
     # A reference can lead into any part, even one that is not walked here.
@@ -45,7 +47,8 @@ def _essence(schema: Any) -> Any:
             _respell(each)
     elsewhere = text.count('ef":"') != text.count('ef":"#/$defs/') + text.count('ef":"#/definitions/')
     matters = document.draft < 7 or elsewhere or any(map(_depends_on_draft, document.schemas))
-    document.root.pop("$schema", None)
+    if _STANDARD_DRAFT.fullmatch(str(schema.get("$schema"))):
+        del document.root["$schema"]
     return [document.root, document.draft if matters else None]
 
 

@@ -33,6 +33,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     diagnosis: Diagnosis | None = None
     warnings: tuple[Diagnosis, ...] = ()
     connection: dict[str, Any] = {}
+    prompt: str | None = None
 
     @property
     def signature(self) -> str:
@@ -68,7 +69,7 @@ class Proof(Struct, frozen=True, array_like=True, gc=False):
     output_fingerprint: str = ""
 
 
-def _discovery(step: Step, server: str, connect: Step | None) -> Discovery:
+def _discovery(step: Step, server: str, connect: Step | None, prompt: str | None) -> Discovery:
     details = connect.details | step.details if connect else step.details
     outcome = Outcome(
         "failed" if step.failed else "listed" if step.listing else "unseen",
@@ -77,6 +78,7 @@ def _discovery(step: Step, server: str, connect: Step | None) -> Discovery:
         step.diagnosis,
         (connect.fact.warnings if connect else ()) + step.fact.warnings,
         {name: details[name] for name in CONNECTION_FACTS if name in details},
+        prompt,
     )
     return Discovery(server, step.end or step.start, step.fact.ref or step.node.span.key, outcome)
 
@@ -90,9 +92,9 @@ def discoveries_in(run: Run) -> list[Discovery]:
         if step.phase == "connect":
             connects[server] = connects[step.fact.ref or server] = step
             if step.failed:
-                found.append(_discovery(step, server, None))
+                found.append(_discovery(step, server, None, run.prompt))
         elif step.phase == "discover" and (step.failed or (step.status == "ok" and server not in offered)):
-            found.append(_discovery(step, server, connects.get(step.fact.ref or server)))
+            found.append(_discovery(step, server, connects.get(step.fact.ref or server), run.prompt))
     seen = set()
     for node, fact in run.offers:
         if fact.server and (fact.server, fact.listing) not in seen:

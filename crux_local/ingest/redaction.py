@@ -43,8 +43,10 @@ class ReportRedactor(Redactor):
             span.key = self.identifier(span.key)
         for fact in span.facts or ():
             self._fact(fact)
-        if model := span.model:
-            model.model, model.prompt = model.model and name(model.model), model.prompt and name(model.prompt)
+        if span.model and span.model.model:
+            span.model.model = name(span.model.model)
+        if span.prompt:
+            span.prompt = name(span.prompt)
         if span.clue and span.clue.evidence:
             span.clue = Clue(span.clue.cause, _safe_evidence(span.clue.evidence))
 
@@ -60,6 +62,7 @@ class ReportRedactor(Redactor):
             diagnosis=outcome.diagnosis and safe_diagnosis(outcome.diagnosis),
             warnings=tuple(map(safe_diagnosis, outcome.warnings)),
             connection=self._details(outcome.connection),
+            prompt=outcome.prompt and self.name(outcome.prompt),
         )
         return Discovery(self._server(discovery.server), discovery.at, self.identifier(discovery.attempt), outcome)
 

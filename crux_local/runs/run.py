@@ -19,6 +19,7 @@ RunStatus = Literal["error", "blocked", "suspended", "running", "incomplete", "o
 class Run(Struct):
     name: str
     service: str | None
+    prompt: str | None
     status: RunStatus
     start: int
     end: int
@@ -34,11 +35,12 @@ def assemble(reports: list[Span]) -> Run:
     nodes = build_tree(reports)
     steps: list[Step] = []
     offers, roots, troubled = [], [], []
-    end = 0
+    end, prompt = 0, None
     for node in nodes:
         span = node.span
         if (last := span.end or node.start) > end:
             end = last
+        prompt = prompt or span.prompt
         if span.is_root:
             roots.append(node)
         if span.status != "ok" and span.status != "unset":
@@ -65,7 +67,18 @@ def assemble(reports: list[Span]) -> Run:
         status = _status(steps, roots, troubled, other_failures)
     start = min((node.start for node in nodes if node.start), default=0)
     top = roots[0] if roots else nodes[0]
-    return Run(_name(nodes, roots, steps), top.span.service, status, start, end, nodes, steps, other_failures, offers)
+    return Run(
+        _name(nodes, roots, steps, prompt),
+        top.span.service,
+        prompt,
+        status,
+        start,
+        end,
+        nodes,
+        steps,
+        other_failures,
+        offers,
+    )
 
 
 def _settle_governance(steps: list[Step]) -> list[Step]:
@@ -150,14 +163,13 @@ def _is_request(span: Span) -> bool:
     return any(fact.layer in ("client", "chatter") for fact in span.facts or ())
 
 
-def _name(nodes: list[Node], roots: list[Node], steps: list[Step]) -> str:
+def _name(nodes: list[Node], roots: list[Node], steps: list[Step], prompt: str | None) -> str:
     span = next((root.span for root in roots if not _is_request(root.span)), None)
     if span is None and roots and steps:
         # Requests that were joined have no span around them.
         servers = dict.fromkeys(server_name(step.server) for step in steps if step.server)
         return " → ".join([roots[0].span.service or "MCP client", *list(servers)[:1]])
     span = span or nodes[0].span
-    if span.name.endswith(" tool sources"):
-        # Crux's stand-in for a name; the prompt says more.
-        return next((n.span.model.prompt for n in nodes if n.span.model and n.span.model.prompt), span.name)
+    if prompt and span.name.endswith(" tool sources"):
+        return prompt  # in place of Crux's stand-in for a name
     return span.name or "unnamed run"

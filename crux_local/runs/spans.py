@@ -63,7 +63,6 @@ class ModelCall(Struct, array_like=True, gc=False):
     model: str | None
     input_tokens: int | None
     output_tokens: int | None
-    prompt: str | None = None
 
 
 class Span(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -85,6 +84,7 @@ class Span(Struct, array_like=True, omit_defaults=True, gc=False):
     model: ModelCall | None = None
     clue: Clue | None = None
     wire: Wire = "otlp"
+    prompt: str | None = None
 
 
 class Withheld(Struct, frozen=True, array_like=True):

@@ -11,6 +11,19 @@ from crux_local.runs.spans import Fact, Span
 
 # Wires keep time to different precision, so a root's start can differ a little between them.
 _SAME_START = 250_000_000
+_LATEST_STANDS = (
+    "trace_id",
+    "span_id",
+    "parent_id",
+    "name",
+    "start",
+    "end",
+    "service",
+    "key",
+    "is_root",
+    "wire",
+    "prompt",
+)
 _WIRE_RANK = {"records": 0, "array": 1, "otlp": 2}
 # When reports disagree the more telling status stands: OTel says OK where a record says suspended.
 _SPAN_RANK = ("unset", "running", "expired", "ok", "suspended", "error", "blocked").index
@@ -46,7 +59,7 @@ def _merged(reports: list[Span]) -> Span:
     reports.sort(key=lambda r: (r.status != "expired", _WIRE_RANK[r.wire], r.start or 0, r.end or 0, r.span_id))
     span = replace(reports[0])
     for report in reports[1:]:
-        for name in ("trace_id", "span_id", "parent_id", "name", "start", "end", "service", "key", "is_root", "wire"):
+        for name in _LATEST_STANDS:
             if value := getattr(report, name):
                 setattr(span, name, value)
         if report.clue and (not span.clue or report.clue.cause != "unknown"):

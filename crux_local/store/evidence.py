@@ -94,3 +94,11 @@ def detach(db: Connection, runs: Iterable[int]) -> None:
         (numbers,),
     )
     db.execute(f"DELETE FROM proofs WHERE {where}", (numbers,))
+
+
+def mark_reviewed(db: Connection, change: str, at: int) -> None:
+    db.execute("INSERT INTO reviews VALUES (?, ?) ON CONFLICT DO UPDATE SET at = max(at, excluded.at)", (change, at))
+
+
+def mark_unreviewed(db: Connection, change: str, at: int) -> None:
+    db.execute("UPDATE reviews SET at = min(at, ? - 1) WHERE change = ?", (at, change))

@@ -1,30 +1,17 @@
 """Tool lists and tool definitions, each stored once by content."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 
 import msgspec
 from msgspec import Struct
 
-from crux_local.catalog.definitions import Definition, ListedTool, Listing, Scope
+from crux_local.catalog.definitions import Definition, ListedTool, Listing
 from crux_local.catalog.digest import definition_digest
-from crux_local.runs.diagnosis import Diagnosis
+from crux_local.catalog.outline import Entry, Outline
 from crux_local.runs.spans import ListingRef
 from crux_local.store.database import Connection
 from crux_local.store.shared import IN_LIST, as_list, encode
-
-
-class _Entry(Struct, array_like=True, omit_defaults=True):
-    definition: str
-    exposed_name: str
-    hidden_by: str | None = None
-    problem: Diagnosis | None = None
-
-
-class _StoredListing(Struct):
-    scope: Scope
-    complete: bool
-    entries: list[_Entry]
 
 
 class PackedListing(Struct):
@@ -38,19 +25,18 @@ def _content_id(json: bytes) -> str:
 
 
 def pack(listing: Listing) -> PackedListing:
-    definitions, entries, meanings = {}, [], []
+    definitions, entries = {}, []
     for tool in listing.tools:
-        json = encode(tool.definition)
+        definition = tool.definition
+        json = encode(definition)
         definitions[definition_id := _content_id(json)] = json
-        entries.append(_Entry(definition_id, tool.exposed_name, tool.hidden_by, tool.problem))
-        problem = tool.problem and tool.problem.cause
-        meanings.append(
-            encode(
-                [tool.definition.name, definition_digest(tool.definition), tool.exposed_name, tool.hidden_by, problem]
-            )
-        )
-    json = encode(_StoredListing(listing.scope, listing.complete, entries))
-    signature = _content_id(encode([listing.scope, listing.complete]) + b"".join(sorted(meanings)))
+        entries.append(Entry(
+            definition.name, tool.exposed_name, definition_id, definition_digest(definition)[-24:],
+            definition.token_cost(tool.exposed_name), definition.input_schema is not None, tool.hidden_by, tool.problem,
+        ))  # fmt: skip
+    json = encode(Outline(listing.scope, listing.complete, entries))
+    meanings = sorted(encode([e.remote, e.name, e.digest, e.hidden_by, e.problem and e.problem.cause]) for e in entries)
+    signature = _content_id(encode([listing.scope, listing.complete]) + b"".join(meanings))
     return PackedListing(ListingRef(_content_id(json), signature, listing.scope, listing.complete), json, definitions)
 
 
@@ -59,12 +45,18 @@ def save(db: Connection, packed: PackedListing) -> None:
         db.executemany("INSERT OR IGNORE INTO definitions VALUES (?, ?)", packed.definitions.items())
 
 
-def load(db: Connection, listing_id: str, known: dict[str, Definition]) -> Listing:
-    """`known` holds definitions already read, by id, and gains the others."""
+def outline(db: Connection, listing_id: str) -> Outline:
     (json,) = db.execute("SELECT json FROM listings WHERE id = ?", (listing_id,)).fetchone()
-    stored = msgspec.json.decode(json, type=_StoredListing)
-    missing = as_list({entry.definition for entry in stored.entries} - known.keys())
-    for definition_id, json in db.execute(f"SELECT id, json FROM definitions WHERE id {IN_LIST}", (missing,)):
-        known[definition_id] = msgspec.json.decode(json, type=Definition)
-    tools = (ListedTool(known[e.definition], e.exposed_name, e.hidden_by, e.problem) for e in stored.entries)
-    return Listing(tuple(tools), stored.scope, stored.complete)
+    return msgspec.json.decode(json, type=Outline)
+
+
+def definitions(db: Connection, ids: Iterable[str]) -> dict[str, Definition]:
+    rows = db.execute(f"SELECT id, json FROM definitions WHERE id {IN_LIST}", (as_list(ids),))
+    return {definition_id: msgspec.json.decode(json, type=Definition) for definition_id, json in rows}
+
+
+def whole(db: Connection, listing_id: str) -> Listing:
+    found = outline(db, listing_id)
+    known = definitions(db, (entry.definition for entry in found.entries))
+    tools = (ListedTool(known[e.definition], e.name, e.hidden_by, e.problem) for e in found.entries)
+    return Listing(tuple(tools), found.scope, found.complete)

@@ -10,7 +10,10 @@ from crux_local.runs.verdict import headline
 from crux_local.store.database import Connection
 from crux_local.store.shared import IN_LIST, as_list
 
-_SEARCHABLE_SPAN_NAMES = 24
+_SEARCHABLE_NAMES = 24
+# Each line of `tags` starts with a mark for its kind, or with a space if only a text search reads it.
+_SERVER, _TOOL, _PHASE, _FAILED = "\x01", "\x02", "\x03", "\x04"
+_MARKS = {"server": _SERVER, "tool": _TOOL, "phase": _PHASE, "failed": _FAILED}
 
 
 class Stored(Struct, gc=False):
@@ -44,29 +47,32 @@ def unsettled(db: Connection) -> list[Stored]:
 
 
 def tag(kind: str, value: str) -> str:
-    """What a filter looks for in `tags`. Kinds are control characters, so a text search never matches one."""
-    return f"\n{_KINDS[kind]}{value}\n"
+    """What a filter looks for in `tags`."""
+    return f"\n{_MARKS[kind]}{value}\n"
 
 
-_KINDS = {"server": "\x01", "tool": "\x02", "phase": "\x03", "failed": "\x04"}
+def tagged(kind: str, tags: str) -> list[str]:
+    return [line[1:] for line in tags.split("\n") if line.startswith(_MARKS[kind])]
 
 
 def _tags(run: Run) -> str:
-    tags = {run.name: None, run.service or "": None}
+    tags = {" " + run.name: None, f" {run.service or ''}": None}
     for step in run.steps:
-        tags["\x03" + step.phase] = None
+        tags[_PHASE + step.phase] = None
         if step.server:
-            tags["\x01" + server_name(step.server)] = None
+            tags[_SERVER + server_name(step.server)] = None
         if step.tool:
-            tags["\x02" + step.tool] = None
+            tags[_TOOL + step.tool] = None
         if step.remote:
-            tags["\x02" + step.remote] = None
+            tags[_TOOL + step.remote] = None
         if step.status != "ok":
-            tags["\x04" + step.phase] = None
+            tags[_FAILED + step.phase] = None
             if step.diagnosis:
-                tags[step.diagnosis.cause] = tags[step.diagnosis.summary] = None
-    names = {node.span.name: None for node in run.nodes if not node.span.facts}
-    tags.update(names if len(names) <= _SEARCHABLE_SPAN_NAMES else dict.fromkeys(list(names)[:_SEARCHABLE_SPAN_NAMES]))
+                tags[f" {step.diagnosis.cause} {step.diagnosis.summary}"] = None
+            if policy := step.details.get("policy"):
+                tags[f" {policy}"] = None
+    names = {" " + node.span.name: None for node in run.nodes if not node.span.facts}
+    tags.update(names if len(names) <= _SEARCHABLE_NAMES else dict.fromkeys(list(names)[:_SEARCHABLE_NAMES]))
     return "\n" + "\n".join(tags) + "\n"
 
 

@@ -11,6 +11,7 @@ As a script it serves stdio, and its argument is the path of a JSON file of sett
   replies      {method: result}         errors      {method: JSON-RPC error}
 
 A call is answered with its arguments, or with the `reply` argument as the whole result.
+An `announce` argument sends a change notice; in the modern era, set `list_changed` to offer them.
 """
 
 import json
@@ -58,7 +59,8 @@ def outcome(settings, method, params):
         return {"result": {"protocolVersion": versions[0], "capabilities": {"tools": {}}, "serverInfo": info}}
     if method == "server/discover" and modern:
         meta = {"io.modelcontextprotocol/serverInfo": info}
-        return {"result": {"supportedVersions": versions, "capabilities": {"tools": {}}, "_meta": meta}}
+        tools = {"listChanged": settings.get("list_changed", False)}
+        return {"result": {"supportedVersions": versions, "capabilities": {"tools": tools}, "_meta": meta}}
     if method == "tools/list":
         pages = settings.get("pages", {"first": {"tools": settings.get("tools", [tool("echo")])}})
         page = pages[params.get("cursor", "first")]
@@ -73,7 +75,12 @@ def send(message):
     print(json.dumps(message), flush=True)
 
 
+def notify(about, params):
+    send({"jsonrpc": "2.0", "method": f"notifications/{about}", "params": params})
+
+
 def serve(settings):
+    listener = None if settings.get("era") == "modern" else {}
     pids = [os.getpid()]
     if settings.get("stubborn"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -91,10 +98,13 @@ def serve(settings):
         if (code := settings.get("exit_on", {}).get(method)) is not None:
             sys.exit(code) if code >= 0 else os.kill(os.getpid(), -code)
         if (token := params.get("_meta", {}).get("progressToken")) is not None:
-            progress = {"progressToken": token, "progress": 1, "total": 2}
-            send({"jsonrpc": "2.0", "method": "notifications/progress", "params": progress})
-        if params.get("arguments", {}).get("announce"):
-            send({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
+            notify("progress", {"progressToken": token, "progress": 1, "total": 2})
+        if method == "subscriptions/listen":
+            listener = {"_meta": {"io.modelcontextprotocol/subscriptionId": request["id"]}}
+            notify("subscriptions/acknowledged", listener | {"notifications": params["notifications"]})
+            continue
+        if params.get("arguments", {}).get("announce") and listener is not None:
+            notify("tools/list_changed", listener)
         if reply := answer(settings, request):
             send(reply)
     if settings.get("stubborn"):

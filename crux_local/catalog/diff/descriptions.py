@@ -1,31 +1,19 @@
 """Walks two schemas side by side and says, in words, what changed where."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from crux_local.catalog.diff.documents import KEYWORDS, Document, Schema, as_text
+from crux_local.catalog.diff.documents import KEYWORDS, as_text
 from crux_local.catalog.diff.findings import Change, Severity, Verdict
-from crux_local.catalog.diff.outline import Outline
+from crux_local.catalog.diff.outline import Outline, paired_branches
 from crux_local.catalog.diff.proof.budget import Budget
 from crux_local.catalog.diff.proof.comparison import Comparison
 from crux_local.catalog.diff.texts import text_change
+from crux_local.catalog.diff.wording import enum_change, shown, transition, type_change
 
 _CONSTRAINTS = frozenset().union(*KEYWORDS.values()) - {"format"}
 _PLAIN_NAME = re.compile(r"[\w$@-]+", re.ASCII)
-
-
-def shown(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, sort_keys=True)
-    return text if len(text) <= 80 else text[:79] + "…"
-
-
-def transition(name: str, old: list[Any], new: list[Any]) -> str:
-    before, after = (" and ".join(map(shown, values[:5])) for values in (old, new))
-    if old and new:
-        return f"{name} changed from {before} to {after}"
-    return f"{name} is now {after}" if new else f"{name} is no longer {before}"
 
 
 def _single(values: list[Any]) -> Any:
@@ -55,6 +43,8 @@ class Describer:
             closed = any(each is False for each in new)
             message = "now accepts no value" if closed else "now accepts values"
             yield Change(path, "constraint", self._severity(closed != self._output), message)
+        if before.unions != after.unions:
+            yield from self._union_change(path, before, after)
         yield from self._keywords(path, before, after)
         inner = tuple(
             tuple(id(each) for group in groups for each in group)
@@ -95,6 +85,13 @@ class Describer:
         # Merged branches each reject what only the others allow, so the place as a whole has the last word.
         return self._severity(narrows and self._comparison.narrows(sender.schemas, receiver.schemas))
 
+    def _union_change(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
+        sender, receiver = self._flow(before, after)
+        if self._verdict in ("breaking", "unknown") and self._comparison.narrows(sender.schemas, receiver.schemas):
+            rule = "exactly one" if "oneOf" in after.unions else "at least one"
+            message = f"must now fit {rule} of its alternatives" if after.unions else "no longer has alternatives"
+            yield Change(path, "alternative", self._severity(True), message)
+
     def _keywords(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
         yield from self._set_change(path, before, after, "type")
         yield from self._set_change(path, before, after, "enum")
@@ -119,42 +116,27 @@ class Describer:
             return "format", "risky" if self._flow(before, after)[1].values(keyword) else "compatible"
         if keyword not in _CONSTRAINTS:
             return "keyword", "risky"
-        severity = self._constraint(before, after, keyword)
-        # The draft says to ignore this keyword here, but many validators apply it.
         receiver = self._flow(before, after)[1]
-        ignored = any(keyword not in receiver.document.in_force(s) for s in receiver.holders.get(keyword, ()))
-        if ignored and not (keyword.startswith("exclusive") and receiver.document.draft == 4):
-            return "constraint", "risky"
-        if keyword.startswith("exclusive") and severity == "compatible":
-            severity = self._constraint(before, after, keyword[-7:].lower())
-        return "constraint", severity
+        if keyword.startswith("exclusive") and receiver.document.draft == 4:
+            keyword = keyword.removeprefix("exclusive").lower()  # there it only qualifies that bound
+        if any(keyword not in receiver.document.in_force(each) for each in receiver.holders.get(keyword, ())):
+            return "constraint", "risky"  # its draft says to ignore it here, but many validators do not
+        return "constraint", self._constraint(before, after, keyword)
 
     def _set_change(self, path: str, before: Outline, after: Outline, keyword: str) -> Iterator[Change]:
         old_members, new_members = before.members_of(keyword), after.members_of(keyword)
         if old_members.keys() == new_members.keys():
             return
         old, new = ([members[text] for text in sorted(members)] for members in (old_members, new_members))
-        if keyword == "type":
-            was, now = (" or ".join(map(str, names)) or "any" for names in (old, new))
-            message = f"type changed from {was} to {now}"
-        elif old and new:
-            gone = [old_members[text] for text in sorted(old_members.keys() - new_members.keys())]
-            come = [new_members[text] for text in sorted(new_members.keys() - old_members.keys())]
-            clauses = [("no longer allows", gone), ("now allows", come)]
-            message = "; ".join(f"{verb} {shown(values)[1:].removesuffix(']')}" for verb, values in clauses if values)
-        else:
-            message = f"now allows only {shown(new)}" if new else f"no longer limited to {shown(old)}"
+        message = type_change(old, new) if keyword == "type" else enum_change(old, new)
         severity = self._constraint(before, after, keyword, *(["const"] if keyword == "enum" else []))
         yield Change(path, keyword, severity, message, old or None, new or None)
 
     def _properties(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
-        was_required, now_required = (
-            {name for name in side.members_of("required").values() if isinstance(name, str)} for side in (before, after)
-        )
-        for name in sorted({*before.properties, *after.properties, *was_required, *now_required}):
+        for name in sorted({*before.properties, *after.properties, *before.required, *after.required}):
             place = f"{path}.{name}" if _PLAIN_NAME.fullmatch(name) else f"{path}[{shown(name)}]"
             old, new = before.properties.get(name), after.properties.get(name)
-            was, now = name in was_required, name in now_required
+            was, now = name in before.required, name in after.required
             if old and new:
                 yield from self.changes(place, old, new)
             if new and not old:
@@ -167,9 +149,9 @@ class Describer:
                 severity: Severity = "breaking" if self._severity(narrows) == "breaking" else "risky"
                 yield Change(place, "property_removed", severity, f"{self._noun} removed", old=_single(old))
             elif was != now:
-                narrows = now != self._output and self._constraint(before, after, "required") != "compatible"
-                message = "now required" if now else "no longer required"
-                yield Change(place, "required", self._severity(narrows), message, was, now)
+                tighter = now != self._output
+                severity = self._constraint(before, after, "required") if tighter else self._severity(False)
+                yield Change(place, "required", severity, "now required" if now else "no longer required", was, now)
 
     def _refused(self, before: Outline, after: Outline, name: str) -> bool:
         """Whether a property that only one side declares may be sent and then rejected."""
@@ -188,35 +170,14 @@ class Describer:
             yield from text_change(path, keyword, None, "\n".join(map(str, outline.values(keyword))))
 
     def _branches(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
-        old, new = dict(enumerate(before.branches)), dict(enumerate(after.branches))
-        if not old:
-            return
-        traits = [[_traits(side.document, each) for each in side.branches] for side in (before, after)]
-        self._budget.spend(len(old) * len(new))
-        likeness = [
-            (-len(one & other) / len(one | other), i, j)
-            for i, one in enumerate(traits[0])
-            for j, other in enumerate(traits[1])
-            if one & other
-        ]
-        for _, i, j in sorted(likeness):
-            if i in old and j in new:
-                yield from self.changes(path, [old.pop(i)], [new.pop(j)])
-        for branch in old.values():
-            severity = self._severity(not self._output)
-            yield Change(path, "alternative", severity, f"no longer allows {shown(branch)}", old=branch)
-        for branch in new.values():
-            severity = self._severity(self._output)
-            yield Change(path, "alternative", severity, f"now also allows {shown(branch)}", new=branch)
-            yield from self._new_text(path, [branch])
-
-
-def _traits(document: Document, branch: Schema) -> set[str]:
-    """What tells one branch of a union from the others. What it accepts outweighs what it says."""
-    outline = Outline(document, [branch], split=False)
-    traits = {"property " + name for name in outline.properties}
-    traits |= {keyword + as_text(outline.values(keyword)) for keyword in outline.holders}
-    tags = list(outline.members_of("enum"))
-    for name, schemas in outline.properties.items():
-        tags += [name + tag for tag in Outline(document, schemas).members_of("enum")]
-    return traits | {f"{weight} {tag}" for tag in tags for weight in range(4)}
+        self._budget.spend(len(before.branches) * len(after.branches))
+        for old, new in paired_branches(before, after):
+            if old is not None and new is not None:
+                yield from self.changes(path, [old], [new])
+            elif new is None:
+                yield Change(
+                    path, "alternative", self._severity(not self._output), f"no longer allows {shown(old)}", old
+                )
+            else:
+                yield Change(path, "alternative", self._severity(self._output), f"now allows {shown(new)}", new=new)
+                yield from self._new_text(path, [new])

@@ -1,10 +1,11 @@
 """What a schema says about one place in a value, however it is spread over references and branches."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from crux_local.catalog.diff.documents import DEFINITIONS, REFERENCES, Document, Schema, as_text, listed
+from crux_local.catalog.diff.normal_form import tidied
 
-_UNIONS = ("anyOf", "oneOf")
 _PLUMBING = DEFINITIONS | {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor"}
 _REST = {
     "items": "[]",
@@ -25,15 +26,16 @@ class Outline:
         self.members: dict[str, list[Any]] = {}
         # For each other keyword, the schema objects that have it.
         self.holders: dict[str, list[Schema]] = {}
+        self.unions: set[str] = set()
         self._split = split
-        self._seen: set[int] = set()
-        for schema in schemas:
-            self._absorb(schema)
+        self._required_by: dict[int, set[str]] = {}
+        self.required: set[str] = set().union(*map(self._absorb, schemas))
 
     def values(self, keyword: str) -> list[Any]:
-        """The distinct values of a keyword, in a fixed order."""
-        distinct = {as_text(each[keyword]): each[keyword] for each in self.holders.get(keyword, ())}
-        return [distinct[text] for text in sorted(distinct)]
+        """The distinct values of a keyword, tidied and in a fixed order."""
+        values = [each[keyword] for each in self.holders.get(keyword, ())]
+        values = [each if type(each) in (str, int) else tidied({keyword: each})[keyword] for each in values]
+        return values if len(values) < 2 else [each for _, each in sorted({as_text(v): v for v in values}.items())]
 
     def members_of(self, keyword: str) -> dict[str, Any]:
         """The members of a set-like keyword, by their JSON."""
@@ -42,10 +44,13 @@ class Outline:
             members += self.values("const")
         return {as_text(each): each for each in members}
 
-    def _absorb(self, schema: Any) -> None:
-        if not isinstance(schema, dict) or id(schema) in self._seen:
-            return
-        self._seen.add(id(schema))
+    def _absorb(self, schema: Any) -> set[str]:
+        """Returns the names that the schema requires."""
+        if not isinstance(schema, dict):
+            return set()
+        if id(schema) in self._required_by:
+            return self._required_by[id(schema)]
+        required = self._required_by[id(schema)] = set()
         for keyword, value in schema.items():
             if keyword == "properties" and isinstance(value, dict):
                 for name, each in value.items():
@@ -59,17 +64,53 @@ class Outline:
             elif keyword in _REST and isinstance(value, dict):
                 self.members.setdefault(_REST[keyword], []).append(value)
             elif keyword in REFERENCES and (target := self.document.target(schema, keyword)) is not None:
-                self._absorb(target)
-            elif keyword in ("allOf", *_UNIONS) and isinstance(value, list):
-                self._absorb_parts(keyword, [each for each in value if isinstance(each, dict)])
+                required |= self._absorb(target)
+            elif keyword == "allOf" and isinstance(value, list):
+                required.update(*map(self._absorb, value))
+            elif keyword in ("anyOf", "oneOf") and isinstance(value, list):
+                required |= self._absorb_union(keyword, [each for each in value if isinstance(each, dict)])
             elif keyword not in _PLUMBING:
                 self.holders.setdefault(keyword, []).append(schema)
+                if keyword == "required":
+                    required.update(name for name in listed(value) if isinstance(name, str))
+        return required
 
-    def _absorb_parts(self, keyword: str, parts: list[Schema]) -> None:
+    def _absorb_union(self, keyword: str, parts: list[Schema]) -> set[str]:
         # Branches that only list types or values read best merged, like a type list or an enum.
         structured = [part for part in parts if part.keys() - {"type", "const", "enum"}]
-        if keyword in _UNIONS and self._split and len(structured) > 1:
+        if len(structured) > 1 or keyword == "oneOf":
+            self.unions.add(keyword)
+        if self._split and len(structured) > 1:
             self.branches += parts
-        else:
-            for part in parts:
-                self._absorb(part)
+            return set()
+        for part in parts:
+            self._absorb(part)
+        return set.intersection(*map(self._absorb, structured)) if structured else set()
+
+
+def paired_branches(before: Outline, after: Outline) -> Iterator[tuple[Schema | None, Schema | None]]:
+    """Each branch of a union with the most similar one on the other side, or with None."""
+    old, new = dict(enumerate(before.branches)), dict(enumerate(after.branches))
+    old_traits, new_traits = ([_traits(side.document, each) for each in side.branches] for side in (before, after))
+    ranked = sorted(
+        (-len(one & other) / len(one | other), i, j)
+        for i, one in enumerate(old_traits)
+        for j, other in enumerate(new_traits)
+        if one & other
+    )
+    for _, i, j in ranked:
+        if i in old and j in new:
+            yield old.pop(i), new.pop(j)
+    yield from ((branch, None) for branch in old.values())
+    yield from ((None, branch) for branch in new.values())
+
+
+def _traits(document: Document, branch: Schema) -> set[str]:
+    """What tells one branch from the others. A constant, such as a discriminator, counts fourfold."""
+    outline = Outline(document, [branch], split=False)
+    traits = {f"property {name}" for name in outline.properties} | {f"required {name}" for name in outline.required}
+    traits |= {keyword + as_text(outline.values(keyword)) for keyword in outline.holders.keys() - {"required"}}
+    tags = list(outline.members_of("enum"))
+    for name, schemas in outline.properties.items():
+        tags += [name + tag for tag in Outline(document, schemas).members_of("enum")]
+    return traits | {f"{weight} {tag}" for tag in tags for weight in range(4)} or {"anything"}

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff.descriptions import transition
 from crux_local.catalog.diff.documents import as_text
 from crux_local.catalog.diff.findings import Change, Severity, ToolDiff, worst, worst_first
 from crux_local.catalog.diff.proof.budget import Budget
 from crux_local.catalog.diff.schemas import SchemaDiff, diff_schemas
 from crux_local.catalog.diff.texts import text_change
+from crux_local.catalog.diff.wording import transition
 from crux_local.privacy.digests import digests_differ
 
 # The value of each hint that promises safety. A hint that is absent has the other.
@@ -51,7 +51,7 @@ def diff_tools(old: Definition, new: Definition, budget: Budget | None = None) -
 
 
 def _annotation_changes(old: Any, new: Any) -> Iterator[Change]:
-    before, after = (each if isinstance(each, dict) else {"value": each} for each in (old, new))
+    before, after = (each if isinstance(each, dict) else {"value": each or None} for each in (old, new))
     for name in sorted(before.keys() | after.keys()):
         was, now, path = before.get(name), after.get(name), f"annotations.{name}"
         if was is now or as_text(was) == as_text(now):

@@ -59,6 +59,8 @@ def read(report: Report, findings: Findings) -> None:
         _read_identity(report)
     primitive = attributes.get("crux.primitive.name")
     phase = _PHASES.get(primitive) if type(primitive) is str else None
+    if "crux.prompt.id" in attributes:
+        span.prompt = text(attributes["crux.prompt.id"])
     facts = []
     if phase or (primitive is None and span.wire == "records" and not span.is_root and attributes):
         facts.append(_own_fact(report, phase, findings))

@@ -34,7 +34,6 @@ def _read_model(report: Report) -> None:
             text(get(_MODELS[0]) or get(_MODELS[1]) or get(_MODELS[2])),
             integer(get(_INPUT[0], get(_INPUT[1], get(_INPUT[2])))),
             integer(get(_OUTPUT[0], get(_OUTPUT[1], get(_OUTPUT[2])))),
-            text(get("crux.prompt.id")),
         )
 
 

@@ -1,11 +1,19 @@
 """A prompt as a pydantic-ai toolset. Needs the `pydantic-ai` extra."""
 
 from base64 import b64decode
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from pydantic_ai import BinaryContent, RunContext, ToolDefinition, exceptions
+from pydantic_ai import (
+    BinaryContent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    RunContext,
+    ToolDefinition,
+    ToolDenied,
+    exceptions,
+)
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 
@@ -13,6 +21,7 @@ from crux_local.runtime import Approval, ApprovalRequest, ApprovalRequired, Prom
 from crux_local.runtime.providers.common import WEB_IMAGES, Media, parts_of
 
 _REQUEST = "crux_approval_request"
+_DENIAL = "crux_denial"
 _ACCEPTED = (*WEB_IMAGES, "application/pdf", "audio/wav", "audio/mpeg")
 _UNCHECKED = SchemaValidator(core_schema.any_schema())  # `Tools.call` checks them
 
@@ -21,8 +30,8 @@ _UNCHECKED = SchemaValidator(core_schema.any_schema())  # `Tools.call` checks th
 class PromptToolset(AbstractToolset[Any]):
     """Each agent run opens the prompt for itself, with the run's `deps` as the context.
 
-    A call that needs approval becomes one of the run's `DeferredToolRequests`. Hand its `metadata` back in the
-    `DeferredToolResults`: it holds the request that the approval is checked against.
+    A call that needs approval becomes one of the run's `DeferredToolRequests`. Resume with `answer`, which hands
+    back the request that the approval is checked against.
     """
 
     prompt: Prompt
@@ -77,7 +86,24 @@ class PromptToolset(AbstractToolset[Any]):
         return parts[0] if len(parts) == 1 else parts
 
 
+def answer(requests: DeferredToolRequests, decisions: Mapping[str, bool | str]) -> DeferredToolResults:
+    """Results to resume a run with. For each call id: true to approve; false, or a reason, to deny."""
+    results = DeferredToolResults()
+    for call_id, decision in decisions.items():
+        metadata, reason = requests.metadata.get(call_id, {}), decision if isinstance(decision, str) else ""
+        if _REQUEST in metadata:
+            # pydantic-ai keeps its own denials from the toolset, which has to record this one and spend the request.
+            results.approvals[call_id] = True
+            results.metadata[call_id] = metadata if decision is True else metadata | {_DENIAL: reason}
+        else:
+            results.approvals[call_id] = ToolDenied(reason) if reason else decision is True
+    return results
+
+
 def _approval(ctx: RunContext[Any]) -> Approval | None:
     """Without our request, an approval binds nothing. The policy then asks again."""
-    request = (ctx.tool_call_metadata or {}).get(_REQUEST) if ctx.tool_call_approved else None
-    return ApprovalRequest.from_json(request).approve() if request else None
+    metadata = ctx.tool_call_metadata or {}
+    if not ctx.tool_call_approved or _REQUEST not in metadata:
+        return None
+    request = ApprovalRequest.from_json(metadata[_REQUEST])
+    return request.deny(metadata[_DENIAL]) if _DENIAL in metadata else request.approve()

@@ -1,4 +1,4 @@
-"""Bounds on work. They count steps, so a result does not depend on the machine's speed or on a thread."""
+"""Bounds on work. They count steps, so they need no signal and give the same result on a busy machine."""
 
 STEPS_A_SECOND = 1_000_000
 

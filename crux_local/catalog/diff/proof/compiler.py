@@ -236,12 +236,13 @@ class Compiler:
                 return TRUE
             named = self.make.either(self._names(part, "properties", "patternProperties") for part in parts)
             return self.make.atom("each", OBJECT, ~named, rest)
-        if any("contains" in part or isinstance(part.get("items"), list) for part in parts):
+        if self.document.draft < 2020 and any("contains" in each or "items" in each for each in parts):
             raise Undecided
         if any(keyword in part or "items" in part for part in parts):
             return TRUE
         start = max(len(_checked(part.get("prefixItems", []), list)) for part in parts)
-        return self.make.atom("items_from", ARRAY, start, rest)
+        contained = [self.formula(part["contains"]) for part in parts if "contains" in part]
+        return self.make.atom("items_from", ARRAY, start, self.make.either([rest, *contained]))
 
     def _in_place(self, schema: Any, condition: Formula) -> Iterator[tuple[Formula, Schema]]:
         """The schema objects that apply to the same value as `schema`, each with when it does."""

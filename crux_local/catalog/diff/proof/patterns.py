@@ -38,11 +38,11 @@ def matches(pattern: str, text: str, budget: Budget) -> bool:
     started = thread_time()
     try:
         if compiled := _compiled(pattern):
-            timeout = max(budget.left / STEPS_A_SECOND / 2, 0.01)
+            timeout = min(max(budget.left / STEPS_A_SECOND, 0.01), 0.1)
             return compiled.search(text, timeout=timeout) is not None
     except (TimeoutError, MemoryError):
         pass
     finally:
         if (seconds := thread_time() - started) > 0.005:
-            budget.spend(int(min(seconds, 0.1) * STEPS_A_SECOND))
+            budget.spend(int(seconds * STEPS_A_SECOND))
     raise Undecided

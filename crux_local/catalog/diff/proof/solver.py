@@ -64,6 +64,7 @@ class Solver:
     def __init__(self, make: Formulas, budget: Budget) -> None:
         self.make, self.budget = make, budget
         self._known: dict[Any, Found | None] = {}
+        self._names: dict[Formula, frozenset[str] | None] = {}
         self._relied_on: set[Any] = set()
 
     def solve(self, goals: Goals, kinds: Iterable[str] = KINDS) -> Found | None:
@@ -79,7 +80,8 @@ class Solver:
         self._known[key] = None
         result = None
         try:
-            result = best(self._refine(case) for kind in kinds for case in self._readings(goals, kind))
+            starts = (_Case(kind, {}, []).plus(goals, self.budget) for kind in kinds)
+            result = best(self._refine(case) for start in starts for case in self._readings(start))
         except Undecided:
             result = UNSURE
         except BaseException:
@@ -92,17 +94,37 @@ class Solver:
         self._known[key] = result
         return result
 
-    def _readings(self, goals: Goals, kind: str) -> Iterator[_Case]:
+    def _readings(self, case: _Case | None) -> Iterator[_Case]:
         """A case for each set of the sender's own branches that can hold: they decide what is declared."""
-        cases = deque([_Case(kind, {}, []).plus(goals, self.budget)])
-        while cases:
-            if (case := cases.popleft()) is None:
-                continue
-            choice = next((each for each in case.choices if case.assumed[each]), None)
-            if choice is None or kind not in ("object", "array"):
-                yield case
-            elif self._possible(case):
-                cases.extend(self._branch_sets(case, choice))
+        if case is None:
+            return
+        choices = [each for each in case.choices if case.assumed[each] and case.kind in ("object", "array")]
+        if choices:
+            base = (self._declared(each) for each, own in case.assumed.items() if own and each.op == "declares")
+            declared = frozenset().union(*filter(None, base))
+            choices = [each for each in choices if (names := self._declared(each)) is None or names - declared]
+        if not choices:
+            yield case
+        elif self._possible(case):
+            for more in self._branch_sets(case, choices[0]):
+                yield from self._readings(more)
+
+    def _declared(self, formula: Formula) -> frozenset[str] | None:
+        """The names that a formula can declare, or None if it can declare more than names at this level."""
+        if formula not in self._names:
+            op, args = formula.op, formula.args
+            inner = [] if op in ("not", "ref") else [self._declared(each) for each in args if type(each) is Formula]
+            names: frozenset[str] | None
+            if op == "has":
+                names = frozenset(args)
+            elif op == "declares":
+                names = frozenset(name for _, name in args[0].args[0]) if args[0].op == "among" else None
+            elif op == "ref" or None in inner or (any(inner) and op not in ("all", "any", "either")):
+                names = None
+            else:
+                names = frozenset().union(*filter(None, inner))
+            self._names[formula] = names
+        return self._names[formula]
 
     def _branch_sets(self, case: _Case, choice: Formula) -> Iterator[_Case]:
         parts = case.open_parts(choice)

@@ -1,0 +1,134 @@
+"""Checks every HTTP request's host, origin and token. Pure ASGI, as it is on the path of every span."""
+
+import re
+from collections.abc import Callable, Container
+from urllib.parse import urlencode
+
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from crux_local.guards.access import Access
+
+_HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::\d{1,5})?")
+_TOKEN_PREFIX = re.compile(r"/t/([^/]+)(/.*)")
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+_HEADERS = [
+    (b"content-security-policy", _POLICY.encode()),
+    (b"x-content-type-options", b"nosniff"),
+    (b"cross-origin-resource-policy", b"same-origin"),
+    (b"cross-origin-opener-policy", b"same-origin"),
+    (b"referrer-policy", b"same-origin"),
+]
+
+# Takes the request, the status, what was wrong and what to change.
+OnRefusal = Callable[[HTTPConnection, int, str, str], None]
+
+
+class Refused(Exception):
+    def __init__(self, status: int, reason: str, fix: str) -> None:
+        self.status, self.reason, self.fix = status, reason, fix
+
+
+class Guard:
+    """`ingest` has the paths that an allowed origin may post to. With `links`, a token may come in the URL."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        access: Access,
+        ingest: Container[str] = (),
+        on_refusal: OnRefusal = lambda *_: None,
+        links: bool = False,
+    ) -> None:
+        self._app, self._access, self._ingest, self._on_refusal, self._links = app, access, ingest, on_refusal, links
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        in_path = None
+        if self._links and (prefixed := _TOKEN_PREFIX.fullmatch(scope["path"])):
+            in_path, scope["path"] = prefixed.groups()
+        request, headers = HTTPConnection(scope), list(_HEADERS)
+        app: ASGIApp = self._app
+        try:
+            self._check_host(request)
+            if origin := self._check_origin(request):
+                headers += [(b"access-control-allow-origin", origin.encode("latin-1")), (b"vary", b"origin")]
+            if origin and scope["method"] == "OPTIONS":
+                app = _preflight(request)
+            elif self._access.token:
+                app = self._check_token(request, in_path) or app
+        except Refused as refused:
+            self._on_refusal(request, refused.status, refused.reason, refused.fix)
+            challenge = {"www-authenticate": "Bearer"} if refused.status == 401 else None
+            app = PlainTextResponse(f"Refused: {refused.reason}. {refused.fix}\n", refused.status, challenge)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *headers]
+            await send(message)
+
+        await app(scope, receive, send_with_headers)
+
+    def _check_host(self, request: HTTPConnection) -> None:
+        host = _HOST.fullmatch(request.headers.get("host", ""))
+        if not host or not self._access.allows_host(host[1]):
+            name = host[1][:100] if host else "NAME"
+            fix = f"Use localhost, or start with --allow-host {name}, which also requires a token."
+            raise Refused(403, "the Host header is not a name that this server answers to", fix)
+
+    def _check_origin(self, request: HTTPConnection) -> str | None:
+        """Returns the origin if it is another one that is allowed."""
+        get = request.headers.get
+        origin, site = get("origin"), get("sec-fetch-site")
+        if site in (None, "same-origin", "none") and (origin is None or origin.partition("://")[2] == get("host")):
+            return None
+        is_link = get("sec-fetch-mode") == "navigate" and get("sec-fetch-dest") == "document"
+        if is_link and origin is None and request.scope["method"] == "GET":
+            return None  # the page that holds the link cannot read where it leads
+        if request.scope["path"] not in self._ingest:
+            raise Refused(403, "a page from another origin cannot use this server", "Open the link itself.")
+        if origin and origin.lower() in self._access.origins:
+            return origin
+        fix = f"To let it send data, start with --allow-origin {(origin or 'ORIGIN')[:200]}"
+        raise Refused(403, "the request comes from a page of another origin", fix)
+
+    def _check_token(self, request: HTTPConnection, in_path: str | None) -> Response | None:
+        access = self._access
+        if access.accepts_header(request.headers.get("authorization")):
+            return None
+        fix = "Send the token as `Authorization: Bearer TOKEN`"
+        if self._links:
+            # Browsers share cookies between ports, so each port has its own name.
+            cookie = f"crux_token_{request.url.port}"
+            if access.accepts(in_path or request.query_params.get("token")):
+                is_page = request.scope["method"] == "GET" and not request.scope["path"].startswith("/api/")
+                return _signed_in(request, cookie, access.token or "") if is_page else None
+            if access.accepts(request.cookies.get(cookie)):
+                return None
+            fix += ", or open the link that was printed at start"
+        raise Refused(401, "the token is missing or wrong", fix + ".")
+
+
+def _preflight(request: HTTPConnection) -> Response:
+    allowed = {
+        "access-control-allow-methods": "POST",
+        "access-control-allow-headers": request.headers.get("access-control-request-headers", "content-type"),
+        "access-control-allow-private-network": "true",
+        "access-control-max-age": "600",
+    }
+    return Response(status_code=204, headers=allowed)
+
+
+def _signed_in(request: HTTPConnection, cookie: str, token: str) -> Response:
+    query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
+    # One leading slash, or the browser would read the path as another host.
+    path = "/" + request.scope["path"].lstrip("/\\")
+    response = RedirectResponse(f"{path}?{query}" if query else path, 303)
+    response.set_cookie(cookie, token, httponly=True, samesite="lax")
+    return response

@@ -1,0 +1,35 @@
+"""Listening sockets, opened before anything is announced so that a taken port gets a plain message."""
+
+import errno
+import socket
+from contextlib import suppress
+
+from crux_local.errors import CruxError
+
+DEFAULT_HOST = "127.0.0.1"
+
+
+def listen(host: str, port: int) -> list[socket.socket]:
+    host = DEFAULT_HOST if host.lower() == "localhost" else host.strip("[]")
+    try:
+        first = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=512
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise CruxError(
+                f"port {port} is already in use. Stop what is using it, or choose another with --port"
+            ) from None
+        raise CruxError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    sockets = [first]
+    if host == DEFAULT_HOST:
+        # Some clients try `localhost` over IPv6 only.
+        with suppress(OSError):
+            sockets.append(socket.create_server(("::1", first.getsockname()[1]), family=socket.AF_INET6, backlog=512))
+    return sockets
+
+
+def url_of(host: str, port: int) -> str:
+    """One that a person can open."""
+    name = "localhost" if host in (DEFAULT_HOST, "0.0.0.0", "::") else host.strip("[]")
+    return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"

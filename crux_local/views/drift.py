@@ -1,0 +1,171 @@
+"""Changes to tool lists: how bad each is, and whom it affects."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from crux_local.catalog.diff import Change, Severity, ToolDiff, worst
+from crux_local.catalog.diff.findings import WORST_FIRST
+from crux_local.store import catalog_queries, run_queries
+from crux_local.views.authorship import User
+from crux_local.views.common import RunLink, moment
+from crux_local.views.evidence import attempt_of, users_of
+from crux_local.views.history import Drift, diff_of, drifts_of
+from crux_local.views.reader import Reader
+
+FEED_PAGE = 10
+SHOWN_TOOLS = 12
+_COUNTED_CALLS = 500
+_LINKED_RUNS = 3
+
+
+class Impact(Struct):
+    # Counts stop at 500.
+    calls_before: int
+    runs_before: list[RunLink]
+    failed_since: int
+    failed_runs: list[RunLink]
+
+
+class ToolChange(Struct):
+    name: str
+    remote_name: str
+    kind: Literal["added", "removed", "renamed", "changed"]
+    severity: Severity
+    renamed_from: str | None
+    # The rule that keeps the tool from the model.
+    hidden_by: str | None
+    # What a model would read of a new tool.
+    description: str | None
+    diff: ToolDiff | None
+    # Definition ids, for the tool page's comparison.
+    old_version: str | None
+    new_version: str | None
+    used_by: list[User]
+    impact: Impact | None
+
+
+class DriftEvent(Struct):
+    id: str
+    server: str
+    at: datetime
+    at_ns: str
+    scope: str
+    severity: Severity
+    reviewed: bool
+    run: RunLink | None
+    # The versions that the server reported of itself, where they differ.
+    old_reported_version: str | None
+    new_reported_version: str | None
+    # About the list as a whole, and about the author's rules.
+    findings: list[Change]
+    tools: list[ToolChange]
+    tool_count: int
+
+
+class DriftFeed(Struct):
+    changes: list[DriftEvent]
+    # Of changes that have not been reviewed.
+    counts: dict[Severity, int]
+    reviewed_count: int
+    next_page: int | None
+
+
+def _impact(reader: Reader, drift: Drift, remote: str) -> Impact | None:
+    before = run_queries.calls(reader.db, drift.server, remote, _COUNTED_CALLS, until=drift.at)
+    since = run_queries.calls(reader.db, drift.server, remote, _COUNTED_CALLS, since=drift.at, only="error")
+    if not before and not since:
+        return None
+    runs = [list(dict.fromkeys(call.run for call in calls))[:_LINKED_RUNS] for calls in (before, since)]
+    links = reader.run_links(runs[0] + runs[1])
+    return Impact(len(before), [links[n] for n in runs[0]], len(since), [links[n] for n in runs[1]])
+
+
+def _ranked(reader: Reader, drift: Drift) -> list[tuple[Severity, str, str | None]]:
+    """The severity, remote name and any former name of each tool that changed, worst first."""
+    lists = diff_of(reader, drift).lists
+    renamed = {rename.new: rename.old for rename in lists.renamed}
+    ranked: list[tuple[Severity, str, str | None]] = [
+        (diff.severity, name, None) for name, diff in lists.changed.items()
+    ]
+    ranked += [("breaking", name, None) for name in lists.removed if name not in renamed.values()]
+    ranked += [("breaking" if name in renamed else "risky", name, renamed.get(name)) for name in lists.added]
+    return sorted(ranked, key=lambda each: (WORST_FIRST.index(each[0]), each[1]))
+
+
+def _tool_change(reader: Reader, drift: Drift, severity: Severity, remote: str, former: str | None) -> ToolChange:
+    diffs = diff_of(reader, drift)
+    old, new = drift.before.entries.get(former or remote), drift.after.entries.get(remote)
+    entry = new or old
+    assert entry is not None
+    return ToolChange(
+        entry.name,
+        remote,
+        "renamed" if former else "changed" if old and new else "added" if new else "removed",
+        severity,
+        old.name if former and old else None,
+        entry.hidden_by,
+        diffs.added[remote].description if old is None else None,
+        diffs.renames.get(remote) or diffs.lists.changed.get(remote),
+        old.definition if old else None,
+        new.definition if new else None,
+        [] if entry.hidden_by and (not old or old.hidden_by) else users_of(reader, drift.server),
+        _impact(reader, drift, former or remote) if old else None,
+    )
+
+
+def changes_to(reader: Reader, drift: Drift, tool: str) -> list[ToolChange]:
+    """By either of the tool's names."""
+    remotes = {e.remote for s in (drift.before, drift.after) for e in s.entries.values() if tool in (e.remote, e.name)}
+    if remotes.isdisjoint(drift.touched):
+        return []
+    return [_tool_change(reader, drift, *each) for each in _ranked(reader, drift) if remotes & {each[1], each[2]}]
+
+
+def _findings(reader: Reader, drift: Drift) -> list[Change]:
+    return list(diff_of(reader, drift).lists.findings)
+
+
+def _severity(reader: Reader, drift: Drift) -> Severity:
+    return worst([diff_of(reader, drift).severity, *(finding.severity for finding in _findings(reader, drift))])
+
+
+def _event(reader: Reader, drift: Drift, severity: Severity, reviewed: bool, most_tools: int) -> DriftEvent:
+    before, after = (attempt_of(reader, drift.server, row) for row in (drift.before.last, drift.after.first))
+    versions = [attempt.connection.get("reported_version") for attempt in (before, after)]
+    ranked = _ranked(reader, drift)
+    return DriftEvent(
+        drift.id, reader.public_id(drift.server), moment(drift.at), str(drift.at), drift.after.lane, severity, reviewed,
+        after.run, *(versions if all(versions) and versions[0] != versions[1] else (None, None)),
+        findings=_findings(reader, drift),
+        tools=[_tool_change(reader, drift, *each) for each in ranked[:most_tools]],
+        tool_count=len(ranked),
+    )  # fmt: skip
+
+
+def judged(reader: Reader, server: str) -> list[tuple[Drift, Severity]]:
+    """Newest first, without those in which only noise changed."""
+
+    def work_out() -> list[tuple[Drift, Severity]]:
+        pairs = ((drift, _severity(reader, drift)) for drift in drifts_of(reader, server))
+        return [(drift, severity) for drift, severity in pairs if severity != "cosmetic"]
+
+    return reader.remembered(server, "judged", work_out)
+
+
+def drift_feed(reader: Reader, server: str = "", reviewed: bool = False, page: int = 1, change: str = "") -> DriftFeed:
+    """Worst first, then newest. With `change`, that one alone, with all of its tools."""
+    servers = [reader.server_key(server)] if server else list(reader.revisions)
+    found = [pair for each in servers for pair in judged(reader, each)]
+    reviews = catalog_queries.reviews(reader.db, [drift.id for drift, _ in found])
+    marked = [(drift, severity, reviews.get(drift.id, -1) >= drift.at) for drift, severity in found]
+    counts = {s: sum(severity == s and not done for _, severity, done in marked) for s in WORST_FIRST[:-1]}
+    shown = [each for each in marked if (each[0].id == change if change else each[2] == reviewed)]
+    shown.sort(key=lambda each: (0 if reviewed else WORST_FIRST.index(each[1]), -each[0].at))
+    events = [
+        _event(reader, *each, most_tools=len(each[0].touched) if change else SHOWN_TOOLS)
+        for each in shown[(page - 1) * FEED_PAGE : page * FEED_PAGE]
+    ]
+    next_page = page + 1 if len(shown) > page * FEED_PAGE else None
+    return DriftFeed(events, counts, sum(done for _, _, done in marked), next_page)

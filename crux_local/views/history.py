@@ -1,0 +1,112 @@
+"""The successive lists of a server, and what changed from each to the next."""
+
+from hashlib import blake2b
+from itertools import pairwise
+from typing import Literal
+
+from msgspec import Struct
+
+from crux_local.catalog.definitions import Definition
+from crux_local.catalog.diff import ListDiff, Severity, ToolDiff, diff_lists, diff_tools
+from crux_local.catalog.outline import Entry
+from crux_local.store import catalog_queries, listings
+from crux_local.store.catalog_queries import DiscoveryRow
+from crux_local.views.reader import Reader
+
+Lane = Literal["whole", "selection"]
+LANES: tuple[Lane, ...] = ("whole", "selection")
+# For each server and scope.
+REMEMBERED_LISTS = 200
+
+
+class Stretch(Struct):
+    """An unbroken series of listings that mean the same."""
+
+    lane: Lane
+    first: DiscoveryRow
+    last: DiscoveryRow
+    entries: dict[str, Entry]
+
+
+class Drift(Struct):
+    """The step from one list to the next."""
+
+    server: str
+    # Equal whenever the server takes this same step.
+    id: str
+    before: Stretch
+    after: Stretch
+    # The remote names whose presence or meaning differs.
+    touched: frozenset[str]
+
+    @property
+    def at(self) -> int:
+        return self.after.first.at
+
+
+class DriftDiff(Struct):
+    lists: ListDiff
+    # By new name: what else changed in a tool that was renamed.
+    renames: dict[str, ToolDiff]
+    added: dict[str, Definition]
+    severity: Severity
+
+
+def _stretches(reader: Reader, server: str, lane: Lane) -> list[Stretch]:
+    found: list[Stretch] = []
+    for first, last in reversed(list(catalog_queries.stretches(reader.db, server, lane, REMEMBERED_LISTS))):
+        listing = reader.outcome(last.outcome).listing
+        assert listing is not None
+        entries = {entry.remote: entry for entry in reversed(reader.outline(listing.id).entries)}
+        # A tool whose schema was scrubbed or left out is taken to be as it last was.
+        for remote, earlier in found[-1].entries.items() if found else ():
+            if (entry := entries.get(remote)) and not entry.has_schema and not entry.problem:
+                entries[remote] = earlier
+        found.append(Stretch(lane, first, last, entries))
+    return found
+
+
+def stretches_of(reader: Reader, server: str) -> list[Stretch]:
+    """Oldest first within each lane."""
+    return reader.remembered(
+        server, "stretches", lambda: [s for lane in LANES for s in _stretches(reader, server, lane)]
+    )
+
+
+def _drifts(reader: Reader, server: str) -> list[Drift]:
+    found = []
+    for before, after in pairwise(stretches_of(reader, server)):
+        old, new = before.entries, after.entries
+        touched = old.keys() ^ new.keys() | {
+            remote
+            for remote, entry in new.items()
+            if remote in old and entry.digest != old[remote].digest and (old[remote].has_schema or old[remote].problem)
+        }
+        if touched and before.lane == after.lane:
+            step = blake2b(f"{server}\n{before.last.signature}{after.last.signature}".encode(), digest_size=8)
+            found.append(Drift(server, step.hexdigest(), before, after, frozenset(touched)))
+    return sorted(found, key=lambda drift: -drift.at)
+
+
+def drifts_of(reader: Reader, server: str) -> list[Drift]:
+    """Newest first."""
+    return reader.remembered(server, "drifts", lambda: _drifts(reader, server))
+
+
+def _diff(reader: Reader, drift: Drift) -> DriftDiff:
+    sides = [
+        [e.definition for name, e in s.entries.items() if name in drift.touched] for s in (drift.before, drift.after)
+    ]
+    known = listings.definitions(reader.db, sides[0] + sides[1])
+    old, new = ({known[each].name: known[each] for each in side} for side in sides)
+    # Unchanged tools need no reading, but a list is only empty if they are gone too.
+    unchanged = [Definition(name) for name in drift.after.entries.keys() - drift.touched][:1]
+    lists = diff_lists([*old.values(), *unchanged], [*new.values(), *unchanged])
+    renames = {rename.new: diff_tools(old[rename.old], new[rename.new]) for rename in lists.renamed}
+    added = {name: Definition(name, description=new[name].description) for name in lists.added}
+    return DriftDiff(lists, renames, added, lists.severity)
+
+
+def diff_of(reader: Reader, drift: Drift) -> DriftDiff:
+    # A search for witnesses is costly, and its answer never changes.
+    return reader.worked_out_once(("diff", drift.id), lambda: _diff(reader, drift))

@@ -1,0 +1,192 @@
+"""One run: its verdict, its phases, its waterfall and one opened span."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from crux_local.privacy.attributes import REASONS
+from crux_local.runs.details import merged_detail
+from crux_local.runs.run import Run
+from crux_local.runs.spans import Link, ModelCall, Withheld
+from crux_local.runs.tree import Node
+from crux_local.store import run_queries, spans
+from crux_local.store.run_queries import RunRow
+from crux_local.views.common import NotFound, RunLink, milliseconds, moment
+from crux_local.views.evidence import state_of
+from crux_local.views.reader import Reader
+from crux_local.views.run_list import RunSummary
+from crux_local.views.run_steps import ServerRow, Steps, StepView
+from crux_local.views.run_verdict import VerdictView, verdict_of
+
+_KINDS = (None, "internal", "server", "client", "producer", "consumer")
+_RELATED_RUNS = 8
+_OPENED_STEPS = 50
+
+
+class SpanView(Struct, gc=False):
+    span_id: str
+    parent_id: str | None
+    name: str
+    key: str
+    trace_id: str
+    depth: int
+    offset_ms: float
+    duration_ms: float | None
+    # That of its step where it is one, else its own.
+    status: str
+    phase: str | None
+    service: str | None
+    model: ModelCall | None
+
+
+class WithheldView(Struct):
+    key: str
+    why: str
+    shape: str | None
+    # The `--capture` kind that would keep it.
+    capture: str | None
+
+
+class EventView(Struct):
+    name: str
+    offset_ms: float
+    attributes: dict[str, Any]
+    withheld: list[WithheldView]
+
+
+class OpenSpan(Struct):
+    span: SpanView
+    started_at: datetime | None
+    kind: str | None
+    message: str
+    wires: list[str]
+    steps: list[StepView]
+    # Of its steps' tools, those that the Catalog has a page for.
+    catalogued: list[str]
+    attributes: dict[str, Any]
+    withheld: list[WithheldView]
+    events: list[EventView]
+    links: list[Link]
+    scope: str
+    resource: dict[str, Any]
+    resource_withheld: list[WithheldView]
+
+
+class Tokens(Struct):
+    model_calls: int
+    input: int
+    output: int
+
+
+class RunDetail(RunSummary):
+    service: str | None
+    verdict: VerdictView
+    phases: list[ServerRow]
+    tokens: Tokens
+    # Other runs in the same trace.
+    related: list[RunLink]
+    steps: list[StepView]
+    spans: list[SpanView]
+    # How many spans come before those in `spans`, when that is a window.
+    spans_before: int
+    failed_spans: list[str]
+    selected: OpenSpan
+
+
+def find_run(reader: Reader, run_id: str) -> RunRow:
+    if row := run_queries.find(reader.db, run_id):
+        return row
+    raise NotFound(f"there is no run or trace with the id {run_id!r}")
+
+
+def _withheld(withheld: dict[str, Withheld] | None) -> list[WithheldView]:
+    reasons = ((key, each, REASONS.get(each.reason, ("", None))) for key, each in (withheld or {}).items())
+    return [WithheldView(key, why, each.shape, capture) for key, each, (why, capture) in reasons]
+
+
+class _Viewer:
+    def __init__(self, reader: Reader, row: RunRow) -> None:
+        self.reader, self.row, self.run = reader, row, reader.run(row)
+        self.steps = Steps(reader, self.run, row.n)
+        self._own = {id(step.node): step for step in self.run.steps if step.fact.at is None}
+
+    def span(self, node: Node) -> SpanView:
+        span, step = node.span, self._own.get(id(node))
+        return SpanView(
+            span.span_id, node.parent.span.span_id if node.parent else span.parent_id, span.name or "span not received",
+            span.key, span.trace_id, node.depth, milliseconds(max(node.start - self.run.start, 0)),
+            milliseconds(span.end - span.start) if span.start and span.end else None,
+            step.status if step else span.status, step.phase if step else None, span.service, span.model,
+        )  # fmt: skip
+
+    def opened(self, node: Node) -> OpenSpan:
+        reports = list(spans.details(self.reader.db, self.row.n, node.keys))
+        detail = merged_detail(reports)
+        steps = [step for step in self.run.steps if step.node is node or (step.inner and _among(node, step.inner))]
+        catalogued = [
+            step.tool
+            for step in steps
+            if step.tool and (server := self.steps.server_of(step)) and self.reader.knows(server)
+            if any(step.tool in (tool.name, tool.remote) for tool in state_of(self.reader, server).tools.values())
+        ]
+        events = [
+            EventView(
+                event.name, milliseconds(max(event.at - node.start, 0)), event.attributes, _withheld(event.withheld)
+            )
+            for event in detail.events or ()
+        ]
+        return OpenSpan(
+            self.span(node), moment(node.start) if node.start else None, _KINDS[detail.kind % 6], detail.message,
+            sorted({span.wire for span, _ in reports}), [self.steps.view(step) for step in steps[:_OPENED_STEPS]], catalogued,
+            detail.attributes, _withheld(detail.withheld), events, detail.links or [], detail.origin.scope,
+            detail.origin.resource, _withheld(detail.origin.withheld),
+        )  # fmt: skip
+
+
+def _among(node: Node, nodes: tuple[Node, ...]) -> bool:
+    return any(each is node for each in nodes)
+
+
+def _tokens(run: Run) -> Tokens:
+    # A framework's span around a provider's own would count the same call twice.
+    outer = {id(node.parent) for node in run.nodes if node.span.model and node.span.model.input_tokens is not None}
+    calls = [node.span.model for node in run.nodes if node.span.model and id(node) not in outer]
+    return Tokens(len(calls), sum(c.input_tokens or 0 for c in calls), sum(c.output_tokens or 0 for c in calls))
+
+
+def open_spans(reader: Reader, run_id: str, keys: list[str]) -> list[OpenSpan]:
+    viewer, wanted = _Viewer(reader, find_run(reader, run_id)), set(keys)
+    return [viewer.opened(node) for node in viewer.run.nodes if node.span.key in wanted]
+
+
+def run_detail(reader: Reader, run_id: str, span: str = "", window: int | None = None) -> RunDetail:
+    """With `window`, only that many spans around the selected one are given, and only their steps."""
+    viewer = _Viewer(reader, row := find_run(reader, run_id))
+    run = viewer.run
+    verdict = verdict_of(reader, run, row.n, viewer.steps)
+    wanted = span or verdict.span
+    place = next((n for n, node in enumerate(run.nodes) if wanted in node.keys or wanted == node.span.span_id), 0)
+    first = 0 if window is None else place // window * window
+    nodes = run.nodes[first : None if window is None else first + window]
+    shown = {id(node) for node in nodes}
+    failed = sorted([*(s.node for s in run.steps if s.failed), *run.other_failures], key=lambda node: node.start)
+    traces = [trace for trace in {node.span.trace_id for node in nodes} if trace]
+    # The list's row can lag behind a large run that is still arriving.
+    summary = replace(
+        RunSummary.of(row), name=run.name, status=run.status, span_count=len(run.nodes), started_at=moment(run.start)
+    )
+    return RunDetail(
+        *astuple(summary),
+        service=run.service,
+        verdict=verdict,
+        phases=viewer.steps.by_server(),
+        tokens=_tokens(run),
+        related=[RunLink.of(each) for each in run_queries.sharing_traces(reader.db, row.n, traces, _RELATED_RUNS)],
+        steps=[viewer.steps.view(step) for step in run.steps if id(step.node) in shown],
+        spans=[viewer.span(node) for node in nodes],
+        spans_before=first,
+        failed_spans=list(dict.fromkeys(node.span.key for node in failed)),
+        selected=viewer.opened(run.nodes[place]),
+    )

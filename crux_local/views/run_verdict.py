@@ -1,0 +1,111 @@
+"""The top of Run Detail: what happened, the fix, and what changed before it."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from crux_local.catalog.comparison import Difference
+from crux_local.catalog.evidence import UPDATE
+from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runs.run import Run
+from crux_local.runs.steps import Step
+from crux_local.runs.verdict import verdict
+from crux_local.store import catalog_queries, run_queries
+from crux_local.views.common import moment
+from crux_local.views.drift import ToolChange, changes_to
+from crux_local.views.evidence import SinceItWorked, attempt_of, since_it_worked, state_of
+from crux_local.views.history import drifts_of
+from crux_local.views.reader import Reader
+from crux_local.views.run_steps import Steps, StepView
+
+_SHOWN_CHANGES = 5
+
+
+class RelatedChange(Struct):
+    server: str
+    at: datetime
+    change: ToolChange
+
+
+class VerdictView(Struct):
+    headline: str
+    fix: str | None
+    recovered: bool
+    step: StepView | None
+    # The key of the span to look at.
+    span: str | None
+    since_it_worked: SinceItWorked | None = None
+    # How many of the server's tools are stale, while it is still failing.
+    stale_tools: int = 0
+    # For a failed call, changes since the tool last worked. For an invalid approval, since it was asked for.
+    changes: list[RelatedChange] = []
+    differences: list[Difference] = []
+    changed_during_run: list[RelatedChange] = []
+    warnings: list[Diagnosis] = []
+
+
+def _changes(
+    reader: Reader, server: str, tools: set[str], after: int, until: int, but: frozenset[str] = frozenset()
+) -> list[RelatedChange]:
+    """`but` has the index updates of the run's own discoveries, which can be dated just after them."""
+    found = (
+        RelatedChange(reader.public_id(server), moment(drift.at), change)
+        for drift in drifts_of(reader, server)
+        if after < drift.at <= until and drift.after.first.attempt not in but
+        for tool in sorted(tools) or sorted(drift.touched)[:_SHOWN_CHANGES]
+        for change in changes_to(reader, drift, tool)
+    )
+    return [each for each in found if each.change.severity != "cosmetic"][:_SHOWN_CHANGES]
+
+
+def _list_fingerprint(reader: Reader, run: int, server: str) -> str | None:
+    rows = [row for each, row in catalog_queries.of_run(reader.db, run) if each == server]
+    return reader.outcome(rows[-1].outcome).fingerprint if rows else None
+
+
+def _explain_step(reader: Reader, n: int, steps: Steps, step: Step, server: str, view: VerdictView) -> None:
+    if step.phase in ("connect", "discover"):
+        rows = [row for each, row in catalog_queries.of_run(reader.db, n) if each == server and row.at >= step.start]
+        connection = attempt_of(reader, server, rows[0]).connection if rows else step.details
+        view.since_it_worked = since_it_worked(reader, server, step.start, connection)
+        if (state := state_of(reader, server)).status == "failed":
+            view.stale_tools = sum(tool.availability == "stale" for tool in state.tools.values())
+    elif step.phase == "call" and step.tool:
+        known = next((t.remote for t in state_of(reader, server).tools.values() if t.name == step.tool), step.tool)
+        worked = run_queries.calls(reader.db, server, step.remote or known, 1, until=step.start, only="ok")
+        view.changes = _changes(reader, server, {step.tool}, worked[0].at if worked else 0, step.start)
+    elif step.phase == "approval" and step.tool and (asked := steps.partner(step)):
+        view.changes = _changes(reader, server, {step.tool}, asked[1], step.start)
+        old, new = (_list_fingerprint(reader, run, server) for run in (asked[0], n))
+        if not view.changes and old and new and old != new:
+            view.differences = [Difference("tool list fingerprint", old, new)]
+
+
+def _changed_during(reader: Reader, run: Run) -> list[RelatedChange]:
+    since: dict[str, int] = {}
+    called: dict[str, set[str]] = {}
+    for step in run.steps:
+        if step.server and step.phase in ("call", "discover"):
+            since.setdefault(step.server, step.start if step.phase == "call" else step.end or step.start)
+            called.setdefault(step.server, set()).update([step.tool] if step.tool else [])
+    own = frozenset(UPDATE + step.fact.ref for step in run.steps if step.phase == "discover" and step.fact.ref)
+    return [
+        change
+        for server, start in since.items()
+        if reader.knows(server)
+        for change in _changes(reader, server, called[server], start, run.end, own)
+    ][:_SHOWN_CHANGES]
+
+
+def verdict_of(reader: Reader, run: Run, n: int, steps: Steps) -> VerdictView:
+    found = verdict(run)
+    step = found.step
+    view = VerdictView(
+        found.headline, found.fix, found.recovery is not None, steps.view(step) if step else None,
+        found.node.span.key if found.node else None,
+    )  # fmt: skip
+    if step and step.failed and (server := steps.server_of(step)) and reader.knows(server):
+        _explain_step(reader, n, steps, step, server, view)
+    view.changed_during_run = _changed_during(reader, run)
+    view.warnings = [warning for each in run.steps for warning in each.fact.warnings][: 2 * _SHOWN_CHANGES]
+    return view

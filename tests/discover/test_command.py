@@ -1,0 +1,140 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from crux_local.cli import main
+from tests.support import released
+from tests.support.mock_server import tool
+from tests.support.servers import Mock, http_server, wait_until
+
+CRUX = [sys.executable, "-m", "crux_local", "discover"]
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / ".git").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+
+def discover(*arguments):
+    return CliRunner().invoke(main, ["discover", *arguments], catch_exceptions=False)
+
+
+def test_json_and_exit_status(tmp_path):
+    good, bad = Mock(tmp_path, tools=[tool("a"), tool("b")]), Mock(tmp_path, exit_on={"initialize": 3})
+    (tmp_path / "crux.toml").write_text(good.toml("good", 'prefix = "g_"\nblocked_tools = ["b"]') + bad.toml("bad"))
+    result = discover("--json")
+    first, second = json.loads(result.stdout)["servers"]
+    assert result.exit_code == 1
+    assert (first["id"], first["status"], first["diagnosis"], first["warnings"]) == ("good", "ok", None, [])
+    assert [(each["name"], each["remote_name"], each["exposed"]) for each in first["tools"]] == [
+        ("g_a", "a", True),
+        ("g_b", "b", False),
+    ]
+    assert (second["status"], second["diagnosis"]["cause"]) == ("failed", "process_exited")
+    assert discover("good").exit_code == 0 and len(bad.pids) == 1
+    typo = discover("god")
+    assert typo.exit_code == 2 and "Did you mean good?" in typo.stderr
+
+
+def test_a_collision_stays_when_only_one_side_is_named(tmp_path):
+    mock = Mock(tmp_path)
+    (tmp_path / "crux.toml").write_text(mock.toml("one") + mock.toml("two"))
+    discover()
+    assert 'one and two both expose "echo"' in discover("one").stdout
+    (tmp_path / "crux.toml").write_text(mock.toml("one") + mock.toml("two", 'prefix = "two_"'))
+    assert discover("one").exit_code == 0
+
+
+def test_one_offs(tmp_path):
+    mock = Mock(tmp_path)
+    assert discover("--id", "local", "--", mock.command, *mock.args).exit_code == 0
+    with http_server() as server:
+        assert discover("--id", "remote", "--url", server.url).exit_code == 0
+        for misuse in (["--url", server.url], ["--id", "x"], ["--id", "x", "--url", server.url, "--", "cat"]):
+            assert discover(*misuse).exit_code == 2
+
+
+def test_other_clients_files_are_named_and_not_started(tmp_path):
+    mock = Mock(tmp_path)
+    (tmp_path / ".mcp.json").write_text(json.dumps({"mcpServers": {"a": {"command": mock.command, "args": mock.args}}}))
+    result = discover()
+    assert result.exit_code == 2 and f"--config {tmp_path / '.mcp.json'}" in result.stderr and mock.pids == []
+    assert discover("--config", ".mcp.json").exit_code == 0
+
+
+def test_an_unset_variable_fails_before_any_request_and_a_rejected_one_is_named(tmp_path, monkeypatch):
+    with http_server(lambda exchange: exchange.reply(401)) as server:
+        transport = f'{{ url = "{server.url}", headers = {{ Authorization = "Bearer {{env:CRM_TOKEN}}" }} }}'
+        (tmp_path / "crux.toml").write_text(f'[[mcp.servers]]\nname = "crm"\ntransport = {transport}')
+        assert "headers.Authorization needs the variable CRM_TOKEN" in discover().stdout
+        assert server.requests == []
+        monkeypatch.setenv("CRM_TOKEN", "expired")
+        assert "Authorization header, which comes from CRM_TOKEN" in discover().stdout
+
+
+def test_a_servers_text_cannot_act_on_the_terminal(tmp_path):
+    escape = "\x1b]0;title\x07[bold]"
+    mock = Mock(
+        tmp_path,
+        stderr=escape,
+        noise={"initialize": escape + "\n"},
+        pages={"first": {"tools": [tool(escape)], "nextCursor": "x"}, "x": "error"},
+    )
+    output = discover("--id", "a", "--", mock.command, *mock.args).output
+    assert "\x1b" not in output and output.count("⟨U+001B⟩]0;title⟨U+0007⟩[bold]") == 3
+
+
+@pytest.mark.parametrize("options", [[], ["--json", "--capture", "errors,payloads"]])
+def test_no_secret_reaches_the_database_or_the_terminal(tmp_path, monkeypatch, options):
+    secrets = {place: f"plum{place}jam" for place in ("header", "query", "user", "path", "argument", "flag", "env")}
+    monkeypatch.setenv("PATH_PART", secrets["path"])
+    child = Mock(tmp_path, exit_on={"initialize": 1}, stderr="starting {argv} {env[K]} Bearer fromstderr123")
+    child.args += [secrets["argument"], f"--k={secrets['flag']}"]
+
+    def echo(exchange):
+        exchange.reply(500, f"{exchange.path} {exchange.headers} {secrets['user']}".encode())
+
+    with http_server(echo) as server:
+        url = server.origin.replace("//", f"//me:{secrets['user']}@") + f"/{{env:PATH_PART}}?k={secrets['query']}"
+        remote = f'[[mcp.servers]]\nname = "web"\ntransport = {{ url = "{url}", headers = {{ X = "Key {secrets["header"]}" }} }}\n'
+        (tmp_path / "crux.toml").write_text(remote + child.toml("child", transport=f'env.K = "{secrets["env"]}"'))
+        done = subprocess.run([*CRUX, *options], capture_output=True)
+    kept = b"".join(path.read_bytes() for path in (tmp_path / ".crux").iterdir())
+    assert b"starting" in done.stdout and b"process_exited" in kept and b"server_error" in kept
+    for secret in [*secrets.values(), "fromstderr123"]:
+        assert secret.encode() not in done.stdout + done.stderr + kept, secret
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_no_process(tmp_path, interruption):
+    mock = Mock(tmp_path, hang_on=["initialize"], grandchild=True)
+    command = [*CRUX, "--id", "a", "--", mock.command, *mock.args]
+    # A test runner in the background ignores SIGINT, and its children would too.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as crux:
+        wait_until(lambda: len(mock.pids) == 2)
+        crux.send_signal(interruption)
+        crux.send_signal(interruption)
+    assert crux.returncode == 130 and mock.survivors == []
+
+
+def test_released_servers(tmp_path, monkeypatch):
+    monkeypatch.undo()  # npm and pip read their settings from the real home folder
+    commands = {
+        "filesystem": [*released.npm_server("filesystem"), str(tmp_path)],
+        "everything": released.npm_server("everything"),
+        "time": released.time_server(),
+    }
+    entries = {name: {"command": line[0], "args": line[1:]} for name, line in commands.items()}
+    (tmp_path / ".mcp.json").write_text(json.dumps({"mcpServers": entries}))
+    result = discover("--config", str(tmp_path / ".mcp.json"), "--db", str(tmp_path / "db"), "--json")
+    assert result.exit_code == 0, result.stdout
+    names = [
+        {each["name"] for each in server["tools"] if each["exposed"]} for server in json.loads(result.stdout)["servers"]
+    ]
+    assert "read_text_file" in names[0] and "echo" in names[1] and names[2] == {"get_current_time", "convert_time"}
