@@ -1,0 +1,108 @@
+"""What running gateways say of themselves, in files beside the database. Light to import.
+
+Each gateway holds a lock for as long as it lives, so one that was killed never looks connected.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from secrets import token_hex
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from crux_local.runs.diagnosis import Diagnosis
+
+if sys.platform != "win32":
+    import fcntl
+
+State = Literal["connected", "pending", "failed"]
+
+
+class UpstreamStatus(Struct, frozen=True):
+    id: str
+    state: State
+    # The tools that a client can call now.
+    tool_count: int = 0
+    next_retry_at: datetime | None = None
+    diagnosis: Diagnosis | None = None
+    # The latest connection attempt or discovery.
+    run_id: str | None = None
+    # Why each selected tool is withheld, by exposed name: drift from the lock, a collision, a bad schema.
+    withheld: dict[str, str] = {}
+
+
+class GatewayStatus(Struct, frozen=True):
+    pid: int
+    started_at: datetime
+    # The name that the latest client gave itself. It is untrusted.
+    client: str | None
+    plan: bool
+    # How many tools are behind the bridge tools.
+    deferred: int
+    dropped_spans: int
+    # Why spans cannot be written at present.
+    trouble: str | None
+    servers: list[UpstreamStatus]
+
+
+def running_gateways(database: Path) -> list[GatewayStatus]:
+    """The live gateways that record in this database, oldest first."""
+    found = []
+    for path in _folder(database).glob("*.json"):
+        # It may end while we read, or be of a version that writes something else.
+        with suppress(OSError, msgspec.DecodeError):
+            if _is_held(path.with_suffix(".lock")):
+                found.append(msgspec.json.decode(path.read_bytes(), type=GatewayStatus))
+    return sorted(found, key=lambda gateway: gateway.started_at)
+
+
+class StatusFile:
+    """One gateway's entry. Making it, or writing to it, may raise `OSError`."""
+
+    def __init__(self, database: Path):
+        folder = _folder(database)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for path in folder.glob("*.json"):
+            if not _is_held(path.with_suffix(".lock")):
+                _remove(path)
+        self._path = folder / f"{os.getpid()}-{token_hex(4)}.json"
+        self._lock = self._path.with_suffix(".lock").open("wb")
+        if sys.platform != "win32":
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def write(self, status: GatewayStatus) -> None:
+        draft = self._path.with_suffix(".draft")
+        draft.write_bytes(msgspec.json.encode(status))
+        draft.replace(self._path)
+
+    def close(self) -> None:
+        self._lock.close()
+        _remove(self._path)
+
+
+def _folder(database: Path) -> Path:
+    return database.with_name(f"{database.name}-gateways")
+
+
+def _remove(entry: Path) -> None:
+    for suffix in (".lock", ".draft", ".json"):
+        with suppress(OSError):
+            entry.with_suffix(suffix).unlink()
+
+
+def _is_held(lock: Path) -> bool:
+    try:
+        if sys.platform == "win32":
+            lock.unlink()  # refused while its owner has it open
+        else:
+            with lock.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, so that readers never see each other
+    except FileNotFoundError:
+        return False
+    except (BlockingIOError, PermissionError):
+        return True
+    return False
