@@ -12,7 +12,7 @@ _STANDARD_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/20
 _DRAFT_DEPENDENT = frozenset().union(*KEYWORDS.values()) - (KEYWORDS[7] & KEYWORDS[2020]) | {"$id", "$anchor"}
 
 
-def _respell(schema: Schema) -> None:
+def _respell_type(schema: Schema) -> None:
     branches = schema.get("anyOf")
     if (
         "type" not in schema
@@ -23,6 +23,9 @@ def _respell(schema: Schema) -> None:
         schema["type"] = sorted((name for each in schema.pop("anyOf") for name in listed(each["type"])), key=str)
     if isinstance(schema.get("type"), list) and len(schema["type"]) == 1:
         schema["type"] = schema["type"][0]
+
+
+def _drop_empty(schema: Schema) -> None:
     for keyword, empty in (("required", list[str]()), ("$defs", {}), ("definitions", {})):
         if schema.get(keyword) == empty:
             del schema[keyword]
@@ -44,7 +47,10 @@ def _essence(schema: Any) -> Any:
     # A reference can lead into any part, even one that is not walked here.
     if "Of/" not in text and "%" not in text:
         for each in document.schemas:
-            _respell(each)
+            _drop_empty(each)
+        # Not the root: MCP wants its type spelt "object", and strict clients refuse any other spelling.
+        for each in document.schemas[1:]:
+            _respell_type(each)
     elsewhere = text.count('ef":"') != text.count('ef":"#/$defs/') + text.count('ef":"#/definitions/')
     matters = document.draft < 7 or elsewhere or any(map(_depends_on_draft, document.schemas))
     if _STANDARD_DRAFT.fullmatch(str(schema.get("$schema"))):

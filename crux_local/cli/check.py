@@ -13,19 +13,19 @@ from crux_local.catalog.diff import ListDiff, diff_lists
 from crux_local.catalog.diff.gate import fails
 from crux_local.cli import drift_report as report
 from crux_local.cli import options
-from crux_local.cli.discover import discover_with_progress, explain
+from crux_local.cli.discovering import Recorded, discover_and_record
+from crux_local.cli.explanation import explain
 from crux_local.cli.terminal import out, plain, print_json
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import markdown
 from crux_local.project.check import drift
-from crux_local.project.config import Server, load_config
-from crux_local.project.discovery import Discovered
+from crux_local.project.config import Config, Server, load_config
 from crux_local.project.lock import LOCK_NAME, Lock, read_lock
 
 
 class Checked(NamedTuple):
-    listed: Discovered
+    listed: Recorded
     # Empty if the discovery failed: an outage removes no tool.
     diff: ListDiff
 
@@ -48,8 +48,10 @@ class Checked(NamedTuple):
         out.print()
 
 
-def check_servers(lock: Lock, servers: tuple[Server, ...], database: Path, capture: Capture) -> list[Checked]:
-    results = discover_with_progress(servers, database, capture)
+def check_servers(
+    lock: Lock, project: Config, servers: tuple[Server, ...], database: Path, capture: Capture
+) -> list[Checked]:
+    results = discover_and_record(servers, project.servers, database, capture)
     return [
         Checked(listed, diff_lists((), ()) if listed.diagnosis else drift(lock, server, listed))
         for server, listed in zip(servers, results, strict=True)
@@ -82,7 +84,7 @@ def command(
     lock = read_lock(project.root / LOCK_NAME)
     if lock is None:
         raise CruxError(f"there is no {LOCK_NAME} in {project.root}. Run `crux lock`, and commit the file.")
-    checked = check_servers(lock, servers, home.database_path(db, config), capture)
+    checked = check_servers(lock, project, servers, home.database_path(db, config), capture)
     failed = any(each.fails(fail_on) for each in checked)
     if as_json:
         data = [each.as_data() | {"ok": not each.fails(fail_on)} for each in checked]

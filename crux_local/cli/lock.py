@@ -8,7 +8,7 @@ import click
 from crux_local import home
 from crux_local.cli import options
 from crux_local.cli.check import check_servers
-from crux_local.cli.discover import explain
+from crux_local.cli.explanation import explain
 from crux_local.cli.terminal import out, plain, print_json
 from crux_local.privacy.capture import Capture
 from crux_local.project.config import load_config
@@ -30,7 +30,7 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
     servers = project.select(ids)
     path = project.root / LOCK_NAME
     old = read_lock(path) or Lock()
-    checked = check_servers(old, servers, home.database_path(db, config), capture)
+    checked = check_servers(old, project, servers, home.database_path(db, config), capture)
 
     fresh = {each.listed.id: lockable(each.listed.raw_tools) for each in checked if not each.listed.diagnosis}
     dropped = [] if ids or not fresh else sorted(old.servers.keys() - {server.id for server in servers})

@@ -41,12 +41,12 @@ def comparable(tool: Mapping[str, Any]) -> Definition:
     return replace(definition, input_schema={}) if definition.input_schema is None else definition
 
 
+def in_lock_order(tool: Definition) -> Definition:
+    return replace(tool, input_schema=tidied(tool.input_schema), output_schema=tidied(tool.output_schema))
+
+
 def lockable(raw_tools: Iterable[Mapping[str, Any]]) -> Tools:
-    tools = map(comparable, raw_tools)
-    return {
-        tool.name: replace(tool, input_schema=tidied(tool.input_schema), output_schema=tidied(tool.output_schema))
-        for tool in tools
-    }
+    return {tool.name: in_lock_order(tool) for tool in map(comparable, raw_tools)}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from crux_local import limits
 from crux_local.catalog.definitions import Definition
 from crux_local.errors import CruxError
-from crux_local.project.lock import Lock, checked_tool, comparable, parse_lock, read_json
+from crux_local.project.lock import Lock, checked_tool, comparable, in_lock_order, parse_lock, read_json
 
 _OTHER_APIS = ("input_schema", "parameters")
 
@@ -31,7 +31,9 @@ def read_sides(old: Path, new: Path, server: str | None) -> list[list[Definition
             for name, tool in lock.servers.get(id, {}).items()
         ]
 
-    return [tools_of(side) if isinstance(side, Lock) else side for side in sides]
+    lists = [tools_of(side) if isinstance(side, Lock) else side for side in sides]
+    # A lock has lost the server's order, so that is no difference from one.
+    return [list(map(in_lock_order, tools)) for tools in lists] if locks else lists
 
 
 def _read(path: Path) -> Lock | list[Definition]:

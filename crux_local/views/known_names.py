@@ -16,4 +16,9 @@ def last_known_names(reader: Reader, servers: Sequence[Server]) -> dict[str, set
 
 
 def _usable_tools(reader: Reader, server: str) -> list[str]:
-    return [tool.remote for tool in state_of(reader, server).tools.values() if tool.availability in ("active", "stale")]
+    return [
+        tool.remote
+        for tool in state_of(reader, server).tools.values()
+        if tool.availability in ("active", "stale")
+        and not (tool.listed and tool.listed.problem and tool.listed.problem.cause == "invalid_schema")
+    ]

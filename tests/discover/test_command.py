@@ -51,6 +51,32 @@ def test_a_collision_stays_when_only_one_side_is_named(tmp_path):
     assert discover("one").exit_code == 0
 
 
+def test_a_tool_that_cannot_be_used_collides_with_nothing(tmp_path):
+    good, bad = Mock(tmp_path), Mock(tmp_path, tools=[tool("echo", {"type": "array"})])
+    (tmp_path / "crux.toml").write_text(good.toml("one") + bad.toml("two"))
+    assert "invalid schema" in discover().stdout
+    assert discover("one").exit_code == 0
+
+
+def test_a_failure_says_what_changed_since_it_last_worked():
+    with http_server(lambda exchange: exchange.mcp() if exchange.path == "/v1" else exchange.reply(401)) as server:
+        worked, moved = (["--id", "crm", "--url", server.origin + path] for path in ("/v1", "/v2"))
+        assert "Last worked" not in discover(*moved).stdout
+        (success,) = json.loads(discover(*worked, "--json").stdout)["servers"]
+        assert "Since then: endpoint path /v1 -> /v2. 1 tool is now stale." in discover(*moved).stdout
+        (failure,) = json.loads(discover(*moved, "--json").stdout)["servers"]
+    assert failure["since_it_worked"]["run"]["id"] == success["run_id"] and success["since_it_worked"] is None
+    assert "Nothing recorded has changed" in discover(*worked).stdout
+
+
+def test_a_changed_launch_is_named_without_its_values(tmp_path):
+    good, bad = Mock(tmp_path), Mock(tmp_path, exit_on={"initialize": 3})
+    (tmp_path / "crux.toml").write_text(good.toml("crm", transport='env.OLD = "1"'))
+    discover()
+    (tmp_path / "crux.toml").write_text(bad.toml("crm", transport='env.NEW = "1"'))
+    assert "the arguments changed; variable OLD was removed; variable NEW was added." in discover().stdout
+
+
 def test_one_offs(tmp_path):
     mock = Mock(tmp_path)
     assert discover("--id", "local", "--", mock.command, *mock.args).exit_code == 0
@@ -102,7 +128,8 @@ def test_no_secret_reaches_the_database_or_the_terminal(tmp_path, monkeypatch, o
 
     with http_server(echo) as server:
         url = server.origin.replace("//", f"//me:{secrets['user']}@") + f"/{{env:PATH_PART}}?k={secrets['query']}"
-        remote = f'[[mcp.servers]]\nname = "web"\ntransport = {{ url = "{url}", headers = {{ X = "Key {secrets["header"]}" }} }}\n'
+        remote = f'[[mcp.servers]]\nname = "web"\ntransport.url = "{url}"\n'
+        remote += f'transport.headers.X = "Key {secrets["header"]}"\n'
         (tmp_path / "crux.toml").write_text(remote + child.toml("child", transport=f'env.K = "{secrets["env"]}"'))
         done = subprocess.run([*CRUX, *options], capture_output=True)
     kept = b"".join(path.read_bytes() for path in (tmp_path / ".crux").iterdir())

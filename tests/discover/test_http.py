@@ -207,7 +207,8 @@ def test_https_to_a_plain_port(discover_one):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is needed to make a certificate")
 def test_an_untrusted_certificate_and_its_fix(discover_one, tmp_path, monkeypatch):
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=crm -addext subjectAltName=IP:127.0.0.1"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=crm"
+    make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")

@@ -119,7 +119,9 @@ def test_what_was_not_reported_is_not_drift():
 @pytest.mark.parametrize(
     ("one", "other", "same"),
     [
-        (obj(a=STRING) | {"$schema": DRAFTS[7], "$defs": {}}, {"type": ["object"], "properties": {"a": STRING}}, True),
+        (obj(a=STRING) | {"$schema": DRAFTS[7], "$defs": {}}, {"type": "object", "properties": {"a": STRING}}, True),
+        (obj(a=STRING), obj(a={"type": ["string"]}), True),
+        (obj(a=STRING), obj(a=STRING) | {"type": ["object"]}, False),
         (obj(a={"anyOf": [STRING, NULL]}), obj(a={"type": ["null", "string"]}), True),
         (obj(a={"maximum": 1.0}), obj(a={"maximum": 1}), True),
         (obj(a={"const": 1}), obj(a={"const": True}), False),

@@ -78,7 +78,10 @@ class Place:
 
     def convert(self, entry: Any, kind: type[T], within: str = "") -> T:
         try:
-            return msgspec.convert(entry, kind)
+            converted = msgspec.convert(entry, kind)
+            if _holds_nul(msgspec.to_builtins(converted)):
+                raise self.error("holds a NUL character, which no command, variable or URL can")
+            return converted
         except UnicodeEncodeError:
             raise self.error("holds half of a surrogate pair") from None
         except msgspec.ValidationError as error:
@@ -87,3 +90,9 @@ class Place:
             problem = problem[0].lower() + problem[1:].replace(" | null", "")
             key = re.split(r"[.\[]", path.rstrip("`"))[0]
             raise self.error(f"{field.rstrip('.')}: {problem}" if field else problem, key) from None
+
+
+def _holds_nul(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return any(map(_holds_nul, value)) if isinstance(value, list | tuple) else isinstance(value, str) and "\0" in value

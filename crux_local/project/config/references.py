@@ -112,7 +112,7 @@ def _unknown(name: str) -> Reference:
     return Reference(name, resolve)
 
 
-# Marks a variable that a config names in a field of its own. No config text can hold the NUL by accident.
+# Marks a variable that a config names in a field of its own. Config text that holds a NUL is refused.
 def by_name(name: str) -> str:
     return f"\0{name}\0"
 

@@ -1,0 +1,81 @@
+"""Discovery as `discover`, `lock` and `check` run it: with progress, recorded, and set against what was known."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from crux_local.cli.terminal import err, plain
+from crux_local.ingest.recorder import recording
+from crux_local.privacy.capture import Capture
+from crux_local.project.config import Server
+from crux_local.project.discovery import Discovered, Stage, discover
+from crux_local.views.evidence import SinceItWorked, attempt_of, since_it_worked, state_of
+from crux_local.views.known_names import last_known_names
+from crux_local.views.reader import Reader
+
+
+@dataclass(frozen=True)
+class Recorded(Discovered):
+    # Only for a server that failed, and that has worked before.
+    since_it_worked: SinceItWorked | None = None
+    stale_tools: int = 0
+
+
+def discover_and_record(
+    servers: Sequence[Server], configured: Sequence[Server], database: Path, capture: Capture
+) -> list[Recorded]:
+    """`configured` has every server that these could collide with."""
+    with closing(Reader(database)) as reader, reader.snapshot():
+        last_known = last_known_names(reader, configured)
+    results = _discover_with_progress(servers, database, capture, last_known)
+    # A new reader, since there may have been no database before.
+    with closing(Reader(database)) as reader, reader.snapshot():
+        return [_with_history(reader, result) for result in results]
+
+
+def _with_history(reader: Reader, result: Discovered) -> Recorded:
+    if not result.diagnosis or not (latest := (state := state_of(reader, result.id)).latest):
+        return Recorded(**vars(result))
+    since = since_it_worked(reader, result.id, latest.at, attempt_of(reader, result.id, latest).connection)
+    stale = sum(tool.availability == "stale" for tool in state.tools.values())
+    return Recorded(**vars(result), since_it_worked=since, stale_tools=stale)
+
+
+def _discover_with_progress(
+    servers: Sequence[Server], database: Path, capture: Capture, last_known: Mapping[str, set[str]]
+) -> list[Discovered]:
+    """A signal closes every child before it ends us."""
+    stages: dict[str, Stage] = dict.fromkeys((server.id for server in servers), "connecting")
+    spinner = Spinner("dots")
+
+    def progress() -> Table:
+        grid = Table.grid(padding=(0, 1))
+        for id, stage in stages.items():
+            mark = {"listed": Text("✓", "green"), "failed": Text("✕", "red")}.get(stage, spinner)
+            grid.add_row(mark, plain(id), plain(stage, "dim"))
+        return grid
+
+    async def run() -> list[Discovered]:
+        task = asyncio.current_task()
+        if task and sys.platform != "win32":
+            for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(each) != signal.SIG_IGN:
+                    asyncio.get_running_loop().add_signal_handler(each, task.cancel)
+        return await discover(servers, provider, capture=capture, on_progress=stages.__setitem__, last_known=last_known)
+
+    live = Live(get_renderable=progress, console=err, transient=True) if err.is_terminal else nullcontext()
+    try:
+        with recording(database, capture) as provider, live:
+            return asyncio.run(run())
+    except asyncio.CancelledError:
+        err.print("Interrupted. Every server was closed.")
+        sys.exit(130)

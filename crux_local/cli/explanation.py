@@ -1,0 +1,52 @@
+"""Why a server failed, for the terminal."""
+
+from rich.text import Text
+
+from crux_local.cli.discovering import Recorded
+from crux_local.cli.terminal import out, plain
+from crux_local.privacy.inert import visible
+from crux_local.runs.diagnosis import Diagnosis
+from crux_local.views.evidence import SinceItWorked
+
+_SHOWN_WARNINGS = 10
+
+
+def explain(result: Recorded) -> None:
+    """Print why a server failed, and what to look at in one that worked."""
+    if diagnosis := result.diagnosis:
+        doing = "connect" if diagnosis.phase == "connect" else "list its tools"
+        _finding(f"✕ {result.id} could not {doing}: ", diagnosis, "red")
+        if result.since_it_worked:
+            out.print(Text("  ") + plain(_history(result.since_it_worked, result.stale_tools)), soft_wrap=True)
+        _quote("Error", result.detail)
+        _quote("Its stderr", result.stderr)
+    for warning in result.warnings[:_SHOWN_WARNINGS]:
+        _finding(f"! {result.id}: ", warning, "yellow")
+        if warning.cause == "stdout_noise":
+            _quote("It printed", result.stdout_sample)
+    if (more := len(result.warnings) - _SHOWN_WARNINGS) > 0:
+        out.print(plain(f"… and {more} more for {result.id}; --json lists them all.", "dim"))
+
+
+def _history(since: SinceItWorked, stale: int) -> str:
+    changes = "; ".join(
+        f"{each.what} {each.old} -> {each.new}" if each.old or each.new else each.what for each in since.differences
+    )
+    # Values are never kept, so a rotated token or an edited variable cannot be seen.
+    changed = f"Since then: {changes}." if changes else "Nothing recorded has changed; values are not compared."
+    tools = f" {stale} {'tool is' if stale == 1 else 'tools are'} now stale." if stale else ""
+    return f"Last worked {since.at.astimezone():%Y-%m-%d %H:%M}. {changed}{tools}"
+
+
+def _finding(lead: str, diagnosis: Diagnosis, colour: str) -> None:
+    out.print()
+    line = Text(" ").join([plain(lead, colour), plain(diagnosis.summary), plain(f"[{diagnosis.cause}]", "dim")])
+    out.print(line, soft_wrap=True)
+    out.print(Text("  Fix: ") + plain(diagnosis.fix), soft_wrap=True)
+
+
+def _quote(label: str, text: str) -> None:
+    if text.strip():
+        out.print(Text(f"  {label}:", "dim"))
+        for line in visible(text[:5000]).splitlines()[:12]:
+            out.print(Text(f"  │ {line}", "dim"), soft_wrap=True)
