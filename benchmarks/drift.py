@@ -1,16 +1,14 @@
-"""Times the comparison of two 1,000-tool lists. Run: python benchmarks/drift.py"""
+"""Times the comparison of two 1,000-tool lists. Run: python -m benchmarks.drift"""
 
 import copy
-import os
-import platform
+import gc
 import statistics
-import time
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import diff_lists
-from crux_local.catalog.digest import definition_digest
 
 TOOLS = 1_000
 Tool = dict[str, Any]
@@ -53,30 +51,23 @@ def rename(each: Tool) -> None:
     each["name"] = each["name"].replace("search", "find")
 
 
-def seconds(work: Callable[[], object]) -> str:
-    times = []
-    for _ in range(5):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return f"median {statistics.median(times):.3f} s, slowest {max(times):.3f} s"
-
-
-def compare(label: str, edits: list[Callable[[Tool], None]], every: int = 1) -> None:
+def compared(edits: list[Callable[[Tool], None]], every: int = 1) -> str:
     before = [tool(number) for number in range(TOOLS)]
     after = copy.deepcopy(before)
     for number, each in enumerate(after[::every]):
         edits[number % len(edits)](each)
     old, new = ([Definition.from_wire(each, b"key") for each in side] for side in (before, after))
-    timing = seconds(lambda: diff_lists(old, new))
-    diff = diff_lists(old, new)
-    print(f"{label:<22}{timing}  ({len(diff.changed)} changed, {len(diff.renamed)} renamed, {diff.severity})")
+    return f"{statistics.median(timeit.repeat(lambda: diff_lists(old, new), gc.enable, number=1)):.2f} s"
+
+
+def measure() -> Iterator[tuple[str, str, str]]:
+    """Medians of five."""
+    what, target = "Compare two 1,000-tool lists", "under 1 s"
+    yield f"{what}, one in ten changed", compared([reword, reorder, widen, narrow, rename], every=10), target
+    for label, edit in {"reordered": reorder, "widened": widen, "broken": narrow, "renamed": rename}.items():
+        yield f"{what}, every tool {label}", compared([edit]), target
 
 
 if __name__ == "__main__":
-    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
-    compare("one in ten changed", [reword, reorder, widen, narrow, rename], every=10)
-    for edit in (reword, reorder, widen, narrow, rename):
-        compare(f"{edit.__name__} every tool", [edit])
-    definitions = [Definition.from_wire(tool(number), b"key") for number in range(TOOLS)]
-    print(f"{'digest every tool':<22}{seconds(lambda: [definition_digest(each) for each in definitions])}")
+    for row in measure():
+        print(*row, sep=" | ")

@@ -1,10 +1,9 @@
-"""Times the indexing of a 5,000-file project. Run: python benchmarks/project_index.py"""
+"""Times the indexing of a 5,000-file project. Run: python -m benchmarks.project_index"""
 
-import os
-import platform
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from crux_local.project.index import ProjectIndex
@@ -46,8 +45,8 @@ def timed_refresh(index: ProjectIndex) -> float:
     return time.perf_counter() - started
 
 
-if __name__ == "__main__":
-    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores; medians of 3")
+def measure() -> Iterator[tuple[str, str, str]]:
+    """Medians of three."""
     for every in (11, 1):
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder)
@@ -58,6 +57,11 @@ if __name__ == "__main__":
                 first.append(timed_refresh(index))
                 (root / "src/part0/file1.ts").write_text(source(FILES + 1, True)[1] + "\n" * attempt)
                 again.append(timed_refresh(index))
-            resolved = sum(bool(prompt.uses) for prompt in index.snapshot.prompts)
-            cold, warm = statistics.median(first), statistics.median(again)
-            print(f"{resolved:>5} files with a prompt: first index {cold:.2f} s, after one edit {warm:.2f} s")
+        resolved = sum(bool(prompt.uses) for prompt in index.snapshot.prompts)
+        measured = f"{statistics.median(first):.2f} s; {statistics.median(again):.2f} s after an edit"
+        yield f"Index 5,000 files, {resolved:,} with a prompt", measured, "under 3 s"
+
+
+if __name__ == "__main__":
+    for row in measure():
+        print(*row, sep=" | ")

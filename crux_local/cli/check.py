@@ -105,7 +105,9 @@ def _markdown(checked: list[Checked], failed: bool) -> Iterator[str]:
     for each in checked:
         listed, found = each.listed, each.entries()
         outcome = "could not be listed" if listed.diagnosis else report.tally(each.diff, found)
-        yield from ("", f"### {markdown(listed.id)}: {outcome}", "")
-        yield from report.markdown_entries(found)
+        items = list(report.markdown_entries(found))
         for diagnosis in filter(None, (listed.diagnosis, *listed.warnings)):
-            yield f"- `{diagnosis.cause}`: {markdown(diagnosis.summary)}. {markdown(diagnosis.fix)}"
+            items.append(f"- `{diagnosis.cause}`: {markdown(diagnosis.summary)}. {markdown(diagnosis.fix)}")
+        yield f"\n### {markdown(listed.id)}: {outcome}"
+        if items:
+            yield from ("", *items)

@@ -13,7 +13,7 @@ from crux_local.catalog.diff import Change, ListDiff, Severity, word_diff
 from crux_local.catalog.diff.findings import WORST_FIRST
 from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, THRESHOLDS
 from crux_local.cli.terminal import out, plain, state
-from crux_local.privacy.inert import markdown, one_line
+from crux_local.privacy.inert import code_point, markdown, one_line
 
 _CONTEXT = 40
 _LONGEST_WITNESS = 600
@@ -83,6 +83,8 @@ def _passages(change: Change) -> Iterator[tuple[str, str]]:
     """The word diff on one line, with long unchanged stretches cut. New text is never cut."""
     for op, text in word_diff(change.old, change.new):
         line = one_line(f"<{text}>")[1:-1]
+        if op != "equal" and text.isspace() and text != " ":  # on one line, all white space looks alike
+            line = "".join(f"⟨{code_point(character)}⟩" for character in text[:8]) + "…" * (len(text) > 8)
         if op == "equal" and len(line) > 3 * _CONTEXT:
             line = f"{line[:_CONTEXT].rpartition(' ')[0]} … {line[-_CONTEXT:].partition(' ')[2]}"
         yield op, line

@@ -112,6 +112,8 @@ def read_json(path: Path) -> Any:
     except OSError as error:
         raise CruxError(f"cannot read {path}: {error.strerror}") from None
     except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise CruxError(f"{path} is empty") from None
         flaw = "has an unresolved merge conflict" if "\n<<<<<<< " in error.doc else "is not valid JSON"
         raise CruxError(f"{path} {flaw}: line {error.lineno}, column {error.colno}: {error.msg}") from None
     except UnicodeDecodeError:

@@ -129,7 +129,7 @@ def test_codex(servers):
         ('{"mcpServers": []}', "must map each server's name"),
         ('{"name": "package"}', "found no MCP servers"),
         ("[]", "expected an object"),
-        ("", "not valid JSON"),
+        ("", "is empty"),
         ("[" * 5000, "128 levels"),
     ],
 )

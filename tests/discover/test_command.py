@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -75,6 +76,13 @@ def test_a_changed_launch_is_named_without_its_values(tmp_path):
     discover()
     (tmp_path / "crux.toml").write_text(bad.toml("crm", transport='env.NEW = "1"'))
     assert "the arguments changed; variable OLD was removed; variable NEW was added." in discover().stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, arguments are always Unicode")
+def test_an_argument_that_the_locale_cannot_encode_is_named(tmp_path):
+    (tmp_path / "crux.toml").write_text(Mock(tmp_path).toml("crm", transport='env.CITY = "K\\u00f6ln"'))
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert b"that ascii cannot encode" in subprocess.run([*CRUX, "--json"], env=ascii_only, capture_output=True).stdout
 
 
 def test_one_offs(tmp_path):

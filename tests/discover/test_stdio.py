@@ -183,3 +183,7 @@ def test_a_stubborn_server_behind_a_wrapper_leaves_nothing(tmp_path, recorded, s
     assert mock.pids and mock.survivors == []
     assert recorded.values("mcp.cleanup", "crux.cleanupStep") == ["sigkill"]
     assert len(recorded.roots) == 1
+
+
+def test_white_space_around_a_command_is_named(discover_one):
+    assert "white space" in discover_one(stdio(command=f"{sys.executable} ")).diagnosis.fix

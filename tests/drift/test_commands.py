@@ -1,6 +1,7 @@
 """`crux diff`, `crux lock` and `crux check`, against real child processes."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from random import Random
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from crux_local import home
 from crux_local.cli import main
+from crux_local.privacy.inert import INVISIBLE
 from crux_local.project.lock import read_lock
 from tests.drift.test_properties import shuffled
 from tests.drift.test_verdicts import INTEGER, NULL, STRING, obj
@@ -95,6 +97,47 @@ def test_a_servers_text_stays_text():
     assert r"\<img src=x\> \[a\](https\://b.example) \`\@team\`" in markdown
     assert rb"tool.\udb40\udc41\u001b" in locked(crm=[POISONED])
     assert crux("check").exit_code == 0
+
+
+def test_a_change_of_white_space_alone_can_be_seen():
+    files = (save(name, [FIND | {"description": text}]) for name, text in (("a", "Find it"), ("b", "Find\xa0it")))
+    assert "Find[- -]{+⟨U+00A0⟩+}it" in crux("diff", *files).stdout
+
+
+HOSTILE = "\x1b]0;x\x07\x9b2J\u202e\r\n# [red]<img src=x>[a](b)`|"
+
+
+def hostile_tools(mark):
+    text = HOSTILE + mark
+    value = {"enum": [text], "default": text, "description": text, "pattern": text, "format": text, text: text}
+    schema = obj([text], **{text: value, HOSTILE: value, "kind": {"type": text}, "link": {"$ref": text}})
+    plain = obj([HOSTILE], **{HOSTILE: {"const": text}})
+    fields = {"title": text, "description": text, "annotations": {text: text, "title": text}}
+    return [
+        tool(text, **fields),
+        tool(HOSTILE, plain, outputSchema=plain, **fields),
+        tool("find", schema, outputSchema=schema, **fields),
+    ]
+
+
+def test_markup_and_escapes_in_every_field_stay_text():
+    def server(mark, **settings):
+        info = {"name": HOSTILE, "version": HOSTILE + mark}
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
+        return {"tools": hostile_tools(mark), "replies": {"initialize": hello}, "stderr": HOSTILE} | settings
+
+    save("old.lock", locked(crm=server("1"), docs=server("1"), old=server("1")))
+    refusal = {"tools/list": {"code": 1, "message": HOSTILE, "data": HOSTILE}}
+    serve(crm=server("2"), docs=server("2", errors=refusal), old={"versions": [HOSTILE]})
+    diff = ("diff", "old.lock", "crm.json", "--server", "crm")
+    for command in (("discover",), ("check",), diff, ("lock",)):
+        for option in ((), ("--json",), *([("--markdown",)] if command[0] in ("check", "diff") else [])):
+            output = crux(*command, *option).output
+            assert "img src" in output and not INVISIBLE.search(output) and "\n# " not in output, (command, option)
+            if option == ("--markdown",):
+                prose = re.sub(r"\\.|`[^`\n]*`", "", output)
+                assert set(re.findall(r"<[^>]*>?|[\[\]|`]", prose)) <= {"<br>", "<del>", "</del>", "<ins>", "</ins>"}
+    assert not INVISIBLE.search(Path("crux.lock").read_text())
 
 
 @pytest.mark.parametrize(
@@ -209,7 +252,8 @@ def test_fail_on_is_a_threshold(schema, fails_from):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"", "is not valid JSON: line 1"),
+        (b"", "is empty"),
+        (b"[],", "is not valid JSON: line 1"),
         (b'["\xff"]', "is not UTF-8"),
         (b"[" * 100_000, "limit of 128 levels"),
         (b'[{"name": "a", "inputSchema": ' + b"[" * 200 + b"]" * 200 + b"}]", "tool 1 is nested deeper"),

@@ -46,6 +46,8 @@ class Document:
         except (RecursionError, limits.TooDeep, pyjson5.Json5NestingTooDeep):
             raise CruxError(f"{path} is {limits.TooDeep()}") from None
         except pyjson5.Json5Exception as error:
+            if not text.strip():
+                raise CruxError(f"{path} is empty") from None
             # Its own message can quote the file, which may hold a secret.
             offset = re.search(r"near (\d+)", error.message or "")
             line = text.count("\n", 0, int(offset[1]) - 1) + 1 if offset else 1

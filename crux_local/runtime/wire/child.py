@@ -113,6 +113,9 @@ class Child(Channel, asyncio.SubprocessProtocol):
             )
         except OSError as error:
             raise launch_failure(error, program, self._name) from None
+        except UnicodeEncodeError as error:
+            summary = f"its command, arguments or environment hold a character that {error.encoding} cannot encode"
+            raise Failure("not_executable", summary, "Remove it, or run Crux in a UTF-8 locale.") from None
 
     def connection_made(self, transport: Any) -> None:
         self._process = transport

@@ -28,7 +28,9 @@ def locate(transport: Stdio, name: str, search_path: str) -> Path:
         inherited = ", ".join(dict.fromkeys(search_path.split(os.pathsep)))
         searched = "the PATH in its env" if "PATH" in transport.env else inherited
         fix = f"Install it, or give its absolute path in command (`which {name}`). Searched {searched}."
-    if " " in command.strip():
+    if command != command.strip():
+        fix = "Remove the white space around it in command."
+    elif " " in command:
         fix = f"There is no shell, so put only the program in command and each argument in args. {fix}"
     raise Failure("command_not_found", f'the command "{name}" was not found', fix, errno="ENOENT")
 
