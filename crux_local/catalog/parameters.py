@@ -66,7 +66,8 @@ def _rules(form: dict[str, Any]) -> Iterator[str]:
 
 def _rows(schema: Any, root: Any, inside: tuple[int, ...]) -> Iterator[Parameter]:
     forms = _forms(schema, root)
-    for form in (*forms, *(each for form in forms if "items" in form for each in _forms(form["items"], root))):
+    items = [each for form in forms if "items" in form for each in _forms(form["items"], root)]
+    for form in forms + items:
         properties, required = form.get("properties"), form.get("required")
         if not isinstance(properties, dict) or id(properties) in inside or len(inside) >= _DEEPEST:
             continue

@@ -9,7 +9,7 @@ from crux_local.errors import CruxError
 DEFAULT_HOST = "127.0.0.1"
 
 
-def listen(host: str, port: int) -> list[socket.socket]:
+def listen(host: str, port: int, option: str = "--port") -> list[socket.socket]:
     host = DEFAULT_HOST if host.lower() == "localhost" else host.strip("[]")
     try:
         first = socket.create_server(
@@ -18,7 +18,7 @@ def listen(host: str, port: int) -> list[socket.socket]:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise CruxError(
-                f"port {port} is already in use. Stop what is using it, or choose another with --port"
+                f"port {port} is already in use. Stop what is using it, or choose another with {option}"
             ) from None
         raise CruxError(f"cannot listen on {host} port {port}: {error.strerror}") from None
     sockets = [first]

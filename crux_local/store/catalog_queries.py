@@ -38,7 +38,8 @@ def revisions(db: Connection) -> dict[str, int]:
     """Each server that has evidence, with a number that changes whenever that does."""
     return dict(
         db.execute(
-            """SELECT server, revision FROM servers WHERE EXISTS (SELECT 1 FROM discoveries WHERE server = servers.server)
+            """SELECT server, revision FROM servers
+               WHERE EXISTS (SELECT 1 FROM discoveries WHERE server = servers.server)
                OR EXISTS (SELECT 1 FROM proofs WHERE server = servers.server)"""
         )
     )
@@ -50,6 +51,7 @@ def outcome(db: Connection, n: int) -> Outcome:
 
 def firsts_and_lasts(db: Connection, server: str) -> list[DiscoveryRow]:
     """The first and the last discovery with each signature, found by hopping along the index."""
+    of_kind = "FROM discoveries INDEXED BY discoveries_by_signature WHERE server = ?1 AND signature = kind"
     rows = db.execute(
         f"""WITH RECURSIVE kinds (kind) AS (
                 SELECT min(signature) FROM discoveries WHERE server = ?1 UNION ALL
@@ -57,10 +59,8 @@ def firsts_and_lasts(db: Connection, server: str) -> list[DiscoveryRow]:
                 FROM kinds WHERE kind IS NOT NULL
             )
             SELECT {_COLUMNS} FROM kinds CROSS JOIN discoveries INDEXED BY discoveries_by_signature
-            WHERE server = ?1 AND signature = kind AND at IN (
-                (SELECT min(at) FROM discoveries INDEXED BY discoveries_by_signature WHERE server = ?1 AND signature = kind),
-                (SELECT max(at) FROM discoveries INDEXED BY discoveries_by_signature WHERE server = ?1 AND signature = kind)
-            )""",
+            WHERE server = ?1 AND signature = kind
+            AND at IN ((SELECT min(at) {of_kind}), (SELECT max(at) {of_kind}))""",
         (server,),
     )
     return [DiscoveryRow(*row) for row in rows]

@@ -31,3 +31,4 @@ class User(Struct, frozen=True):
 class Authorship(Struct, frozen=True):
     declarations: Mapping[str, Declaration] = {}
     users: Mapping[str, tuple[User, ...]] = {}
+    notes: tuple[str, ...] = ()

@@ -2,22 +2,24 @@
 
 from collections import Counter
 from datetime import datetime
+from difflib import get_close_matches
 from functools import partial
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from crux_local.catalog.availability import Availability, ServerStatus, StaleReason, ToolState
 from crux_local.catalog.definitions import Definition, schema_fingerprint
 from crux_local.catalog.diff import Severity
 from crux_local.catalog.evidence import UPDATE
+from crux_local.gateway.status import GatewayStatus, UpstreamStatus, running_gateways
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.spans import REPORTED
 from crux_local.runs.vocabulary import Authored
 from crux_local.store import catalog_queries, listings
 from crux_local.views.authorship import Declaration, User
 from crux_local.views.common import moment
-from crux_local.views.drift import drift_feed
+from crux_local.views.drift import unreviewed
 from crux_local.views.evidence import Attempt, SinceItWorked, attempt_of, since_it_worked, state_of, users_of
 from crux_local.views.missing import why_missing
 from crux_local.views.reader import Reader
@@ -49,6 +51,9 @@ class Relation(Struct):
 class Catalog(Struct):
     servers: list[ServerSummary]
     relations: list[Relation]
+    # What the Project Index could not read.
+    index_notes: tuple[str, ...]
+    gateways: list[GatewayStatus]
 
 
 class ToolSummary(Struct):
@@ -73,6 +78,8 @@ class ServerDetail(ServerSummary):
     tools: list[ToolSummary]
     # How many tools match, of which `tools` may be one page.
     matching: int
+    # When nothing matches: the nearest names that the server has listed.
+    similar_names: list[str]
     authored: Authored | None
     declaration: Declaration | None
     used_by: list[User]
@@ -81,6 +88,8 @@ class ServerDetail(ServerSummary):
     since_it_worked: SinceItWorked | None
     unreviewed: dict[Severity, int]
     timeline: Timeline | None
+    # Its connection in each running gateway.
+    connections: list[UpstreamStatus]
 
 
 def _summary(reader: Reader, server: str) -> ServerSummary:
@@ -102,14 +111,26 @@ def _summary(reader: Reader, server: str) -> ServerSummary:
     )
 
 
+def summary_of(reader: Reader, server: str) -> ServerSummary:
+    return reader.remembered(server, ("summary", reader.public_id(server)), partial(_summary, reader, server))
+
+
+def _fingerprints(definition: Definition) -> tuple[str | None, str | None]:
+    return schema_fingerprint(definition.input_schema), schema_fingerprint(definition.output_schema)
+
+
 def catalog(reader: Reader) -> Catalog:
     servers = reader.servers()
     relations: dict[User, list[str]] = {}
     for server in servers:
         for user in users_of(reader, server):
             relations.setdefault(user, []).append(reader.public_id(server))
-    summaries = [reader.remembered(s, ("summary", reader.public_id(s)), partial(_summary, reader, s)) for s in servers]
-    return Catalog(summaries, [Relation(user, used) for user, used in sorted(relations.items(), key=lambda r: r[0].id)])
+    return Catalog(
+        [summary_of(reader, server) for server in servers],
+        [Relation(user, used) for user, used in sorted(relations.items(), key=lambda pair: pair[0].id)],
+        reader.authorship.notes,
+        running_gateways(reader.path),
+    )
 
 
 def tool_summary(reader: Reader, server: str, tool: ToolState, definition: Definition | None) -> ToolSummary:
@@ -117,8 +138,7 @@ def tool_summary(reader: Reader, server: str, tool: ToolState, definition: Defin
     fingerprints: tuple[str | None, str | None] = (None, None)
     # A schema as a model was shown it is not the server's, so it has no fingerprint.
     if entry and definition and tool.scope != "glimpse":
-        schemas = (definition.input_schema, definition.output_schema)
-        fingerprints = reader.worked_out_once(entry.definition, lambda: (*map(schema_fingerprint, schemas),))
+        fingerprints = reader.worked_out_once(entry.definition, partial(_fingerprints, definition))
     has_schema = bool(entry and entry.has_schema) and (
         not tool.proof or tool.proof.input_fingerprint == fingerprints[0]
     )
@@ -148,15 +168,19 @@ def server_detail(reader: Reader, public_id: str, q: str = "", page: slice = sli
     attempts = [attempt_of(reader, server, row) for row in list(distinct.values())[:_SHOWN_ATTEMPTS]]
     failed = state.latest if state.status == "failed" else None
     return ServerDetail(
-        *astuple(_summary(reader, server)),
+        **asdict(summary_of(reader, server)),
         tools=[tool_summary(reader, server, t, definitions[t.listed.definition] if t.listed else None) for t in shown],
         matching=len(matching),
+        similar_names=[] if matching else get_close_matches(q[:100], [tool.name for tool in state.tools.values()]),
         authored=state.authored,
         declaration=reader.authorship.declarations.get(server),
         used_by=users_of(reader, server),
         attempts=attempts,
         last_success=attempt_of(reader, server, state.last_success) if state.last_success else None,
         since_it_worked=since_it_worked(reader, server, failed.at, attempts[0].connection) if failed else None,
-        unreviewed=drift_feed(reader, public_id, page=0).counts if server in reader.revisions else {},
+        unreviewed=unreviewed(reader, [server]),
         timeline=timeline_of(reader, server, shown),
+        connections=[
+            each for gateway in running_gateways(reader.path) for each in gateway.servers if each.id == server
+        ],
     )

@@ -10,22 +10,7 @@ from crux_local.views.common import milliseconds, moment
 
 BUCKETS = 60
 _MINUTE, _HOUR, _DAY = 60, 3600, 86_400
-_WIDTHS = (
-    1,
-    2,
-    5,
-    15,
-    30,
-    _MINUTE,
-    2 * _MINUTE,
-    5 * _MINUTE,
-    15 * _MINUTE,
-    30 * _MINUTE,
-    _HOUR,
-    3 * _HOUR,
-    12 * _HOUR,
-    _DAY,
-)
+_WIDTHS = (*(unit * n for unit in (1, _MINUTE) for n in (1, 2, 5, 15, 30)), _HOUR, 3 * _HOUR, 12 * _HOUR, _DAY)
 
 
 class Bucket(Struct):

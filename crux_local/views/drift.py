@@ -1,5 +1,7 @@
 """Changes to tool lists: how bad each is, and whom it affects."""
 
+from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal
 
@@ -7,11 +9,12 @@ from msgspec import Struct
 
 from crux_local.catalog.diff import Change, Severity, ToolDiff, worst
 from crux_local.catalog.diff.findings import WORST_FIRST
+from crux_local.runs.vocabulary import Authored
 from crux_local.store import catalog_queries, run_queries
 from crux_local.views.authorship import User
 from crux_local.views.common import RunLink, moment
-from crux_local.views.evidence import attempt_of, users_of
-from crux_local.views.history import Drift, diff_of, drifts_of
+from crux_local.views.evidence import attempt_of, state_of, users_of
+from crux_local.views.history import Drift, definitions_of, diff_of, drifts_of
 from crux_local.views.reader import Reader
 
 FEED_PAGE = 10
@@ -123,8 +126,19 @@ def changes_to(reader: Reader, drift: Drift, tool: str) -> list[ToolChange]:
     return [_tool_change(reader, drift, *each) for each in _ranked(reader, drift) if remotes & {each[1], each[2]}]
 
 
+def _rule_findings(reader: Reader, drift: Drift, authored: Authored) -> tuple[Change, ...]:
+    from crux_local.project.rules import rule_findings  # it loads the runtime, which a start need not wait for
+
+    return rule_findings(*definitions_of(reader, drift), authored)
+
+
 def _findings(reader: Reader, drift: Drift) -> list[Change]:
-    return list(diff_of(reader, drift).lists.findings)
+    lists, authored = diff_of(reader, drift).lists, state_of(reader, drift.server).authored
+    # A selection never held the tools that a rule hides.
+    if not (authored and lists.removed and drift.after.lane == "whole"):
+        return list(lists.findings)
+    about_rules = reader.worked_out_once((drift.id, authored), lambda: _rule_findings(reader, drift, authored))
+    return [*about_rules, *lists.findings]
 
 
 def _severity(reader: Reader, drift: Drift) -> Severity:
@@ -133,11 +147,13 @@ def _severity(reader: Reader, drift: Drift) -> Severity:
 
 def _event(reader: Reader, drift: Drift, severity: Severity, reviewed: bool, most_tools: int) -> DriftEvent:
     before, after = (attempt_of(reader, drift.server, row) for row in (drift.before.last, drift.after.first))
-    versions = [attempt.connection.get("reported_version") for attempt in (before, after)]
+    old, new = (attempt.connection.get("reported_version") for attempt in (before, after))
+    if not old or not new or old == new:
+        old = new = None
     ranked = _ranked(reader, drift)
     return DriftEvent(
         drift.id, reader.public_id(drift.server), moment(drift.at), str(drift.at), drift.after.lane, severity, reviewed,
-        after.run, *(versions if all(versions) and versions[0] != versions[1] else (None, None)),
+        after.run, old, new,
         findings=_findings(reader, drift),
         tools=[_tool_change(reader, drift, *each) for each in ranked[:most_tools]],
         tool_count=len(ranked),
@@ -154,13 +170,26 @@ def judged(reader: Reader, server: str) -> list[tuple[Drift, Severity]]:
     return reader.remembered(server, "judged", work_out)
 
 
+def _marked(reader: Reader, servers: Iterable[str]) -> list[tuple[Drift, Severity, bool]]:
+    """Each change, with whether it has been reviewed."""
+    found = [pair for server in servers for pair in judged(reader, server)]
+    reviews = catalog_queries.reviews(reader.db, [drift.id for drift, _ in found])
+    return [(drift, severity, reviews.get(drift.id, -1) >= drift.at) for drift, severity in found]
+
+
+def _counts(marked: list[tuple[Drift, Severity, bool]]) -> dict[Severity, int]:
+    counts = Counter(severity for _, severity, reviewed in marked if not reviewed)
+    return {severity: counts[severity] for severity in WORST_FIRST if counts[severity]}
+
+
+def unreviewed(reader: Reader, servers: Iterable[str]) -> dict[Severity, int]:
+    """Worst first."""
+    return _counts(_marked(reader, servers))
+
+
 def drift_feed(reader: Reader, server: str = "", reviewed: bool = False, page: int = 1, change: str = "") -> DriftFeed:
     """Worst first, then newest. With `change`, that one alone, with all of its tools."""
-    servers = [reader.server_key(server)] if server else list(reader.revisions)
-    found = [pair for each in servers for pair in judged(reader, each)]
-    reviews = catalog_queries.reviews(reader.db, [drift.id for drift, _ in found])
-    marked = [(drift, severity, reviews.get(drift.id, -1) >= drift.at) for drift, severity in found]
-    counts = {s: sum(severity == s and not done for _, severity, done in marked) for s in WORST_FIRST[:-1]}
+    marked = _marked(reader, [reader.server_key(server)] if server else reader.revisions)
     shown = [each for each in marked if (each[0].id == change if change else each[2] == reviewed)]
     shown.sort(key=lambda each: (0 if reviewed else WORST_FIRST.index(each[1]), -each[0].at))
     events = [
@@ -168,4 +197,4 @@ def drift_feed(reader: Reader, server: str = "", reviewed: bool = False, page: i
         for each in shown[(page - 1) * FEED_PAGE : page * FEED_PAGE]
     ]
     next_page = page + 1 if len(shown) > page * FEED_PAGE else None
-    return DriftFeed(events, counts, sum(done for _, _, done in marked), next_page)
+    return DriftFeed(events, _counts(marked), sum(done for _, _, done in marked), next_page)

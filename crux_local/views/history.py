@@ -93,15 +93,22 @@ def drifts_of(reader: Reader, server: str) -> list[Drift]:
     return reader.remembered(server, "drifts", lambda: _drifts(reader, server))
 
 
+def definitions_of(reader: Reader, drift: Drift) -> tuple[list[Definition], list[Definition]]:
+    """The lists before and after. Tools that did not change are not read, and have only their names."""
+    before, after = drift.before.entries, drift.after.entries
+    touched = [side[name].definition for side in (before, after) for name in drift.touched if name in side]
+    known = listings.definitions(reader.db, touched)
+    old, new = (
+        [known[entry.definition] if name in drift.touched else Definition(name) for name, entry in side.items()]
+        for side in (before, after)
+    )
+    return old, new
+
+
 def _diff(reader: Reader, drift: Drift) -> DriftDiff:
-    sides = [
-        [e.definition for name, e in s.entries.items() if name in drift.touched] for s in (drift.before, drift.after)
-    ]
-    known = listings.definitions(reader.db, sides[0] + sides[1])
-    old, new = ({known[each].name: known[each] for each in side} for side in sides)
-    # Unchanged tools need no reading, but a list is only empty if they are gone too.
-    unchanged = [Definition(name) for name in drift.after.entries.keys() - drift.touched][:1]
-    lists = diff_lists([*old.values(), *unchanged], [*new.values(), *unchanged])
+    sides = definitions_of(reader, drift)
+    lists = diff_lists(*sides)
+    old, new = ({tool.name: tool for tool in side} for side in sides)
     renames = {rename.new: diff_tools(old[rename.old], new[rename.new]) for rename in lists.renamed}
     added = {name: Definition(name, description=new[name].description) for name in lists.added}
     return DriftDiff(lists, renames, added, lists.severity)

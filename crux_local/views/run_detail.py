@@ -4,12 +4,12 @@ from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, replace
 
 from crux_local.privacy.attributes import REASONS
 from crux_local.runs.details import merged_detail
 from crux_local.runs.run import Run
-from crux_local.runs.spans import Link, ModelCall, Withheld
+from crux_local.runs.spans import Link, ModelCall, Withheld, server_name
 from crux_local.runs.tree import Node
 from crux_local.store import run_queries, spans
 from crux_local.store.run_queries import RunRow
@@ -37,6 +37,8 @@ class SpanView(Struct, gc=False):
     # That of its step where it is one, else its own.
     status: str
     phase: str | None
+    # Its step's tool or server, where the name does not say.
+    subject: str | None
     service: str | None
     model: ModelCall | None
 
@@ -91,7 +93,11 @@ class RunDetail(RunSummary):
     spans: list[SpanView]
     # How many spans come before those in `spans`, when that is a window.
     spans_before: int
-    failed_spans: list[str]
+    # The keys of the spans just outside the window, and of the failure that follows the selected span.
+    earlier: str | None
+    later: str | None
+    next_failure: str | None
+    failure_count: int
     selected: OpenSpan
 
 
@@ -101,9 +107,18 @@ def find_run(reader: Reader, run_id: str) -> RunRow:
     raise NotFound(f"there is no run or trace with the id {run_id!r}")
 
 
-def _withheld(withheld: dict[str, Withheld] | None) -> list[WithheldView]:
+def withheld_views(withheld: dict[str, Withheld] | None) -> list[WithheldView]:
     reasons = ((key, each, REASONS.get(each.reason, ("", None))) for key, each in (withheld or {}).items())
     return [WithheldView(key, why, each.shape, capture) for key, each, (why, capture) in reasons]
+
+
+class _Places:
+    """Where spans stand in the waterfall."""
+
+    def __init__(self, run: Run) -> None:
+        self.of_span = {key: n for n, node in enumerate(run.nodes) for key in (node.span.span_id, *node.keys)}
+        failed = {id(node) for node in (*(step.node for step in run.steps if step.failed), *run.other_failures)}
+        self.failures = [n for n, node in enumerate(run.nodes) if id(node) in failed]
 
 
 class _Viewer:
@@ -111,14 +126,17 @@ class _Viewer:
         self.reader, self.row, self.run = reader, row, reader.run(row)
         self.steps = Steps(reader, self.run, row.n)
         self._own = {id(step.node): step for step in self.run.steps if step.fact.at is None}
+        self.places = _Places(self.run)
 
     def span(self, node: Node) -> SpanView:
         span, step = node.span, self._own.get(id(node))
+        subject = step and (step.tool or server_name(step.server or ""))
         return SpanView(
             span.span_id, node.parent.span.span_id if node.parent else span.parent_id, span.name or "span not received",
             span.key, span.trace_id, node.depth, milliseconds(max(node.start - self.run.start, 0)),
             milliseconds(span.end - span.start) if span.start and span.end else None,
-            step.status if step else span.status, step.phase if step else None, span.service, span.model,
+            step.status if step else span.status, step.phase if step else None,
+            subject if subject and subject not in span.name else None, span.service, span.model,
         )  # fmt: skip
 
     def opened(self, node: Node) -> OpenSpan:
@@ -133,15 +151,18 @@ class _Viewer:
         ]
         events = [
             EventView(
-                event.name, milliseconds(max(event.at - node.start, 0)), event.attributes, _withheld(event.withheld)
+                event.name,
+                milliseconds(max(event.at - node.start, 0)),
+                event.attributes,
+                withheld_views(event.withheld),
             )
             for event in detail.events or ()
         ]
         return OpenSpan(
             self.span(node), moment(node.start) if node.start else None, _KINDS[detail.kind % 6], detail.message,
-            sorted({span.wire for span, _ in reports}), [self.steps.view(step) for step in steps[:_OPENED_STEPS]], catalogued,
-            detail.attributes, _withheld(detail.withheld), events, detail.links or [], detail.origin.scope,
-            detail.origin.resource, _withheld(detail.origin.withheld),
+            sorted({span.wire for span, _ in reports}), [self.steps.view(step) for step in steps[:_OPENED_STEPS]],
+            catalogued, detail.attributes, withheld_views(detail.withheld), events, detail.links or [],
+            detail.origin.scope, detail.origin.resource, withheld_views(detail.origin.withheld),
         )  # fmt: skip
 
 
@@ -167,18 +188,19 @@ def run_detail(reader: Reader, run_id: str, span: str = "", window: int | None =
     run = viewer.run
     verdict = verdict_of(reader, run, row.n, viewer.steps)
     wanted = span or verdict.span
-    place = next((n for n, node in enumerate(run.nodes) if wanted in node.keys or wanted == node.span.span_id), 0)
+    place = viewer.places.of_span.get(wanted or "", 0)
     first = 0 if window is None else place // window * window
     nodes = run.nodes[first : None if window is None else first + window]
     shown = {id(node) for node in nodes}
-    failed = sorted([*(s.node for s in run.steps if s.failed), *run.other_failures], key=lambda node: node.start)
+    failed = viewer.places.failures
+    following = [n for n in failed if n > place] or [n for n in failed if n < place]
     traces = [trace for trace in {node.span.trace_id for node in nodes} if trace]
     # The list's row can lag behind a large run that is still arriving.
     summary = replace(
         RunSummary.of(row), name=run.name, status=run.status, span_count=len(run.nodes), started_at=moment(run.start)
     )
     return RunDetail(
-        *astuple(summary),
+        **asdict(summary),
         service=run.service,
         verdict=verdict,
         phases=viewer.steps.by_server(),
@@ -187,6 +209,9 @@ def run_detail(reader: Reader, run_id: str, span: str = "", window: int | None =
         steps=[viewer.steps.view(step) for step in run.steps if id(step.node) in shown],
         spans=[viewer.span(node) for node in nodes],
         spans_before=first,
-        failed_spans=list(dict.fromkeys(node.span.key for node in failed)),
+        earlier=run.nodes[first - 1].span.key if first else None,
+        later=run.nodes[last].span.key if (last := first + len(nodes)) < len(run.nodes) else None,
+        next_failure=run.nodes[following[0]].span.key if following else None,
+        failure_count=len(failed),
         selected=viewer.opened(run.nodes[place]),
     )

@@ -30,6 +30,7 @@ class StepView(Struct, gc=False):
     remote_name: str | None
     # True when the server's id is only what it calls itself.
     self_reported: bool
+    in_catalog: bool
     started_at: datetime
     duration_ms: float | None
     # The key of its span.
@@ -80,9 +81,12 @@ class Steps:
     def view(self, step: Step) -> StepView:
         server = self.server_of(step)
         details = step.details and {name: value for name, value in step.details.items() if name not in _INTERNAL}
+        if step.phase == "approval" and step.fact.status == "pending":
+            details = details | {"asks": True}
         view = StepView(
             step.phase, step.status, server and self._reader.public_id(server), step.tool, step.diagnosis, step.remote,
-            bool(server and server.startswith(REPORTED)), moment(step.start),
+            bool(server and server.startswith(REPORTED)), bool(server and self._reader.knows(server)),
+            moment(step.start),
             None if step.end is None else milliseconds(step.end - step.start),
             step.node.span.key, step.fact.warnings, details,
         )  # fmt: skip

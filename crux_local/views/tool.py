@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from crux_local.catalog.availability import ToolState
 from crux_local.catalog.definitions import Definition, schema_fingerprint
@@ -117,14 +117,16 @@ def _pick(versions: list[Version], wanted: str) -> Version:
     raise NotFound("that version of the tool is not known")
 
 
-def _compare(versions: list[Version], definitions: dict[str, Definition], old: str, new: str) -> Comparison | None:
+def _compare(
+    reader: Reader, versions: list[Version], definitions: dict[str, Definition], old: str, new: str
+) -> Comparison | None:
     if not old:
         return None
     before, after = _pick(versions, old), _pick(versions, new) if new else versions[-1]
     if before.id is None or after.id is None:
         raise NotFound("only the fingerprint of that version was reported, so it cannot be compared")
     sides = (definitions[before.id], definitions[after.id])
-    return Comparison(before, after, *sides, diff_tools(*sides))
+    return Comparison(before, after, *sides, reader.worked_out_once((before.id, after.id), lambda: diff_tools(*sides)))
 
 
 def _usage(calls: list[run_queries.CallRow]) -> Usage | None:
@@ -152,7 +154,7 @@ def tool_detail(
     calls = run_queries.calls(reader.db, server, tool.remote, CHARTED_CALLS)
     links = reader.run_links([call.run for call in calls[:_SHOWN_CALLS]])
     return ToolDetail(
-        *astuple(summary),
+        **asdict(summary),
         server=reader.public_id(server),
         version=shown,
         definition=definition,
@@ -160,7 +162,7 @@ def tool_detail(
         parameters=parameters(definition.input_schema) if definition else [],
         output_fields=parameters(definition.output_schema) if definition else [],
         versions=versions,
-        comparison=_compare(versions, definitions, old, new),
+        comparison=_compare(reader, versions, definitions, old, new),
         used_by=[] if summary.hidden_by else users_of(reader, server),
         usage=_usage(calls),
         recent_calls=[

@@ -1,0 +1,110 @@
+"""`crux local`."""
+
+import json
+import threading
+import webbrowser
+from contextlib import ExitStack, closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+
+from crux_local import home
+from crux_local.cli import options
+from crux_local.errors import CruxError
+from crux_local.guards.access import Access
+from crux_local.guards.sockets import DEFAULT_HOST, url_of
+from crux_local.ingest.pipeline import Pipeline
+from crux_local.privacy.capture import Capture
+from crux_local.privacy.inert import one_line
+from crux_local.units import parse_duration
+from crux_local.web.demo import load_demo
+from crux_local.web.notices import Notices, Refusal
+from crux_local.web.project import Project
+from crux_local.web.retention import Retention
+from crux_local.web.serving import Ports, port_of, serve
+from crux_local.web.site import Settings, Site
+
+PORT = click.IntRange(0, 65535)
+
+
+@click.command("local")
+@click.option("--port", type=PORT, help="Default: 4400, and also 4318 (OTLP/HTTP) and 4317 (gRPC) when free.")
+@click.option("--otlp-grpc-port", "grpc_port", type=PORT, help="Take OTLP/gRPC on this port.")
+@click.option("--host", default=DEFAULT_HOST, help="Any but loopback requires a token: CRUX_TOKEN, or a new one.")
+@click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Also answer to this name, with a token.")
+@click.option("--allow-origin", "origins", multiple=True, metavar="ORIGIN", help="Let this browser origin send data.")
+@click.option("--no-open", is_flag=True, help="Do not open the browser.")
+@click.option("--demo", is_flag=True, help="Show sample runs, in a throwaway database.")
+@click.option("--watch", metavar="5m", help="Discover the configured servers again and again, this often.")
+@options.config
+@options.db
+@options.capture
+@options.as_json
+def command(
+    port: int | None,
+    grpc_port: int | None,
+    host: str,
+    hosts: tuple[str, ...],
+    origins: tuple[str, ...],
+    no_open: bool,
+    demo: bool,
+    watch: str | None,
+    config: Path | None,
+    db: Path | None,
+    capture: Capture,
+    as_json: bool,
+) -> None:
+    """Receive spans, and show runs and the Catalog in a browser."""
+    if demo and db:
+        raise click.UsageError("--demo uses a throwaway database, so it cannot be given --db.")
+    project = Project() if demo and config is None else Project.load(config)
+    every = parse_duration(watch) if watch else None
+    if every and not project.servers:
+        raise CruxError(f"--watch needs servers: describe them in {home.CONFIG_NAME}, or pass --config")
+    loaded = project.config
+    retention = Retention.read(loaded.tables.get("retention", {}), loaded.path) if loaded else None
+    access = Access.for_host(host, hosts=hosts, origins=origins)
+    ports = Ports.open(host, port, grpc_port)
+    settings = Settings(access, port_of(ports.otlp), port_of(ports.grpc), demo, every, retention)
+    base = url_of(host, port_of(ports.main) or 0)
+    link = f"{base}/?token={access.token}" if access.token else base
+
+    def on_ready() -> None:
+        _greet(site, host, base, link, as_json)
+        if not no_open:
+            threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
+
+    with ExitStack() as stack:
+        if demo:
+            db = Path(stack.enter_context(TemporaryDirectory(prefix="crux-demo-"))) / "demo.db"
+        pipeline = stack.enter_context(closing(Pipeline(home.database_path(db, config), capture)))
+        if demo:
+            load_demo(pipeline)
+        site = stack.enter_context(closing(Site(pipeline, project, settings, Notices(_announce))))
+        serve(site, ports, on_ready)
+
+
+def _greet(site: Site, host: str, base: str, link: str, as_json: bool) -> None:
+    settings = site.settings
+    http = [base, *([url_of(host, settings.otlp_port)] if settings.otlp_port else [])]
+    grpc = url_of(host, settings.grpc_port) if settings.grpc_port else None
+    if as_json:
+        click.echo(json.dumps({"url": link, "otlp_http": http, "otlp_grpc": grpc, "database": str(site.path)}))
+        return
+    lines = {
+        "OTLP/HTTP": " and ".join(http),
+        "OTLP/gRPC": grpc,
+        "Data": "sample runs, thrown away on exit" if settings.demo else site.path,
+        "Capturing": ", ".join(sorted(site.pipeline.capture)),
+        "Token": settings.access.token,
+    }
+    click.echo(f"Crux Local is at {click.style(link, bold=True)}")
+    for label, value in lines.items():
+        if value:
+            click.echo(f"  {label:<10} {one_line(str(value))}")
+    click.echo("Press Ctrl-C to stop.")
+
+
+def _announce(refusal: Refusal) -> None:
+    click.echo(one_line(f"{refusal.request} ({refusal.answer}): {refusal.reason}. {refusal.fix}"), err=True)

@@ -1,0 +1,38 @@
+"""Two definitions of a tool, line against line."""
+
+import json
+from difflib import SequenceMatcher
+from itertools import zip_longest
+
+from msgspec import Struct, to_builtins
+
+from crux_local.catalog.definitions import Definition
+
+_CONTEXT = 4
+# Matching is quadratic at worst.
+MOST_LINES = 3000
+
+
+class Line(Struct):
+    changed: bool
+    old: str | None
+    new: str | None
+
+
+def _lines(definition: Definition) -> list[str]:
+    return json.dumps(to_builtins(definition), indent=2, sort_keys=True, ensure_ascii=False).split("\n")
+
+
+def side_by_side(old: Definition, new: Definition) -> list[list[Line]] | None:
+    """Each changed stretch with some lines around it. None where the definitions are too long."""
+    before, after = _lines(old), _lines(new)
+    if max(len(before), len(after)) > MOST_LINES:
+        return None
+    return [
+        [
+            Line(operation != "equal", left, right)
+            for operation, old_start, old_end, new_start, new_end in group
+            for left, right in zip_longest(before[old_start:old_end], after[new_start:new_end])
+        ]
+        for group in SequenceMatcher(None, before, after).get_grouped_opcodes(_CONTEXT)
+    ]

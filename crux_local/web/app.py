@@ -1,0 +1,56 @@
+"""Puts the routes together, behind the guard."""
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import Response
+from starlette.routing import Mount
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from crux_local.errors import CruxError
+from crux_local.guards.http import Guard
+from crux_local.views.common import NotFound
+from crux_local.web.actions import Actions
+from crux_local.web.assets import STATIC
+from crux_local.web.chores import chores
+from crux_local.web.mistakes import wrong_path
+from crux_local.web.pages import Pages
+from crux_local.web.receiver import Receiver
+from crux_local.web.rediscovery import Rediscovery
+from crux_local.web.site import Site
+
+
+def make_app(site: Site) -> ASGIApp:
+    receiver, pages, rediscovery = Receiver(site.pipeline, site.notices), Pages(site), Rediscovery(site)
+    ingest = {route.path for route in receiver.routes}
+
+    async def unrouted(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        if request.method == "POST":
+            return receiver.refuse(request, wrong_path(request.scope["path"], f"http://{request.url.netloc}"))
+        if error.status_code == 405:
+            return Response(f"This path does not take {request.method}.\n", 405, error.headers, "text/plain")
+        return pages.explain(request, NotFound("there is no such page"))
+
+    async def explain(request: Request, error: Exception) -> Response:
+        assert isinstance(error, CruxError)
+        return pages.explain(request, error)
+
+    def on_refusal(request: HTTPConnection, status: int, reason: str, fix: str) -> None:
+        if request.scope["method"] != "GET":
+            site.notices.refuse(f"{request.scope['method']} {request.scope['path']}", status, reason, fix)
+
+    app = Starlette(
+        routes=[
+            *receiver.routes,
+            *pages.routes,
+            *Actions(site, pages, rediscovery).routes,
+            Mount("/static", StaticFiles(directory=STATIC)),
+        ],
+        exception_handlers={HTTPException: unrouted, CruxError: explain},
+        lifespan=lambda _: chores(site, rediscovery),
+    )
+    # An exporter does not follow a redirect. It gets the fix instead.
+    app.router.redirect_slashes = False
+    return Guard(app, site.settings.access, ingest, on_refusal, links=True)

@@ -1,0 +1,71 @@
+"""What `crux local` does by itself while it serves."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+from crux_local.errors import CruxError
+from crux_local.views.catalog import summary_of
+from crux_local.views.drift import judged, unreviewed
+from crux_local.views.evidence import users_of
+from crux_local.views.reader import Reader
+from crux_local.web.rediscovery import Rediscovery
+from crux_local.web.site import Site
+
+_PRUNE_SECONDS = 60
+_WARM_SECONDS = 0.25
+_VIEWER_SECONDS = 30
+
+
+def _warm_server(server: str, reader: Reader) -> None:
+    summary_of(reader, server)
+    users_of(reader, server)
+    judged(reader, server)
+
+
+async def _keep_warm(site: Site) -> None:
+    """Works out the Catalog ahead of its pages, a server at a time, while someone is looking."""
+    warmed_at, revisions = None, dict[str, int]()
+    while True:
+        began = time.monotonic()
+        with suppress(CruxError):
+            if began - site.last_viewed < _VIEWER_SECONDS and warmed_at != (version := site.evidence_version()):
+                latest = await site.read(lambda reader: reader.revisions)
+                for server, _ in latest.items() - revisions.items():
+                    await site.read(partial(_warm_server, server))
+                site.unreviewed = await site.read(lambda reader: unreviewed(reader, reader.revisions))
+                warmed_at, revisions = version, latest
+        await asyncio.sleep(max(_WARM_SECONDS, min(10 * (time.monotonic() - began), 5)))
+
+
+async def _repeat(site: Site, name: str, seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
+    while True:
+        try:
+            await chore()
+        except CruxError as error:
+            site.notices.refuse(name, "failed", str(error), "It will be tried again.")
+        await asyncio.sleep(seconds)
+
+
+@asynccontextmanager
+async def chores(site: Site, rediscovery: Rediscovery) -> AsyncIterator[None]:
+    jobs = [_keep_warm(site)]
+    if every := site.settings.watch:
+        jobs.append(_repeat(site, "--watch", every.total_seconds(), lambda: rediscovery.of(list(site.project.servers))))
+    if retention := site.settings.retention:
+        prune = partial(asyncio.to_thread, retention.apply, site.pipeline.writer)
+        jobs.append(_repeat(site, "[retention]", _PRUNE_SECONDS, prune))
+    tasks, stop = [asyncio.create_task(job) for job in jobs], threading.Event()
+    indexer = threading.Thread(target=site.project.follow_source, args=(stop,), name="crux-index", daemon=True)
+    indexer.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        for task in tasks:
+            task.cancel()
+        await rediscovery.close()
+        await asyncio.to_thread(indexer.join, 2)

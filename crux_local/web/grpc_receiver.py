@@ -1,0 +1,68 @@
+"""OTLP/gRPC. Messages stay as bytes, so they take the same way in as over HTTP."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NoReturn
+
+import grpc
+
+from crux_local.errors import CruxError
+from crux_local.guards.access import Access
+from crux_local.guards.http import Refused
+from crux_local.ingest.pipeline import Pipeline
+from crux_local.limits import REQUEST_BYTES
+from crux_local.web import otlp_replies
+from crux_local.web.notices import Notices
+from crux_local.web.receiver import as_refusal, note_rejections
+
+_WORKERS = 4
+_CODES = {401: grpc.StatusCode.UNAUTHENTICATED, 503: grpc.StatusCode.UNAVAILABLE}
+_SERVICES = {"traces": "trace.v1.TraceService", "logs": "logs.v1.LogsService", "metrics": "metrics.v1.MetricsService"}
+
+
+class GrpcReceiver:
+    def __init__(self, pipeline: Pipeline, notices: Notices, access: Access) -> None:
+        self._pipeline, self._notices, self._access = pipeline, notices, access
+        # By default gRPC would share a port that another collector holds, and take half of its spans.
+        options = [("grpc.max_receive_message_length", REQUEST_BYTES), ("grpc.so_reuseport", 0)]
+        handlers = [
+            grpc.method_handlers_generic_handler(
+                f"opentelemetry.proto.collector.{service}",
+                {"Export": grpc.unary_unary_rpc_method_handler(partial(self._export, signal))},
+            )
+            for signal, service in _SERVICES.items()
+        ]
+        self._server = grpc.server(ThreadPoolExecutor(_WORKERS, "crux-grpc"), handlers, options=options)
+
+    def start(self, addresses: list[str]) -> None:
+        try:
+            for address in addresses:
+                self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise CruxError(f"cannot listen for gRPC on {address}") from None
+        self._server.start()
+
+    def stop(self) -> None:
+        self._server.stop(grace=2).wait()
+
+    def _export(self, signal: str, body: bytes, context: grpc.ServicerContext) -> bytes:
+        request = f"gRPC {signal}"
+        try:
+            offered = dict(context.invocation_metadata()).get("authorization")
+            if not self._access.accepts_header(offered if isinstance(offered, str) else None):
+                fix = "Set OTEL_EXPORTER_OTLP_HEADERS=authorization=Bearer%20TOKEN"
+                raise Refused(401, "the token is missing or wrong", fix)
+            if signal != "traces":
+                self._notices.drop(signal)
+                return otlp_replies.success("protobuf")
+            with as_refusal():
+                receipt = self._pipeline.traces(body, "protobuf").result()
+        except Refused as refused:
+            self._abort(request, refused, context)
+        note_rejections(self._notices, request, receipt)
+        return otlp_replies.success("protobuf", receipt)
+
+    def _abort(self, request: str, refused: Refused, context: grpc.ServicerContext) -> NoReturn:
+        code = _CODES.get(refused.status, grpc.StatusCode.INVALID_ARGUMENT)
+        self._notices.refuse(request, code.name, refused.reason, refused.fix)
+        context.abort(code, f"{refused.reason}. {refused.fix}")

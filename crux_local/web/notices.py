@@ -1,0 +1,57 @@
+"""What was sent and not stored, and why. Kept in memory, since the database may be the trouble."""
+
+from collections import Counter
+from collections.abc import Callable
+from datetime import UTC, datetime
+from threading import Lock
+
+from msgspec import Struct
+
+from crux_local.privacy.secrets import safe_path, scrub
+
+_KEPT = 20
+# A sender that retries in ever new ways must not fill the terminal.
+_ANNOUNCED = 50
+
+
+class Refusal(Struct):
+    at: datetime
+    # Such as `POST /v1/traces`.
+    request: str
+    # The HTTP status, or gRPC's name for it.
+    answer: str
+    reason: str
+    fix: str
+    count: int = 1
+
+
+class Notices:
+    def __init__(self, announce: Callable[[Refusal], None] = lambda _: None) -> None:
+        self.revision = 0
+        # Requests, by signal.
+        self.not_stored: Counter[str] = Counter()
+        self._refusals: dict[tuple[str, str, str], Refusal] = {}
+        self._announce, self._announced = announce, 0
+        self._lock = Lock()
+
+    def refuse(self, request: str, answer: int | str, reason: str, fix: str) -> None:
+        key = (safe_path(scrub(request[:200])), str(answer), scrub(reason[:600]))
+        with self._lock:
+            earlier = self._refusals.pop(key, None)
+            refusal = self._refusals[key] = Refusal(datetime.now(UTC), *key, fix, earlier.count + 1 if earlier else 1)
+            if len(self._refusals) > _KEPT:
+                del self._refusals[next(iter(self._refusals))]
+            self.revision += 1
+        if not earlier and self._announced < _ANNOUNCED:
+            self._announced += 1
+            self._announce(refusal)
+
+    def drop(self, signal: str) -> None:
+        with self._lock:
+            self.not_stored[signal] += 1
+            self.revision += 1
+
+    def refusals(self) -> list[Refusal]:
+        """Newest first."""
+        with self._lock:
+            return list(reversed(self._refusals.values()))

@@ -1,0 +1,157 @@
+"""Each page, and its JSON twin under /api."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from crux_local.errors import CruxError
+from crux_local.store.database import StoreUnavailable
+from crux_local.store.run_queries import RunFilter, totals
+from crux_local.views.catalog import catalog, server_detail
+from crux_local.views.common import NotFound
+from crux_local.views.drift import drift_feed
+from crux_local.views.reader import Reader
+from crux_local.views.run_detail import run_detail
+from crux_local.views.run_list import PAGE, list_runs
+from crux_local.views.run_markdown import run_markdown
+from crux_local.views.shared_run import shared_run
+from crux_local.views.status import status
+from crux_local.views.tool import tool_detail
+from crux_local.web.links import TOOLS, with_query
+from crux_local.web.rendering import render, render_standalone
+from crux_local.web.setup import setup
+from crux_local.web.site import Site
+
+WATERFALL_ROWS = 250
+TOOL_ROWS = 100
+# A page that is open sends the version that it shows, and gets 204 while that is still the latest.
+VERSION = "crux-version"
+_UNCACHED = {"cache-control": "no-store"}
+
+
+@dataclass
+class Page:
+    template: str
+    view: Any
+    # What only the template needs.
+    extras: dict[str, Any] = field(default_factory=dict)
+
+
+Query = Callable[[Reader, Request], Page | Response]
+
+
+def is_api(request: Request) -> bool:
+    return bool(request.scope["path"].startswith("/api/"))
+
+
+def _number(request: Request, name: str, default: int) -> int:
+    given = request.query_params.get(name) or str(default)
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", given):
+        raise CruxError(f"{name} must be a whole number above 0")
+    return int(given)
+
+
+def _texts(request: Request, *names: str) -> list[str]:
+    return [request.query_params.get(name, "").strip() for name in names]
+
+
+class Pages:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        queries: dict[tuple[str, ...], Query] = {
+            ("/", "/runs", "/api/runs"): self._runs,
+            ("/runs/{id:path}", "/api/runs/{id:path}"): self._run,
+            ("/catalog", "/api/catalog"): lambda reader, _: Page("catalog.html", catalog(reader)),
+            ("/catalog/{place:path}", "/api/catalog/{place:path}"): self._server_or_tool,
+            ("/drift", "/api/drift"): self._drift,
+            ("/setup", "/api/setup"): self._setup,
+            ("/api/status",): lambda reader, _: Page("", status(reader)),
+        }
+        self.routes = [Route(path, partial(self._answer, each)) for paths, each in queries.items() for path in paths]
+
+    def respond(self, request: Request, page: Page, status_code: int = 200, version: str = "") -> Response:
+        if is_api(request):
+            return Response(msgspec.json.encode(page.view), status_code, _UNCACHED, "application/json")
+        query = dict(request.query_params)
+        twin = "/api" + (request.url.path if request.url.path != "/" else "/runs")
+        html = render(
+            page.template, view=page.view, query=query, version=version, unreviewed=self._site.unreviewed,
+            demo=self._site.settings.demo, twin=with_query(twin, **query), **page.extras,
+        )  # fmt: skip
+        return HTMLResponse(html, status_code, _UNCACHED)
+
+    def explain(self, request: Request, error: CruxError, version: str = "") -> Response:
+        code = 404 if isinstance(error, NotFound) else 503 if isinstance(error, StoreUnavailable) else 400
+        return self.respond(request, Page("error.html", {"error": str(error)}, {"code": code}), code, version)
+
+    async def _answer(self, query: Query, request: Request) -> Response:
+        def work(reader: Reader) -> Response:
+            page = query(reader, request)
+            return self.respond(request, page, version=version) if isinstance(page, Page) else page
+
+        version = ""
+        try:
+            if not is_api(request):
+                self._site.last_viewed, version = time.monotonic(), self._site.version()
+                if request.headers.get(VERSION) == version:
+                    return Response(status_code=204, headers=_UNCACHED)
+            return await self._site.read(work)
+        except CruxError as error:
+            return self.explain(request, error, version)
+
+    def _runs(self, reader: Reader, request: Request) -> Page:
+        wanted = RunFilter(*_texts(request, *RunFilter.__struct_fields__))
+        runs = list_runs(reader, wanted, request.query_params.get("cursor", ""), _number(request, "limit", PAGE))
+        if is_api(request):
+            return Page("", runs)
+        if not totals(reader.db)[0]:
+            return self._setup(reader, request, is_empty_state=True)
+        return Page("runs.html", runs, {"servers": [reader.public_id(each) for each in reader.servers()]})
+
+    def _run(self, reader: Reader, request: Request) -> Page | Response:
+        id, (span, export) = request.path_params["id"], _texts(request, "span", "export")
+        if export == "html":
+            shared = shared_run(reader, id)
+            name = re.sub(r"[^A-Za-z0-9_-]+", "-", shared.run.id)[:80]
+            saved = {"content-disposition": f'attachment; filename="crux-{name}.html"'}
+            return HTMLResponse(render_standalone(shared), headers=_UNCACHED | saved)
+        if export not in ("", "markdown"):
+            raise CruxError("export must be html or markdown")
+        run = run_detail(reader, id, span, None if is_api(request) else WATERFALL_ROWS)
+        return PlainTextResponse(run_markdown(run), headers=_UNCACHED) if export else Page("run.html", run)
+
+    def _server_or_tool(self, reader: Reader, request: Request) -> Page:
+        place = request.path_params["place"]
+        # Either name may itself hold "/tools/", and routing has already unquoted it.
+        ends = [len(place), *(match.start() for match in re.finditer(TOOLS, place))]
+        known = {reader.public_id(each) for each in reader.servers()}
+        end = next((end for end in ends if place[:end] in known), ends[:2][-1])
+        if end < len(place):
+            name, choices = place[end + len(TOOLS) :], _texts(request, "version", "old", "new")
+            return Page("tool.html", tool_detail(reader, place[:end], name, *choices))
+        page = _number(request, "page", 1)
+        is_whole = is_api(request) and "page" not in request.query_params
+        rows = slice(None) if is_whole else slice((page - 1) * TOOL_ROWS, page * TOOL_ROWS)
+        server = server_detail(reader, place, _texts(request, "q")[0], rows)
+        extras = {
+            "page": page,
+            "has_more": server.matching > page * TOOL_ROWS,
+            "can_rediscover": place in self._site.project.servers,
+        }
+        return Page("server.html", server, extras)
+
+    def _drift(self, reader: Reader, request: Request) -> Page:
+        server, reviewed, change = _texts(request, "server", "reviewed", "change")
+        feed = drift_feed(reader, server, reviewed not in ("", "0", "false"), _number(request, "page", 1), change)
+        return Page("drift.html", feed)
+
+    def _setup(self, reader: Reader, request: Request, is_empty_state: bool = False) -> Page:
+        return Page("setup.html", setup(reader, self._site, request.url), {"is_empty_state": is_empty_state})

@@ -1,0 +1,88 @@
+"""Turns views into HTML. Every value is escaped, and its invisible characters are spelled out."""
+
+import json
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import msgspec
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from crux_local.catalog.diff import word_diff
+from crux_local.privacy.inert import INVISIBLE, code_point, visible
+from crux_local.units import format_size
+from crux_local.views import words
+from crux_local.views.run_steps import PHASES
+from crux_local.views.shared_run import SharedRun
+from crux_local.views.side_by_side import side_by_side
+from crux_local.web import drawings, links
+from crux_local.web.assets import STATIC, TEMPLATES
+
+_LONGEST_TEXT = 200_000
+_TONES = {
+    "good": ("ok", "active", "connected", "compatible"),
+    "bad": ("error", "failed", "invalid", "breaking"),
+    "stopped": ("blocked", "denied"),
+    "wary": ("degraded", "stale", "risky"),
+    "waiting": ("pending", "suspended"),
+    "busy": ("running",),
+    "gone": ("removed",),
+}
+_TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
+
+
+def _finalize(value: Any) -> Any:
+    return visible(value) if type(value) is str else "" if value is None else value
+
+
+def _clipped(text: str, most: int = _LONGEST_TEXT) -> str:
+    return text if len(text) <= most else text[:most] + "…"
+
+
+def _prose(text: str | None) -> Markup:
+    """Text that a model reads, with each invisible character marked."""
+    escaped = str(escape(_clipped(text or "").replace("\r\n", "\n")))
+    return Markup(INVISIBLE.sub(lambda match: f"<mark>⟨{code_point(match[0])}⟩</mark>", escaped))
+
+
+def _json(value: Any, indent: int | None = None) -> str:
+    return _clipped(json.dumps(msgspec.to_builtins(value), indent=indent, ensure_ascii=False))
+
+
+def _sentence(clause: str) -> str:
+    return clause[:1].upper() + clause[1:].rstrip(".") + "."
+
+
+_environment = Environment(
+    loader=FileSystemLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined, finalize=_finalize,
+    trim_blocks=True, lstrip_blocks=True, auto_reload=False,
+)  # fmt: skip
+_environment.filters.update(
+    clipped=_clipped, counted=words.counted, difference=words.difference, duration=words.duration, exact=words.exact,
+    json=_json, number="{:,}".format, prose=_prose, relative=words.relative, sentence=_sentence, size=format_size,
+    state_word=words.state_word, tone=lambda state: _TONE_OF.get(state, "quiet"),
+)  # fmt: skip
+_environment.globals.update(
+    PHASES=PHASES, PHASE_FILTERS=[*PHASES, *(f"{phase}:failed" for phase in PHASES)],
+    catalog_graph=drawings.catalog_graph, phase_outcome=words.phase_outcome, run_url=links.run_url,
+    server_graph=drawings.server_graph, server_url=links.server_url, side_by_side=side_by_side,
+    step_outcome=words.step_outcome, timedelta=timedelta, tool_url=links.tool_url, with_query=links.with_query,
+    word_diff=word_diff,
+)  # fmt: skip
+
+
+def render(template: str, **context: Any) -> str:
+    return _environment.get_template(template).render(context)
+
+
+def compile_templates() -> None:
+    for name in _environment.list_templates():
+        _environment.get_template(name)
+
+
+def render_standalone(shared: SharedRun) -> str:
+    styles = Markup((STATIC / "app.css").read_text("utf-8"))
+    page = render("export.html", shared=shared, styles=styles, saved_at=datetime.now(UTC))
+    # Links into this server would lead nowhere. Outside text cannot match, as its quotes are escaped.
+    return re.sub(r' href="/[^"]*"', "", page)

@@ -1,0 +1,95 @@
+"""The Setup page: where to send data, and what went wrong with what was sent."""
+
+import json
+import sys
+
+from msgspec import Struct
+from starlette.datastructures import URL
+
+from crux_local import home
+from crux_local.guards.sockets import url_of
+from crux_local.views.reader import Reader
+from crux_local.views.status import Status, status
+from crux_local.web.notices import Refusal
+from crux_local.web.receiver import TRACES
+from crux_local.web.retention import Retention
+from crux_local.web.site import Site
+
+
+class Snippet(Struct):
+    id: str
+    title: str
+    note: str
+    code: str
+
+
+class Setup(Struct):
+    endpoints: dict[str, str]
+    needs_token: bool
+    snippets: list[Snippet]
+    refusals: list[Refusal]
+    # Requests, by signal.
+    not_stored: dict[str, int]
+    database: str
+    status: Status
+    capture: list[str]
+    retention: Retention | None
+    config: str | None
+
+
+def _gateway_entry(site: Site) -> str:
+    config = site.project.config
+    path = (config and config.path) or (site.project.root or home.project_root()) / home.CONFIG_NAME
+    database = [] if site.settings.demo else ["--db", str(site.path)]
+    # A desktop app has neither our PATH nor our working folder.
+    args = ["-m", "crux_local", "gateway", "--config", str(path), *database]
+    return json.dumps({"mcpServers": {"crux": {"command": sys.executable, "args": args}}}, indent=2)
+
+
+def _snippets(site: Site, base: str) -> list[Snippet]:
+    has_token = site.settings.access.token is not None
+    variables = [f"export OTEL_EXPORTER_OTLP_ENDPOINT={base}", "export OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"]
+    variables += ['export OTEL_EXPORTER_OTLP_HEADERS="authorization=Bearer%20$CRUX_TOKEN"'] * has_token
+    server_url = f"`{base}/t/${{process.env.CRUX_TOKEN}}`" if has_token else f"'{base}'"
+    token = ', token=os.environ["CRUX_TOKEN"]' * has_token
+    return [
+        Snippet(
+            "discover", "Check a server now",
+            "Connects, lists the tools and explains any failure. It reads Claude, Cursor, VS Code and Codex files too.",
+            "crux discover --config .mcp.json\ncrux discover --id time -- uvx mcp-server-time",
+        ),
+        Snippet(
+            "otel", "Any OpenTelemetry app",
+            "For the official MCP SDK, FastMCP, pydantic-ai, Logfire, Traceloop and OpenInference.",
+            "\n".join(variables),
+        ),
+        Snippet(
+            "typescript", "Crux for TypeScript", "Sends runs, and the schemas that the Catalog shows.",
+            f"import {{ config }} from '@use-crux/core'\n\nconfig({{ devtools: {{ serverUrl: {server_url} }} }})",
+        ),
+        Snippet(
+            "python", "The Python runtime", "For an app that has no OpenTelemetry of its own.",
+            f'from crux_local.runtime import export_to_crux_local\n\nexport_to_crux_local("{base}"{token})',
+        ),
+        Snippet(
+            "gateway", "An editor or desktop app",
+            "Describe your servers in crux.toml, then put this in the client's MCP config in their place.",
+            _gateway_entry(site),
+        ),
+    ]  # fmt: skip
+
+
+def setup(reader: Reader, site: Site, url: URL) -> Setup:
+    base, host, settings = f"http://{url.netloc}", url.hostname or "localhost", site.settings
+    endpoints = {"OTLP/HTTP": base + TRACES}
+    if settings.otlp_port not in (None, url.port):
+        endpoints["OTLP/HTTP, default port"] = url_of(host, settings.otlp_port or 0) + TRACES
+    if settings.grpc_port:
+        endpoints["OTLP/gRPC"] = url_of(host, settings.grpc_port)
+    endpoints["Crux devtools"] = base
+    config = site.project.config
+    return Setup(
+        endpoints, settings.access.token is not None, _snippets(site, base), site.notices.refusals(),
+        dict(site.notices.not_stored), str(site.path), status(reader), sorted(site.pipeline.capture),
+        settings.retention, str(config.path) if config else None,
+    )  # fmt: skip

@@ -1,0 +1,76 @@
+"""What one running `crux local` holds."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+from zlib import crc32
+
+import msgspec
+
+from crux_local.catalog.diff import Severity
+from crux_local.gateway.status import running_gateways
+from crux_local.guards.access import Access
+from crux_local.ingest.pipeline import Pipeline
+from crux_local.store.database import data_version, explained, open_for_reading
+from crux_local.views.reader import Reader
+from crux_local.web.notices import Notices
+from crux_local.web.project import Project
+from crux_local.web.retention import Retention
+
+T = TypeVar("T")
+# Relative times on a page are written anew this often.
+_CLOCK_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Settings:
+    access: Access
+    # Where OTLP/HTTP is taken besides the main port, and OTLP/gRPC.
+    otlp_port: int | None = None
+    grpc_port: int | None = None
+    demo: bool = False
+    watch: timedelta | None = None
+    retention: Retention | None = None
+
+
+class Site:
+    def __init__(self, pipeline: Pipeline, project: Project, settings: Settings, notices: Notices) -> None:
+        self.pipeline, self.project, self.settings, self.notices = pipeline, project, settings, notices
+        self.path = pipeline.writer.path
+        # Changes that await review, for the badge on every page. Kept up in the background.
+        self.unreviewed: dict[Severity, int] = {}
+        self.last_viewed = time.monotonic()
+        self._launch = secrets.token_hex(4)
+        self._reader = Reader(self.path, lambda: project.authorship)
+        self._reading = ThreadPoolExecutor(1, "crux-reader")
+        self._watcher = open_for_reading(self.path)
+
+    def close(self) -> None:
+        self._reading.shutdown(cancel_futures=True)
+        self._reader.close()
+        self._watcher.close()
+
+    async def read(self, query: Callable[[Reader], T]) -> T:
+        def on_reader_thread() -> T:
+            with self.pipeline.writer.reader_first(), self._reader.snapshot() as reader:
+                return query(reader)
+
+        return await asyncio.get_running_loop().run_in_executor(self._reading, on_reader_thread)
+
+    def evidence_version(self) -> tuple[int, int]:
+        """Changes with any process's commit, and with the project's source."""
+        with explained(self.path):
+            return data_version(self._watcher), self.project.revision
+
+    def version(self) -> str:
+        """Changes whenever a page might."""
+        parts = (
+            self.evidence_version(), self.notices.revision, self.unreviewed, running_gateways(self.path),
+            time.time() // _CLOCK_SECONDS,
+        )  # fmt: skip
+        return f"{self._launch}{crc32(msgspec.json.encode(parts)):08x}"
