@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from crux_local.catalog.definitions import Listing, list_fingerprint
@@ -57,8 +57,7 @@ class Connection:
     async def connect(self, run: Run, context: Any = None) -> None:
         """Raises `SourceError`."""
         session_class = load_sdk()
-        authored = {vocabulary.AUTHORED: as_json(self.source.authored)}
-        with run.step("connect", self.attributes | authored, self.privacy) as step:
+        with self._connect_step(run) as step:
             self.attributes["crux.sourceSessionId"] = f"mcp:{step.id}"
             if self.source.written:
                 self._describe(self.source.written)
@@ -83,6 +82,10 @@ class Connection:
                 self.attributes["crux.connectSpanId"] = step.id
             self.connected = True
             step.set(self.reported())
+
+    def _connect_step(self, run: Run) -> Step:
+        authored = {vocabulary.AUTHORED: as_json(self.source.authored)}
+        return run.step("connect", self.attributes | authored, self.privacy)
 
     async def _resolve(self, context: Any) -> Transport:
         transport = self.source.transport
@@ -138,29 +141,36 @@ class Connection:
             self.noise, self.noise_sample = warning.diagnosis(phase), self.privacy.scrubbed(warning.detail)[:120]
         return [warning.diagnosis(phase)]
 
-    async def discover(self, run: Run) -> "Discovery":
-        """List every page. A failure is in the result, with what had been listed. Then `record` it."""
-        step = run.step("discover", self.attributes, self.privacy)
-        raw_tools: list[RawTool] = []
-        pages, failure = 0, None
+    async def list_tools(self) -> "Pages":
+        """List every page, and record nothing. A failure is in the result, with what had been listed."""
+        pages = Pages(time.time_ns())
         try:
             async with asyncio.timeout(self.source.timeout_secs):
                 async for page in self.session.tool_pages():
-                    raw_tools += page
-                    pages += 1
-        except Failure as error:
-            failure = error
+                    pages.tools += page
+                    pages.count += 1
+        except Failure as failure:
+            pages.failure = failure
         except TimeoutError:
-            failure = timed_out("the tool list", self.source.timeout_secs)
+            pages.failure = timed_out("the tool list", self.source.timeout_secs)
+        return pages
+
+    async def discover(self, run: Run, pages: "Pages | None" = None) -> "Discovery":
+        """List the tools, unless `pages` has them, and judge them. Then `record` the result."""
+        step = run.step("discover", self.attributes, self.privacy, started=pages.started if pages else None)
+        try:
+            pages = pages or await self.list_tools()
         except BaseException as error:
             step.end(error)
             raise
-        judged = self.source.selection.apply(raw_tools, self.session.schema_flaw)
+        failure = pages.failure
+        judged = self.source.selection.apply(pages.tools, self.session.schema_flaw)
         listing = Listing(tuple(tool for tool, _ in judged.values()), complete=failure is None)
-        step.set({"crux.pageCount": pages, "crux.failurePhase": failure and "discover"})
+        step.set({"crux.pageCount": pages.count, "crux.failurePhase": failure and "discover"})
         return Discovery(
             connection=self,
             run_id=run.id,
+            pages=pages,
             listing=listing,
             raw_tools={name: raw for name, (_, raw) in judged.items()},
             error=self.error(step.fail(failure), failure) if failure else None,
@@ -172,6 +182,14 @@ class Connection:
     async def lost(self) -> Failure:
         """Wait until the connection ends, as when the child dies, and say why."""
         return await self.session.ended()
+
+    def record_loss(self, run: Run, why: Failure) -> SourceError:
+        """As a failed connect, which is what makes a server's tools stale."""
+        failure = Failure(why.cause, f"the connection was lost: {why.summary}", why.fix, detail=why.detail)
+        failure.evidence = why.evidence
+        with self._connect_step(run) as step:
+            step.set(self.reported())
+            return self._connect_failed(step, failure)
 
     async def close(self, run: Run) -> None:
         """Finishes even if the caller is cancelled. A failure to close is recorded, not raised."""
@@ -194,11 +212,20 @@ class Connection:
 
 
 @dataclass
+class Pages:
+    started: int
+    tools: list[RawTool] = field(default_factory=list)
+    count: int = 0
+    failure: Failure | None = None
+
+
+@dataclass
 class Discovery:
     """Its span stays open until `record`, because collisions are known only once the others have listed."""
 
     connection: Connection
     run_id: str
+    pages: Pages
     listing: Listing
     # As the server sent them, by remote name.
     raw_tools: dict[str, RawTool]

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from crux_local import limits
-from crux_local.privacy.secrets import safe_path, scrub
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequired
 from crux_local.runtime.binding import Approvals, Subject
 from crux_local.runtime.decisions import Decisions
@@ -17,7 +16,7 @@ from crux_local.runtime.failure import Failure
 from crux_local.runtime.policy import Block, Middleware, Policy, Rewrite
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.tasks import settled
-from crux_local.runtime.tools import OnProgress, Tool, ToolCall, call_step, failed
+from crux_local.runtime.tools import OnProgress, Tool, ToolCall, call_step, failed, unlisted_name
 from crux_local.runtime.tracing import Privacy, Run
 
 logger = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ def _own_copy(arguments: Any) -> dict[str, Any]:
         raise Failure("tool_error", f"the arguments are {flaw}", _ASK_THE_MODEL) from None
 
 
-def _refusal(reason: str) -> ToolResult:
+def refusal(reason: str) -> ToolResult:
     return ToolResult.of(f"This call was blocked by policy. {reason}".strip(), "blocked")
 
 
@@ -47,8 +46,7 @@ class _Passage:
         self.result: ToolResult | None = None
         self.handled = False
         self.asking: list[Policy] = []
-        # A name that matches no tool is whatever the model wrote.
-        identity = tool.identity if tool else {"crux.tool.name": safe_path(scrub(call.name[:128]))}
+        identity = tool.identity if tool else {"crux.tool.name": unlisted_name(call.name)}
         if not tool and answer:
             identity["crux.serverId"] = answer.request.server
         privacy = tool.connection.privacy if tool else Privacy()
@@ -144,7 +142,7 @@ class Governor:
                         passage.call = replace(passage.call, arguments=_own_copy(arguments))
                         passage.decisions.hook(rule, "rewrite")
                     case Block(reason):
-                        passage.result = _refusal(reason)
+                        passage.result = refusal(reason)
                         passage.decisions.hook(rule, "block", reason)
                     case ToolResult() as result:
                         passage.result, passage.handled = result, True
@@ -168,7 +166,7 @@ class Governor:
                 self._deny_for_fault(passage, rule, error)
         passage.asking = [policy for policy in applying if policy.action == "request_approval"]
         if block := next((policy for policy in applying if policy.action == "block"), None):
-            passage.result = _refusal(block.reason)
+            passage.result = refusal(block.reason)
         for policy in applying:
             # Recording a request that is not going to be made would read as one still waiting.
             if policy.action != "request_approval" or not (passage.result or passage.answer):
@@ -177,7 +175,7 @@ class Governor:
     def _deny_for_fault(self, passage: _Passage, rule: Policy | Middleware, error: Exception) -> None:
         logger.warning("%s raised %s, so the call was blocked", rule.id, type(error).__name__)
         passage.decisions.fault(rule, error)
-        passage.result = _refusal("A check failed to run.")
+        passage.result = refusal("A check failed to run.")
 
     async def _take_answer(self, passage: _Passage) -> None:
         answer = passage.answer

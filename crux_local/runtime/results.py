@@ -1,8 +1,8 @@
 """What a call gives back."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from crux_local import limits
@@ -31,8 +31,31 @@ class ToolResult:
     diagnosis: Diagnosis | None = None
 
     @classmethod
-    def of(cls, text: str, outcome: Outcome = "ok", diagnosis: Diagnosis | None = None) -> "ToolResult":
-        return cls({"content": [{"type": "text", "text": text}], "isError": outcome != "ok"}, outcome, diagnosis)
+    def of(
+        cls, text: str, outcome: Outcome = "ok", diagnosis: Diagnosis | None = None, *, structured: Any = None
+    ) -> "ToolResult":
+        raw = {"content": [{"type": "text", "text": text}], "isError": outcome != "ok"}
+        return cls(raw if structured is None else raw | {"structuredContent": structured}, outcome, diagnosis)
+
+    def map_text(self, change: Callable[[str], str]) -> "ToolResult":
+        """The result with `change` applied to its text parts, embedded text and strings in structured content."""
+
+        def part(each: Part) -> Part:
+            if each["type"] == "resource" and "text" in each["resource"]:
+                return each | {"resource": each["resource"] | {"text": change(each["resource"]["text"])}}
+            return each | {"text": change(each["text"])} if each["type"] == "text" else each
+
+        def strings(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: strings(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return [strings(each) for each in value]
+            return change(value) if isinstance(value, str) else value
+
+        raw = {**self.raw, "content": [part(each) for each in self.content]}
+        if "structuredContent" in raw:
+            raw["structuredContent"] = strings(raw["structuredContent"])
+        return replace(self, raw=raw)
 
     @property
     def content(self) -> list[Part]:

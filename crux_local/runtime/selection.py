@@ -108,6 +108,12 @@ class Selection:
         return _problem("invalid_name", f"the name {_quoted(name)} {flaw}", f"{fix}, {_LEAVE_OUT}.")
 
 
+def withholding(listing: Listing, problem_of: Callable[[ListedTool], Diagnosis | None]) -> Listing:
+    """The listing, with each exposed tool given the problem found in it, if any."""
+    tools = (replace(tool, problem=problem_of(tool)) if tool.exposed else tool for tool in listing.tools)
+    return replace(listing, tools=tuple(tools))
+
+
 def exposed_names(listing: Listing) -> set[str]:
     return {tool.exposed_name for tool in listing.tools if tool.exposed}
 
@@ -120,14 +126,14 @@ def without_collisions(server: str, listing: Listing, claims: Mapping[str, set[s
     names = exposed_names(listing)
     rivals = {name: other for other, claimed in claims.items() if other != server for name in claimed & names}
 
-    def judged(tool: ListedTool) -> ListedTool:
-        if not (tool.exposed and (rival := rivals.get(tool.exposed_name))):
-            return tool
+    def collision(tool: ListedTool) -> Diagnosis | None:
+        if not (rival := rivals.get(tool.exposed_name)):
+            return None
         summary = f"{server} and {rival} both expose {_quoted(tool.exposed_name)}"
         fix = f"Set a different prefix on {server} or {rival}, {_LEAVE_OUT}."
-        return replace(tool, problem=_problem("name_collision", summary, fix))
+        return _problem("name_collision", summary, fix)
 
-    return replace(listing, tools=tuple(map(judged, listing.tools))) if rivals else listing
+    return withholding(listing, collision) if rivals else listing
 
 
 def _problem(cause: Cause, summary: str, fix: str) -> Diagnosis:

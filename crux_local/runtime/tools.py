@@ -10,6 +10,7 @@ from opentelemetry.trace import set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from crux_local.catalog.definitions import ListedTool, schema_fingerprint
+from crux_local.privacy.secrets import safe_path, scrub
 from crux_local.runs import vocabulary
 from crux_local.runtime.connection import Discovery
 from crux_local.runtime.failure import Failure, timed_out
@@ -39,6 +40,11 @@ def _check(schema: Any) -> "Check":
     from crux_local.runtime.validation import Check  # jsonschema is slow to import
 
     return Check(schema)
+
+
+def unlisted_name(name: str) -> str:
+    """A name that matches no tool is whatever the model wrote. This form of it is safe to keep."""
+    return safe_path(scrub(name[:128]))
 
 
 def call_step(run: Run, call: ToolCall, attributes: dict[str, Any], privacy: Privacy) -> Step:
@@ -90,11 +96,15 @@ class Tool:
         }
 
     @cached_property
+    def token_cost(self) -> int:
+        return self.definition.token_cost(self.name)
+
+    @cached_property
     def input_check(self) -> "Check":
         return _check(self.input_schema)
 
     @cached_property
-    def _output_check(self) -> "Check":
+    def output_check(self) -> "Check":
         return _check(self.definition.output_schema)
 
     def step(self, run: Run, call: ToolCall) -> Step:
@@ -109,7 +119,9 @@ class Tool:
             try:
                 result = ToolResult(await self._send(step, call, on_progress))
             except Failure as failure:
-                return failed(step, failure)
+                ended = self.connection.session.channel.ended.is_set()
+                unanswered = ended or failure.cause in ("timeout", "process_exited")
+                return failed(step, failure, "It may or may not have run, and was not repeated." if unanswered else "")
             finally:
                 step.warn(self.connection.new_warnings("call"))
             shown = {key: result.raw[key] for key in ("content", "structuredContent") if key in result.raw}
@@ -138,7 +150,7 @@ class Tool:
         if self.definition.output_schema is not None and not raw.get("isError"):
             if "structuredContent" not in raw:
                 raise invalid_result("it has no structured content, though the tool has an output schema")
-            if flaw := self._output_check.flaw(raw["structuredContent"]):
+            if flaw := self.output_check.flaw(raw["structuredContent"]):
                 raise invalid_result(f"in the output schema, {flaw[0]}")
         return raw
 

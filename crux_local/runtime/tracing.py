@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import msgspec
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.trace import StatusCode, TracerProvider
 
 from crux_local.privacy.capture import NO_CAPTURE, Capture
@@ -65,7 +66,7 @@ class Privacy(msgspec.Struct, frozen=True):
 
 
 class Run:
-    """A root span, which is a child of the application's current span if there is one."""
+    """A root span, which is a child of `parent`, else of the application's current span if there is one."""
 
     def __init__(
         self,
@@ -73,13 +74,17 @@ class Run:
         provider: TracerProvider | None = None,
         capture: Capture = NO_CAPTURE,
         attributes: Mapping[str, Any] | None = None,
+        started: int | None = None,
+        parent: Context | None = None,
     ):
         self.id = f"run_{token_hex(12)}"
         self.capture = capture
         self.tracer = trace.get_tracer("crux_local.runtime", tracer_provider=provider)
         identity = {"crux.run.id": self.id, "crux.run.root_primitive": "run"}
         self.caller = trace.get_current_span()
-        self.root = self.tracer.start_span(name, attributes={**identity, **(attributes or {})})
+        self.root = self.tracer.start_span(
+            name, parent, attributes={**identity, **(attributes or {})}, start_time=started
+        )
 
     def step(
         self, phase: Phase, attributes: Mapping[str, Any], privacy: Privacy, name: str = "", started: int | None = None
