@@ -75,9 +75,15 @@ class StatusFile:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def write(self, status: GatewayStatus) -> None:
-        draft = self._path.with_suffix(".draft")
-        draft.write_bytes(msgspec.json.encode(status))
-        draft.replace(self._path)
+        draft, content = self._path.with_suffix(".draft"), msgspec.json.encode(status)
+        try:
+            draft.write_bytes(content)
+            draft.replace(self._path)
+        except OSError:
+            # A full disk is worth reporting, and the blocks that the file already has can still be written.
+            with self._path.open("r+b") as file:
+                file.write(content)
+                file.truncate()
 
     def close(self) -> None:
         self._lock.close()

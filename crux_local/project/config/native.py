@@ -20,6 +20,20 @@ from crux_local.runtime.sources import DEFAULT_TIMEOUT_SECS
 from crux_local.runtime.transports import Http, Redirect, Stdio
 
 Text = Annotated[str, Meta(min_length=1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e6)]
+
+
+class GatewaySettings(Struct, frozen=True):
+    """The `[gateway]` table."""
+
+    # A Python file, relative to the config.
+    hooks: Text | None = None
+    context_budget: Annotated[int, Meta(gt=0)] = 128_000
+    startup_wait_secs: Annotated[float, Meta(ge=0, le=1e6)] = 5
+    check_secs: Seconds = 30
+    retry_secs: Seconds = 30
+    hook_timeout_secs: Seconds = 30
+    approval_timeout_secs: Seconds = 600
 
 
 class _Entry(Struct):
@@ -82,6 +96,19 @@ def read_servers(document: Document) -> tuple[Server, ...]:
     return tuple(servers.values())
 
 
+def read_gateway(document: Document) -> GatewaySettings:
+    """Hooks in a misspelt or misplaced table would guard nothing, so that is an error."""
+    place = Place(document, document.line_of(r"^\W*gateway\b"), "gateway")
+    section = document.data.get("mcp")
+    for key in (*document.data.keys() - {"gateway"}, *(section if isinstance(section, dict) else ())):
+        if key in GatewaySettings.__struct_fields__ or get_close_matches(key, ["gateway"], cutoff=0.8):
+            advice = "The gateway's settings go under [gateway]."
+            raise Place(document, 1, "gateway").error(f"unknown key {key!r}. {advice}", key)
+    if not isinstance(table := document.data.get("gateway", {}), dict):
+        raise place.error("expected a table: write [gateway], with one pair of brackets")
+    return _strictly(table, GatewaySettings, place)
+
+
 def _place_of(entry: Table, index: int) -> Place:
     document, name = entry.document, entry.get("name")
     headers = list(re.finditer(r"(?m)^[ \t]*\[\[[ \t]*(?:mcp[ \t]*\.[ \t]*)?servers[ \t]*\]\]", document.text))
@@ -98,9 +125,11 @@ def _strictly(table: dict[str, Any], kind: type[S], place: Place, within: str = 
     for key in table:
         if key in known:
             continue
-        if within and key in _Entry.__struct_fields__:
+        if kind is not GatewaySettings and key in GatewaySettings.__struct_fields__:
+            advice = "It belongs under [gateway]."
+        elif within and key in _Entry.__struct_fields__:
             advice = "It belongs to the server: move it above the transport's heading."
-        elif not within and key in _TRANSPORT_KEYS:
+        elif kind is _Entry and key in _TRANSPORT_KEYS:
             advice = "It belongs under [mcp.servers.transport]."
         elif close := get_close_matches(key, known, 1):
             advice = f"Did you mean {close[0]!r}?"

@@ -1,0 +1,102 @@
+"""`crux gateway`."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from pathlib import Path
+
+import anyio
+import click
+
+from crux_local import home
+from crux_local.cli import options
+from crux_local.gateway.gateway import Gateway
+from crux_local.gateway.log import log_to_stderr
+from crux_local.gateway.server import GatewayServer
+from crux_local.gateway.stdio import Wire, serve_stdio
+from crux_local.guards.access import TOKEN_VARIABLE, Access
+from crux_local.guards.sockets import DEFAULT_HOST, listen, url_of
+from crux_local.ingest.recorder import recorder
+from crux_local.privacy.capture import Capture
+from crux_local.project.config import load_config
+
+Serve = Callable[[GatewayServer], Awaitable[None]]
+
+
+@click.command("gateway")
+@click.option("--plan", is_flag=True, help="List no server's tools, and refuse every call to them.")
+@click.option(
+    "--context-budget",
+    type=click.IntRange(1),
+    metavar="TOKENS",
+    help="Defer the tools when their schemas pass 15% of this. Default: 128000.",
+)
+@click.option("--port", type=click.IntRange(0, 65535), help="Serve Streamable HTTP at /mcp, in place of stdio.")
+@click.option("--host", help=f"With --port: the address to listen on. Default: {DEFAULT_HOST}.")
+@click.option("--allow-host", "names", multiple=True, metavar="NAME", help="With --port: a host name to answer to.")
+@options.config
+@options.db
+@options.capture
+def command(
+    plan: bool,
+    context_budget: int | None,
+    port: int | None,
+    host: str | None,
+    names: tuple[str, ...],
+    config: Path | None,
+    db: Path | None,
+    capture: Capture,
+) -> None:
+    """Serve the configured servers as one MCP server, and record every connection and call.
+
+    \b
+    Have your client start it, with absolute paths:
+      crux gateway --config /path/to/crux.toml
+    """
+    if port is None and (host or names):
+        raise click.UsageError("--host and --allow-host need --port.")
+    log_to_stderr()
+    at_terminal = sys.stdin.isatty()
+    wire = Wire.claim() if port is None else None  # before the hooks file can print
+    gateway = Gateway(load_config(config), plan=plan, context_budget=context_budget)
+    database = home.database_path(db, config)
+    with recorder(database, capture, "crux-gateway") as recording:
+        serve: Serve = partial(serve_stdio, wire=wire) if wire else _over_http(host or DEFAULT_HOST, port or 0, names)
+        if wire and at_terminal:
+            click.echo("Waiting for an MCP client on stdin; the Setup page has its entry. Ctrl-C stops.", err=True)
+        asyncio.run(_until_stopped(gateway.open(recording, database, capture), serve))
+
+
+async def _until_stopped(gateway: AbstractAsyncContextManager[GatewayServer], serve: Serve) -> None:
+    """A signal ends the serving, so that the children are closed in the ordinary way."""
+    serving = anyio.CancelScope()
+    if sys.platform != "win32":
+        for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(each) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(each, serving.cancel)
+    async with gateway as server:
+        with serving:
+            await serve(server)
+
+
+def _over_http(host: str, port: int, names: tuple[str, ...]) -> Serve:
+    """Opens the port, and prints the entry for a client's config."""
+    from crux_local.gateway.http import PATH, serve_http
+
+    access = Access.for_host(host, always_token=True, hosts=names)
+    sockets = listen(host, port)
+    is_chosen = bool(os.environ.get(TOKEN_VARIABLE))
+    entry = {
+        "type": "http",
+        "url": url_of(host, sockets[0].getsockname()[1]) + PATH,
+        "headers": {"Authorization": f"Bearer {f'${{{TOKEN_VARIABLE}}}' if is_chosen else access.token}"},
+    }
+    click.echo(json.dumps({"mcpServers": {"crux": entry}}, indent=2))
+    if not is_chosen:
+        click.echo(f"The token is new at each start. Set {TOKEN_VARIABLE} to keep one.", err=True)
+    return partial(serve_http, sockets=sockets, access=access)

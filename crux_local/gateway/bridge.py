@@ -1,0 +1,99 @@
+"""Three tools that stand in for all the others when their schemas would crowd the context."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from crux_local.privacy.inert import one_line
+from crux_local.runtime.failure import Failure
+from crux_local.runtime.selection import RawTool
+from crux_local.runtime.tools import Tool
+from crux_local.runtime.validation import Check
+
+DISCOVER, SCHEMA, INVOKE = "discover_tools", "get_tool_schema", "invoke_tool"
+_BUDGET_PERCENT = 15
+_DEFAULT_LIMIT = 50
+_LONGEST_SUMMARY = 300
+
+
+def _taking(*required: str, **properties: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+_NAME = {"type": "string", "minLength": 1, "description": f"A name from {DISCOVER}."}
+INPUTS = {
+    DISCOVER: _taking(
+        query={"type": "string", "description": "Words that must all occur in a tool's name or description."},
+        source={"type": "string", "description": "Only the tools of this server."},
+        limit={"type": "integer", "minimum": 1, "default": _DEFAULT_LIMIT},
+    ),
+    SCHEMA: _taking("name", name=_NAME),
+    INVOKE: _taking("name", name=_NAME, args={"type": "object", "description": "The tool's arguments."}),
+}
+_CHECKS = {name: Check(schema) for name, schema in INPUTS.items()}
+
+
+def is_over_budget(tokens: int, context_budget: int) -> bool:
+    return tokens > context_budget * _BUDGET_PERCENT // 100
+
+
+def bridge_tools(deferred: Collection[Tool]) -> list[RawTool]:
+    counts = Counter(tool.server for tool in deferred)
+    sources = ", ".join(f"{one_line(server)}: {count}" for server, count in counts.items())
+    how_many = "1 tool is" if len(deferred) == 1 else f"{len(deferred)} tools are"
+    descriptions = {
+        DISCOVER: f"{how_many} deferred to save context ({sources}). Search them here, "
+        f"read one's arguments with {SCHEMA}, then call it with {INVOKE}.",
+        SCHEMA: "Get a deferred tool's whole description and its input schema.",
+        INVOKE: f"Call a deferred tool, with arguments that fit the schema from {SCHEMA}.",
+    }
+    return [
+        {"name": name, "description": text, "inputSchema": INPUTS[name]}
+        | ({} if name == INVOKE else {"annotations": {"readOnlyHint": True}})
+        for name, text in descriptions.items()
+    ]
+
+
+def _misuse(summary: str, detail: str) -> Failure:
+    return Failure("tool_error", summary, "No server was called. The model was told, and can try again.", detail=detail)
+
+
+def checked(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A bridge tool's arguments, less any null, which models send for "not given". Raises `Failure`."""
+    given = {key: value for key, value in arguments.items() if value is not None}
+    if flaw := _CHECKS[name].flaw(given):
+        takes = ", ".join(INPUTS[name]["properties"])
+        raise _misuse(f"the arguments do not fit the input schema: {flaw[0]}", f"{flaw[1]}. It takes {takes}.")
+    if name == INVOKE and given["name"] in INPUTS:
+        raise _misuse(f"{INVOKE} calls only deferred tools", f"Call {given['name']} directly.")
+    return given
+
+
+def search(tools: Mapping[str, Tool], query: str = "", source: str = "", limit: int = _DEFAULT_LIMIT) -> dict[str, Any]:
+    """`count` is the number that match, however few are returned."""
+    servers = {tool.server for tool in tools.values()}
+    if source and servers and source not in servers:
+        raise _misuse("no server of this name offers tools", f"The sources are {', '.join(sorted(servers))}.")
+    words = query.casefold().split()
+    found = [
+        tool
+        for name, tool in sorted(tools.items())
+        if source in ("", tool.server) and all(word in f"{name} {tool.description}".casefold() for word in words)
+    ]
+    shown = [
+        {"name": tool.name, "description": _shortened(tool.description), "source": tool.server}
+        for tool in found[: int(limit)]
+    ]
+    return {"count": len(found), "tools": shown}
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_SUMMARY else text[: _LONGEST_SUMMARY - 1] + "…"
+
+
+def describe(tools: Mapping[str, Tool], name: str) -> dict[str, Any]:
+    if (tool := tools.get(name)) is None:
+        raise _misuse("no tool of this name is available", f"Search with {DISCOVER}.")
+    facts = {"name": name, "description": tool.description, "source": tool.server, "input_schema": tool.input_schema}
+    extras = {"output_schema": tool.definition.output_schema, "annotations": tool.definition.annotations}
+    return facts | {key: value for key, value in extras.items() if value}

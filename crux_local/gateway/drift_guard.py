@@ -1,0 +1,55 @@
+"""Holds live tools against `crux.lock`, following the file while the gateway runs."""
+
+import logging
+from pathlib import Path
+
+from crux_local.errors import CruxError
+from crux_local.project.lock import LOCK_NAME, read_lock
+from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runtime.selection import RawTool
+from crux_local.runtime.sources import Source
+
+logger = logging.getLogger(__name__)
+
+_FIX = "Review the change with `crux check`, then accept it with `crux lock`."
+
+
+def is_drift(problem: Diagnosis | None) -> bool:
+    return problem is not None and problem.fix == _FIX
+
+
+class DriftGuard:
+    """Making one raises `CruxError` if there is a lock that cannot be read."""
+
+    def __init__(self, root: Path):
+        self.path = root / LOCK_NAME
+        self._version = self._version_on_disk()
+        self.lock = read_lock(self.path)
+
+    def reload(self) -> bool:
+        """Whether there is a new lock. One that was deleted or broken, as by a merge, stays in force."""
+        if (version := self._version_on_disk()) == self._version:
+            return False
+        self._version = version
+        try:
+            if (lock := read_lock(self.path)) is None:
+                raise CruxError(f"{self.path} is gone")
+        except CruxError as error:
+            logger.warning("%s. The gateway carries on with what it had read before.", str(error).rstrip("."))
+            return False
+        changed, self.lock = lock != self.lock, lock
+        return changed
+
+    def problem(self, server: str, name: str, raw: RawTool) -> Diagnosis | None:
+        objection = self.lock.objection(server, raw) if self.lock else None
+        return Diagnosis("discover", "unknown", f'"{name}" is held back: {objection}', _FIX) if objection else None
+
+    def locked_names(self, source: Source) -> set[str]:
+        return source.selection.exposed_names(self.lock.servers.get(source.id, ())) if self.lock else set()
+
+    def _version_on_disk(self) -> tuple[int, ...] | None:
+        try:
+            facts = self.path.stat()
+        except OSError:
+            return None
+        return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns

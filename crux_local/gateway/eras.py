@@ -1,0 +1,61 @@
+"""Puts a server's tools and results, of either protocol era, in the form that a client's era accepts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import mcp_types as types
+from pydantic import ValidationError
+
+from crux_local.privacy.inert import one_line
+from crux_local.runtime.selection import RawTool
+from crux_local.runtime.tracing import as_json
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Some servers write null for an absent field, which the TypeScript client refuses."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _object_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """The older era allows no `true` or `false` in place of a property's schema."""
+    spelt_out: dict[bool, Any] = {True: {}, False: {"not": {}}}
+    properties = schema.get("properties", {})
+    changed = {name: spelt_out[each] for name, each in properties.items() if isinstance(each, bool)}
+    return schema | {"properties": properties | changed} if changed else schema
+
+
+def tool_flaw(raw: RawTool) -> str | None:
+    """What would make a client refuse this tool, and with it the whole list."""
+    try:
+        types.Tool.model_validate_json(as_json(tool_for(raw, modern=False)), strict=True, by_name=False)
+    except ValidationError as error:
+        first = error.errors()[0]
+        return one_line(f"$.{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}")[:200]
+    return None
+
+
+def tool_for(raw: RawTool, modern: bool) -> RawTool:
+    tool = _without_nulls(raw)
+    if isinstance(annotations := tool.get("annotations"), dict):
+        tool["annotations"] = _without_nulls(annotations)
+    if not modern:
+        tool["inputSchema"] = _object_schema(tool["inputSchema"])
+    if isinstance(output := tool.pop("outputSchema", None), dict) and (modern or output.get("type") == "object"):
+        tool["outputSchema"] = output if modern else _object_schema(output)
+    return tool
+
+
+def result_for(raw: Mapping[str, Any], envelope: dict[str, Any], modern: bool) -> dict[str, Any]:
+    """`envelope` is the SDK's empty result for this client. What the server said of its own hop is left out."""
+    result = envelope | _without_nulls({key: value for key, value in raw.items() if key != "resultType"})
+    theirs = result.pop("_meta", None)
+    meta = dict(theirs) if isinstance(theirs, dict) else {}
+    meta.pop(types.SERVER_INFO_META_KEY, None)
+    if meta := meta | envelope.get("_meta", {}):
+        result["_meta"] = meta
+    if modern and "structuredContent" in raw:
+        result["structuredContent"] = raw["structuredContent"]  # in this era, null is a value
+    elif not isinstance(result.get("structuredContent", {}), dict):
+        text = as_json(result.pop("structuredContent"))
+        result["content"] = result["content"] or [{"type": "text", "text": text}]
+    return result

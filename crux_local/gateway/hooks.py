@@ -1,0 +1,94 @@
+"""What a hooks file imports, and how the gateway loads one.
+
+from crux_local.gateway.hooks import Block, on
+
+@on("pre_tool_call", pattern="gh_delete_*")
+def keep_repositories(call):
+    return Block("Nothing is deleted from here.")
+"""
+
+import inspect
+import runpy
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from crux_local.errors import CruxError
+from crux_local.runtime.policy import Block, Rewrite
+from crux_local.runtime.results import ToolResult
+from crux_local.runtime.selection import glob
+from crux_local.runtime.tools import ToolCall
+
+__all__ = ["Block", "Rewrite", "ToolCall", "ToolResult", "on"]
+
+Event = Literal["pre_tool_call", "tool_result"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PARAMETERS = {"pre_tool_call": ("call",), "tool_result": ("call", "result")}
+
+
+@dataclass(frozen=True)
+class Hook:
+    event: Event
+    pattern: str
+    priority: float
+    function: Callable[..., Any]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+
+_registered: list[Hook] = []
+
+
+def on(event: Event, *, pattern: str = "*", priority: float = 100) -> Callable[[F], F]:
+    """Run a function, sync or async, for calls whose exposed name matches the glob. Lowest priority first.
+
+    `pre_tool_call(call)` may return `Block`, `Rewrite`, or a `ToolResult` to use in place of the call.
+    `tool_result(call, result)` may return another `ToolResult`.
+    """
+    if event not in _PARAMETERS:
+        raise CruxError('@on takes an event first: "pre_tool_call" or "tool_result"')
+    if not isinstance(pattern, str) or not isinstance(priority, int | float):
+        raise CruxError('pattern must be a glob, such as "gh_*", and priority a number')
+    glob(pattern)
+
+    def register(function: F) -> F:
+        try:
+            inspect.signature(function).bind(*_PARAMETERS[event])
+        except TypeError:
+            raise CruxError(f"a {event} hook takes ({', '.join(_PARAMETERS[event])})") from None
+        _registered.append(Hook(event, pattern, priority, function))
+        return function
+
+    return register
+
+
+def load_hooks(path: Path) -> list[Hook]:
+    """Runs the file, and gives its hooks in the order in which they apply. Raises `CruxError`."""
+    if not path.is_file():
+        raise CruxError(f"there is no hooks file at {path}. Correct `hooks` under [gateway].")
+    _registered.clear()
+    sys.path.append(str(path.parent))  # last, so that the files beside it shadow no library
+    try:
+        runpy.run_path(str(path), run_name="crux_hooks")
+    except (Exception, SystemExit) as error:
+        raise CruxError(f"cannot load the hooks: {fault_in(str(path), error)}") from None
+    if not _registered:
+        raise CruxError(f'{path} has no hooks. Mark each with @on("pre_tool_call") or @on("tool_result").')
+    return sorted(_registered, key=lambda hook: hook.priority)
+
+
+def fault_in(file: str, error: BaseException) -> str:
+    """Where in the file an exception arose. Its text is given only for kinds that quote no data."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}"
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    place = f"{file}:{lines[-1]}" if lines else file
+    if isinstance(error, CruxError):
+        return f"{place}: {error}"
+    return f"{place}: {type(error).__name__}" + (f": {error}" if isinstance(error, ImportError | NameError) else "")
