@@ -13,6 +13,7 @@ from crux_local.cli.terminal import out, plain, print_json
 from crux_local.privacy.capture import Capture
 from crux_local.project.config import load_config
 from crux_local.project.lock import LOCK_NAME, Lock, lockable, read_lock
+from crux_local.views.words import counted
 
 
 @click.command("lock")
@@ -48,8 +49,7 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
                 explain(each.listed)
         for server in servers:
             if server.id in fresh:
-                count = len(fresh[server.id])
-                outcome = f"locked {count} {'tool' if count == 1 else 'tools'}"
+                outcome = f"locked {counted(len(fresh[server.id]), 'tool')}"
             else:
                 outcome = "keeps its entry" if server.id in old.servers else "not locked"
             out.print(plain(f"{server.id}: {outcome}"), soft_wrap=True)

@@ -64,7 +64,7 @@ def test_a_failure_says_what_changed_since_it_last_worked():
         worked, moved = (["--id", "crm", "--url", server.origin + path] for path in ("/v1", "/v2"))
         assert "Last worked" not in discover(*moved).stdout
         (success,) = json.loads(discover(*worked, "--json").stdout)["servers"]
-        assert "Since then: endpoint path /v1 -> /v2. 1 tool is now stale." in discover(*moved).stdout
+        assert "Since then: endpoint path /v1 → /v2. 1 tool is now stale." in discover(*moved).stdout
         (failure,) = json.loads(discover(*moved, "--json").stdout)["servers"]
     assert failure["since_it_worked"]["run"]["id"] == success["run_id"] and success["since_it_worked"] is None
     assert "Nothing recorded has changed" in discover(*worked).stdout

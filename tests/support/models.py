@@ -1,4 +1,4 @@
-"""A loopback stand-in for the model APIs. Its first reply makes the given tool calls; later ones say "done"."""
+"""A loopback stand-in for the model APIs. Each reply makes the next turn's tool calls, or says "done"."""
 
 import json
 
@@ -36,11 +36,12 @@ def _gemini(calls):
 _APIS = {"completions": _chat, "responses": _responses, "messages": _messages, "m:generateContent": _gemini}
 
 
-def model_api(turn):
-    calls = [(f"c{index}", name, arguments) for index, (name, arguments) in enumerate(turn)]
+def model_api(*turns):
+    remaining = iter(turns)
 
     def respond(exchange):
         reply = _APIS[exchange.path.rpartition("/")[2]]
-        exchange.reply(200, reply(calls if len(exchange.server.requests) == 1 else []))
+        calls = [(f"c{index}", name, arguments) for index, (name, arguments) in enumerate(next(remaining, []))]
+        exchange.reply(200, reply(calls))
 
     return http_server(respond)

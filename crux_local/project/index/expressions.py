@@ -86,6 +86,13 @@ Expression: TypeAlias = (
 )
 
 
+def is_unknown(expression: Expression) -> bool:
+    """Whether no import can give it a value, as with a parameter or a member of one."""
+    while isinstance(expression, Member):
+        expression = expression.owner
+    return expression is DYNAMIC
+
+
 @dataclass
 class Module:
     exports: dict[str, Expression] = field(default_factory=dict)

@@ -24,6 +24,7 @@ from crux_local.project.index.expressions import (
     Module,
     Record,
     Spread,
+    is_unknown,
 )
 from crux_local.project.index.javascript_scopes import FUNCTIONS, Binding, Scopes, declared, field, parts, text
 
@@ -198,11 +199,13 @@ class _Reader:
                 return self._lower(arguments[0])
             if text(callee).endswith(".filter") and text(arguments[0]) == "Boolean":
                 return self._lower(callee.child_by_field_name("object"))
+        if is_unknown(function := self._lower(callee)):  # most calls, and their arguments need no reading
+            return DYNAMIC
         holder = node.parent
         name = field(holder, "name") if holder and holder.type == "variable_declarator" else node
         variable = text(name) if name.type == "identifier" else None
         lowered = [self._lower(each) for each in arguments]
-        return Call(self._lower(callee), lowered, self._file, node.start_point.row + 1, variable)
+        return Call(function, lowered, self._file, node.start_point.row + 1, variable)
 
     def _result(self, body: Node) -> Expression:
         """What a function returns, if it has one way to return."""

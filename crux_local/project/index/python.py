@@ -20,6 +20,7 @@ from crux_local.project.index.expressions import (
     Module,
     Record,
     Spread,
+    is_unknown,
 )
 
 _FACTORIES = ("mcp_source", "prompt")
@@ -179,7 +180,9 @@ class _Reader:
         return DYNAMIC
 
     def _call(self, node: ast.Call) -> Expression:
-        callee, arguments = self._lower(node.func), [self._lower(each) for each in node.args]
+        if is_unknown(callee := self._lower(node.func)):
+            return DYNAMIC
+        arguments = [self._lower(each) for each in node.args]
         named = [(each.arg, self._lower(each.value)) for each in node.keywords]
         named.sort(key=lambda each: each[0] is not None)  # `**` cannot replace a keyword
         keywords = Record([(key, value) if key else (DYNAMIC, Spread(value)) for key, value in named])
