@@ -18,9 +18,9 @@ from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import one_line
 from crux_local.units import parse_duration
+from crux_local.views.project import Project
 from crux_local.web.demo import load_demo
 from crux_local.web.notices import Notices, Refusal
-from crux_local.web.project import Project
 from crux_local.web.retention import Retention
 from crux_local.web.serving import Ports, port_of, serve
 from crux_local.web.site import Settings, Site

@@ -28,9 +28,9 @@ def plain(text: object, style: str = "") -> Text:
     return Text(one_line("" if text is None else str(text)), style)
 
 
-def state(name: str) -> Text:
+def state(name: str, text: str | None = None) -> Text:
     symbol, colour = _LOOK_OF.get(name, ("–", "dim"))
-    return Text(f"{symbol} {name.replace('_', ' ')}", colour)
+    return plain(f"{symbol} {text or name.replace('_', ' ')}", colour)
 
 
 def table(*headings: str) -> Table:

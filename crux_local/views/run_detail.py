@@ -118,6 +118,8 @@ class _Places:
     def __init__(self, run: Run) -> None:
         self.of_span = {key: n for n, node in enumerate(run.nodes) for key in (node.span.span_id, *node.keys)}
         failed = {id(node) for node in (*(step.node for step in run.steps if step.failed), *run.other_failures)}
+        # An outer span that fails because of an inner one is no further failure.
+        failed -= {id(node.parent) for node in run.nodes if id(node) in failed}
         self.failures = [n for n, node in enumerate(run.nodes) if id(node) in failed]
 
 

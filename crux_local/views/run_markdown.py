@@ -12,15 +12,8 @@ def _lines(run: RunDetail) -> Iterator[str]:
     verdict = run.verdict
     yield f"### {markdown(run.name)}: {words.state_word(run.status)}\n"
     yield f"**{markdown(verdict.headline)}.**\n"
-    if verdict.fix:
-        yield f"Fix: {markdown(verdict.fix)}\n"
-    if since := verdict.since_it_worked:
-        changed = "; ".join(map(words.difference, since.differences)) or "nothing that was reported has changed"
-        yield f"Last worked {since.at:%Y-%m-%d %H:%M} UTC. Since then: {markdown(changed)}.\n"
-    for each in verdict.changes + verdict.changed_during_run:
-        tool = each.change
-        what = "; ".join(f"{c.path} {c.message}" for c in tool.diff.changes[:5]) if tool.diff else tool.kind
-        yield f"Change to {markdown(tool.name)} ({tool.severity}): {markdown(what)}.\n"
+    for line in words.verdict_lines(verdict, "{:%Y-%m-%d %H:%M} UTC".format):
+        yield f"{markdown(line)}\n"
     if run.phases:
         yield "| server | " + " | ".join(PHASES) + " |"
         yield "|---" * (len(PHASES) + 1) + "|"

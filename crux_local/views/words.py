@@ -1,9 +1,13 @@
 """Times, counts and steps in the words that pages, terminals and summaries share."""
 
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 from crux_local.catalog.comparison import Difference
+from crux_local.catalog.diff import Change
+from crux_local.views.evidence import SinceItWorked
 from crux_local.views.run_steps import PhaseCell, StepView
+from crux_local.views.run_verdict import VerdictView
 
 _STATE_WORDS = {"error": "failed", "never_observed": "never observed", "unknown": "not reported", "unset": "no status"}
 _ACTIONS = {
@@ -29,9 +33,10 @@ def duration(milliseconds: float | None) -> str:
         return f"{milliseconds:.{2 if milliseconds < 1 else 1 if milliseconds < 10 else 0}f} ms"
     seconds = milliseconds / 1000
     if seconds < 59.95:
-        return f"{seconds:.1f} s"
+        return f"{seconds:.1f}".removesuffix(".0") + " s"
     minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    parts = {"min": minutes, "s": rest} if minutes < 60 else {"h": minutes // 60, "min": minutes % 60}
+    return " ".join(f"{amount} {unit}" for unit, amount in parts.items() if amount)
 
 
 def relative(moment: datetime) -> str:
@@ -51,8 +56,45 @@ def exact(moment: datetime) -> str:
     return moment.astimezone().isoformat(" ", "milliseconds")
 
 
+def sentence(clause: str) -> str:
+    # Code such as `env.TOKEN` keeps its case.
+    first = clause.partition(" ")[0]
+    return (clause[:1].upper() + clause[1:] if first.isalpha() else clause).rstrip(".") + "."
+
+
+def short_fingerprint(fingerprint: str) -> str:
+    return fingerprint.removeprefix("sha256:")[:10]
+
+
+def change(each: Change) -> str:
+    """What follows its path."""
+    return each.message.removeprefix(f"{each.path.rpartition('.')[2]} ")
+
+
 def difference(each: Difference) -> str:
     return each.what if each.old is None else f"{each.what} {each.old} → {each.new}"
+
+
+def since_it_worked(since: SinceItWorked, when: Callable[[datetime], str] = relative) -> str:
+    changed = "; ".join(map(difference, since.differences)) or "nothing that was reported has changed"
+    return f"Last worked {when(since.at)}. Since then: {changed}."
+
+
+def verdict_lines(verdict: VerdictView, when: Callable[[datetime], str] = relative) -> Iterator[str]:
+    """All that follows the headline."""
+    if verdict.fix:
+        yield f"Fix: {verdict.fix}"
+    if verdict.since_it_worked:
+        yield since_it_worked(verdict.since_it_worked, when)
+    if verdict.stale_tools:
+        yield f"Now stale: {counted(verdict.stale_tools, 'tool')}."
+    if verdict.step and (other := verdict.step.other_run) and verdict.step.phase == "approval":
+        yield f"{'Answered' if verdict.step.answer else 'Asked for'} in run {other.id}."
+    for tool in (each.change for each in verdict.changes + verdict.changed_during_run):
+        what = "; ".join(f"{each.path} {change(each)}" for each in tool.diff.changes[:5]) if tool.diff else ""
+        yield f"Change to {tool.name} ({tool.severity}): {what or tool.kind}."
+    for warning in verdict.warnings:
+        yield f"Warning: {warning.summary}. {warning.fix}"
 
 
 def step_outcome(step: StepView) -> str:

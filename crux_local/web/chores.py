@@ -59,7 +59,7 @@ async def chores(site: Site, rediscovery: Rediscovery) -> AsyncIterator[None]:
         prune = partial(asyncio.to_thread, retention.apply, site.pipeline.writer)
         jobs.append(_repeat(site, "[retention]", _PRUNE_SECONDS, prune))
     tasks, stop = [asyncio.create_task(job) for job in jobs], threading.Event()
-    indexer = threading.Thread(target=site.project.follow_source, args=(stop,), name="crux-index", daemon=True)
+    indexer = threading.Thread(target=site.project.index_source, args=(stop,), name="crux-index", daemon=True)
     indexer.start()
     try:
         yield

@@ -46,6 +46,8 @@ def _graph(columns: dict[str, Sequence[Box]], edges: Iterable[tuple[Box, Box]]) 
 def catalog_graph(catalog: Catalog) -> Graph:
     servers = {each.id: Box(each.id, server_url(each.id), each.status) for each in catalog.servers}
     edges = [(Box(each.user.id), servers[id]) for each in catalog.relations for id in each.servers]
+    # With those who use the same server together, fewer lines cross.
+    edges.sort(key=lambda edge: edge[1].label)
     users, used = ([*dict.fromkeys(edge[side] for edge in edges)] for side in (0, 1))
     return _graph({"Prompt or context": users, "uses server": used}, edges)
 

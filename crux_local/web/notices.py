@@ -30,15 +30,15 @@ class Notices:
         self.revision = 0
         # Requests, by signal.
         self.not_stored: Counter[str] = Counter()
-        self._refusals: dict[tuple[str, str, str], Refusal] = {}
+        self._refusals: dict[tuple[str, ...], Refusal] = {}
         self._announce, self._announced = announce, 0
         self._lock = Lock()
 
     def refuse(self, request: str, answer: int | str, reason: str, fix: str) -> None:
-        key = (safe_path(scrub(request[:200])), str(answer), scrub(reason[:600]))
+        key = (safe_path(scrub(request[:200])), str(answer), scrub(reason[:600]), fix)
         with self._lock:
             earlier = self._refusals.pop(key, None)
-            refusal = self._refusals[key] = Refusal(datetime.now(UTC), *key, fix, earlier.count + 1 if earlier else 1)
+            refusal = self._refusals[key] = Refusal(datetime.now(UTC), *key, earlier.count + 1 if earlier else 1)
             if len(self._refusals) > _KEPT:
                 del self._refusals[next(iter(self._refusals))]
             self.revision += 1

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from starlette.requests import Request
@@ -81,7 +82,7 @@ class Pages:
         if is_api(request):
             return Response(msgspec.json.encode(page.view), status_code, _UNCACHED, "application/json")
         query = dict(request.query_params)
-        twin = "/api" + (request.url.path if request.url.path != "/" else "/runs")
+        twin = "/api" + (quote(request.scope["path"]) if request.scope["path"] != "/" else "/runs")
         html = render(
             page.template, view=page.view, query=query, version=version, unreviewed=self._site.unreviewed,
             demo=self._site.settings.demo, twin=with_query(twin, **query), **page.extras,

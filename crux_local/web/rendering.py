@@ -50,18 +50,15 @@ def _json(value: Any, indent: int | None = None) -> str:
     return _clipped(json.dumps(msgspec.to_builtins(value), indent=indent, ensure_ascii=False))
 
 
-def _sentence(clause: str) -> str:
-    return clause[:1].upper() + clause[1:].rstrip(".") + "."
-
-
 _environment = Environment(
     loader=FileSystemLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined, finalize=_finalize,
     trim_blocks=True, lstrip_blocks=True, auto_reload=False,
 )  # fmt: skip
 _environment.filters.update(
-    clipped=_clipped, counted=words.counted, difference=words.difference, duration=words.duration, exact=words.exact,
-    json=_json, number="{:,}".format, prose=_prose, relative=words.relative, sentence=_sentence, size=format_size,
-    state_word=words.state_word, tone=lambda state: _TONE_OF.get(state, "quiet"),
+    change=words.change, clipped=_clipped, counted=words.counted, difference=words.difference, duration=words.duration,
+    exact=words.exact, json=_json, number="{:,}".format, prose=_prose, relative=words.relative, sentence=words.sentence,
+    short_fingerprint=words.short_fingerprint, size=format_size, state_word=words.state_word,
+    tone=lambda state: _TONE_OF.get(state, "quiet"),
 )  # fmt: skip
 _environment.globals.update(
     PHASES=PHASES, PHASE_FILTERS=[*PHASES, *(f"{phase}:failed" for phase in PHASES)],

@@ -43,7 +43,8 @@ def _gateway_entry(site: Site) -> str:
     database = [] if site.settings.demo else ["--db", str(site.path)]
     # A desktop app has neither our PATH nor our working folder.
     args = ["-m", "crux_local", "gateway", "--config", str(path), *database]
-    return json.dumps({"mcpServers": {"crux": {"command": sys.executable, "args": args}}}, indent=2)
+    entry = {"mcpServers": {"crux": {"command": sys.executable, "args": "ARGS"}}}
+    return json.dumps(entry, indent=2).replace('"ARGS"', json.dumps(args))
 
 
 def _snippets(site: Site, base: str) -> list[Snippet]:

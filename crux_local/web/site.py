@@ -17,9 +17,9 @@ from crux_local.gateway.status import running_gateways
 from crux_local.guards.access import Access
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.store.database import data_version, explained, open_for_reading
+from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 from crux_local.web.notices import Notices
-from crux_local.web.project import Project
 from crux_local.web.retention import Retention
 
 T = TypeVar("T")

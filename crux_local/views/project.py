@@ -1,4 +1,4 @@
-"""The project around `crux local`: the config as loaded at launch, and the index of its source."""
+"""The project around the database: its config as loaded at launch, and the index of its source."""
 
 import threading
 from collections import defaultdict
@@ -33,14 +33,17 @@ class Project:
 
         return cls(load_config(path), root)
 
-    def follow_source(self, stop: threading.Event) -> None:
-        """Blocks until stopped."""
+    def index_source(self, until: threading.Event | None = None) -> None:
+        """Once; or again at every change, until the event is set."""
         if self.root is None:
             return
         from crux_local.project.index import ProjectIndex
 
         index = ProjectIndex(self.root)
-        index.watch(stop, lambda: self._take(index.snapshot))
+        if until:
+            index.watch(until, lambda: self._take(index.snapshot))
+        elif index.refresh():
+            self._take(index.snapshot)
 
     def _configured(self) -> dict[str, Declaration]:
         return {id: Declaration(s.authored, self._shown(s.file), s.line, "config") for id, s in self.servers.items()}

@@ -1,0 +1,117 @@
+"""The pages cut down for a coding agent, whose context is dear. A server's prose is under `untrusted_` keys."""
+
+from typing import Any
+
+from crux_local.catalog.diff import Change
+from crux_local.store.run_queries import RunFilter
+from crux_local.views import words
+from crux_local.views.catalog import catalog, server_detail
+from crux_local.views.drift import ToolChange, drift_feed
+from crux_local.views.reader import Reader
+from crux_local.views.run_detail import run_detail
+from crux_local.views.run_list import list_runs
+from crux_local.views.tool import tool_detail
+
+Brief = dict[str, Any]
+_MOST = 50
+_MOST_CHANGES = 10
+_RUN_WINDOW = 500
+
+
+def _changes(changes: list[Change]) -> list[Brief]:
+    return [
+        {"severity": each.severity, "untrusted_change": f"{each.path} {words.change(each)}"}
+        | ({"untrusted_new_text": each.new} if each.kind == "text" else {})
+        for each in changes[:_MOST_CHANGES]
+        if each.severity != "cosmetic"
+    ]
+
+
+def _tool_change(tool: ToolChange) -> Brief:
+    return {
+        "tool": tool.name, "kind": tool.kind, "severity": tool.severity, "renamed_from": tool.renamed_from,
+        "changes": _changes(list(tool.diff.changes)) if tool.diff else None,
+        "untrusted_witness": tool.diff.witness if tool.diff else None, "untrusted_description": tool.description,
+        "used_by": [user.id for user in tool.used_by[:_MOST_CHANGES]],
+        "failed_calls_since": tool.impact.failed_since if tool.impact else None,
+    }  # fmt: skip
+
+
+def runs(reader: Reader, wanted: RunFilter, limit: int) -> Brief:
+    found = list_runs(reader, wanted, limit=min(limit, _MOST))
+    return {
+        "runs": [
+            {"id": r.id, "name": r.name, "status": r.status, "started": words.relative(r.started_at), "why": r.headline}
+            for r in found.runs
+        ],
+        "has_more": found.next is not None,
+    }
+
+
+def run(reader: Reader, id: str) -> Brief:
+    found = run_detail(reader, id, window=_RUN_WINDOW)
+    verdict = found.verdict
+    telling = found.steps if len(found.steps) <= _MOST else [step for step in found.steps if step.status != "ok"]
+    return {
+        "id": found.id, "name": found.name, "status": found.status, "started": words.relative(found.started_at),
+        "verdict": verdict.headline, "fix": verdict.fix,
+        "cause": verdict.step.diagnosis.cause if verdict.step and verdict.step.diagnosis else None,
+        "since_it_worked": verdict.since_it_worked and words.since_it_worked(verdict.since_it_worked),
+        "related_changes": [_tool_change(each.change) for each in verdict.changes + verdict.changed_during_run],
+        "steps": [
+            " ".join(filter(None, (s.phase, s.server, s.tool, s.status))) + f": {words.step_outcome(s)}"
+            for s in telling[:_MOST]
+        ],
+        "some_steps_left_out": len(telling[:_MOST]) < len(found.steps) or len(found.spans) < found.span_count or None,
+    }  # fmt: skip
+
+
+def servers(reader: Reader) -> Brief:
+    found = sorted(catalog(reader).servers, key=lambda server: server.diagnosis is None)
+    return {
+        "count": len(found),
+        "servers": [
+            {"untrusted_id" if s.self_reported else "id": s.id, "status": s.status, "tools": s.tool_counts}
+            | {"why": s.diagnosis and s.diagnosis.summary}
+            for s in found[: 4 * _MOST]
+        ],
+    }
+
+
+def server(reader: Reader, id: str, search: str) -> Brief:
+    found = server_detail(reader, id, search, slice(2 * _MOST))
+    return {
+        "id": found.id, "status": found.status, "diagnosis": found.diagnosis,
+        "since_it_worked": found.since_it_worked and words.since_it_worked(found.since_it_worked),
+        "declared_in": found.declaration and f"{found.declaration.file}:{found.declaration.line or 1}",
+        "changes_to_review": found.unreviewed, "matching_tools": found.matching, "similar_names": found.similar_names,
+        "tools": [{"name": t.name, "availability": t.availability, "why_missing": t.why_missing} for t in found.tools],
+    }  # fmt: skip
+
+
+def tool(reader: Reader, server: str, name: str) -> Brief:
+    found = tool_detail(reader, server, name)
+    usage = found.usage
+    return {
+        "name": found.name, "remote_name": found.remote_name, "availability": found.availability,
+        "why_missing": found.why_missing, "versions": len(found.versions), "untrusted_description": found.description,
+        "untrusted_parameters": [
+            " ".join(["." * p.depth + p.name, p.type, *["required"] * p.required, *p.rules, p.description or ""])
+            for p in found.parameters[:_MOST]
+        ],
+        "calls": usage and {"count": usage.chart.count, "failed": usage.chart.failures, "p95_ms": usage.p95_ms},
+    }  # fmt: skip
+
+
+def drift(reader: Reader, server: str, page: int) -> Brief:
+    feed = drift_feed(reader, server, page=page)
+    return {
+        "to_review": feed.counts,
+        "next_page": feed.next_page,
+        "changes": [
+            {"server": each.server, "when": words.relative(each.at), "severity": each.severity}
+            | {"findings": _changes(each.findings), "tool_count": each.tool_count}
+            | {"tools": [_tool_change(tool) for tool in each.tools]}
+            for each in feed.changes
+        ],
+    }

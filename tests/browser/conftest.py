@@ -1,0 +1,33 @@
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.support.site import demo, new_site, site  # noqa: F401
+
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+# Playwright holds an event loop while it is open, which the async tests of other modules must not find.
+@pytest.fixture(scope="module")
+def browser():
+    on_path = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    if not (program := os.environ.get("CRUX_TEST_CHROMIUM") or next(on_path, None)):
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("there is no Chromium on PATH, and CRUX_TEST_CHROMIUM does not name one")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+
+
+@pytest.fixture
+def page(browser):
+    """Any script error, policy violation or dialog fails the test."""
+    faults = []
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
+        yield page
+    assert faults == []

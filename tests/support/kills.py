@@ -1,0 +1,54 @@
+"""Kills `crux local` at a random moment under load, and checks what it left."""
+
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import httpx
+
+from tests.support.site import PROTOBUF, Site
+from tests.support.spans import CruxRun, protobuf, tool
+
+SENDERS = 3
+_TOOLS = [tool("a"), tool("b")]
+
+
+def _send_until_cut_off(url, clock, acknowledged):
+    with httpx.Client(base_url=url, trust_env=False, timeout=60) as http, suppress(httpx.TransportError):
+        while True:
+            runs = [CruxRun(start=1000 * next(clock)) for _ in range(5)]
+            for run in runs:
+                fails = run.start // 1000 % 3 == 0
+                run.connect("crm", error="refused") if fails else run.discover("crm", _TOOLS)
+            body = protobuf([span for run in runs for span in run.otel()])
+            if http.post("/v1/traces", content=body, headers=PROTOBUF).status_code == 200:
+                acknowledged.update({run.id: len(run.otel()) for run in runs})
+
+
+def kill_once(folder, random, clock, acknowledged):
+    """`acknowledged` gathers the span count of every run that was, over all kills."""
+    with Site(folder) as site, ThreadPoolExecutor(SENDERS) as pool:
+        site.api("/status")
+        senders = [pool.submit(_send_until_cut_off, site.url, clock, acknowledged) for _ in range(SENDERS)]
+        time.sleep(random.uniform(0.1, 0.5))
+        site.process.kill()
+        for sender in senders:
+            sender.result()
+    with closing(sqlite3.connect(site.said["database"])) as db:
+        assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def check_what_survived(folder, acknowledged):
+    with Site(folder) as site:
+        listed, cursor = [], ""
+        while cursor is not None:
+            page = site.api("/runs", limit=1000, cursor=cursor)
+            listed, cursor = listed + page["runs"], page["next"]
+        assert acknowledged and acknowledged.items() <= {run["id"]: run["span_count"] for run in listed}.items()
+        for id in list(acknowledged)[-20:]:
+            assert len(site.api(f"/runs/{id}")["spans"]) == acknowledged[id]
+        assert site.api("/status")["spans"] == sum(run["span_count"] for run in listed)
+        server = site.api("/catalog/crm")
+        assert [each["run"]["id"] for each in server["attempts"]] == [r["id"] for r in listed[: len(server["attempts"])]]
+        assert server["status"] == {"ok": "ok", "error": "failed"}[listed[0]["status"]]

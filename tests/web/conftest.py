@@ -1,0 +1,1 @@
+from tests.support.site import demo, new_site, site  # noqa: F401
