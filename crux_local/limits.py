@@ -18,12 +18,17 @@ class TooDeep(CruxError):
         super().__init__(f"nested deeper than the limit of {NESTING} levels")
 
 
-def check_nesting(value: Any) -> None:
-    """Raise `TooDeep` unless recursive code can safely walk this JSON value."""
+def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(NESTING + 1):
         containers = [each for each in level if type(each) in (dict, list)]
         if not containers:
-            return
+            return False
         level = [child for each in containers for child in (each.values() if type(each) is dict else each)]
-    raise TooDeep
+    return True
+
+
+def check_nesting(value: Any) -> None:
+    """Raise `TooDeep` unless recursive code can safely walk this JSON value."""
+    if is_too_deep(value):
+        raise TooDeep

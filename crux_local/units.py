@@ -1,4 +1,4 @@
-"""Durations and sizes as people type them."""
+"""Durations and sizes as people type and read them."""
 
 import re
 from collections.abc import Mapping

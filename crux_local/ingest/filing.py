@@ -6,47 +6,76 @@ from crux_local.runs.run import Run, assemble
 from crux_local.runs.spans import Report, Span
 from crux_local.store import evidence, spans, summaries
 from crux_local.store.database import Connection, transaction
+from crux_local.store.shared import encode
 from crux_local.store.summaries import Stored
 
 # A run is summarised from all of its spans. Doing so for each batch would be quadratic, so a run with more
-# than this many reports, and many more than the batch brings, is left for `settle_large_runs`.
+# than this many reports, and many more than the batch brings, is left for `catch_up`.
 _ALWAYS_SETTLED = 128
 _GROWTH = 2
 
 
-def file_reports(db: Connection, reports: list[Report]) -> list[str]:
-    """Returns the parts of reports that contradict one already stored."""
+def file_reports(db: Connection, reports: list[Report]) -> list[Report]:
+    """Returns those that were found to contradict a stored report with the same key and part."""
     placement = Placement(db, reports)
-    maker = spans.RowMaker(db)
-    fresh: list[tuple[Stored, list[Span]]] = []
-    fresh_rows: list[spans.Row] = []
-    reread, contradicted = set(placement.rearranged), []
-    for run_id, arrived in placement.arrivals.items():
-        run, heads = placement.runs[run_id], [report.span for report in arrived]
-        rows = maker.rows(run.n, arrived)
-        if not run.report_count and run_id not in reread and len({row[1:3] for row in rows}) == len(rows):
-            fresh.append((run, heads))
-            fresh_rows += rows
-            continue
-        inserted = spans.insert(db, rows)
-        if inserted < len(rows) and heads[0].wire == "records":
-            contradicted += spans.contradicted(db, rows)
-        gains_root = run.status in ("incomplete", "running") and any(span.is_root for span in heads)
-        if inserted and (gains_root or run.report_count <= _ALWAYS_SETTLED + _GROWTH * inserted):
-            reread.add(run_id)
-        elif inserted and run_id not in reread:
-            summaries.estimate(db, run, heads, inserted)
-    spans.insert(db, fresh_rows)
-    _settle(db, fresh + [(placement.runs[run_id], spans.heads(db, placement.runs[run_id].n)) for run_id in reread])
-    return contradicted
+    arrivals: list[tuple[int, list[Report]]] = []
+    settling: list[tuple[Stored, list[Span]]] = []
+    contradicting: list[Report] = []
+    for run_id in [*placement.arrivals, *sorted(placement.rearranged - placement.arrivals.keys())]:
+        run, arrived = placement.runs[run_id], placement.arrivals[run_id]
+        heads, rearranged = [report.span for report in arrived], run_id in placement.rearranged
+        if not (rearranged or _settles_at_once(run, heads)):
+            summaries.estimate(db, run, heads)
+        else:
+            stored = spans.heads(db, run.n) if run.report_count or rearranged else []
+            if len(set(map(spans.identity, stored + heads))) < len(stored) + len(heads):
+                arrived, repeats = _without_repeats(arrived, stored)
+                contradicting += _contradicting(db, run, repeats)
+                heads = [report.span for report in arrived]
+            if heads or rearranged:
+                settling.append((run, stored + heads))
+        arrivals.append((run.n, arrived))
+    spans.insert(db, arrivals)
+    _settle(db, settling)
+    return contradicting
 
 
-def settle_large_runs(db: Connection) -> None:
+def _settles_at_once(run: Stored, heads: list[Span]) -> bool:
+    if run.report_count <= _ALWAYS_SETTLED + _GROWTH * len(heads):
+        return True
+    return run.status in ("incomplete", "running") and any(span.is_root for span in heads)
+
+
+def _without_repeats(arrived: list[Report], stored: list[Span]) -> tuple[list[Report], list[Report]]:
+    seen = set(map(spans.identity, stored))
+    new: list[Report] = []
+    repeats: list[Report] = []
+    for report in arrived:
+        (repeats if spans.identity(report.span) in seen else new).append(report)
+        seen.add(spans.identity(report.span))
+    return new, repeats
+
+
+def _contradicting(db: Connection, run: Stored, repeats: list[Report]) -> list[Report]:
+    """Only Crux's records have a receipt in which to say so."""
+    if not (records := [report for report in repeats if report.span.wire == "records"]):
+        return []
+    found = spans.details(db, run.n, {report.span.key for report in records})
+    stored = {spans.identity(head): encode((head, detail)) for head, detail in found}
+    return [r for r in records if stored.get(spans.identity(r.span)) not in (None, encode((r.span, r.detail)))]
+
+
+def catch_up(db: Connection) -> None:
+    """The work that is cheaper for many batches at once than for each."""
     # Looking first spares an idle process from taking the write lock.
-    if summaries.unsettled(db):
+    if summaries.unsettled(db) or summaries.has_recent_calls(db):
         with transaction(db):
             for run in summaries.unsettled(db):
-                _settle(db, [(run, spans.heads(db, run.n))])
+                heads = spans.heads(db, run.n)
+                if len(heads) < run.report_count:
+                    spans.drop_repeats(db, run.n)
+                _settle(db, [(run, heads)])
+            summaries.index_recent_calls(db)
 
 
 def _settle(db: Connection, runs: list[tuple[Stored, list[Span]]]) -> None:

@@ -11,12 +11,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from crux_local.ingest.dialects import interpret
-from crux_local.ingest.dialects.exported import NoSpan
 from crux_local.ingest.dialects.reading import Findings, text
-from crux_local.ingest.filing import file_reports, settle_large_runs
+from crux_local.ingest.filing import catch_up, file_reports
 from crux_local.ingest.redaction import ReportRedactor
 from crux_local.ingest.wires import crux_array, crux_index, crux_records, otlp_json, otlp_protobuf
-from crux_local.ingest.wires.common import BadSpan, Receipt
+from crux_local.ingest.wires.common import BadSpan, Receipt, refusing
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.runs.spans import Origin, Report
 from crux_local.store import evidence, listings
@@ -49,7 +48,7 @@ def _process_of(resource: dict[str, Any]) -> str | None:
 class Pipeline:
     def __init__(self, path: Path, capture: Capture = NO_CAPTURE) -> None:
         self.capture = capture
-        self.writer = Writer(path, settle_large_runs)
+        self.writer = Writer(path, catch_up)
         self._redactor = cache(ReportRedactor)
 
     def close(self) -> None:
@@ -84,7 +83,7 @@ class Pipeline:
                     except crux_records.Rejected as why:
                         dispositions.append(Disposition(index, why.record_id, "rejected", why.code, False, why.message))
                     else:
-                        dispositions.append(Disposition(index, report.part, "accepted", "accepted", False))
+                        dispositions.append(Disposition(index, report.span.part, "accepted", "accepted", False))
                         yield report
 
             contradicted = self._take(db, accepted(), Receipt(), self._redactor(self.capture))
@@ -99,9 +98,10 @@ class Pipeline:
     def index_update(self, body: bytes) -> Future[None]:
         def work(db: Connection) -> None:
             update, findings = crux_index.decode_update(body), Findings()
-            listing = crux_index.listing_of(update)
             server = update.authored_id or evidence.server_for_safe_id(db, update.safe_id)
-            discovery = crux_index.discovery_of(update, server, listing)
+            with refusing("the update"):
+                listing = crux_index.listing_of(update)
+                discovery = crux_index.discovery_of(update, server, listing)
             discovery.outcome = replace(discovery.outcome, listing=findings.add_listing(listing))
             findings.discoveries.append(discovery)
             _keep(db, findings, self._redactor(self.capture))
@@ -111,9 +111,9 @@ class Pipeline:
     def _take(self, db: Connection, reports: Iterable[Report], receipt: Receipt, redactor: ReportRedactor) -> set[str]:
         contradicted: set[str] = set()
         origin, service, process = None, None, None
-        remaining = iter(reports)
+        remaining, findings = iter(reports), Findings()
         while piece := list(islice(remaining, _SPANS_AT_ONCE)):
-            findings, ready = Findings(), []
+            ready: list[Report] = []
             for report in piece:
                 if report.detail.origin is not origin:
                     origin = report.detail.origin
@@ -123,26 +123,25 @@ class Pipeline:
                     service = text(origin.resource.get("service.name"))
                 report.span.service, report.process = service, process
                 try:
-                    interpret(report, findings)
+                    if read := interpret(report, findings):
+                        ready += read
+                        receipt.spans += 1
                 except BadSpan as why:
                     receipt.reject(why)
-                except NoSpan:
-                    pass
-                else:
-                    redactor.report(report)
-                    ready.append(report)
+            for report in ready:
+                redactor.report(report)
             _keep(db, findings, redactor)
-            contradicted.update(file_reports(db, ready))
-            receipt.spans += len(ready)
+            contradicted.update(report.span.part for report in file_reports(db, ready))
             if len(piece) == _SPANS_AT_ONCE:
                 self.writer.give_way()
         return contradicted
 
 
 def _keep(db: Connection, findings: Findings, redactor: ReportRedactor) -> None:
+    """Moves what was found into the database."""
     for packed in findings.listings.values():
         listings.save(db, packed)
     discoveries = [(evidence.NO_RUN, redactor.discovery(each)) for each in findings.discoveries]
-    evidence.save(
-        db, discoveries, {(evidence.NO_RUN, redactor.proof(proof)): at for proof, at in findings.proofs.items()}
-    )
+    proofs = {(evidence.NO_RUN, redactor.proof(proof)): at for proof, at in findings.proofs.items()}
+    evidence.save(db, discoveries, proofs)
+    findings.listings, findings.discoveries, findings.proofs = {}, [], {}

@@ -6,6 +6,8 @@ their trace, or of the trace that theirs was joined to.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
 
 from crux_local.runs.joining import Cue, cue_of, join
 from crux_local.runs.spans import Report, Span
@@ -26,13 +28,14 @@ class Placement:
         self._owned: dict[str, list[Report]] = defaultdict(list)
         self._loose: dict[str, list[Report]] = defaultdict(list)
         self._holders: set[tuple[str, bool, str]] = set()
-        for report in reports:
-            if report.run_id:
-                self.arrivals[report.run_id].append(report)
-                self._owned[report.span.trace_id].append(report)
-            else:
-                self._loose[report.span.trace_id].append(report)
-        self._holders.update((r.span.trace_id, False, r.run_id) for r in reports if r.run_id and r.span.trace_id)
+        for (run_id, trace), [*alike] in groupby(reports, attrgetter("run_id", "span.trace_id")):
+            if not run_id:
+                self._loose[trace] += alike
+                continue
+            self.arrivals[run_id] += alike
+            if trace:
+                self._owned[trace] += alike
+                self._holders.add((trace, False, run_id))
 
         self._adopt()
         if self._loose:
@@ -41,7 +44,7 @@ class Placement:
                 self.arrivals[home] += self._loose[trace]
                 self._holders.add((trace, True, home))
         self._know(self.arrivals)
-        traces.add(db, [(trace, loose, self.runs[run].n) for trace, loose, run in self._holders])
+        traces.add(db, [(trace, int(loose), self.runs[run].n) for trace, loose, run in self._holders])
 
     def _know(self, ids: Iterable[str]) -> None:
         if unknown := [run_id for run_id in ids if run_id not in self.runs]:
@@ -118,10 +121,21 @@ class Placement:
                 by_trace[earlier.trace_id].merge(earlier)
             traces.save_cues(self._db, process, list(by_trace.values()))
             starts = [cue.start for cue in by_trace.values()]
-            leaders = join(traces.cues_around(self._db, process, min(starts), max(starts)), min(starts))
+            changed |= self._rejoin_between(process, min(starts), max(starts))
+        return changed
+
+    def _rejoin_between(self, process: str, first: int, last: int) -> set[str]:
+        """A late trace can move every later cut between runs, so this goes on until nothing changes."""
+        changed: set[str] = set()
+        while True:
+            cues = traces.cues_around(self._db, process, first, last)
+            leaders = join(cues, first, traces.sizes_before(self._db, process, cues))
             traces.set_leaders(self._db, leaders)
             changed |= leaders.keys()
-        return changed
+            later = [cue for cue, _ in cues if cue.start > last]
+            if len(later) < traces.NEIGHBOURS or leaders.keys().isdisjoint(cue.trace_id for cue in later):
+                return changed
+            first = last = later[-1].start
 
     def _homes(self, trace_ids: Iterable[str]) -> dict[str, str]:
         homes = {trace: trace for trace in trace_ids}

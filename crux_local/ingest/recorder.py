@@ -29,8 +29,15 @@ _SPANS_AT_ONCE = 500
 _CLOSING_SECONDS = 10
 
 
+def _encodable(value: Any) -> Any:
+    """A Python string can hold half a surrogate pair, which UTF-8 cannot."""
+    if isinstance(value, str):
+        return value if type(value) is str and value.isascii() else value.encode(errors="replace").decode()
+    return [_encodable(each) for each in value] if isinstance(value, tuple) else value
+
+
 def _plain(attributes: Attributes) -> dict[str, Any]:
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in (attributes or {}).items()}
+    return {_encodable(key): _encodable(value) for key, value in (attributes or {}).items()}
 
 
 def _reports(spans: list[ReadableSpan], _receipt: Receipt) -> Iterator[Report]:
@@ -39,14 +46,12 @@ def _reports(spans: list[ReadableSpan], _receipt: Receipt) -> Iterator[Report]:
         assert span.context is not None
         parent_id = f"{span.parent.span_id:016x}" if span.parent else None
         head = new_span(
-            f"{span.context.trace_id:032x}", f"{span.context.span_id:016x}", parent_id, span.name,
+            f"{span.context.trace_id:032x}", f"{span.context.span_id:016x}", parent_id, _encodable(span.name),
             span.start_time or 0, span.end_time or 0, STATUSES.get(span.status.status_code.value, "unset"),
         )  # fmt: skip
-        events = [Event(event.name, event.timestamp, _plain(event.attributes)) for event in span.events]
-        yield Report(
-            head,
-            Detail(origin, _plain(span.attributes), span.kind.value + 1, span.status.description or "", events or None),
-        )
+        events = [Event(_encodable(event.name), event.timestamp, _plain(event.attributes)) for event in span.events]
+        message = _encodable(span.status.description or "")
+        yield Report(head, Detail(origin, _plain(span.attributes), span.kind.value + 1, message, events or None))
 
 
 class Recorder(SpanProcessor):

@@ -10,7 +10,7 @@ from crux_local.privacy.attributes import LONGEST_PLAIN, Redactor
 from crux_local.privacy.digests import keyed_digest
 from crux_local.privacy.secrets import safe_url, scrub
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runs.spans import Clue, Fact, Origin, Report, Withheld, server_name
+from crux_local.runs.spans import Clue, Fact, Origin, Report, Span, Withheld, server_name
 
 _LONGEST_ADVICE = 2000
 
@@ -29,24 +29,28 @@ def safe_diagnosis(diagnosis: Diagnosis) -> Diagnosis:
 
 class ReportRedactor(Redactor):
     def report(self, report: Report) -> None:
-        span, detail, name = report.span, report.detail, self.name
-        detail.attributes, detail.withheld = self._kept(detail.attributes, detail.withheld)
+        span, detail, clean = report.span, report.detail, self._clean
+        if not self.keeps_all(detail.attributes):
+            detail.attributes, detail.withheld = self._kept(detail.attributes, detail.withheld)
         if detail.message:
             kept, detail.withheld = self._kept({"status.message": detail.message}, detail.withheld)
             detail.message = kept.get("status.message", "")
         for event in detail.events or ():
-            event.name = name(event.name)
-            event.attributes, event.withheld = self._kept(event.attributes, event.withheld)
-        span.name = name(span.name)
-        if report.run_id:
-            report.run_id = self.identifier(report.run_id)
-            span.key = self.identifier(span.key)
+            event.name = self.name(event.name)
+            if not self.keeps_all(event.attributes):
+                event.attributes, event.withheld = self._kept(event.attributes, event.withheld)
+        if span.name not in clean:
+            span.name = self.name(span.name)
+        if report.run_id and not (report.run_id in clean and span.key in clean):
+            report.run_id, span.key = self.identifier(report.run_id), self.identifier(span.key)
+        if report.has_text_ids:
+            self._text_ids(span)
         for fact in span.facts or ():
             self._fact(fact)
-        if span.model and span.model.model:
-            span.model.model = name(span.model.model)
+        if span.model and span.model.model not in clean:
+            span.model.model = self.name(span.model.model or "")
         if span.prompt:
-            span.prompt = name(span.prompt)
+            span.prompt = self.name(span.prompt)
         if span.clue and span.clue.evidence:
             span.clue = Clue(span.clue.cause, _safe_evidence(span.clue.evidence))
 
@@ -72,7 +76,7 @@ class ReportRedactor(Redactor):
 
     def identifier(self, text: str) -> str:
         """Masking would make different ids equal, so one that looks like a secret is replaced by a digest."""
-        if self.name(text) == text:
+        if text in self._clean or self.name(text) == text:
             return text
         return "withheld-" + keyed_digest(local_key(), text.encode(errors="replace")).partition(":")[2]
 
@@ -84,16 +88,20 @@ class ReportRedactor(Redactor):
             return kept, already
         return kept, (already or {}) | {key: Withheld(*why) for key, why in withheld.items()}
 
+    def _text_ids(self, span: Span) -> None:
+        safe = self.identifier
+        span.trace_id, span.span_id, span.part = safe(span.trace_id), safe(span.span_id), safe(span.part)
+        span.parent_id, span.service = span.parent_id and safe(span.parent_id), span.service and self.name(span.service)
+
     def _server(self, server: str) -> str:
         plain = server_name(server)
         return self.identifier(server) if plain is server else server.removesuffix(plain) + self.identifier(plain)
 
     def _fact(self, fact: Fact) -> None:
         name = self.name
-        fact.server = fact.server and self._server(fact.server)
-        fact.tool, fact.remote = fact.tool and name(fact.tool), fact.remote and name(fact.remote)
-        if fact.ref:
-            fact.ref = self.identifier(fact.ref)
+        if not self._clean.issuperset((fact.server, fact.tool, fact.remote, fact.ref)):
+            fact.server, fact.ref = fact.server and self._server(fact.server), fact.ref and self.identifier(fact.ref)
+            fact.tool, fact.remote = fact.tool and name(fact.tool), fact.remote and name(fact.remote)
         if fact.details:
             fact.details = self._details(fact.details)
         if fact.diagnosis:
@@ -107,6 +115,6 @@ class ReportRedactor(Redactor):
     def _detail(self, key: str, value: Any) -> Any:
         if type(value) is str:
             return self.name(value if key != "endpoint" or "://" in value else safe_url(value))
-        if isinstance(value, list | tuple):
+        if type(value) is list or type(value) is tuple:
             return [self._detail(key, each) for each in value]
-        return self._details(value) if isinstance(value, dict) else value
+        return self._details(value) if type(value) is dict else value

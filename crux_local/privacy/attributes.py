@@ -1,12 +1,14 @@
 """Decides, for each attribute, whether its value may be kept."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any, Literal
 
 import msgspec
 
-from crux_local.limits import TooDeep, check_nesting
+from crux_local.limits import is_too_deep
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.secrets import (
     TOKEN_PREFIX,
@@ -41,6 +43,7 @@ REASONS: dict[str, tuple[str, str | None]] = {
 
 LONGEST_PLAIN = 256
 LONGEST_CAPTURED = 16_384
+_LONGEST_SHAPE = 1024
 _REMEMBERED = 30_000
 
 _PAYLOAD = (
@@ -85,68 +88,72 @@ def rule_for(key: str) -> Rule:
 def _structure(value: Any) -> Any:
     """The value inside a string of JSON; anything else as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        try:
-            parsed = msgspec.json.decode(value)
-            check_nesting(parsed)
-            return parsed
-        except (ValueError, RecursionError, TooDeep):
-            pass
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(value)
     return value
 
 
 def _is_opaque(text: str) -> bool:
-    return len(text) > LONGEST_PLAIN or "\n" in text or (text.lstrip()[:1] in ("{", "[") and text != "[url]")
+    if len(text) > LONGEST_PLAIN or "\n" in text or "\0" in text:
+        return True
+    return text.lstrip()[:1] in ("{", "[") and text != "[url]"
 
 
 class Redactor:
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
+        # What earlier judgements let through unchanged. Most of a span is found here.
         self._plain_keys: set[str] = set()
-        self._clean_texts: set[str] = set()
+        self._count_keys: set[str] = set()
+        self._clean: set[str | None] = {None}
 
     def name(self, text: str) -> str:
         """A span name, id or other label: one short line with any secret in it masked."""
-        if self._is_clean(text):
+        if text in self._clean or self._is_clean(text):
             return text
-        return scrub(text[: 8 * LONGEST_PLAIN]).partition("\n")[0][:LONGEST_PLAIN]
+        # SQLite takes a NUL for the end of the text.
+        return scrub(text[: 8 * LONGEST_PLAIN]).partition("\n")[0][:LONGEST_PLAIN].replace("\0", "\ufffd")
 
     def attributes(self, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[Reason, str | None]] | None]:
         """What is kept; and for each withheld key the reason, and the shape of its value."""
-        clean, plain_keys = self._clean_texts, self._plain_keys
-        doubtful = [
-            key
-            for key, value in given.items()
-            if key not in plain_keys
-            or (
-                (value not in clean and not self._is_clean(value))
-                if type(value) is str
-                else type(value) not in _SCALARS
-            )
-        ]
-        if not doubtful:
-            return given, None
-        kept, withheld = dict(given), {}
-        for key in doubtful:
-            safe_key, rule = (self.name(key), rule_for(key[:LONGEST_PLAIN]) if len(key) <= LONGEST_PLAIN else "secret")
-            value, reason = self._judge(rule, given[key])
-            if reason or safe_key != key:
-                del kept[key]
+        kept: dict[str, Any] = {}
+        withheld = {}
+        for key, value in given.items():
+            if key in self._plain_keys and (self._is_clean(value) if type(value) is str else type(value) in _SCALARS):
+                kept[key] = value
+                continue
+            safe_key, rule = self.name(key), rule_for(key) if len(key) <= LONGEST_PLAIN else "secret"
+            value, reason = self._judge(rule, value)
             if reason:
                 withheld[safe_key] = (reason, value)
-                continue
-            kept[safe_key] = value
-            if rule == "plain" and safe_key == key and len(plain_keys) < _REMEMBERED:
-                plain_keys.add(key)
+            else:
+                kept[safe_key] = value
+            keys = self._plain_keys if rule == "plain" else self._count_keys if rule == "count" else None
+            if keys is not None and safe_key == key and len(keys) < _REMEMBERED:
+                keys.add(key)
         return kept, withheld or None
 
-    def _is_clean(self, text: str) -> bool:
-        if text in self._clean_texts:
-            return True
-        if not _OBVIOUSLY_CLEAN(text) and (_is_opaque(text) or scrub(text) != text):
+    def keeps_all(self, given: dict[str, Any]) -> bool:
+        """A quick way to learn that `attributes` would change nothing. It may say no when in doubt."""
+        for key in filterfalse(self._plain_keys.__contains__, given):
+            if key not in self._count_keys or type(given[key]) is not int:
+                return False
+        try:
+            for value in filterfalse(self._clean.__contains__, given.values()):
+                if type(value) not in _SCALARS and not (type(value) is str and self._is_clean(value)):
+                    return False
+        except TypeError:  # a list or an object
             return False
-        if len(self._clean_texts) > _REMEMBERED:
-            self._clean_texts.clear()
-        self._clean_texts.add(text)
+        return True
+
+    def _is_clean(self, text: str) -> bool:
+        clean = self._clean
+        if text not in clean:
+            if not _OBVIOUSLY_CLEAN(text) and (_is_opaque(text) or scrub(text) != text):
+                return False
+            if len(clean) > _REMEMBERED:
+                clean.intersection_update((None,))
+            clean.add(text)
         return True
 
     def _judge(self, rule: Rule, value: Any) -> tuple[Any, Reason | None]:
@@ -192,8 +199,8 @@ class Redactor:
 
     def _captured_or_shape(self, reason: Reason, value: Any) -> tuple[Any, Reason | None]:
         structure = _structure(value)
-        if REASONS[reason][1] not in self.capture:
-            return shape(structure), reason
+        if REASONS[reason][1] not in self.capture or is_too_deep(structure):
+            return shape(structure)[:_LONGEST_SHAPE], reason
         if type(structure) in _SCALARS:
             return structure, None
         if isinstance(structure, str):
@@ -205,4 +212,4 @@ class Redactor:
 
 def scrub_shape(text: str) -> str:
     """A shape that a sender computed. Its `password: string(8)` is no secret, so words are judged alone."""
-    return re.sub(r"[^\s{}(),:]+", lambda word: safe_path(word[0]), text[: 4 * LONGEST_PLAIN])
+    return re.sub(r"[^\s{}(),:]+", lambda word: safe_path(word[0]), text[:_LONGEST_SHAPE])

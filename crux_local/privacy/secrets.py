@@ -81,7 +81,9 @@ def query_names(query: str) -> str:
 
 def safe_url(url: str) -> str:
     """Origin and path, and the names in the query. No user info, values or fragment."""
-    parts = _URL_PARTS.match(_BROKEN_USER_INFO.sub("", url))
+    # Past the last `@` there is no user info, and looking for it would be quadratic.
+    start, at, rest = url.rpartition("@")
+    parts = _URL_PARTS.match(_BROKEN_USER_INFO.sub("", start + at) + rest)
     assert parts is not None
     scheme, authority, path, query = parts.groups("")
     return scheme + authority.rpartition("@")[2] + safe_path(path) + (query and "?" + query_names(query))

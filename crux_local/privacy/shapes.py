@@ -1,5 +1,6 @@
 """What is kept in place of a payload: key names, types and size."""
 
+from functools import lru_cache
 from typing import Any
 
 from crux_local.privacy.secrets import safe_path, scrub
@@ -7,6 +8,11 @@ from crux_local.privacy.secrets import safe_path, scrub
 _SHOWN_KEYS = 12
 _SHOWN_DEPTH = 2
 _SCALARS = {bool: "boolean", int: "number", float: "number", type(None): "null"}
+
+
+@lru_cache(maxsize=4096)
+def _safe_key(key: str) -> str:
+    return safe_path(scrub(key))[:40]
 
 
 def shape(value: Any, depth: int = 0) -> str:
@@ -22,7 +28,7 @@ def shape(value: Any, depth: int = 0) -> str:
         if depth >= _SHOWN_DEPTH:
             return f"object({len(value)})"
         keys = list(value)[:_SHOWN_KEYS]
-        fields = [f"{safe_path(scrub(str(key)[:256]))[:40]}: {shape(value[key], depth + 1)}" for key in keys]
+        fields = [f"{_safe_key(str(key)[:256])}: {shape(value[key], depth + 1)}" for key in keys]
         more = [f"… {len(value) - len(keys)} more"] if len(value) > len(keys) else []
         return "{" + ", ".join(fields + more) + "}"
     return _SCALARS.get(type(value), "value")

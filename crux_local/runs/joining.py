@@ -124,10 +124,11 @@ def _choose(groups: list[_Group], cue: Cue) -> _Group | None:
     return possible[-1]
 
 
-def join(cues: list[tuple[Cue, str | None]], since: int) -> dict[str, str]:
+def join(cues: list[tuple[Cue, str | None]], since: int, earlier: dict[str, int]) -> dict[str, str]:
     """Takes one process's traces in order, each with its present leader. Returns the leaders that change.
 
     A run takes its id from its leader. Traces that start before `since` stay where they are.
+    `earlier` has the number of traces that a leader gathered before the first of these.
     """
     groups: dict[str, _Group] = {}
     changed = {}
@@ -145,6 +146,6 @@ def join(cues: list[tuple[Cue, str | None]], since: int) -> dict[str, str]:
         elif cue.roles == {"served"}:
             leader = cue.trace_id
         if leader not in groups:
-            groups[leader] = _Group(leader=leader)
+            groups[leader] = _Group(leader=leader, size=earlier.get(leader, 0))
         groups[leader].add(cue)
     return changed

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
+from crux_local.runs.vocabulary import Authored
 
 SpanStatus = Literal["unset", "ok", "error", "blocked", "suspended", "running", "expired"]
 StepStatus = Literal["ok", "error", "blocked", "pending", "denied", "invalid", "running", "unknown"]
@@ -59,13 +60,20 @@ class Fact(Struct, omit_defaults=True, gc=False):
     details: dict[str, Any] | None = None
 
 
+# The values of a fact's `details` are text, but for these.
+DETAIL_TYPES: dict[str, Any] = {
+    "discovered": int, "exposed": int, "took": int, "mocked": bool, "probe": bool, "tool_answered": bool,
+    "changed": list[str], "cause": Cause, "authored": Authored,
+}  # fmt: skip
+
+
 class ModelCall(Struct, array_like=True, gc=False):
     model: str | None
     input_tokens: int | None
     output_tokens: int | None
 
 
-class Span(Struct, array_like=True, omit_defaults=True, gc=False):
+class Span(Struct, array_like=True, gc=False):
     """One report of a span. Several wires, or several Crux records, can report the same one."""
 
     trace_id: str
@@ -85,6 +93,8 @@ class Span(Struct, array_like=True, omit_defaults=True, gc=False):
     clue: Clue | None = None
     wire: Wire = "otlp"
     prompt: str | None = None
+    # Tells apart the reports of one span, so that a repeat counts once.
+    part: str = ""
 
 
 class Withheld(Struct, frozen=True, array_like=True):
@@ -92,7 +102,7 @@ class Withheld(Struct, frozen=True, array_like=True):
     shape: str | None = None
 
 
-class Event(Struct, array_like=True, omit_defaults=True, gc=False):
+class Event(Struct, array_like=True, gc=False):
     name: str
     at: int
     attributes: dict[str, Any]
@@ -104,7 +114,7 @@ class Link(Struct, frozen=True, array_like=True):
     span_id: str
 
 
-class Origin(Struct, omit_defaults=True):
+class Origin(Struct, omit_defaults=True, eq=False):
     """The resource and instrumentation scope, which many spans share."""
 
     scope: str = ""
@@ -129,11 +139,11 @@ class Report(Struct, gc=False):
 
     span: Span
     detail: Detail
-    # Tells apart the reports of one span, so that a repeat is stored once.
-    part: str = ""
     run_id: str | None = None
     # The sending process, where the resource names one.
     process: str | None = None
+    # OTLP's ids are hex. On other wires they are text, which could hold a secret.
+    has_text_ids: bool = False
 
 
 def server_name(server: str) -> str:

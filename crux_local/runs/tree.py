@@ -56,7 +56,7 @@ def _merged_facts(reports: list[Span]) -> list[Fact] | None:
 
 
 def _merged(reports: list[Span]) -> Span:
-    reports.sort(key=lambda r: (r.status != "expired", _WIRE_RANK[r.wire], r.start or 0, r.end or 0, r.span_id))
+    reports.sort(key=lambda r: (r.status != "expired", _WIRE_RANK[r.wire], r.end or 0, r.start or 0, r.part))
     span = replace(reports[0])
     for report in reports[1:]:
         for name in _LATEST_STANDS:

@@ -122,8 +122,12 @@ def _open(path: Path, location: str | None = None) -> Connection:
 
 def open_for_reading(path: Path) -> Connection:
     """A missing database reads as an empty one, and is not created."""
+    try:
+        location = None if path.exists() else ":memory:"
+    except OSError as error:
+        raise CruxError(f"cannot read the database {path}: {error.strerror}") from error
     with explained(path):
-        db = _open(path, None if path.exists() else ":memory:")
+        db = _open(path, location)
         db.execute("PRAGMA query_only = ON")
         db.execute("PRAGMA cache_size = -20000")
     return db

@@ -2,17 +2,22 @@
 
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import sha256
 
-from crux_local.catalog.evidence import UPDATE, Discovery, Proof
+from crux_local.catalog.definitions import Listing
+from crux_local.catalog.evidence import UPDATE, Discovery, Outcome, Proof
 from crux_local.catalog.fingerprints import canonical_json
+from crux_local.runs.spans import REPORTED
 from crux_local.store.database import Connection
+from crux_local.store.listings import pack
 from crux_local.store.shared import IN_LIST, as_list, encode, share
 
 NO_RUN = 0
+_NO_TOOLS = Outcome("listed", pack(Listing((), "selection")).ref)
 
 
+@lru_cache(maxsize=1024)
 def crux_safe_id(server: str) -> str:
     """How Crux spells a server's id in its Project Index."""
     spelled = re.sub(r"(?<=-)[^A-Za-z0-9_.:-]+", "", server.strip())
@@ -20,7 +25,7 @@ def crux_safe_id(server: str) -> str:
 
 
 def server_for_safe_id(db: Connection, safe_id: str) -> str:
-    """A failed update has only the safe id. It means the server that is spelled so, if there is one."""
+    """An update without tools has only the safe id. It means the server that is spelled so, if there is one."""
     known = [server for (server,) in db.execute("SELECT server FROM servers") if crux_safe_id(server) == safe_id]
     return str(max(known, key=lambda server: server != safe_id, default=safe_id))
 
@@ -33,15 +38,15 @@ def _touch(db: Connection, servers: set[str]) -> None:
 
 
 def _claim_safe_ids(db: Connection, servers: set[str]) -> set[str]:
-    """Take over failures that were filed under a server's safe id before its real one was known."""
+    """Take over the updates that were filed under a server's safe id before its real one was known."""
     emptied = set()
+    nameless = f"(attempt GLOB '{UPDATE}*' AND signature IN ('failed', ?3))"
     for server in servers:
-        if (safe_id := crux_safe_id(server)) != server and not server.startswith("reported:"):
+        if (safe_id := crux_safe_id(server)) != server and not server.startswith(REPORTED):
             moved = db.execute(
-                f"""UPDATE OR REPLACE discoveries SET server = ?1
-                    WHERE server = ?2 AND signature = 'failed' AND attempt GLOB '{UPDATE}*'
-                    AND NOT EXISTS (SELECT 1 FROM discoveries WHERE server = ?2 AND attempt NOT GLOB '{UPDATE}*')""",
-                (server, safe_id),
+                f"""UPDATE OR REPLACE discoveries SET server = ?1 WHERE server = ?2
+                    AND NOT EXISTS (SELECT 1 FROM discoveries WHERE server = ?2 AND NOT {nameless})""",
+                (server, safe_id, _NO_TOOLS.signature),
             )
             emptied |= {safe_id} if moved.rowcount else set()
     return emptied

@@ -6,7 +6,17 @@ from sqlite_utils import Database, Migrations
 
 migrations = Migrations("crux_local")
 
-_TABLES = """
+_CALL = """
+    run INTEGER NOT NULL,
+    n INTEGER NOT NULL,
+    server TEXT NOT NULL,
+    tool TEXT NOT NULL,
+    at INTEGER NOT NULL,
+    duration INTEGER,
+    status TEXT NOT NULL,
+    PRIMARY KEY (run, n)
+"""
+_TABLES = f"""
 -- What the run list shows. Derived from the run's spans, and rewritten when they change.
 CREATE TABLE runs (
     n INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -28,20 +38,23 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_start ON runs (started, n, status, tags);
 CREATE INDEX runs_unsettled ON runs (n) WHERE unsettled;
 
--- One row for each report of a span, already redacted.
+-- Reports of spans, already redacted. `heads` and `details` are MessagePack arrays of equal length.
 CREATE TABLE spans (
     run INTEGER NOT NULL,
-    key TEXT NOT NULL,
-    part TEXT NOT NULL,
     origin INTEGER NOT NULL,
-    attribute_keys INTEGER NOT NULL,
-    head BLOB NOT NULL,
-    detail BLOB NOT NULL
+    keys TEXT NOT NULL,
+    heads BLOB NOT NULL,
+    details BLOB NOT NULL
 ) STRICT;
-CREATE UNIQUE INDEX spans_by_run ON spans (run, key, part);
+CREATE INDEX spans_by_run ON spans (run, origin);
 
 -- JSON that many rows repeat: origins, attribute keys and discovery outcomes.
-CREATE TABLE shared (n INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, json BLOB NOT NULL) STRICT;
+CREATE TABLE shared (
+    n INTEGER PRIMARY KEY,
+    digest BLOB NOT NULL UNIQUE,
+    is_origin INTEGER NOT NULL,
+    json BLOB NOT NULL
+) STRICT;
 
 -- `loose` marks the run that holds the trace's spans that have no run id above them.
 CREATE TABLE traces (
@@ -63,17 +76,11 @@ CREATE UNIQUE INDEX cues_by_trace ON cues (trace, process);
 CREATE TABLE joins (trace TEXT PRIMARY KEY, leader TEXT NOT NULL) STRICT, WITHOUT ROWID;
 CREATE INDEX joins_by_leader ON joins (leader);
 
-CREATE TABLE calls (
-    run INTEGER NOT NULL,
-    n INTEGER NOT NULL,
-    server TEXT NOT NULL,
-    tool TEXT NOT NULL,
-    at INTEGER NOT NULL,
-    duration INTEGER,
-    status TEXT NOT NULL,
-    PRIMARY KEY (run, n)
-) STRICT, WITHOUT ROWID;
-CREATE INDEX calls_by_tool ON calls (server, tool, at, status, duration);
+CREATE TABLE indexed_calls ({_CALL}) STRICT, WITHOUT ROWID;
+CREATE INDEX calls_by_tool ON indexed_calls (server, tool, at, status, duration);
+-- Calls wait here for a moment. Indexing each batch's would rewrite a page for every tool in it.
+CREATE TABLE recent_calls ({_CALL}) STRICT, WITHOUT ROWID;
+CREATE VIEW calls AS SELECT * FROM indexed_calls UNION ALL SELECT * FROM recent_calls;
 
 CREATE TABLE approvals (
     run INTEGER NOT NULL,

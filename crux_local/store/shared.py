@@ -17,10 +17,11 @@ def as_list(values: Iterable[Any]) -> str:
     return encode(list(values)).decode()
 
 
-def share(db: Connection, json: bytes) -> int:
+def share(db: Connection, json: bytes, *, is_origin: bool = False) -> int:
     digest = blake2b(json, digest_size=16).digest()
-    row = db.execute("SELECT n FROM shared WHERE digest = ?", (digest,)).fetchone()
-    return int(row[0] if row else db.execute("INSERT INTO shared VALUES (NULL, ?, ?)", (digest, json)).lastrowid or 0)
+    if row := db.execute("SELECT n FROM shared WHERE digest = ?", (digest,)).fetchone():
+        return int(row[0])
+    return db.execute("INSERT INTO shared VALUES (NULL, ?, ?, ?)", (digest, is_origin, json)).lastrowid or 0
 
 
 def shared_json(db: Connection, n: int) -> bytes:

@@ -1,96 +1,143 @@
-"""Reports of spans, in and out."""
+"""Reports of spans, in and out. Those of one run that arrive together share a row, as a row each is slow to write.
 
-from collections.abc import Iterable, Iterator
+A row is written without looking for repeats. Reading skips them: the first report with a key and a part stands.
+"""
+
+import json
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, Span, Withheld
 from crux_local.store.database import Connection
 from crux_local.store.shared import IN_LIST, as_list, encode, share, shared_json
 
+# Opening one span reads its whole row.
+_REPORTS_IN_A_ROW = 200
+_INSERT = "INSERT INTO spans VALUES (?, ?, ?, ?, ?)"
 
-class _StoredDetail(Struct, array_like=True, omit_defaults=True, gc=False):
-    """Attribute keys and the origin are most of a span's bytes, and nearly always repeat, so they are shared."""
 
+class _StoredDetail(Struct, array_like=True, gc=False):
+    """Attribute keys are much of a span's bytes, and nearly always repeat, so they are shared."""
+
+    keys: int
     values: list[Any]
-    kind: int = 0
-    withheld: dict[str, Withheld] | None = None
-    events: list[Event] | None = None
-    message: str = ""
-    links: list[Link] | None = None
+    kind: int
+    message: str
+    events: list[Event] | None
+    links: list[Link] | None
+    withheld: dict[str, Withheld] | None
 
 
-_decode_head = msgspec.json.Decoder(Span).decode
-_decode_detail = msgspec.json.Decoder(_StoredDetail).decode
-
-Row = tuple[int, str, str, int, int, bytes, bytes]
-
-
-class RowMaker:
-    """Valid within one transaction, as a rollback takes shared rows with it."""
-
-    def __init__(self, db: Connection) -> None:
-        self._db = db
-        self._keys: dict[tuple[str, ...], int] = {}
-        self._origins: dict[int, tuple[int, Origin]] = {}
-
-    def rows(self, run: int, reports: list[Report]) -> list[Row]:
-        rows = []
-        for report in reports:
-            span, detail = report.span, report.detail
-            keys = tuple(detail.attributes)
-            if (keys_n := self._keys.get(keys)) is None:
-                keys_n = self._keys[keys] = share(self._db, encode(keys))
-            if (origin := self._origins.get(id(detail.origin))) is None:
-                origin = self._origins[id(detail.origin)] = (share(self._db, encode(detail.origin)), detail.origin)
-            stored = _StoredDetail(
-                list(detail.attributes.values()),
-                detail.kind,
-                detail.withheld,
-                detail.events,
-                detail.message,
-                detail.links,
-            )
-            rows.append((run, span.key, report.part, origin[0], keys_n, encode(span), encode(stored)))
-        return rows
+_to_msgpack = msgspec.msgpack.Encoder().encode
+_decode_heads = msgspec.msgpack.Decoder(list[Span]).decode
+_split_details = msgspec.msgpack.Decoder(list[Raw]).decode
+_decode_detail = msgspec.msgpack.Decoder(_StoredDetail).decode
+identity = attrgetter("key", "part")
+_head, _detail, _origin = attrgetter("span"), attrgetter("detail"), attrgetter("detail.origin")
 
 
-def insert(db: Connection, rows: list[Row]) -> int:
-    """Returns how many were not repeats."""
-    return db.executemany("INSERT OR IGNORE INTO spans VALUES (?, ?, ?, ?, ?, ?, ?)", rows).rowcount
+def _packed(value: object, oversized: Callable[[str], object]) -> bytes:
+    """`oversized` stands in for an integer beyond 64 bits, which JSON can bring and MessagePack cannot hold."""
+    try:
+        return _to_msgpack(value)
+    except OverflowError:
+        return _to_msgpack(json.loads(encode(value), parse_int=lambda n: oversized(n) if abs(int(n)) >> 63 else int(n)))
 
 
-def contradicted(db: Connection, rows: list[Row]) -> list[str]:
-    """The parts of those rows whose place is taken by a different report."""
-    query = "SELECT head, detail FROM spans WHERE run = ? AND key = ? AND part = ?"
-    return [row[2] for row in rows if db.execute(query, row[:3]).fetchone() != row[5:]]
+def _row(run: int, origin: int, heads: list[Span], details: list[Raw] | list[_StoredDetail]) -> tuple[object, ...]:
+    return run, origin, " ".join([head.key for head in heads]), _packed(heads, lambda _: 0), _packed(details, float)
+
+
+def insert(db: Connection, arrivals: list[tuple[int, list[Report]]]) -> None:
+    """Takes reports with the number of their run."""
+    share_keys = cache(lambda *keys: share(db, encode(keys)))
+    share_origin = cache(lambda origin: share(db, encode(origin), is_origin=True))
+    rows = []
+    for run, reports in arrivals:
+        for origin, [*alike] in groupby(reports, _origin):
+            for first in range(0, len(alike), _REPORTS_IN_A_ROW):
+                together = alike[first : first + _REPORTS_IN_A_ROW]
+                details = [
+                    _StoredDetail(
+                        share_keys(*d.attributes), [*d.attributes.values()], d.kind, d.message, d.events, d.links,
+                        d.withheld,
+                    )
+                    for d in map(_detail, together)
+                ]  # fmt: skip
+                rows.append(_row(run, share_origin(origin), [*map(_head, together)], details))
+    db.executemany(_INSERT, rows)
 
 
 def heads(db: Connection, run: int) -> list[Span]:
-    return [_decode_head(head) for (head,) in db.execute("SELECT head FROM spans WHERE run = ?", (run,))]
+    rows = db.execute("SELECT heads FROM spans WHERE run = ? ORDER BY rowid", (run,))
+    found = list(chain.from_iterable(_decode_heads(packed) for (packed,) in rows))
+    if len(set(map(identity, found))) == len(found):
+        return found
+    return list({identity(head): head for head in reversed(found)}.values())
 
 
-def move(db: Connection, source: int, target: int, keys: Iterable[str]) -> None:
-    where, values = f"run = ? AND key {IN_LIST}", (source, as_list(keys))
-    db.execute(f"UPDATE OR IGNORE spans SET run = ? WHERE {where}", (target, *values))
-    db.execute(f"DELETE FROM spans WHERE {where}", values)
+def _rows(db: Connection, run: int, keys: Collection[str] | None) -> Iterator[tuple[int, int, list[Span], list[Raw]]]:
+    """At least the rows that hold these keys, oldest first, each with its rowid and origin."""
+    listed = db.execute("SELECT rowid, origin, keys FROM spans WHERE run = ? ORDER BY rowid", (run,)).fetchall()
+    words = {word for key in keys or () for word in key.split(" ")}
+    for rowid, origin, held in listed:
+        if keys is None or not words.isdisjoint(held.split(" ")):
+            packed = db.execute("SELECT heads, details FROM spans WHERE rowid = ?", (rowid,)).fetchone()
+            yield rowid, origin, _decode_heads(packed[0]), _split_details(packed[1])
 
 
-def details(db: Connection, run: int, keys: list[str] | None = None) -> Iterator[tuple[Span, Detail]]:
+def details(db: Connection, run: int, keys: Collection[str] | None = None) -> Iterator[tuple[Span, Detail]]:
     """Whole reports: those under `keys`, or all of the run's."""
     origin_of = cache(lambda n: msgspec.json.decode(shared_json(db, n), type=Origin))
     keys_of = cache(lambda n: msgspec.json.decode(shared_json(db, n)))
-    query = "SELECT origin, attribute_keys, head, detail FROM spans WHERE run = ?"
-    rows = db.execute(query, (run,)) if keys is None else db.execute(f"{query} AND key {IN_LIST}", (run, as_list(keys)))
-    for origin, attribute_keys, head, detail in rows.fetchall():
-        stored = _decode_detail(detail)
-        attributes = dict(zip(keys_of(attribute_keys), stored.values, strict=True))
-        yield (
-            _decode_head(head),
-            Detail(
-                origin_of(origin), attributes, stored.kind, stored.message, stored.events, stored.links, stored.withheld
-            ),
-        )
+    seen = set()
+    for _, origin, row_heads, row_details in _rows(db, run, keys):
+        for head, packed in zip(row_heads, row_details, strict=True):
+            if (keys is None or head.key in keys) and identity(head) not in seen:
+                seen.add(identity(head))
+                d = _decode_detail(packed)
+                attributes = dict(zip(keys_of(d.keys), d.values, strict=True))
+                yield head, Detail(origin_of(origin), attributes, d.kind, d.message, d.events, d.links, d.withheld)
+
+
+def _take_out(db: Connection, run: int, keys: set[str] | None, leaves: Callable[[Span], bool], to: int | None) -> None:
+    for rowid, origin, row_heads, row_details in _rows(db, run, keys):
+        leaving: tuple[list[Span], list[Raw]] = ([], [])
+        staying: tuple[list[Span], list[Raw]] = ([], [])
+        for head, detail in zip(row_heads, row_details, strict=True):
+            side = leaving if leaves(head) else staying
+            side[0].append(head)
+            side[1].append(detail)
+        if leaving[0]:
+            db.execute("DELETE FROM spans WHERE rowid = ?", (rowid,))
+            sides = ((run, staying), (to, leaving))
+            db.executemany(_INSERT, [_row(n, origin, *side) for n, side in sides if n is not None and side[0]])
+
+
+def move(db: Connection, source: int, target: int, keys: set[str]) -> None:
+    _take_out(db, source, keys, lambda head: head.key in keys, target)
+
+
+def delete(db: Connection, runs: list[int]) -> None:
+    db.execute(f"DELETE FROM spans WHERE run {IN_LIST}", (as_list(runs),))
+
+
+def delete_unused_origins(db: Connection) -> None:
+    db.execute("DELETE FROM shared WHERE is_origin AND n NOT IN (SELECT origin FROM spans INDEXED BY spans_by_run)")
+
+
+def drop_repeats(db: Connection, run: int) -> None:
+    seen: set[tuple[str, str]] = set()
+
+    def is_repeat(head: Span) -> bool:
+        known = identity(head) in seen
+        seen.add(identity(head))
+        return known
+
+    _take_out(db, run, None, is_repeat, None)

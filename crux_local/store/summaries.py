@@ -97,22 +97,32 @@ def save(db: Connection, runs: list[tuple[Stored, Run, int]]) -> None:
            headline = ?10, unsettled = 0, revision = revision + 1""",
         rows,
     )
-    db.executemany("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?)", calls)
-    db.executemany("INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?)", approvals)
+    db.executemany("INSERT INTO recent_calls VALUES (?, ?, ?, ?, ?, ?, ?)", calls)
+    if approvals:
+        db.executemany("INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?)", approvals)
     new_runs = sum(not stored.report_count for stored, _, _ in runs)
     _count(db, new_runs, sum(len(run.nodes) - stored.span_count for stored, run, _ in runs))
 
 
-def estimate(db: Connection, stored: Stored, spans: list[Span], inserted: int) -> None:
+def estimate(db: Connection, stored: Stored, spans: list[Span]) -> None:
     """Bring a large run's row roughly up to date, without reading its spans."""
-    started = sum(span.start is not None for span in spans) * inserted // len(spans)
+    started = sum(span.start is not None for span in spans)
     failed = any(span.status == "error" for span in spans)
     db.execute(
         """UPDATE runs SET span_count = span_count + ?, report_count = report_count + ?, ended = max(ended, ?),
            status = iif(?, 'error', status), unsettled = 1, revision = revision + 1 WHERE n = ?""",
-        (started, inserted, max(span.end or 0 for span in spans), failed, stored.n),
+        (started, len(spans), max(span.end or 0 for span in spans), failed, stored.n),
     )
     _count(db, 0, started)
+
+
+def has_recent_calls(db: Connection) -> bool:
+    return db.execute("SELECT 1 FROM recent_calls").fetchone() is not None
+
+
+def index_recent_calls(db: Connection) -> None:
+    db.execute("INSERT INTO indexed_calls SELECT * FROM recent_calls")
+    db.execute("DELETE FROM recent_calls")
 
 
 def delete(db: Connection, numbers: Iterable[int]) -> None:
@@ -124,7 +134,7 @@ def delete(db: Connection, numbers: Iterable[int]) -> None:
 
 def _delete_steps(db: Connection, numbers: list[int]) -> None:
     if numbers:
-        for table in ("calls", "approvals"):
+        for table in ("indexed_calls", "recent_calls", "approvals"):
             db.execute(f"DELETE FROM {table} WHERE run {IN_LIST}", (as_list(numbers),))
 
 

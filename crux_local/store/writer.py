@@ -1,11 +1,12 @@
 """The process's one writer: a thread behind a bounded queue that commits waiting jobs together."""
 
+import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -96,10 +97,16 @@ class Writer:
         self._db.close()
 
     def _do_chore(self) -> bool:
-        with suppress(StoreUnavailable), explained(self.path):
-            self._chore(self._db)
-            return True
-        return False
+        """False if it should be tried again."""
+        try:
+            with explained(self.path):
+                self._chore(self._db)
+        except StoreUnavailable:
+            return False
+        except Exception:
+            # If this thread died, every sender would wait for ever.
+            logging.getLogger(__name__).exception("the writer's chore failed")
+        return True
 
     def _next_group(self, deadline: float | None) -> list[_Job] | None:
         with self._changed:

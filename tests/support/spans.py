@@ -1,6 +1,7 @@
 """Builds spans, puts them on each wire, and sends them through a real pipeline. Times are in milliseconds."""
 
 import json
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from itertools import count, groupby
@@ -8,6 +9,7 @@ from pathlib import Path
 from random import Random
 
 import msgspec
+import pytest
 from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
@@ -18,7 +20,7 @@ from crux_local.ingest.wires import crux_records
 from crux_local.privacy.capture import parse_capture
 from crux_local.store import run_queries
 from crux_local.store.run_queries import RunFilter
-from crux_local.views import catalog, drift, run_detail, run_list
+from crux_local.views import catalog, drift, otlp_export, run_detail, run_list
 from crux_local.views.reader import Reader
 
 BEGINNING = datetime(2026, 7, 14, 10, tzinfo=UTC)
@@ -423,6 +425,35 @@ class Local:
         shown = {"runs": runs, "opened": opened, "servers": servers, "drift": self.drift(), "totals": self.totals()}
         return json.loads(msgspec.json.encode(shown))
 
+    def export(self, *ids):
+        """The lines that `crux export` would write."""
+        with self.reader.snapshot() as reader:
+            rows = otlp_export.chosen_runs(reader, ids, RunFilter())
+            return list(otlp_export.otlp_lines(reader, rows, whole_catalog=not ids))
+
     def stored_bytes(self):
         """Every byte of the database, its WAL included."""
         return b"".join(file.read_bytes() for file in self.path.parent.glob(f"{self.path.name}*"))
+
+
+@pytest.fixture
+def new_local(tmp_path):
+    """Makes a `Local` with a database of its own."""
+    numbers = count()
+    with ExitStack() as stack:
+        yield lambda capture="": stack.enter_context(closing(Local(tmp_path / f"{next(numbers)}-local.db", capture)))
+
+
+@pytest.fixture
+def local(new_local):
+    return new_local()
+
+
+def shuffled_batches(items, random):
+    """The items in a random order, some of them twice, cut into batches."""
+    items = [*items, *random.sample(items, len(items) // 4)]
+    random.shuffle(items)
+    while items:
+        size = random.choice((1, 1, 2, 5, 20))
+        yield items[:size]
+        del items[:size]

@@ -37,11 +37,11 @@ _BY_SCOPE: dict[str, Dialect] = {
 }
 
 
-def interpret(report: Report, findings: Findings) -> None:
+def interpret(report: Report, findings: Findings) -> list[Report]:
+    """Returns the reports to store, which is the given one unless it stands for several."""
     attributes = report.detail.attributes
     if exported.MARK in attributes:
-        exported.read(report, findings)
-        return
+        return exported.read(report, findings)
     if report.span.wire == "records":
         crux.read(report, findings)
     else:
@@ -52,3 +52,4 @@ def interpret(report: Report, findings: Findings) -> None:
         else:
             _BY_SCOPE.get(report.detail.origin.scope, conventions.read_framework)(report, findings)
     general.read(report)
+    return [report]

@@ -7,7 +7,7 @@ import msgspec
 from crux_local.ingest.dialects.reading import Findings, parsed, text
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
-from crux_local.runs.spans import Event, Fact, Report, StepStatus
+from crux_local.runs.spans import DETAIL_TYPES, Event, Fact, Report, StepStatus
 
 Attributes = dict[str, Any]
 
@@ -79,7 +79,7 @@ def _read_identity(report: Report) -> None:
     report.run_id = run_id = text(attributes.get("crux.run.id"))
     if run_id and (key := text(attributes.get("crux.span.id"))):
         span.key = key
-        report.part = span.wire if span.wire != "otlp" else "" if key == span.span_id else span.span_id
+        span.part = span.wire if span.wire != "otlp" else "" if key == span.span_id else span.span_id
     elif "crux.run.root_primitive" in attributes or "crux.run.resumed" in attributes:
         span.is_root = True  # even with the made-up parent that newer versions give it
     if span.status == "error":
@@ -99,7 +99,7 @@ def _details(attributes: Attributes, phase: Phase | None) -> dict[str, Any]:
     for name, value in list(details.items()):
         if name == "changed":
             details[name] = [each for each in value if text(each)][:16] if isinstance(value, list) else []
-        elif type(value) is not (int if name in ("discovered", "exposed") else bool if name == "mocked" else str):
+        elif type(value) is not DETAIL_TYPES.get(name, str):
             del details[name]
     if cause := STAGE_CAUSES.get(details.get("stage") or details.get("outcome")):
         details["cause"] = cause

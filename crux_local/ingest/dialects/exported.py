@@ -1,53 +1,113 @@
-"""Spans that `crux export` wrote. Their raw attributes are gone, so each carries what it was found to mean."""
+"""Spans that `crux export` wrote. Their raw attributes are gone, so each carries what it was found to mean.
 
-from msgspec import Struct
+A file can be edited, so what it says is checked here and then redacted like anything else.
+"""
+
+import re
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from crux_local.catalog.evidence import Discovery, Proof
-from crux_local.ingest.dialects.reading import Findings, parsed
+from crux_local.catalog.evidence import Discovery, Outcome, Proof
+from crux_local.ingest.dialects.reading import Findings
 from crux_local.ingest.wires.common import BadSpan, checked_time
-from crux_local.runs.spans import ListingRef, Report, Span, Withheld
+from crux_local.privacy.attributes import LONGEST_PLAIN, REASONS, scrub_shape
+from crux_local.privacy.secrets import scrub
+from crux_local.runs.spans import DETAIL_TYPES, Detail, ListingRef, Report, Span, Withheld
 
 MARK = "crux.local.export"
+_DAMAGED = f"{MARK} is damaged, or from a newer version"
+_is_detail_name = re.compile(r"[a-z_]{1,32}").fullmatch
 
 
-class Exported(Struct, omit_defaults=True):
-    """A span with its run; or, with no span, evidence for the Catalog that belongs to no run."""
+class History(Struct, omit_defaults=True):
+    """Evidence for the Catalog that none of the exported runs gives."""
 
-    span: Span | None = None
-    run_id: str | None = None
-    withheld: dict[str, Withheld] | None = None
-    event_withheld: list[dict[str, Withheld] | None] = []
-    # As JSON, by the id under which the span or a discovery refers to each.
-    listings: dict[str, str] = {}
-    discoveries: list[Discovery] = []
+    server: Annotated[str, Meta(min_length=1)]
+    # Each outcome with the time and the id of its attempts.
+    discoveries: list[tuple[Outcome, list[tuple[int, str]]]] = []
     proofs: list[tuple[Proof, int]] = []
 
 
-class NoSpan(Exception):
-    """The report only carried evidence for the Catalog."""
+class Exported(Struct, omit_defaults=True, gc=False):
+    """The reports of one span. With none, the span that carries this is only an envelope."""
+
+    run_id: str = ""
+    reports: list[Span] = []
+    withheld: dict[str, Withheld] | None = None
+    event_withheld: list[dict[str, Withheld] | None] = []
+    # On the first span under each resource.
+    resource_withheld: dict[str, Withheld] | None = None
+    # As JSON, by id, on the first span of a request that needs each.
+    listings: dict[str, str] = {}
+    history: History | None = None
 
 
-def read(report: Report, findings: Findings) -> None:
-    exported = parsed(report.detail.attributes.pop(MARK), Exported)
-    if exported is None:
-        raise BadSpan(f"{MARK} is damaged, or from a newer version")
+_decode = msgspec.json.Decoder(Exported).decode
 
-    def stored_again(ref: ListingRef | None) -> ListingRef | None:
-        return findings.add_listing(exported.listings.get(ref.id)) if ref else None
 
-    for discovery in exported.discoveries:
-        checked_time(discovery.at)
-        outcome = replace(discovery.outcome, listing=stored_again(discovery.outcome.listing))
-        findings.discoveries.append(replace(discovery, outcome=outcome))
-    findings.proofs |= {proof: checked_time(at) for proof, at in exported.proofs}
-    if (span := exported.span) is None:
-        raise NoSpan
-    for moment in (span.start, span.end, *(fact.at for fact in span.facts or ())):
-        checked_time(moment or 0)
+def read(report: Report, findings: Findings) -> list[Report]:
+    try:
+        return _read(_decode(report.detail.attributes.pop(MARK)), report.detail, findings)
+    except (ValueError, TypeError, RecursionError):
+        raise BadSpan(_DAMAGED) from None
+
+
+def _read(exported: Exported, detail: Detail, findings: Findings) -> list[Report]:
+    for listing_id, json in exported.listings.items():
+        findings.exported_listings[listing_id] = findings.add_listing(json)
+    if exported.history:
+        _read_history(exported.history, findings)
+    for span in exported.reports:
+        _check(span, exported.run_id, findings)
+    if exported.resource_withheld:
+        detail.origin.withheld = _withheld(exported.resource_withheld | (detail.origin.withheld or {}))
+    detail.withheld = _withheld(exported.withheld)
+    for event, withheld in zip(detail.events or (), exported.event_withheld, strict=False):
+        event.withheld = _withheld(withheld)
+    # The attributes and events of all its reports were merged, so one of them takes the lot.
+    return [
+        Report(span, Detail(detail.origin, {}) if n else detail, exported.run_id, has_text_ids=True)
+        for n, span in enumerate(exported.reports)
+    ]
+
+
+def _listing(ref: ListingRef | None, findings: Findings) -> ListingRef | None:
+    return ref and findings.exported_listings.get(ref.id)
+
+
+def _details(details: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: msgspec.to_builtins(msgspec.convert(value, DETAIL_TYPES.get(name, str)))
+        for name, value in details.items()
+        if _is_detail_name(name)
+    }
+
+
+def _withheld(withheld: dict[str, Withheld] | None) -> dict[str, Withheld] | None:
+    return withheld and {
+        scrub(key[:LONGEST_PLAIN]): Withheld(each.reason, each.shape and scrub_shape(each.shape))
+        for key, each in withheld.items()
+        if each.reason in REASONS
+    }
+
+
+def _check(span: Span, run_id: str, findings: Findings) -> None:
+    if not run_id or not span.key:
+        raise BadSpan(_DAMAGED)
+    checked_time(span.start or 0)
+    checked_time(span.end or 0)
     for fact in span.facts or ():
-        fact.listing = stored_again(fact.listing)
-    report.span, report.run_id, report.part = span, exported.run_id, ""
-    report.detail.withheld = exported.withheld
-    for event, withheld in zip(report.detail.events or (), exported.event_withheld, strict=False):
-        event.withheld = withheld
+        fact.listing = _listing(fact.listing, findings)
+        fact.details = fact.details and _details(fact.details)
+        if fact.at is not None:
+            checked_time(checked_time(fact.at) - (fact.details or {}).get("took", 0))
+
+
+def _read_history(history: History, findings: Findings) -> None:
+    for given, attempts in history.discoveries:
+        outcome = replace(given, listing=_listing(given.listing, findings), connection=_details(given.connection))
+        findings.discoveries += [Discovery(history.server, checked_time(at), each, outcome) for at, each in attempts]
+    findings.proofs |= {replace(proof, server=history.server): checked_time(at) for proof, at in history.proofs}

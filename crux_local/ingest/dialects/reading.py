@@ -63,6 +63,8 @@ class Findings:
         self.listings: dict[str, PackedListing] = {}
         self.discoveries: list[Discovery] = []
         self.proofs: dict[Proof, int] = {}
+        # The listings that an export has brought so far, by the ids that it gives them.
+        self.exported_listings: dict[str, ListingRef | None] = {}
 
     def add_listing(self, listing: Any) -> ListingRef | None:
         """Takes a `Listing`, or its JSON."""

@@ -3,6 +3,8 @@
 import re
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from zlib import crc32
 
@@ -56,6 +58,15 @@ def decode_json(body: bytes, kind: type[T], what: str) -> T:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind, strict=False)
     except (ValueError, RecursionError) as error:
         raise BadRequest(f"the body is not {what}: {json_error(error)}") from None
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """A fault that would cost one span costs the request, where it is in something that all of them need."""
+    try:
+        yield
+    except (BadSpan, TooDeep) as error:
+        raise BadRequest(f"{what} is unusable: {error}") from None
 
 
 def checked_time(nanoseconds: float) -> int:

@@ -55,7 +55,7 @@ def _report(given: _Span, origin: Origin) -> Report:
         given.trace_id.lower(), given.span_id, given.parent_span_id or None, given.name,
         _nanoseconds(given.start_time), _nanoseconds(given.end_time), _STATUSES.get(status.code, "unset"), "array",
     )  # fmt: skip
-    return Report(span, Detail(origin, attributes, 0, status.message or "", events or None))
+    return Report(span, Detail(origin, attributes, 0, status.message or "", events or None), has_text_ids=True)
 
 
 def decode(body: bytes, receipt: Receipt) -> Iterator[Report]:

@@ -38,7 +38,7 @@ class _Error(Struct, rename="camel"):
 
 class _End(Struct):
     kind: str
-    id: str
+    id: PlainId
 
 
 class _Record(Struct, rename="camel", gc=False):
@@ -142,8 +142,8 @@ def _report(record: _Record, fields: dict[str, Any], origin: Origin) -> Report:
         _read_extent(record, span, detail, attributes)
     else:
         _read_event(record, span, detail, attributes)
-    span.key, span.trace_id = span.span_id, span.trace_id.lower()
-    return Report(span, detail, record.record_id, record.run_id)
+    span.key, span.part, span.trace_id = span.span_id, record.record_id, span.trace_id.lower()
+    return Report(span, detail, record.run_id, has_text_ids=True)
 
 
 def _read_extent(record: _Record, span: Span, detail: Detail, attributes: dict[str, Any]) -> None:
@@ -183,7 +183,10 @@ def _read_extent(record: _Record, span: Span, detail: Detail, attributes: dict[s
 def _read_event(record: _Record, span: Span, detail: Detail, attributes: dict[str, Any]) -> None:
     name = record.name if record.type == "span:event" else f"crux.{record.type}"
     if record.type == "artifact":
-        attributes["crux.artifact.kind"] = attributes.pop("crux.kind", None)
+        attributes["crux.artifact.kind"] = kind = attributes.pop("crux.kind", None)
+        if kind in ("error.stack", "error.raw") and "crux.preview" in attributes:
+            # Under this key it is captured with errors, and not with payloads.
+            attributes[f"crux.{kind}"] = attributes.pop("crux.preview")
     if record.to and record.from_:
         ends = {"crux.edge.from": record.from_, "crux.edge.to": record.to}
         attributes |= {key: f"{end.kind}:{end.id}" for key, end in ends.items()}

@@ -17,6 +17,7 @@ from crux_local.ingest.wires.common import (
     json_error,
     new_span,
     origin_of,
+    refusing,
 )
 from crux_local.ingest.wires.otlp_protobuf import STATUSES
 from crux_local.limits import NESTING, TooDeep
@@ -94,11 +95,13 @@ class _Resource(_Message):
 class _ResourceSpans(_Message):
     resource: _Resource | None = None
     scope_spans: list[_ScopeSpans] | None = None
+    # Ignoring these as unknown fields would drop every span in silence.
+    snake_case: Raw = msgspec.field(default=Raw(), name="scope_spans")
+    instrumentation_library_spans: Raw = Raw()
 
 
 class _Request(_Message):
     resource_spans: list[_ResourceSpans] | None = None
-    # Ignoring this as an unknown field would drop every span in silence.
     snake_case: Raw = msgspec.field(default=Raw(), name="resource_spans")
 
 
@@ -172,7 +175,12 @@ def decode(body: bytes, receipt: Receipt) -> Iterator[Report]:
     if request.snake_case and not request.resource_spans:
         raise BadRequest("OTLP JSON spells its keys in lowerCamelCase: resourceSpans, not resource_spans")
     for resource_spans in request.resource_spans or ():
-        resource = _attributes((resource_spans.resource or _Resource()).attributes)
+        if not resource_spans.scope_spans and (
+            resource_spans.snake_case or resource_spans.instrumentation_library_spans
+        ):
+            raise BadRequest("OTLP JSON has its spans under scopeSpans, spelled in lowerCamelCase")
+        with refusing("a resource"):
+            resource = _attributes((resource_spans.resource or _Resource()).attributes)
         for scope_spans in resource_spans.scope_spans or ():
             origin = origin_of(resource, (scope_spans.scope and scope_spans.scope.name) or "")
             for encoded in scope_spans.spans or ():

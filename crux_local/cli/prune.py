@@ -1,0 +1,49 @@
+"""`crux prune`"""
+
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from crux_local.cli import options
+from crux_local.cli.terminal import err, out, print_json
+from crux_local.errors import CruxError
+from crux_local.home import database_path
+from crux_local.ingest.filing import catch_up
+from crux_local.store.database import size_on_disk
+from crux_local.store.retention import prune
+from crux_local.store.writer import Writer
+from crux_local.units import format_size, parse_duration, parse_size
+from crux_local.views.words import counted
+
+
+@click.command("prune")
+@click.option("--older-than", metavar="30d", help="Delete runs that ended longer ago than this: s, m, h, d or w.")
+@click.option("--max-size", metavar="500MB", help="Delete the oldest runs until the database is no larger.")
+@options.db
+@options.as_json
+def command(older_than: str | None, max_size: str | None, db: Path | None, as_json: bool) -> None:
+    """Delete old runs and shrink the database.
+
+    The Catalog keeps its history. This is safe while `crux local` is running.
+    """
+    if older_than is None and max_size is None:
+        raise click.UsageError("say what to delete, with --older-than or --max-size")
+    age = None if older_than is None else parse_duration(older_than)
+    max_bytes = None if max_size is None else parse_size(max_size)
+    path = database_path(db)
+    if not (bytes_before := size_on_disk(path)):
+        raise CruxError(f"there is no database at {path}")
+    with closing(Writer(path, catch_up)) as writer:
+        pruned = prune(writer, older_than=age, max_bytes=max_bytes)
+    # Without the files that this process itself had open.
+    pruned.bytes_before, pruned.bytes_after = bytes_before, size_on_disk(path)
+    if as_json:
+        print_json(pruned)
+    else:
+        sizes = f"{format_size(pruned.bytes_before)} → {format_size(pruned.bytes_after)}"
+        out.print(f"Deleted {counted(pruned.runs, 'run')} with {counted(pruned.spans, 'span')}. Database: {sizes}.")
+    if max_bytes is not None and pruned.bytes_after > max_bytes:
+        why = "the Catalog is never pruned, and another process can hold or add data"
+        err.print(f"crux: the database is still larger than {format_size(max_bytes)}: {why}", soft_wrap=True)
+        raise SystemExit(1)

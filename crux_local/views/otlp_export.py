@@ -1,0 +1,189 @@
+"""Runs as OTLP JSON. Any trace viewer can read it, and importing it gives the same runs and Catalog."""
+
+import json
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from hashlib import blake2b
+from typing import Any
+
+from crux_local.ingest.dialects.exported import MARK, Exported, History
+from crux_local.limits import REQUEST_BYTES
+from crux_local.runs.details import merged_detail
+from crux_local.runs.spans import Detail, Origin, Span
+from crux_local.runs.tree import Node
+from crux_local.store import catalog_queries, listings, spans
+from crux_local.store.run_queries import RunFilter, RunRow
+from crux_local.store.shared import encode
+from crux_local.views.reader import Reader
+from crux_local.views.run_detail import find_run
+from crux_local.views.run_list import LARGEST_PAGE, list_runs
+
+# A line is one request. This leaves room under the limit for the span that fills it.
+LINE_BYTES = REQUEST_BYTES // 2
+_DISCOVERIES_A_SPAN = 10_000
+_STATUS_CODES = {"ok": 1, "suspended": 1, "error": 2, "blocked": 2}
+# ASCII only, so that no control character in a string reaches a terminal.
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
+_is_hex = re.compile(r"0*[1-9a-f][0-9a-f]*").fullmatch
+
+Json = dict[str, Any]
+
+
+def _value(value: Any) -> Json:
+    match value:
+        case str():
+            return {"stringValue": value}
+        case bool():
+            return {"boolValue": value}
+        case int():
+            return {"intValue": str(value)}
+        case float():
+            return {"doubleValue": value if math.isfinite(value) else json.dumps(value)}
+        case list():
+            return {"arrayValue": {"values": [_value(each) for each in value]}}
+    return {}
+
+
+def _attributes(attributes: Json) -> list[Json]:
+    return [{"key": key, "value": _value(value)} for key, value in attributes.items()]
+
+
+def _hex_id(given: str, size: int) -> str:
+    """Crux's own wires have ids that OTLP cannot carry."""
+    return given if len(given) == 2 * size and _is_hex(given) else blake2b(given.encode(), digest_size=size).hexdigest()
+
+
+def _otlp_span(node: Node, detail: Detail, trace: str) -> Json:
+    span = node.span
+    parent = node.parent.span.span_id if node.parent else span.parent_id
+    events = [
+        {"name": event.name, "timeUnixNano": str(event.at), "attributes": _attributes(event.attributes)}
+        for event in detail.events or ()
+    ]
+    fields = {
+        "traceId": _hex_id(span.trace_id or trace, 16),
+        "spanId": _hex_id(span.span_id, 8),
+        "parentSpanId": parent and _hex_id(parent, 8),
+        "name": span.name,
+        "kind": detail.kind,
+        "startTimeUnixNano": str(node.start),
+        "endTimeUnixNano": str(span.end or node.start),
+        "events": events,
+        "links": [{"traceId": link.trace_id, "spanId": link.span_id} for link in detail.links or ()],
+        "status": {"code": _STATUS_CODES.get(span.status, 0), "message": detail.message},
+    }
+    return {name: value for name, value in fields.items() if value} | {"attributes": _attributes(detail.attributes)}
+
+
+def _envelope(history: History) -> Json:
+    """A span to carry history for which no real one is left. Importing does not store it."""
+    at = str(max((attempts[0][0] for _, attempts in history.discoveries), default=1))
+    ids = {"traceId": _hex_id("catalog", 16), "spanId": _hex_id(f"{history.server} {at}", 8)}
+    return ids | {"name": "crux.catalog", "startTimeUnixNano": at, "endTimeUnixNano": at, "attributes": []}
+
+
+class _Request:
+    """One line of the output. It has every listing that its spans name, so it can be sent alone."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.size = 0
+        self._db = reader.db
+        self._resources: list[tuple[Origin, list[str]]] = []
+        self._places: dict[bytes, int] = {}
+        # The first resource that has each listing. Importing must meet it before any span that names it.
+        self._listings: dict[str, int] = {}
+
+    def add(self, origin: Origin, span: Json, exported: Exported) -> None:
+        place = self._places.setdefault(key := encode(origin), len(self._resources))
+        if place == len(self._resources):
+            self._resources.append((origin, []))
+            self.size += 3 * len(key)
+            exported.resource_withheld = origin.withheld
+        refs = [fact.listing for report in exported.reports for fact in report.facts or ()]
+        refs += [outcome.listing for outcome, _ in exported.history.discoveries] if exported.history else []
+        for ref in refs:
+            if ref and self._listings.get(ref.id, math.inf) > place:
+                self._listings[ref.id] = place
+                exported.listings[ref.id] = encode(listings.whole(self._db, ref.id)).decode()
+        span["attributes"].append({"key": MARK, "value": _value(encode(exported).decode())})
+        self._resources[place][1].append(text := _dumps(span))
+        self.size += len(text)
+
+    def line(self) -> str:
+        resources = (
+            f'{{"resource":{_dumps({"attributes": _attributes(origin.resource)})},'
+            f'"scopeSpans":[{{"scope":{_dumps({"name": origin.scope})},"spans":[{",".join(texts)}]}}]}}'
+            for origin, texts in self._resources
+        )
+        return f'{{"resourceSpans":[{",".join(resources)}]}}\n'
+
+
+class _Exporter:
+    def __init__(self, reader: Reader, rows: list[RunRow]) -> None:
+        self._reader, self._rows = reader, rows
+        self._numbers = {row.n for row in rows}
+        self._servers: set[str] = set()
+        self._histories: deque[History] = deque()
+
+    def _note_servers(self, servers: Iterable[str | None]) -> None:
+        db = self._reader.db
+        for server in sorted({each for each in servers if each and each in self._reader.revisions} - self._servers):
+            self._servers.add(server)
+            rows = [row for row in catalog_queries.recent(db, server, -1) if row.run not in self._numbers]
+            proofs = list(catalog_queries.proofs(db, server).items())
+            for first in range(0, max(len(rows), bool(proofs)), _DISCOVERIES_A_SPAN):
+                attempts = defaultdict(list)
+                for row in rows[first : first + _DISCOVERIES_A_SPAN]:
+                    attempts[row.outcome].append((row.at, row.attempt))
+                outcomes = [(self._reader.outcome(n), each) for n, each in attempts.items()]
+                self._histories.append(History(server, outcomes, [] if first else proofs))
+
+    def _run(self, row: RunRow) -> Iterator[tuple[Origin, Json, Exported]]:
+        run = self._reader.run(row)
+        self._note_servers([step.server for step in run.steps] + [fact.server for _, fact in run.offers])
+        by_key: dict[str, list[tuple[Span, Detail]]] = defaultdict(list)
+        for report in spans.details(self._reader.db, row.n):
+            by_key[report[0].key].append(report)
+        trace = next((node.span.trace_id for node in run.nodes if node.span.trace_id), row.id)
+        for node in run.nodes:
+            reports = [report for key in node.keys for report in by_key[key]]
+            detail = merged_detail(reports)
+            exported = Exported(row.id, [head for head, _ in reports], detail.withheld)
+            if any(event.withheld for event in detail.events or ()):
+                exported.event_withheld = [event.withheld for event in detail.events or ()]
+            exported.history = self._histories.popleft() if self._histories else None
+            yield detail.origin, _otlp_span(node, detail, trace), exported
+
+    def spans(self, whole_catalog: bool) -> Iterator[tuple[Origin, Json, Exported]]:
+        self._note_servers(self._reader.revisions if whole_catalog else ())
+        for row in self._rows:
+            yield from self._run(row)
+        for history in self._histories:
+            yield Origin("crux-local"), _envelope(history), Exported(history=history)
+
+
+def _matching(reader: Reader, wanted: RunFilter) -> Iterator[str]:
+    cursor: str | None = ""
+    while cursor is not None:
+        page = list_runs(reader, wanted, cursor, LARGEST_PAGE)
+        yield from (run.id for run in page.runs)
+        cursor = page.next
+
+
+def chosen_runs(reader: Reader, ids: Sequence[str], wanted: RunFilter) -> list[RunRow]:
+    """Those with these ids, or else those that match. Oldest first."""
+    rows = {row.id: row for row in (find_run(reader, each) for each in ids or _matching(reader, wanted))}
+    return sorted(rows.values(), key=lambda row: (row.started, row.id))
+
+
+def otlp_lines(reader: Reader, rows: list[RunRow], *, whole_catalog: bool = False) -> Iterator[str]:
+    """The runs, and the history of their servers or of all. There is one line unless the export is large."""
+    request = _Request(reader)
+    for origin, span, exported in _Exporter(reader, rows).spans(whole_catalog):
+        if request.size > LINE_BYTES:
+            yield request.line()
+            request = _Request(reader)
+        request.add(origin, span, exported)
+    yield request.line()

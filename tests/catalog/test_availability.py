@@ -1,0 +1,117 @@
+"""Which tools a server has, from every kind of evidence and in every order."""
+
+from random import Random
+
+import msgspec
+import pytest
+
+from crux_local.catalog.availability import availability
+from crux_local.catalog.definitions import Listing
+from crux_local.runs import vocabulary
+from crux_local.store import catalog_queries
+from crux_local.views.evidence import as_discoveries
+from tests.support.spans import CruxRun, listed_tools, tool
+
+
+def tools(names):
+    return [tool(name, q="string") for name in names]
+
+
+def selected(names, at):
+    """Crux's spans and its index update."""
+    run = CruxRun(start=at * 1000)
+    run.discover("crm", tools(names))
+    return run
+
+
+def traced(names, at, calls=""):
+    """Crux's spans alone, which carry a fingerprint and no list."""
+    run = selected(names, at)
+    run.updates.clear()
+    for name in calls:
+        run.call("crm", name)
+    return run
+
+
+def whole(names, at, complete=True, **authored):
+    """Our own runtime's spans, which carry the server's whole list."""
+    run = traced(names, at)
+    connect, discover = run.spans
+    listing = Listing(listed_tools(tools(names)), "whole", complete)
+    connect.attributes[vocabulary.AUTHORED] = msgspec.json.encode(vocabulary.Authored(**authored)).decode()
+    discover.attributes[vocabulary.LISTING] = msgspec.json.encode(listing).decode()
+    discover.status = "ok" if complete else "error"
+    return run
+
+
+def failed(at):
+    run = CruxRun(start=at * 1000)
+    run.connect("crm", error="refused")
+    return run
+
+
+def deliver(local, runs):
+    for run in runs:
+        local.send(*run.otel())
+        local.send_updates(*run.updates)
+    return local
+
+
+STORIES = {
+    "an outage is no removal": ([whole("ab", 0), failed(1)], "failed", "stale stale"),
+    "a recovery": ([whole("ab", 0), failed(1), whole("ab", 2)], "ok", "active active"),
+    "a removal": ([whole("ab", 0), whole("a", 1)], "ok", "active removed"),
+    "a failure leaves it removed": ([whole("ab", 0), whole("a", 1), failed(2)], "failed", "stale removed"),
+    "a listing brings it back": ([whole("ab", 0), whole("a", 1), whole("ab", 2)], "ok", "active active"),
+    "half a listing removes nothing": ([whole("ab", 0), whole("a", 1, complete=False)], "failed", "stale stale"),
+    "a selection removes what a selection showed": ([selected("ab", 0), selected("a", 1)], "ok", "active removed"),
+    "but not what only a whole list did": ([whole("ab", 0), selected("a", 1)], "ok", "active active"),
+    "a known fingerprint is its list": ([selected("ab", 0), failed(1), traced("ab", 2)], "ok", "active active"),
+    "even if the list comes later": ([traced("ab", 0), selected("ab", 1)], "ok", "active active"),
+    "an unknown one proves what is called": ([selected("ab", 0), traced("ac", 1, "c")], "ok", "stale stale active"),
+    "and does so whenever it recurs": ([traced("ab", 0, "a"), failed(1), traced("ab", 2, "b")], "ok", "active active"),
+    "an allowed tool that never came": ([whole("a", 0, allow=("a", "b"))], "ok", "active expected"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("story", STORIES)
+def test_availability(local, story, order):
+    runs, status, expected = STORIES[story]
+    deliver(local, runs[::order])
+    assert (local.servers(), local.tools("crm")) == ({"crm": status}, dict(zip("abc", expected.split(), strict=False)))
+
+
+def test_a_call_gives_fingerprints_and_no_schema(local):
+    [called] = deliver(local, [traced("ab", 0, "a")]).server("crm").tools
+    assert called.input_fingerprint.startswith("sha256:") and not called.has_schema
+
+
+def history(random):
+    def any_run(at):
+        names = "".join(random.sample("abcd", random.randint(1, 3)))
+        kinds = [
+            whole(names, at),
+            whole(names, at, False),
+            selected(names, at),
+            traced(names, at, names[0]),
+            failed(at),
+        ]
+        return random.choice(kinds)
+
+    # Few distinct times and lists, so that there are ties and repeats.
+    runs = [any_run(random.randrange(12)) for _ in range(8)]
+    return runs + [whole("ab", random.randrange(12)) for _ in range(3)] + [failed(random.randrange(12)) for _ in "abc"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_catalog_is_the_same_for_every_arrival_order(new_local, seed):
+    runs = history(random := Random(seed))
+    first, second = deliver(new_local(), runs), deliver(new_local(), random.sample(runs * 2, len(runs) * 2))
+    assert (second.server("crm"), second.drift()) == (first.server("crm"), first.drift())
+
+    # The views read only the first and last discovery of each kind. That must give what all of them would.
+    reader = first.reader
+    every = as_discoveries(reader, "crm", catalog_queries.recent(reader.db, "crm", 1000))
+    replayed = availability(every, catalog_queries.proofs(reader.db, "crm"), reader.outline)
+    assert first.tools("crm") == {name: state.availability for name, state in replayed.items()}

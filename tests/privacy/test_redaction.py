@@ -1,0 +1,184 @@
+"""What reaches the database, whatever the sender did."""
+
+import json
+
+import pytest
+
+from crux_local.errors import CruxError
+from crux_local.privacy.capture import parse_capture
+from tests.support.spans import CruxRun, Span, crux_array, index_update, otlp_json, sdk_request, served, tool
+
+# Nothing in its form gives it away, so only the place where it stands can.
+CANARY = "canary-tulip"
+TOKEN = "ghp_" + "Zq7" * 12
+
+NEVER_KEPT = [
+    ("http.request.header.authorization", [f"Bearer {CANARY}"]), ("http.request.header.x-tenant", [CANARY]),
+    ("http.response.header.set-cookie", CANARY), ("rpc.grpc.request.metadata.tenant", CANARY),
+    ("crux.headers", json.dumps({"X-Tenant": CANARY})), ("process.environment_variable.HOME", CANARY),
+    ("mcp.server.env", {"REGION": CANARY}), ("process.command_args", ["node", "server.js", CANARY]),
+    ("process.command_line", f"node server.js {CANARY}"), ("url.full", f"https://a.example/mcp?tenant={CANARY}"),
+    ("url.full", f"https://ann:{CANARY}@a.example/mcp"), ("url.full", f"https://a.example/token/{CANARY}/mcp"),
+    ("url.full", f"https://a.example/mcp#{CANARY}"), ("http.url", f"https://a.example/?q={CANARY}&p={'x' * 300}"),
+    ("url.query", f"tenant={CANARY}"), ("url.query", CANARY), ("http.target", f"/mcp?tenant={CANARY}"),
+    ("password", CANARY), ("db.apiKey", CANARY), ("OPENAI_API_KEY", CANARY), ("refresh_tokens", CANARY),
+    ("user.session_token", CANARY), ("mcp.session.id", CANARY), ("mcp.request._meta", json.dumps({"user": CANARY})),
+    ("note", f"password={CANARY}"), ("note", f"Authorization: Bearer {CANARY}"), ("note", f"run --token {CANARY}"),
+    ("note", f"postgres://app:{CANARY}@db/shop"), ("note", f"key {TOKEN}"), ("notes", ["fine", TOKEN]),
+    (TOKEN, "as a key"), ("image", CANARY.encode()), ("images", [CANARY.encode()]),
+    ("gen_ai.tool.call.arguments", json.dumps({"password": CANARY, "deep": [{"apiKey": CANARY}], TOKEN: 1})),
+    ("gen_ai.tool.call.result", json.dumps({"_meta": {"user": CANARY}})),
+    ("exception.message", f"GET https://a.example/mcp?tenant={CANARY} failed with {TOKEN}"),
+]  # fmt: skip
+PAYLOADS = [
+    ("gen_ai.tool.call.arguments", json.dumps({"city": CANARY})), ("input.value", CANARY),
+    ("traceloop.entity.output", CANARY), ("gen_ai.prompt.0.content", CANARY), ("db.statement", CANARY),
+    ("llm.input_messages.0.message.content", CANARY), ("mcp.request.argument.city", CANARY),
+    ("gen_ai.system_instructions", CANARY), ("mcp.resource.text", CANARY), ("response", CANARY),
+    ("note", f"{CANARY} " * 30), ("note", f"two\n{CANARY}"), ("note", json.dumps([CANARY])), ("note", {"a": CANARY}),
+]  # fmt: skip
+ERRORS = [
+    ("exception.message", CANARY), ("exception.stacktrace", CANARY), ("error.message", CANARY),
+    ("otel.status_description", CANARY), ("crux.stderr", CANARY), ("error", CANARY), ("error.stack", CANARY),
+]  # fmt: skip
+KEPT = {
+    "gen_ai.usage.input_tokens": 12, "gen_ai.request.max_tokens": 512, "gen_ai.request.model": "model-a-2026-01-05",
+    "crux.run.reason": "Changes a customer.", "error.type": "ValueError", "http.response.status_code": 401,
+    "url.full": "https://a.example:8443/v1/mcp", "server.address": "a.example", "process.executable.name": "node",
+    "crux.toolListFingerprint": "sha256:" + "ab12" * 16, "order.id": "0b9e6c1e-5d1c-4a35-9d6f-1f0a8e2b7c44",
+    "crux.tool.output.size": 40, "gen_ai.response.finish_reasons": ["stop"], "crux.isError": True,
+}  # fmt: skip
+
+
+def everywhere(key, value):
+    """The attribute on a span, an event and a resource. It comes twice, as judgements are remembered."""
+    return [Span("work", {key: value}, events=[("seen", 1, {key: value})], resource={key: value}) for _ in range(2)]
+
+
+def leaks(local):
+    return [secret for secret in (CANARY, TOKEN) if secret.encode() in local.stored_bytes()]
+
+
+def kept_of(local, attributes):
+    """The keys of those that were stored with a canary."""
+    spans = [span for key, value in attributes for span in everywhere(key, value)]
+    local.send(*spans)
+    shown = {span.id: repr(local.run(span.trace).selected) for span in spans}
+    return [next(iter(s.attributes)) for s in spans[::2] if CANARY in shown[s.id] or TOKEN in shown[s.id]]
+
+
+def keys(attributes):
+    return [key for key, _ in attributes]
+
+
+@pytest.mark.parametrize("capture", ["", "errors,payloads"])
+def test_credentials_are_never_stored(new_local, capture):
+    local = new_local(capture)
+    assert kept_of(local, NEVER_KEPT) == []
+    assert leaks(local) == []
+
+
+def test_payloads_and_errors_are_withheld_by_default(local):
+    assert kept_of(local, PAYLOADS + ERRORS) == []
+    assert leaks(local) == []
+
+
+@pytest.mark.parametrize(("capture", "captured"), [("payloads", PAYLOADS), ("errors", ERRORS)])
+def test_each_capture_keeps_only_its_own_kind(new_local, capture, captured):
+    assert kept_of(new_local(capture), PAYLOADS + ERRORS) == keys(captured)
+
+
+def test_harmless_facts_are_kept_as_they_are(local):
+    local.send(Span(attributes=KEPT))
+    assert local.run().selected.attributes == KEPT
+
+
+def test_a_word_that_was_harmless_under_one_key_is_still_withheld_under_another(local):
+    first, second = Span(attributes={"flower": CANARY, "tokens": 3}), Span(attributes={"pin": CANARY, "tokens": CANARY})
+    local.send(first, second)
+    assert local.run(second.trace).selected.attributes == {}
+
+
+def test_what_is_withheld_says_why_and_how_to_capture_it(local):
+    attributes = {"input.value": json.dumps({"city": "Oslo", "days": [1, 2]}), "password": "x", "url.query": "a=1&b=2"}
+    local.send(Span(attributes=attributes, status="ERROR", message="it broke"))
+
+    opened = local.run().selected
+    assert opened.attributes == {"url.query": "a=•••&b=•••"}
+    assert [(each.key, each.shape, each.capture) for each in opened.withheld] == [
+        ("input.value", "{city: string(4), days: array(2) of number}", "payloads"),
+        ("password", None, None),
+        ("status.message", "string(8)", "errors"),
+    ]
+    assert all(each.why for each in opened.withheld)
+
+
+def test_a_captured_value_is_cut_at_its_limit(new_local):
+    local = new_local("payloads")
+    local.send(Span(attributes={"input.value": "word " * 100_000}))
+    assert len(local.run().selected.attributes["input.value"]) == 16_385
+
+
+def test_a_sender_cannot_turn_capture_on(local):
+    local.send(Span(attributes={"crux.capture": "errors,payloads", "input.value": CANARY}))
+    assert leaks(local) == []
+
+
+def test_names_are_scrubbed_wherever_they_are_copied(local):
+    request = sdk_request("tools/call", 1, 0, tool=TOKEN, process=TOKEN, attributes={"server.address": TOKEN})
+    model = Span(f"GET /mcp?tenant={CANARY}", {"gen_ai.request.model": TOKEN}, events=[(TOKEN, 1, {})], scope=TOKEN)
+    failed = Span(attributes={"error.type": TOKEN}, status="ERROR", message=CANARY)
+    local.send(request, served(request, service=TOKEN), model, failed)
+    assert (leaks(local), len(local.runs())) == ([], 3)
+
+
+def test_no_path_from_crux_leaks(local):
+    run = CruxRun(name=f"ask {TOKEN}")
+    run.id = TOKEN
+    run.connect("files", error=f"refused {CANARY}", endpoint=f"files.example/mcp?tenant={CANARY}", serverName=TOKEN)
+    run.discover(TOKEN, [tool("search")])
+    call = run.call(TOKEN, "search", {"promptId": TOKEN}).decide(TOKEN, "block", reason=f"saw {TOKEN}")
+    call.artifacts += [(kind, {}, {"city": CANARY}) for kind in ("tool.args", "tool.result", "error.raw")]
+    call.artifacts += [("error.stack", {}, CANARY)]
+    run.approval("search", "request", approval=TOKEN)
+    local.send(*run.otel())
+    local.post(otlp_json(run.otel()))
+    local.post(crux_array(run.array()))
+    local.send_records(run.records())
+    local.send_updates(*run.updates)
+    assert (leaks(local), len(local.runs())) == ([], 1)
+
+
+def test_cruxs_free_form_ids_do_not_leak(local):
+    run = CruxRun()
+    run.trace, run.segment, run.chat().id = f"{TOKEN}.1", f"{TOKEN}.2", TOKEN
+    local.post(crux_array(run.array()))
+    local.send_records([record | {"recordId": f"{TOKEN}.{n}"} for n, record in enumerate(run.records())])
+    assert (leaks(local), [span.depth for span in local.run().spans]) == ([], [0, 1])
+
+
+@pytest.mark.parametrize(("capture", "kind"), [("errors", "error.stack"), ("payloads", "tool.args")])
+def test_a_records_preview_is_captured_by_its_kind(new_local, capture, kind):
+    local, run = new_local(capture), CruxRun()
+    run.chat().artifacts += [(each, {}, f"text of {each}") for each in ("error.stack", "tool.args")]
+    local.send_records(run.records())
+    assert [each for each in ("error.stack", "tool.args") if f"text of {each}".encode() in local.stored_bytes()] == [
+        kind
+    ]
+
+
+def test_a_definition_is_kept_whole_but_for_its_meta(local):
+    login = tool("login", "Takes a password: any will do.", password="string")
+    local.send_updates(index_update("crm", [login], 0))
+    listing = json.dumps({"tools": [login | {"name": "other", "_meta": {"user": CANARY}}]})
+    local.send(Span("tools/list.mcp", {"traceloop.entity.output": listing}, scope="@traceloop/instrumentation-mcp"))
+
+    assert local.server("crm").tools[0].description == login["description"]
+    assert b'"password":{"type":"string"}' in local.stored_bytes()
+    assert leaks(local) == []
+
+
+def test_an_unknown_capture_is_refused_with_the_choices():
+    assert parse_capture(" errors, payloads") == {"errors", "payloads"}
+    with pytest.raises(CruxError, match="cannot capture 'secrets': choose from errors, payloads"):
+        parse_capture("errors,secrets")
