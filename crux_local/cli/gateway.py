@@ -63,13 +63,13 @@ def command(
     log_to_stderr()
     at_terminal = sys.stdin.isatty()
     wire = Wire.claim() if port is None else None  # before the hooks file can print
-    gateway = Gateway(load_config(config), plan=plan, context_budget=context_budget)
     database = home.database_path(db, config)
+    gateway = Gateway(load_config(config), database, plan=plan, context_budget=context_budget)
     with recorder(database, capture, "crux-gateway") as recording:
         serve: Serve = partial(serve_stdio, wire=wire) if wire else _over_http(host or DEFAULT_HOST, port or 0, names)
         if wire and at_terminal:
             click.echo("Waiting for an MCP client on stdin; the Setup page has its entry. Ctrl-C stops.", err=True)
-        asyncio.run(_until_stopped(gateway.open(recording, database, capture), serve))
+        asyncio.run(_until_stopped(gateway.open(recording, capture), serve))
 
 
 async def _until_stopped(gateway: AbstractAsyncContextManager[GatewayServer], serve: Serve) -> None:

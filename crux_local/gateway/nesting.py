@@ -21,8 +21,8 @@ def chain_through(config: Path) -> str:
     own = hashlib.sha256(os.fsencode(config.resolve())).hexdigest()[:16]
     if own in above:
         raise CruxError(
-            "this server is the gateway itself. Keep the servers in a file of their own, such as crux.toml, "
-            "and only the gateway's entry in the client's config."
+            "this entry starts Crux on the config that it is in. Move the other servers to a file of their own, "
+            "and have this entry name that file."
         )
     return " ".join([*above, own])
 

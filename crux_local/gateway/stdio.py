@@ -1,10 +1,9 @@
 """Serves one client over stdin and stdout.
 
-The SDK's default goes through a thread for each read and write, which doubles the time that a call gains.
+The SDK's own transport takes every message through a thread and two tasks, which is most of what a proxy adds.
 """
 
 import asyncio
-import io
 import logging
 import os
 import stat
@@ -12,18 +11,19 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
-import anyio
 import anyio.to_thread
+from mcp.server._malformed import check_request_id, error_reply
 from mcp.server.lowlevel.server import Server
-from mcp.server.stdio import stdio_server
+from mcp.server.runner import serve_loop
+from mcp.shared.message import SessionMessage
+from mcp_types import jsonrpc_message_adapter
+from pydantic import ValidationError
 
 from crux_local import limits
 
 logger = logging.getLogger(__name__)
-
-_LAST_WRITE_SECS = 2
 
 
 @dataclass(frozen=True)
@@ -42,42 +42,51 @@ class Wire:
         return wire
 
 
-def _is_pollable(file: BinaryIO) -> bool:
+def _is_pipe(file: BinaryIO) -> bool:
     mode = os.fstat(file.fileno()).st_mode
     return sys.platform != "win32" and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
 
 
-async def _lines_from_thread(file: BinaryIO) -> AsyncIterator[str]:
-    """For a terminal or a file. A read that waits cannot be interrupted, so it is left behind on the way out."""
+async def _lines_of_file(file: BinaryIO) -> AsyncIterator[bytes]:
     while line := await anyio.to_thread.run_sync(file.readline, abandon_on_cancel=True):
-        yield line.decode(errors="replace")
+        yield line
 
 
-async def _lines(file: BinaryIO) -> AsyncIterator[str]:
+async def _lines_of_pipe(file: BinaryIO) -> AsyncIterator[bytes]:
     reader = asyncio.StreamReader(limits.MCP_MESSAGE_BYTES)
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), file)
     with suppress(ConnectionError):
         while not reader.at_eof():
             try:
-                line = await reader.readline()
+                yield await reader.readline()
             except ValueError:
                 limit = limits.MCP_MESSAGE_BYTES // limits.MIB
                 logger.warning("the client sent a message over the limit of %d MiB, which was skipped", limit)
-                continue
-            if line.strip():
-                yield line.decode(errors="replace")
 
 
-class _PipeWriter(asyncio.Protocol):
-    """With the two methods of a file that the SDK uses."""
+class _Stream:
+    """In the SDK's terms. The pipes close with the process."""
 
-    def __init__(self) -> None:
+    async def aclose(self) -> None:
+        pass
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+
+class _Outgoing(_Stream, asyncio.Protocol):
+    def __init__(self, file: BinaryIO):
+        self._file = file
+        self._pipe: asyncio.WriteTransport | None = None
         self._drained = asyncio.Event()
         self._drained.set()
 
     def connection_made(self, transport: Any) -> None:
-        self._pipe: asyncio.WriteTransport = transport
-        self._pipe.set_write_buffer_limits(0)
+        self._pipe = transport
+        transport.set_write_buffer_limits(0)
 
     def pause_writing(self) -> None:
         self._drained.clear()
@@ -88,23 +97,53 @@ class _PipeWriter(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._drained.set()
 
-    async def write(self, text: str) -> None:
-        if not self._pipe.is_closing():
-            self._pipe.write(text.encode())
+    async def send(self, item: SessionMessage, /) -> None:
+        line = item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n"
+        if self._pipe is None:
+            self._file.write(line)
+            self._file.flush()
+        elif not self._pipe.is_closing():
+            self._pipe.write(line)
+            await self._drained.wait()
 
-    async def flush(self) -> None:
-        await self._drained.wait()
+
+class _Incoming(_Stream):
+    def __init__(self, file: BinaryIO, replies: _Outgoing):
+        self._lines = (_lines_of_pipe if _is_pipe(file) else _lines_of_file)(file)
+        self._replies = replies
+        self._peeked: list[SessionMessage] = []
+
+    async def opens_with_handshake(self) -> bool:
+        if first := await anext(self, None):
+            self._peeked.append(first)
+        return first is not None and getattr(first.message, "method", None) == "initialize"
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> SessionMessage:
+        if self._peeked:
+            return self._peeked.pop()
+        while True:
+            line = (await anext(self._lines)).decode(errors="replace")
+            try:
+                message = jsonrpc_message_adapter.validate_json(line, by_name=False)
+                check_request_id(message, line)
+                return SessionMessage(message)
+            except ValidationError as error:
+                if reply := error_reply(line, error):
+                    await self._replies.send(SessionMessage(reply))
+
+    receive = __anext__
 
 
 async def serve_stdio(server: Server[Any], wire: Wire) -> None:
     """Until the client closes stdin."""
-    stdin: Any = (_lines if _is_pollable(wire.incoming) else _lines_from_thread)(wire.incoming)
-    stdout: Any
-    if _is_pollable(wire.outgoing):
-        _, stdout = await asyncio.get_running_loop().connect_write_pipe(_PipeWriter, wire.outgoing)
+    outgoing = _Outgoing(wire.outgoing)
+    if _is_pipe(wire.outgoing):
+        await asyncio.get_running_loop().connect_write_pipe(lambda: outgoing, wire.outgoing)
+    incoming, options = _Incoming(wire.incoming, outgoing), server.create_initialization_options()
+    if await incoming.opens_with_handshake():  # `run` serves either era, at the price of relaying each message
+        await serve_loop(server, incoming, outgoing, lifespan_state=None, init_options=options)
     else:
-        stdout = anyio.wrap_file(io.TextIOWrapper(wire.outgoing, "utf-8", newline="\n"))
-    with anyio.CancelScope() as scope:
-        async with stdio_server(stdin, stdout) as (reading, writing):
-            await server.run(reading, writing, server.create_initialization_options())
-            scope.deadline = anyio.current_time() + _LAST_WRITE_SECS  # a client that has left may read no more
+        await server.run(incoming, outgoing, options)

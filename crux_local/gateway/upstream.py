@@ -76,6 +76,10 @@ class Upstream:
     def is_in_doubt(self) -> bool:
         return self.state == "connected" and self._settled < self._doubts
 
+    @property
+    def _is_alive(self) -> bool:
+        return self.discovery is not None and not self.discovery.connection.has_ended
+
     def check_soon(self) -> None:
         self._wake.set()
 
@@ -92,7 +96,7 @@ class Upstream:
     async def ready(self) -> None:
         """Wait for a listing that is due, and briefly for a connection attempt."""
         doubts, around = self._doubts, self._around
-        await around.pulse.until(lambda: self.state != "connected" or self._settled >= doubts)
+        await around.pulse.until(lambda: self.state != "connected" or (self._settled >= doubts and self._is_alive))
         await around.pulse.until(lambda: self.state != "pending", around.settings.startup_wait_secs)
 
     @contextmanager
@@ -143,8 +147,6 @@ class Upstream:
             while True:
                 with anyio.move_on_after(self._around.settings.check_secs if self.server.auto_reconnect else None):
                     await self._wake.wait()
-                if lost.done():
-                    raise connection.record_loss(self._open_run("lost"), lost.result())
                 self._wake.clear()
                 await self._check(connection)
                 await asyncio.wait([lost], timeout=_BETWEEN_LISTINGS_SECS)
@@ -158,6 +160,8 @@ class Upstream:
         if pages.failure and pages.failure.cause == "timeout" and self._calls:
             await self._let_calls_finish()  # a server that does one thing at a time is busy, not dead
             pages = await connection.list_tools()
+        if connection.has_ended:
+            raise connection.record_loss(self._open_run("lost"), await connection.lost())
         if must_record or pages.failure or self._is_news(pages):
             run = self._open_run("rediscover", pages.started)
             await self._adopt(run, await connection.discover(run, pages))

@@ -179,6 +179,11 @@ class Connection:
             finished_at=time.time_ns(),
         )
 
+    @property
+    def has_ended(self) -> bool:
+        channel = self.session.channel
+        return channel.failure is not None or channel.ended.is_set()
+
     async def lost(self) -> Failure:
         """Wait until the connection ends, as when the child dies, and say why."""
         return await self.session.ended()

@@ -119,8 +119,7 @@ class Tool:
             try:
                 result = ToolResult(await self._send(step, call, on_progress))
             except Failure as failure:
-                ended = self.connection.session.channel.ended.is_set()
-                unanswered = ended or failure.cause in ("timeout", "process_exited")
+                unanswered = failure.cause == "timeout" or self.connection.has_ended
                 return failed(step, failure, "It may or may not have run, and was not repeated." if unanswered else "")
             finally:
                 step.warn(self.connection.new_warnings("call"))

@@ -1,6 +1,7 @@
 """Runs and their steps as OpenTelemetry spans. Outside text gets onto a span only here, under capture."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from secrets import token_hex
 from types import TracebackType
 from typing import Any, Self
@@ -36,6 +37,11 @@ _CANCELLED = Failure(
 
 def as_json(value: Any) -> str:
     return msgspec.json.encode(value).decode()
+
+
+@lru_cache(maxsize=4)
+def _tracer(provider: TracerProvider) -> trace.Tracer:
+    return provider.get_tracer("crux_local.runtime")
 
 
 def _without_bulk(value: Any) -> Any:
@@ -79,7 +85,7 @@ class Run:
     ):
         self.id = f"run_{token_hex(12)}"
         self.capture = capture
-        self.tracer = trace.get_tracer("crux_local.runtime", tracer_provider=provider)
+        self.tracer = _tracer(provider or trace.get_tracer_provider())
         identity = {"crux.run.id": self.id, "crux.run.root_primitive": "run"}
         self.caller = trace.get_current_span()
         self.root = self.tracer.start_span(
