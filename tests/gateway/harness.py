@@ -1,0 +1,193 @@
+"""A project with a gateway in it: real children, a real database, and the official client in either era."""
+
+import json
+import subprocess
+import sys
+from contextlib import asynccontextmanager, closing, contextmanager
+from itertools import takewhile
+from pathlib import Path
+
+import anyio
+import mcp_types as types
+from mcp import Client, StdioServerParameters
+from mcp.client._memory import InMemoryTransport
+from mcp.client.stdio import stdio_client
+
+from crux_local.gateway.gateway import Gateway
+from crux_local.gateway.status import running_gateways
+from crux_local.ingest.recorder import recorder
+from crux_local.privacy.capture import NO_CAPTURE
+from crux_local.project.config import load_config
+from crux_local.project.lock import Lock, lockable
+from crux_local.store.run_queries import RunFilter
+from crux_local.views import catalog, drift, run_detail, run_list
+from crux_local.views.reader import Reader
+from tests.support.servers import Mock
+
+ERAS = {"handshake": "legacy", "modern": "auto"}
+HOOK_IMPORTS = "from crux_local.gateway.hooks import Block, Rewrite, ToolResult, on\n"
+
+
+async def eventually(condition, seconds=20):
+    with anyio.fail_after(seconds):
+        while not (value := condition()):
+            await anyio.sleep(0.01)
+    return value
+
+
+def text_of(result):
+    return "\n".join(part.text for part in result.content)
+
+
+class Person:
+    """Answers elicitations, after doing whatever `meanwhile` does."""
+
+    def __init__(self, action="accept", meanwhile=lambda: None):
+        self.action, self.meanwhile, self.asked = action, meanwhile, []
+
+    async def __call__(self, _context, params):
+        self.asked.append(params.message)
+        self.meanwhile()
+        return types.ElicitResult(action=self.action, content={} if self.action == "accept" else None)
+
+
+class Session:
+    """The official client, with the change notices that it has had."""
+
+    def __init__(self):
+        self.notices = 0
+
+    async def _notice(self, message):
+        self.notices += isinstance(message, types.ToolListChangedNotification)
+
+    @asynccontextmanager
+    async def over(self, transport, era="handshake", person=None):
+        options = {"mode": ERAS[era], "message_handler": self._notice, "elicitation_callback": person, "cache": None}
+        async with Client(transport, client_info=types.Implementation(name="editor", version="1"), **options) as client:
+            self.client, self.call = client, client.call_tool
+            if era == "handshake":
+                yield self
+            else:
+                async with client.listen(tools_list_changed=True):
+                    yield self
+
+    async def names(self):
+        return [tool.name for tool in (await self.client.list_tools()).tools]
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.config, self.db = folder, folder / "crux.toml", folder / ".crux/local.db"
+        self.lock_file, self.stderr = folder / "crux.lock", folder / "stderr.txt"
+        self.mocks, self._entries, self._settings, self._recorder = {}, [], {}, None
+
+    def server(self, name, rules="", transport="", **settings):
+        mock = self.mocks[name] = Mock(self.folder, **settings)
+        mock.args[1] = str(Path(__file__).with_name("live_server.py"))
+        self.add(mock.toml(name, rules, transport))
+        return mock
+
+    def launch(self, name, command, rules=""):
+        launch = f"command = {json.dumps(command[0])}, args = {json.dumps(command[1:])}"
+        self.add(f'[[mcp.servers]]\nname = "{name}"\n{rules}\ntransport = {{ {launch} }}\n')
+
+    def add(self, entry):
+        self._entries.append(entry)
+        self.set()
+
+    def set(self, **settings):
+        self._settings |= settings
+        table = "".join(f"{key} = {json.dumps(value)}\n" for key, value in self._settings.items())
+        self.config.write_text("".join(self._entries) + f"[gateway]\n{table}")
+
+    def hooks(self, source):
+        (self.folder / "hooks.py").write_text(HOOK_IMPORTS + source)
+        self.set(hooks="hooks.py")
+
+    def lock(self):
+        Lock({name: lockable(mock.settings["tools"]) for name, mock in self.mocks.items()}).write(self.lock_file)
+
+    def gateway(self, **options):
+        return Gateway(load_config(self.config), self.db, **options)
+
+    @asynccontextmanager
+    async def serving(self, **options):
+        gateway = self.gateway(**options)
+        with recorder(self.db, NO_CAPTURE) as self._recorder:
+            async with gateway.open(self._recorder, NO_CAPTURE) as server:
+                yield server
+
+    @asynccontextmanager
+    async def session(self, era="handshake", person=None, **options):
+        """With the gateway in this process, which saves a second of imports."""
+        async with self.serving(**options) as server, Session().over(InMemoryTransport(server), era, person) as session:
+            yield session
+
+    def command(self, *arguments):
+        return [sys.executable, "-m", "crux_local", *arguments, "--config", str(self.config)]
+
+    @asynccontextmanager
+    async def spawned(self, era="handshake", person=None, env=None):
+        """With the gateway as the client's child."""
+        program, *arguments = self.command("gateway")
+        parameters = StdioServerParameters(command=program, args=arguments, env=env, cwd="/")
+        with self.stderr.open("w") as log:
+            async with Session().over(stdio_client(parameters, log), era, person) as session:
+                yield session
+
+    @contextmanager
+    def process(self, *options, **streams):
+        command = self.command("gateway", *options)
+        with (
+            self.stderr.open("w") as log,
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, **streams) as gateway,
+        ):
+            try:
+                yield gateway
+            finally:
+                gateway.terminate()
+
+    @contextmanager
+    def listening(self):
+        """The gateway over HTTP, and the entry that it prints for a client's config."""
+        with self.process("--port", "0") as gateway:
+            printed = b"".join(takewhile(lambda line: line != b"}\n", gateway.stdout)) + b"}"
+            yield gateway, json.loads(printed)["mcpServers"]["crux"]
+
+    async def reaches(self, server, state, **facts):
+        """Waits until the status file says so, and gives the server's entry."""
+
+        def entry():
+            entries = [each for gateway in running_gateways(self.db) for each in gateway.servers]
+            wanted = {"id": server, "state": state, **facts}
+            return next((each for each in entries if all(getattr(each, k) == v for k, v in wanted.items())), None)
+
+        return await eventually(entry)
+
+    def _read(self, view, *arguments):
+        if self._recorder:
+            self._recorder.force_flush()
+        with closing(Reader(self.db)) as reader, reader.snapshot():
+            return view(reader, *arguments)
+
+    def runs(self, name=None):
+        """In detail, oldest first."""
+        found = reversed(self._read(run_list.list_runs, RunFilter()).runs)
+        return [self._read(run_detail.run_detail, run.id) for run in found if name in (None, run.name)]
+
+    def catalog(self, server):
+        return self._read(catalog.server_detail, server)
+
+    def availability(self, server):
+        return {tool.name: tool.availability for tool in self.catalog(server).tools}
+
+    def drift(self):
+        return self._read(drift.drift_feed).changes
+
+    @property
+    def stored(self):
+        return b"".join(path.read_bytes() for path in self.db.parent.rglob("*") if path.is_file())
+
+
+def steps(run):
+    return [(step.phase, step.status) for step in run.steps]

@@ -1,0 +1,73 @@
+"""Progressive disclosure."""
+
+import json
+
+import pytest
+
+from crux_local.gateway.status import running_gateways
+from tests.gateway.harness import Person, eventually, steps, text_of
+from tests.support.mock_server import tool
+
+pytestmark = pytest.mark.anyio
+
+BRIDGE = ["discover_tools", "get_tool_schema", "invoke_tool"]
+
+
+@pytest.mark.parametrize(("budget", "listed"), [(100, ["abcd"]), (99, BRIDGE)])
+async def test_tools_are_deferred_only_above_fifteen_percent_of_the_budget(project, budget, listed):
+    # A token for the name, nine for the description's 36 bytes, five for the schema.
+    project.server("crm", tools=[tool("abcd", {"type": "object"}, description="é" * 18)])
+    project.set(context_budget=budget)
+    async with project.session() as session:
+        assert await session.names() == listed
+
+
+async def test_the_bridge_says_how_many_are_deferred_and_searches_them(project, era):
+    project.server("zoo", 'prefix = "z_"', tools=[tool(f"feed_{n:02}") for n in reversed(range(60))])
+    project.server("crm", tools=[tool("search", description="Find a Customer by name. " * 30)])
+    async with project.session(era, context_budget=1000) as session:
+
+        async def found(**arguments):
+            result = json.loads(text_of(await session.call("discover_tools", arguments)))
+            return result["count"], [(each["source"], each["name"]) for each in result["tools"]]
+
+        tools = (await session.client.list_tools()).tools
+        assert [each.name for each in tools] == BRIDGE
+        assert tools[0].description.startswith("61 tools are deferred to save context (zoo: 60, crm: 1)")
+        assert await found(limit=2) == (61, [("crm", "search"), ("zoo", "z_feed_00")])
+        assert len((await found(query=None, source=None, limit=None))[1]) == 50
+        assert await found(query="customer FIND") == await found(source="crm") == (1, [("crm", "search")])
+        assert "crm, zoo" in text_of(await session.call("discover_tools", {"source": "crn"}))
+        schema = json.loads(text_of(await session.call("get_tool_schema", {"name": "search"})))
+        assert (schema["input_schema"], len(schema["description"])) == (tool("search")["inputSchema"], 750)
+        await eventually(lambda: running_gateways(project.db)[0].deferred == 61)
+
+
+async def test_invoke_tool_is_unwrapped_before_hooks_approval_and_tracing(project, era):
+    crm = project.server("crm", 'prefix = "crm_"\nrequire_approval = ["echo"]')
+    project.hooks('@on("pre_tool_call", pattern="crm_*")\ndef sign(call):\n    return Rewrite({"text": call.name})')
+    person = Person()
+    async with project.session(era, person, context_budget=1) as session:
+        result = await session.call("invoke_tool", {"name": "crm_echo", "args": {"text": "hello"}})
+    assert text_of(result) == '{"text": "crm_echo"}'
+    assert person.asked[0].startswith("Allow crm_echo")
+    assert [call["name"] for call in crm.received()] == ["echo"]
+    assert steps(project.runs("call crm_echo")[-1])[-1] == ("call", "ok")
+    assert project.runs("call invoke_tool") == []
+
+
+async def test_a_misused_invoke_tool_says_what_is_wrong(project):
+    crm = project.server("crm")
+    mistakes = [
+        ({}, "'name' is a required property"),
+        ({"name": ""}, "$.name"),
+        ({"name": "invoke_tool", "args": {"name": "echo"}}, "only deferred tools"),
+        ({"name": "echo", "args": "{}"}, "$.args"),
+        ({"name": "echo", "text": "misplaced"}, "It takes name, args"),
+        ({"name": "nothing"}, "no tool of this name"),
+    ]
+    async with project.session(context_budget=1) as session:
+        for arguments, complaint in mistakes:
+            result = await session.call("invoke_tool", arguments)
+            assert result.is_error and complaint in text_of(result)
+    assert crm.received() == []
