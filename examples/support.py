@@ -6,6 +6,7 @@ Start `crux local` first to watch. The calls are written out here; docs/runtime.
 """
 
 import asyncio
+import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,5 +106,6 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
+    logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)  # `crux local` need not be running
     export_to_crux_local(service_name="support-example")
     asyncio.run(main())
