@@ -89,7 +89,9 @@ def matching(
         conditions.append(("status = ?", (wanted.status,)))
     for kind, value in (("server", wanted.server), ("tool", wanted.tool), ("failed" if failed else "phase", phase)):
         if value:
-            conditions.append(("tags GLOB ?", ("*" + re.sub(r"[*?\[]", r"[\g<0>]", tag(kind, value)) + "*",)))
+            # SQLite skips to each place where the first character matches, and a kind's mark is rare.
+            marked = re.sub(r"[*?\[]", r"[\g<0>]", tag(kind, value).lstrip("\n"))
+            conditions.append(("tags GLOB ?", (f"*{marked}*",)))
     for word in wanted.q.split():
         pattern = "%" + re.sub(r"[%_\\]", r"\\\g<0>", word) + "%"
         if named := _named_by(db, word):

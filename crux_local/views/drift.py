@@ -133,9 +133,9 @@ def _rule_findings(reader: Reader, drift: Drift, authored: Authored) -> tuple[Ch
 
 
 def _findings(reader: Reader, drift: Drift) -> list[Change]:
-    lists, authored = diff_of(reader, drift).lists, state_of(reader, drift.server).authored
+    lists = diff_of(reader, drift).lists
     # A selection never held the tools that a rule hides.
-    if not (authored and lists.removed and drift.after.lane == "whole"):
+    if not (lists.removed and drift.after.lane == "whole" and (authored := state_of(reader, drift.server).authored)):
         return list(lists.findings)
     about_rules = reader.worked_out_once((drift.id, authored), lambda: _rule_findings(reader, drift, authored))
     return [*about_rules, *lists.findings]

@@ -106,9 +106,10 @@ def definitions_of(reader: Reader, drift: Drift) -> tuple[list[Definition], list
 
 
 def _diff(reader: Reader, drift: Drift) -> DriftDiff:
-    sides = definitions_of(reader, drift)
-    lists = diff_lists(*sides)
-    old, new = ({tool.name: tool for tool in side} for side in sides)
+    # One unchanged tool is enough to show that the list is not empty.
+    wanted = drift.touched.union(list(drift.after.entries.keys() - drift.touched)[:1])
+    old, new = ({tool.name: tool for tool in side if tool.name in wanted} for side in definitions_of(reader, drift))
+    lists = diff_lists(list(old.values()), list(new.values()))
     renames = {rename.new: diff_tools(old[rename.old], new[rename.new]) for rename in lists.renamed}
     added = {name: Definition(name, description=new[name].description) for name in lists.added}
     return DriftDiff(lists, renames, added, lists.severity)

@@ -13,8 +13,10 @@ from crux_local.views.drift import judged, unreviewed
 from crux_local.views.evidence import users_of
 from crux_local.views.reader import Reader
 from crux_local.web.rediscovery import Rediscovery
+from crux_local.web.rendering import compile_templates
 from crux_local.web.site import Site
 
+_HEAD_START_SECONDS = 0.25
 _PRUNE_SECONDS = 60
 _WARM_SECONDS = 0.25
 _VIEWER_SECONDS = 30
@@ -50,17 +52,26 @@ async def _repeat(site: Site, name: str, seconds: float, chore: Callable[[], Awa
         await asyncio.sleep(seconds)
 
 
+async def _after_the_first_page(job: Callable[[], Awaitable[object]]) -> None:
+    await asyncio.sleep(_HEAD_START_SECONDS)
+    await job()
+
+
 @asynccontextmanager
 async def chores(site: Site, rediscovery: Rediscovery) -> AsyncIterator[None]:
-    jobs = [_keep_warm(site)]
+    stop = threading.Event()
+    jobs: list[Callable[[], Awaitable[object]]] = [
+        partial(_keep_warm, site),
+        partial(asyncio.to_thread, compile_templates),
+        partial(asyncio.to_thread, site.project.index_source, stop),
+    ]
     if every := site.settings.watch:
-        jobs.append(_repeat(site, "--watch", every.total_seconds(), lambda: rediscovery.of(list(site.project.servers))))
+        watch = partial(rediscovery.of, list(site.project.servers))
+        jobs.append(partial(_repeat, site, "--watch", every.total_seconds(), watch))
     if retention := site.settings.retention:
         prune = partial(asyncio.to_thread, retention.apply, site.pipeline.writer)
-        jobs.append(_repeat(site, "[retention]", _PRUNE_SECONDS, prune))
-    tasks, stop = [asyncio.create_task(job) for job in jobs], threading.Event()
-    indexer = threading.Thread(target=site.project.index_source, args=(stop,), name="crux-index", daemon=True)
-    indexer.start()
+        jobs.append(partial(_repeat, site, "[retention]", _PRUNE_SECONDS, prune))
+    tasks = [asyncio.create_task(_after_the_first_page(job)) for job in jobs]
     try:
         yield
     finally:
@@ -68,4 +79,3 @@ async def chores(site: Site, rediscovery: Rediscovery) -> AsyncIterator[None]:
         for task in tasks:
             task.cancel()
         await rediscovery.close()
-        await asyncio.to_thread(indexer.join, 2)

@@ -16,7 +16,6 @@ from crux_local.errors import CruxError
 from crux_local.guards.sockets import listen, url_of
 from crux_local.web.app import make_app
 from crux_local.web.mistakes import wrong_protocol
-from crux_local.web.rendering import compile_templates
 from crux_local.web.site import Site
 
 CRUX_PORT, OTLP_HTTP_PORT, OTLP_GRPC_PORT = 4400, 4318, 4317
@@ -96,7 +95,6 @@ def serve(site: Site, ports: Ports, on_ready: Callable[[], object]) -> None:
     # What has been loaded stays, so the collector need not walk it again after every few spans.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
-    threading.Thread(target=compile_templates, name="crux-templates", daemon=True).start()
     with _grpc(site, ports.grpc) if ports.grpc else ExitStack(), suppress(KeyboardInterrupt):
         on_ready()
         uvicorn.Server(config).run(ports.main + ports.otlp)

@@ -1,23 +1,19 @@
 import os
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
+from tests.support.chromium import chromium, find_chromium
 from tests.support.site import demo, new_site, site  # noqa: F401
-
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 # Playwright holds an event loop while it is open, which the async tests of other modules must not find.
 @pytest.fixture(scope="module")
 def browser():
-    on_path = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-    if not (program := os.environ.get("CRUX_TEST_CHROMIUM") or next(on_path, None)):
+    if not find_chromium():
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up("there is no Chromium on PATH, and CRUX_TEST_CHROMIUM does not name one")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture

@@ -23,17 +23,16 @@ provider.get_tracer("app").start_span("python {0}").end()
 """
 NODE = """
 const { OTLPTraceExporter } = require("@opentelemetry/exporter-trace-otlp-http");
-const { BatchSpanProcessor, NodeTracerProvider } = require("@opentelemetry/sdk-trace-node");
-const provider = new NodeTracerProvider({ spanProcessors: [new BatchSpanProcessor(new OTLPTraceExporter())] });
+const { BatchSpanProcessor, TracerProvider } = require("@opentelemetry/sdk-trace");
+const exporter = new OTLPTraceExporter();
+const provider = new TracerProvider({ spanProcessors: [new BatchSpanProcessor({ exporter })] });
 provider.getTracer("app").startSpan("node").end();
 provider.shutdown();
 """
 
 
 def test_exporters_with_default_settings_arrive(new_site):
-    modules = npm_packages(
-        "otel", "@opentelemetry/sdk-trace-node@2.12.2", "@opentelemetry/exporter-trace-otlp-http@0.303.0"
-    )
+    modules = npm_packages("otel", "@opentelemetry/sdk-trace@3.2.0", "@opentelemetry/exporter-trace-otlp-http@0.303.0")
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
