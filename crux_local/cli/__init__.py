@@ -1,5 +1,7 @@
 """The `crux` command. Each subcommand is the `command` of the module with its name."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -55,3 +57,6 @@ def main() -> None:
 
     Exit status: 0 fine, 1 a finding (failure, drift), 2 misuse or unreadable input.
     """
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # not every terminal has ✓

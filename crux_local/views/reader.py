@@ -13,6 +13,7 @@ from crux_local.store.database import explained, open_for_reading, transaction
 from crux_local.store.run_queries import RunRow
 from crux_local.views.authorship import Authorship
 from crux_local.views.common import NotFound, RunLink
+from crux_local.views.run_index import RunIndex
 
 T = TypeVar("T")
 _REMEMBERED = 30_000
@@ -30,7 +31,7 @@ class Reader:
         # Stored once and never changed, so safe to keep.
         self.outline = lru_cache(1024)(partial(listings.outline, self.db))
         self.outcome = lru_cache(8192)(partial(catalog_queries.outcome, self.db))
-        self._assembled = lru_cache(2)(lambda n, _revision: assemble(spans.heads(self.db, n)))
+        self._assembled = lru_cache(1)(lambda n, _revision: RunIndex(assemble(spans.heads(self.db, n))))
 
     def close(self) -> None:
         self.db.close()
@@ -43,6 +44,9 @@ class Reader:
             yield self
 
     def run(self, row: RunRow) -> Run:
+        return self.run_index(row).run
+
+    def run_index(self, row: RunRow) -> RunIndex:
         return self._assembled(row.n, row.revision)
 
     def run_links(self, numbers: list[int]) -> dict[int, RunLink]:

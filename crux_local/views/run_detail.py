@@ -8,14 +8,15 @@ from msgspec.structs import asdict, replace
 
 from crux_local.privacy.attributes import REASONS
 from crux_local.runs.details import merged_detail
-from crux_local.runs.run import Run
 from crux_local.runs.spans import Link, ModelCall, Withheld, server_name
+from crux_local.runs.steps import Step
 from crux_local.runs.tree import Node
 from crux_local.store import run_queries, spans
 from crux_local.store.run_queries import RunRow
 from crux_local.views.common import NotFound, RunLink, milliseconds, moment
 from crux_local.views.evidence import state_of
 from crux_local.views.reader import Reader
+from crux_local.views.run_index import Tokens
 from crux_local.views.run_list import RunSummary
 from crux_local.views.run_steps import ServerRow, Steps, StepView
 from crux_local.views.run_verdict import VerdictView, verdict_of
@@ -76,12 +77,6 @@ class OpenSpan(Struct):
     resource_withheld: list[WithheldView]
 
 
-class Tokens(Struct):
-    model_calls: int
-    input: int
-    output: int
-
-
 class RunDetail(RunSummary):
     service: str | None
     verdict: VerdictView
@@ -112,26 +107,18 @@ def withheld_views(withheld: dict[str, Withheld] | None) -> list[WithheldView]:
     return [WithheldView(key, why, each.shape, capture) for key, each, (why, capture) in reasons]
 
 
-class _Places:
-    """Where spans stand in the waterfall."""
-
-    def __init__(self, run: Run) -> None:
-        self.of_span = {key: n for n, node in enumerate(run.nodes) for key in (node.span.span_id, *node.keys)}
-        failed = {id(node) for node in (*(step.node for step in run.steps if step.failed), *run.other_failures)}
-        # An outer span that fails because of an inner one is no further failure.
-        failed -= {id(node.parent) for node in run.nodes if id(node) in failed}
-        self.failures = [n for n, node in enumerate(run.nodes) if id(node) in failed]
-
-
 class _Viewer:
     def __init__(self, reader: Reader, row: RunRow) -> None:
-        self.reader, self.row, self.run = reader, row, reader.run(row)
-        self.steps = Steps(reader, self.run, row.n)
-        self._own = {id(step.node): step for step in self.run.steps if step.fact.at is None}
-        self.places = _Places(self.run)
+        self.reader, self.row, self.index = reader, row, reader.run_index(row)
+        self.run = self.index.run
+        self.steps = Steps(reader, self.index, row.n)
+
+    def steps_at(self, node: Node) -> list[Step]:
+        """Those for which it is the outermost span."""
+        return [step for step in self.index.steps_of.get(id(node), ()) if step.node is node]
 
     def span(self, node: Node) -> SpanView:
-        span, step = node.span, self._own.get(id(node))
+        span, step = node.span, next((each for each in self.steps_at(node) if each.fact.at is None), None)
         subject = step and (step.tool or server_name(step.server or ""))
         return SpanView(
             span.span_id, node.parent.span.span_id if node.parent else span.parent_id, span.name or "span not received",
@@ -144,7 +131,7 @@ class _Viewer:
     def opened(self, node: Node) -> OpenSpan:
         reports = list(spans.details(self.reader.db, self.row.n, node.keys))
         detail = merged_detail(reports)
-        steps = [step for step in self.run.steps if step.node is node or (step.inner and _among(node, step.inner))]
+        steps = self.index.steps_of.get(id(node), [])[:_OPENED_STEPS]
         catalogued = [
             step.tool
             for step in steps
@@ -162,21 +149,10 @@ class _Viewer:
         ]
         return OpenSpan(
             self.span(node), moment(node.start) if node.start else None, _KINDS[detail.kind % 6], detail.message,
-            sorted({span.wire for span, _ in reports}), [self.steps.view(step) for step in steps[:_OPENED_STEPS]],
+            sorted({span.wire for span, _ in reports}), [self.steps.view(step) for step in steps],
             catalogued, detail.attributes, withheld_views(detail.withheld), events, detail.links or [],
             detail.origin.scope, detail.origin.resource, withheld_views(detail.origin.withheld),
         )  # fmt: skip
-
-
-def _among(node: Node, nodes: tuple[Node, ...]) -> bool:
-    return any(each is node for each in nodes)
-
-
-def _tokens(run: Run) -> Tokens:
-    # A framework's span around a provider's own would count the same call twice.
-    outer = {id(node.parent) for node in run.nodes if node.span.model and node.span.model.input_tokens is not None}
-    calls = [node.span.model for node in run.nodes if node.span.model and id(node) not in outer]
-    return Tokens(len(calls), sum(c.input_tokens or 0 for c in calls), sum(c.output_tokens or 0 for c in calls))
 
 
 def open_spans(reader: Reader, run_id: str, keys: list[str]) -> list[OpenSpan]:
@@ -188,13 +164,12 @@ def run_detail(reader: Reader, run_id: str, span: str = "", window: int | None =
     """With `window`, only that many spans around the selected one are given, and only their steps."""
     viewer = _Viewer(reader, row := find_run(reader, run_id))
     run = viewer.run
-    verdict = verdict_of(reader, run, row.n, viewer.steps)
-    wanted = span or verdict.span
-    place = viewer.places.of_span.get(wanted or "", 0)
+    verdict = verdict_of(reader, viewer.index, row.n, viewer.steps)
+    place = viewer.index.place_of(span or verdict.span)
     first = 0 if window is None else place // window * window
     nodes = run.nodes[first : None if window is None else first + window]
-    shown = {id(node) for node in nodes}
-    failed = viewer.places.failures
+    steps = run.steps if window is None else [step for node in nodes for step in viewer.steps_at(node)]
+    failed = viewer.index.failures
     following = [n for n in failed if n > place] or [n for n in failed if n < place]
     traces = [trace for trace in {node.span.trace_id for node in nodes} if trace]
     # The list's row can lag behind a large run that is still arriving.
@@ -206,9 +181,9 @@ def run_detail(reader: Reader, run_id: str, span: str = "", window: int | None =
         service=run.service,
         verdict=verdict,
         phases=viewer.steps.by_server(),
-        tokens=_tokens(run),
+        tokens=viewer.index.tokens,
         related=[RunLink.of(each) for each in run_queries.sharing_traces(reader.db, row.n, traces, _RELATED_RUNS)],
-        steps=[viewer.steps.view(step) for step in run.steps if id(step.node) in shown],
+        steps=[viewer.steps.view(step) for step in steps],
         spans=[viewer.span(node) for node in nodes],
         spans_before=first,
         earlier=run.nodes[first - 1].span.key if first else None,

@@ -1,18 +1,20 @@
 """A run's steps, tied to the Catalog and to other runs."""
 
+from collections import Counter
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, get_args
 
 from msgspec import Struct
 
 from crux_local.runs.diagnosis import Diagnosis, Phase
-from crux_local.runs.run import Run
 from crux_local.runs.spans import REPORTED, StepStatus
 from crux_local.runs.steps import Step
 from crux_local.store import run_queries
 from crux_local.views.common import RunLink, milliseconds, moment
 from crux_local.views.evidence import state_of
 from crux_local.views.reader import Reader
+from crux_local.views.run_index import RunIndex
 
 # In the order in which they happen to one call.
 PHASES: tuple[Phase, ...] = ("connect", "discover", "policy", "approval", "call", "cleanup")
@@ -59,8 +61,8 @@ class ServerRow(Struct):
 
 
 class Steps:
-    def __init__(self, reader: Reader, run: Run, n: int) -> None:
-        self._reader, self._run, self._n = reader, run, n
+    def __init__(self, reader: Reader, index: RunIndex, n: int) -> None:
+        self._reader, self._index, self._n = reader, index, n
         self._owners: dict[str, str] | None = None
 
     def server_of(self, step: Step) -> str | None:
@@ -68,7 +70,7 @@ class Steps:
         if step.server or not step.tool or step.inferred:
             return step.server
         if self._owners is None:
-            servers = {each.server for each in self._run.steps if each.server and self._reader.knows(each.server)}
+            servers = {server for _, server, _, _ in self._index.alike if server and self._reader.knows(server)}
             self._owners = {t.name: s for s in sorted(servers) for t in state_of(self._reader, s).tools.values()}
         return self._owners.get(step.tool)
 
@@ -99,8 +101,8 @@ class Steps:
 
     def by_server(self) -> list[ServerRow]:
         grouped: dict[str | None, dict[Phase, list[Step]]] = {}
-        for step in self._run.steps:
-            grouped.setdefault(self.server_of(step), {}).setdefault(step.phase, []).append(step)
+        for steps in self._index.alike.values():
+            grouped.setdefault(self.server_of(steps[0]), {}).setdefault(steps[0].phase, []).extend(steps)
         return [
             ServerRow(
                 server and self._reader.public_id(server),
@@ -112,9 +114,11 @@ class Steps:
         ]
 
     def _cell(self, phase: Phase, steps: list[Step]) -> PhaseCell:
-        status = min({step.status for step in steps}, key=_WORST_FIRST.index, default=None)
-        alike = [step for step in steps if step.status == status]
-        # Of approvals that went well the answer says more than the request; of policies, one that did something.
-        telling = next((s for s in reversed(alike) if s.details.get("action", "allow") != "allow"), None)
-        chosen = telling or (alike[-1 if phase == "approval" else 0] if alike else None)
-        return PhaseCell(phase, len(steps), sum(step.failed for step in steps), self.view(chosen) if chosen else None)
+        counts = Counter(map(attrgetter("status"), steps))
+        status = min(counts, key=_WORST_FIRST.index, default=None)
+        worst = sorted((step for step in steps if step.status == status), key=attrgetter("start"))
+        # Of approvals the answer says more than the request; of policies, one that did something.
+        if phase == "policy":
+            worst.sort(key=lambda step: step.details.get("action", "allow") == "allow")
+        chosen = self.view(worst[-1 if phase == "approval" else 0]) if worst else None
+        return PhaseCell(phase, len(steps), counts["error"] + counts["invalid"], chosen)

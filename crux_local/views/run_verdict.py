@@ -7,15 +7,14 @@ from msgspec import Struct
 from crux_local.catalog.comparison import Difference
 from crux_local.catalog.evidence import UPDATE
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runs.run import Run
 from crux_local.runs.steps import Step
-from crux_local.runs.verdict import verdict
 from crux_local.store import catalog_queries, run_queries
 from crux_local.views.common import moment
 from crux_local.views.drift import ToolChange, changes_to
 from crux_local.views.evidence import SinceItWorked, attempt_of, since_it_worked, state_of
 from crux_local.views.history import drifts_of
 from crux_local.views.reader import Reader
+from crux_local.views.run_index import RunIndex
 from crux_local.views.run_steps import Steps, StepView
 
 _SHOWN_CHANGES = 5
@@ -81,24 +80,25 @@ def _explain_step(reader: Reader, n: int, steps: Steps, step: Step, server: str,
             view.differences = [Difference("tool list fingerprint", old, new)]
 
 
-def _changed_during(reader: Reader, run: Run) -> list[RelatedChange]:
+def _changed_during(reader: Reader, index: RunIndex) -> list[RelatedChange]:
     since: dict[str, int] = {}
     called: dict[str, set[str]] = {}
-    for step in run.steps:
+    for step in (steps[0] for steps in index.alike.values()):
         if step.server and step.phase in ("call", "discover"):
             since.setdefault(step.server, step.start if step.phase == "call" else step.end or step.start)
             called.setdefault(step.server, set()).update([step.tool] if step.tool else [])
-    own = frozenset(UPDATE + step.fact.ref for step in run.steps if step.phase == "discover" and step.fact.ref)
+    discoveries = (step for (phase, *_), steps in index.alike.items() if phase == "discover" for step in steps)
+    own = frozenset(UPDATE + step.fact.ref for step in discoveries if step.fact.ref)
     return [
         change
         for server, start in since.items()
         if reader.knows(server)
-        for change in _changes(reader, server, called[server], start, run.end, own)
+        for change in _changes(reader, server, called[server], start, index.run.end, own)
     ][:_SHOWN_CHANGES]
 
 
-def verdict_of(reader: Reader, run: Run, n: int, steps: Steps) -> VerdictView:
-    found = verdict(run)
+def verdict_of(reader: Reader, index: RunIndex, n: int, steps: Steps) -> VerdictView:
+    found = index.verdict
     step = found.step
     view = VerdictView(
         found.headline, found.fix, found.recovery is not None, steps.view(step) if step else None,
@@ -106,6 +106,6 @@ def verdict_of(reader: Reader, run: Run, n: int, steps: Steps) -> VerdictView:
     )  # fmt: skip
     if step and step.failed and (server := steps.server_of(step)) and reader.knows(server):
         _explain_step(reader, n, steps, step, server, view)
-    view.changed_during_run = _changed_during(reader, run)
-    view.warnings = [warning for each in run.steps for warning in each.fact.warnings][: 2 * _SHOWN_CHANGES]
+    view.changed_during_run = _changed_during(reader, index)
+    view.warnings = index.warnings[: 2 * _SHOWN_CHANGES]
     return view

@@ -1,6 +1,7 @@
 """`crux runs` and `crux catalog`."""
 
 import json
+import os
 import re
 
 import pytest
@@ -54,3 +55,8 @@ def test_outside_text_cannot_act_on_the_terminal(site, monkeypatch):
             result = CliRunner().invoke(main, [*words, *options], color=True)
             assert result.exit_code == 0 and "red" in result.stdout
             assert not re.search("[\x1b\x07\u202e]", result.stdout)
+
+
+def test_a_terminal_without_unicode_still_gets_the_answer(demo, tmp_path):
+    result = crux("runs", "--db", demo.said["database"], cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert result.returncode == 0 and "tickets could not connect" in result.stdout

@@ -1,0 +1,54 @@
+"""What takes a pass over a whole run to find. It is kept, so that choosing another span of a large run is quick."""
+
+from collections import defaultdict
+
+from msgspec import Struct
+
+from crux_local.runs.diagnosis import Phase
+from crux_local.runs.run import Run
+from crux_local.runs.steps import Step
+from crux_local.runs.verdict import verdict
+
+
+class Tokens(Struct):
+    model_calls: int
+    input: int
+    output: int
+
+
+def _tokens(run: Run) -> Tokens:
+    models = [(node, node.span.model) for node in run.nodes if node.span.model]
+    # A framework's span around a provider's own would count the same call twice.
+    outer = {id(node.parent) for node, model in models if model.input_tokens is not None}
+    calls = [model for node, model in models if id(node) not in outer]
+    return Tokens(len(calls), sum(c.input_tokens or 0 for c in calls), sum(c.output_tokens or 0 for c in calls))
+
+
+def _failures(run: Run) -> list[int]:
+    failed = [*(step.node for step in run.steps if step.failed), *run.other_failures]
+    # An outer span that fails because of an inner one is no further failure.
+    innermost = set(map(id, failed)) - {id(node.parent) for node in failed}
+    return [n for n, node in enumerate(run.nodes) if id(node) in innermost] if failed else []
+
+
+class RunIndex:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.verdict = verdict(run)
+        self.tokens = _tokens(run)
+        # Places in the waterfall.
+        self.failures = _failures(run)
+        self.warnings = [warning for step in run.steps for warning in step.fact.warnings]
+        # By the `id` of every node that traced the step.
+        self.steps_of: dict[int, list[Step]] = defaultdict(list)
+        # Steps that differ only in when they happened and how they went, each group in order of time.
+        self.alike: dict[tuple[Phase, str | None, str | None, bool], list[Step]] = defaultdict(list)
+        for step in run.steps:
+            self.alike[step.phase, step.server, step.tool, step.inferred].append(step)
+            for node in (step.node, *step.inner):
+                self.steps_of[id(node)].append(step)
+
+    def place_of(self, span: str | None) -> int:
+        """By key or span id. The first span stands in for one that is not there."""
+        places = (n for n, node in enumerate(self.run.nodes) if span in node.keys or span == node.span.span_id)
+        return next(places, 0) if span else 0
