@@ -42,7 +42,7 @@ class DriftGuard:
 
     def problem(self, server: str, name: str, raw: RawTool) -> Diagnosis | None:
         objection = self.lock.objection(server, raw) if self.lock else None
-        return Diagnosis("discover", "unknown", f'"{name}" is held back: {objection}', _FIX) if objection else None
+        return Diagnosis("discover", "unknown", f"{name} is held back, as {objection}", _FIX) if objection else None
 
     def locked_names(self, source: Source) -> set[str]:
         return source.selection.exposed_names(self.lock.servers.get(source.id, ())) if self.lock else set()

@@ -18,7 +18,7 @@ from mcp.server._malformed import check_request_id, error_reply
 from mcp.server.lowlevel.server import Server
 from mcp.server.runner import serve_loop
 from mcp.shared.message import SessionMessage
-from mcp_types import jsonrpc_message_adapter
+from mcp_types import INVALID_REQUEST, ErrorData, JSONRPCError, jsonrpc_message_adapter
 from pydantic import ValidationError
 
 from crux_local import limits
@@ -52,7 +52,7 @@ async def _lines_of_file(file: BinaryIO) -> AsyncIterator[bytes]:
         yield line
 
 
-async def _lines_of_pipe(file: BinaryIO) -> AsyncIterator[bytes]:
+async def _lines_of_pipe(file: BinaryIO, replies: "_Outgoing") -> AsyncIterator[bytes]:
     reader = asyncio.StreamReader(limits.MCP_MESSAGE_BYTES)
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), file)
     with suppress(ConnectionError):
@@ -61,7 +61,9 @@ async def _lines_of_pipe(file: BinaryIO) -> AsyncIterator[bytes]:
                 yield await reader.readline()
             except ValueError:
                 limit = limits.MCP_MESSAGE_BYTES // limits.MIB
-                logger.warning("the client sent a message over the limit of %d MiB, which was skipped", limit)
+                error = ErrorData(code=INVALID_REQUEST, message=f"a message over the limit of {limit} MiB was skipped")
+                logger.warning("%s", error.message)
+                await replies.send(SessionMessage(JSONRPCError(jsonrpc="2.0", id=None, error=error)))
 
 
 class _Stream:
@@ -109,7 +111,7 @@ class _Outgoing(_Stream, asyncio.Protocol):
 
 class _Incoming(_Stream):
     def __init__(self, file: BinaryIO, replies: _Outgoing):
-        self._lines = (_lines_of_pipe if _is_pipe(file) else _lines_of_file)(file)
+        self._lines = _lines_of_pipe(file, replies) if _is_pipe(file) else _lines_of_file(file)
         self._replies = replies
         self._peeked: list[SessionMessage] = []
 

@@ -133,7 +133,9 @@ class Upstream:
             await self._let_calls_finish()
             return retry_at
         finally:
-            run, self._run = self._run or self._around.runs.start(f"close {self.id}"), None
+            run, self._run = self._run or self._around.runs.start("close"), None
+            if failure is None:  # the gateway is stopping, perhaps in the middle of an attempt
+                run.root.update_name(f"close {self.id}")
             try:
                 await connection.close(run)
             finally:
@@ -201,6 +203,7 @@ class Upstream:
 
     def _open_run(self, doing: str, started: int | None = None) -> Run:
         self._run = self._around.runs.start(f"{doing} {self.id}", started)
+        self._run.keeps_cancelled_steps = False  # some clients start a gateway, ask its version and stop it
         self.run_id = self._run.id
         return self._run
 

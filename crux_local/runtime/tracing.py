@@ -85,6 +85,8 @@ class Run:
     ):
         self.id = f"run_{token_hex(12)}"
         self.capture = capture
+        # When false, a step that is cancelled leaves no span, and so says nothing against its server.
+        self.keeps_cancelled_steps = True
         self.tracer = _tracer(provider or trace.get_tracer_provider())
         identity = {"crux.run.id": self.id, "crux.run.root_primitive": "run"}
         self.caller = trace.get_current_span()
@@ -114,7 +116,7 @@ class Step:
     def __init__(self, run: Run, phase: Phase, privacy: Privacy, name: str, started: int | None):
         self.id, self.phase, self.privacy = token_hex(8), phase, privacy
         self.capture = run.capture | privacy.capture
-        self._failed = False
+        self._run, self._failed = run, False
         primitive = _PRIMITIVES[phase]
         identity = {"crux.run.id": run.id, "crux.span.id": self.id, "crux.primitive.name": primitive}
         identity["crux.primitive.family"] = primitive.partition(".")[0]
@@ -152,6 +154,8 @@ class Step:
         return diagnosis
 
     def end(self, error: BaseException | None = None, at: int | None = None) -> None:
+        if not (self._run.keeps_cancelled_steps or isinstance(error, Exception | None)):
+            return
         if error is not None and not self._failed:
             if isinstance(error, Failure):
                 self.fail(error)

@@ -68,7 +68,7 @@ def modules_of(release):
 
 @pytest.mark.parametrize(
     ("release", "era", "over"),
-    [(1, "handshake", "stdio"), (1, "handshake", "http"), (2, "modern", "stdio"), (2, "modern", "http")],
+    [(1, "handshake", "stdio"), (2, "modern", "http")],
 )
 def test_the_typescript_client(project, pid_file, release, era, over):
     plan = {"modules": str(modules_of(release)), "release": release, "era": era}

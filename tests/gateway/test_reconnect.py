@@ -60,6 +60,17 @@ async def test_a_server_that_is_down_says_when_it_will_be_tried_again(project, c
     assert "a-configured-value" not in caplog.text and b"bad key" not in project.stored
 
 
+async def test_stopping_during_an_attempt_says_nothing_against_the_server(project):
+    crm = project.server("crm")
+    async with project.session() as session:
+        await session.names()
+    crm.change(hang_on=["initialize"])
+    async with project.session():
+        await eventually(lambda: len(crm.pids) == 2)
+    assert (project.catalog("crm").status, project.availability("crm")) == ("ok", {"echo": "active"})
+    assert [steps(run) for run in project.runs("close crm")] == [[("cleanup", "ok")]] * 2
+
+
 async def test_without_auto_reconnect_a_dead_server_stays_dead_and_its_tools_go(project):
     crm = project.server("crm", "auto_reconnect = false")
     project.set(retry_secs=0.01)
