@@ -5,6 +5,7 @@ import re
 from msgspec import Struct
 
 from crux_local.runs.run import RunStatus
+from crux_local.runs.spans import server_name
 from crux_local.store.database import Connection
 from crux_local.store.shared import IN_LIST, as_list
 from crux_local.store.summaries import tag
@@ -87,7 +88,8 @@ def matching(
     conditions: list[tuple[str, tuple[object, ...]]] = [("(started, n) < (?, ?)", before)] if before else []
     if wanted.status:
         conditions.append(("status = ?", (wanted.status,)))
-    for kind, value in (("server", wanted.server), ("tool", wanted.tool), ("failed" if failed else "phase", phase)):
+    tags = {"server": server_name(wanted.server), "tool": wanted.tool, "failed" if failed else "phase": phase}
+    for kind, value in tags.items():
         if value:
             # SQLite skips to each place where the first character matches, and a kind's mark is rare.
             marked = re.sub(r"[*?\[]", r"[\g<0>]", tag(kind, value).lstrip("\n"))

@@ -59,7 +59,7 @@ def exact(moment: datetime) -> str:
 def sentence(clause: str) -> str:
     # Code such as `env.TOKEN` keeps its case.
     first = clause.partition(" ")[0]
-    return (clause[:1].upper() + clause[1:] if first.isalpha() else clause).rstrip(".") + "."
+    return (clause[:1].upper() + clause[1:] if first.isalpha() and first.islower() else clause).rstrip(".") + "."
 
 
 def short_fingerprint(fingerprint: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from threading import Lock
 
 from msgspec import Struct
@@ -10,6 +10,7 @@ from msgspec import Struct
 from crux_local.privacy.secrets import safe_path, scrub
 
 _KEPT = 20
+_RECENT = timedelta(minutes=10)
 # A sender that retries in ever new ways must not fill the terminal.
 _ANNOUNCED = 50
 
@@ -50,6 +51,9 @@ class Notices:
         with self._lock:
             self.not_stored[signal] += 1
             self.revision += 1
+
+    def count_recent(self) -> int:
+        return sum(datetime.now(UTC) - each.at < _RECENT for each in self.refusals())
 
     def refusals(self) -> list[Refusal]:
         """Newest first."""

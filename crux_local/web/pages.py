@@ -85,7 +85,8 @@ class Pages:
         twin = "/api" + (quote(request.scope["path"]) if request.scope["path"] != "/" else "/runs")
         html = render(
             page.template, view=page.view, query=query, version=version, unreviewed=self._site.unreviewed,
-            demo=self._site.settings.demo, twin=with_query(twin, **query), **page.extras,
+            refused=self._site.notices.count_recent(), demo=self._site.settings.demo, twin=with_query(twin, **query),
+            **page.extras,
         )  # fmt: skip
         return HTMLResponse(html, status_code, _UNCACHED)
 

@@ -46,6 +46,11 @@ def _prose(text: str | None) -> Markup:
     return Markup(INVISIBLE.sub(lambda match: f"<mark>⟨{code_point(match[0])}⟩</mark>", escaped))
 
 
+def _advice(text: str) -> Markup:
+    """Our own sentences, which put commands between backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(visible(text)))))
+
+
 def _json(value: Any, indent: int | None = None) -> str:
     return _clipped(json.dumps(msgspec.to_builtins(value), indent=indent, ensure_ascii=False))
 
@@ -55,7 +60,8 @@ _environment = Environment(
     trim_blocks=True, lstrip_blocks=True, auto_reload=False,
 )  # fmt: skip
 _environment.filters.update(
-    change=words.change, clipped=_clipped, counted=words.counted, difference=words.difference, duration=words.duration,
+    advice=_advice, change=words.change, clipped=_clipped, counted=words.counted, difference=words.difference,
+    duration=words.duration, is_past=lambda moment: moment < datetime.now(UTC),
     exact=words.exact, json=_json, number="{:,}".format, prose=_prose, relative=words.relative, sentence=words.sentence,
     short_fingerprint=words.short_fingerprint, size=format_size, state_word=words.state_word,
     tone=lambda state: _TONE_OF.get(state, "quiet"),
