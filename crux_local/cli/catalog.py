@@ -67,11 +67,16 @@ def _print_server(server: ServerDetail) -> None:
     for line in lines:
         out.print(plain(line), soft_wrap=True)
 
-    rows = table("TOOL", "ON THE SERVER", "AVAILABILITY", "INPUT", "NOTE")
+    rows = table("TOOL", "ON THE SERVER", "AVAILABILITY", "INPUT")
+    missing: dict[str, list[str]] = {}
     for tool in server.tools:
         fingerprint = words.short_fingerprint(tool.input_fingerprint) if tool.input_fingerprint else "–"
-        note = tool.why_missing if tool.stale_reason != "failed" or tool.hidden_by else None
-        names = (plain(tool.name), plain(tool.remote_name))
-        rows.add_row(*names, state(tool.availability), plain(fingerprint), plain(note))
+        shown = state(tool.availability, tool.availability + ", hidden" * bool(tool.hidden_by))
+        rows.add_row(plain(tool.name), plain(tool.remote_name), shown, plain(fingerprint))
+        if tool.why_missing:
+            missing.setdefault(tool.why_missing, []).append(tool.name)
     out.line()
     out.print(rows if server.tools else "No tools have been seen.")
+    for why, names in missing.items():
+        who = ", ".join(names) if len(names) < 5 else words.counted(len(names), "tool")
+        out.print(plain(f"{who}:", "bold") + " " + plain(why), soft_wrap=True)

@@ -7,7 +7,7 @@ from crux_local.cli.terminal import out, plain
 from crux_local.privacy.inert import visible
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.views.evidence import SinceItWorked
-from crux_local.views.words import difference, relative
+from crux_local.views.words import since_it_worked
 
 _SHOWN_WARNINGS = 10
 
@@ -30,11 +30,8 @@ def explain(result: Recorded) -> None:
 
 
 def _history(since: SinceItWorked, stale: int) -> str:
-    changes = "; ".join(map(difference, since.differences))
-    # Values are never kept, so a rotated token or an edited variable cannot be seen.
-    changed = f"Since then: {changes}." if changes else "Nothing recorded has changed; values are not compared."
     tools = f" {stale} {'tool is' if stale == 1 else 'tools are'} now stale." if stale else ""
-    return f"Last worked {relative(since.at)}. {changed}{tools}"
+    return since_it_worked(since) + tools
 
 
 def _finding(lead: str, diagnosis: Diagnosis, colour: str) -> None:

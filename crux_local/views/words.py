@@ -9,6 +9,8 @@ from crux_local.views.evidence import SinceItWorked
 from crux_local.views.run_steps import PhaseCell, StepView
 from crux_local.views.run_verdict import VerdictView
 
+# Values are never kept, so a rotated token or an edited variable cannot be seen.
+NOTHING_CHANGED = "Nothing recorded has changed; values are not compared."
 _STATE_WORDS = {"error": "failed", "never_observed": "never observed", "unknown": "not reported", "unset": "no status"}
 _ACTIONS = {
     "allow": "allowed", "warn": "reported", "block": "blocked", "request_approval": "asked for approval",
@@ -76,8 +78,8 @@ def difference(each: Difference) -> str:
 
 
 def since_it_worked(since: SinceItWorked, when: Callable[[datetime], str] = relative) -> str:
-    changed = "; ".join(map(difference, since.differences)) or "nothing that was reported has changed"
-    return f"Last worked {when(since.at)}. Since then: {changed}."
+    changes = "; ".join(map(difference, since.differences))
+    return f"Last worked {when(since.at)}. " + (f"Since then: {changes}." if changes else NOTHING_CHANGED)
 
 
 def verdict_lines(verdict: VerdictView, when: Callable[[datetime], str] = relative) -> Iterator[str]:
