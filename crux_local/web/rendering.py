@@ -67,7 +67,8 @@ _environment.filters.update(
     tone=lambda state: _TONE_OF.get(state, "quiet"),
 )  # fmt: skip
 _environment.globals.update(
-    NOTHING_CHANGED=words.NOTHING_CHANGED, PHASES=PHASES, PHASE_FILTERS=[*PHASES, *(f"{phase}:failed" for phase in PHASES)],
+    NOTHING_CHANGED=words.NOTHING_CHANGED, PHASES=PHASES,
+    PHASE_FILTERS=[*PHASES, *(f"{phase}:failed" for phase in PHASES)],
     catalog_graph=drawings.catalog_graph, phase_outcome=words.phase_outcome, run_url=links.run_url,
     server_graph=drawings.server_graph, server_url=links.server_url, side_by_side=side_by_side,
     step_outcome=words.step_outcome, timedelta=timedelta, tool_url=links.tool_url, with_query=links.with_query,
