@@ -15,12 +15,10 @@ _ALWAYS_SETTLED = 128
 _GROWTH = 2
 
 
-def file_reports(db: Connection, reports: list[Report]) -> list[Report]:
-    """Returns those that were found to contradict a stored report with the same key and part."""
+def file_reports(db: Connection, reports: list[Report]) -> None:
     placement = Placement(db, reports)
     arrivals: list[tuple[int, list[Report]]] = []
     settling: list[tuple[Stored, list[Span]]] = []
-    contradicting: list[Report] = []
     for run_id in [*placement.arrivals, *sorted(placement.rearranged - placement.arrivals.keys())]:
         run, arrived = placement.runs[run_id], placement.arrivals[run_id]
         heads, rearranged = [report.span for report in arrived], run_id in placement.rearranged
@@ -30,14 +28,13 @@ def file_reports(db: Connection, reports: list[Report]) -> list[Report]:
             stored = spans.heads(db, run.n) if run.report_count or rearranged else []
             if len(set(map(spans.identity, stored + heads))) < len(stored) + len(heads):
                 arrived, repeats = _without_repeats(arrived, stored)
-                contradicting += _contradicting(db, run, repeats)
+                _note_conflicts(db, run, repeats)
                 heads = [report.span for report in arrived]
             if heads or rearranged:
                 settling.append((run, stored + heads))
         arrivals.append((run.n, arrived))
     spans.insert(db, arrivals)
     _settle(db, settling)
-    return contradicting
 
 
 def _settles_at_once(run: Stored, heads: list[Span]) -> bool:
@@ -56,13 +53,13 @@ def _without_repeats(arrived: list[Report], stored: list[Span]) -> tuple[list[Re
     return new, repeats
 
 
-def _contradicting(db: Connection, run: Stored, repeats: list[Report]) -> list[Report]:
-    """Only Crux's records have a receipt in which to say so."""
-    if not (records := [report for report in repeats if report.span.wire == "records"]):
-        return []
-    found = spans.details(db, run.n, {report.span.key for report in records})
-    stored = {spans.identity(head): encode((head, detail)) for head, detail in found}
-    return [r for r in records if stored.get(spans.identity(r.span)) not in (None, encode((r.span, r.detail)))]
+def _note_conflicts(db: Connection, run: Stored, repeats: list[Report]) -> None:
+    if keys := {report.span.key for report in repeats if report.on_conflict}:
+        stored = {spans.identity(head): encode((head, detail)) for head, detail in spans.details(db, run.n, keys)}
+        for report in repeats:
+            first = stored.get(spans.identity(report.span))
+            if report.on_conflict and first not in (None, encode((report.span, report.detail))):
+                report.on_conflict()
 
 
 def catch_up(db: Connection) -> None:

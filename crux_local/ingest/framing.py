@@ -53,6 +53,8 @@ _DOCUMENT: Any = _Envelope | list[Raw]
 def kind_of(body: bytes) -> Kind:
     """Which wire a JSON document belongs to."""
     envelope: _Envelope | list[Raw] = decode_json(body, _DOCUMENT, "JSON that can be imported")
+    if isinstance(envelope, list) and envelope and re.match(rb'\{\s*"(?:resourceSpans|records)"', envelope[0]):
+        raise CruxError("the JSON is an array of requests. Put one on each line, as `jq -c '.[]'` does")
     if isinstance(envelope, list) or envelope.resource_spans or envelope.snake_case:
         return "spans"
     if envelope.records or envelope.update_id:

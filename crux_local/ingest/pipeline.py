@@ -1,9 +1,9 @@
 """Decode, interpret, redact, write. All of it runs on the writer's thread, inside the transaction."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,6 +35,10 @@ class Disposition(Struct, rename="camel", omit_defaults=True):
     retryable: bool
     message: str | None = None
 
+    def conflict(self) -> None:
+        self.outcome, self.code = "rejected", "record_id_conflict"
+        self.message = "a different record with this id was stored before"
+
 
 def _process_of(resource: dict[str, Any]) -> str | None:
     instance, pid = text(resource.get("service.instance.id")), resource.get("process.pid")
@@ -48,8 +52,10 @@ def _process_of(resource: dict[str, Any]) -> str | None:
 class Pipeline:
     def __init__(self, path: Path, capture: Capture = NO_CAPTURE) -> None:
         self.capture = capture
-        self.writer = Writer(path, catch_up)
         self._redactor = cache(ReportRedactor)
+        # Redacted and yet to be filed. Only the writer's thread touches it.
+        self._ready: list[Report] = []
+        self.writer = Writer(path, catch_up, self._filing_together)
 
     def close(self) -> None:
         self.writer.close()
@@ -84,13 +90,10 @@ class Pipeline:
                         dispositions.append(Disposition(index, why.record_id, "rejected", why.code, False, why.message))
                     else:
                         dispositions.append(Disposition(index, report.span.part, "accepted", "accepted", False))
+                        report.on_conflict = dispositions[-1].conflict
                         yield report
 
-            contradicted = self._take(db, accepted(), Receipt(), self._redactor(self.capture))
-            for each in dispositions if contradicted else ():
-                if each.record_id in contradicted and each.outcome == "accepted":
-                    each.outcome, each.code = "rejected", "record_id_conflict"
-                    each.message = "a different record with this id was stored before"
+            self._take(db, accepted(), Receipt(), self._redactor(self.capture))
             return dispositions
 
         return self.writer.submit(work, size)
@@ -108,33 +111,45 @@ class Pipeline:
 
         return self.writer.submit(work, len(body))
 
-    def _take(self, db: Connection, reports: Iterable[Report], receipt: Receipt, redactor: ReportRedactor) -> set[str]:
-        contradicted: set[str] = set()
+    def _take(self, db: Connection, reports: Iterable[Report], receipt: Receipt, redactor: ReportRedactor) -> None:
         origin, service, process = None, None, None
-        remaining, findings = iter(reports), Findings()
-        while piece := list(islice(remaining, _SPANS_AT_ONCE)):
-            ready: list[Report] = []
-            for report in piece:
-                if report.detail.origin is not origin:
-                    origin = report.detail.origin
-                    process = _process_of(origin.resource)
-                    process = process and redactor.identifier(process)
-                    redactor.origin(origin)
-                    service = text(origin.resource.get("service.name"))
-                report.span.service, report.process = service, process
-                try:
-                    if read := interpret(report, findings):
-                        ready += read
-                        receipt.spans += 1
-                except BadSpan as why:
-                    receipt.reject(why)
-            for report in ready:
-                redactor.report(report)
-            _keep(db, findings, redactor)
-            contradicted.update(report.span.part for report in file_reports(db, ready))
-            if len(piece) == _SPANS_AT_ONCE:
+        findings, ready = Findings(), self._ready
+        for report in reports:
+            if report.detail.origin is not origin:
+                origin = report.detail.origin
+                process = _process_of(origin.resource)
+                process = process and redactor.identifier(process)
+                redactor.origin(origin)
+                service = text(origin.resource.get("service.name"))
+            report.span.service, report.process = service, process
+            try:
+                read = interpret(report, findings)
+            except BadSpan as why:
+                receipt.reject(why)
+                continue
+            for each in read:
+                redactor.report(each)
+                ready.append(each)
+            receipt.spans += bool(read)
+            if len(ready) >= _SPANS_AT_ONCE:
+                _keep(db, findings, redactor)
+                self._file(db)
                 self.writer.give_way()
-        return contradicted
+        _keep(db, findings, redactor)
+
+    def _file(self, db: Connection) -> None:
+        if self._ready:
+            file_reports(db, self._ready)
+            self._ready.clear()
+
+    @contextmanager
+    def _filing_together(self, db: Connection) -> Iterator[None]:
+        """Filing has a fixed cost, which small requests that share a commit can share too."""
+        try:
+            yield
+            self._file(db)
+        finally:
+            self._ready.clear()
 
 
 def _keep(db: Connection, findings: Findings, redactor: ReportRedactor) -> None:

@@ -74,6 +74,8 @@ _OBVIOUSLY_CLEAN = re.compile(
     rf"(?!{TOKEN_PREFIX}|eyJ)(?:(?:sha256:|mcp:)?[a-z0-9_.-]{{0,100}}+|[\w.-]{{0,31}}+)", re.ASCII
 ).fullmatch
 _SCALARS = {int, float, bool, type(None)}
+# A short text that is not clean is looked at again for what to keep of it.
+_scrubbed = lru_cache(maxsize=256)(scrub)
 
 
 @lru_cache(maxsize=_REMEMBERED)
@@ -149,7 +151,7 @@ class Redactor:
     def _is_clean(self, text: str) -> bool:
         clean = self._clean
         if text not in clean:
-            if not _OBVIOUSLY_CLEAN(text) and (_is_opaque(text) or scrub(text) != text):
+            if not _OBVIOUSLY_CLEAN(text) and (_is_opaque(text) or _scrubbed(text) != text):
                 return False
             if len(clean) > _REMEMBERED:
                 clean.intersection_update((None,))
@@ -185,7 +187,7 @@ class Redactor:
         if type(value) in _SCALARS:
             return value, None
         if isinstance(value, str) and not _is_opaque(value):
-            scrubbed = scrub(value)
+            scrubbed = _scrubbed(value)
             return (None, "secret") if not scrubbed.strip("•") and value else (scrubbed, None)
         if isinstance(value, str) and re.fullmatch(r"\w+://\S+", value):
             return safe_url(value[:LONGEST_CAPTURED])[:LONGEST_PLAIN], None

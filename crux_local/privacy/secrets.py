@@ -20,13 +20,14 @@ TOKEN_PREFIX = (
     r"(?:sk|pk|rk)[-_](?:live|test|proj|ant)[-_]|sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|hf_|npm_"
     r"|pypi-|shp(?:at|ss|ca)_|whsec_|ntn_|secret_|lin_api_|dop_v1_|gsk_|xai-|AIza|ya29\.|A[KS]IA"
 )
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,30}KEY-----|\Z)")
 _TOKEN = re.compile(
-    r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,30}KEY-----|\Z)"
-    r"|(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{4,}+(?:\.[\w-]*+)?"
+    # Every form starts a long word. Checking that first is several times faster.
+    r"(?<![A-Za-z0-9])(?=[\w-]{11})(?:(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{4,}+(?:\.[\w-]*+)?"
     rf"|(?<![\w.-])(?:{TOKEN_PREFIX})(?=[\w-]{{0,80}}[0-9A-Z])[\w-]{{12,}}+"
     # A long unbroken mix of cases and digits. Hex ids and camelCase names are not that.
-    r"|(?<![A-Za-z0-9])(?=[A-Za-z0-9]{32})(?=[a-z0-9]*+[A-Z])(?=[A-Z0-9]*+[a-z])(?=(?:[A-Za-z]*+\d){3})"
-    r"[A-Za-z0-9]++",
+    r"|(?=[A-Za-z0-9]{32})(?=[a-z0-9]*+[A-Z])(?=[A-Z0-9]*+[a-z])(?=(?:[A-Za-z]*+\d){3})"
+    r"[A-Za-z0-9]++)",
     re.ASCII,
 )
 _CREDENTIAL = re.compile(r"\b((?i:bearer)|Basic)\s++(?![a-z]{1,14}\b(?![-_.=]\w))[\w.~+/=-]{6,}+")
@@ -37,7 +38,7 @@ _FLAG = re.compile(r"(?<![\w-])(--[\w-]{2,64}+) +(?!-)(\S++)")
 _URL = re.compile(r"""(?<![A-Za-z0-9+])[A-Za-z][A-Za-z0-9+]{0,30}+://[^\s"'<>`\\]++""")
 _URL_PARTS = re.compile(r"([^/?#]*://)?([^/?#]*)([^?#]*)(?:\?([^#]*))?", re.DOTALL)
 _BROKEN_USER_INFO = re.compile(r"(?<=://)[^/?#:@\[]*+:(?!\d*+(?:[/?#]|$))[^@]*+@")
-_QUERY_IN_TEXT = re.compile(r"(?<=\S)([?&][\w.%\[\]-]{1,64}+=)[^\s&\"']++")
+_QUERY_IN_TEXT = re.compile(r"([?&](?<=\S.)[\w.%\[\]-]{1,64}+=)[^\s&\"']++")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{40,}+={0,2}")
 _REFERENCE = re.compile(r"\$?\{[^{}]*\}")
 _READABLE_WORD = re.compile(r"[A-Za-z]{0,24}\d{0,4}|v\d{1,2}[a-z]{0,5}\d?")
@@ -54,8 +55,7 @@ def is_secret_key(key: str) -> bool:
 
 
 def _is_token_like(segment: str) -> bool:
-    plain = _REFERENCE.sub("", segment)
-    if len(plain) < 12:
+    if len(segment) < 12 or len(plain := _REFERENCE.sub("", segment)) < 12:
         return False
     words = re.split(r"[-_.]", plain)
     return (
@@ -67,6 +67,8 @@ def _is_token_like(segment: str) -> bool:
 
 def safe_path(path: str) -> str:
     """The path with token-like segments masked, and any segment that follows one such as `token`."""
+    if len(path) < 12:
+        return path
     segments = path.split("/")
     return "/".join(
         MASK if _is_token_like(segment) or (len(segment) > 7 and is_secret_key(before[:64])) else segment
@@ -83,7 +85,7 @@ def safe_url(url: str) -> str:
     """Origin and path, and the names in the query. No user info, values or fragment."""
     # Past the last `@` there is no user info, and looking for it would be quadratic.
     start, at, rest = url.rpartition("@")
-    parts = _URL_PARTS.match(_BROKEN_USER_INFO.sub("", start + at) + rest)
+    parts = _URL_PARTS.match(_BROKEN_USER_INFO.sub("", start + at) + rest if at else url)
     assert parts is not None
     scheme, authority, path, query = parts.groups("")
     return scheme + authority.rpartition("@")[2] + safe_path(path) + (query and "?" + query_names(query))
@@ -113,14 +115,14 @@ def scrub(text: str, known: Iterable[str] = ()) -> str:
     if "://" in text:
         text = _URL.sub(lambda url: safe_url(url[0]), text)
     if "=" in text:
-        text = _QUERY_IN_TEXT.sub(rf"\1{MASK}", text)
+        text = _QUERY_IN_TEXT.sub(lambda pair: pair[1] + MASK, text)
     if "=" in text or ":" in text:
         text = _mask_assignments(text)
     if "--" in text:
         text = _FLAG.sub(lambda flag: f"{flag[1]} {MASK}" if is_secret_key(flag[1]) else flag[0], text)
     if "earer" in text or "Basic" in text or "EARER" in text:
         text = _CREDENTIAL.sub(rf"\1 {MASK}", text)
-    return _TOKEN.sub(MASK, text)
+    return _TOKEN.sub(MASK, _PRIVATE_KEY.sub(MASK, text) if "-----" in text else text)
 
 
 def _is_never_kept(key: str, value: Any) -> bool:

@@ -14,6 +14,8 @@ from crux_local.runs.steps import Step, step_of
 from crux_local.runs.tree import Node, build_tree
 
 RunStatus = Literal["error", "blocked", "suspended", "running", "incomplete", "ok"]
+_GOVERNANCE = {"policy", "approval", "cleanup"}
+_start, _status_of = attrgetter("start"), attrgetter("status")
 
 
 class Run(Struct):
@@ -36,6 +38,7 @@ def assemble(reports: list[Span]) -> Run:
     steps: list[Step] = []
     offers, roots, troubled = [], [], []
     end, prompt = 0, None
+    inferred = governed = False
     for node in nodes:
         span = node.span
         if (last := span.end or node.start) > end:
@@ -48,24 +51,25 @@ def assemble(reports: list[Span]) -> Run:
         for fact in span.facts or ():
             if fact.phase:
                 steps.append(step_of(node, fact, fact.phase))
+                inferred = inferred or fact.layer != "runtime"
+                governed = governed or fact.phase in _GOVERNANCE
             elif fact.listing:
                 offers.append((node, fact))
 
-    inferred = any(step.fact.layer != "runtime" for step in steps)
     if inferred:
         steps = merge_layers(nodes, steps)
-    steps.sort(key=attrgetter("start"))
+    steps.sort(key=_start)
     if inferred:
         steps = resolve_connections(steps, [fact for _, fact in offers])
-    if any(step.phase in ("policy", "approval", "cleanup") for step in steps):
+    if governed:
         steps = _settle_governance(steps)
 
     other_failures: list[Node] = []
     status: RunStatus = "ok" if roots else "incomplete"
-    if troubled or any(step.status != "ok" for step in steps):
+    if troubled or set(map(_status_of, steps)) - {"ok"}:
         other_failures = _diagnose(nodes, steps, troubled)
         status = _status(steps, roots, troubled, other_failures)
-    start = min((node.start for node in nodes if node.start), default=0)
+    start = min(filter(None, map(_start, nodes)), default=0)
     top = roots[0] if roots else nodes[0]
     return Run(
         _name(nodes, roots, steps, prompt),
@@ -160,7 +164,7 @@ def _status(steps: list[Step], roots: list[Node], troubled: list[Node], other_fa
 
 
 def _is_request(span: Span) -> bool:
-    return any(fact.layer in ("client", "chatter") for fact in span.facts or ())
+    return bool(span.facts) and any(fact.layer in ("client", "chatter") for fact in span.facts or ())
 
 
 def _name(nodes: list[Node], roots: list[Node], steps: list[Step], prompt: str | None) -> str:

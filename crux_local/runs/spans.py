@@ -3,6 +3,7 @@
 These structs are part of the database format. Add fields at the end, with a default.
 """
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -144,6 +145,8 @@ class Report(Struct, gc=False):
     process: str | None = None
     # OTLP's ids are hex. On other wires they are text, which could hold a secret.
     has_text_ids: bool = False
+    # For a wire that can tell its sender: called if a different report with this key and part is already stored.
+    on_conflict: Callable[[], None] | None = None
 
 
 def server_name(server: str) -> str:

@@ -2,28 +2,20 @@
 
 from collections import defaultdict
 from operator import attrgetter
+from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple
 
 from crux_local.runs.diagnosis import Phase
 from crux_local.runs.spans import Fact, Span
 
+S = TypeVar("S", bound=Struct)
+
 # Wires keep time to different precision, so a root's start can differ a little between them.
 _SAME_START = 250_000_000
-_LATEST_STANDS = (
-    "trace_id",
-    "span_id",
-    "parent_id",
-    "name",
-    "start",
-    "end",
-    "service",
-    "key",
-    "is_root",
-    "wire",
-    "prompt",
-)
+_wire, _key, _ids = attrgetter("wire"), attrgetter("key"), attrgetter("trace_id", "span_id")
+_place = attrgetter("start", "keys")
 _WIRE_RANK = {"records": 0, "array": 1, "otlp": 2}
 # When reports disagree the more telling status stands: OTel says OK where a record says suspended.
 _SPAN_RANK = ("unset", "running", "expired", "ok", "suspended", "error", "blocked").index
@@ -39,11 +31,18 @@ class Node(Struct, gc=False):
     depth: int = 0
 
 
+def _overlaid(older: S, newer: S) -> S:
+    """A copy of `newer`, with what it leaves out taken from `older`."""
+    return type(newer)(*[new or old for old, new in zip(astuple(older), astuple(newer), strict=False)])
+
+
 def _merged_fact(older: Fact, newer: Fact) -> Fact:
-    fields = {name: getattr(newer, name) or getattr(older, name) for name in Fact.__struct_fields__}
-    fields["status"] = max(older.status, newer.status, key=_STEP_RANK)
-    fields["details"] = {**(older.details or {}), **(newer.details or {})} or None
-    return Fact(**fields)
+    fact = _overlaid(older, newer)
+    if older.status and newer.status:
+        fact.status = max(older.status, newer.status, key=_STEP_RANK)
+    if older.details and newer.details:
+        fact.details = older.details | newer.details
+    return fact
 
 
 def _merged_facts(reports: list[Span]) -> list[Fact] | None:
@@ -57,19 +56,15 @@ def _merged_facts(reports: list[Span]) -> list[Fact] | None:
 
 def _merged(reports: list[Span]) -> Span:
     reports.sort(key=lambda r: (r.status != "expired", _WIRE_RANK[r.wire], r.end or 0, r.start or 0, r.part))
-    span = replace(reports[0])
+    span = reports[0]
     for report in reports[1:]:
-        for name in _LATEST_STANDS:
-            if value := getattr(report, name):
-                setattr(span, name, value)
-        if report.clue and (not span.clue or report.clue.cause != "unknown"):
-            span.clue = report.clue
-        if (model := report.model) and span.model:
-            known = {name: value for name in model.__struct_fields__ if (value := getattr(model, name))}
-            model = replace(span.model, **known)
-        span.model = model or span.model
-        span.status = max(span.status, report.status, key=_SPAN_RANK)
-    span.facts = _merged_facts(reports)
+        older, span = span, _overlaid(span, report)
+        if older.clue and report.clue and report.clue.cause == "unknown":
+            span.clue = older.clue
+        if older.model and report.model:
+            span.model = _overlaid(older.model, report.model)
+        span.status = max(older.status, report.status, key=_SPAN_RANK)
+    span.facts = _merged_facts(reports) if span.facts else None
     return span
 
 
@@ -94,29 +89,28 @@ def _pair_roots(groups: dict[str, list[Span]]) -> None:
 
 def _nodes(reports: list[Span]) -> tuple[list[Node], dict[tuple[str, str], Node]]:
     """One node a span, and each under every id that a child could name as its parent."""
+    on_one_wire = len(set(map(_wire, reports))) == 1
+    if on_one_wire and len(set(map(_key, reports))) == len(reports):
+        nodes = [Node(span, [span.key], span.start or span.end or 0) for span in reports]
+        return nodes, dict(zip(map(_ids, reports), nodes, strict=False))
     groups: dict[str, list[Span]] = defaultdict(list)
     for report in reports:
         groups[report.key].append(report)
-    if len({report.wire for report in reports}) > 1:
+    if not on_one_wire:
         _pair_roots(groups)
     nodes, by_id = [], {}
-    for key, group in groups.items():
-        if len(group) == 1:
-            span = group[0]
-            node = by_id[span.trace_id, span.span_id] = Node(span, [key], span.start or span.end or 0)
-        else:
-            span = _merged(group)
-            node = Node(span, sorted({report.key for report in group}), span.start or span.end or 0)
-            for report in group:
-                by_id[report.trace_id, report.span_id] = node
-        nodes.append(node)
+    for group in groups.values():
+        span = _merged(group) if len(group) > 1 else group[0]
+        nodes.append(node := Node(span, sorted(set(map(_key, group))), span.start or span.end or 0))
+        for report in group:
+            by_id[report.trace_id, report.span_id] = node
     return nodes, by_id
 
 
 def build_tree(reports: list[Span]) -> list[Node]:
     """Every span exactly once, depth first, siblings in order of start."""
     nodes, by_id = _nodes(reports)
-    nodes.sort(key=attrgetter("start", "keys"))
+    nodes.sort(key=_place)
     children: dict[int, list[Node]] = defaultdict(list)
     tops: list[Node] = []
     by_key: dict[str, Node] = {}
@@ -124,7 +118,7 @@ def build_tree(reports: list[Span]) -> list[Node]:
         span = node.span
         if span.parent_id:
             parent = by_id.get((span.trace_id, span.parent_id))
-            if parent is None:
+            if parent is None and not span.is_root:
                 # A record need not carry a trace id; it names its parent by Crux's own id.
                 by_key = by_key or {key: each for each in nodes for key in each.keys}
                 parent = by_key.get(span.parent_id)

@@ -106,6 +106,7 @@ def open_for_writing(path: Path) -> Connection:
         db.execute("PRAGMA journal_size_limit = 33554432")
         db.execute("PRAGMA cache_size = -24000")
         db.execute("PRAGMA secure_delete = FAST")
+        db.execute("PRAGMA temp_store = MEMORY")
     return db
 
 

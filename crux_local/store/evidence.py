@@ -69,7 +69,7 @@ def save(db: Connection, discoveries: list[tuple[int, Discovery]], proofs: dict[
     )
     db.executemany(
         "INSERT INTO proofs VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET at = max(at, excluded.at)",
-        [(proof.server, encode(proof), run, at) for (run, proof), at in proofs.items()],
+        [(proof.server, encode(proof).decode(), run, at) for (run, proof), at in proofs.items()],
     )
     _touch(db, servers | _claim_safe_ids(db, servers))
 

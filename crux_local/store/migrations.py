@@ -110,7 +110,7 @@ CREATE INDEX discoveries_by_run ON discoveries (run) WHERE run != 0;
 -- `run` is set only where later spans could take the proof back.
 CREATE TABLE proofs (
     server TEXT NOT NULL,
-    proof BLOB NOT NULL,
+    proof TEXT NOT NULL,
     run INTEGER NOT NULL,
     at INTEGER NOT NULL,
     PRIMARY KEY (server, proof, run)

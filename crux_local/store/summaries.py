@@ -1,6 +1,7 @@
 """Writes what is derived from a run's spans: its row in the list, its calls and its approvals."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 from msgspec import Struct
 
@@ -56,24 +57,24 @@ def tagged(kind: str, tags: str) -> list[str]:
 
 
 def _tags(run: Run) -> str:
-    tags = {" " + run.name: None, f" {run.service or ''}": None}
+    tags = [" " + run.name, f" {run.service or ''}"]
     for step in run.steps:
-        tags[_PHASE + step.phase] = None
+        tags.append(_PHASE + step.phase)
         if step.server:
-            tags[_SERVER + server_name(step.server)] = None
+            tags.append(_SERVER + server_name(step.server))
         if step.tool:
-            tags[_TOOL + step.tool] = None
+            tags.append(_TOOL + step.tool)
         if step.remote:
-            tags[_TOOL + step.remote] = None
+            tags.append(_TOOL + step.remote)
         if step.status != "ok":
-            tags[_FAILED + step.phase] = None
+            tags.append(_FAILED + step.phase)
             if step.diagnosis:
-                tags[f" {step.diagnosis.cause} {step.diagnosis.summary}"] = None
+                tags.append(f" {step.diagnosis.cause} {step.diagnosis.summary}")
             if policy := step.details.get("policy"):
-                tags[f" {policy}"] = None
+                tags.append(f" {policy}")
     names = {" " + node.span.name: None for node in run.nodes if not node.span.facts}
-    tags.update(names if len(names) <= _SEARCHABLE_NAMES else dict.fromkeys(list(names)[:_SEARCHABLE_NAMES]))
-    return "\n" + "\n".join(tags) + "\n"
+    tags += islice(names, _SEARCHABLE_NAMES)
+    return "\n" + "\n".join(dict.fromkeys(tags)) + "\n"
 
 
 def save(db: Connection, runs: list[tuple[Stored, Run, int]]) -> None:

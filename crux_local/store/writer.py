@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,12 +32,20 @@ class _Job:
 
 
 class Writer:
-    """A job may be run twice, if another in its group fails. `chore` runs soon after jobs have."""
+    """A job may be run twice, if another in its group fails.
 
-    def __init__(self, path: Path, chore: Callable[[Connection], object]) -> None:
+    `chore` runs soon after jobs have. `around_group` is entered for each group, inside its transaction.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        chore: Callable[[Connection], object],
+        around_group: Callable[[Connection], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
         self.path = path
         self._db = open_for_writing(path)
-        self._chore = chore
+        self._chore, self._around_group = chore, around_group
         self._jobs: deque[_Job] = deque()
         self._queued_bytes = 0
         self._closing = False
@@ -126,7 +134,7 @@ class Writer:
 
     def _commit(self, group: list[_Job]) -> None:
         try:
-            with explained(self.path), transaction(self._db):
+            with explained(self.path), transaction(self._db), self._around_group(self._db):
                 results = [job.work(self._db) for job in group]
         except Exception as error:
             for job in group:

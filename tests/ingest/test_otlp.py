@@ -137,6 +137,7 @@ def test_a_bad_protobuf_span_is_named_and_the_rest_kept(local, fields, words):
         ({"traceId": "0" * 32}, "all zero"), ({"spanId": "xyz"}, "span id must be 16 hex"), ({"name": 5}, "name"),
         ({"spanId": "ab cd ef 01 23 4"}, "span id must be 16 hex"), ({"startTimeUnixNano": "soon"}, "startTime"),
         ({"startTimeUnixNano": -1}, "out of range"), ({"attributes": {"a": 1}}, "attributes"),
+        ({"status": {"code": "failed"}}, "status.code"),
     ],
 )  # fmt: skip
 def test_a_bad_json_span_is_named_and_the_rest_kept(local, fields, words):

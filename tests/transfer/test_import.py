@@ -75,6 +75,7 @@ def test_what_crux_posts_can_share_a_file_with_other_signals(crux, local, saved)
     [
         (b"a secret note", "not JSON"),
         (b'{"resourceSpans": [{"scopeSpans": [', "truncated"),
+        (b"[%s]" % otlp_json(SPANS), "an array of requests"),
         (b'{"secret": 1}', "neither OTLP nor from Crux"),
         (b'{"records": [{"recordId": "secret"}]}', "1 rejected"),
         (otlp_json([Span(id="00" * 8)]), "1 rejected: a trace id or span id is all zero"),

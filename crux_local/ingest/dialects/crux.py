@@ -93,15 +93,14 @@ def _read_identity(report: Report) -> None:
 
 def _details(attributes: Attributes, phase: Phase | None) -> dict[str, Any]:
     names = _DETAILS[phase]
-    if names.keys().isdisjoint(attributes):
-        return {}
-    details = {name: value for key, name in names.items() if (value := attributes.get(key)) not in (None, "[url]")}
-    for name, value in list(details.items()):
+    details: dict[str, Any] = {}
+    for key in filter(attributes.__contains__, names):
+        name, value = names[key], attributes[key]
         if name == "changed":
             details[name] = [each for each in value if text(each)][:16] if isinstance(value, list) else []
-        elif type(value) is not DETAIL_TYPES.get(name, str):
-            del details[name]
-    if cause := STAGE_CAUSES.get(details.get("stage") or details.get("outcome")):
+        elif type(value) is DETAIL_TYPES.get(name, str) and value != "[url]":
+            details[name] = value
+    if details and (cause := STAGE_CAUSES.get(details.get("stage") or details.get("outcome"))):
         details["cause"] = cause
     return details
 

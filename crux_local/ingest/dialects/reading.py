@@ -21,9 +21,11 @@ def text(value: object) -> str | None:
 
 
 def integer(value: object) -> int | None:
+    if type(value) is int:
+        return value if -(2**53) < value < 2**53 else None
     if type(value) is str and len(value) < 16 and value.isascii() and value.removeprefix("-").isdigit():
         return int(value)
-    return value if type(value) is int and abs(value) < 2**53 else None
+    return None
 
 
 def parsed(value: object, kind: type[T]) -> T | None:

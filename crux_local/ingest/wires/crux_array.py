@@ -1,7 +1,7 @@
 """Crux's URL exporter: a JSON array of spans, with times in milliseconds."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -12,11 +12,11 @@ from crux_local.runs.spans import Detail, Event, Origin, Report, SpanStatus
 
 # A root's id is not hex here, so ids are only required to be plain.
 PlainId = Annotated[str, Meta(pattern=r"^[\w.:-]{1,128}\Z")]
-_STATUSES: dict[str, SpanStatus] = {"OK": "ok", "ERROR": "error"}
+_STATUSES: dict[str, SpanStatus] = {"UNSET": "unset", "OK": "ok", "ERROR": "error"}
 
 
 class _Status(Struct):
-    code: str = "UNSET"
+    code: Literal["UNSET", "OK", "ERROR"] = "UNSET"
     message: str | None = None
 
 
@@ -53,7 +53,7 @@ def _report(given: _Span, origin: Origin) -> Report:
         check_nesting(each)
     span = new_span(
         given.trace_id.lower(), given.span_id, given.parent_span_id or None, given.name,
-        _nanoseconds(given.start_time), _nanoseconds(given.end_time), _STATUSES.get(status.code, "unset"), "array",
+        _nanoseconds(given.start_time), _nanoseconds(given.end_time), _STATUSES[status.code], "array",
     )  # fmt: skip
     return Report(span, Detail(origin, attributes, 0, status.message or "", events or None), has_text_ids=True)
 

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Annotated, Any
 
 import msgspec
@@ -9,11 +10,12 @@ from msgspec import Meta, Raw, Struct
 
 from crux_local.ingest.wires.common import BadSpan, checked_time, decode_json, json_error
 from crux_local.ingest.wires.crux_array import PlainId
-from crux_local.limits import TooDeep, check_nesting
+from crux_local.limits import NESTING, TooDeep, check_nesting
 from crux_local.runs.spans import Detail, Event, Origin, Report, Span, SpanStatus
 
 OLDEST_VERSION = 2
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
 _Time = Annotated[datetime, Meta(tz=True)] | None
 
 
@@ -99,7 +101,7 @@ def _otel_key(key: str) -> str:
 
 
 def _nanoseconds(moment: datetime | None) -> int | None:
-    return None if moment is None else checked_time((moment - _EPOCH) // timedelta(microseconds=1) * 1000)
+    return None if moment is None else checked_time((moment - _EPOCH) // _MICROSECOND * 1000)
 
 
 def decode_batch(body: bytes) -> Batch:
@@ -110,7 +112,7 @@ def report_of(encoded: Raw, origin: Origin) -> Report:
     fields: Any = None
     try:
         fields = msgspec.json.decode(encoded)
-        if bytes(encoded).count(b"{") + bytes(encoded).count(b"[") > 100:
+        if (text := bytes(encoded)).count(b"{") + text.count(b"[") > NESTING:
             check_nesting(fields)
         version = fields.get("schemaVersion") if isinstance(fields, dict) else None
         if isinstance(version, int) and version < OLDEST_VERSION:
@@ -128,8 +130,9 @@ def _report(record: _Record, fields: dict[str, Any], origin: Origin) -> Report:
             wire_name = _Record.__struct_encode_fields__[_Record.__struct_fields__.index(name)]
             raise BadSpan(f"a {record.type} record needs {wire_name}")
     # Fields of a later version are kept like attributes.
-    given = {key: value for key, value in fields.items() if key not in _READ_FIELDS}
-    given |= (record.attributes or {}) | (record.metrics or {})
+    given = {key: fields[key] for key in filterfalse(_READ_FIELDS.__contains__, fields)}
+    given.update(record.attributes or ())
+    given.update(record.metrics or ())
     attributes = {_otel_key(key): value for key, value in given.items() if value is not None}
     root = record.segment_id or record.run_id
     span = Span(record.trace_id or "", record.span_id or root, None, "", None, None, "unset", wire="records")
@@ -157,14 +160,10 @@ def _read_extent(record: _Record, span: Span, detail: Detail, attributes: dict[s
         span.end = span.start
     detail.attributes = attributes
     at = span.end or span.start or 0
-    events = [
-        Event(
-            "crux.definition.ref",
-            at,
-            {f"crux.definition.{key}": ref[key] for key in ("id", "kind", "role") if key in ref},
-        )
-        for ref in record.definition_refs or ()
-    ]
+    events = []
+    for ref in record.definition_refs or ():
+        named = {f"crux.definition.{key}": ref[key] for key in ("id", "kind", "role") if key in ref}
+        events.append(Event("crux.definition.ref", at, named))
     if error := record.error:
         facts = {
             "exception.type": error.name,

@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
@@ -52,7 +52,8 @@ class _Pair(_Message):
 
 
 class _Status(_Message):
-    code: int | str | None = None
+    # An unknown name is refused, as it could mean a failure.
+    code: int | Literal["STATUS_CODE_UNSET", "STATUS_CODE_OK", "STATUS_CODE_ERROR", "0", "1", "2"] | None = None
     message: str | None = None
 
 

@@ -16,7 +16,7 @@ from opentelemetry.proto.trace.v1 import trace_pb2
 from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, checked_time, new_span, origin_of
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, SpanStatus
 
-STATUSES: dict[int, SpanStatus] = {1: "ok", 2: "error"}
+STATUSES: dict[Any, SpanStatus] = {1: "ok", 2: "error"}
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
 _REMEMBERED = 20_000
 _LONGEST_REMEMBERED = 300
@@ -28,7 +28,7 @@ def _shallow_messages() -> tuple[Any, Any]:
         file = descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
         for message in file.message_type:
             for field in [field for each in (message, *message.nested_type) for field in each.field]:
-                if field.name in ("attributes", "spans"):
+                if field.name in ("attributes", "spans", "status"):
                     field.type = field.TYPE_BYTES
                     field.ClearField("type_name")
         pool.Add(file)
@@ -40,7 +40,7 @@ def _shallow_messages() -> tuple[Any, Any]:
 
 
 _Traces, _Span = _shallow_messages()
-_parse_attribute = common_pb2.KeyValue.FromString
+_parse_span, _parse_attribute = _Span.FromString, common_pb2.KeyValue.FromString
 
 
 def _value(value: common_pb2.AnyValue) -> Any:
@@ -68,10 +68,16 @@ class _Attributes(dict[bytes, tuple[str, Any]]):
 
 
 _attribute = _Attributes().__getitem__
+_PLAIN_STATUSES = {trace_pb2.Status(code=code).SerializeToString(): (name, "") for code, name in STATUSES.items()}
+
+
+def _status(encoded: bytes) -> tuple[SpanStatus, str]:
+    status = trace_pb2.Status.FromString(encoded)
+    return STATUSES.get(status.code, "unset"), status.message
 
 
 def _report(encoded: bytes, origin: Origin) -> Report:
-    given = _Span.FromString(encoded)
+    given = _parse_span(encoded)
     trace_id, span_id, parent_id = given.trace_id, given.span_id, given.parent_span_id
     if len(trace_id) != 16 or trace_id == _NO_TRACE:
         raise BadSpan("the trace id must be 16 bytes, not all zero")
@@ -81,8 +87,8 @@ def _report(encoded: bytes, origin: Origin) -> Report:
         raise BadSpan("the parent span id must be 8 bytes or empty")
     detail = Detail(origin, dict(map(_attribute, given.attributes[:])), given.kind)
     status: SpanStatus = "unset"
-    if given.HasField("status"):
-        status, detail.message = STATUSES.get(given.status.code, "unset"), given.status.message
+    if encoded_status := given.status:
+        status, detail.message = _PLAIN_STATUSES.get(encoded_status) or _status(encoded_status)
     if events := given.events:
         detail.events = [
             Event(e.name, checked_time(e.time_unix_nano), dict(map(_attribute, e.attributes))) for e in events
