@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Container
 from urllib.parse import urlencode
 
-from starlette.requests import HTTPConnection
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -24,13 +24,14 @@ _HEADERS = [
     (b"referrer-policy", b"same-origin"),
 ]
 
-# Takes the request, the status, what was wrong and what to change.
-OnRefusal = Callable[[HTTPConnection, int, str, str], None]
-
 
 class Refused(Exception):
     def __init__(self, status: int, reason: str, fix: str) -> None:
         self.status, self.reason, self.fix = status, reason, fix
+
+
+def plain_refusal(_request: Request, refused: Refused) -> Response:
+    return PlainTextResponse(f"Refused: {refused.reason}. {refused.fix}\n", refused.status)
 
 
 class Guard:
@@ -41,10 +42,10 @@ class Guard:
         app: ASGIApp,
         access: Access,
         ingest: Container[str] = (),
-        on_refusal: OnRefusal = lambda *_: None,
+        refuse: Callable[[Request, Refused], Response] = plain_refusal,
         links: bool = False,
     ) -> None:
-        self._app, self._access, self._ingest, self._on_refusal, self._links = app, access, ingest, on_refusal, links
+        self._app, self._access, self._ingest, self._refuse, self._links = app, access, ingest, refuse, links
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -53,7 +54,7 @@ class Guard:
         in_path = None
         if self._links and (prefixed := _TOKEN_PREFIX.fullmatch(scope["path"])):
             in_path, scope["path"] = prefixed.groups()
-        request, headers = HTTPConnection(scope), list(_HEADERS)
+        request, headers = Request(scope), list(_HEADERS)
         app: ASGIApp = self._app
         try:
             self._check_host(request)
@@ -64,9 +65,8 @@ class Guard:
             elif self._access.token:
                 app = self._check_token(request, in_path) or app
         except Refused as refused:
-            self._on_refusal(request, refused.status, refused.reason, refused.fix)
-            challenge = {"www-authenticate": "Bearer"} if refused.status == 401 else None
-            app = PlainTextResponse(f"Refused: {refused.reason}. {refused.fix}\n", refused.status, challenge)
+            app = self._refuse(request, refused)
+            headers += [(b"www-authenticate", b"Bearer")] * (refused.status == 401)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":

@@ -2,14 +2,14 @@
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import HTTPConnection, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from crux_local.errors import CruxError
-from crux_local.guards.http import Guard
+from crux_local.guards.http import Guard, Refused, plain_refusal
 from crux_local.views.common import NotFound
 from crux_local.web.actions import Actions
 from crux_local.web.assets import STATIC
@@ -37,9 +37,9 @@ def make_app(site: Site) -> ASGIApp:
         assert isinstance(error, CruxError)
         return pages.explain(request, error)
 
-    def on_refusal(request: HTTPConnection, status: int, reason: str, fix: str) -> None:
-        if request.scope["method"] != "GET":
-            site.notices.refuse(f"{request.scope['method']} {request.scope['path']}", status, reason, fix)
+    def refuse(request: Request, refused: Refused) -> Response:
+        is_sending = request.method != "GET" and (request.scope["path"] in ingest or "/v1/" in request.scope["path"])
+        return (receiver.refuse if is_sending else plain_refusal)(request, refused)
 
     app = Starlette(
         routes=[
@@ -53,4 +53,4 @@ def make_app(site: Site) -> ASGIApp:
     )
     # An exporter does not follow a redirect. It gets the fix instead.
     app.router.redirect_slashes = False
-    return Guard(app, site.settings.access, ingest, on_refusal, links=True)
+    return Guard(app, site.settings.access, ingest, refuse, links=True)

@@ -1,7 +1,7 @@
 """OTLP's replies, in the encoding of the request."""
 
 import msgspec
-from google.rpc.code_pb2 import INVALID_ARGUMENT, RESOURCE_EXHAUSTED, UNAVAILABLE
+from google.rpc.code_pb2 import INVALID_ARGUMENT, PERMISSION_DENIED, RESOURCE_EXHAUSTED, UNAUTHENTICATED, UNAVAILABLE
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTracePartialSuccess,
@@ -12,7 +12,7 @@ from crux_local.ingest.pipeline import Encoding
 from crux_local.ingest.wires.common import Receipt
 
 MEDIA_TYPES: dict[Encoding, str] = {"protobuf": "application/x-protobuf", "json": "application/json"}
-_CODES = {413: RESOURCE_EXHAUSTED, 503: UNAVAILABLE}
+_CODES = {401: UNAUTHENTICATED, 403: PERMISSION_DENIED, 413: RESOURCE_EXHAUSTED, 503: UNAVAILABLE}
 
 
 def success(encoding: Encoding, receipt: Receipt | None = None) -> bytes:

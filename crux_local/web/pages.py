@@ -68,9 +68,9 @@ class Pages:
     def __init__(self, site: Site) -> None:
         self._site = site
         queries: dict[tuple[str, ...], Query] = {
-            ("/", "/runs", "/api/runs"): self._runs,
+            ("/", "/runs", "/runs/", "/api/runs"): self._runs,
             ("/runs/{id:path}", "/api/runs/{id:path}"): self._run,
-            ("/catalog", "/api/catalog"): lambda reader, _: Page("catalog.html", catalog(reader)),
+            ("/catalog", "/catalog/", "/api/catalog"): lambda reader, _: Page("catalog.html", catalog(reader)),
             ("/catalog/{place:path}", "/api/catalog/{place:path}"): self._server_or_tool,
             ("/drift", "/api/drift"): self._drift,
             ("/setup", "/api/setup"): self._setup,
@@ -82,7 +82,7 @@ class Pages:
         if is_api(request):
             return Response(msgspec.json.encode(page.view), status_code, _UNCACHED, "application/json")
         query = dict(request.query_params)
-        twin = "/api" + (quote(request.scope["path"]) if request.scope["path"] != "/" else "/runs")
+        twin = "/api" + (quote(request.scope["path"].rstrip("/")) or "/runs")
         html = render(
             page.template, view=page.view, query=query, version=version, unreviewed=self._site.unreviewed,
             refused=self._site.notices.count_recent(), demo=self._site.settings.demo, twin=with_query(twin, **query),

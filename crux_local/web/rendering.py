@@ -3,6 +3,7 @@
 import json
 import re
 from datetime import UTC, datetime, timedelta
+from secrets import token_hex
 from typing import Any
 
 import msgspec
@@ -67,6 +68,8 @@ _environment.filters.update(
     tone=lambda state: _TONE_OF.get(state, "quiet"),
 )  # fmt: skip
 _environment.globals.update(
+    # In the address of each static file, so that a browser never keeps an older release's.
+    LAUNCH=token_hex(4),
     NOTHING_CHANGED=words.NOTHING_CHANGED, PHASES=PHASES,
     PHASE_FILTERS=[*PHASES, *(f"{phase}:failed" for phase in PHASES)],
     catalog_graph=drawings.catalog_graph, phase_outcome=words.phase_outcome, run_url=links.run_url,

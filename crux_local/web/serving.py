@@ -92,6 +92,8 @@ def serve(site: Site, ports: Ports, on_ready: Callable[[], object]) -> None:
     )  # fmt: skip
     # Uvicorn raises the signal again once it has stopped, and by default that would skip our own closing.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     # What has been loaded stays, so the collector need not walk it again after every few spans.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)

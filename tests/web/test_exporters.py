@@ -9,7 +9,7 @@ import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from tests.support.npm import npm_packages
+from tests.support.released import npm_packages
 from tests.support.spans import Span, protobuf
 
 EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"

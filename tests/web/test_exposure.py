@@ -3,6 +3,7 @@ import stat
 import httpx
 import psutil
 import pytest
+from google.rpc.status_pb2 import Status
 
 from tests.support.site import crux
 from tests.support.spans import Span, protobuf
@@ -53,7 +54,9 @@ def test_beyond_loopback_every_route_needs_the_token(new_site, options):
     site = new_site(*options, env={"CRUX_TOKEN": TOKEN})
     for path in ("/", "/api/status", "/static/app.css", "/nowhere", "/?token=wrong", "/t/wrong/api/status"):
         assert site.http.get(path).status_code == 401
-    assert site.post(protobuf([Span()])).status_code == 401
+    refused = site.post(protobuf([Span()]))
+    assert (refused.status_code, refused.headers["www-authenticate"]) == (401, "Bearer")
+    assert "token is missing" in Status.FromString(refused.content).message
     assert site.post(protobuf([Span()]), authorization=f"Bearer {TOKEN}").status_code == 200
     snapshot = {"schemaVersion": 1, "prompts": [], "contexts": []}
     assert site.http.post(f"/t/{TOKEN}/api/index/snapshot", json=snapshot).status_code == 204

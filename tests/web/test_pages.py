@@ -1,5 +1,6 @@
 import html
 import re
+import signal
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -32,10 +33,12 @@ def test_every_link_in_the_demo_leads_somewhere(demo):
     assert not any(re.search(r'(src|href|action)="(https?:)?//', page) for page in pages.values())
 
 
-def test_the_demo_is_recent_and_leaves_nothing_behind(new_site):
-    site = new_site("--demo")
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_the_demo_is_recent_and_leaves_nothing_behind(new_site, ending):
+    site = new_site("--demo", preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL))
     assert datetime.now(UTC) - datetime.fromisoformat(site.runs()[0]["started_at"]) < timedelta(minutes=10)
-    assert site.stop() == 0
+    site.process.send_signal(ending)
+    assert site.process.wait(30) == 0
     assert not site.folder.joinpath(site.said["database"]).parent.exists()
     assert not (site.folder / ".crux").exists()
 
