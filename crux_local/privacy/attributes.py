@@ -44,7 +44,7 @@ REASONS: dict[str, tuple[str, str | None]] = {
 LONGEST_PLAIN = 256
 LONGEST_CAPTURED = 16_384
 _LONGEST_SHAPE = 1024
-_REMEMBERED = 30_000
+_REMEMBERED = 8000
 
 _PAYLOAD = (
     "text|query|prompts?|messages?|inputs?|outputs?|preview|contents?|delta|body|filter|data|raw|base64|payload"

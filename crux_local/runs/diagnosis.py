@@ -9,7 +9,7 @@ Cause = Literal[
     "missing_variable", "command_not_found", "cwd_not_found", "not_executable", "process_exited",
     "stdout_noise", "timeout", "connection_refused", "dns", "tls", "unauthorized", "forbidden", "not_found",
     "redirect", "legacy_sse", "not_mcp", "protocol_mismatch", "server_error", "message_too_large",
-    "pagination_loop", "invalid_schema", "invalid_name", "name_collision", "tool_error", "unknown",
+    "pagination_loop", "invalid_schema", "invalid_name", "name_collision", "tool_error", "drift", "unknown",
 ]  # fmt: skip
 # Warnings that make a server `degraded`.
 TOOL_PROBLEMS: frozenset[Cause] = frozenset({"invalid_schema", "invalid_name", "name_collision"})

@@ -8,7 +8,7 @@ import pytest
 
 from crux_local.ingest.wires import crux_records
 from crux_local.ingest.wires.common import BadRequest
-from crux_local.limits import LISTING_TOOLS, NESTING
+from crux_local.limits import LISTING_TOOLS, NESTING, REJECTED_SPANS
 from crux_local.runs import vocabulary
 from tests.support.damage import ROUNDS, damaged_bytes, damaged_json
 from tests.support.spans import (
@@ -113,6 +113,11 @@ def test_the_limit_on_tools_in_a_listing(local):
     update = index_update("crm", [tool("a")], 0)
     with pytest.raises(BadRequest, match="limit of 10,000 tools"):
         local.send_updates(update | {"definitions": update["definitions"] * (LISTING_TOOLS + 1)})
+
+
+def test_a_request_of_countless_unusable_spans_is_refused(local):
+    with pytest.raises(BadRequest, match="limit of 100,000 spans"):
+        local.post(json.dumps([0] * (REJECTED_SPANS + 1)).encode())
 
 
 def test_a_long_name_is_cut_and_long_ids_stay_distinct(local):

@@ -11,7 +11,7 @@ from zlib import crc32
 import msgspec
 
 from crux_local.errors import CruxError
-from crux_local.limits import TooDeep
+from crux_local.limits import REJECTED_SPANS, TooDeep
 from crux_local.runs.spans import Origin, Span, SpanStatus, Wire
 
 T = TypeVar("T")
@@ -38,6 +38,9 @@ class Receipt:
     def reject(self, why: object) -> None:
         reason = str(why)[:200]
         self.rejected[reason if len(self.rejected) < 5 or reason in self.rejected else "other faults"] += 1
+        if self.rejected.total() > REJECTED_SPANS:
+            # Millions of them fit in one request, and would hold up every other sender.
+            raise BadRequest(f"more than the limit of {REJECTED_SPANS:,} spans are unusable: {self.message()}")
 
     def message(self) -> str:
         return "; ".join(f"{count} rejected: {why}" for why, count in self.rejected.most_common())

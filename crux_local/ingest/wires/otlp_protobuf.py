@@ -18,7 +18,7 @@ from crux_local.runs.spans import Detail, Event, Link, Origin, Report, SpanStatu
 
 STATUSES: dict[Any, SpanStatus] = {1: "ok", 2: "error"}
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
-_REMEMBERED = 20_000
+_REMEMBERED = 8000
 _LONGEST_REMEMBERED = 300
 
 
