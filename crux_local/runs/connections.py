@@ -109,9 +109,12 @@ def resolve_connections(steps: list[Step], offers: list[Fact]) -> list[Step]:
         first, *later = connection.steps
         if first.status == "unknown" and first.phase == "connect" and later:
             first.status = "ok"
-        called = {authored.get(step.tool or "") for step in later}
+        owners = {authored[step.tool] for step in later if step.tool in authored}
+        if len(connections) == 1:
+            owners.update(authored.values())
         server = (
-            _only(called | set(authored.values()) if len(connections) == 1 else called)
+            # A tool that was offered without an id may be another server's.
+            (None if None in owners else _only(owners))
             or _only({step.server for step in connection.steps})
             or _only({REPORTED + s.details["service"] for s in connection.steps if "service" in s.details})
         )

@@ -117,6 +117,15 @@ def test_pydantic_ai_gives_the_authors_id_and_a_models_schema_is_no_drift(local)
     )
 
 
+def test_a_tool_that_pydantic_ai_offers_without_an_id_is_given_to_no_server(local):
+    agent, *spans = pydantic_ai_run(0, {}, {"name": "x_ship", "toolset_id": None, "metadata": {"annotations": None}})
+    execute = agent.child("execute_tool", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "x_ship"})
+    execute.start = 40
+    local.send(agent, *spans, execute, sdk_request("tools/call", 3, 41, tool="ship", under=execute))
+    assert local.steps()[2:] == ["call ok stock count", "call ok x_ship"]
+    assert local.tools("stock") == {"count": "active"}
+
+
 def test_openinference_ends_a_failed_tool_as_ok(local):
     workflow = Span("Agent workflow", {"openinference.span.kind": "AGENT"}, 100, resource=PROCESS, status="OK")
     listing = workflow.child("mcp_tools", {"openinference.span.kind": "CHAIN", "output.value": '["count"]'})

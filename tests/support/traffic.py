@@ -30,11 +30,12 @@ def logfire(method, start, response, attributes=None, **params):
     return Span(f"MCP request: {method}", said | (attributes or {}), start, scope="logfire.mcp", resource=PROCESS)
 
 
-def pydantic_ai_run(start, schema):
+def pydantic_ai_run(start, schema, *other_tools):
     agent = Span("invoke_agent clerk", start=start, scope="pydantic-ai", resource=PROCESS, took=50)
     offered = [
         {"name": "count", "parameters_json_schema": schema, "toolset_id": "stock", "metadata": {"annotations": None}},
         {"name": "add", "parameters_json_schema": {}, "toolset_id": "<agent>"},
+        *other_tools,
     ]
     parameters = {"model_request_parameters": json.dumps({"function_tools": offered})}
     call = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "count"}

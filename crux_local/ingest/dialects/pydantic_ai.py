@@ -32,9 +32,9 @@ def read(report: Report, findings: Findings) -> None:
     elif parameters := parsed(detail.attributes.get("model_request_parameters"), _Parameters):
         by_server = defaultdict(list)
         for tool in parameters.function_tools:
-            # Only an MCP toolset passes on a server's annotations.
-            if tool.toolset_id and "annotations" in (tool.metadata or ()):
-                by_server[tool.toolset_id].append(
+            # Only an MCP toolset passes on a server's annotations. One that is wrapped, as by a prefix, has no id.
+            if "annotations" in (tool.metadata or ()):
+                by_server[tool.toolset_id or None].append(
                     Definition(tool.name, None, tool.description, tool.parameters_json_schema)
                 )
         span.facts = [Fact(server=server, layer="framework") for server in by_server] or None
