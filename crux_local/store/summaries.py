@@ -1,12 +1,13 @@
 """Writes what is derived from a run's spans: its row in the list, its calls and its approvals."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from msgspec import Struct
 
 from crux_local.runs.run import Run
 from crux_local.runs.spans import Span, server_name
+from crux_local.runs.steps import Step
 from crux_local.runs.verdict import headline
 from crux_local.store.database import Connection
 from crux_local.store.shared import IN_LIST, as_list
@@ -77,6 +78,26 @@ def _tags(run: Run) -> str:
     return "\n" + "\n".join(dict.fromkeys(tags)) + "\n"
 
 
+def _prefixes(run: Run) -> dict[str, str]:
+    """Of the run's servers: as authored, or as a call shows it."""
+    prefixes: dict[str, str] = {}
+    for step in run.steps:
+        if step.server and step.phase == "connect":
+            prefixes.setdefault(step.server, step.details.get("authored", {}).get("prefix", ""))
+        elif step.server and step.tool and step.remote:
+            prefixes[step.server] = step.tool.removesuffix(step.remote)
+    return prefixes
+
+
+def _missed_calls(run: Run) -> Iterator[tuple[str, str, Step]]:
+    """A call to a tool that was not offered names no server, so it counts for each whose prefix fits."""
+    missed = [s for s in run.steps if s.phase == "call" and s.failed and not s.server and not s.inferred]
+    for server, prefix in _prefixes(run).items() if missed else ():
+        for step in missed:
+            if step.tool and step.tool.startswith(prefix):
+                yield server, step.tool.removeprefix(prefix), step
+
+
 def save(db: Connection, runs: list[tuple[Stored, Run, int]]) -> None:
     """Takes each run with the number of its reports."""
     _delete_steps(db, [stored.n for stored, _, _ in runs if stored.report_count])
@@ -86,12 +107,14 @@ def save(db: Connection, runs: list[tuple[Stored, Run, int]]) -> None:
             stored.n, stored.id, run.name, run.status, run.start, run.end, len(run.nodes), report_count,
             _tags(run), None if run.status == "ok" else headline(run),
         ))  # fmt: skip
+        made = list(_missed_calls(run)) if run.status == "error" else []
         for n, step in enumerate(run.steps):
             if step.phase == "call" and step.server and step.tool:
-                duration = None if step.end is None else step.end - step.start
-                calls.append((stored.n, n, step.server, step.remote or step.tool, step.start, duration, step.status))
+                made.append((step.server, step.remote or step.tool, step))
             elif step.phase == "approval" and step.fact.ref:
                 approvals.append((stored.n, n, step.fact.ref, step.tool, step.start, step.fact.status or "unknown"))
+        for n, (server, tool, step) in enumerate(made):
+            calls.append((stored.n, n, server, tool, step.start, step.end and step.end - step.start, step.status))
     db.executemany(
         """INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, 0, 0) ON CONFLICT (n) DO UPDATE SET
            name = ?3, status = ?4, started = ?5, ended = ?6, span_count = ?7, report_count = ?8, tags = ?9,

@@ -108,6 +108,19 @@ def test_a_call_to_a_tool_that_was_not_offered_proves_nothing(local, send):
     assert local.tools("crm") == {}
 
 
+def test_a_call_to_a_removed_tool_counts_against_its_removal(local):
+    before, after = opened(), CruxRun(start=1000)
+    after.discover("crm", TOOLS[:1], "crm_")
+    after.call("crm", "search")
+    facts = {"toolName": "crm_update", "isError": True, "errorKind": "tool_not_found"}
+    after.add("tool.call", "crm_update", facts, status="error", error="no such tool")
+    local.send(*before.otel(), *after.otel())
+    local.send_updates(*before.updates, *after.updates)
+
+    [removal] = local.drift()[0].tools
+    assert (removal.kind, [run.id for run in removal.impact.failed_runs]) == ("removed", [after.id])
+
+
 def test_a_later_success_is_a_recovery(send):
     run = opened()
     run.call("crm", "search", {"isError": True, "errorKind": "timeout"}, status="error", error="gave up")
