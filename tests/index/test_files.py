@@ -43,7 +43,7 @@ def test_odd_files_are_survived(indexed, tmp_path):
     snapshot = indexed({
         "a.ts": server("a"),
         "binary.js": b"@use-crux/\xff\xfe\x00" * 100,
-        "deep.js": server("deep") + "export const x = " + "[" * 5000 + "]" * 5000,
+        "deep.js": server("deep") + "mcp({ id: " + "[" * 5000 + "]" * 5000 + "})",
         "deep.py": "import crux_local\nx = " + "1+" * 50_000 + "1",
         "huge.js": server("huge") + " " * walk.LARGEST_FILE,
     })  # fmt: skip
@@ -65,7 +65,7 @@ def test_refresh_parses_only_what_changed(tmp_path, write, monkeypatch):
         "other.ts": "export const unrelated = 1",
     })  # fmt: skip
     parsed, read = [], javascript.read
-    monkeypatch.setattr(javascript, "read", lambda file, source: parsed.append(file) or read(file, source))
+    monkeypatch.setattr(javascript, "read", lambda file, *a, **k: parsed.append(file) or read(file, *a, **k))
     index = ProjectIndex(tmp_path)
     assert index.refresh()
     assert not index.refresh()

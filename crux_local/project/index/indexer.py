@@ -13,7 +13,7 @@ import watchfiles
 from crux_local.limits import MIB
 from crux_local.project.index import javascript, python
 from crux_local.project.index.declarations import TOO_DEEP, Declarations
-from crux_local.project.index.expressions import Module
+from crux_local.project.index.expressions import Call, Module
 from crux_local.project.index.imports import Imports
 from crux_local.project.index.snapshot import Skipped, Snapshot
 from crux_local.project.index.values import Values
@@ -30,6 +30,8 @@ class _File:
     # None until it is needed: most files declare nothing, and nothing that declares imports them.
     module: Module | None = None
     declares: bool = False
+    # Exports are most of the work, so they are read only once another file turns out to need them.
+    has_exports: bool = False
 
 
 class ProjectIndex:
@@ -106,7 +108,7 @@ class ProjectIndex:
             return _File(stamp, Module(problem=source))
         if not (python if name.endswith(".py") else javascript).may_declare(source):
             return _File(stamp)
-        return _File(stamp, _parse(name, source), declares=True)
+        return _File(stamp, _parse(name, source, exports=False), declares=True)
 
     def _read(self, name: str) -> bytes | str:
         """The content, or why it cannot be had."""
@@ -119,9 +121,10 @@ class ProjectIndex:
 
     def _module(self, name: str) -> Module:
         file = self._files[name]
-        if file.module is None:
+        if file.module is None or not file.has_exports:
             source = self._read(name)
-            file.module = Module(problem=source) if isinstance(source, str) else _parse(name, source)
+            file.module = Module(problem=source) if isinstance(source, str) else _parse(name, source, exports=True)
+            file.has_exports = True
         return file.module
 
     def _settings(self, name: str) -> Any:
@@ -131,18 +134,26 @@ class ProjectIndex:
         except (pyjson5.Json5Exception, UnicodeDecodeError):
             return None
 
+    def _calls(self) -> list[Call]:
+        return [call for file in self._files.values() if file.declares and file.module for call in file.module.calls]
+
     def _build(self) -> Snapshot:
-        values = Values(Imports(self._files, cache(self._settings)), self._module)
-        declaring = [self._module(name) for name, file in self._files.items() if file.declares]
-        found = Declarations(values, (call for module in declaring for call in module.calls))
+        imports = Imports(self._files, cache(self._settings))
+        while True:
+            calls = self._calls()
+            found = Declarations(Values(imports, self._module), calls)
+            # A file that was read again for its exports has new calls, which must not count beside the old.
+            if calls == self._calls():
+                break
         problems = {name: file.module.problem for name, file in self._files.items() if file.module}
         problems |= {each.file: each.reason for each in found.skipped}
         skipped = tuple(Skipped(name, problem) for name, problem in sorted(problems.items()) if problem)
         return Snapshot(tuple(found.sources), tuple(found.prompts), skipped, self._tree.limit)
 
 
-def _parse(name: str, source: bytes) -> Module:
+def _parse(name: str, source: bytes, *, exports: bool) -> Module:
     try:
-        return python.read(name, source) if name.endswith(".py") else javascript.read(name, source)
+        read = python.read if name.endswith(".py") else javascript.read
+        return read(name, source, exports=exports)
     except (RecursionError, MemoryError):
         return Module(problem=TOO_DEEP)

@@ -57,11 +57,11 @@ def _grammar(suffix: str) -> tuple[Language, Query]:
     return language, Query(language, _QUERY)
 
 
-def read(file: str, source: bytes) -> Module:
+def read(file: str, source: bytes, *, exports: bool) -> Module:
     language, query = _grammar(file.rpartition(".")[2])
     root = Parser(language).parse(source).root_node
     found = QueryCursor(query).captures(root)
-    return _Reader(file, root).module(found.get("callee", []), found.get("assigned", []))
+    return _Reader(file, root).module(found.get("callee", []), found.get("assigned", []), exports)
 
 
 class _Reader:
@@ -71,7 +71,7 @@ class _Reader:
         self._changed: set[Binding | None] = set()
         self._lowered: dict[int, Expression] = {}
 
-    def module(self, callees: list[Node], assigned: list[Node]) -> Module:
+    def module(self, callees: list[Node], assigned: list[Node], exports: bool) -> Module:
         module = Module(problem="has a syntax error, and was read in part" if self._root.has_error else None)
         names = {*_FACTORIES}
         names |= {name for name, binding in self._scopes.of(self._root).items() if binding.key in _FACTORIES}
@@ -81,11 +81,12 @@ class _Reader:
                 target = owner
             self._changed.add(self._scopes.binding(target))
 
-        for statement in parts(self._root):
-            if statement.type == "export_statement":
-                self._export(statement, module)
-        for target in assigned:
-            self._common_js_export(target, module)
+        if exports:
+            for statement in parts(self._root):
+                if statement.type == "export_statement":
+                    self._export(statement, module)
+            for target in assigned:
+                self._common_js_export(target, module)
         for callee, name in last_names:
             if name in names and isinstance(call := self._lower(callee.parent), Call):
                 module.calls.append(call)

@@ -41,13 +41,13 @@ def may_declare(source: bytes) -> bool:
     return b"crux_local" in source or b"mcp_source" in source or (b"prompt(" in source and b"use" in source)
 
 
-def read(file: str, source: bytes) -> Module:
+def read(file: str, source: bytes, *, exports: bool) -> Module:
     try:
         tree = ast.parse(source, _FILENAME)
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None)
         return Module(problem=f"has a syntax error{f' on line {line}' if line else ''}")
-    return _Reader(file).module(tree)
+    return _Reader(file).module(tree, exports)
 
 
 class _Reader:
@@ -61,12 +61,13 @@ class _Reader:
         self._changed: list[ast.Name] = []
         self._lowered: dict[ast.AST, Expression] = {}
 
-    def module(self, tree: ast.Module) -> Module:
+    def module(self, tree: ast.Module, exports: bool) -> Module:
         top: Scope = ChainMap()
         self._bind(tree, top)
         for name in self._changed:
             self._scope_of[name].get(name.id, []).append(DYNAMIC)
-        self._module.exports = {name: self._value(name, top) for name in top}
+        if exports:
+            self._module.exports = {name: self._value(name, top) for name in top}
         for node in self._calls:
             last_name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
             if last_name in self._factories and isinstance(call := self._lower(node), Call):
@@ -82,7 +83,7 @@ class _Reader:
                 if isinstance(node.ctx, ast.Store) and (assigned or not isinstance(parent, ast.AnnAssign)):
                     scope.maps[0].setdefault(node.id, []).append(assigned or DYNAMIC)
                     self._variable_of[assigned or node] = node.id
-            elif not isinstance(node, ast.Constant):
+            elif node._fields and not isinstance(node, ast.Constant):
                 for name, value in self._bindings(node):
                     scope.maps[0].setdefault(name, []).append(value)
                 self._note(node, scope)
