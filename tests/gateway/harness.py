@@ -79,7 +79,7 @@ class Project:
     def __init__(self, folder):
         self.folder, self.config, self.db = folder, folder / "crux.toml", folder / ".crux/local.db"
         self.lock_file, self.stderr = folder / "crux.lock", folder / "stderr.txt"
-        self.mocks, self._entries, self._settings, self._recorder = {}, [], {}, None
+        self.mocks, self._entries, self._settings, self._recorder = {}, [], {"startup_wait_secs": 60}, None
 
     def server(self, name, rules="", transport="", **settings):
         mock = self.mocks[name] = Mock(self.folder, **settings)

@@ -3,7 +3,6 @@
 import json
 import runpy
 import sys
-import time
 from collections import UserDict
 from pathlib import Path
 
@@ -14,9 +13,7 @@ class LiveSettings(UserDict):
 
     @property
     def data(self):
-        while not (text := self._path.read_text()):  # it is being rewritten
-            time.sleep(0.001)
-        return json.loads(text)
+        return json.loads(self._path.read_text())
 
     def get(self, key, default=None):
         return self.data.get(key, default)

@@ -22,7 +22,6 @@ def pid_file(project):
     project.launch("everything", [*noting_pid, *released.npm_server("everything")], 'prefix = "all_"')
     rules = 'prefix = "fs_"\nblocked_tools = ["move_*"]\nrequire_approval = ["write_*"]'
     project.launch("files", [*released.npm_server("filesystem"), str(project.folder)], rules)
-    project.set(startup_wait_secs=60)
     return pid_file
 
 
@@ -61,9 +60,9 @@ async def test_the_python_client(project, pid_file, era):
 
 def modules_of(release):
     if release == 1:  # the released servers bring it
-        return next(each for each in Path(released.npm_server("everything")[1]).parents if each.name == "node_modules")
-    install = ["npm", "install", "--ignore-scripts", f"@modelcontextprotocol/client@{TYPESCRIPT_CLIENT}", "--prefix"]
-    return released._installed(f"client-{TYPESCRIPT_CLIENT}", install) / "node_modules"
+        return released.npm_servers() / "node_modules"
+    package = f"@modelcontextprotocol/client@{TYPESCRIPT_CLIENT}"
+    return released.npm_packages(f"client-{TYPESCRIPT_CLIENT}", package) / "node_modules"
 
 
 @pytest.mark.parametrize(

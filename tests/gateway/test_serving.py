@@ -110,7 +110,6 @@ async def test_a_slow_or_broken_server_holds_up_nothing_and_a_late_one_is_announ
 
 async def test_the_first_listing_waits_for_a_server_that_is_starting(project):
     project.server("crm", start_delay=0.3)
-    project.set(startup_wait_secs=60)
     async with project.session() as session:
         assert await session.names() == ["echo"]
 

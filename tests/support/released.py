@@ -1,4 +1,4 @@
-"""Released MCP servers, pinned, and installed on first use into a folder that git ignores."""
+"""Released packages, pinned, and installed on first use into a folder that git ignores."""
 
 import os
 import shutil
@@ -31,21 +31,20 @@ def _installed(name, install):
     return folder
 
 
+def npm_packages(name, *packages):
+    """A folder whose `node_modules` holds the packages. `name` is its name in the cache."""
+    options = ["--ignore-scripts", "--no-audit", "--no-fund", "--fetch-retries=0"]
+    return _installed(name, ["npm", "install", *options, *packages, "--prefix"])
+
+
+def npm_servers():
+    packages = [f"@modelcontextprotocol/server-{each}@{NPM_VERSION}" for each in ("filesystem", "everything")]
+    return npm_packages(f"npm-{NPM_VERSION}", *packages)
+
+
 def npm_server(name):
     """The command line of `@modelcontextprotocol/server-<name>`."""
-    packages = [f"@modelcontextprotocol/server-{each}@{NPM_VERSION}" for each in ("filesystem", "everything")]
-    install = [
-        "npm",
-        "install",
-        "--ignore-scripts",
-        "--no-audit",
-        "--no-fund",
-        "--fetch-retries=0",
-        *packages,
-        "--prefix",
-    ]
-    folder = _installed(f"npm-{NPM_VERSION}", install)
-    return ["node", str(folder / f"node_modules/@modelcontextprotocol/server-{name}/dist/index.js")]
+    return ["node", str(npm_servers() / f"node_modules/@modelcontextprotocol/server-{name}/dist/index.js")]
 
 
 def time_server():

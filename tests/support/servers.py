@@ -29,7 +29,9 @@ class Mock:
 
     def change(self, **settings):
         self.settings |= settings
-        self.path.write_text(json.dumps(self.settings))
+        draft = self.path.with_suffix(".draft")  # a running server may be reading the file
+        draft.write_text(json.dumps(self.settings))
+        draft.replace(self.path)
 
     def transport(self, **options):
         return stdio(command=self.command, args=self.args, **options)
