@@ -116,6 +116,7 @@ def test_a_folder_merges_tables_deeply_and_later_values_win(servers, write):
             entry() + entry('blocked_tools = "x"', name="b"),
             ":8: server 'b': blocked_tools: expected `array`, got `str`",
         ),
+        ('blocked_tools = ["a"]\n' + entry(""), ":1: .*blocked_tools applies to no server"),
         (entry("timeout_secs = -1"), ":3: .*timeout_secs"),
         (entry('prefix = "my."'), ":3: .*prefix must"),
         (entry('capture = ["all"]'), ":3: .*cannot capture 'all'"),
@@ -155,3 +156,12 @@ def test_without_a_config_other_clients_files_are_named_and_not_read(write, tmp_
     assert (config.path, config.servers, config.found) == (None, (), files)
     with pytest.raises(CruxError, match="cannot read"):
         load_config(tmp_path / "absent.toml")
+
+
+def test_an_approval_rule_written_with_the_prefix_still_asks(servers):
+    (server,) = servers("crux.toml", entry('prefix = "fs_"\nrequire_approval = ["fs_write_*", "edit"]')).values()
+    rules = server.source.selection
+    asking = [
+        name for name in ("write_a", "fs_write_a", "edit", "read") if rules.matching(rules.require_approval, name)
+    ]
+    assert asking == ["write_a", "fs_write_a", "edit"]

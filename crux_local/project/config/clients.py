@@ -44,7 +44,8 @@ class _Entry(Struct):
     enabled_tools: tuple[str, ...] | None = None
     disabled_tools: tuple[str, ...] = ()
     startup_timeout_sec: Seconds = DEFAULT_TIMEOUT_SECS
-    tool_timeout_sec: Seconds = DEFAULT_TIMEOUT_SECS
+    # Codex's default, and that of the TypeScript client in the others.
+    tool_timeout_sec: Seconds = 60
 
 
 def files_found(root: Path) -> tuple[Path, ...]:

@@ -80,6 +80,8 @@ def read_servers(document: Document) -> tuple[Server, ...]:
     for key in section.keys() - {"servers"}:
         if key in (*_Entry.__struct_fields__, *_TRANSPORT_KEYS) or get_close_matches(key, ["servers"]):
             raise place.error(f"unknown key {key!r}. Each server goes under its own [[mcp.servers]].", key)
+    for key in document.data.keys() & {"allowed_tools", "blocked_tools", "require_approval"}:
+        raise Place(document, 1, "mcp").error(f"{key} applies to no server here. Put it under [[mcp.servers]].", key)
     entries = section.get("servers", [])
     if not isinstance(entries, list) or not all(isinstance(entry, Table) for entry in entries):
         raise place.error("write each server under [[mcp.servers]], with two pairs of brackets")
@@ -159,11 +161,14 @@ def _server(table: Table, place: Place, folder: Path) -> Server:
                 raise place.error(f"{field}: {error}", field) from None
         return patterns
 
+    prefix, asking = now(entry.prefix, "prefix"), globs(entry.require_approval, "require_approval")
+    # Written with the prefix, a rule would match nothing, and unlike a filter nothing would show it.
+    asking = tuple(dict.fromkeys([*asking, *(rule.removeprefix(prefix) for rule in asking)]))
     selection = Selection(
-        prefix=now(entry.prefix, "prefix"),
+        prefix=prefix,
         allow=None if entry.allowed_tools is None else globs(entry.allowed_tools, "allowed_tools"),
         deny=globs(entry.blocked_tools, "blocked_tools"),
-        require_approval=globs(entry.require_approval, "require_approval"),
+        require_approval=asking,
         globs=True,
     )
     if not re.fullmatch(r"([A-Za-z_][A-Za-z0-9_-]*)?", selection.prefix):
