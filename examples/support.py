@@ -6,7 +6,6 @@ Start `crux local` first to watch. The calls are written out here; docs/runtime.
 """
 
 import asyncio
-import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +105,5 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)  # `crux local` need not be running
     export_to_crux_local(service_name="support-example")
     asyncio.run(main())

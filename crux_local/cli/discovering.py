@@ -1,7 +1,6 @@
 """Discovery as `discover`, `lock` and `check` run it: with progress, recorded, and set against what was known."""
 
 import asyncio
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
@@ -13,6 +12,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from crux_local.cli.signals import on_stop_signal
 from crux_local.cli.terminal import err, plain
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.capture import Capture
@@ -65,11 +65,8 @@ def _discover_with_progress(
         return grid
 
     async def run() -> list[Discovered]:
-        task = asyncio.current_task()
-        if task and sys.platform != "win32":
-            for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(each) != signal.SIG_IGN:
-                    asyncio.get_running_loop().add_signal_handler(each, task.cancel)
+        if task := asyncio.current_task():
+            on_stop_signal(task.cancel)
         return await discover(servers, provider, capture=capture, on_progress=stages.__setitem__, last_known=last_known)
 
     live = Live(get_renderable=progress, console=err, transient=True) if err.is_terminal else nullcontext()

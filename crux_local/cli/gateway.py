@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
@@ -15,6 +14,7 @@ import click
 
 from crux_local import home
 from crux_local.cli import options
+from crux_local.cli.signals import on_stop_signal
 from crux_local.gateway.gateway import Gateway
 from crux_local.gateway.log import log_to_stderr
 from crux_local.gateway.server import GatewayServer
@@ -75,10 +75,7 @@ def command(
 async def _until_stopped(gateway: AbstractAsyncContextManager[GatewayServer], serve: Serve) -> None:
     """A signal ends the serving, so that the children are closed in the ordinary way."""
     serving = anyio.CancelScope()
-    if sys.platform != "win32":
-        for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(each) != signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(each, serving.cancel)
+    on_stop_signal(serving.cancel)
     async with gateway as server:
         with serving:
             await serve(server)

@@ -61,9 +61,9 @@ def _misuse(summary: str, detail: str) -> Failure:
 def checked(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A bridge tool's arguments, less any null, which models send for "not given". Raises `Failure`."""
     given = {key: value for key, value in arguments.items() if value is not None}
-    if flaw := _CHECKS[name].flaw(given):
+    if flaw := _CHECKS[name].argument_flaw(given):
         takes = ", ".join(INPUTS[name]["properties"])
-        raise _misuse(f"the arguments do not fit the input schema: {flaw[0]}", f"{flaw[1]}. It takes {takes}.")
+        raise _misuse(f"the arguments do not fit the input schema: {flaw.rule}", f"{flaw.message}. It takes {takes}.")
     if name == INVOKE and given["name"] in INPUTS:
         raise _misuse(f"{INVOKE} calls only deferred tools", f"Call {given['name']} directly.")
     return given

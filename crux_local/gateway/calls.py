@@ -23,7 +23,7 @@ from crux_local.runtime.failure import Failure
 from crux_local.runtime.governor import Governor, refusal
 from crux_local.runtime.policy import Middleware, approval_policies
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.tools import OnProgress, Tool, ToolCall, call_step, failed, unlisted_name
+from crux_local.runtime.tools import OnProgress, Tool, ToolCall, call_step, failed, new_call_id, unlisted_name
 from crux_local.runtime.tracing import Privacy, Run, as_json
 
 
@@ -54,7 +54,7 @@ class Calls:
         """Answer a search or a schema request; or say what is wrong with the arguments of any bridge tool."""
         run = self._runs.start(f"call {name}", None, caller.name, caller.trace)
         try:
-            with call_step(run, _new_call(name, arguments), {"crux.tool.name": name}, Privacy()) as step:
+            with call_step(run, ToolCall(name, arguments, new_call_id()), {"crux.tool.name": name}, Privacy()) as step:
                 try:
                     given = bridge.checked(name, arguments)
                     await self._offer.settle()
@@ -71,7 +71,7 @@ class Calls:
     ) -> ToolResult:
         """Raises `ApprovalRequired` if the caller has to come back with an answer."""
         started = time.time_ns()
-        call = ToolCall(name, arguments, answer.request.call_id) if answer else _new_call(name, arguments)
+        call = ToolCall(name, arguments, answer.request.call_id if answer else new_call_id())
         tool = await self._find(name, answer)
         shown = name if tool else unlisted_name(name)
         run = self._runs.start(f"call {shown}", started, caller.name, caller.trace)
@@ -131,10 +131,6 @@ class Calls:
         identity = {"crux.serverId": answer.request.server, "crux.tool.name": unlisted_name(call.name)}
         Decisions(run, identity, Privacy()).invalid(invalid)
         return _invalid(f"the tool was withdrawn. {refused.text.rstrip('.')}")
-
-
-def _new_call(name: str, arguments: dict[str, Any]) -> ToolCall:
-    return ToolCall(name, arguments, f"call_{token_hex(8)}")
 
 
 def _invalid(why: str) -> ToolResult:

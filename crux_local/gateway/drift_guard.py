@@ -14,10 +14,6 @@ logger = logging.getLogger(__name__)
 _FIX = "Review the change with `crux check`, then accept it with `crux lock`."
 
 
-def is_drift(problem: Diagnosis | None) -> bool:
-    return problem is not None and problem.fix == _FIX
-
-
 class DriftGuard:
     """Making one raises `CruxError` if there is a lock that cannot be read."""
 
@@ -42,7 +38,7 @@ class DriftGuard:
 
     def problem(self, server: str, name: str, raw: RawTool) -> Diagnosis | None:
         objection = self.lock.objection(server, raw) if self.lock else None
-        return Diagnosis("discover", "unknown", f"{name} is held back, as {objection}", _FIX) if objection else None
+        return Diagnosis("discover", "drift", f"{name} is held back, as {objection}", _FIX) if objection else None
 
     def locked_names(self, source: Source) -> set[str]:
         return source.selection.exposed_names(self.lock.servers.get(source.id, ())) if self.lock else set()

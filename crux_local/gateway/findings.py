@@ -3,7 +3,6 @@
 import logging
 
 from crux_local.catalog.definitions import ListedTool
-from crux_local.gateway.drift_guard import is_drift
 from crux_local.privacy.inert import one_line
 from crux_local.project.lock import LOCK_NAME
 from crux_local.project.rules import rule_findings
@@ -23,10 +22,8 @@ def record_withheld(run: Run, discovery: Discovery, tool: ListedTool) -> None:
     """A policy step that names what keeps this tool from the client."""
     server = discovery.connection.source.id
     if tool.problem:
-        id, reason = (
-            LOCK_NAME if is_drift(tool.problem) else "the gateway",
-            f"{tool.problem.summary}. {tool.problem.fix}",
-        )
+        id = LOCK_NAME if tool.problem.cause == "drift" else "the gateway"
+        reason = f"{tool.problem.summary}. {tool.problem.fix}"
     else:
         id, reason = f"{server}.filter", tool.hidden_by or ""
     attributes = {
@@ -40,7 +37,7 @@ def record_withheld(run: Run, discovery: Discovery, tool: ListedTool) -> None:
 
 def report_discovery(run: Run, discovery: Discovery, previous: Discovery | None) -> None:
     connection, tools = discovery.connection, discovery.listing.tools
-    for tool in [tool for tool in tools if is_drift(tool.problem)][:_MOST_REPORTED]:
+    for tool in [tool for tool in tools if tool.problem and tool.problem.cause == "drift"][:_MOST_REPORTED]:
         record_withheld(run, discovery, tool)
 
     known = previous.warnings if previous else ()

@@ -73,7 +73,7 @@ def fitted(tool: Tool, result: ToolResult) -> ToolResult:
         return result
     candidates = [result.structured_content] if "structuredContent" in result.raw else _readings(result.text, schema)
     for structured in candidates:
-        if not tool.output_check.flaw(structured):
+        if not tool.output_check.result_flaw(structured):
             return replace(result, raw={**result.raw, "structuredContent": structured})
     logger.warning(
         "a hook's result does not fit the output schema of %s, so it was sent as an error. "

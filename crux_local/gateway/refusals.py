@@ -2,7 +2,6 @@
 
 from datetime import UTC, datetime
 
-from crux_local.gateway.drift_guard import is_drift
 from crux_local.gateway.findings import record_withheld
 from crux_local.gateway.offer import Offer
 from crux_local.gateway.upstream import Upstream
@@ -48,7 +47,7 @@ def _why_withheld(problem: Diagnosis | None) -> str:
     if problem is None:
         return "No tool of this name is available."
     # The fix is left out: an agent with a shell would accept the change itself.
-    return f"{problem.summary}. A person has to review it." if is_drift(problem) else _PROBLEMS[problem.cause]
+    return f"{problem.summary}. A person has to review it." if problem.cause == "drift" else _PROBLEMS[problem.cause]
 
 
 def refuse_for_outage(run: Run, upstream: Upstream, tool: Tool, call: ToolCall) -> ToolResult:

@@ -22,6 +22,7 @@ from mcp_types import INVALID_REQUEST, ErrorData, JSONRPCError, jsonrpc_message_
 from pydantic import ValidationError
 
 from crux_local import limits
+from crux_local.runtime.wire.streams import PipeStream, as_line
 
 logger = logging.getLogger(__name__)
 
@@ -55,31 +56,27 @@ async def _lines_of_file(file: BinaryIO) -> AsyncIterator[bytes]:
 async def _lines_of_pipe(file: BinaryIO, replies: "_Outgoing") -> AsyncIterator[bytes]:
     reader = asyncio.StreamReader(limits.MCP_MESSAGE_BYTES)
     await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), file)
+    is_too_long = False
     with suppress(ConnectionError):
         while not reader.at_eof():
             try:
-                yield await reader.readline()
-            except ValueError:
-                limit = limits.MCP_MESSAGE_BYTES // limits.MIB
+                line = await reader.readuntil()
+            except asyncio.IncompleteReadError as end:
+                line = end.partial
+            except asyncio.LimitOverrunError as overrun:
+                await reader.readexactly(overrun.consumed)
+                is_too_long = True
+                continue
+            if is_too_long:  # this is the end of that line, and no message of its own
+                is_too_long, limit = False, limits.MCP_MESSAGE_BYTES // limits.MIB
                 error = ErrorData(code=INVALID_REQUEST, message=f"a message over the limit of {limit} MiB was skipped")
                 logger.warning("%s", error.message)
                 await replies.send(SessionMessage(JSONRPCError(jsonrpc="2.0", id=None, error=error)))
+            else:
+                yield line
 
 
-class _Stream:
-    """In the SDK's terms. The pipes close with the process."""
-
-    async def aclose(self) -> None:
-        pass
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        pass
-
-
-class _Outgoing(_Stream, asyncio.Protocol):
+class _Outgoing(PipeStream, asyncio.Protocol):
     def __init__(self, file: BinaryIO):
         self._file = file
         self._pipe: asyncio.WriteTransport | None = None
@@ -100,7 +97,7 @@ class _Outgoing(_Stream, asyncio.Protocol):
         self._drained.set()
 
     async def send(self, item: SessionMessage, /) -> None:
-        line = item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n"
+        line = as_line(item)
         if self._pipe is None:
             self._file.write(line)
             self._file.flush()
@@ -109,7 +106,7 @@ class _Outgoing(_Stream, asyncio.Protocol):
             await self._drained.wait()
 
 
-class _Incoming(_Stream):
+class _Incoming(PipeStream):
     def __init__(self, file: BinaryIO, replies: _Outgoing):
         self._lines = _lines_of_pipe(file, replies) if _is_pipe(file) else _lines_of_file(file)
         self._replies = replies

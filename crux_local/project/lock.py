@@ -9,7 +9,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from crux_local import limits
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import diff_tools
 from crux_local.catalog.diff.documents import as_text
@@ -17,6 +16,7 @@ from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, failing
 from crux_local.catalog.diff.normal_form import tidied
 from crux_local.errors import CruxError
 from crux_local.privacy.inert import INVISIBLE, one_line
+from crux_local.project.json_files import checked_tool, read_json
 
 LOCK_NAME = "crux.lock"
 VERSION = 1
@@ -100,39 +100,6 @@ class Lock:
 def _entry(tool: Definition) -> dict[str, Any]:
     values = {key: getattr(tool, attribute) for key, attribute in _FIELDS.items()}
     return {key: json.loads(as_text(value)) for key, value in values.items() if value is not None}
-
-
-def read_json(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            content = file.read(limits.MCP_MESSAGE_BYTES + 1)
-        if len(content) > limits.MCP_MESSAGE_BYTES:
-            raise CruxError(f"{path} is larger than the limit of {limits.MCP_MESSAGE_BYTES // limits.MIB} MiB")
-        return json.loads(content)
-    except OSError as error:
-        raise CruxError(f"cannot read {path}: {error.strerror}") from None
-    except json.JSONDecodeError as error:
-        if not error.doc.strip():
-            raise CruxError(f"{path} is empty") from None
-        flaw = "has an unresolved merge conflict" if "\n<<<<<<< " in error.doc else "is not valid JSON"
-        raise CruxError(f"{path} {flaw}: line {error.lineno}, column {error.colno}: {error.msg}") from None
-    except UnicodeDecodeError:
-        raise CruxError(f"{path} is not UTF-8 text") from None
-    except ValueError:
-        raise CruxError(f"{path} has a number with too many digits") from None
-    except RecursionError:
-        raise CruxError(f"{path} is {limits.TooDeep()}") from None
-
-
-def checked_tool(tool: Any, path: Path, label: str) -> dict[str, Any]:
-    """One tool from a file, if it is safe to walk."""
-    if not isinstance(tool, dict):
-        raise CruxError(f"{path}: {label} is not an object")
-    try:
-        limits.check_nesting(tool)
-    except limits.TooDeep as error:
-        raise CruxError(f"{path}: {label} is {error}") from None
-    return tool
 
 
 def read_lock(path: Path) -> Lock | None:

@@ -40,11 +40,8 @@ def _escapes(rules: Selection, renamed: dict[str, str]) -> Iterator[Change]:
 
 
 def _idle_rules(rules: Selection, gone: list[str], listed: list[str], renamed: dict[str, str]) -> Iterator[Change]:
-    fields = {
-        "allowed_tools" if rules.globs else "allow": rules.allow or (),
-        "blocked_tools" if rules.globs else "deny": rules.deny,
-        "require_approval": rules.require_approval,
-    }
+    allow_field, deny_field = rules.field_names
+    fields = {allow_field: rules.allow or (), deny_field: rules.deny, "require_approval": rules.require_approval}
     for field, patterns in fields.items():
         for rule in patterns:
             matched = next((name for name in gone if rules.matching([rule], name)), None)

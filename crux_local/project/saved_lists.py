@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from crux_local import limits
 from crux_local.catalog.definitions import Definition
 from crux_local.errors import CruxError
-from crux_local.project.lock import Lock, checked_tool, comparable, in_lock_order, parse_lock, read_json
+from crux_local.project.json_files import checked_tool, read_json
+from crux_local.project.lock import Lock, comparable, in_lock_order, parse_lock
 
 _OTHER_APIS = ("input_schema", "parameters")
 

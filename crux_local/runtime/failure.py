@@ -42,3 +42,7 @@ class SourceError(CruxError):
         doing = "connect" if diagnosis.phase == "connect" else "offer its tools"
         super().__init__(f"{server} could not {doing}: {diagnosis.summary}. {diagnosis.fix}")
         self.server, self.diagnosis, self.detail, self.stderr = server, diagnosis, detail, stderr
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """So that it can leave a worker process."""
+        return SourceError, (self.server, self.diagnosis, self.detail, self.stderr)

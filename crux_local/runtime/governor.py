@@ -118,7 +118,7 @@ class Governor:
         await self._before(passage)
         if passage.result:
             return
-        flaw = tool.input_check.flaw(passage.call.arguments)
+        flaw = tool.input_check.argument_flaw(passage.call.arguments)
         if answer or not flaw:
             await self._apply_policies(passage, tool)
         if answer:  # first, since arguments that no longer fit mean that the schema has changed
@@ -127,8 +127,8 @@ class Governor:
             except ApprovalInvalid as error:
                 raise passage.invalid(error) from None
         if flaw and not passage.result:
-            summary = f"the arguments do not fit the input schema: {flaw[0]}"
-            passage.reject(Failure("tool_error", summary, _ASK_THE_MODEL, detail=flaw[1]), told=flaw[1])
+            summary = f"the arguments do not fit the input schema: {flaw.rule}"
+            passage.reject(Failure("tool_error", summary, _ASK_THE_MODEL, detail=flaw.message), told=flaw.message)
 
     async def _before(self, passage: _Passage) -> None:
         for rule in self.rules:

@@ -1,7 +1,6 @@
 """One use of a prompt: connect, discover, call, close."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from secrets import token_hex
 from typing import Any
 
 import anyio
@@ -15,7 +14,7 @@ from crux_local.runtime.results import ToolResult
 from crux_local.runtime.selection import exposed_names
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tasks import uninterrupted
-from crux_local.runtime.tools import OnProgress, Tool, ToolCall, exposed_tools
+from crux_local.runtime.tools import OnProgress, Tool, ToolCall, exposed_tools, new_call_id
 from crux_local.runtime.tracing import Run
 
 
@@ -62,7 +61,7 @@ class Tools:
         Raises `ApprovalRequired` or `ApprovalInvalid`.
         """
         _require_answers([] if approval is None else [approval])
-        call_id = call_id or (approval.request.call_id if approval else f"call_{token_hex(8)}")
+        call_id = call_id or (approval.request.call_id if approval else new_call_id())
         call = ToolCall(name, dict(arguments) if isinstance(arguments, Mapping) else arguments or {}, call_id)
         return (await self._govern([(call, approval)], on_progress))[0]
 

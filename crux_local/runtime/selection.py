@@ -47,8 +47,13 @@ class Selection:
         """The first of the rules that matches a remote name."""
         return next((rule for rule in rules if (glob(rule)(name) if self.globs else rule == name)), None)
 
+    @property
+    def field_names(self) -> tuple[str, str]:
+        """What the author calls `allow` and `deny`."""
+        return ("allowed_tools", "blocked_tools") if self.globs else ("allow", "deny")
+
     def hidden_by(self, name: str) -> str | None:
-        allow_field, deny_field = ("allowed_tools", "blocked_tools") if self.globs else ("allow", "deny")
+        allow_field, deny_field = self.field_names
         if (rule := self.matching(self.deny, name)) is not None:
             return f'{deny_field} "{rule}"'
         if self.allow is not None and self.matching(self.allow, name) is None:

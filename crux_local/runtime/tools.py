@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from secrets import token_hex
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import set_span_in_context
@@ -34,6 +35,10 @@ class ToolCall:
     id: str
     # What was given to `Prompt.open`.
     context: Any = field(default=None, repr=False)
+
+
+def new_call_id() -> str:
+    return f"call_{token_hex(8)}"
 
 
 def _check(schema: Any) -> "Check":
@@ -149,8 +154,8 @@ class Tool:
         if self.definition.output_schema is not None and not raw.get("isError"):
             if "structuredContent" not in raw:
                 raise invalid_result("it has no structured content, though the tool has an output schema")
-            if flaw := self.output_check.flaw(raw["structuredContent"]):
-                raise invalid_result(f"in the output schema, {flaw[0]}")
+            if flaw := self.output_check.result_flaw(raw["structuredContent"]):
+                raise invalid_result(f"in the output schema, {flaw.rule}")
         return raw
 
 

@@ -43,7 +43,7 @@ class Stdio:
     def facts(self) -> dict[str, Any]:
         """Fields of `Authored`."""
         # A whole command line may have been written as the command, and its arguments are private.
-        program = self.command if os.access(self.command, os.F_OK) else self.command.strip().partition(" ")[0]
+        program = self.command if os.path.lexists(self.command) else re.split(r"[\s\0]", self.command.strip())[0]
         digest = keyed_digest(home.local_key(), canonical_json(self.args)) if self.args else None
         return {
             "executable": scrub(re.sub("=.*", f"={MASK}", PureWindowsPath(program).name)),

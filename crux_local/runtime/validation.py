@@ -1,58 +1,82 @@
 """Checks a value against a schema from a server, which is trusted neither to be sound nor to be quick."""
 
+from array import array
 from collections.abc import Iterator
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-import regex
-from jsonschema import Draft7Validator, Draft202012Validator, ValidationError, validators
+import msgspec
+from jsonschema import Draft7Validator, ValidationError
 from jsonschema.exceptions import best_match
-from referencing import Registry
 
-_PATTERN_SECS = 0.25
+from crux_local.catalog.diff.documents import Document
+from crux_local.catalog.diff.proof.budget import Budget
+from crux_local.catalog.diff.proof.evaluation import all_distinct, is_multiple
+from crux_local.catalog.diff.proof.patterns import is_readable
+from crux_local.catalog.diff.proof.validation import Keyword, Validator
+
+# Arguments are the caller's, so their size may set the work. A result's size is up to the server.
+_ARGUMENT_STEPS, _STEPS_A_BYTE = 50_000, 200
+_RESULT_STEPS = 600_000
 _LONGEST_MESSAGE = 500
 
 
-def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
-    if not isinstance(value, str):
-        return
-    try:  # `regex` knows JavaScript's \p{L} and (?<name>), and can give up on a runaway match
-        found = regex.search(pattern, value, timeout=_PATTERN_SECS)
-    except regex.error:
-        return  # a dialect that only the server can check
-    if not found:
-        yield ValidationError(f"{value!r} does not match {pattern!r}")
+def _as_servers_mean(standard: dict[str, Keyword]) -> dict[str, Keyword]:
+    """Where `jsonschema` would refuse what the server's own validator takes, or would take too long."""
+
+    def pattern(validator: Any, text: str, value: Any, schema: Any) -> Any:
+        errors = list(standard["pattern"](validator, text, value, schema)) if is_readable(text) else []
+        if errors and not value.isascii() and is_readable(in_ascii := f"(?a){text}"):
+            # JavaScript reads \W otherwise than Python and Rust do, and sees an emoji as two characters.
+            units = "".join(map(chr, array("H", value.encode("utf-16"))[1:]))
+            return errors if any(standard["pattern"](validator, in_ascii, units, schema)) else ()
+        return errors
+
+    def type_(validator: Any, names: Any, value: Any, schema: Any) -> Any:
+        is_nulled = value is None and schema.get("nullable") is True  # OpenAPI's spelling
+        return () if is_nulled else standard["type"](validator, names, value, schema)
+
+    def items(validator: Any, rule: Any, value: Any, schema: Any) -> Any:
+        check = Draft7Validator.VALIDATORS["items"] if isinstance(rule, list) else standard["items"]
+        return check(validator, rule, value, schema)
+
+    def multiple_of(validator: Any, step: float, value: Any, _schema: Any) -> Iterator[ValidationError]:
+        if validator.is_type(value, "number") and not is_multiple(value, step):  # by floats, 19.99 is none of 0.01
+            yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+    def unique_items(_validator: Any, unique: bool, value: Any, _schema: Any) -> Iterator[ValidationError]:
+        if unique and isinstance(value, list) and not all_distinct(value):
+            yield ValidationError("its items are not all different")
+
+    return {"pattern": pattern, "type": type_, "items": items, "multipleOf": multiple_of, "uniqueItems": unique_items}
 
 
-def _items(validator: Any, items: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
-    """Schemas that name no draft often use the older list form."""
-    draft = Draft7Validator if isinstance(items, list) else Draft202012Validator
-    yield from draft.VALIDATORS["items"](validator, items, value, schema)
-
-
-@cache
-def _extended(draft: Any) -> Any:
-    keywords = {"pattern": _pattern, "items": _items} if draft is Draft202012Validator else {"pattern": _pattern}
-    return validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
+class Flaw(NamedTuple):
+    # The rule that the value breaks, which is safe to keep.
+    rule: str
+    # It quotes the value.
+    message: str
 
 
 class Check:
     def __init__(self, schema: Any):
-        draft = validators.validator_for(schema, default=Draft202012Validator)
-        if isinstance(schema, dict):
-            # With `$schema` left in, a `$ref` to the root would switch to the stock validator.
-            schema = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
-        # The default registry would fetch a `$ref`.
-        self._validator = _extended(draft)(schema, registry=Registry())
+        self._validator = Validator(Document(schema), _as_servers_mean)
 
-    def flaw(self, value: Any) -> tuple[str, str] | None:
-        """The rule that the value breaks, which is safe to keep; and a message, which quotes the value."""
+    def argument_flaw(self, arguments: dict[str, Any]) -> Flaw | None:
+        """Policies count on this check, so arguments that cannot be checked have a flaw."""
         try:
-            error = best_match(self._validator.iter_errors(value))
+            return self._flaw(arguments, Budget(_ARGUMENT_STEPS + _STEPS_A_BYTE * len(msgspec.json.encode(arguments))))
         except Exception as fault:  # a cycle of references, a runaway pattern, a malformed keyword
-            rule = f"the schema could not be applied ({type(fault).__name__})"
-            return rule, rule
-        if error is None:
+            return Flaw(f"the schema could not be applied ({type(fault).__name__})", "")
+
+    def result_flaw(self, result: Any) -> Flaw | None:
+        """The tool has run, so a result is not thrown away for being too costly to check."""
+        try:
+            return self._flaw(result, Budget(_RESULT_STEPS))
+        except Exception:
+            return None
+
+    def _flaw(self, value: Any, budget: Budget) -> Flaw | None:
+        if (error := best_match(self._validator.errors(value, budget))) is None:
             return None
         place = "/".join(map(str, error.absolute_schema_path))[:200] or "the schema"
-        return f"{place} is not met", f"{error.json_path}: {error.message}"[:_LONGEST_MESSAGE]
+        return Flaw(f"{place} is not met", f"{error.json_path}: {error.message}"[:_LONGEST_MESSAGE])

@@ -234,6 +234,32 @@ def test_the_size_limit_applies_after_inflating_and_to_events(diagnose, monkeypa
     assert diagnose(respond).cause == "message_too_large"
 
 
+@pytest.mark.parametrize("form", ["json", "events"])
+def test_deep_nesting_is_refused_by_name(diagnose, form):
+    def respond(exchange):
+        reply = f'{{"jsonrpc": "2.0", "id": {exchange.body["id"]}, "result": {{"a": {"[" * 5000}{"]" * 5000}}}}}'
+        if form == "events":
+            return exchange.stream(f"data: {reply}\n\n")
+        return exchange.reply(200, reply.encode(), content_type="application/json")
+
+    diagnosis = diagnose(respond)
+    assert diagnosis.cause == "message_too_large" and "128 levels" in diagnosis.summary
+
+
+@pytest.mark.parametrize("form", ["json", "events"])
+def test_half_an_emoji_costs_no_tool(discover_one, form):
+    settings = {"tools": [mock_server.tool("a", description="😀 \\ud83d cut \ud83d" * 20_000)]}
+
+    def respond(exchange):
+        if form == "events" and "id" in exchange.body:
+            return exchange.stream(f"data: {json.dumps(mock_server.answer(settings, exchange.body))}\n\n")
+        return exchange.mcp(settings)
+
+    with http_server(respond) as server:
+        (listed,) = discover_one(streamable_http(url=server.url)).listing.tools
+    assert listed.definition.description == "😀 \\ud83d cut ?" * 20_000
+
+
 def test_a_line_break_in_a_header_is_never_sent(discover_one, recorded):
     with http_server() as server:
         result = discover_one(streamable_http(url=server.url, headers={"X-Key": f"{TOKEN}\r\nX-Admin: 1"}))

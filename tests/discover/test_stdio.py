@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from crux_local import limits
 from crux_local.project.config import Server
 from crux_local.project.discovery import discover
 from crux_local.runtime import mcp_source, stdio
@@ -115,10 +114,17 @@ def test_a_program_that_is_no_mcp_server(discover_one):
     assert discover_one(stdio(command="cat")).diagnosis.cause == "not_mcp"
 
 
-def test_a_message_over_the_limit_is_refused_by_name(discover_one):
-    flood = f"import sys; sys.stdout.write('x' * {limits.MCP_MESSAGE_BYTES + 1}); sys.stdin.read()"
-    diagnosis = discover_one(stdio(command=sys.executable, args=["-IS", "-c", flood])).diagnosis
-    assert diagnosis.cause == "message_too_large" and "64 MiB" in diagnosis.summary
+@pytest.mark.parametrize("launch", [{"command": "sh\0private"}, {"args": ["\0"]}, {"cwd": "\0"}, {"env": {"\0": ""}}])
+def test_a_nul_is_named(discover_one, recorded, launch):
+    assert "NUL" in discover_one(stdio(**{"command": "sh"} | launch)).diagnosis.summary
+    assert "private" not in recorded.text
+
+
+def test_a_secret_that_a_logger_wrapped_is_masked_in_pieces(discover_one, tmp_path):
+    logged = "ERROR  refused '9f86d081884c7d659a2f   server.py:12\n       eaa0c55ad015' at once\nsent 9f86d0818…"
+    mock = Mock(tmp_path, exit_on={"initialize": 1}, stderr=logged)
+    result = discover_one(mock.transport(env={"K": "9f86d081884c7d659a2feaa0c55ad015"}))
+    assert result.stderr == "ERROR  refused '•••   server.py:12\n       •••' at once\nsent •••…"
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,19 @@ def test_a_keyword_that_the_draft_ignores_is_still_risky():
     assert verdict(new, new | {"$schema": DRAFTS[2020]}) == "breaking"
 
 
+@pytest.mark.parametrize("pattern", [r"^[\w.]+@[a-z]+\.[a-z]{2,}$", r"^\d\d:\d\d(\.\d+)?Z$", "^([a-z]{4})*$", ""])
+@pytest.mark.parametrize("most", [10_000, 2**20])
+def test_a_generous_length_limit_has_a_witness_too(pattern, most):
+    assert verdict(obj(v=matching(pattern)), obj(v=matching(pattern, maxLength=most))) == "breaking"
+
+
+def test_unicode_properties_are_understood():
+    letters, names, others = (obj(v=matching(each)) for each in (r"^\p{L}+$", r"^[\p{L}\p{N} ]+$", r"^\P{L}+$"))
+    assert [diff(*pair).input for pair in ((letters, names), (names, letters))] == ["compatible", "breaking"]
+    assert diff(obj(v=matching("^[0-9]+$")), others).input == "compatible"
+    assert diff(obj(v=matching(r"^\p{Extended_Pictographic}$")), obj(v=INTEGER)).witness == {"v": "©"}
+
+
 def test_callers_send_only_what_was_declared():
     assert verdict(obj(a=STRING), obj(a=STRING, b=INTEGER) | CLOSED) == "compatible"
     assert verdict(obj(), obj(a=STRING) | CLOSED) == "compatible"
@@ -215,6 +228,7 @@ HOSTILE = {
     "backtracking name": (obj(**{"a" * 80 + "!": {}}), {"patternProperties": {r"^(a|aa|a?)+\1$": False}}),
     "unrolling": (obj(v=STRING), obj(v=matching("^((a{1000}){1000}){1000}$"))),
     "subset explosion": (obj(v=matching("^[ab]*a[ab]{40}$")), obj(v=matching("^[ab]*a[ab]{39}[ab]$"))),
+    "many properties": (obj(v=matching(r"^\p{L}{9000}$")), obj(v=matching(r"\P{L}" * 1500))),
     "reference loop": (obj(v=STRING), obj(v={"$ref": "#/properties/v"})),
     "doubling references": (obj(v={}), obj(v={"$ref": "#/$defs/d0"}) | {"$defs": DOUBLING}),
     "huge witness": (obj(v=array(minItems=10**5, items=array(minItems=10**5))), obj(v=NULL)),

@@ -83,7 +83,7 @@ def chatty(call):
         )
         assert exchange(request(3, "tools/call", {"name": "echo", "arguments": []}))["error"]["code"] == -32602
         assert exchange(request(4, "resources/list", {}))["error"]["code"] == -32601
-        assert "limit of 64 MiB" in exchange(b'"' + b"a" * 2**26 + b'"\n')["error"]["message"]
+        assert "limit of 64 MiB" in exchange(b" " * 65 * 2**20 + request(9, "ping", {}))["error"]["message"]
         reply = exchange(request(5, "tools/call", {"name": "echo", "arguments": {"text": large}}))
         assert json.loads(reply["result"]["content"][0]["text"]) == {"text": large}
         assert gateway.communicate()[0] == b""

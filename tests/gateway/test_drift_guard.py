@@ -34,6 +34,7 @@ async def test_what_would_fail_the_check_is_withheld_until_it_is_locked_again(pr
         assert crm.received() == []
         assert "search was blocked by crux.lock" in project.runs("connect crm")[0].verdict.headline
         assert project.catalog("crm").status == "degraded"
+        assert {tool.problem.cause for tool in project.catalog("crm").tools if tool.problem} == {"drift"}
 
         project.lock()
         assert not (await session.call("search")).is_error

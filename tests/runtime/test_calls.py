@@ -2,6 +2,7 @@ import asyncio
 import base64
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -169,7 +170,9 @@ async def test_an_exit_or_noise_in_the_middle_of_a_call(support, crm, recorded):
 
 async def test_a_slow_call_times_out_and_the_server_is_told(support, crm):
     crm.change(hang_on=["tools/call"])
-    assert (await call(support(source={"timeout_secs": 1}))).diagnosis.cause == "timeout"
+    chat = support()
+    hasty = replace(chat, sources=(replace(chat.sources[0], call_timeout_secs=0.05),))
+    assert (await call(hasty)).diagnosis.cause == "timeout"
     assert len(crm.received()) == len(crm.received("notifications/cancelled")) == 1
 
 

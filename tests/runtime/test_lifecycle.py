@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import random
 import subprocess
 import sys
@@ -235,3 +236,10 @@ async def test_fixtures_bind_the_same_prompt_and_give_it_an_identity(support, cr
     assert half_live.identity is None
     with pytest.raises(CruxError, match="no source 'cmr'"):
         live.with_fixtures({"cmr": v1["crm"]})
+
+
+async def test_a_source_error_can_leave_a_worker_process(support):
+    with pytest.raises(SourceError) as raised:
+        await support(source={"transport": stdio(command="/nowhere/crm")}).start(None, None)
+    copy = pickle.loads(pickle.dumps(raised.value))
+    assert (str(copy), copy.diagnosis) == (str(raised.value), raised.value.diagnosis)

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 from opentelemetry import baggage, context
 
-from tests.support.servers import Exchange, http_server
+from tests.support.servers import http_server
 
 pytestmark = pytest.mark.anyio
 
@@ -65,22 +66,23 @@ provider = export_to_crux_local(sys.argv[1], service_name="shop", token="receive
 crm = mcp_source(id="crm", transport=stdio(command=sys.executable, args=sys.argv[2:]))
 async def main():
     async with prompt(id="support", use=[crm]).open() as tools:
-        for _ in range(3):
+        for _ in range(2):
             print((await tools.call("search", {"text": "private-argument"})).outcome)
-            await asyncio.sleep(0.15)
+            await asyncio.to_thread(provider.force_flush)
 asyncio.run(main())
 """
 
 
-def run_application(receiver, crm):
+def run_application(receiver, crm, **env):
     command = [sys.executable, "-c", APPLICATION, receiver.origin, *crm.args]
-    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60, env=os.environ | env)
 
 
 def test_one_call_exports_and_nothing_private_leaves(crm):
     crm.change(errors={"tools/call": {"code": -32603, "message": "private-error"}})
-    with http_server(lambda exchange: exchange.reply(200)) as receiver:
-        run_application(receiver, crm)
+    with http_server(lambda exchange: exchange.reply(200)) as receiver, http_server() as proxy:
+        assert run_application(receiver, crm, http_proxy=proxy.origin, no_proxy="").stderr == ""
+    assert proxy.requests == []
     sent = b"".join(request.data for request in receiver.requests)
     assert {(each.path, each.headers["authorization"]) for each in receiver.requests} == {
         ("/v1/traces", "Bearer receiver-token")
@@ -89,10 +91,15 @@ def test_one_call_exports_and_nothing_private_leaves(crm):
     assert b"private-" not in sent and b"MCP send" not in sent
 
 
-def test_a_receiver_that_never_answers_fails_no_call(crm):
-    with http_server(Exchange.hold_open) as receiver:
-        assert run_application(receiver, crm).stdout.split() == ["ok"] * 3
-    assert receiver.requests
+def test_a_receiver_that_does_not_answer_fails_no_call_and_is_reported_once(crm):
+    def respond(exchange):
+        return exchange.hold_open() if exchange is receiver.requests[0] else exchange.reply(401)
+
+    with http_server(respond) as receiver:
+        done = run_application(receiver, crm)
+    assert done.stdout.split() == ["ok"] * 2 and len(receiver.requests) > 1
+    (warning,) = done.stderr.splitlines()
+    assert receiver.origin in warning and "crux local" in warning
 
 
 def test_the_example_tells_its_five_stories():

@@ -62,6 +62,17 @@ class Document:
         return found
 
     @cached_property
+    def reachable(self) -> dict[int, Schema]:
+        """By `id`: `schemas`, and those that a reference finds elsewhere, such as under `components`."""
+        found, pending = {id(schema): schema for schema in self.schemas}, list(self.schemas)
+        for schema in pending:
+            for keyword in schema.keys() & REFERENCES:
+                if id(target := self.target(schema, keyword)) not in found:
+                    pending += (more := Document(target).schemas)
+                    found |= {id(each): each for each in more}
+        return found
+
+    @cached_property
     def draft(self) -> int:
         """The draft that `$schema` names; else 2020-12, as MCP says, unless a spelling needs an older one."""
         named = str(self.root.get("$schema")) if isinstance(self.root, dict) else ""

@@ -12,7 +12,7 @@ import sys
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from math import inf
-from typing import Any, Self
+from typing import Any
 
 import anyio
 from mcp.client._transport import TransportStreams
@@ -21,49 +21,37 @@ from mcp.shared.message import SessionMessage
 from mcp_types import JSONRPCMessage, jsonrpc_message_adapter
 
 from crux_local import limits
-from crux_local.privacy.secrets import scrub
-from crux_local.runtime.failure import Failure, too_large
+from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Stdio
-from crux_local.runtime.wire.channel import Channel, message_too_large
+from crux_local.runtime.wire.channel import Channel, mended, message_too_deep, message_too_large
 from crux_local.runtime.wire.launch import launch_failure, locate
 from crux_local.runtime.wire.shutdown import shut_down
+from crux_local.runtime.wire.stderr import StderrTail
+from crux_local.runtime.wire.streams import PipeStream, as_line
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 # How long to wait, after an exit or the end of stdout, for the other and for the last output.
 _LAST_WORDS_SECS = 0.25
-_KEPT_STDERR_BYTES = 16 * 1024
-_SHOWN_STDERR_LINES = 12
+_LONGEST_NOISE = 16 * 1024
+# With more messages than this unread, the child is made to wait.
+_BACKLOG = 256
+_BACKLOG_SECS = 0.01
 
 
 def _message(text: str) -> JSONRPCMessage | None:
     try:
-        value = json.loads(text)
-        if "\\ud" in text or "\\uD" in text:
-            # JavaScript writes half an emoji as a lone surrogate, which nothing downstream can encode.
-            value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
-        return jsonrpc_message_adapter.validate_python(value, by_name=False)
+        return jsonrpc_message_adapter.validate_python(json.loads(text), by_name=False)
     except ValueError:
         return None
 
 
-class _Stdin:
-    """A write stream, in the SDK's terms."""
-
+class _Stdin(PipeStream):
     def __init__(self, pipe: Any):
         self._pipe: asyncio.WriteTransport = pipe
 
     async def send(self, item: SessionMessage, /) -> None:
         if not self._pipe.is_closing():  # otherwise the exit is about to be reported, with its code
-            self._pipe.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
-
-    async def aclose(self) -> None:
-        """Closing the pipe is the first step of the shutdown, so it is left to that."""
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+            self._pipe.write(as_line(item))
 
 
 class Child(Channel, asyncio.SubprocessProtocol):
@@ -72,8 +60,7 @@ class Child(Channel, asyncio.SubprocessProtocol):
     def __init__(self, transport: Stdio, name: str):
         super().__init__()
         self._transport, self._name = transport, name
-        self._line, self._stderr = bytearray(), bytearray()
-        self._stderr_was_cut = False
+        self._line, self._stderr = bytearray(), StderrTail()
         self._noise: str | None = None
         self._open_pipes = {STDOUT, STDERR}
         self._exited = asyncio.Event()
@@ -103,7 +90,7 @@ class Child(Channel, asyncio.SubprocessProtocol):
     async def _start(self) -> None:
         transport = self._transport
         env = get_default_environment() | dict(transport.env)
-        if any("\0" in text for text in (transport.command, transport.cwd or "", *transport.args, *env.values())):
+        if "\0" in "".join([transport.command, transport.cwd or "", *transport.args, *env, *env.values()]):
             summary = "its command, arguments or environment hold a NUL character"
             raise Failure("not_executable", summary, "Remove it. A file saved as UTF-16 is the usual source.")
         program = locate(transport, self._name, env.get("PATH", os.defpath))
@@ -122,9 +109,7 @@ class Child(Channel, asyncio.SubprocessProtocol):
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == STDERR:
-            self._stderr += data
-            self._stderr_was_cut |= len(self._stderr) > _KEPT_STDERR_BYTES
-            del self._stderr[:-_KEPT_STDERR_BYTES]
+            self._stderr.add(data)
             return
         for index, piece in enumerate(data.split(b"\n")):
             if self.failure or self.ended.is_set():
@@ -135,20 +120,34 @@ class Child(Channel, asyncio.SubprocessProtocol):
             if len(self._line) > limits.MCP_MESSAGE_BYTES:
                 self._line.clear()
                 self.fail(message_too_large())
+        self._hold_back()
+
+    def _hold_back(self) -> None:
+        """Reads stdout only as fast as the session takes it, or a flood of messages would fill the memory."""
+        pipe: Any = self._process.get_pipe_transport(STDOUT)
+        is_live = not (self._exited.is_set() or self.ended.is_set())
+        if is_live and self._inbox.statistics().current_buffer_used > _BACKLOG:
+            pipe.pause_reading()
+            asyncio.get_running_loop().call_later(_BACKLOG_SECS, self._hold_back)
+        else:
+            pipe.resume_reading()
 
     def _take_line(self) -> None:
-        line = self._line.decode(errors="replace").strip()
+        line = mended(bytes(self._line)).decode(errors="replace").strip()
         self._line.clear()
+        if "{" not in line:
+            self._noise = self._noise or line[:_LONGEST_NOISE] or None
+            return
         try:
             message = _message(line)
-            if message is None and line:
+            if message is None:
                 # Text printed without a newline ends up in front of the next message.
                 starts = sorted(line.find(f'{{"{key}"') for key in ("jsonrpc", "result", "id", "method"))
                 found = ((start, _message(line[start:])) for start in starts if start > 0)
                 start, message = next((pair for pair in found if pair[1]), (len(line), None))
-                self._noise = self._noise or line[:start][:_KEPT_STDERR_BYTES]
+                self._noise = self._noise or line[:start][:_LONGEST_NOISE]
         except RecursionError:
-            self.fail(too_large(f"it sent a message {limits.TooDeep()}"))
+            self.fail(message_too_deep())
             return
         if message is not None:
             with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
@@ -156,7 +155,8 @@ class Child(Channel, asyncio.SubprocessProtocol):
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         self._open_pipes.discard(fd)
-        if fd == STDOUT and not self.failure:
+        # A line that we cut short by closing is no noise.
+        if fd == STDOUT and not (self.failure or self.ended.is_set()):
             self._take_line()
         self._report_exit_soon()
 
@@ -191,11 +191,7 @@ class Child(Channel, asyncio.SubprocessProtocol):
         self._inbox.close()
 
     def stderr_tail(self, private_values: Collection[str]) -> str:
-        text = self._stderr.decode(errors="replace")
-        if self._stderr_was_cut:  # half a secret would not be recognised
-            text = text.partition("\n")[2]
-        lines = [line[:400] for line in scrub(text, private_values).splitlines() if line.strip()]
-        return "\n".join(lines[-_SHOWN_STDERR_LINES:])
+        return self._stderr.scrubbed(private_values)
 
     def take_warning(self) -> Failure | None:
         sample, self._noise = self._noise, None

@@ -17,7 +17,7 @@ from crux_local import limits
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http
 from crux_local.runtime.wire import http_failures as explain
-from crux_local.runtime.wire.channel import Channel, message_too_large
+from crux_local.runtime.wire.channel import Channel, mended, message_too_large
 
 _MOST_REDIRECTS = 5
 _PROBE_SECS = 2
@@ -121,9 +121,7 @@ class _Client(httpx2.AsyncClient):
         first, self._answered = not self._answered, self._answered or response.is_success
         kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
         if response.is_success and kind == "text/event-stream":
-            if first and not self._legacy:
-                response.stream = _LegacyWatch(response.stream, self._channel)
-            return response
+            return _decoded(response, stream=_Events(response, self._channel, first and not self._legacy))
         body = await _read(response)
         expects_reply = status not in (202, 204) if not self._legacy else request.method == "GET"
         if response.is_success:
@@ -136,8 +134,7 @@ class _Client(httpx2.AsyncClient):
             if first and not self._legacy and status in (400, 404, 405) and await self._serves_legacy_sse():
                 raise explain.legacy_sse()
             raise explain.status_failure(response, body, self._channel.transport, self._channel.endpoint)
-        headers = [pair for pair in response.headers.raw if pair[0].lower() != b"content-encoding"]
-        return httpx2.Response(status, headers=headers, content=body, request=request)
+        return _decoded(response, content=mended(body))
 
     async def _serves_legacy_sse(self) -> bool:
         probe = self.build_request("GET", self._channel.transport.url, headers={"accept": "text/event-stream"})
@@ -168,22 +165,34 @@ class _Client(httpx2.AsyncClient):
         return httpx2.Response(204, request=request)
 
 
-class _LegacyWatch(httpx2.AsyncByteStream):
-    """Notices a legacy server answering a POST with its `endpoint` event, after which it says nothing."""
+class _Events(httpx2.AsyncByteStream):
+    """An event stream in whole, mended lines."""
 
-    def __init__(self, stream: Any, channel: Channel):
-        self._stream, self._channel = stream, channel
+    def __init__(self, response: httpx2.Response, channel: Channel, may_be_legacy: bool):
+        self._response, self._channel, self._may_be_legacy = response, channel, may_be_legacy
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        start = b""
-        async for chunk in self._stream:
-            start = (start + chunk)[:4096]
-            if _ENDPOINT_EVENT.search(start):
-                self._channel.fail(explain.legacy_sse())
-            yield chunk
+        pending = bytearray()
+        async for chunk in self._response.aiter_bytes():
+            pending += chunk
+            if b"\n" in chunk or b"\r" in chunk or len(pending) > limits.MCP_MESSAGE_BYTES:
+                # A line that is too long goes on unfinished, for the SDK to refuse.
+                end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1 or len(pending)
+                lines, pending = bytes(pending[:end]), pending[end:]
+                # A legacy server answers a POST with this event, and then says nothing.
+                if self._may_be_legacy and _ENDPOINT_EVENT.search(lines):
+                    self._channel.fail(explain.legacy_sse())
+                yield mended(lines)
+        yield mended(bytes(pending))
 
     async def aclose(self) -> None:
-        await self._stream.aclose()
+        await self._response.aclose()
+
+
+def _decoded(response: httpx2.Response, **body: Any) -> httpx2.Response:
+    """The response with a body that has been inflated."""
+    headers = [pair for pair in response.headers.raw if pair[0].lower() != b"content-encoding"]
+    return httpx2.Response(response.status_code, headers=headers, request=response.request, **body)
 
 
 async def _read(response: httpx2.Response) -> bytes:

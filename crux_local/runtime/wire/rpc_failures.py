@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from crux_local.privacy.inert import one_line
 from crux_local.runtime.failure import Failure, unexpected
-from crux_local.runtime.wire.channel import message_too_large
+from crux_local.runtime.wire.channel import message_too_deep, message_too_large
 from crux_local.runtime.wire.http import Refused
 
 
@@ -46,9 +46,11 @@ def explained(error: BaseException, method: str) -> Failure:
 
 def _from_reply(error: MCPError, method: str) -> Failure:
     code = error.code
-    # The SDK reports these two as if the server had.
+    # The SDK reports these as if the server had.
     if code == types.CONNECTION_CLOSED and error.message.startswith("SSE stream failed"):
         return message_too_large()
+    if error.message.startswith("Failed to parse") and "recursion limit exceeded" in error.message:
+        return message_too_deep()
     if error.message.startswith(("Failed to parse", "Unexpected content type", "server answered a request")):
         return malformed(f"the reply to {method}", error.message)
     supported = error.data.get("supported") if isinstance(error.data, dict) else None

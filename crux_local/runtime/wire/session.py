@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 import mcp_types as types
+import msgspec
 from mcp.client.session import ClientSession, IncomingMessage
 from mcp.client.subscriptions import SubscriptionLost, listen
 from mcp.shared import inbound
@@ -23,7 +24,7 @@ from crux_local import limits
 from crux_local.runtime.failure import Failure, too_large
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.transports import Fixture, Http, Stdio, Transport
-from crux_local.runtime.wire.channel import Channel, InProcess
+from crux_local.runtime.wire.channel import Channel, InProcess, message_too_deep
 from crux_local.runtime.wire.child import Child
 from crux_local.runtime.wire.http import Remote
 from crux_local.runtime.wire.rpc_failures import explained, malformed, protocol_mismatch
@@ -65,6 +66,13 @@ def _channel(transport: Transport, shown: Transport) -> Channel:
 
 def _object(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
+
+
+def _bytes_in(page: dict[str, Any]) -> int:
+    try:
+        return len(msgspec.json.encode(page))
+    except RecursionError:
+        raise message_too_deep() from None
 
 
 class Session:
@@ -215,7 +223,7 @@ class Session:
 
     async def tool_pages(self) -> AsyncIterator[list[RawTool]]:
         cursors: list[Any] = []
-        count = 0
+        count = size = 0
         fix = "Correct the server's paging: the last page must have no nextCursor."
         while len(cursors) < limits.LISTING_PAGES:
             try:
@@ -229,8 +237,11 @@ class Session:
                 raise malformed("the reply to tools/list")
             if (count := count + len(tools)) > limits.LISTING_TOOLS:
                 raise too_large(f"it lists more than the limit of {limits.LISTING_TOOLS:,} tools")
+            is_paged = (cursor := page.get("nextCursor")) is not None or cursors
+            if is_paged and (size := size + _bytes_in(page)) > limits.MCP_MESSAGE_BYTES:
+                raise too_large(f"its pages add up to over the limit of {limits.MCP_MESSAGE_BYTES // limits.MIB} MiB")
             yield [_object(tool) for tool in tools]
-            if (cursor := page.get("nextCursor")) is None:
+            if cursor is None:
                 return
             if cursor in cursors:
                 raise Failure("pagination_loop", f"page {len(cursors) + 1} of the list repeats a cursor", fix)

@@ -4,18 +4,20 @@ They read a pattern as JSON Schema does, by ECMA-262: `\\d` and `\\w` are ASCII,
 """
 
 import re
+from bisect import bisect
 from collections.abc import Iterable
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
 from crux_local.catalog.diff.proof.budget import Budget, Undecided
-from crux_local.catalog.diff.proof.patterns import LONGEST_PATTERN
+from crux_local.catalog.diff.proof.patterns import LONGEST_PATTERN, is_readable
 
 # The only parser of regular expressions in the standard library. It has no public name.
 _parser = import_module("re._parser")
 
 Tree = list[tuple[Any, Any]]
-# Inclusive ranges of code points.
+# Inclusive ranges of code points. In an automaton they are in order, and do not overlap.
 Characters = tuple[tuple[int, int], ...]
 _LAST = 0x10FFFF
 _ANYTHING: Characters = ((0, _LAST),)
@@ -28,12 +30,51 @@ _CATEGORIES: dict[str, Characters] = {
 }
 # Python reads these otherwise than ECMA-262 does, or warns about them.
 _AMBIGUOUS = re.compile(r"\[\[|\[\^?\]|\{,|\(\?[a-zA-Z-]+[:)]|\\[AZ]|\[[^\]]*(?:--|&&|~~|\|\|)")
+_PROPERTY = re.compile(r"\\[pP]\{[\w=]+\}")
+_PROPERTY_OR_BRACKET = re.compile(rf"{_PROPERTY.pattern}|\\.|[\[\]]", re.DOTALL)
+_STEPS_A_PROPERTY = 20_000
 
 
-def conditions(pattern: str) -> list[tuple[Tree, bool]]:
+@cache
+def _every_character() -> str:
+    return "".join(map(chr, range(_LAST + 1)))
+
+
+@lru_cache(maxsize=64)
+def _ranges_of(escape: str) -> str:
+    """A Unicode property, such as `\\p{L}`, as the inside of a character class."""
+    import regex
+
+    runs = list(regex.finditer(f"{escape}+", _every_character())) if is_readable(escape) else []
+    if not runs:
+        raise Undecided
+    return "".join(rf"\U{run.start():08x}-\U{run.end() - 1:08x}" for run in runs)
+
+
+def _without_properties(pattern: str, budget: Budget) -> str:
+    in_class = False
+
+    def spelt_out(token: re.Match[str]) -> str:
+        nonlocal in_class
+        if not _PROPERTY.fullmatch(token[0]):
+            in_class = {"[": True, "]": False}.get(token[0], in_class)
+            return token[0]
+        budget.spend(_STEPS_A_PROPERTY)
+        return _ranges_of(token[0]) if in_class else f"[{_ranges_of(token[0])}]"
+
+    return _PROPERTY_OR_BRACKET.sub(spelt_out, pattern)
+
+
+def includes(ranges: Characters, code: int) -> bool:
+    after = bisect(ranges, (code, _LAST))
+    return after > 0 and code <= ranges[after - 1][1]
+
+
+def conditions(pattern: str, budget: Budget) -> list[tuple[Tree, bool]]:
     """The pattern as trees that must each match, or not: leading lookaheads become trees of their own."""
     if len(pattern) > LONGEST_PATTERN or _AMBIGUOUS.search(pattern):
         raise Undecided
+    pattern = _without_properties(pattern, budget)
     try:
         tree: Tree = list(_parser.parse(re.sub(r"(?<!\\)\(\?<(?=\w)", "(?P<", pattern)))
     except (re.error, OverflowError, ValueError):
@@ -86,6 +127,7 @@ class Automaton:
         # For each state: its label (characters, an anchor, or None for a free move) and where it leads.
         self._states: list[tuple[Characters | str | None, list[int]]] = []
         self._moves: dict[tuple[frozenset[int], int], frozenset[int]] = {}
+        self._labels: dict[tuple[str, int], Characters] = {}
         self._matched = self._add(_ANYTHING, [0])
         self._first = self._skipping(self._sequence(tree, self._matched))
         self.start = self._closure([self._first], "^")
@@ -97,7 +139,7 @@ class Automaton:
         if (states, code) not in self._moves:
             reached = []
             for label, following in (self._states[state] for state in states):
-                if isinstance(label, tuple) and any(low <= code <= high for low, high in label):
+                if isinstance(label, tuple) and includes(label, code):
                     reached += following
             self._budget.spend(len(states))
             self._moves[states, code] = self._closure(reached, "")
@@ -126,6 +168,12 @@ class Automaton:
         self._states.append((label, following))
         return len(self._states) - 1
 
+    def _label(self, op: str, argument: Any) -> Characters:
+        if (key := (op, id(argument))) not in self._labels:  # a counted repeat asks many times
+            self._labels[key] = _complement(_complement(_characters(op, argument)))
+        self._budget.spend(len(self._labels[key]) // 32)
+        return self._labels[key]
+
     def _skipping(self, then: int) -> int:
         loop = self._add(None, [then])
         self._states[loop][1].append(self._add(_ANYTHING, [loop]))
@@ -140,7 +188,7 @@ class Automaton:
     def _node(self, op: str, argument: Any, then: int) -> int:
         match op:
             case "LITERAL" | "NOT_LITERAL" | "ANY" | "IN":
-                return self._add(_characters(op, argument), [then])
+                return self._add(self._label(op, argument), [then])
             case "SUBPATTERN":
                 return self._sequence(argument[3], then)
             case "BRANCH":

@@ -7,10 +7,10 @@ from crux_local.catalog.diff.documents import Document, Schema
 from crux_local.catalog.diff.findings import Verdict
 from crux_local.catalog.diff.proof.budget import Budget, Exhausted
 from crux_local.catalog.diff.proof.compiler import Compiler
-from crux_local.catalog.diff.proof.confirmation import accepts
 from crux_local.catalog.diff.proof.facts import UNSURE, Found, Goals
 from crux_local.catalog.diff.proof.formulas import FALSE, KINDS, OBJECT, Formula, Formulas
 from crux_local.catalog.diff.proof.solver import Solver
+from crux_local.catalog.diff.proof.validation import Validator, property_names
 
 _OBJECTS = ("object",)
 
@@ -95,7 +95,13 @@ class Comparison:
             return UNSURE
 
     def _confirmed(self, value: Any) -> bool:
-        if value is None:
+        """A second opinion on a witness, from `jsonschema`."""
+
+        def accepts(side: Compiler) -> bool:
+            return next(Validator(side.document).errors(value, self._budget), None) is None
+
+        try:
+            property_names(value, self._budget)  # refuses a value that is too large to show
+            return value is not None and accepts(self.sender) and not accepts(self.receiver)
+        except Exception:
             return False
-        budget = self._budget
-        return accepts(self.sender, value, budget) is True and accepts(self.receiver, value, budget) is False

@@ -13,6 +13,14 @@ def _identity(value: Any) -> Any:
     return ("array", *map(_identity, value)) if isinstance(value, list) else (kind_of(value), value)
 
 
+def all_distinct(values: list[Any]) -> bool:
+    return len(set(map(_identity, values))) == len(values)
+
+
+def is_multiple(value: float, step: float) -> bool:
+    return exact(value) % exact(step) == 0
+
+
 def holds(formula: Formula, value: Any, budget: Budget) -> bool:
     """Raises `Undecided` where that depends on something opaque."""
     budget.spend()
@@ -43,7 +51,7 @@ def holds(formula: Formula, value: Any, budget: Budget) -> bool:
         case "maximum":
             return bool(value < args[0] if args[1] else value <= args[0])
         case "multiple":
-            return exact(value) % exact(args[0]) == 0
+            return is_multiple(value, args[0])
         case "min_size":
             return bool(len(value) >= args[0])
         case "max_size":
@@ -60,5 +68,5 @@ def holds(formula: Formula, value: Any, budget: Budget) -> bool:
             return bool(sum(holds(args[0], item, budget) for item in value) >= args[1])
         case "unique":
             budget.spend(len(value))
-            return len(set(map(_identity, value))) == len(value)
+            return all_distinct(value)
     raise Undecided

@@ -19,7 +19,7 @@ class Found(NamedTuple):
 
 UNSURE = Found(None, sure=False)
 # No witness holds a longer string or array.
-LONGEST = 200_000
+LONGEST = 1_100_000
 
 
 class Search(Protocol):

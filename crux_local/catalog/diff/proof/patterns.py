@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 LONGEST_PATTERN = 10_000
 # `regex` unrolls counted repeats as it compiles, where no timeout applies.
 _MOST_UNROLLED = 200_000
+_LONGEST_MATCH_SECS = 0.1
+# An ordinary match is quicker than this, and so costs the same on any machine.
+_FREE_MATCH_SECS = 0.0001
 _COUNT = re.compile(r"(\))?\{(\d{1,12})")
 
 
@@ -33,16 +36,20 @@ def _compiled(pattern: str) -> "regex.Pattern[str] | None":
         return None
 
 
+def is_readable(pattern: str) -> bool:
+    return _compiled(pattern) is not None
+
+
 def matches(pattern: str, text: str, budget: Budget) -> bool:
     budget.spend(3)
     started = thread_time()
     try:
         if compiled := _compiled(pattern):
-            timeout = min(max(budget.left / STEPS_A_SECOND, 0.01), 0.1)
+            timeout = min(max(budget.left / STEPS_A_SECOND, 0.01), _LONGEST_MATCH_SECS + len(text) / 1e6)
             return compiled.search(text, timeout=timeout) is not None
     except (TimeoutError, MemoryError):
         pass
     finally:
-        if (seconds := thread_time() - started) > 0.005:
+        if (seconds := thread_time() - started) > _FREE_MATCH_SECS:
             budget.spend(int(seconds * STEPS_A_SECOND))
     raise Undecided

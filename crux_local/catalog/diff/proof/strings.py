@@ -1,11 +1,12 @@
 """Builds a string within lengths and patterns."""
 
+import math
 import string
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice, product
 
-from crux_local.catalog.diff.proof.automata import Automaton, conditions
+from crux_local.catalog.diff.proof.automata import Automaton, conditions, includes
 from crux_local.catalog.diff.proof.budget import Budget, Undecided
 from crux_local.catalog.diff.proof.facts import LONGEST, UNSURE, Facts, Found
 from crux_local.catalog.diff.proof.patterns import matches
@@ -26,6 +27,8 @@ _FORMATS = {
 }
 _PLAINEST_FIRST = [ord(each) for each in "x" + string.ascii_letters + "1234567890-_. " + string.punctuation + "é"]
 _TRIES = 200
+# A string of this length goes round a loop of any everyday pattern.
+_LOOPING = 64
 
 
 def build_string(facts: Facts, budget: Budget) -> Found | None:
@@ -53,6 +56,12 @@ def build_string(facts: Facts, budget: Budget) -> Found | None:
 
     possible = False
     for automata in _ways(patterns, budget):
+        if least > _LOOPING:  # the search below takes a step for each length
+            short = next(_accepted(automata, _LOOPING, most, excluded, budget), None)
+            if short is None:
+                continue
+            if fits(text := _stretched(automata, short, least)):
+                return Found(text)
         for text in islice(_accepted(automata, least, most, excluded, budget), _TRIES):
             if fits(text):
                 return Found(text)
@@ -69,7 +78,7 @@ def _ways(patterns: list[tuple[str, bool]], budget: Budget) -> Iterator[list[Aut
     for pattern, wanted in patterns:
         budget.spend(len(pattern))
         try:
-            parts = conditions(pattern)
+            parts = conditions(pattern, budget)
         except Undecided:
             continue
         if wanted:
@@ -78,6 +87,17 @@ def _ways(patterns: list[tuple[str, bool]], budget: Budget) -> Iterator[list[Aut
             options.append([[Automaton(tree, not found, budget)] for tree, found in parts])
     for chosen in product(*options):
         yield [automaton for group in chosen for automaton in group]
+
+
+def _stretched(automata: list[Automaton], text: str, least: int) -> str:
+    """The text with a part repeated that leaves the automata as it found them, if it has one."""
+    states = tuple(automaton.start for automaton in automata)
+    first_seen = {states: 0}
+    for end, character in enumerate(text, 1):
+        states = tuple(automaton.step(state, ord(character)) for automaton, state in zip(automata, states, strict=True))
+        if (start := first_seen.setdefault(states, end)) < end:
+            return text[:end] + text[start:end] * math.ceil((least - len(text)) / (end - start)) + text[end:]
+    return text
 
 
 def _alphabet(automata: list[Automaton], excluded: set[str], budget: Budget) -> list[int]:
@@ -89,7 +109,7 @@ def _alphabet(automata: list[Automaton], excluded: set[str], budget: Budget) -> 
     classes: dict[object, int] = {}
     for code in _PLAINEST_FIRST + sorted(edges - {0x110000}):
         budget.spend(len(sets))
-        signature = tuple(any(low <= code <= high for low, high in ranges) for ranges in sets)
+        signature = tuple(includes(ranges, code) for ranges in sets)
         classes.setdefault(code if code in spelled else signature, code)
     return list(classes.values())
 
