@@ -9,9 +9,7 @@ from crux_local.privacy.capture import parse_capture
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 db = click.option("--db", type=FILE, help="The database. Default: .crux/local.db at the project root.")
-config = click.option(
-    "--config", type=FILE, help="crux.toml, or the MCP config of Claude, Cursor, VS Code or Codex."
-)
+config = click.option("--config", type=FILE, help="crux.toml, or the MCP config of Claude, Cursor, VS Code or Codex.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON alone on stdout.")
 capture = click.option(
     "--capture",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +26,8 @@ from crux_local.store.writer import Writer
 Encoding = Literal["protobuf", "json"]
 # A large request is worked through in pieces, so that its spans are never all in memory.
 _SPANS_AT_ONCE = 2000
+# One stage over some spans, then the next, keeps both the stage's code and the spans in the processor's caches.
+_SPANS_A_PASS = 100
 
 
 class Disposition(Struct, rename="camel", omit_defaults=True):
@@ -47,6 +50,37 @@ def _process_of(resource: dict[str, Any]) -> str | None:
     # Forked workers share an instance id, and containers share pids.
     host = resource.get("container.id") or resource.get("host.name") or ""
     return f"{instance or (resource.get('service.name'), host)}:{pid or ''}"
+
+
+class _Sender:
+    """The origin of the latest report, which the next one nearly always shares."""
+
+    def __init__(self, redactor: ReportRedactor) -> None:
+        self._redactor = redactor
+        self.origin: Origin | None = None
+        self.service: str | None = None
+        self.process: str | None = None
+
+    def change_to(self, origin: Origin) -> None:
+        process = _process_of(origin.resource)
+        self._redactor.origin(origin)
+        self.origin, self.process = origin, process and self._redactor.identifier(process)
+        self.service = text(origin.resource.get("service.name"))
+
+
+def _interpreted(reports: list[Report], sender: _Sender, findings: Findings, receipt: Receipt) -> list[Report]:
+    understood: list[Report] = []
+    for report in reports:
+        if report.detail.origin is not sender.origin:
+            sender.change_to(report.detail.origin)
+        report.span.service, report.process = sender.service, sender.process
+        try:
+            if read := interpret(report, findings):
+                understood += read
+                receipt.spans += 1
+        except BadSpan as why:
+            receipt.reject(why)
+    return understood
 
 
 class Pipeline:
@@ -112,26 +146,13 @@ class Pipeline:
         return self.writer.submit(work, len(body))
 
     def _take(self, db: Connection, reports: Iterable[Report], receipt: Receipt, redactor: ReportRedactor) -> None:
-        origin, service, process = None, None, None
-        findings, ready = Findings(), self._ready
-        for report in reports:
-            if report.detail.origin is not origin:
-                origin = report.detail.origin
-                process = _process_of(origin.resource)
-                process = process and redactor.identifier(process)
-                redactor.origin(origin)
-                service = text(origin.resource.get("service.name"))
-            report.span.service, report.process = service, process
-            try:
-                read = interpret(report, findings)
-            except BadSpan as why:
-                receipt.reject(why)
-                continue
-            for each in read:
-                redactor.report(each)
-                ready.append(each)
-            receipt.spans += bool(read)
-            if len(ready) >= _SPANS_AT_ONCE:
+        findings, sender, remaining = Findings(), _Sender(redactor), iter(reports)
+        while piece := list(islice(remaining, _SPANS_A_PASS)):
+            understood = _interpreted(piece, sender, findings, receipt)
+            for report in understood:
+                redactor.report(report)
+            self._ready += understood
+            if len(self._ready) >= _SPANS_AT_ONCE:
                 _keep(db, findings, redactor)
                 self._file(db)
                 self.writer.give_way()

@@ -117,11 +117,6 @@ def of_run(db: Connection, run: int) -> list[tuple[str, DiscoveryRow]]:
     return [(server, DiscoveryRow(*row)) for server, *row in rows]
 
 
-def without_run(db: Connection) -> list[tuple[str, DiscoveryRow]]:
-    rows = db.execute(f"SELECT server, {_COLUMNS} FROM discoveries WHERE run = 0")
-    return [(server, DiscoveryRow(*row)) for server, *row in rows]
-
-
 def recent_outcomes(db: Connection, server: str, limit: int) -> list[int]:
     query = "SELECT DISTINCT outcome FROM (SELECT outcome FROM discoveries WHERE server = ? ORDER BY at DESC LIMIT ?)"
     return [n for (n,) in db.execute(query, (server, limit))]

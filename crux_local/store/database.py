@@ -130,7 +130,7 @@ def open_for_reading(path: Path) -> Connection:
     with explained(path):
         db = _open(path, location)
         db.execute("PRAGMA query_only = ON")
-        db.execute("PRAGMA cache_size = -20000")
+        db.execute("PRAGMA cache_size = -8000")
     return db
 
 

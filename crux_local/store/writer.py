@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from crux_local.limits import MIB
+from crux_local.store.checkpoints import Checkpoints
 from crux_local.store.database import Connection, StoreUnavailable, explained, open_for_writing, transaction
 
 T = TypeVar("T")
@@ -45,9 +46,12 @@ class Writer:
     ) -> None:
         self.path = path
         self._db = open_for_writing(path)
+        self._checkpoints = Checkpoints(path)
         self._chore, self._around_group = chore, around_group
         self._jobs: deque[_Job] = deque()
         self._queued_bytes = 0
+        # By `time.monotonic`.
+        self.last_submitted = 0.0
         self._closing = False
         self._changed = threading.Condition()
         self._no_reader = threading.Event()
@@ -64,6 +68,7 @@ class Writer:
             if self._jobs and (len(self._jobs) >= QUEUE_JOBS or self._queued_bytes + size > QUEUE_BYTES):
                 raise StoreUnavailable("the write queue is full")
             self._jobs.append(job)
+            self.last_submitted = time.monotonic()
             self._queued_bytes += size
             self._changed.notify()
         return job.future
@@ -94,6 +99,7 @@ class Writer:
             if group:
                 self.give_way()
                 self._commit(group)
+                self._checkpoints.note(sum(job.size for job in group))
                 chore_due = chore_due or time.monotonic() + pause
             if chore_due and time.monotonic() >= chore_due:
                 began = time.monotonic()
@@ -102,6 +108,7 @@ class Writer:
                 pause = max(_CHORE_SECONDS, 10 * (time.monotonic() - began)) if done else pause
                 chore_due = None if done else time.monotonic() + pause
         self._do_chore()
+        self._checkpoints.close()
         self._db.close()
 
     def _do_chore(self) -> bool:

@@ -16,7 +16,9 @@ from crux_local.web.rediscovery import Rediscovery
 from crux_local.web.rendering import compile_templates
 from crux_local.web.site import Site
 
-_HEAD_START_SECONDS = 0.25
+Job = Callable[[], Awaitable[object]]
+
+_QUIET_SECONDS = 0.25
 _PRUNE_SECONDS = 60
 _WARM_SECONDS = 0.25
 _VIEWER_SECONDS = 30
@@ -34,7 +36,8 @@ async def _keep_warm(site: Site) -> None:
     while True:
         began = time.monotonic()
         with suppress(CruxError):
-            if began - site.last_viewed < _VIEWER_SECONDS and warmed_at != (version := site.evidence_version()):
+            is_wanted = warmed_at is None or began - site.last_viewed < _VIEWER_SECONDS
+            if is_wanted and warmed_at != (version := site.evidence_version()):
                 latest = await site.read(lambda reader: reader.revisions)
                 for server, _ in latest.items() - revisions.items():
                     await site.read(partial(_warm_server, server))
@@ -43,7 +46,7 @@ async def _keep_warm(site: Site) -> None:
         await asyncio.sleep(max(_WARM_SECONDS, min(10 * (time.monotonic() - began), 5)))
 
 
-async def _repeat(site: Site, name: str, seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
+async def _repeat(site: Site, name: str, seconds: float, chore: Job) -> None:
     while True:
         try:
             await chore()
@@ -52,26 +55,30 @@ async def _repeat(site: Site, name: str, seconds: float, chore: Callable[[], Awa
         await asyncio.sleep(seconds)
 
 
-async def _after_the_first_page(job: Callable[[], Awaitable[object]]) -> None:
-    await asyncio.sleep(_HEAD_START_SECONDS)
+async def _when_it_holds_nobody_up(site: Site, job: Job) -> None:
+    """After the first page, and for as long as nobody is looking, after the first burst of spans."""
+    while True:
+        await asyncio.sleep(_QUIET_SECONDS)
+        if site.last_viewed or time.monotonic() - site.pipeline.writer.last_submitted > _QUIET_SECONDS:
+            break
     await job()
 
 
 @asynccontextmanager
 async def chores(site: Site, rediscovery: Rediscovery) -> AsyncIterator[None]:
     stop = threading.Event()
-    jobs: list[Callable[[], Awaitable[object]]] = [
+    preparations: list[Job] = [
         partial(_keep_warm, site),
         partial(asyncio.to_thread, compile_templates),
         partial(asyncio.to_thread, site.project.index_source, stop),
     ]
+    jobs = [_when_it_holds_nobody_up(site, each) for each in preparations]
     if every := site.settings.watch:
-        watch = partial(rediscovery.of, list(site.project.servers))
-        jobs.append(partial(_repeat, site, "--watch", every.total_seconds(), watch))
+        jobs.append(_repeat(site, "--watch", every.total_seconds(), partial(rediscovery.of, [*site.project.servers])))
     if retention := site.settings.retention:
         prune = partial(asyncio.to_thread, retention.apply, site.pipeline.writer)
-        jobs.append(partial(_repeat, site, "[retention]", _PRUNE_SECONDS, prune))
-    tasks = [asyncio.create_task(_after_the_first_page(job)) for job in jobs]
+        jobs.append(_repeat(site, "[retention]", _PRUNE_SECONDS, prune))
+    tasks = [asyncio.create_task(job) for job in jobs]
     try:
         yield
     finally:

@@ -101,8 +101,10 @@ class Pages:
 
         version = ""
         try:
+            if request.scope["path"] != "/api/status":
+                self._site.last_viewed = time.monotonic()
             if not is_api(request):
-                self._site.last_viewed, version = time.monotonic(), self._site.version()
+                version = self._site.version()
                 if request.headers.get(VERSION) == version:
                     return Response(status_code=204, headers=_UNCACHED)
             return await self._site.read(work)

@@ -44,7 +44,7 @@ class Site:
         self.path = pipeline.writer.path
         # Changes that await review, for the badge on every page. Kept up in the background.
         self.unreviewed: dict[Severity, int] = {}
-        self.last_viewed = time.monotonic()
+        self.last_viewed = 0.0
         self._launch = secrets.token_hex(4)
         self._reader = Reader(self.path, lambda: project.authorship)
         self._reading = ThreadPoolExecutor(1, "crux-reader")

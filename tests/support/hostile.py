@@ -2,7 +2,8 @@
 
 from tests.support.spans import CruxRun, tool
 
-MARKUP = "<img src=x onerror=alert(1)><script>alert(1)</script>\"'{{7*191}}{%raw%}[red]\x1b[31m\x1b]0;t\x07\u202e/tools/?#%"
+MARKUP = "<img src=x onerror=alert(1)><script>alert(1)</script>\"'{{7*191}}{%raw%}"
+MARKUP += "[red]\x1b[31m\x1b]0;t\x07\u202e/tools/?#%"
 SERVER, TOOL = f"s{MARKUP}", f"t{MARKUP}"
 
 

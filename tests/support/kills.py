@@ -50,5 +50,5 @@ def check_what_survived(folder, acknowledged):
             assert len(site.api(f"/runs/{id}")["spans"]) == acknowledged[id]
         assert site.api("/status")["spans"] == sum(run["span_count"] for run in listed)
         server = site.api("/catalog/crm")
-        assert [each["run"]["id"] for each in server["attempts"]] == [r["id"] for r in listed[: len(server["attempts"])]]
+        assert [each["run"]["id"] for each in server["attempts"]] == [run["id"] for run in listed[:8]]
         assert server["status"] == {"ok": "ok", "error": "failed"}[listed[0]["status"]]

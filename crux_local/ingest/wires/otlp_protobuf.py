@@ -20,6 +20,8 @@ STATUSES: dict[Any, SpanStatus] = {1: "ok", 2: "error"}
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
 _REMEMBERED = 8000
 _LONGEST_REMEMBERED = 300
+_KEY_TAG = 0x0A
+_BEFORE_A_STRING = {rest: bytes((0x12, rest - 2, 0x0A, rest - 4)) for rest in range(4, 128)}
 
 
 def _shallow_messages() -> tuple[Any, Any]:
@@ -56,14 +58,27 @@ def _value(value: common_pb2.AnyValue) -> Any:
 
 
 class _Attributes(dict[bytes, tuple[str, Any]]):
+    def __init__(self) -> None:
+        # One object for each key makes every later lookup of it quicker.
+        self._keys: dict[str, str] = {}
+
     def __missing__(self, encoded: bytes) -> tuple[str, Any]:
-        attribute = _parse_attribute(encoded)
-        value = attribute.value
-        pair = (attribute.key, value.string_value or value.int_value or _value(value))
-        if len(encoded) < _LONGEST_REMEMBERED:
-            if len(self) > _REMEMBERED:
-                self.clear()
-            self[encoded] = pair
+        size = len(encoded)
+        # Most new attributes are ids: a short key and a short string, which can be cut out without parsing.
+        key_end = encoded[1] + 2 if 6 < size < 128 and encoded[0] == _KEY_TAG else size
+        if encoded[key_end : key_end + 4] == _BEFORE_A_STRING.get(size - key_end) and encoded.isascii():
+            text = encoded.decode()
+            key, value = text[2:key_end], text[key_end + 4 :]
+        else:
+            attribute = _parse_attribute(encoded)
+            given = attribute.value
+            key, value = attribute.key, given.string_value or given.int_value or _value(given)
+        if size >= _LONGEST_REMEMBERED:
+            return key, value
+        if len(self) > _REMEMBERED:
+            self.clear()
+            self._keys.clear()
+        pair = self[encoded] = (self._keys.setdefault(key, key), value)
         return pair
 
 
