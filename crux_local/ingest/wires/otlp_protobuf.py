@@ -63,6 +63,7 @@ class _Attributes(dict[bytes, tuple[str, Any]]):
         self._keys: dict[str, str] = {}
 
     def __missing__(self, encoded: bytes) -> tuple[str, Any]:
+        value: Any
         size = len(encoded)
         # Most new attributes are ids: a short key and a short string, which can be cut out without parsing.
         key_end = encoded[1] + 2 if 6 < size < 128 and encoded[0] == _KEY_TAG else size
