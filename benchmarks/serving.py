@@ -4,20 +4,15 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from playwright.sync_api import expect
 
+from benchmarks.ingest import timed
 from tests.support.chromium import chromium
 from tests.support.site import CRUX, Site
 from tests.support.spans import CruxRun, Span, tool
-
-
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def to_first_page(folder: Path, *options: str) -> float:
@@ -46,7 +41,7 @@ def deep_run() -> list[Span]:
 def measure() -> Iterator[tuple[str, str, str]]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        helps = [seconds(lambda: subprocess.run([*CRUX, "--help"], check=True, capture_output=True)) for _ in range(9)]
+        helps = [timed(lambda: subprocess.run([*CRUX, "--help"], check=True, capture_output=True)) for _ in range(9)]
         yield "`crux --help`", f"{statistics.median(helps):.2f} s", "0.15 s"
         for what, options in (("with a new database", ()), ("with `--demo`", ("--demo",))):
             starts = [to_first_page(folder / f"start-{n}", *options) for n in range(5)]
@@ -63,7 +58,7 @@ def measure() -> Iterator[tuple[str, str, str]]:
                 page.goto(f"{site.url}/runs/{spans[0].trace}")
                 expect(page.locator("#spans [aria-current] .bad").first).to_be_in_viewport()
                 opened = time.perf_counter() - began
-                again = seconds(lambda: site.page(page.url))
+                again = timed(lambda: site.page(page.url))
                 measured = f"{opened:.2f} s, then {1000 * again:.0f} ms a click"
                 yield f"{what}, first opened in Chromium with the failure in view", measured, "1 s"
 

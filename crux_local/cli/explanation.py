@@ -1,5 +1,8 @@
 """Why a server failed, for the terminal."""
 
+from itertools import groupby
+from operator import attrgetter
+
 from rich.text import Text
 
 from crux_local.cli.discovering import Recorded
@@ -16,14 +19,14 @@ def explain(result: Recorded) -> None:
     """Print why a server failed, and what to look at in one that worked."""
     if diagnosis := result.diagnosis:
         doing = "connect" if diagnosis.phase == "connect" else "list its tools"
-        _finding(f"✕ {result.id} could not {doing}: ", diagnosis, "red")
+        _findings(f"✕ {result.id} could not {doing}: ", [diagnosis], "red")
         if result.since_it_worked:
             out.print(Text("  ") + plain(_history(result.since_it_worked, result.stale_tools)), soft_wrap=True)
         _quote("Error", result.detail)
         _quote("Its stderr", result.stderr)
-    for warning in result.warnings[:_SHOWN_WARNINGS]:
-        _finding(f"! {result.id}: ", warning, "yellow")
-        if warning.cause == "stdout_noise":
+    for (cause, _), alike in groupby(result.warnings[:_SHOWN_WARNINGS], attrgetter("cause", "fix")):
+        _findings(f"! {result.id}: ", list(alike), "yellow")
+        if cause == "stdout_noise":
             _quote("It printed", result.stdout_sample)
     if (more := len(result.warnings) - _SHOWN_WARNINGS) > 0:
         out.print(plain(f"… and {more} more for {result.id}; --json lists them all.", "dim"))
@@ -34,11 +37,12 @@ def _history(since: SinceItWorked, stale: int) -> str:
     return since_it_worked(since) + tools
 
 
-def _finding(lead: str, diagnosis: Diagnosis, colour: str) -> None:
+def _findings(lead: str, with_one_fix: list[Diagnosis], colour: str) -> None:
     out.print()
-    line = Text(" ").join([plain(lead, colour), plain(diagnosis.summary), plain(f"[{diagnosis.cause}]", "dim")])
-    out.print(line, soft_wrap=True)
-    out.print(Text("  Fix: ") + plain(diagnosis.fix), soft_wrap=True)
+    for each in with_one_fix:
+        line = Text(" ").join([plain(lead, colour), plain(each.summary), plain(f"[{each.cause}]", "dim")])
+        out.print(line, soft_wrap=True)
+    out.print(Text("  Fix: ") + plain(with_one_fix[0].fix), soft_wrap=True)
 
 
 def _quote(label: str, text: str) -> None:
