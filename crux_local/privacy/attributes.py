@@ -25,7 +25,7 @@ from crux_local.privacy.shapes import shape
 Reason = Literal[
     "payload", "error", "unrecognised", "secret", "header", "environment", "arguments", "meta", "binary", "digest"
 ]
-Rule = Reason | Literal["plain", "count", "query", "target", "shape"]
+Rule = Reason | Literal["plain", "count", "query", "target", "url", "command", "shape"]
 
 # Why a value was withheld, and the `--capture` kind that would keep it.
 REASONS: dict[str, tuple[str, str | None]] = {
@@ -48,25 +48,30 @@ _REMEMBERED = 8000
 
 _PAYLOAD = (
     "text|query|prompts?|messages?|inputs?|outputs?|preview|contents?|delta|body|filter|data|raw|base64|payload"
-    "|results?|completions?|instructions|documents?|findings|statement|answer|question|msg|reasoning"
+    "|results?|completions?|instructions|documents?|findings|statement|answer|question|msg|reasoning|choices?"
 )
-_ERROR_TEXT = "message|msg|description|text|details?|raw|cause|body|data"
+_ERROR_TEXT = "message|msg|description|text|details?|raw|cause|body|data|reason|value|repr|string"
+# As in `input_value` and `args_json`.
+_AS = r"(?: (?:value|json|str|string|template))?"
 _ABOUT_PAYLOAD = "id|size|count|length|type|mime type|kind|format|version|name|role|index|finish reason"
 # Keys are matched as lower-case words, with ` . ` between their dotted parts. The first match decides.
 _RULES: list[tuple[Rule, str]] = [
     ("shape", r"^crux \. tool \. (?:arguments|result) \. shape$"),
-    ("header", r"\bheaders?(?: \.|$)|^rpc \..* metadata \."),
+    ("header", r"\bheaders?(?: \.|$)|\b(?:request|response) headers? (?!(?:size|count|length)$)|^rpc \..* metadata \."),
     ("environment", r"\b(?:environ|env vars?|environment variables?)(?: \.|$)|(?:^|\. )env(?: \.|$)"),
+    ("environment", r"^(?:process \. )?environment \."),
     ("arguments", r"\b(?:command (?:args|line)|cmdline|argv|(?:process|stdio|transport|server|command) \. args)$"),
-    ("query", r"^(?:url \. query|http \. query(?: string)?)$"),
+    ("command", r"\b(?:command|cmd)$"),
+    ("query", r"^(?:url \. (?:query|search)|http \. query)$|\bquery ?string$"),
     ("target", r"^(?:url \. path|http \. (?:target|path))$"),
     ("secret", r"^url \. fragment$"),
-    ("error", rf"\b(?:exception|error|err|status|rpc)(?: \.)? (?:{_ERROR_TEXT})\b"),
+    ("error", rf"\b(?:exception|error|err|failure|status|rpc)(?: \.)? (?:{_ERROR_TEXT})\b"),
     ("error", r"\b(?:stack|stacktrace|stack trace|traceback|stderr|stdout|error|exception)$(?<!is error)"),
     ("count", r"\b(?:tokens|token (?:count|usage|savings|limit))\b"),
     ("digest", r"^crux \. captured$|\bartifact \. hash$|^logfire \. exception \. fingerprint$"),
-    ("payload", r"\b(?:arguments?|args|kwargs|params|parameters?|variables)(?! \. (?:size|count)$)(?: \.|$)"),
-    ("payload", rf"\b(?:{_PAYLOAD})(?! \. (?:{_ABOUT_PAYLOAD})$)(?: \.|$)|\b(?:request|response)(?: \. value)?$"),
+    ("payload", rf"\b(?:arguments?|args|kwargs|params|parameters?|variables){_AS}(?! \. (?:size|count)$)(?: \.|$)"),
+    ("payload", rf"\b(?:{_PAYLOAD}){_AS}(?! \. (?:{_ABOUT_PAYLOAD})$)(?: \.|$)|\b(?:request|response)(?: \. value)?$"),
+    ("url", r"^(?:url \. (?:full|original)|http \. url)$"),
 ]  # fmt: skip
 _COMPILED = [(rule, re.compile(pattern)) for rule, pattern in _RULES]
 # Most values are ids and short words. This shape cannot hold anything that `scrub` looks for.
@@ -84,7 +89,7 @@ def rule_for(key: str) -> Rule:
         return "meta"
     words = " . ".join(words_of(part) for part in key.split("."))
     rule: Rule = next((rule for rule, pattern in _COMPILED if pattern.search(words)), "plain")
-    return "secret" if rule in ("plain", "payload", "error") and is_secret_key(key) else rule
+    return "secret" if rule in ("plain", "payload", "error", "command") and is_secret_key(key) else rule
 
 
 def _structure(value: Any) -> Any:
@@ -169,9 +174,14 @@ class Redactor:
                 return query_names(str(value)[:LONGEST_CAPTURED])[:LONGEST_PLAIN], None
             case "target":
                 return safe_url("//" + str(value)[:LONGEST_CAPTURED])[2:LONGEST_PLAIN], None
+            case "url" if isinstance(value, str):
+                return self._judge_plain(safe_url(value[:LONGEST_CAPTURED]))
+            case "command":
+                is_executable = not isinstance(value, list | dict) and len(str(value).split()) < 2
+                return self._judge_plain(value) if is_executable else (None, "arguments")
             case "shape":
                 return scrub_shape(str(value)), None
-            case "plain":
+            case "plain" | "url":
                 return self._judge_plain(value)
             case "payload" | "error":
                 return self._captured_or_shape(rule, value)

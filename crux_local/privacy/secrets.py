@@ -11,9 +11,10 @@ MASK = "•••"
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _SECRET_WORDS = re.compile(
     r"pass(?:word|wd|phrase|code)|secret|credential|cookie|authorization|token\b|apikey"
-    r"|\b(?:pwd|pass|auth|bearer|jwt|otp|pin|cvv|ssn|dsn|signature|sig)\b"
-    r"|\b(?:api|access|private|signing|encryption|master|license|subscription|account|client|ssh) ?keys?\b"
-    r"|\b(?:connection string|card number|credit card|mcp session id)\b"
+    r"|\b(?:pwd?|pass|auth|bearer|jwt|otp|pin|cvv|ssn|dsn|signature|sig|creds?|pat)\b"
+    r"|\b(?:api|access|private|signing|encryption|master|license|subscription|account|client|ssh|hmac|session"
+    r"|app|admin|service|openai|anthropic|stripe) ?keys?\b"
+    r"|\b(?:connection string|card number|credit card|mcp session id|jsessionid|phpsessid|url user ?info)\b"
 )
 
 TOKEN_PREFIX = (
@@ -31,11 +32,21 @@ _TOKEN = re.compile(
     re.ASCII,
 )
 _CREDENTIAL = re.compile(r"\b((?i:bearer)|Basic)\s++(?![a-z]{1,14}\b(?![-_.=]\w))[\w.~+/=-]{6,}+")
-_ASSIGNED_KEY = re.compile(r"""(?<![\w.-])([\w.-]{2,64}+)\\?["']?[ \t]{0,3}[=:][ \t]{0,3}""")
-_ASSIGNED_VALUE = re.compile(r"""\\?"[^"\n]*+"?|'[^'\n]*+'?|(?:(?i:bearer|basic|token) +)?[^\s,;&"'}]++""")
+_ASSIGNED_KEY = re.compile(r"""(?<![\w.-])([\w.-]{2,64}+)\\?["']?[ \t]{0,3}(?:=>|[=:]|%3[Dd])[ \t]{0,3}""")
+_QUOTED = r"""b?\\?"(?:[^"\n\\]|\\"(?=[^\s,}\]])|\\(?!"))*+\\?"?|b?'[^'\n]*+'?"""
+_ASSIGNED_VALUE = re.compile(rf"""{_QUOTED}|(?:(?i:bearer|basic|token) +)?(?:[^\s,;&"'}}]|,(?=[^\s"']))++""")
+# These headers hold several words or pairs, and any of them can be the secret.
+_WHOLE_LINE_KEY = re.compile(r"(?:cookie|authorization)\Z", re.IGNORECASE)
+_REST_OF_LINE = re.compile(rf"""{_QUOTED}|(?:=\\?"[^"\n]*+"|[^\n"'])++""")
+_PLACEHOLDER = re.compile(r'"(?:Bearer )?<(?:token|key)>"')
+_ELEMENT = re.compile(r"<([\w:.-]{2,64}+)>[^<]++(?=</)")
 _FLAG = re.compile(r"(?<![\w-])(--[\w-]{2,64}+) +(?!-)(\S++)")
-
-_URL = re.compile(r"""(?<![A-Za-z0-9+])[A-Za-z][A-Za-z0-9+]{0,30}+://[^\s"'<>`\\]++""")
+_LOGIN_FLAG = re.compile(r"""(?<!\S)((?:-u|--user) +["']?[^\s:]{1,64}+:)\S++""")
+# User info in an address that has no scheme, as in a database's DSN.
+_LOGIN = re.compile(r"""(?<![^\s"'=(/])(?!mailto:)[\w.%-]{1,64}+:[^\s@/"']{1,128}+@(?!sha256:)(?=[\w\[])""")
+_DATA_URL = re.compile(r"\b(data:[a-z]{1,20}+/[\w.+;=-]{1,100}+,)[^\s\"')]++")
+# A quote ends a URL only where nothing of the URL follows it.
+_URL = re.compile(r"""(?<![A-Za-z0-9+])[A-Za-z][A-Za-z0-9+]{0,30}+://(?:[^\s"'<>`\\]|["'](?=\w))++""")
 _URL_PARTS = re.compile(r"([^/?#]*://)?([^/?#]*)([^?#]*)(?:\?([^#]*))?", re.DOTALL)
 _BROKEN_USER_INFO = re.compile(r"(?<=://)[^/?#:@\[]*+:(?!\d*+(?:[/?#]|$))[^@]*+@")
 _QUERY_IN_TEXT = re.compile(r"([?&](?<=\S.)[\w.%\[\]-]{1,64}+=)[^\s&\"']++")
@@ -94,7 +105,9 @@ def safe_url(url: str) -> str:
 def _mask_assignments(text: str) -> str:
     pieces, done = [], 0
     for key in _ASSIGNED_KEY.finditer(text):
-        if key.start() >= done and is_secret_key(key[1]) and (value := _ASSIGNED_VALUE.match(text, key.end())):
+        if key.start() < done or not is_secret_key(key[1]) or _PLACEHOLDER.match(text, key.end()):
+            continue
+        if value := (_REST_OF_LINE if _WHOLE_LINE_KEY.search(key[1]) else _ASSIGNED_VALUE).match(text, key.end()):
             pieces += [text[done : key.end()], MASK]
             done = value.end()
     return "".join(pieces) + text[done:]
@@ -114,9 +127,17 @@ def scrub(text: str, known: Iterable[str] = ()) -> str:
     text = mask_values(text, known) if known else text
     if "://" in text:
         text = _URL.sub(lambda url: safe_url(url[0]), text)
+    if "@" in text and ":" in text:
+        text = _LOGIN.sub(f"{MASK}@", text)
+    if "data:" in text:
+        text = _DATA_URL.sub(rf"\1{MASK}", text)
+    if "</" in text:
+        text = _ELEMENT.sub(lambda tag: f"<{tag[1]}>{MASK}" if is_secret_key(tag[1]) else tag[0], text)
+    if "-u" in text:
+        text = _LOGIN_FLAG.sub(rf"\1{MASK}", text)
     if "=" in text:
         text = _QUERY_IN_TEXT.sub(lambda pair: pair[1] + MASK, text)
-    if "=" in text or ":" in text:
+    if "=" in text or ":" in text or "%3" in text:
         text = _mask_assignments(text)
     if "--" in text:
         text = _FLAG.sub(lambda flag: f"{flag[1]} {MASK}" if is_secret_key(flag[1]) else flag[0], text)

@@ -29,6 +29,16 @@ NEVER_KEPT = [
     ("gen_ai.tool.call.arguments", json.dumps({"password": CANARY, "deep": [{"apiKey": CANARY}], TOKEN: 1})),
     ("gen_ai.tool.call.result", json.dumps({"_meta": {"user": CANARY}})),
     ("exception.message", f"GET https://a.example/mcp?tenant={CANARY} failed with {TOKEN}"),
+    ("note", f"Cookie: theme=dark; sid={CANARY}"), ("note", f"Authorization: ApiKey {CANARY}"),
+    ("note", f'Authorization: Digest user="ann", response="{CANARY}"'), ("note", f"curl -u ann:{CANARY} a.example"),
+    ("db.url", f"ann:{CANARY}@tcp(db:3306)/shop"), ("note", f"<password>{CANARY}</password>"),
+    ("note", f"'password' => '{CANARY}'"), ("note", f"token=b'{CANARY}'"), ("note", f"password=a,{CANARY}"),
+    ("note", f'secret="a\\"{CANARY}"'), ("next", f"%2Fcb%3Ftoken%3D{CANARY}"), ("note", f"data:text/plain,{CANARY}"),
+    ("mcp.server.command", f"node server.js {CANARY}"), ("cmd", ["node", "server.js", CANARY]),
+    ("url.search", f"?tenant={CANARY}"), ("http.request.query_string", f"tenant={CANARY}"),
+    ("url.full", f"https://a.example/?q=two {CANARY}"), ("note", f"see https://a.example/?q=it's{CANARY}"),
+    ("http.url", f"/cb#{CANARY}"), ("url.user_info", CANARY), ("OPENAI_KEY", CANARY), ("db.pw", CANARY),
+    ("http.request_header_x_tenant", CANARY), ("environment.HOME", CANARY),
 ]  # fmt: skip
 PAYLOADS = [
     ("gen_ai.tool.call.arguments", json.dumps({"city": CANARY})), ("input.value", CANARY),
@@ -36,10 +46,12 @@ PAYLOADS = [
     ("llm.input_messages.0.message.content", CANARY), ("mcp.request.argument.city", CANARY),
     ("gen_ai.system_instructions", CANARY), ("mcp.resource.text", CANARY), ("response", CANARY),
     ("note", f"{CANARY} " * 30), ("note", f"two\n{CANARY}"), ("note", json.dumps([CANARY])), ("note", {"a": CANARY}),
+    ("input_value", CANARY), ("tool.args_json", CANARY), ("prompt_template", CANARY), ("gen_ai.choice", CANARY),
 ]  # fmt: skip
 ERRORS = [
     ("exception.message", CANARY), ("exception.stacktrace", CANARY), ("error.message", CANARY),
     ("otel.status_description", CANARY), ("crux.stderr", CANARY), ("error", CANARY), ("error.stack", CANARY),
+    ("error.reason", CANARY), ("exception.value", CANARY), ("failure_reason", CANARY),
 ]  # fmt: skip
 KEPT = {
     "gen_ai.usage.input_tokens": 12, "gen_ai.request.max_tokens": 512, "gen_ai.request.model": "model-a-2026-01-05",
@@ -47,6 +59,8 @@ KEPT = {
     "url.full": "https://a.example:8443/v1/mcp", "server.address": "a.example", "process.executable.name": "node",
     "crux.toolListFingerprint": "sha256:" + "ab12" * 16, "order.id": "0b9e6c1e-5d1c-4a35-9d6f-1f0a8e2b7c44",
     "crux.tool.output.size": 40, "gen_ai.response.finish_reasons": ["stop"], "crux.isError": True,
+    "process.command": "/usr/bin/node", "container.image": "shop:1.2@sha256:ab12",
+    "deployment.environment.name": "prod",
 }  # fmt: skip
 
 

@@ -29,6 +29,7 @@ def test_a_url_keeps_its_origin_and_its_readable_path(url, kept):
         ("-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY----- ends", "••• ends"),
         ("the bearer token was missing", "the bearer token was missing"),
         ("createCustomerSubscriptionScheduleV2 failed", "createCustomerSubscriptionScheduleV2 failed"),
+        ('as in Authorization = "Bearer <token>".', 'as in Authorization = "Bearer <token>".'),
         ("task-queue-worker-12 at 10:30", "task-queue-worker-12 at 10:30"),
     ],
 )
@@ -40,7 +41,10 @@ def test_a_known_value_is_masked_also_when_encoded():
     assert scrub("tried a b/c, then a%20b%2Fc", ["a b/c"]) == "tried •••, then •••"
 
 
-@pytest.mark.parametrize("piece", ["a", "a=", "a:", "://", "a://:", "--a ", "?a=", "Bearer ", "eyJ", "aA1", "sk-", "{"])
+PIECES = ["a", "a=", "a:", "://", "a://:", "--a ", "?a=", "Bearer ", "eyJ", "aA1", "sk-", "{", "@/a:", "</<ab>", "-u a"]
+
+
+@pytest.mark.parametrize("piece", PIECES)
 def test_long_repetitive_text_is_scrubbed_to_its_end(piece):
     assert scrub(piece * 30_000 + "\npassword=tulip").endswith("=•••")
 
