@@ -1,5 +1,9 @@
 """Stores redacted reports, and keeps what is derived from each run in step with them."""
 
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import chain
+
 from crux_local.catalog.evidence import Discovery, Proof, discoveries_in, proof_of
 from crux_local.ingest.placement import Placement
 from crux_local.runs.run import Run, assemble
@@ -22,13 +26,15 @@ def file_reports(db: Connection, reports: list[Report]) -> None:
     for run_id in [*placement.arrivals, *sorted(placement.rearranged - placement.arrivals.keys())]:
         run, arrived = placement.runs[run_id], placement.arrivals[run_id]
         heads, rearranged = [report.span for report in arrived], run_id in placement.rearranged
-        if not (rearranged or _settles_at_once(run, heads)):
+        if run.report_count > _ALWAYS_SETTLED:
+            _note_conflicts(db, run, _seen_before(db, run, arrived))
+        if not _settles_at_once(run, heads) and (not rearranged or spans.has_any(db, run.n)):
             summaries.estimate(db, run, heads)
         else:
             stored = spans.heads(db, run.n) if run.report_count or rearranged else []
             if len(set(map(spans.identity, stored + heads))) < len(stored) + len(heads):
                 arrived, repeats = _without_repeats(arrived, stored)
-                _note_conflicts(db, run, repeats)
+                _note_conflicts(db, run, repeats, arrived)
                 heads = [report.span for report in arrived]
             if heads or rearranged:
                 settling.append((run, stored + heads))
@@ -53,9 +59,25 @@ def _without_repeats(arrived: list[Report], stored: list[Span]) -> tuple[list[Re
     return new, repeats
 
 
-def _note_conflicts(db: Connection, run: Stored, repeats: list[Report]) -> None:
+@lru_cache(maxsize=32)
+def _identities(db: Connection, run: int) -> set[int]:
+    """Hashed. Read once for a large run, and then added to."""
+    return {hash(spans.identity(head)) for head in spans.heads(db, run)}
+
+
+def _seen_before(db: Connection, run: Stored, arrived: list[Report]) -> list[Report]:
+    """The likely repeats among reports whose sender wants to hear of a conflict."""
+    asking = [(hash(spans.identity(report.span)), report) for report in arrived if report.on_conflict]
+    known = _identities(db, run.n) if asking else set()
+    repeats = [report for identity, report in asking if identity in known]
+    known.update(identity for identity, _ in asking)
+    return repeats
+
+
+def _note_conflicts(db: Connection, run: Stored, repeats: list[Report], new: Iterable[Report] = ()) -> None:
     if keys := {report.span.key for report in repeats if report.on_conflict}:
-        stored = {spans.identity(head): encode((head, detail)) for head, detail in spans.details(db, run.n, keys)}
+        firsts = chain(spans.details(db, run.n, keys), ((report.span, report.detail) for report in new))
+        stored = {spans.identity(head): encode((head, detail)) for head, detail in firsts}
         for report in repeats:
             first = stored.get(spans.identity(report.span))
             if report.on_conflict and first not in (None, encode((report.span, report.detail))):

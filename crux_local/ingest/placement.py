@@ -82,10 +82,13 @@ class Placement:
             children[span.parent_id].append(span.span_id)
         owner_of = {report.span.span_id: report.run_id or "" for report in self._owned.get(trace, ())}
         loose_ids = {span_id for span_ids in children.values() for span_id in span_ids}
-        if {report.span.parent_id for report in new} - loose_ids - owner_of.keys() - {None}:
-            for run_id in map(self._id_of, stored_owners):
-                if run_id != home:
-                    owner_of |= dict.fromkeys((span.span_id for span in self._stored(run_id, trace)), run_id)
+        # If the parent of a stored loose span were owned, that span would have been adopted already.
+        settled = loose_ids | owner_of.keys() | {span.parent_id or "" for span in old} | {""}
+        if parents := {report.span.parent_id or "" for report in new} - settled:
+            for run, spans in stored_spans.heads_near(self._db, stored_owners, parents):
+                found = [span.span_id for span in spans if span.span_id in parents and span.trace_id == trace]
+                if found and (run_id := self._id_of(run)) != home:
+                    owner_of |= dict.fromkeys(found, run_id)
         reach = [span_id for span_id in owner_of if span_id in children]
         while reach:
             parent = reach.pop()

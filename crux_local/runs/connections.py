@@ -50,6 +50,12 @@ def follows(request_id: int | None, last_request_id: int | None) -> bool:
 @dataclass
 class _Traced(Connection):
     steps: list[Step] = field(default_factory=list)
+    # Who answered, where the server traced its side.
+    peer: str | None = None
+
+
+def _peer(step: Step) -> str | None:
+    return REPORTED + step.details["service"] if "service" in step.details else step.server
 
 
 def _is_fallback(first: Step, second: Step) -> bool:
@@ -77,14 +83,14 @@ def _group(steps: list[Step]) -> tuple[list[_Traced], list[Step]]:
                 replaced.append(first)
                 connections.pop()
                 open_connections = [each for each in open_connections if each is not last]
-            connections.append(_Traced(step.request_id, steps=[step]))
+            connections.append(_Traced(step.request_id, steps=[step], peer=_peer(step)))
             if not step.failed:
                 open_connections = [*open_connections[-OPEN_CONNECTIONS:], connections[-1]]
             continue
-        is_listing = step.phase == "discover"
-        possible = candidates(open_connections, step.request_id, is_listing, step.remote or step.tool)
-        if len(possible) > 1 and step.server:
-            possible = [each for each in possible if each.steps[0].server == step.server] or possible
+        is_listing, peer, possible = step.phase == "discover", _peer(step), open_connections[-OPEN_CONNECTIONS:]
+        if peer:
+            possible = [c for c in possible if c.peer == peer] or [c for c in possible if c.peer is None]
+        possible = candidates(possible, step.request_id, is_listing, step.remote or step.tool)
         if not possible or len({each.steps[0].server for each in possible}) > 1:
             # No connect was traced, or it could be either of two servers.
             connections.append(_Traced())
@@ -93,6 +99,7 @@ def _group(steps: list[Step]) -> tuple[list[_Traced], list[Step]]:
             possible = connections[-1:]
         possible[-1].saw(step.request_id, is_listing, step.names)
         possible[-1].steps.append(step)
+        possible[-1].peer = possible[-1].peer or peer
     return connections, replaced
 
 
@@ -116,7 +123,7 @@ def resolve_connections(steps: list[Step], offers: list[Fact]) -> list[Step]:
             # A tool that was offered without an id may be another server's.
             (None if None in owners else _only(owners))
             or _only({step.server for step in connection.steps})
-            or _only({REPORTED + s.details["service"] for s in connection.steps if "service" in s.details})
+            or connection.peer
         )
         for step in connection.steps:
             step.server = authored.get(step.tool or "") or server or step.server

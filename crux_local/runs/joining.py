@@ -82,6 +82,12 @@ class _Group(Connection):
     named: bool = False
     usable: bool = True
 
+    def has_room_for(self, cue: Cue) -> bool:
+        # Cutting at round request ids keeps a late trace from moving every later cut.
+        last, new = (((each or 1) - 1) // TRACES_IN_A_RUN for each in (self.last_request_id, cue.first_id))
+        is_round = new == last + 1 and self.size > 1 and self.roles.isdisjoint(("probe", "connect"))
+        return self.size < TRACES_IN_A_RUN and not is_round
+
     def add(self, cue: Cue) -> None:
         self.saw(cue.last_id, "discover" in cue.roles, cue.listed)
         if "connect" in cue.roles or "served" in cue.roles:
@@ -137,7 +143,7 @@ def join(cues: list[tuple[Cue, str | None]], since: int, earlier: dict[str, int]
         # Where a server's span belongs is for its client's process to say.
         if cue.start >= since and cue.roles != {"served"}:
             chosen = _choose(list(islice(reversed(groups.values()), OPEN_CONNECTIONS))[::-1], cue)
-            leader = chosen.leader if chosen and chosen.size < TRACES_IN_A_RUN else cue.trace_id
+            leader = chosen.leader if chosen and chosen.has_room_for(cue) else cue.trace_id
             if chosen and leader == cue.trace_id:
                 chosen.usable = False
                 groups[leader] = _Group(chosen.last_request_id, chosen.listed, chosen.names, leader)

@@ -1,6 +1,6 @@
 """Assembles a run from its reports. The same reports give the same run, whatever their order."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from operator import attrgetter
 from typing import Literal
 
@@ -171,8 +171,8 @@ def _name(nodes: list[Node], roots: list[Node], steps: list[Step], prompt: str |
     span = next((root.span for root in roots if not _is_request(root.span)), None)
     if span is None and roots and steps:
         # Requests that were joined have no span around them.
-        servers = dict.fromkeys(server_name(step.server) for step in steps if step.server)
-        return " → ".join([roots[0].span.service or "MCP client", *list(servers)[:1]])
+        busiest = Counter(server_name(step.server) for step in steps if step.server).most_common(1)
+        return " → ".join([roots[0].span.service or "MCP client", *dict(busiest)])
     span = span or nodes[0].span
     if prompt and span.name.endswith(" tool sources"):
         return prompt  # in place of Crux's stand-in for a name

@@ -1,5 +1,8 @@
 """The one thing to know about a run."""
 
+from bisect import bisect_right
+from collections import defaultdict
+
 from msgspec import Struct
 
 from crux_local.runs.causes import explain
@@ -37,15 +40,23 @@ def _failure(step: Step) -> str:
     return f"{step.tool or 'A call'} failed: {summary}"
 
 
+def _recovery(failed: Step, successes: list[Step]) -> Step | None:
+    """The first of the later successes, which are given newest first, to start after the failure was known."""
+    if failed.server is None and failed.tool is None:
+        return None  # the success could be another server's
+    after = bisect_right(successes, -(failed.end or failed.start), key=lambda step: -step.start)
+    return successes[after - 1] if after else None
+
+
 def _failed_step(run: Run) -> Verdict | None:
-    succeeded: dict[tuple[str, str | None, str | None], Step] = {}
+    succeeded: dict[tuple[str, str | None, str | None], list[Step]] = defaultdict(list)
     failures = []
     for step in reversed(run.steps):
         attempt = (step.phase, step.server, step.tool)
         if step.status == "ok":
-            succeeded[attempt] = step
+            succeeded[attempt].append(step)
         elif step.failed:
-            failures.append((step, succeeded.get(attempt)))
+            failures.append((step, _recovery(step, succeeded[attempt])))
     if not failures:
         return None
     # The first failure that was never made good; failing that, the first.
@@ -108,7 +119,7 @@ def _unfinished(run: Run) -> Verdict:
 
 def verdict(run: Run) -> Verdict:
     if run.status == "ok":
-        servers = {step.server for step in run.steps if step.server}
+        servers = {step.server for step in run.steps if step.server and step.phase == "call"}
         calls = sum(step.phase == "call" for step in run.steps)
         if not run.steps:
             return Verdict("Nothing failed. No MCP activity was reported")
@@ -126,7 +137,3 @@ def verdict(run: Run) -> Verdict:
         # Outer spans fail because inner ones did.
         return _failed_span(max(run.other_failures, key=lambda node: (node.depth, -node.start)))
     return _unfinished(run)
-
-
-def headline(run: Run) -> str:
-    return verdict(run).headline

@@ -18,7 +18,6 @@ _NO_TOOLS = Outcome("listed", pack(Listing((), "selection")).ref)
 
 
 @lru_cache(maxsize=1024)
-@lru_cache(1024)
 def crux_safe_id(server: str) -> str:
     """How Crux spells a server's id in its Project Index."""
     spelled = re.sub(r"(?<=-)[^A-Za-z0-9_.:-]+", "", server.strip())

@@ -19,6 +19,7 @@ from crux_local.store.shared import IN_LIST, as_list, encode, share, shared_json
 
 # Opening one span reads its whole row.
 _REPORTS_IN_A_ROW = 200
+_IDS_SEARCHED = 16
 _INSERT = "INSERT INTO spans VALUES (?, ?, ?, ?, ?)"
 
 
@@ -80,6 +81,18 @@ def heads(db: Connection, run: int) -> list[Span]:
     if len(set(map(identity, found))) == len(found):
         return found
     return list({identity(head): head for head in reversed(found)}.values())
+
+
+def heads_near(db: Connection, runs: list[int], span_ids: Collection[str]) -> Iterator[tuple[int, list[Span]]]:
+    """At least the reports of these spans, with their runs. Searching a row is far quicker than decoding it."""
+    wanted = [span_id.encode() for span_id in span_ids] if len(span_ids) <= _IDS_SEARCHED else [b""]
+    for run, packed in db.execute(f"SELECT run, heads FROM spans WHERE run {IN_LIST}", (as_list(runs),)):
+        if any(map(packed.__contains__, wanted)):
+            yield run, _decode_heads(packed)
+
+
+def has_any(db: Connection, run: int) -> bool:
+    return db.execute("SELECT 1 FROM spans WHERE run = ?", (run,)).fetchone() is not None
 
 
 def _rows(db: Connection, run: int, keys: Collection[str] | None) -> Iterator[tuple[int, int, list[Span], list[Raw]]]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from crux_local.runs.run import Run
 from crux_local.runs.spans import Span, server_name
 from crux_local.runs.steps import Step
-from crux_local.runs.verdict import headline
+from crux_local.runs.verdict import verdict
 from crux_local.store.database import Connection
 from crux_local.store.shared import IN_LIST, as_list
 
@@ -105,7 +105,7 @@ def save(db: Connection, runs: list[tuple[Stored, Run, int]]) -> None:
     for stored, run, report_count in runs:
         rows.append((
             stored.n, stored.id, run.name, run.status, run.start, run.end, len(run.nodes), report_count,
-            _tags(run), None if run.status == "ok" else headline(run),
+            _tags(run), None if run.status == "ok" else verdict(run).headline,
         ))  # fmt: skip
         made = list(_missed_calls(run)) if run.status == "error" else []
         for n, step in enumerate(run.steps):
@@ -135,7 +135,7 @@ def estimate(db: Connection, stored: Stored, spans: list[Span]) -> None:
     db.execute(
         """UPDATE runs SET span_count = span_count + ?, report_count = report_count + ?, ended = max(ended, ?),
            status = iif(?, 'error', status), unsettled = 1, revision = revision + 1 WHERE n = ?""",
-        (started, len(spans), max(span.end or 0 for span in spans), failed, stored.n),
+        (started, len(spans), max([0, *(span.end or 0 for span in spans)]), failed, stored.n),
     )
     _count(db, 0, started)
 

@@ -262,9 +262,15 @@ def test_each_record_gets_its_own_receipt(local):
     assert local.totals() == (1, 2)
 
 
-def test_a_record_id_used_again_for_other_content_is_refused(local):
-    start = good_run().records()[0]
-    local.send_records([start])
+@pytest.mark.parametrize("chats", [0, 200])
+def test_a_record_id_used_again_for_other_content_is_refused(local, chats):
+    run = good_run()
+    for _ in range(chats):
+        run.chat()
+    start, *between, end = run.records()
+    assert local.send_records([start, *between, start | {"name": "other"}])[-1].code == "record_id_conflict"
+    local.send_records([end])
+    assert [each.code for each in local.send_records([end | {"status": "error"}])] == ["record_id_conflict"]
     assert [each.code for each in local.send_records([start])] == ["accepted"]
     assert [each.code for each in local.send_records([start | {"name": "other"}])] == ["record_id_conflict"]
     assert local.run().name == "support"

@@ -172,3 +172,26 @@ def test_a_command_that_node_could_not_start_is_a_failed_connect(local):
 def test_a_cause_is_read_from_error_text_before_that_is_withheld(local, message, cause):
     local.send(sdk_request("initialize", 1, 0, status="ERROR", message=message))
     assert (local.run().steps[0].diagnosis.cause, local.run().selected.message) == (cause, "")
+
+
+def test_a_request_is_never_given_to_a_connection_that_another_server_answered(local):
+    root = Span(resource=PROCESS, took=100)
+    sent = [("server/discover", 1, "stock"), ("tools/list", 2, "stock"), ("tools/list", 2, "billing")]
+    for n, (method, request_id, service) in enumerate(sent):
+        local.send(request := sdk_request(method, request_id, 10 * n, under=root), served(request, service))
+    local.send(root)
+    assert local.steps() == ["connect ok stock", "discover ok stock", "discover ok billing"]
+
+
+@pytest.mark.parametrize(("start", "recovered"), [(2, False), (20, True)])
+def test_only_a_call_made_after_the_failure_is_a_recovery(local, start, recovered):
+    local.send(sdk_request("tools/call", 1, 0, tool="count", **ANSWERED_ERROR))
+    local.send(sdk_request("tools/call", 2, start, tool="count"))
+    assert local.run().verdict.recovered == recovered
+
+
+def test_another_unnamed_servers_connect_is_no_recovery(local):
+    root = Span(resource=PROCESS, took=100)
+    local.send(root, sdk_request("initialize", 1, 0, under=root, status="ERROR"))
+    local.send(sdk_request("initialize", 1, 20, under=root), sdk_request("tools/list", 2, 40, under=root))
+    assert (local.steps(), local.run().verdict.recovered) == (["connect error", "connect ok", "discover ok"], False)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 
-from crux_local.ingest.wires import otlp_protobuf
+from crux_local.ingest.wires import otlp_protobuf, protobuf_parts
 from crux_local.ingest.wires.common import BadRequest
 from crux_local.store import spans as stored_spans
 from tests.support.spans import (
@@ -182,3 +182,19 @@ def test_an_attribute_reads_as_the_official_parser_reads_it(key, text, further_f
     encoded = KeyValue(key=key, value={"string_value": text}).SerializeToString() + further_fields
     parsed = KeyValue.FromString(encoded)
     assert otlp_protobuf._attribute(encoded) == (parsed.key, parsed.value.string_value)
+
+
+def test_a_large_request_is_parsed_in_parts_with_the_same_result(new_local, monkeypatch):
+    spans = [
+        Span(f"span {n}", {"note": "a" * n}, scope=f"scope {n // 20}", resource={"service.name": f"app {n // 40}"})
+        for n in range(90)
+    ]
+    whole, in_parts = new_local(), new_local()
+    whole.send(*spans)
+    monkeypatch.setattr(protobuf_parts, "PART_BYTES", 600)
+    in_parts.send(*spans)
+
+    assert max(map(len, protobuf_parts.parts(memoryview(protobuf(spans))))) < 1500
+    assert in_parts.everything() == whole.everything()
+    with pytest.raises(BadRequest, match="not an OTLP protobuf"):
+        in_parts.post(protobuf(spans)[:-3], "protobuf")

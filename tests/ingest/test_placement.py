@@ -187,3 +187,24 @@ def test_a_long_session_is_cut_in_the_same_places_for_every_arrival_order(local,
         local.send(*batch)
     assert [run.id for run in local.runs()] == [request.trace for request in requests[::100]]
     assert local.totals() == (5, 430)
+
+
+def test_a_late_request_moves_no_cut_but_the_next(local):
+    first, *rest = session(0, tools=["ping"] * 348)
+    local.send(*rest)
+    later = [run.id for run in local.runs()[1:]]
+    local.send(first)
+    assert [run.id for run in local.runs()] == [first.trace, *later]
+
+
+def test_a_large_run_gains_and_loses_spans_that_came_before_their_parents(local):
+    run = CruxRun()
+    for _ in range(200):
+        run.chat()
+    *chats, root = run.otel()
+    local.send(root, *chats[:-1], *(chats[-1].child("fetch") for _ in range(200)))
+    local.send(chats[-1])
+    assert local.run().span_count == 401
+
+    local.pipeline.close()
+    assert local.totals() == (1, 401)

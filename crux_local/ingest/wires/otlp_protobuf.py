@@ -14,6 +14,7 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, checked_time, new_span, origin_of
+from crux_local.ingest.wires.protobuf_parts import parts
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, SpanStatus
 
 STATUSES: dict[Any, SpanStatus] = {1: "ok", 2: "error"}
@@ -121,8 +122,9 @@ def _report(encoded: bytes, origin: Origin) -> Report:
 
 
 def decode(body: bytes, receipt: Receipt) -> Iterator[Report]:
+    requests = map(_Traces.FromString, parts(memoryview(body)))
     try:
-        for resource_spans in _Traces.FromString(body).resource_spans:
+        for resource_spans in (each for request in requests for each in request.resource_spans):
             resource = dict(map(_attribute, resource_spans.resource.attributes))
             for scope_spans in resource_spans.scope_spans:
                 origin = origin_of(resource, scope_spans.scope.name)
