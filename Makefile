@@ -15,7 +15,7 @@ lint: .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: .venv/installed-test
+benchmarks: .venv/installed-benchmarks
 	$(BIN)/python -m benchmarks
 
 $(BIN)/python:

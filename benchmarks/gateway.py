@@ -1,13 +1,6 @@
-"""What the gateway adds to a call, beside FastMCP's proxy; and its memory over many calls.
+"""What the gateway adds to a call, beside FastMCP's proxy; and its memory. Run: python -m benchmarks.gateway"""
 
-python benchmarks/gateway.py               needs `pip install fastmcp`
-python benchmarks/gateway.py --memory 100000
-"""
-
-import argparse
 import json
-import os
-import platform
 import sqlite3
 import statistics
 import subprocess
@@ -51,6 +44,7 @@ def after(call, result):
     pass
 """
 ROUNDS, CALLS_A_ROUND = 10, 200
+MANY_CALLS = 100_000
 
 
 class Client:
@@ -102,12 +96,12 @@ def recorded_runs(folder: Path) -> int:
         return int(db.execute("SELECT count(*) FROM runs").fetchone()[0])
 
 
-def latency(folder: Path) -> None:
+def latency(folder: Path) -> Iterator[tuple[str, str, str]]:
     commands: dict[str, list[str | Path]] = {
         "direct": [folder / "upstream.py"],
         "FastMCP proxy": [folder / "proxy.py", folder / "upstream.py"],
-        "crux gateway": gateway(folder / "plain"),
-        "with two sync hooks": gateway(folder / "hooked", "[gateway]\nhooks = '../hooks.py'"),
+        "the gateway": gateway(folder / "plain"),
+        "the gateway with two sync hooks": gateway(folder / "hooked", "[gateway]\nhooks = '../hooks.py'"),
     }
     times: dict[str, list[float]] = {name: [] for name in commands}
     with ExitStack() as stack:
@@ -117,34 +111,37 @@ def latency(folder: Path) -> None:
                 times[name] += [client.call_ms() for _ in range(CALLS_A_ROUND)]
     times = {name: each[CALLS_A_ROUND:] for name, each in times.items()}  # the first round warms up
     added = {name: statistics.median(each) - statistics.median(times["direct"]) for name, each in times.items()}
-    print(f"{'ms a call':22}{'median':>8}{'mean':>8}{'p99':>8}{'added':>8}{'of FastMCP':>12}")
-    for name, each in times.items():
-        figures = (statistics.median(each), statistics.mean(each), statistics.quantiles(each, n=100)[-1], added[name])
-        print(f"{name:22}{''.join(f'{ms:8.2f}' for ms in figures)}{added[name] / added['FastMCP proxy']:12.0%}")
-    print(f"{recorded_runs(folder / 'plain'):,} runs recorded for {(ROUNDS + 1) * CALLS_A_ROUND:,} calls")
+    assert recorded_runs(folder / "plain") > (ROUNDS + 1) * CALLS_A_ROUND
+    proxy = added["FastMCP proxy"]
+    for name, target in zip(list(commands)[2:], ("at most 50%", "–"), strict=True):
+        measured = f"{added[name]:.2f} ms, {added[name] / proxy:.0%} of the {proxy:.2f} ms that FastMCP's proxy adds"
+        yield f"Added to a call by {name}, recording", measured, target
 
 
-def memory(folder: Path, calls: int) -> None:
-    with client_of(*gateway(folder / "plain")) as client:
-        process, step = psutil.Process(client.process.pid), calls // 10
-        for done in range(step, calls + 1, step):
-            median = statistics.median(client.call_ms() for _ in range(step))
-            print(f"{done:8,} calls {process.memory_info().rss / 2**20:7.1f} MiB {median:6.2f} ms a call", flush=True)
-    size = (folder / "plain/.crux/local.db").stat().st_size
-    print(f"{recorded_runs(folder / 'plain'):,} runs recorded, {size / calls:,.0f} bytes a call")
+def memory(folder: Path) -> tuple[str, str, str]:
+    sizes = []
+    with client_of(*gateway(folder / "long")) as client:
+        for calls in (MANY_CALLS // 5, MANY_CALLS - MANY_CALLS // 5):
+            for _ in range(calls):
+                client.call_ms()
+            sizes.append(psutil.Process(client.process.pid).memory_info().rss / 1e6)
+    assert recorded_runs(folder / "long") > MANY_CALLS
+    return (
+        f"Gateway memory after {MANY_CALLS // 5:,} and {MANY_CALLS:,} calls",
+        "{:.0f} and {:.0f} MB".format(*sizes),
+        "flat",
+    )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--memory", type=int, metavar="CALLS")
-    calls = parser.parse_args().memory
-    print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+def measure() -> Iterator[tuple[str, str, str]]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for file, text in {"upstream.py": UPSTREAM, "proxy.py": PROXY, "hooks.py": HOOKS}.items():
             (folder / file).write_text(text)
-        memory(folder, calls) if calls else latency(folder)
+        yield from latency(folder)
+        yield memory(folder)
 
 
 if __name__ == "__main__":
-    main()
+    for row in measure():
+        print(*row, sep=" | ", flush=True)
