@@ -1,9 +1,9 @@
 """Tells which connection a request used, when its span does not say.
 
-The signs are that request ids count up within a connection, and that a call names a listed tool.
+The signs are that request ids count up within a connection, and that a call or a later list names listed tools.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -32,14 +32,21 @@ class Connection:
 C = TypeVar("C", bound=Connection)
 
 
-def candidates(connections: list[C], request_id: int | None, is_listing: bool, tool: str | None) -> list[C]:
-    """The connections that could have carried the request, oldest first."""
-    signs: list[Callable[[C], bool]] = [lambda c: not c.listed if is_listing else tool in c.names]
+def candidates(
+    connections: list[C], request_id: int | None, is_listing: bool, tools: Collection[str | None]
+) -> list[C]:
+    """The connections that could have carried a request that listed or called these tools, oldest first."""
+    signs: list[Callable[[C], int]] = [
+        lambda c: is_listing and not c.listed,
+        lambda c: len(c.names.intersection(tools)),
+    ]
     if request_id is not None:
         signs.insert(0, lambda c: c.last_request_id == request_id - 1)
     left = connections[-OPEN_CONNECTIONS:]
     for sign in signs:
-        left = [each for each in left if sign(each)] or left if len(left) > 1 else left
+        if len(left) > 1:
+            best = max(scores := [sign(each) for each in left])
+            left = [each for each, score in zip(left, scores, strict=True) if score == best]
     return left
 
 
@@ -90,7 +97,7 @@ def _group(steps: list[Step]) -> tuple[list[_Traced], list[Step]]:
         is_listing, peer, possible = step.phase == "discover", _peer(step), open_connections[-OPEN_CONNECTIONS:]
         if peer:
             possible = [c for c in possible if c.peer == peer] or [c for c in possible if c.peer is None]
-        possible = candidates(possible, step.request_id, is_listing, step.remote or step.tool)
+        possible = candidates(possible, step.request_id, is_listing, step.names or [step.remote or step.tool])
         if not possible or len({each.steps[0].server for each in possible}) > 1:
             # No connect was traced, or it could be either of two servers.
             connections.append(_Traced())

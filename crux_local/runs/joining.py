@@ -82,10 +82,14 @@ class _Group(Connection):
     named: bool = False
     usable: bool = True
 
+    @property
+    def is_unused(self) -> bool:
+        return self.roles.isdisjoint(("discover", "call"))
+
     def has_room_for(self, cue: Cue) -> bool:
         # Cutting at round request ids keeps a late trace from moving every later cut.
         last, new = (((each or 1) - 1) // TRACES_IN_A_RUN for each in (self.last_request_id, cue.first_id))
-        is_round = new == last + 1 and self.size > 1 and self.roles.isdisjoint(("probe", "connect"))
+        is_round = new == last + 1 and self.roles.isdisjoint(("probe", "connect"))
         return self.size < TRACES_IN_A_RUN and not is_round
 
     def add(self, cue: Cue) -> None:
@@ -123,11 +127,12 @@ def _choose(groups: list[_Group], cue: Cue) -> _Group | None:
         if cue.bare or not (group.enclosed or "call" in group.roles)
     ]
     is_listing = "discover" in cue.roles
-    possible = candidates(usable, cue.first_id, is_listing, cue.tool)
-    # A list that could be either of two servers' is given to neither.
-    if not possible or (is_listing and sum(group.named and not group.listed for group in possible) > 1):
-        return None
-    return possible[-1]
+    possible = candidates(usable, cue.first_id, is_listing, cue.listed or [cue.tool])
+    # What could be either of two servers' is given to neither. One that was used and left is no rival for a call.
+    rivals = [g for g in possible if g.named and (g.names.isdisjoint(cue.listed) if is_listing else g.is_unused)]
+    if len(rivals) > 1:
+        possible = [group for group in possible if not group.named]
+    return possible[-1] if possible else None
 
 
 def join(cues: list[tuple[Cue, str | None]], since: int, earlier: dict[str, int]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from crux_local.store import evidence, spans, summaries, traces
 from crux_local.store.database import Connection, explained, open_for_writing, size_on_disk
+from crux_local.store.run_queries import totals
 from crux_local.store.writer import Writer
 
 T = TypeVar("T")
@@ -54,10 +55,10 @@ def _delete_excess(db: Connection, max_bytes: int) -> list[int]:
     if (excess := used + _WAL_INDEX_BYTES - max_bytes) <= 0:
         return []
     # Spans differ in size, so going half of the likely way at a time keeps from deleting too many.
-    likely = db.execute("SELECT spans FROM totals").fetchone()[0] * excess // used
+    likely = totals(db)[1] * excess // used
     deleted = _delete_oldest(db, 2**63 - 1, min(likely // 2 + 1, _REPORTS_A_STEP))
     if likely < _REPORTS_A_STEP:
-        spans.delete_unused_origins(db)
+        spans.delete_unused_shared(db)
     return deleted
 
 
@@ -102,7 +103,7 @@ def prune(writer: Writer, *, older_than: timedelta | None, max_bytes: int | None
             pruned.runs += len(deleted)
             pruned.spans += sum(deleted)
         if pruned.runs:
-            _step(writer, spans.delete_unused_origins)
+            _step(writer, spans.delete_unused_shared)
     while _step(writer, _release_pages):
         pass
     _empty_wal(writer)

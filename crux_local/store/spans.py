@@ -15,18 +15,23 @@ from msgspec import Raw, Struct
 
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, Span, Withheld
 from crux_local.store.database import Connection
+from crux_local.store.run_queries import totals
 from crux_local.store.shared import IN_LIST, as_list, encode, share, shared_json
 
 # Opening one span reads its whole row.
 _REPORTS_IN_A_ROW = 200
 _IDS_SEARCHED = 16
+_SPANS_TO_A_KEY_SET = 20
 _INSERT = "INSERT INTO spans VALUES (?, ?, ?, ?, ?)"
 
 
-class _StoredDetail(Struct, array_like=True, gc=False):
+class _Keyed(Struct, array_like=True, gc=False):
     """Attribute keys are much of a span's bytes, and nearly always repeat, so they are shared."""
 
     keys: int
+
+
+class _StoredDetail(_Keyed):
     values: list[Any]
     kind: int
     message: str
@@ -38,6 +43,7 @@ class _StoredDetail(Struct, array_like=True, gc=False):
 _to_msgpack = msgspec.msgpack.Encoder().encode
 _decode_heads = msgspec.msgpack.Decoder(list[Span]).decode
 _split_details = msgspec.msgpack.Decoder(list[Raw]).decode
+_decode_keys = msgspec.msgpack.Decoder(list[_Keyed]).decode
 _decode_detail = msgspec.msgpack.Decoder(_StoredDetail).decode
 identity = attrgetter("key", "part")
 _head, _detail, _origin = attrgetter("span"), attrgetter("detail"), attrgetter("detail.origin")
@@ -141,8 +147,14 @@ def delete(db: Connection, runs: list[int]) -> None:
     db.execute(f"DELETE FROM spans WHERE run {IN_LIST}", (as_list(runs),))
 
 
-def delete_unused_origins(db: Connection) -> None:
+def delete_unused_shared(db: Connection) -> None:
+    """Origins and attribute keys that no span has any more."""
     db.execute("DELETE FROM shared WHERE is_origin AND n NOT IN (SELECT origin FROM spans INDEXED BY spans_by_run)")
+    # Finding the keys in use reads every span. That pays only where senders put ids into their keys.
+    are_keys = "substr(json, 1, 1) = CAST('[' AS BLOB)"
+    if db.execute(f"SELECT count(*) FROM shared WHERE {are_keys}").fetchone()[0] * _SPANS_TO_A_KEY_SET > totals(db)[1]:
+        used = {each.keys for (packed,) in db.execute("SELECT details FROM spans") for each in _decode_keys(packed)}
+        db.execute(f"DELETE FROM shared WHERE {are_keys} AND n NOT {IN_LIST}", (as_list(used),))
 
 
 def drop_repeats(db: Connection, run: int) -> None:

@@ -117,4 +117,9 @@ def _diff(reader: Reader, drift: Drift) -> DriftDiff:
 
 def diff_of(reader: Reader, drift: Drift) -> DriftDiff:
     # A search for witnesses is costly, and its answer never changes.
-    return reader.worked_out_once(("diff", drift.id), lambda: _diff(reader, drift))
+    # The id is not enough: a scrubbed tool stands for whichever definition came before it.
+    sides = (drift.before.entries, drift.after.entries)
+    compared = frozenset(
+        (n, name, side[name].digest) for n, side in enumerate(sides) for name in drift.touched & side.keys()
+    )
+    return reader.worked_out_once((drift.id, compared), lambda: _diff(reader, drift))

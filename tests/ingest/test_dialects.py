@@ -195,3 +195,39 @@ def test_another_unnamed_servers_connect_is_no_recovery(local):
     local.send(root, sdk_request("initialize", 1, 0, under=root, status="ERROR"))
     local.send(sdk_request("initialize", 1, 20, under=root), sdk_request("tools/list", 2, 40, under=root))
     assert (local.steps(), local.run().verdict.recovered) == (["connect error", "connect ok", "discover ok"], False)
+
+
+BILLING = HANDSHAKE | {"serverInfo": {"name": "billing"}}
+
+
+def test_a_list_that_is_fetched_again_goes_to_the_server_that_had_those_tools(local):
+    stock, billing = [*TOOLS, tool("ping")], [tool("pay"), tool("ping")]
+    local.send(
+        logfire("initialize", 0, HANDSHAKE),
+        logfire("tools/list", 20, {"tools": stock}),
+        logfire("initialize", 40, BILLING),
+        logfire("tools/list", 60, {"tools": billing}),
+        logfire("tools/list", 80, {"tools": stock}),
+        logfire("tools/list", 100, {"tools": [tool("unheard_of")]}),
+    )
+    assert (local.tools("billing"), local.drift()) == ({"pay": "active", "ping": "active"}, [])
+    assert local.steps(local.runs()[0].id) == ["connect ok stock", "discover ok stock", "discover ok stock"]
+
+
+def test_a_call_that_could_be_either_of_two_servers_gives_neither_a_tool(local):
+    local.send(logfire("initialize", 0, HANDSHAKE), logfire("initialize", 20, BILLING))
+    local.send(*(logfire("tools/call", at, {}, name="count") for at in (40, 60)))
+    assert (local.servers(), local.steps(local.runs()[-1].id)) == ({}, ["call ok count"] * 2)
+
+
+def test_a_change_after_a_scrubbed_list_is_judged_anew_when_an_earlier_list_arrives(local):
+    def listed(at, definition, scrubbed="[]"):
+        listing = logfire("tools/list", at + 20, {"tools": [definition]}, {"logfire.scrubbed": scrubbed})
+        local.send(logfire("initialize", at, HANDSHAKE), listing)
+
+    listed(0, tool("count"))
+    listed(2000, tool("count"), json.dumps([{"path": ["attributes", "response", "tools", 0]}]))
+    listed(3000, tool("count", sku="string"))
+    assert [change.severity for change in local.drift()] == ["breaking"]
+    listed(1000, tool("count", "Counts.", sku="string"))
+    assert [change.severity for change in local.drift()] == ["breaking", "risky"]

@@ -198,3 +198,12 @@ def test_a_large_request_is_parsed_in_parts_with_the_same_result(new_local, monk
     assert in_parts.everything() == whole.everything()
     with pytest.raises(BadRequest, match="not an OTLP protobuf"):
         in_parts.post(protobuf(spans)[:-3], "protobuf")
+
+
+def test_json_numbers_may_have_an_exponent_and_arrays_a_null(local):
+    document = otlp_document([Span()])
+    values = {"arrayValue": {"values": [{"intValue": 1e21}, None]}}
+    times = {"startTimeUnixNano": 1.784e18, "endTimeUnixNano": "1.784000001e18"}
+    json_spans(document)[0] |= times | {"attributes": [{"key": "sizes", "value": values}]}
+    local.post(json.dumps(document).encode())
+    assert (local.run().duration_ms, local.run().selected.attributes) == (1000, {"sizes": [1e21, None]})

@@ -95,3 +95,11 @@ def test_without_a_clear_rule_nothing_is_deleted(crux, local, arguments, words):
     fill(local, 1)
     done = crux(local, "prune", *arguments)
     assert (done.exit_code, words in done.stderr, local.totals()) == (2, True, (1, 1))
+
+
+def test_attribute_keys_go_with_the_last_span_that_had_them(local):
+    local.send(*(Span(attributes={f"item.{n}.{part}": n for part in range(30)}, start=n) for n in range(2000)))
+    prune(local.pipeline.writer, older_than=None, max_bytes=700_000)
+
+    assert size_on_disk(local.path) <= 700_000
+    assert local.run(local.runs()[-1].id).selected.attributes["item.1999.0"] == 1999

@@ -29,7 +29,7 @@ class _Message(Struct, rename="camel", gc=False):
 
 
 class _Array(_Message):
-    values: "list[_Value] | None" = None
+    values: "list[_Value | None] | None" = None
 
 
 class _Pairs(_Message):
@@ -38,7 +38,8 @@ class _Pairs(_Message):
 
 class _Value(_Message):
     string_value: str | None = None
-    int_value: int | None = None
+    # JavaScript writes a large whole number with an exponent, which protobuf's JSON allows.
+    int_value: int | float | None = None
     bool_value: bool | None = None
     double_value: float | None = None
     bytes_value: str | None = None
@@ -59,7 +60,7 @@ class _Status(_Message):
 
 class _Event(_Message):
     name: str | None = None
-    time_unix_nano: int | None = None
+    time_unix_nano: int | float | None = None
     attributes: list[_Pair] | None = None
 
 
@@ -72,8 +73,8 @@ class _Span(_Link):
     parent_span_id: str | None = None
     name: str | None = None
     kind: int | str | None = None
-    start_time_unix_nano: int | None = None
-    end_time_unix_nano: int | None = None
+    start_time_unix_nano: int | float | None = None
+    end_time_unix_nano: int | float | None = None
     attributes: list[_Pair] | None = None
     events: list[_Event] | None = None
     links: list[_Link] | None = None
@@ -164,7 +165,7 @@ def _report(given: _Span, origin: Origin) -> Report:
         detail.links = [
             Link(_id(k.trace_id, 16, "link's trace id"), _id(k.span_id, 8, "link's span id")) for k in links
         ]
-    start, end = given.start_time_unix_nano or 0, given.end_time_unix_nano or 0
+    start, end = checked_time(given.start_time_unix_nano or 0), checked_time(given.end_time_unix_nano or 0)
     return Report(
         new_span(trace_id, span_id, parent_id, given.name or "", start, end, STATUSES.get(_enum(status.code), "unset")),
         detail,
