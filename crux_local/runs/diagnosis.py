@@ -13,6 +13,8 @@ Cause = Literal[
 ]  # fmt: skip
 # Warnings that make a server `degraded`.
 TOOL_PROBLEMS: frozenset[Cause] = frozenset({"invalid_schema", "invalid_name", "name_collision"})
+# Begins the summary of a failed `connect` step that stands for the end of a connection which had worked.
+CONNECTION_LOST = "the connection was lost"
 
 
 class Diagnosis(Struct, frozen=True, omit_defaults=True):

@@ -6,6 +6,7 @@ from collections import defaultdict
 from msgspec import Struct
 
 from crux_local.runs.causes import explain
+from crux_local.runs.diagnosis import CONNECTION_LOST
 from crux_local.runs.run import Run
 from crux_local.runs.spans import Clue, server_name
 from crux_local.runs.steps import Step
@@ -35,6 +36,8 @@ def _failure(step: Step) -> str:
     summary = step.diagnosis.summary if step.diagnosis else "no cause was reported"
     if step.phase == "approval":
         return f"The approval for {step.tool or 'a call'} was invalid: {summary}"
+    if summary.startswith(CONNECTION_LOST):
+        return f"{_who(step)} lost its connection{summary.removeprefix(CONNECTION_LOST)}"
     if step.phase in _COULD_NOT:
         return f"{_who(step)} {_COULD_NOT[step.phase]}: {summary}"
     return f"{step.tool or 'A call'} failed: {summary}"
@@ -86,9 +89,11 @@ def _stopped(run: Run) -> Verdict | None:
     step = next((each for each in stops if each.phase != "call"), stops[0])
     policy, reason = step.details.get("policy"), step.details.get("reason")
     what = "was denied approval" if step.status == "denied" else f"was blocked by {policy or 'a policy'}"
-    return Verdict(
-        f"{step.tool or _who(step)} {what}" + (f": {reason.rstrip('.')}" if reason else ""), None, step, step.node
-    )
+    why, _, advice = (reason or "").rstrip(".").partition(". ")
+    headline = f"{step.tool or _who(step)} {what}" + (f": {why}" if why else "")
+    if step.tool and why.startswith(f"{step.tool} "):
+        headline = why  # a whole sentence about the tool already
+    return Verdict(headline, f"{advice}." if advice else None, step, step.node)
 
 
 def _unfinished(run: Run) -> Verdict:

@@ -10,7 +10,7 @@ from crux_local.catalog.definitions import Listing, list_fingerprint
 from crux_local.privacy.inert import one_line
 from crux_local.privacy.secrets import mask_values
 from crux_local.runs import vocabulary
-from crux_local.runs.diagnosis import Diagnosis, Phase
+from crux_local.runs.diagnosis import CONNECTION_LOST, Diagnosis, Phase
 from crux_local.runtime.failure import Failure, SourceError, timed_out, unexpected
 from crux_local.runtime.selection import RawTool, without_collisions
 from crux_local.runtime.sources import Source
@@ -190,7 +190,7 @@ class Connection:
 
     def record_loss(self, run: Run, why: Failure) -> SourceError:
         """As a failed connect, which is what makes a server's tools stale."""
-        failure = Failure(why.cause, f"the connection was lost: {why.summary}", why.fix, detail=why.detail)
+        failure = Failure(why.cause, f"{CONNECTION_LOST}: {why.summary}", why.fix, detail=why.detail)
         failure.evidence = why.evidence
         with self._connect_step(run) as step:
             step.set(self.reported())

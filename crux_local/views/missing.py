@@ -4,6 +4,7 @@ from crux_local.catalog.availability import ToolState
 from crux_local.store import catalog_queries
 from crux_local.views.common import moment
 from crux_local.views.reader import Reader
+from crux_local.views.words import sentence
 
 _STALE = {
     "failed": "The latest connect or discovery failed, so it may or may not still be there.",
@@ -24,5 +25,5 @@ def why_missing(reader: Reader, server: str, tool: ToolState) -> str | None:
     if tool.listed and tool.listed.hidden_by:
         return f"The server lists it, but a rule hides it from the model: {tool.listed.hidden_by}."
     if tool.listed and (problem := tool.listed.problem):
-        return f"Withheld: {problem.summary}. {problem.fix}"
+        return f"{sentence(problem.summary)} {problem.fix}"
     return _STALE[tool.stale_reason] if tool.stale_reason else None

@@ -1,6 +1,10 @@
 """The addresses of pages. Ids come from outside, so every part is quoted."""
 
+import json
+from contextlib import suppress
 from urllib.parse import quote, urlencode
+
+import msgspec
 
 TOOLS = "/tools/"
 
@@ -11,7 +15,16 @@ def with_query(path: str, /, **query: object) -> str:
 
 
 def _part(text: str) -> str:
-    return quote(text, safe=":", errors="replace")
+    # A browser resolves dots and routing stops at a newline, so such a name goes as a JSON string.
+    is_awkward = text in ("", ".", "..") or "\n" in text or text.startswith('"')
+    return quote(json.dumps(text) if is_awkward else text, safe=":", errors="replace")
+
+
+def name_in(part: str) -> str:
+    """Takes a part of a path that routing has unquoted."""
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(part, type=str)
+    return part
 
 
 def run_url(id: str, **query: object) -> str:

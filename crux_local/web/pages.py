@@ -26,7 +26,7 @@ from crux_local.views.run_markdown import run_markdown
 from crux_local.views.shared_run import shared_run
 from crux_local.views.status import status
 from crux_local.views.tool import tool_detail
-from crux_local.web.links import TOOLS, with_query
+from crux_local.web.links import TOOLS, name_in, with_query
 from crux_local.web.rendering import render, render_standalone
 from crux_local.web.setup import setup
 from crux_local.web.site import Site
@@ -121,7 +121,7 @@ class Pages:
         return Page("runs.html", runs, {"servers": [reader.public_id(each) for each in reader.servers()]})
 
     def _run(self, reader: Reader, request: Request) -> Page | Response:
-        id, (span, export) = request.path_params["id"], _texts(request, "span", "export")
+        id, (span, export) = name_in(request.path_params["id"]), _texts(request, "span", "export")
         if export == "html":
             shared = shared_run(reader, id)
             name = re.sub(r"[^A-Za-z0-9_-]+", "-", shared.run.id)[:80]
@@ -137,18 +137,19 @@ class Pages:
         # Either name may itself hold "/tools/", and routing has already unquoted it.
         ends = [len(place), *(match.start() for match in re.finditer(TOOLS, place))]
         known = {reader.public_id(each) for each in reader.servers()}
-        end = next((end for end in ends if place[:end] in known), ends[:2][-1])
+        end = next((end for end in ends if name_in(place[:end]) in known), ends[:2][-1])
+        id = name_in(place[:end])
         if end < len(place):
-            name, choices = place[end + len(TOOLS) :], _texts(request, "version", "old", "new")
-            return Page("tool.html", tool_detail(reader, place[:end], name, *choices))
+            name, choices = name_in(place[end + len(TOOLS) :]), _texts(request, "version", "old", "new")
+            return Page("tool.html", tool_detail(reader, id, name, *choices))
         page = _number(request, "page", 1)
         is_whole = is_api(request) and "page" not in request.query_params
         rows = slice(None) if is_whole else slice((page - 1) * TOOL_ROWS, page * TOOL_ROWS)
-        server = server_detail(reader, place, _texts(request, "q")[0], rows)
+        server = server_detail(reader, id, _texts(request, "q")[0], rows)
         extras = {
             "page": page,
             "has_more": server.matching > page * TOOL_ROWS,
-            "can_rediscover": place in self._site.project.servers,
+            "can_rediscover": id in self._site.project.servers,
         }
         return Page("server.html", server, extras)
 

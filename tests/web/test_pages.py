@@ -243,3 +243,24 @@ def test_odd_times_and_values_still_render(site):
     site.send(*spans)
     site.post(crux_array([Span("array", {"big": 10**30, "nested": {"a": [None]}})]), headers=JSON)
     assert sum(path.startswith("/runs/") and "?" not in path for path in crawl(site)) == 3
+
+
+def test_awkward_names_have_pages(site):
+    names = ["..", ".", "two\nlines", '"quoted"']
+    run = CruxRun()
+    run.discover("..", [tool(name) for name in names])
+    site.send_run(run)
+    twins = [site.http.get(path).json() for path in crawl(site) if re.match(r"/api/catalog/.*/tools/[^?]*$", path)]
+    assert sorted(twin["name"] for twin in twins) == sorted(names)
+
+
+def test_a_policy_s_advice_is_the_fix_and_not_the_headline(site):
+    run = CruxRun()
+    run.discover("crm", [tool("wipe")])
+    run.call("crm", "wipe").decide("no-wipes", "block", reason="It cannot be undone. Ask an admin.")
+    site.send_run(run)
+    verdict = site.api(f"/runs/{run.id}")["verdict"]
+    assert (verdict["headline"], verdict["fix"]) == (
+        "wipe was blocked by no-wipes: It cannot be undone",
+        "Ask an admin.",
+    )
