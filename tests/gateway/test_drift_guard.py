@@ -30,7 +30,7 @@ async def test_what_would_fail_the_check_is_withheld_until_it_is_locked_again(pr
             for result in (await session.call(name), await session.call("invoke_tool", {"name": name})):
                 assert result.is_error and reason in text_of(result) and "Ignore" not in text_of(result)
             run = project.runs(f"call {name}")[0]
-            assert run.status == "blocked" and reason in run.verdict.headline and "crux lock" in run.verdict.headline
+            assert run.status == "blocked" and reason in run.verdict.headline and "crux lock" in run.verdict.fix
         assert crm.received() == []
         assert "search was blocked by crux.lock" in project.runs("connect crm")[0].verdict.headline
         assert project.catalog("crm").status == "degraded"
