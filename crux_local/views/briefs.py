@@ -67,7 +67,7 @@ def run(reader: Reader, id: str) -> Brief:
 
 
 def servers(reader: Reader) -> Brief:
-    found = sorted(catalog(reader).servers, key=lambda server: server.diagnosis is None)
+    found = catalog(reader).servers
     return {
         "count": len(found),
         "servers": [

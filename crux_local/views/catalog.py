@@ -49,6 +49,7 @@ class Relation(Struct):
 
 
 class Catalog(Struct):
+    # Those in trouble come first.
     servers: list[ServerSummary]
     relations: list[Relation]
     # What the Project Index could not read.
@@ -126,7 +127,7 @@ def catalog(reader: Reader) -> Catalog:
         for user in users_of(reader, server):
             relations.setdefault(user, []).append(reader.public_id(server))
     return Catalog(
-        [summary_of(reader, server) for server in servers],
+        sorted((summary_of(reader, server) for server in servers), key=lambda each: each.diagnosis is None),
         [Relation(user, used) for user, used in sorted(relations.items(), key=lambda pair: pair[0].id)],
         reader.authorship.notes,
         running_gateways(reader.path),

@@ -49,7 +49,7 @@ def _prose(text: str | None) -> Markup:
 
 def _advice(text: str) -> Markup:
     """Our own sentences, which put commands between backticks."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(visible(text)))))
+    return Markup(re.sub(r"`([^`]+)`", r'<code class="whole">\1</code>', str(escape(visible(text)))))
 
 
 def _json(value: Any, indent: int | None = None) -> str:

@@ -32,7 +32,7 @@ async def test_what_would_fail_the_check_is_withheld_until_it_is_locked_again(pr
             run = project.runs(f"call {name}")[0]
             assert run.status == "blocked" and reason in run.verdict.headline and "crux lock" in run.verdict.fix
         assert crm.received() == []
-        assert "search was blocked by crux.lock" in project.runs("connect crm")[0].verdict.headline
+        assert "search is held back, as it differs from crux.lock" in project.runs("connect crm")[0].verdict.headline
         assert project.catalog("crm").status == "degraded"
         assert {tool.problem.cause for tool in project.catalog("crm").tools if tool.problem} == {"drift"}
 
