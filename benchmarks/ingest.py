@@ -129,6 +129,7 @@ def empty_site() -> Iterator[Site]:
         with grpc.insecure_channel(site.said["otlp_grpc"].removeprefix("http://")) as channel:
             grpc.channel_ready_future(channel).result(30)
         site.api("/status")
+        time.sleep(1.5)  # for what it loads in the background after a start
         yield site
 
 

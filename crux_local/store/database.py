@@ -102,8 +102,8 @@ def open_for_writing(path: Path) -> Connection:
         # A commit survives a killed process. Only power loss can take the last few, and never corrupts.
         db.execute("PRAGMA synchronous = NORMAL")
         # Batches rewrite the same index pages, so rarer checkpoints copy far less.
-        db.execute("PRAGMA wal_autocheckpoint = 8000")
-        db.execute("PRAGMA journal_size_limit = 33554432")
+        db.execute("PRAGMA wal_autocheckpoint = 4000")
+        db.execute("PRAGMA journal_size_limit = 16777216")
         db.execute("PRAGMA cache_size = -24000")
         db.execute("PRAGMA secure_delete = FAST")
         db.execute("PRAGMA temp_store = MEMORY")
