@@ -49,8 +49,8 @@ def port_of(sockets: list[socket.socket]) -> int | None:
 
 def _protocol(site: Site, grpc_url: str | None) -> type[HttpToolsProtocol]:
     class Protocol(HttpToolsProtocol):
-        def data_received(self, data: bytes) -> None:
-            if self.scope is None and (mistake := wrong_protocol(data, grpc_url)):
+        def data_received(self, data: bytes | memoryview) -> None:
+            if self.scope is None and (mistake := wrong_protocol(bytes(data[:16]), grpc_url)):
                 spoken, refused = mistake
                 site.notices.refuse(spoken, refused.status, refused.reason, refused.fix)
                 self.send_400_response(f"{refused.reason}. {refused.fix}")
