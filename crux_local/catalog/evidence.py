@@ -55,7 +55,6 @@ class Discovery(Struct, gc=False):
     at: int
     attempt: str
     outcome: Outcome
-    run_id: str | None = None
 
 
 class Proof(Struct, frozen=True, array_like=True, gc=False):

@@ -46,8 +46,7 @@ def _with_history(reader: Reader, result: Discovered) -> Recorded:
     if not result.diagnosis or not (latest := (state := state_of(reader, result.id)).latest):
         return Recorded(**vars(result))
     since = since_it_worked(reader, result.id, latest.at, attempt_of(reader, result.id, latest).connection)
-    stale = sum(tool.availability == "stale" for tool in state.tools.values())
-    return Recorded(**vars(result), since_it_worked=since, stale_tools=stale)
+    return Recorded(**vars(result), since_it_worked=since, stale_tools=state.stale_count)
 
 
 def _discover_with_progress(

@@ -20,7 +20,7 @@ from crux_local.gateway.log import log_to_stderr
 from crux_local.gateway.server import GatewayServer
 from crux_local.gateway.stdio import Wire, serve_stdio
 from crux_local.guards.access import TOKEN_VARIABLE, Access
-from crux_local.guards.sockets import DEFAULT_HOST, listen, url_of
+from crux_local.guards.sockets import DEFAULT_HOST, listen, port_of, url_of
 from crux_local.ingest.recorder import recorder
 from crux_local.privacy.capture import Capture
 from crux_local.project.config import load_config
@@ -90,7 +90,7 @@ def _over_http(host: str, port: int, names: tuple[str, ...]) -> Serve:
     is_chosen = bool(os.environ.get(TOKEN_VARIABLE))
     entry = {
         "type": "http",
-        "url": url_of(host, sockets[0].getsockname()[1]) + PATH,
+        "url": url_of(host, port_of(sockets)) + PATH,
         "headers": {"Authorization": f"Bearer {f'${{{TOKEN_VARIABLE}}}' if is_chosen else access.token}"},
     }
     click.echo(json.dumps({"mcpServers": {"crux": entry}}, indent=2))

@@ -13,7 +13,7 @@ from crux_local import home
 from crux_local.cli import options
 from crux_local.errors import CruxError
 from crux_local.guards.access import Access
-from crux_local.guards.sockets import DEFAULT_HOST, url_of
+from crux_local.guards.sockets import DEFAULT_HOST, port_of, url_of
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import one_line
@@ -22,7 +22,7 @@ from crux_local.views.project import Project
 from crux_local.web.demo import load_demo
 from crux_local.web.notices import Notices, Refusal
 from crux_local.web.retention import Retention
-from crux_local.web.serving import Ports, port_of, serve
+from crux_local.web.serving import Ports, serve
 from crux_local.web.site import Settings, Site
 
 PORT = click.IntRange(0, 65535)
@@ -67,7 +67,7 @@ def command(
     access = Access.for_host(host, hosts=hosts, origins=origins)
     ports = Ports.open(host, port, grpc_port)
     settings = Settings(access, port_of(ports.otlp), port_of(ports.grpc), demo, every, retention)
-    base = url_of(host, port_of(ports.main) or 0)
+    base = url_of(host, port_of(ports.main))
     link = f"{base}/?token={access.token}" if access.token else base
 
     def on_ready() -> None:

@@ -29,6 +29,11 @@ def listen(host: str, port: int, option: str = "--port") -> list[socket.socket]:
     return sockets
 
 
+def port_of(sockets: list[socket.socket]) -> int:
+    """Zero where nothing listens."""
+    return int(sockets[0].getsockname()[1]) if sockets else 0
+
+
 def url_of(host: str, port: int) -> str:
     """One that a person can open."""
     name = "localhost" if host in (DEFAULT_HOST, "0.0.0.0", "::") else host.strip("[]")

@@ -31,6 +31,10 @@ class ServerState(Struct):
     rows: list[DiscoveryRow]
     proofs: dict[Proof, int]
 
+    @property
+    def stale_count(self) -> int:
+        return sum(tool.availability == "stale" for tool in self.tools.values())
+
 
 class Attempt(Struct):
     at: datetime

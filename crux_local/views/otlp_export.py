@@ -11,6 +11,7 @@ from typing import Any
 from crux_local.ingest.dialects.exported import MARK, Exported, History
 from crux_local.limits import REQUEST_BYTES
 from crux_local.runs.details import merged_detail
+from crux_local.runs.run import assemble
 from crux_local.runs.spans import Detail, Origin, Span
 from crux_local.runs.tree import Node
 from crux_local.store import catalog_queries, listings, spans
@@ -141,7 +142,7 @@ class _Exporter:
                 self._histories.append(History(server, outcomes, [] if first else proofs))
 
     def _run(self, row: RunRow) -> Iterator[tuple[Origin, Json, Exported]]:
-        run = self._reader.run(row)
+        run = assemble(spans.heads(self._reader.db, row.n))
         self._note_servers([step.server for step in run.steps] + [fact.server for _, fact in run.offers])
         by_key: dict[str, list[tuple[Span, Detail]]] = defaultdict(list)
         for report in spans.details(self._reader.db, row.n):

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from crux_local.runs.run import Run, assemble
+from crux_local.runs.run import assemble
 from crux_local.runs.spans import REPORTED, server_name
 from crux_local.store import catalog_queries, listings, run_queries, spans
 from crux_local.store.database import explained, open_for_reading, transaction
@@ -42,9 +42,6 @@ class Reader:
         self._revisions, self.authorship = None, self._authorship()
         with explained(self.path), transaction(self.db, "DEFERRED"):
             yield self
-
-    def run(self, row: RunRow) -> Run:
-        return self.run_index(row).run
 
     def run_index(self, row: RunRow) -> RunIndex:
         return self._assembled(row.n, row.revision)

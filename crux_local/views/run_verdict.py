@@ -68,7 +68,7 @@ def _explain_step(reader: Reader, n: int, steps: Steps, step: Step, server: str,
         connection = attempt_of(reader, server, rows[0]).connection if rows else step.details
         view.since_it_worked = since_it_worked(reader, server, step.start, connection)
         if (state := state_of(reader, server)).status == "failed":
-            view.stale_tools = sum(tool.availability == "stale" for tool in state.tools.values())
+            view.stale_tools = state.stale_count
     elif step.phase == "call" and step.tool:
         known = next((t.remote for t in state_of(reader, server).tools.values() if t.name == step.tool), step.tool)
         worked = run_queries.calls(reader.db, server, step.remote or known, 1, until=step.start, only="ok")

@@ -27,7 +27,7 @@ class Refusal(Struct):
 
 
 class Notices:
-    def __init__(self, announce: Callable[[Refusal], None] = lambda _: None) -> None:
+    def __init__(self, announce: Callable[[Refusal], None]) -> None:
         self.revision = 0
         # Requests, by signal.
         self.not_stored: Counter[str] = Counter()

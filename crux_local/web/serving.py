@@ -43,10 +43,6 @@ class Ports:
         return ports
 
 
-def port_of(sockets: list[socket.socket]) -> int | None:
-    return int(sockets[0].getsockname()[1]) if sockets else None
-
-
 def _protocol(site: Site, grpc_url: str | None) -> type[HttpToolsProtocol]:
     class Protocol(HttpToolsProtocol):
         def data_received(self, data: bytes | memoryview) -> None:

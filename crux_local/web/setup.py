@@ -83,8 +83,8 @@ def _snippets(site: Site, base: str) -> list[Snippet]:
 def setup(reader: Reader, site: Site, url: URL) -> Setup:
     base, host, settings = f"http://{url.netloc}", url.hostname or "localhost", site.settings
     endpoints = {"OTLP/HTTP": base + TRACES}
-    if settings.otlp_port not in (None, url.port):
-        endpoints["OTLP/HTTP, default port"] = url_of(host, settings.otlp_port or 0) + TRACES
+    if settings.otlp_port not in (0, url.port):
+        endpoints["OTLP/HTTP, default port"] = url_of(host, settings.otlp_port) + TRACES
     if settings.grpc_port:
         endpoints["OTLP/gRPC"] = url_of(host, settings.grpc_port)
     endpoints["Crux devtools"] = base

@@ -30,9 +30,9 @@ _CLOCK_SECONDS = 10
 @dataclass(frozen=True)
 class Settings:
     access: Access
-    # Where OTLP/HTTP is taken besides the main port, and OTLP/gRPC.
-    otlp_port: int | None = None
-    grpc_port: int | None = None
+    # Where OTLP/HTTP is taken besides the main port, and OTLP/gRPC. Zero for none.
+    otlp_port: int = 0
+    grpc_port: int = 0
     demo: bool = False
     watch: timedelta | None = None
     retention: Retention | None = None

@@ -13,11 +13,11 @@ import msgspec
 from crux_local.errors import CruxError
 from crux_local.limits import REJECTED_SPANS, TooDeep
 from crux_local.runs.spans import Origin, Span, SpanStatus, Wire
+from crux_local.surrogates import mended
 
 T = TypeVar("T")
 
 _LATEST_TIME = 2**63 - 1
-_ESCAPES = re.compile(rb"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)")
 
 
 class BadRequest(CruxError):
@@ -54,9 +54,7 @@ def json_error(error: Exception) -> str:
 
 
 def decode_json(body: bytes, kind: type[T], what: str) -> T:
-    if b"\\ud" in body or b"\\uD" in body:
-        # JavaScript writes half a surrogate pair when it cuts a string short. That must not cost the batch.
-        body = _ESCAPES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], body)
+    body = mended(body, rb"\ufffd")
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind, strict=False)
     except (ValueError, RecursionError) as error:

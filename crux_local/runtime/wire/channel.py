@@ -1,7 +1,6 @@
 """What a session needs from a transport."""
 
 import asyncio
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager
@@ -12,16 +11,6 @@ from mcp.client._transport import TransportStreams
 
 from crux_local import limits
 from crux_local.runtime.failure import Failure, too_large
-
-# An escaped backslash, a surrogate pair, or half of one.
-_SURROGATE = re.compile(rb"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})")
-
-
-def mended(json_text: bytes) -> bytes:
-    """JavaScript writes half an emoji as a lone surrogate, which nothing downstream can parse or encode."""
-    if b"\\ud" not in json_text and b"\\uD" not in json_text:
-        return json_text
-    return _SURROGATE.sub(lambda escape: b"?" if escape[1] else escape[0], json_text)
 
 
 def message_too_large() -> Failure:

@@ -23,11 +23,12 @@ from mcp_types import JSONRPCMessage, jsonrpc_message_adapter
 from crux_local import limits
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Stdio
-from crux_local.runtime.wire.channel import Channel, mended, message_too_deep, message_too_large
+from crux_local.runtime.wire.channel import Channel, message_too_deep, message_too_large
 from crux_local.runtime.wire.launch import launch_failure, locate
 from crux_local.runtime.wire.shutdown import shut_down
 from crux_local.runtime.wire.stderr import StderrTail
 from crux_local.runtime.wire.streams import PipeStream, as_line
+from crux_local.surrogates import mended
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 # How long to wait, after an exit or the end of stdout, for the other and for the last output.

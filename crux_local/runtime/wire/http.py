@@ -17,7 +17,8 @@ from crux_local import limits
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http
 from crux_local.runtime.wire import http_failures as explain
-from crux_local.runtime.wire.channel import Channel, mended, message_too_large
+from crux_local.runtime.wire.channel import Channel, message_too_large
+from crux_local.surrogates import mended
 
 _MOST_REDIRECTS = 5
 _PROBE_SECS = 2
