@@ -1,11 +1,17 @@
 """Digests of things that may hold a secret."""
 
 import hmac
+from hashlib import blake2b
 
 
 def keyed_digest(key: bytes, data: bytes) -> str:
     """`<key id>:<digest>`. Without the key it cannot be guessed back."""
     return f"{hmac.digest(key, b'key id', 'sha256')[:3].hex()}:{hmac.digest(key, data, 'sha256')[:12].hex()}"
+
+
+def value_digest(key: bytes, text: str) -> str:
+    """A short stand-in for a withheld value. Equal values have equal digests, so a search can find them."""
+    return blake2b(text.encode(errors="replace"), key=key[:64], digest_size=6).hexdigest()
 
 
 def digests_differ(old: str | None, new: str | None) -> bool:

@@ -101,6 +101,8 @@ class Span(Struct, array_like=True, gc=False):
 class Withheld(Struct, frozen=True, array_like=True):
     reason: str
     shape: str | None = None
+    # A `value_digest` of the text, by which a search finds it. For a list, one for each item, with spaces between.
+    digest: str | None = None
 
 
 class Event(Struct, array_like=True, gc=False):
