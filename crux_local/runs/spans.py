@@ -149,6 +149,8 @@ class Report(Struct, gc=False):
     has_text_ids: bool = False
     # For a wire that can tell its sender: called if a different report with this key and part is already stored.
     on_conflict: Callable[[], None] | None = None
+    # The size in bytes of the span or record as it was sent, by which the pipeline bounds what it holds at once.
+    weight: int = 0
 
 
 def server_name(server: str) -> str:
