@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.drift import TOOLS, tool
 from crux_local.ingest.recorder import recording
-from crux_local.privacy.capture import NO_CAPTURE
+from crux_local.privacy.settings import DEFAULT_PRIVACY
 from crux_local.project.config import Server
 from crux_local.project.discovery import discover
 from crux_local.runtime import mcp_source
@@ -34,7 +34,7 @@ def one_large_server(folder: Path) -> float:
     server = Server(mcp_source(id="large", transport=mock.transport()))
     load_sdk()
     started = time.perf_counter()
-    with recording(folder / "local.db", NO_CAPTURE) as provider:
+    with recording(folder / "local.db", DEFAULT_PRIVACY) as provider:
         (result,) = asyncio.run(discover([server], provider))
     assert (result.status, len(result.listing.tools)) == ("ok", TOOLS)
     return time.perf_counter() - started

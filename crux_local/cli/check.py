@@ -19,9 +19,11 @@ from crux_local.cli.terminal import out, plain, print_json
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import markdown
+from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.check import drift
 from crux_local.project.config import Config, Server, load_config
 from crux_local.project.lock import LOCK_NAME, Lock, read_lock
+from crux_local.project.privacy import load_privacy
 
 
 class Checked(NamedTuple):
@@ -49,9 +51,9 @@ class Checked(NamedTuple):
 
 
 def check_servers(
-    lock: Lock, project: Config, servers: tuple[Server, ...], database: Path, capture: Capture
+    lock: Lock, project: Config, servers: tuple[Server, ...], database: Path, privacy: PrivacySettings
 ) -> list[Checked]:
-    results = discover_and_record(servers, project.servers, database, capture)
+    results = discover_and_record(servers, project.servers, database, privacy)
     return [
         Checked(listed, diff_lists((), ()) if listed.diagnosis else drift(lock, server, listed))
         for server, listed in zip(servers, results, strict=True)
@@ -84,7 +86,7 @@ def command(
     lock = read_lock(project.root / LOCK_NAME)
     if lock is None:
         raise CruxError(f"there is no {LOCK_NAME} in {project.root}. Run `crux lock`, and commit the file.")
-    checked = check_servers(lock, project, servers, home.database_path(db, config), capture)
+    checked = check_servers(lock, project, servers, home.database_path(db, config), load_privacy(config, capture))
     failed = any(each.fails(fail_on) for each in checked)
     if as_json:
         data = [each.as_data() | {"ok": not each.fails(fail_on)} for each in checked]

@@ -18,6 +18,7 @@ from crux_local.privacy.capture import Capture
 from crux_local.project.config import Server, load_config
 from crux_local.project.config.references import crux_syntax
 from crux_local.project.config.server import Template
+from crux_local.project.privacy import load_privacy
 from crux_local.runtime.transports import Http, Stdio
 
 
@@ -59,7 +60,7 @@ def command(
         servers, configured = (_one_off(one_off, url, words),), ()
     if timeout:
         servers = tuple(replace(each, source=replace(each.source, timeout_secs=timeout)) for each in servers)
-    results = discover_and_record(servers, configured, home.database_path(db, config), capture)
+    results = discover_and_record(servers, configured, home.database_path(db, config), load_privacy(config, capture))
     if as_json:
         print_json({"servers": [_as_data(result) for result in results]})
     else:

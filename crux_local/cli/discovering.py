@@ -15,7 +15,7 @@ from rich.text import Text
 from crux_local.cli.signals import on_stop_signal
 from crux_local.cli.terminal import err, plain
 from crux_local.ingest.recorder import recording
-from crux_local.privacy.capture import Capture
+from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.config import Server
 from crux_local.project.discovery import Discovered, Stage, discover
 from crux_local.views.evidence import SinceItWorked, attempt_of, since_it_worked, state_of
@@ -31,12 +31,12 @@ class Recorded(Discovered):
 
 
 def discover_and_record(
-    servers: Sequence[Server], configured: Sequence[Server], database: Path, capture: Capture
+    servers: Sequence[Server], configured: Sequence[Server], database: Path, privacy: PrivacySettings
 ) -> list[Recorded]:
     """`configured` has every server that these could collide with."""
     with closing(Reader(database)) as reader, reader.snapshot():
         last_known = last_known_names(reader, configured)
-    results = _discover_with_progress(servers, database, capture, last_known)
+    results = _discover_with_progress(servers, database, privacy, last_known)
     # A new reader, since there may have been no database before.
     with closing(Reader(database)) as reader, reader.snapshot():
         return [_with_history(reader, result) for result in results]
@@ -50,7 +50,7 @@ def _with_history(reader: Reader, result: Discovered) -> Recorded:
 
 
 def _discover_with_progress(
-    servers: Sequence[Server], database: Path, capture: Capture, last_known: Mapping[str, set[str]]
+    servers: Sequence[Server], database: Path, privacy: PrivacySettings, last_known: Mapping[str, set[str]]
 ) -> list[Discovered]:
     """A signal closes every child before it ends us."""
     stages: dict[str, Stage] = dict.fromkeys((server.id for server in servers), "connecting")
@@ -66,11 +66,13 @@ def _discover_with_progress(
     async def run() -> list[Discovered]:
         if task := asyncio.current_task():
             on_stop_signal(task.cancel)
-        return await discover(servers, provider, capture=capture, on_progress=stages.__setitem__, last_known=last_known)
+        return await discover(
+            servers, provider, capture=privacy.capture, on_progress=stages.__setitem__, last_known=last_known
+        )
 
     live = Live(get_renderable=progress, console=err, transient=True) if err.is_terminal else nullcontext()
     try:
-        with recording(database, capture) as provider, live:
+        with recording(database, privacy) as provider, live:
             return asyncio.run(run())
     except asyncio.CancelledError:
         err.print("Interrupted. Every server was closed.")

@@ -24,6 +24,7 @@ from crux_local.guards.sockets import DEFAULT_HOST, listen, port_of, url_of
 from crux_local.ingest.recorder import recorder
 from crux_local.privacy.capture import Capture
 from crux_local.project.config import load_config
+from crux_local.project.privacy import load_privacy
 
 Serve = Callable[[GatewayServer], Awaitable[None]]
 
@@ -65,11 +66,12 @@ def command(
     wire = Wire.claim() if port is None else None  # before the hooks file can print
     database = home.database_path(db, config)
     gateway = Gateway(load_config(config), database, plan=plan, context_budget=context_budget)
-    with recorder(database, capture, "crux-gateway") as recording:
+    privacy = load_privacy(config, capture)
+    with recorder(database, privacy, "crux-gateway") as recording:
         serve: Serve = partial(serve_stdio, wire=wire) if wire else _over_http(host or DEFAULT_HOST, port or 0, names)
         if wire and at_terminal:
             click.echo("Waiting for an MCP client on stdin; the Setup page has its entry. Ctrl-C stops.", err=True)
-        asyncio.run(_until_stopped(gateway.open(recording, capture), serve))
+        asyncio.run(_until_stopped(gateway.open(recording, privacy.capture), serve))
 
 
 async def _until_stopped(gateway: AbstractAsyncContextManager[GatewayServer], serve: Serve) -> None:

@@ -14,6 +14,7 @@ from crux_local.ingest.files import Imported, import_file
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import one_line
+from crux_local.project.privacy import load_privacy
 from crux_local.views.words import counted
 
 
@@ -57,7 +58,7 @@ def command(files: tuple[str, ...], db: Path | None, capture: Capture, as_json: 
     changes nothing. A bad line is named, the rest is kept, and the exit status is 2.
     """
     results = []
-    with closing(Pipeline(database_path(db), capture)) as pipeline:
+    with closing(Pipeline(database_path(db), load_privacy(None, capture))) as pipeline:
         for name in files:
             results.append(_import(pipeline, name))
             _report(results[-1], as_json)

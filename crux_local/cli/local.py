@@ -17,6 +17,8 @@ from crux_local.guards.sockets import DEFAULT_HOST, port_of, url_of
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import one_line
+from crux_local.privacy.settings import PrivacySettings
+from crux_local.project.privacy import load_privacy
 from crux_local.units import parse_duration
 from crux_local.views.project import Project
 from crux_local.web.demo import load_demo
@@ -59,6 +61,7 @@ def command(
     if demo and db:
         raise click.UsageError("--demo uses a throwaway database, so it cannot be given --db.")
     project = Project() if demo and config is None else Project.load(config)
+    privacy = PrivacySettings(capture) if demo and config is None else load_privacy(config, capture)
     every = parse_duration(watch) if watch else None
     if every and not project.servers:
         raise CruxError(f"--watch needs servers: describe them in {home.CONFIG_NAME}, or pass --config")
@@ -78,7 +81,7 @@ def command(
     with ExitStack() as stack:
         if demo:
             db = Path(stack.enter_context(TemporaryDirectory(prefix="crux-demo-"))) / "demo.db"
-        pipeline = stack.enter_context(closing(Pipeline(home.database_path(db, config), capture)))
+        pipeline = stack.enter_context(closing(Pipeline(home.database_path(db, config), privacy)))
         if demo:
             load_demo(pipeline)
         site = stack.enter_context(closing(Site(pipeline, project, settings, Notices(_announce))))
@@ -96,7 +99,7 @@ def _greet(site: Site, host: str, base: str, link: str, as_json: bool) -> None:
         "OTLP/HTTP": " and ".join(http),
         "OTLP/gRPC": grpc,
         "Data": "sample runs, thrown away on exit" if settings.demo else site.path,
-        "Capturing": ", ".join(sorted(site.pipeline.capture)),
+        "Capturing": ", ".join(sorted(site.pipeline.privacy.capture)),
         "Token": settings.access.token,
     }
     click.echo(f"Crux Local is at {click.style(link, bold=True)}")

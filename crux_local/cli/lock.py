@@ -13,6 +13,7 @@ from crux_local.cli.terminal import out, plain, print_json
 from crux_local.privacy.capture import Capture
 from crux_local.project.config import load_config
 from crux_local.project.lock import LOCK_NAME, Lock, lockable, read_lock
+from crux_local.project.privacy import load_privacy
 from crux_local.views.words import counted
 
 
@@ -31,7 +32,7 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
     servers = project.select(ids)
     path = project.root / LOCK_NAME
     old = read_lock(path) or Lock()
-    checked = check_servers(old, project, servers, home.database_path(db, config), capture)
+    checked = check_servers(old, project, servers, home.database_path(db, config), load_privacy(config, capture))
 
     fresh = {each.listed.id: lockable(each.listed.raw_tools) for each in checked if not each.listed.diagnosis}
     dropped = [] if ids or not fresh else sorted(old.servers.keys() - {server.id for server in servers})

@@ -18,6 +18,7 @@ from crux_local.ingest.redaction import ReportRedactor
 from crux_local.ingest.wires import crux_array, crux_index, crux_records, otlp_json, otlp_protobuf
 from crux_local.ingest.wires.common import BadSpan, Receipt, refusing
 from crux_local.privacy.capture import NO_CAPTURE, Capture
+from crux_local.privacy.settings import DEFAULT_PRIVACY, PrivacySettings
 from crux_local.runs.spans import Origin, Report
 from crux_local.store import evidence, listings
 from crux_local.store.database import Connection
@@ -84,8 +85,9 @@ def _interpreted(reports: list[Report], sender: _Sender, findings: Findings, rec
 
 
 class Pipeline:
-    def __init__(self, path: Path, capture: Capture = NO_CAPTURE) -> None:
-        self.capture = capture
+    def __init__(self, path: Path, privacy: PrivacySettings = DEFAULT_PRIVACY) -> None:
+        # Any thread may assign other settings. They apply from the next request on.
+        self.privacy = privacy
         self._redactor = cache(ReportRedactor)
         # Redacted and yet to be filed. Only the writer's thread touches it.
         self._ready: list[Report] = []
@@ -107,7 +109,7 @@ class Pipeline:
 
         def work(db: Connection) -> Receipt:
             receipt = Receipt()
-            self._take(db, make(receipt), receipt, self._redactor(self.capture | also))
+            self._take(db, make(receipt), receipt, self._redactor(self.privacy.also_capturing(also)))
             return receipt
 
         return self.writer.submit(work, size)
@@ -127,7 +129,7 @@ class Pipeline:
                         report.on_conflict = dispositions[-1].conflict
                         yield report
 
-            self._take(db, accepted(), Receipt(), self._redactor(self.capture))
+            self._take(db, accepted(), Receipt(), self._redactor(self.privacy))
             return dispositions
 
         return self.writer.submit(work, size)
@@ -141,7 +143,7 @@ class Pipeline:
                 discovery = crux_index.discovery_of(update, server, listing)
             discovery.outcome = replace(discovery.outcome, listing=findings.add_listing(listing))
             findings.discoveries.append(discovery)
-            _keep(db, findings, self._redactor(self.capture))
+            _keep(db, findings, self._redactor(self.privacy))
 
         return self.writer.submit(work, len(body))
 

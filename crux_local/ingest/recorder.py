@@ -18,7 +18,8 @@ from crux_local.errors import CruxError
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.ingest.wires.common import Receipt, new_span
 from crux_local.ingest.wires.otlp_protobuf import STATUSES
-from crux_local.privacy.capture import Capture, parse_capture
+from crux_local.privacy.capture import parse_capture
+from crux_local.privacy.settings import PrivacySettings
 from crux_local.runs.spans import Detail, Event, Origin, Report
 from crux_local.runs.vocabulary import CAPTURE
 from crux_local.store.database import StoreUnavailable
@@ -114,8 +115,8 @@ class Recorder(SpanProcessor):
 
 
 @contextmanager
-def recorder(db: Path, capture: Capture, service: str = "crux") -> Iterator[Recorder]:
-    with closing(Pipeline(db, capture)) as pipeline:
+def recorder(db: Path, privacy: PrivacySettings, service: str = "crux") -> Iterator[Recorder]:
+    with closing(Pipeline(db, privacy)) as pipeline:
         active = Recorder(pipeline, service)
         try:
             yield active
@@ -127,6 +128,6 @@ def recorder(db: Path, capture: Capture, service: str = "crux") -> Iterator[Reco
 
 
 @contextmanager
-def recording(db: Path, capture: Capture) -> Iterator[TracerProvider]:
-    with recorder(db, capture) as active:
+def recording(db: Path, privacy: PrivacySettings) -> Iterator[TracerProvider]:
+    with recorder(db, privacy) as active:
         yield active.provider

@@ -9,6 +9,7 @@ from crux_local.home import local_key
 from crux_local.privacy.attributes import LONGEST_PLAIN, Redactor
 from crux_local.privacy.digests import keyed_digest
 from crux_local.privacy.secrets import safe_url, scrub
+from crux_local.privacy.settings import PrivacySettings
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.spans import Clue, Fact, Origin, Report, Span, Withheld, server_name
 
@@ -28,6 +29,9 @@ def safe_diagnosis(diagnosis: Diagnosis) -> Diagnosis:
 
 
 class ReportRedactor(Redactor):
+    def __init__(self, settings: PrivacySettings) -> None:
+        super().__init__(settings.capture)
+
     def report(self, report: Report) -> None:
         span, detail, clean = report.span, report.detail, self._clean
         if not self.keeps_all(detail.attributes):

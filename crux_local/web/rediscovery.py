@@ -45,7 +45,7 @@ class Rediscovery:
 
         configured = self._site.project.servers
         last_known = await self._site.read(lambda reader: last_known_names(reader, list(configured.values())))
-        recorder, capture = Recorder(self._site.pipeline), self._site.pipeline.capture
+        recorder, capture = Recorder(self._site.pipeline), self._site.pipeline.privacy.capture
         try:
             servers = [configured[id] for id in ids]
             return await discover(servers, recorder.provider, capture=capture, last_known=last_known)

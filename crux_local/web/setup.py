@@ -91,6 +91,6 @@ def setup(reader: Reader, site: Site, url: URL) -> Setup:
     config = site.project.config
     return Setup(
         endpoints, settings.access.token is not None, _snippets(site, base), site.notices.refusals(),
-        dict(site.notices.not_stored), str(site.path), status(reader), sorted(site.pipeline.capture),
+        dict(site.notices.not_stored), str(site.path), status(reader), sorted(site.pipeline.privacy.capture),
         settings.retention, str(config.path) if config else None,
     )  # fmt: skip

@@ -17,6 +17,7 @@ from crux_local.gateway.gateway import Gateway
 from crux_local.gateway.status import running_gateways
 from crux_local.ingest.recorder import recorder
 from crux_local.privacy.capture import NO_CAPTURE
+from crux_local.privacy.settings import DEFAULT_PRIVACY
 from crux_local.project.config import load_config
 from crux_local.project.lock import Lock, lockable
 from crux_local.store.run_queries import RunFilter
@@ -113,7 +114,7 @@ class Project:
     @asynccontextmanager
     async def serving(self, **options):
         gateway = self.gateway(**options)
-        with recorder(self.db, NO_CAPTURE) as self._recorder:
+        with recorder(self.db, DEFAULT_PRIVACY) as self._recorder:
             async with gateway.open(self._recorder, NO_CAPTURE) as server:
                 yield server
 

@@ -18,6 +18,7 @@ from crux_local.catalog.fingerprints import fingerprint
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.ingest.wires import crux_records
 from crux_local.privacy.capture import parse_capture
+from crux_local.privacy.settings import PrivacySettings
 from crux_local.store import run_queries
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import catalog, drift, otlp_export, run_detail, run_list
@@ -358,7 +359,7 @@ class Local:
 
     def __init__(self, path: Path, capture=""):
         self.path = path
-        self.pipeline = Pipeline(path, parse_capture(capture))
+        self.pipeline = Pipeline(path, PrivacySettings(parse_capture(capture)))
         self.reader = Reader(path)
 
     def close(self):
