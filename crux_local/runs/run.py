@@ -9,12 +9,16 @@ from msgspec import Struct
 from crux_local.runs.causes import explain
 from crux_local.runs.connections import resolve_connections
 from crux_local.runs.layers import merge_layers
-from crux_local.runs.spans import Clue, Fact, Span, server_name
+from crux_local.runs.spans import Clue, Fact, Span, SpanStatus, server_name
 from crux_local.runs.steps import Step, step_of
 from crux_local.runs.tree import Node, build_tree
 
 RunStatus = Literal["error", "blocked", "suspended", "running", "incomplete", "ok"]
 _GOVERNANCE = {"policy", "approval", "cleanup"}
+# A run that has not ended, and has reported nothing for this long, is no longer taken to be running: its app may have
+# died. Crux for TypeScript gives up on an open span after the same time.
+SILENCE_MINUTES = 10
+SILENCE_NS = SILENCE_MINUTES * 60 * 10**9
 _start, _status_of = attrgetter("start"), attrgetter("status")
 
 
@@ -31,9 +35,14 @@ class Run(Struct):
     other_failures: list[Node]
     # Tool lists as a model was offered them.
     offers: list[tuple[Node, Fact]]
+    # The latest root. A run that was resumed has several.
+    root: Node | None = None
+    # Whether it would be running, but for having reported nothing in `SILENCE_NS`.
+    went_silent: bool = False
 
 
-def assemble(reports: list[Span]) -> Run:
+def assemble(reports: list[Span], *, is_silent: bool = False) -> Run:
+    """`is_silent` says that the latest report is older than `SILENCE_NS`. Only a reader can know that."""
     nodes = build_tree(reports)
     steps: list[Step] = []
     offers, roots, troubled = [], [], []
@@ -64,24 +73,29 @@ def assemble(reports: list[Span]) -> Run:
     if governed:
         steps = _settle_governance(steps)
 
+    root = max(roots, key=_start, default=None)
+    root_status = root.span.status if root else _status_of_absent_root(steps, troubled)
+    went_silent = is_silent and root_status == "running"
     other_failures: list[Node] = []
-    status: RunStatus = "ok" if roots else "incomplete"
-    if troubled or set(map(_status_of, steps)) - {"ok"}:
+    status: RunStatus = "ok"
+    if troubled or root is None or set(map(_status_of, steps)) - {"ok"}:
         other_failures = _diagnose(nodes, steps, troubled)
-        status = _status(steps, roots, troubled, other_failures)
+        status = _status(steps, "expired" if went_silent else root_status, troubled, other_failures)
     start = min(filter(None, map(_start, nodes)), default=0)
     top = roots[0] if roots else nodes[0]
     return Run(
-        _name(nodes, roots, steps, prompt),
-        top.span.service,
-        prompt,
-        status,
-        start,
-        end,
-        nodes,
-        steps,
-        other_failures,
-        offers,
+        name=_name(nodes, roots, steps, prompt),
+        service=top.span.service,
+        prompt=prompt,
+        status=status,
+        start=start,
+        end=end,
+        nodes=nodes,
+        steps=steps,
+        other_failures=other_failures,
+        offers=offers,
+        root=root,
+        went_silent=went_silent,
     )
 
 
@@ -89,8 +103,14 @@ def _settle_governance(steps: list[Step]) -> list[Step]:
     """Tie policy decisions and approvals to their calls, and drop what two wires both reported."""
     calls = {id(step.node): step for step in steps if step.phase == "call"}
     by_tool = {step.tool: step for step in steps if step.tool and step.server}
-    answered = {step.fact.ref for step in steps if step.phase == "approval" and step.status != "pending"}
-    waiting = any(s.phase == "approval" and s.status == "pending" and s.fact.ref not in answered for s in steps)
+    approvals = [step for step in steps if step.phase == "approval"]
+    answered_at = {step.fact.ref: step.start for step in approvals if step.status != "pending"}
+
+    def is_answered(request: Step) -> bool:
+        # An id can be used again, so an answer counts only for the requests before it.
+        return request.start <= answered_at.get(request.fact.ref, -1)
+
+    waiting = {step.tool for step in approvals if step.status == "pending" and not is_answered(step)}
     kept, cleaned = [], set()
     for step in steps:
         if step.phase == "cleanup" and step.fact.at is not None:
@@ -101,9 +121,9 @@ def _settle_governance(steps: list[Step]) -> list[Step]:
             step.tool = step.tool or next((fact.tool for fact in step.node.span.facts or () if fact.tool), None)
             if step.status == "blocked" and (call := calls.get(id(step.node))):
                 call.status = "blocked"
-            elif step.status == "pending" and not waiting:
+            elif step.status == "pending" and not (step.tool in waiting if step.tool else waiting):
                 step.status = "ok"
-        elif step.status == "pending" and step.fact.ref in answered:
+        elif step.status == "pending" and is_answered(step):
             if step.phase == "call":
                 continue  # the call that follows the answer is the real one
             step.status = "ok"
@@ -143,8 +163,17 @@ def _diagnose(nodes: list[Node], steps: list[Step], troubled: list[Node]) -> lis
     return others
 
 
-def _status(steps: list[Step], roots: list[Node], troubled: list[Node], other_failures: list[Node]) -> RunStatus:
-    last_root = max(roots, key=attrgetter("start")).span.status if roots else None
+def _status_of_absent_root(steps: list[Step], troubled: list[Node]) -> SpanStatus | None:
+    """OpenTelemetry sends a span when it ends, so a root comes last. None where nothing shows that one will come."""
+    # A Crux runtime, ours included, puts every step under a root. Another sender's may be in an untraced process.
+    if any(not step.inferred for step in steps) or any(node.span.status == "running" for node in troubled):
+        return "running"
+    return None
+
+
+def _status(
+    steps: list[Step], last_root: SpanStatus | None, troubled: list[Node], other_failures: list[Node]
+) -> RunStatus:
     if last_root not in (None, "running"):
         for step in steps:
             if step.status == "running":
@@ -158,7 +187,7 @@ def _status(steps: list[Step], roots: list[Node], troubled: list[Node], other_fa
         return "blocked"
     if "pending" in states or last_root == "suspended":
         return "suspended"
-    if last_root == "running" or (last_root is None and "running" in spans):
+    if last_root == "running":
         return "running"
     return "incomplete" if last_root in (None, "expired") or states & {"unknown", "error"} else "ok"
 
@@ -173,7 +202,10 @@ def _name(nodes: list[Node], roots: list[Node], steps: list[Step], prompt: str |
         # Requests that were joined have no span around them.
         busiest = Counter(server_name(step.server) for step in steps if step.server).most_common(1)
         return " → ".join([roots[0].span.service or "MCP client", *dict(busiest)])
-    span = span or nodes[0].span
+    if span is None:
+        # Until the root arrives, go by what the steps say of it.
+        names = (step.details["run_name"] for step in steps if "run_name" in step.details)
+        return next(names, None) or prompt or nodes[0].span.name or "unnamed run"
     if prompt and span.name.endswith(" tool sources"):
         return prompt  # in place of Crux's stand-in for a name
     return span.name or "unnamed run"

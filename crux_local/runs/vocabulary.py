@@ -13,6 +13,12 @@ CLEANUP = "mcp.cleanup"
 # On any span, as JSON: a `Diagnosis`, and a list of them.
 DIAGNOSIS = "crux.diagnosis"
 WARNINGS = "crux.warnings"
+# On a connect or approval span: the name of the run's root, which is sent only when the run ends.
+RUN_NAME = "crux.run.name"
+# On a request for approval: the Unix time, in seconds, after which it cannot be answered.
+EXPIRES_AT = "crux.approval.expiresAt"
+# The `crux.failurePhase` of a failed connect span that stands for the end of a connection which had worked.
+CONNECTION_LOST_STAGE = "lost"
 # On a connect span, as JSON: an `Authored`.
 AUTHORED = "crux.mcp.authored"
 # On a discover span, failed or not, as JSON: a `catalog.definitions.Listing`.

@@ -1,12 +1,13 @@
 """A connection for reading, and what has been worked out from it so far. For one thread at a time."""
 
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from crux_local.runs.run import assemble
+from crux_local.runs.run import SILENCE_NS, assemble
 from crux_local.runs.spans import REPORTED, server_name
 from crux_local.store import catalog_queries, listings, run_queries, spans
 from crux_local.store.database import explained, open_for_reading, transaction
@@ -31,7 +32,8 @@ class Reader:
         # Stored once and never changed, so safe to keep.
         self.outline = lru_cache(1024)(partial(listings.outline, self.db))
         self.outcome = lru_cache(8192)(partial(catalog_queries.outcome, self.db))
-        self._assembled = lru_cache(1)(lambda n, _revision: RunIndex(assemble(spans.heads(self.db, n))))
+        # The run on the page, and the few that answered its requests for approval.
+        self._assembled = lru_cache(4)(self._assemble)
 
     def close(self) -> None:
         self.db.close()
@@ -44,7 +46,11 @@ class Reader:
             yield self
 
     def run_index(self, row: RunRow) -> RunIndex:
-        return self._assembled(row.n, row.revision)
+        is_silent = row.ended < time.time_ns() - SILENCE_NS
+        return self._assembled(row.n, row.revision, is_silent)
+
+    def _assemble(self, n: int, _revision: int, is_silent: bool) -> RunIndex:
+        return RunIndex(assemble(spans.heads(self.db, n), is_silent=is_silent))
 
     def run_links(self, numbers: list[int]) -> dict[int, RunLink]:
         return {n: RunLink.of(row) for n, row in run_queries.by_numbers(self.db, numbers).items()}

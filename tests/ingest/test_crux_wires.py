@@ -1,13 +1,14 @@
 """The TypeScript Crux runtime, on each of its paths and on several at once."""
 
 import json
+from datetime import UTC, datetime, timedelta
 from itertools import permutations
 
 import pytest
 
 from crux_local.ingest.wires.common import BadRequest
 from crux_local.ingest.wires.crux_index import check_snapshot
-from tests.support.spans import CruxRun, crux_array, index_update, iso, new_id, otlp_json, tool
+from tests.support.spans import BEGINNING, CruxRun, crux_array, index_update, iso, new_id, otlp_json, tool
 
 TOOLS = [tool("search", q="string"), tool("update", id="integer")]
 WIRES = {
@@ -35,8 +36,8 @@ def opened(**options):
     return run
 
 
-def good_run():
-    run = opened()
+def good_run(**options):
+    run = opened(**options)
     run.chat(120, 30)
     run.call("crm", "search").decide("reads-v1", "allow")
     run.cleanup("crm")
@@ -215,7 +216,8 @@ def test_an_expired_span_is_not_a_success(local):
 
 
 def test_a_run_is_running_until_its_last_record(local):
-    *early, end = good_run().records()
+    now = (datetime.now(UTC) - BEGINNING) / timedelta(milliseconds=1)
+    *early, end = good_run(start=now).records()
     local.send_records(early)
     assert local.run().status == "running"
     local.send_records([end])

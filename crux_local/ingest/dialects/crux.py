@@ -32,14 +32,20 @@ _CALL = {
 _CONNECT = {
     "crux.transport": "transport", "crux.endpoint": "endpoint", "crux.protocolVersion": "protocol",
     "crux.serverName": "reported_name", "crux.serverVersion": "reported_version", "crux.failurePhase": "stage",
-    "crux.implementation": "implementation",
+    "crux.implementation": "implementation", vocabulary.RUN_NAME: "run_name",
 }  # fmt: skip
 _DISCOVER = {
     "crux.toolListFingerprint": "list_fingerprint", "crux.discoveredToolCount": "discovered",
     "crux.exposedToolCount": "exposed", "crux.failurePhase": "stage",
 }  # fmt: skip
 _POLICY = {"crux.policyId": "policy", "crux.action": "action", "crux.boundary": "boundary", "crux.reason": "reason"}
-_APPROVAL = {"crux.reason": "reason", vocabulary.REQUEST_RUN: "request_run", vocabulary.CHANGED: "changed"}
+_APPROVAL = {
+    "crux.reason": "reason",
+    vocabulary.REQUEST_RUN: "request_run",
+    vocabulary.CHANGED: "changed",
+    vocabulary.RUN_NAME: "run_name",
+    vocabulary.EXPIRES_AT: "expires_at",
+}
 _CLEANUP = {"crux.outcome": "outcome", vocabulary.CLEANUP_STEP: "ended_by"}
 _DETAILS: dict[Phase | None, dict[str, str]] = {
     "connect": _CONNECT, "discover": _DISCOVER, "call": _CALL, "policy": _POLICY, "approval": _APPROVAL,

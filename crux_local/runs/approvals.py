@@ -1,0 +1,47 @@
+"""What became of a request for approval, and the words for that."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+# `invalid` means that every attempt to answer was refused. Such a request can still be answered.
+Outcome = Literal["waiting", "approved", "denied", "invalid", "expired"]
+# How all the requests of one run stand. `answered` is for a mixture in which none waits.
+Standing = Outcome | Literal["answered"]
+
+_ONE_REQUEST: dict[Outcome, str] = {
+    "waiting": "{} is waiting for approval",
+    "approved": "{} asked for approval, and was approved",
+    "denied": "{} asked for approval, and was denied",
+    "invalid": "{} asked for approval, and the attempt to resume was invalid",
+    "expired": "{} asked for approval, and the request expired unanswered",
+}
+
+
+class Request(Struct, frozen=True):
+    tool: str | None
+    outcome: Outcome
+
+
+def standing(outcomes: Sequence[Outcome]) -> Standing:
+    kinds = set(outcomes)
+    if not kinds or "waiting" in kinds:
+        return "waiting"
+    return kinds.pop() if len(kinds) == 1 else "answered"
+
+
+def tally(outcomes: Sequence[Outcome]) -> str:
+    """As in "2 approved, 1 denied"."""
+    counts = Counter(outcomes)
+    return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in _ONE_REQUEST if outcome in counts)
+
+
+def headline(requests: Sequence[Request]) -> str:
+    """For a suspended run that made these requests."""
+    if not requests:
+        return "The run was suspended"
+    if len(requests) == 1:
+        return _ONE_REQUEST[requests[0].outcome].format(requests[0].tool or "A call")
+    return f"{len(requests):,} calls asked for approval: {tally([request.outcome for request in requests])}"

@@ -1,0 +1,74 @@
+"""Joins each request for approval to the attempts to answer it, which are usually in other runs.
+
+Crux for TypeScript makes an approval's id from the provider's call id, which can repeat. So an answer belongs to the
+latest request before it with the same id and tool.
+"""
+
+from collections import defaultdict
+
+from msgspec import Struct
+
+from crux_local.runs.approvals import Outcome, Request
+from crux_local.store.database import Connection
+from crux_local.store.shared import IN_LIST, as_list
+
+
+class ApprovalRow(Struct, frozen=True):
+    run: int
+    at: int
+    # The status of its step: `pending` for a request, and `ok`, `denied` or `invalid` for an answer.
+    status: str
+
+
+class History(Struct):
+    request: ApprovalRow
+    outcome: Outcome
+    # Every attempt to answer it, oldest first.
+    answers: list[ApprovalRow]
+
+
+# These two are parts of queries in which `request` is a row of `approvals`.
+_ANSWERS = """
+    approvals AS answer
+    WHERE answer.approval = request.approval AND answer.tool IS request.tool AND answer.at >= request.at
+      AND answer.outcome IN ('ok', 'denied', 'invalid')
+      AND answer.at < coalesce((
+          SELECT min(again.at) FROM approvals AS again
+          WHERE again.approval = request.approval AND again.tool IS request.tool
+            AND again.at > request.at AND again.outcome = 'pending'
+      ), answer.at + 1)
+"""
+# The first valid answer spends a request, so a replay after it changes nothing.
+_OUTCOME = f"""coalesce((
+    SELECT iif(answer.outcome = 'ok', 'approved', answer.outcome) FROM {_ANSWERS}
+    ORDER BY answer.outcome = 'invalid', answer.at LIMIT 1
+), 'waiting')"""
+
+_REQUESTS_OF_RUN = "SELECT 1 FROM approvals AS request WHERE request.run = runs.n AND request.outcome = 'pending'"
+# A condition on a suspended row of `runs`. A run that was suspended for some other reason than approval waits too.
+IS_WAITING = f"(NOT EXISTS ({_REQUESTS_OF_RUN}) OR EXISTS ({_REQUESTS_OF_RUN} AND {_OUTCOME} = 'waiting'))"
+
+
+def requests_of(db: Connection, runs: list[int]) -> dict[int, list[Request]]:
+    """The requests that each of these runs made, in order. A run that made none is left out."""
+    query = f"""SELECT request.run, request.tool, {_OUTCOME} FROM approvals AS request
+                WHERE request.run {IN_LIST} AND request.outcome = 'pending' ORDER BY request.run, request.n"""
+    found = defaultdict(list)
+    for run, tool, outcome in db.execute(query, (as_list(runs),)):
+        found[run].append(Request(tool, outcome))
+    return dict(found)
+
+
+def history(db: Connection, approval: str, tool: str | None, at: int) -> History | None:
+    """Of the request that was made, or answered, at this time. None if the request is not in the database."""
+    query = f"""SELECT request.run, request.at, {_OUTCOME} FROM approvals AS request
+                WHERE request.approval = ? AND request.tool IS ? AND request.at <= ? AND request.outcome = 'pending'
+                ORDER BY request.at DESC LIMIT 1"""
+    found = db.execute(query, (approval, tool, at)).fetchone()
+    if found is None:
+        return None
+    run, asked_at, outcome = found
+    query = f"""SELECT answer.run, answer.at, answer.outcome
+                FROM (SELECT ? AS approval, ? AS tool, ? AS at) AS request, {_ANSWERS} ORDER BY answer.at"""
+    answers = [ApprovalRow(*row) for row in db.execute(query, (approval, tool, asked_at))]
+    return History(ApprovalRow(run, asked_at, "pending"), outcome, answers)
