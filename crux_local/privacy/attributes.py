@@ -225,3 +225,10 @@ class Redactor:
 def scrub_shape(text: str) -> str:
     """A shape that a sender computed. Its `password: string(8)` is no secret, so words are judged alone."""
     return re.sub(r"[^\s{}(),:]+", lambda word: safe_path(word[0]), text[:_LONGEST_SHAPE])
+
+
+_BY_DEFAULT = Redactor(frozenset())
+
+
+def is_kept_by_default(key: str, value: Any) -> bool:
+    return key in _BY_DEFAULT.attributes({key: value})[0]

@@ -25,6 +25,7 @@ def merged_detail(reports: list[tuple[Span, Detail]]) -> Detail:
     for span, detail in reports:
         merged.attributes |= detail.attributes
         merged.withheld = (merged.withheld or {}) | (detail.withheld or {}) or None
+        merged.captured += detail.captured
         merged.kind, merged.message = detail.kind or merged.kind, detail.message or merged.message
         merged.links = detail.links or merged.links
         by_wire.setdefault(span.wire, []).extend(detail.events or ())

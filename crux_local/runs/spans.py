@@ -20,6 +20,8 @@ Layer = Literal["runtime", "framework", "client", "server", "chatter"]
 
 # Marks a name that a server gave itself, so that it can never be taken for an authored id.
 REPORTED = "reported:"
+# The key by which `Detail.message` goes among the withheld and the captured.
+STATUS_MESSAGE = "status.message"
 
 
 class Clue(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +61,8 @@ class Fact(Struct, omit_defaults=True, gc=False):
     # The listed names, where they are needed to tell which server a later call went to.
     names: tuple[str, ...] = ()
     details: dict[str, Any] | None = None
+    # What a hook or a person said about the call. It is captured text, so it stays out of headlines and shared runs.
+    captured_reason: str | None = None
 
 
 # The values of a fact's `details` are text, but for these.
@@ -110,6 +114,7 @@ class Event(Struct, array_like=True, gc=False):
     at: int
     attributes: dict[str, Any]
     withheld: dict[str, Withheld] | None = None
+    captured: tuple[str, ...] = ()
 
 
 class Link(Struct, frozen=True, array_like=True):
@@ -123,6 +128,7 @@ class Origin(Struct, omit_defaults=True, eq=False):
     scope: str = ""
     resource: dict[str, Any] = {}
     withheld: dict[str, Withheld] | None = None
+    captured: tuple[str, ...] = ()
 
 
 class Detail(Struct, gc=False):
@@ -135,6 +141,8 @@ class Detail(Struct, gc=False):
     events: list[Event] | None = None
     links: list[Link] | None = None
     withheld: dict[str, Withheld] | None = None
+    # The keys whose values are here only because of capture. Events and origins mark theirs in the same way.
+    captured: tuple[str, ...] = ()
 
 
 class Report(Struct, gc=False):

@@ -33,11 +33,16 @@ CLEANUP_STEP = "crux.cleanupStep"
 # On any span: the kinds that the author chose to capture, as in `errors,payloads`. Only a process that
 # writes to the database itself is believed; a receiver goes by its own `--capture`.
 CAPTURE = "crux.capture"
+# On a policy or approval span: why. The second is true where the author wrote the reason before any call.
+REASON = "crux.reason"
+REASON_IS_AUTHORED = "crux.reasonIsAuthored"
 # Set only under capture of payloads, as JSON. Otherwise the `.shape` twins hold `privacy.shapes.shape`.
 ARGUMENTS = "gen_ai.tool.call.arguments"
 RESULT = "gen_ai.tool.call.result"
 ARGUMENTS_SHAPE = "crux.tool.arguments.shape"
 RESULT_SHAPE = "crux.tool.result.shape"
+# True where those shapes name only fields. Shapes without it may name the keys of a map, which are data.
+SHAPES_NAME_FIELDS = "crux.tool.shapesNameFields"
 # Set only under capture of errors, beside `exception.message`.
 STDERR = "crux.stderr"
 

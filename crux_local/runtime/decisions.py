@@ -22,7 +22,7 @@ class Decisions:
 
     def policy(self, policy: Policy) -> None:
         with self._decision(policy, "warn" if policy.action == "report" else policy.action) as step:
-            step.set({"crux.reason": self.privacy.scrubbed(policy.reason) or None})
+            self._authored_reason(step, policy.reason)
 
     def hook(self, rule: Rule, action: str, reason: str = "") -> None:
         with self._decision(rule, action) as step:
@@ -31,12 +31,14 @@ class Decisions:
     def fault(self, rule: Rule, error: Exception, boundary: str = "tool.call") -> None:
         with self._decision(rule, "block") as step:
             failure = unexpected(rule.id, error)
-            step.set({"crux.boundary": boundary, "crux.reason": failure.summary})
+            step.set({"crux.boundary": boundary})
+            self._authored_reason(step, failure.summary)
             step.fail(failure)
 
     def requested(self, request: ApprovalRequest) -> None:
         with self._approval(request, "request") as step:
-            step.set({"crux.approved": False, "crux.reason": self.privacy.scrubbed(request.reason) or None})
+            step.set({"crux.approved": False})
+            self._authored_reason(step, request.reason)
 
     def answered(self, approval: Approval) -> None:
         with self._approval(approval.request, "approved" if approval.approved else "denied") as step:
@@ -45,7 +47,8 @@ class Decisions:
 
     def invalid(self, invalid: ApprovalInvalid) -> None:
         with self._approval(invalid.request, "token-mismatch") as step:
-            step.set({vocabulary.CHANGED: invalid.changed, "crux.reason": invalid.why, "crux.isError": True})
+            step.set({vocabulary.CHANGED: invalid.changed, "crux.isError": True})
+            self._authored_reason(step, invalid.why)
             fix = "The tool was not called. Call it without the approval to ask again."
             step.fail(Failure("unknown", invalid.why, fix))
 
@@ -63,6 +66,10 @@ class Decisions:
         approval = {"crux.approvalId": request.id, "crux.phase": phase, vocabulary.REQUEST_RUN: asked_in}
         return self.run.step("approval", self.attributes | approval, self.privacy)
 
+    def _authored_reason(self, step: Step, reason: str) -> None:
+        if reason:
+            step.set({vocabulary.REASON: self.privacy.scrubbed(reason), vocabulary.REASON_IS_AUTHORED: True})
+
     def _captured_reason(self, step: Step, reason: str) -> None:
         if reason and "payloads" in step.capture:
-            step.set({"crux.reason": self.privacy.scrubbed(reason)})
+            step.set({vocabulary.REASON: self.privacy.scrubbed(reason)})

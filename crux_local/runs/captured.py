@@ -1,0 +1,50 @@
+"""Tells captured text from text that is kept by default, where the attribute's key alone does not."""
+
+from typing import Any
+
+from crux_local.privacy.attributes import is_kept_by_default
+from crux_local.runs import vocabulary
+from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event, Fact, Span
+
+
+def span_reason_needs_capture(attributes: dict[str, Any]) -> bool:
+    """A policy's reason is written before any call. What a hook or a person says about a call may quote it."""
+    if attributes.get(vocabulary.REASON_IS_AUTHORED) is True:
+        return False
+    if attributes.get("crux.phase") in ("approved", "denied"):
+        return True
+    # Our runtime sends a hook's reason only while it captures payloads.
+    return "payloads" in str(attributes.get(vocabulary.CAPTURE))
+
+
+def event_reason_needs_capture(event: Event) -> bool:
+    """Crux reports a policy's decision as an event. Its other events with a reason are a person's answers."""
+    return event.attributes.get("crux.artifact.kind") != "security.report"
+
+
+def set_reason_apart(fact: Fact) -> None:
+    """Moves the reason out of the details, from which headlines and exports are made."""
+    if fact.details and "reason" in fact.details:
+        fact.captured_reason = fact.details.pop("reason")
+
+
+def mark_format_1(span: Span, detail: Detail) -> None:
+    """Marks what a report from database format 1 holds beyond today's default, since that format had no marks."""
+    needs_capture = span_reason_needs_capture(detail.attributes)
+    for fact in span.facts or ():
+        if needs_capture and fact.at is None:
+            set_reason_apart(fact)
+
+    marked = _beyond_default(detail.attributes, reason_needs_capture=needs_capture)
+    detail.captured = (*marked, STATUS_MESSAGE) if detail.message else marked
+    for event in detail.events or ():
+        event.captured = _beyond_default(event.attributes, reason_needs_capture=event_reason_needs_capture(event))
+    detail.origin.captured = _beyond_default(detail.origin.resource, reason_needs_capture=True)
+
+
+def _beyond_default(attributes: dict[str, Any], *, reason_needs_capture: bool) -> tuple[str, ...]:
+    return tuple(
+        key
+        for key, value in attributes.items()
+        if (reason_needs_capture if key == vocabulary.REASON else not is_kept_by_default(key, value))
+    )
