@@ -17,13 +17,10 @@ from crux_local.guards.sockets import DEFAULT_HOST, port_of, url_of
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import one_line
-from crux_local.privacy.settings import PrivacySettings
-from crux_local.project.privacy import load_privacy
 from crux_local.units import parse_duration
 from crux_local.views.project import Project
 from crux_local.web.demo import load_demo
 from crux_local.web.notices import Notices, Refusal
-from crux_local.web.retention import Retention
 from crux_local.web.serving import Ports, serve
 from crux_local.web.site import Settings, Site
 
@@ -61,15 +58,20 @@ def command(
     if demo and db:
         raise click.UsageError("--demo uses a throwaway database, so it cannot be given --db.")
     project = Project() if demo and config is None else Project.load(config)
-    privacy = PrivacySettings(capture) if demo and config is None else load_privacy(config, capture)
+    privacy = project.privacy.also_capturing(capture)
     every = parse_duration(watch) if watch else None
     if every and not project.servers:
         raise CruxError(f"--watch needs servers: describe them in {home.CONFIG_NAME}, or pass --config")
-    loaded = project.config
-    retention = Retention.read(loaded.tables.get("retention", {}), loaded.path) if loaded else None
     access = Access.for_host(host, hosts=hosts, origins=origins)
     ports = Ports.open(host, port, grpc_port)
-    settings = Settings(access, port_of(ports.otlp), port_of(ports.grpc), demo, every, retention)
+    settings = Settings(
+        access=access,
+        otlp_port=port_of(ports.otlp),
+        grpc_port=port_of(ports.grpc),
+        demo=demo,
+        watch=every,
+        capture=capture,
+    )
     base = url_of(host, port_of(ports.main))
     link = f"{base}/?token={access.token}" if access.token else base
 

@@ -44,6 +44,8 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
 
     def answer(brief: Callable[..., briefs.Brief], *arguments: object) -> str:
         try:
+            project.read_again()
+            project.index_source()
             # Opened anew each time, as the database may be made or replaced while we run.
             with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
                 found = msgspec.to_builtins(brief(reader, *arguments))
@@ -96,5 +98,4 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
 def command(config: Path | None, db: Path | None) -> None:
     """Serve runs, the Catalog and drift to a coding agent, read-only, as an MCP server over stdio."""
     project = Project.load(config)
-    project.index_source()
     make_server(home.database_path(db, config), project).run()

@@ -4,9 +4,10 @@ from contextlib import closing
 from pathlib import Path
 
 import click
+from msgspec.structs import asdict
 
 from crux_local.cli import options
-from crux_local.cli.terminal import err, out, print_json
+from crux_local.cli.terminal import err, out, plain, print_json
 from crux_local.errors import CruxError
 from crux_local.home import database_path
 from crux_local.ingest.filing import catch_up
@@ -39,10 +40,11 @@ def command(older_than: str | None, max_size: str | None, db: Path | None, as_js
     # Without the files that this process itself had open.
     pruned.bytes_before, pruned.bytes_after = bytes_before, size_on_disk(path)
     if as_json:
-        print_json(pruned)
+        print_json(asdict(pruned) | {"database": str(path)})
     else:
         sizes = f"{format_size(pruned.bytes_before)} → {format_size(pruned.bytes_after)}"
-        out.print(f"Deleted {counted(pruned.runs, 'run')} with {counted(pruned.spans, 'span')}. Database: {sizes}.")
+        deleted = f"{counted(pruned.runs, 'run')} with {counted(pruned.spans, 'span')}"
+        out.print(plain(f"Deleted {deleted} from {path}. Database: {sizes}."), soft_wrap=True)
     if max_bytes is not None and pruned.bytes_after > max_bytes:
         why = "the Catalog is never pruned, and another process can hold or add data"
         err.print(f"crux: the database is still larger than {format_size(max_bytes)}: {why}", soft_wrap=True)

@@ -1,5 +1,6 @@
 """What several views share."""
 
+import threading
 from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
@@ -9,6 +10,9 @@ from crux_local.runs.run import RunStatus
 from crux_local.store.run_queries import RunRow
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# Held around a late import of anything that loads the runtime. Two threads that enter one package by different
+# modules can each hold the import lock that the other needs, and Python then raises in one of them.
+IMPORTING = threading.RLock()
 
 
 class NotFound(CruxError):

@@ -12,7 +12,7 @@ from crux_local.catalog.diff.findings import WORST_FIRST
 from crux_local.runs.vocabulary import Authored
 from crux_local.store import catalog_queries, run_queries
 from crux_local.views.authorship import User
-from crux_local.views.common import RunLink, moment
+from crux_local.views.common import IMPORTING, RunLink, moment
 from crux_local.views.evidence import attempt_of, state_of, users_of
 from crux_local.views.history import Drift, definitions_of, diff_of, drifts_of
 from crux_local.views.reader import Reader
@@ -127,7 +127,9 @@ def changes_to(reader: Reader, drift: Drift, tool: str) -> list[ToolChange]:
 
 
 def _rule_findings(reader: Reader, drift: Drift, authored: Authored) -> tuple[Change, ...]:
-    from crux_local.project.rules import rule_findings  # it loads the runtime, which a start need not wait for
+    # It loads the runtime, which a start need not wait for.
+    with IMPORTING:
+        from crux_local.project.rules import rule_findings
 
     return rule_findings(*definitions_of(reader, drift), authored)
 

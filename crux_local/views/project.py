@@ -1,73 +1,210 @@
-"""The project around the database: its config as loaded at launch, and the index of its source."""
+"""The project around the database: its config, its lock and its source, as the files read now."""
 
+import os
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from crux_local import home
+from crux_local.errors import CruxError
+from crux_local.privacy.settings import DEFAULT_PRIVACY
+from crux_local.project.lock import LOCK_NAME, Lock, read_lock
+from crux_local.project.privacy import load_privacy
+from crux_local.project.retention import Retention, read_retention
 from crux_local.views.authorship import Authorship, Declaration, User
+from crux_local.views.common import IMPORTING
 
 if TYPE_CHECKING:
     from crux_local.project.config import Config, Server
-    from crux_local.project.index import Snapshot
+    from crux_local.project.index import ProjectIndex, Snapshot
 
 _SHOWN_NOTES = 20
+_LOOK_SECONDS = 0.1
+_READ_SECONDS = 1
+
+# What the file system says of a file, which differs after every edit. None for a file that is not there.
+Stamp = tuple[int, ...] | None
+
+
+def _stamp(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Project:
-    def __init__(self, config: "Config | None" = None, root: Path | None = None) -> None:
-        self.config, self.root = config, root
-        self.servers: dict[str, Server] = {server.id: server for server in config.servers} if config else {}
-        # Replaced whole, so any thread may read it.
-        self.authorship = Authorship(self._configured())
+    """Each attribute is replaced whole, so any thread may read it. Reading the files starts nothing.
+
+    While a file cannot be read, its last good reading stays in force. The exceptions are `retention` and `privacy`:
+    nothing is deleted or captured on the word of a rule that the broken edit may have been meant to remove.
+    """
+
+    def __init__(self, root: Path | None = None, named_config: Path | None = None) -> None:
+        self.root = root
+        self._named_config = named_config
+        self.config: Config | None = None
+        self.servers: dict[str, Server] = {}
+        self.retention: Retention | None = None
+        self.privacy = DEFAULT_PRIVACY
+        self.lock: Lock | None = None
+        # Why the file cannot be read as it is now, with the place.
+        self.config_problem: str | None = None
+        self.lock_problem: str | None = None
+        self.authorship = Authorship()
+        # Changes whenever anything above does.
         self.revision = 0
+        self.on_change: Callable[[], object] = lambda: None
+        self._index: ProjectIndex | None = None
+        self._source: Snapshot | None = None
+        self._stamps: list[Stamp] = []
+        self._lock_stamp: Stamp = None
+        self._published: object = None
+        self._reading = threading.RLock()
 
     @classmethod
-    def load(cls, path: Path | None) -> "Project":
-        root = home.project_root(path)
-        if path is None and not (root / home.CONFIG_NAME).exists():
-            return cls(None, root)
-        from crux_local.project.config import load_config  # slow to import, and most starts can do without
+    def load(cls, config: Path | None) -> "Project":
+        """Raises `CruxError` for a broken config, since there is no earlier reading to fall back on."""
+        project = cls(home.project_root(config), config.absolute() if config else None)
+        project.read_again()
+        if project.config_problem:
+            raise CruxError(project.config_problem)
+        return project
 
-        return cls(load_config(path), root)
+    @property
+    def config_path(self) -> Path | None:
+        """The config that is in use, even if it is broken just now."""
+        if self._named_config or self.root is None:
+            return self._named_config
+        path = self.root / home.CONFIG_NAME
+        return path if os.path.lexists(path) else None
+
+    @property
+    def can_hold_retention(self) -> bool:
+        """Another client's config has no place for the rule, and the demo has no project."""
+        if self.config is None:
+            return self.root is not None
+        return bool(self.config.tables) or self.config.path == self.config.root / home.CONFIG_NAME
+
+    def other_configs(self) -> tuple[Path, ...]:
+        """Other clients' files that could be used, for a project that has no config. They are not read."""
+        if self.root is None or self.config_path:
+            return ()
+        with IMPORTING:
+            from crux_local.project.config.clients import files_found
+
+        return files_found(self.root)
+
+    def was_edited(self) -> bool:
+        """Whether the config or the lock was saved since it was read. This is cheap enough for every request."""
+        return self.root is not None and self._take_stamps(self.root) != self._stamps
+
+    def read_again(self) -> None:
+        if self.root is None:
+            return
+        with self._reading:
+            # Taken first, so that a save during the reading is noticed afterwards.
+            stamps = self._take_stamps(self.root)
+            self._read_config()
+            self._read_lock(self.root / LOCK_NAME)
+            self._publish()
+            self._stamps = stamps
+
+    def follow_config(self, until: threading.Event) -> None:
+        """Reads the config and the lock when they are saved, and now and then for files that the config refers to."""
+        due = time.monotonic() + _READ_SECONDS
+        while not until.wait(_LOOK_SECONDS):
+            if self.was_edited() or time.monotonic() >= due:
+                began = time.thread_time()
+                self.read_again()
+                # A config that is slow to read is read less often.
+                due = time.monotonic() + max(_READ_SECONDS, 200 * (time.thread_time() - began))
 
     def index_source(self, until: threading.Event | None = None) -> None:
         """Once; or again at every change, until the event is set."""
         if self.root is None:
             return
-        from crux_local.project.index import ProjectIndex
+        with IMPORTING:
+            from crux_local.project.index import ProjectIndex
 
-        index = ProjectIndex(self.root)
+        index = self._index = self._index or ProjectIndex(self.root)
+
+        def take_snapshot() -> None:
+            with self._reading:
+                self._source = index.snapshot
+                self._publish()
+
         if until:
-            index.watch(until, lambda: self._take(index.snapshot))
-        elif index.refresh():
-            self._take(index.snapshot)
+            index.watch(until, take_snapshot)
+        else:
+            index.refresh()
+            take_snapshot()
 
-    def _configured(self) -> dict[str, Declaration]:
-        return {id: Declaration(s.authored, self._shown(s.file), s.line, "config") for id, s in self.servers.items()}
+    def _take_stamps(self, root: Path) -> list[Stamp]:
+        # Beside another client's config, crux.toml still holds the privacy settings.
+        paths = {root / home.CONFIG_NAME, root / LOCK_NAME, self._named_config}
+        paths.update(server.file for server in self.servers.values())
+        return [_stamp(path) for path in sorted(filter(None, paths))]
+
+    def _read_config(self) -> None:
+        path = self.config_path
+        config, retention, privacy = None, None, DEFAULT_PRIVACY
+        if path is not None:
+            # That package is slow to import, and a start without a config can do without it.
+            with IMPORTING:
+                from crux_local.project.config import load_config
+
+            try:
+                config = load_config(path)
+                retention = read_retention(config)
+                privacy = load_privacy(path)
+            except CruxError as error:
+                self.retention, self.privacy, self.config_problem = None, DEFAULT_PRIVACY, str(error)
+                return
+        self.config, self.retention, self.privacy, self.config_problem = config, retention, privacy, None
+        self.servers = {server.id: server for server in config.servers} if config else {}
+
+    def _read_lock(self, path: Path) -> None:
+        stamp = _stamp(path)
+        if stamp == self._lock_stamp:
+            return
+        self._lock_stamp = stamp
+        try:
+            self.lock, self.lock_problem = read_lock(path), None
+        except CruxError as error:
+            self.lock_problem = str(error)
+
+    def _publish(self) -> None:
+        declarations = {}
+        users: dict[str, list[User]] = defaultdict(list)
+        notes: list[str] = []
+        if self._source:
+            for each in reversed(self._source.sources):
+                if each.id:
+                    declarations[each.id] = Declaration(each.authored, each.file, each.line, "source", each.dynamic)
+            for prompt in self._source.prompts:
+                for server in {use.id for use in prompt.uses if use.kind == "server" and use.id}:
+                    users[server].append(User(prompt.label, prompt.kind, prompt.file, prompt.line))
+            notes = list(_notes(self._source))
+        if len(notes) > _SHOWN_NOTES:
+            notes[_SHOWN_NOTES:] = [f"And {len(notes) - _SHOWN_NOTES} more."]
+        for id, configured in self.servers.items():
+            declarations[id] = Declaration(configured.authored, self._shown(configured.file), configured.line, "config")
+        authorship = Authorship(declarations, {server: tuple(each) for server, each in users.items()}, tuple(notes))
+
+        state = (authorship, self.config_path, self.retention, self.privacy, self.config_problem, self._lock_stamp)
+        if state != self._published:
+            self._published = state
+            self.authorship = authorship
+            self.revision += 1
+            self.on_change()
 
     def _shown(self, file: Path | None) -> str:
         return str(file.relative_to(self.root) if file and self.root and file.is_relative_to(self.root) else file)
-
-    def _take(self, snapshot: "Snapshot") -> None:
-        in_source = {
-            each.id: Declaration(each.authored, each.file, each.line, "source", each.dynamic)
-            for each in reversed(snapshot.sources)
-            if each.id
-        }
-        users: dict[str, list[User]] = defaultdict(list)
-        for prompt in snapshot.prompts:
-            for server in {use.id for use in prompt.uses if use.kind == "server" and use.id}:
-                users[server].append(User(prompt.label, prompt.kind, prompt.file, prompt.line))
-        notes = list(_notes(snapshot))
-        if len(notes) > _SHOWN_NOTES:
-            notes[_SHOWN_NOTES:] = [f"And {len(notes) - _SHOWN_NOTES} more."]
-        self.authorship = Authorship(
-            in_source | self._configured(), {server: tuple(each) for server, each in users.items()}, tuple(notes)
-        )
-        self.revision += 1
 
 
 def _notes(snapshot: "Snapshot") -> Iterator[str]:

@@ -28,7 +28,7 @@ class Actions:
         ]
 
     async def _rediscover(self, request: Request) -> Response:
-        (result,) = await self._rediscovery.of([request.query_params.get("server", "")])
+        (result,) = await self._rediscovery.on_request([request.query_params.get("server", "")])
         view = {name: getattr(result, name) for name in _SHOWN} | {"tool_count": len(result.listing.tools)}
         return self._pages.respond(request, Page("rediscovered.html", view))
 

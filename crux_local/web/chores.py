@@ -14,12 +14,12 @@ from crux_local.views.evidence import users_of
 from crux_local.views.reader import Reader
 from crux_local.web.rediscovery import Rediscovery
 from crux_local.web.rendering import compile_templates
+from crux_local.web.retention import apply_retention
 from crux_local.web.site import Site
 
 Job = Callable[[], Awaitable[object]]
 
 _QUIET_SECONDS = 0.25
-_PRUNE_SECONDS = 60
 _WARM_SECONDS = 0.25
 _VIEWER_SECONDS = 30
 
@@ -74,10 +74,9 @@ async def chores(site: Site, rediscovery: Rediscovery) -> AsyncIterator[None]:
     ]
     jobs = [_when_it_holds_nobody_up(site, each) for each in preparations]
     if every := site.settings.watch:
-        jobs.append(_repeat(site, "--watch", every.total_seconds(), partial(rediscovery.of, [*site.project.servers])))
-    if retention := site.settings.retention:
-        prune = partial(asyncio.to_thread, retention.apply, site.pipeline.writer)
-        jobs.append(_repeat(site, "[retention]", _PRUNE_SECONDS, prune))
+        jobs.append(_repeat(site, "--watch", every.total_seconds(), rediscovery.watch))
+    jobs.append(asyncio.to_thread(site.project.follow_config, stop))
+    jobs.append(apply_retention(site, stop))
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         yield

@@ -84,10 +84,18 @@ class Pages:
         query = dict(request.query_params)
         twin = "/api" + (quote(request.scope["path"].rstrip("/")) or "/runs")
         html = render(
-            page.template, view=page.view, query=query, version=version, unreviewed=self._site.unreviewed,
-            refused=self._site.notices.count_recent(), demo=self._site.settings.demo, twin=with_query(twin, **query),
+            page.template,
+            commands=self._site.commands,
+            view=page.view,
+            query=query,
+            version=version,
+            unreviewed=self._site.unreviewed,
+            refused=self._site.notices.count_recent(),
+            demo=self._site.settings.demo,
+            project=self._site.project,
+            twin=with_query(twin, **query),
             **page.extras,
-        )  # fmt: skip
+        )
         return HTMLResponse(html, status_code, _UNCACHED)
 
     def explain(self, request: Request, error: CruxError, version: str = "") -> Response:
@@ -101,6 +109,7 @@ class Pages:
 
         version = ""
         try:
+            await self._site.notice_edits()
             if request.scope["path"] != "/api/status":
                 self._site.last_viewed = time.monotonic()
             if not is_api(request):

@@ -2,15 +2,18 @@
 
 import json
 import re
+from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from secrets import token_hex
 from typing import Any
 
 import msgspec
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
 from markupsafe import Markup, escape
 
 from crux_local.catalog.diff import word_diff
+from crux_local.commands import Commands
 from crux_local.privacy.inert import INVISIBLE, code_point, visible
 from crux_local.units import format_size
 from crux_local.views import words
@@ -31,6 +34,8 @@ _TONES = {
     "gone": ("removed",),
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
+# Macros do not see a page's variables, so the filters get these from here. An exported page has none.
+_commands: ContextVar[Commands | None] = ContextVar("commands", default=None)
 
 
 def _finalize(value: Any) -> Any:
@@ -47,9 +52,25 @@ def _prose(text: str | None) -> Markup:
     return Markup(INVISIBLE.sub(lambda match: f"<mark>⟨{code_point(match[0])}⟩</mark>", escaped))
 
 
-def _advice(text: str) -> Markup:
+# Taking the context keeps Jinja from working these two out once, when it compiles a template.
+@pass_context
+def _advice(context: Context, text: str) -> Markup:
     """Our own sentences, which put commands between backticks."""
-    return Markup(re.sub(r"`([^`]+)`", r'<code class="whole">\1</code>', str(escape(visible(text)))))
+    html = Markup()
+    for number, part in enumerate(re.split(r"`([^`]+)`", text)):
+        is_code = number % 2 == 1
+        if is_code:
+            html += Markup('<code class="whole">{}</code>').format(visible(_command(context, part)))
+        else:
+            html += visible(part)
+    return html
+
+
+@pass_context
+def _command(_context: Context, text: str) -> str:
+    """A `crux` command that acts on the database and the config of this page."""
+    commands = _commands.get()
+    return commands.complete(text) if commands else text
 
 
 def _json(value: Any, indent: int | None = None) -> str:
@@ -61,7 +82,8 @@ _environment = Environment(
     trim_blocks=True, lstrip_blocks=True, auto_reload=False,
 )  # fmt: skip
 _environment.filters.update(
-    advice=_advice, change=words.change, clipped=_clipped, counted=words.counted, difference=words.difference,
+    advice=_advice, change=words.change, clipped=_clipped, command=_command,
+    counted=words.counted, difference=words.difference,
     duration=words.duration, is_past=lambda moment: moment < datetime.now(UTC),
     exact=words.exact, json=_json, number="{:,}".format, prose=_prose, relative=words.relative, sentence=words.sentence,
     short_fingerprint=words.short_fingerprint, size=format_size, state_word=words.state_word,
@@ -79,7 +101,8 @@ _environment.globals.update(
 )  # fmt: skip
 
 
-def render(template: str, **context: Any) -> str:
+def render(template: str, commands: Commands | None = None, **context: Any) -> str:
+    _commands.set(commands)
     return _environment.get_template(template).render(context)
 
 

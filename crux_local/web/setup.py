@@ -7,12 +7,13 @@ from msgspec import Struct
 from starlette.datastructures import URL
 
 from crux_local import home
+from crux_local.commands import quoted
 from crux_local.guards.sockets import url_of
+from crux_local.project.retention import Retention
 from crux_local.views.reader import Reader
 from crux_local.views.status import Status, status
 from crux_local.web.notices import Refusal
 from crux_local.web.receiver import TRACES
-from crux_local.web.retention import Retention
 from crux_local.web.site import Site
 
 
@@ -35,11 +36,12 @@ class Setup(Struct):
     capture: list[str]
     retention: Retention | None
     config: str | None
+    # Why the config or the lock cannot be read as it is now.
+    problems: list[str]
 
 
 def _gateway_entry(site: Site) -> str:
-    config = site.project.config
-    path = (config and config.path) or (site.project.root or home.project_root()) / home.CONFIG_NAME
+    path = site.project.config_path or (site.project.root or home.project_root()) / home.CONFIG_NAME
     database = [] if site.settings.demo else ["--db", str(site.path)]
     # A desktop app has neither our PATH nor our working folder.
     args = ["-m", "crux_local", "gateway", "--config", str(path), *database]
@@ -47,9 +49,19 @@ def _gateway_entry(site: Site) -> str:
     return json.dumps(entry, indent=2).replace('"ARGS"', json.dumps(args))
 
 
+def _discover_commands(site: Site) -> str:
+    """Only commands that work in this project as it is."""
+    commands = ["crux discover"] if site.project.servers else []
+    commands += [f"crux discover --config {quoted([str(path)])}" for path in site.project.other_configs()[:3]]
+    commands.append("crux discover --id time -- uvx mcp-server-time")
+    return "\n".join(site.commands.complete(command) for command in commands)
+
+
 def _snippets(site: Site, base: str) -> list[Snippet]:
     has_token = site.settings.access.token is not None
-    variables = [f"export OTEL_EXPORTER_OTLP_ENDPOINT={base}", "export OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"]
+    # The variables for traces alone override the general ones, and would send the spans elsewhere.
+    variables = ["unset OTEL_EXPORTER_OTLP_TRACES_ENDPOINT OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"]
+    variables += [f"export OTEL_EXPORTER_OTLP_ENDPOINT={base}", "export OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"]
     variables += ['export OTEL_EXPORTER_OTLP_HEADERS="authorization=Bearer%20$CRUX_TOKEN"'] * has_token
     server_url = f"`{base}/t/${{process.env.CRUX_TOKEN}}`" if has_token else f"'{base}'"
     token = ', token=os.environ["CRUX_TOKEN"]' * has_token
@@ -57,7 +69,7 @@ def _snippets(site: Site, base: str) -> list[Snippet]:
         Snippet(
             "discover", "Check a server now",
             "Connects, lists the tools and explains any failure. It reads Claude, Cursor, VS Code and Codex files too.",
-            "crux discover --config .mcp.json\ncrux discover --id time -- uvx mcp-server-time",
+            _discover_commands(site),
         ),
         Snippet(
             "otel", "Any OpenTelemetry app",
@@ -88,9 +100,17 @@ def setup(reader: Reader, site: Site, url: URL) -> Setup:
     if settings.grpc_port:
         endpoints["OTLP/gRPC"] = url_of(host, settings.grpc_port)
     endpoints["Crux devtools"] = base
-    config = site.project.config
+    project = site.project
     return Setup(
-        endpoints, settings.access.token is not None, _snippets(site, base), site.notices.refusals(),
-        dict(site.notices.not_stored), str(site.path), status(reader), sorted(site.pipeline.privacy.capture),
-        settings.retention, str(config.path) if config else None,
-    )  # fmt: skip
+        endpoints=endpoints,
+        needs_token=settings.access.token is not None,
+        snippets=_snippets(site, base),
+        refusals=site.notices.refusals(),
+        not_stored=dict(site.notices.not_stored),
+        database=str(site.path),
+        status=status(reader),
+        capture=sorted(site.pipeline.privacy.capture),
+        retention=project.retention,
+        config=str(project.config_path) if project.config_path else None,
+        problems=[problem for problem in (project.config_problem, project.lock_problem) if problem],
+    )

@@ -13,14 +13,15 @@ from zlib import crc32
 import msgspec
 
 from crux_local.catalog.diff import Severity
+from crux_local.commands import Commands
 from crux_local.gateway.status import running_gateways
 from crux_local.guards.access import Access
 from crux_local.ingest.pipeline import Pipeline
+from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.store.database import data_version, explained, open_for_reading
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 from crux_local.web.notices import Notices
-from crux_local.web.retention import Retention
 
 T = TypeVar("T")
 # Relative times on a page are written anew this often.
@@ -35,7 +36,8 @@ class Settings:
     grpc_port: int = 0
     demo: bool = False
     watch: timedelta | None = None
-    retention: Retention | None = None
+    # From `--capture`. The config can add to it while we run.
+    capture: Capture = NO_CAPTURE
 
 
 class Site:
@@ -49,6 +51,19 @@ class Site:
         self._reader = Reader(self.path, lambda: project.authorship)
         self._reading = ThreadPoolExecutor(1, "crux-reader")
         self._watcher = open_for_reading(self.path)
+        project.on_change = self._apply_privacy
+        self._apply_privacy()
+
+    def _apply_privacy(self) -> None:
+        self.pipeline.privacy = self.project.privacy.also_capturing(self.settings.capture)
+
+    @property
+    def commands(self) -> Commands:
+        return Commands(self.path, self.project.config_path, self.project.root)
+
+    async def notice_edits(self) -> None:
+        if self.project.was_edited():
+            await asyncio.to_thread(self.project.read_again)
 
     def close(self) -> None:
         self._reading.shutdown(cancel_futures=True)
@@ -63,7 +78,7 @@ class Site:
         return await asyncio.get_running_loop().run_in_executor(self._reading, on_reader_thread)
 
     def evidence_version(self) -> tuple[int, int]:
-        """Changes with any process's commit, and with the project's source."""
+        """Changes with any process's commit, and with the project's files."""
         with explained(self.path):
             return data_version(self._watcher), self.project.revision
 

@@ -32,14 +32,11 @@ def test_rediscover_shows_stderr_once_and_saves_none(new_site, tmp_path):
     assert mock.survivors == []
 
 
-def test_only_servers_loaded_at_launch_can_be_started(new_site, tmp_path):
-    late = Mock(tmp_path)
-    (tmp_path / "crux.toml").write_text(Mock(tmp_path).toml("early"))
+def test_a_request_never_supplies_a_command(new_site, tmp_path):
+    (tmp_path / "crux.toml").write_text(Mock(tmp_path).toml("notes"))
     site = new_site(folder=tmp_path)
-    (tmp_path / "crux.toml").write_text(late.toml("late") + late.toml("early"))
-    assert site.http.post("/api/rediscover", params={"server": "late", "command": sys.executable}).status_code == 404
-    assert site.http.post("/api/rediscover?server=early").json()["status"] == "ok"
-    assert late.pids == []
+    assert site.http.post("/api/rediscover", params={"server": "other", "command": sys.executable}).status_code == 404
+    assert site.runs() == []
 
 
 def test_watch_finds_drift_and_stopping_ends_the_child(new_site, tmp_path):

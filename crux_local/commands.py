@@ -1,0 +1,60 @@
+"""Completes the `crux` commands that advice names, so that they act on the files at hand from any folder."""
+
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from crux_local import home
+
+TAKE_DATABASE = frozenset(
+    {"local", "discover", "runs", "catalog", "lock", "check", "gateway", "status", "import", "export", "prune", "mcp"}
+)
+TAKE_CONFIG = TAKE_DATABASE - {"import", "export", "prune"}
+# These find crux.lock in the project, which is the current folder unless the config is a crux.toml.
+_USE_THE_LOCK = frozenset({"lock", "check", "local", "catalog"})
+_COMMAND = re.compile(r"crux ([a-z]+)( .*)?")
+
+
+def quoted(words: list[str]) -> str:
+    """The words as they are typed into this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+@dataclass(frozen=True)
+class Commands:
+    # All three are absolute. A project may have no config, and the demo has no project.
+    database: Path
+    config: Path | None = None
+    root: Path | None = None
+
+    def complete(self, command: str) -> str:
+        """The command with `--config` and `--db` where it takes them. Any other text is returned as it is."""
+        match = _COMMAND.fullmatch(command)
+        if match is None or match[1] not in TAKE_DATABASE:
+            return command
+        name, rest = match[1], match[2] or ""
+        # What follows `--` is a server's own command line.
+        own, separator, server_command = rest.partition(" -- ")
+        if {"--db", "--demo"}.intersection(own.split()):
+            return command
+
+        options = []
+        names_a_config = "--config" in own.split()
+        if self.config and name in TAKE_CONFIG and not names_a_config:
+            options += ["--config", str(self.config)]
+        config_names_the_project = bool(options) and self.config is not None and self.config.name == home.CONFIG_NAME
+        if not config_names_the_project or self.database != home.database_path(config=self.config):
+            options += ["--db", str(self.database)]
+
+        completed = f"crux {name}{own} {quoted(options)}{separator}{server_command}"
+        uses_the_project = name in _USE_THE_LOCK or (name == "discover" and "--id" not in own.split())
+        if self.root and uses_the_project and not config_names_the_project:
+            return f"cd {quoted([str(self.root)])} && {completed}"
+        return completed
+
+    def complete_in(self, advice: str) -> str:
+        """Completes each command that the advice has between backticks."""
+        return re.sub(r"`([^`]+)`", lambda match: f"`{self.complete(match[1])}`", advice)
