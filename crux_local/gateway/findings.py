@@ -22,8 +22,7 @@ def record_withheld(run: Run, discovery: Discovery, tool: ListedTool) -> None:
     """A policy step that names what keeps this tool from the client."""
     server = discovery.connection.source.id
     if tool.problem:
-        id = LOCK_NAME if tool.problem.cause == "drift" else "the gateway"
-        reason = f"{tool.problem.summary}. {tool.problem.fix}"
+        id, reason = LOCK_NAME if tool.problem.cause == "drift" else "the gateway", ""
     else:
         id, reason = f"{server}.filter", tool.hidden_by or ""
     attributes = {
@@ -32,7 +31,7 @@ def record_withheld(run: Run, discovery: Discovery, tool: ListedTool) -> None:
         "crux.remoteName": tool.definition.name,
         vocabulary.DISCOVERY_RUN: None if run.id == discovery.run_id else discovery.run_id,
     }
-    Decisions(run, attributes, discovery.connection.privacy).policy(Policy(id, "*", "block", reason))
+    Decisions(run, attributes, discovery.connection.privacy).policy(Policy(id, "*", "block", reason), tool.problem)
 
 
 def report_discovery(run: Run, discovery: Discovery, previous: Discovery | None) -> None:

@@ -1,7 +1,7 @@
 """Reads a cause out of someone else's error text, and puts a cause into words."""
 
 import re
-from typing import Any
+from typing import Any, cast
 
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
 from crux_local.runs.spans import Clue
@@ -16,37 +16,97 @@ _SIGNS: list[tuple[Cause, str]] = [
     ("protocol_mismatch", r"unsupported protocol version|protocol version is not supported"),
     ("unauthorized", r"\bunauthorized|invalid_token"),
     ("forbidden", r"\bforbidden"),
-    ("timeout", r"timed out|timeout|deadline exceeded"),
+    # The bare word is as often the name of an argument.
+    (
+        "timeout",
+        r"timed out|deadline.?exceeded|^timeout\W*$|timeout ?(?:error|exception)|(?:read|connect|pool)timeout"
+        r"|(?:request|read|connect|connection|operation) timeout\W*$|timeout (?:after|exceeded|expired|waiting|of \d)",
+    ),
     ("pagination_loop", r"repeated (?:\w+ )?cursor|cursor (?:\w+ )?repeat|64 pages"),
     ("name_collision", r"tool_source_collision|toolsourcecollision"),
 ]
 _SIGN = re.compile("|".join(f"(?P<{cause}>{pattern})" for cause, pattern in _SIGNS))
-_HTTP_STATUS = re.compile(r"(?:\bhttp|\bstatus(?:.code)?|(?:client|server) error)\W{1,3}([345]\d\d)\b")
+_HTTP_STATUS = re.compile(r"(?:\bhttp|\bstatus(?:.code)?|(?:client|server) error|error code)\W{1,3}([345]\d\d)\b")
 _RPC_CODE = re.compile(r"(?<![\w.])-32\d\d\d\b")
 _ERRNO = re.compile(r"\b(?:E(?:NOENT|ACCES|CONN[A-Z]{5,7}|NOTFOUND|TIMEDOUT|PIPE|AI_AGAIN))\b")
 _CLASS_NAME = re.compile(r"(?:[a-z_][a-z0-9_]{0,30}\.){0,6}(?:[A-Z][A-Za-z]{1,60}|[a-z]+(?:_[a-z]+){0,4})")
-_HTTP_CAUSES: dict[int, Cause] = {401: "unauthorized", 403: "forbidden", 404: "not_found"}
+# OpenTelemetry's Python SDK describes a failed span as "ValueError: its message".
+_LEADING_CLASS = re.compile(r"(?:[a-z_][a-z0-9_]{0,30}\.){0,6}[A-Z][A-Za-z]{0,50}(?:Error|Exception)(?=:|$)")
+_HTTP_CAUSES: dict[int, Cause] = {401: "unauthorized", 403: "forbidden", 404: "not_found", 429: "server_error"}
 _RPC_CAUSES: dict[int, Cause] = {-32001: "timeout", -32022: "protocol_mismatch"}
+_ERRNO_CAUSES: dict[str, Cause] = {
+    "ECONNREFUSED": "connection_refused",
+    "ENOTFOUND": "dns",
+    "EAI_AGAIN": "dns",
+    "ETIMEDOUT": "timeout",
+}
+_CLASS_CAUSES: dict[str, Cause] = {
+    "ConnectionRefusedError": "connection_refused",
+    "gaierror": "dns",
+    "SSLError": "tls",
+    "SSLCertVerificationError": "tls",
+    # These are about a value, which their messages quote, so no word in them is a sign of anything.
+    "AssertionError": "unknown",
+    "AttributeError": "unknown",
+    "KeyError": "unknown",
+    "RangeError": "unknown",
+    "ValidationError": "unknown",
+    "ValueError": "unknown",
+    "ZodError": "unknown",
+}
 
 
 def read_clue(kind: str, text: str, http_status: int | None = None, rpc_code: int | None = None) -> Clue:
-    """The cause and the safe facts in an error of class `kind` with this message."""
-    text = f"{kind[:200]} {text[:_READ_CHARACTERS]}"
-    lower = text.lower()
-    if http_status is None and (found := re.fullmatch(r"([345]\d\d)", kind) or _HTTP_STATUS.search(lower)):
-        http_status = int(found[1])
-    if rpc_code is None and (found := _RPC_CODE.search(text)):
-        rpc_code = int(found[0])
-    errno = _ERRNO.search(text)
+    """The cause and the safe facts in an error of class `kind` with this message.
+
+    A code outranks a class, and a class outranks the words of the message.
+    """
+    kind, text = kind[:200], text[:_READ_CHARACTERS]
+    if http_status is None and re.fullmatch(r"[345]\d\d", kind):
+        http_status = int(kind)
+    if rpc_code is None and _RPC_CODE.fullmatch(kind):
+        rpc_code = int(kind)
+    if http_status is not None and http_status < 300:
+        http_status = None
+    if http_status is None and rpc_code is None:
+        http_status, rpc_code = _first_code(text)
+    leading_class = _LEADING_CLASS.match(text)
+    if not kind and leading_class:
+        kind = leading_class[0]
+    errno_match = _ERRNO.search(f"{kind} {text}")
+    errno = errno_match[0] if errno_match else ""
+
+    if http_status:
+        cause = _http_cause(http_status) or _RPC_CAUSES.get(rpc_code or 0)
+    elif rpc_code:
+        cause = _RPC_CAUSES.get(rpc_code) or _refused_version(text)
+    else:
+        cause = _ERRNO_CAUSES.get(errno) or _CLASS_CAUSES.get(kind.rpartition(".")[2]) or _sign(kind) or _sign(text)
     evidence: dict[str, Any] = {
-        "exception": kind if _CLASS_NAME.fullmatch(kind) and not (errno and errno[0] == kind) else None,
-        "errno": errno and errno[0],
-        "http_status": http_status if http_status and http_status >= 300 else None,
+        "exception": kind if _CLASS_NAME.fullmatch(kind) and kind != errno else None,
+        "errno": errno,
+        "http_status": http_status,
         "rpc_code": rpc_code,
     }
-    sign = _SIGN.search(lower)
-    cause: Any = _http_cause(http_status or 0) or _RPC_CAUSES.get(rpc_code or 0) or (sign and sign.lastgroup)
     return Clue(cause or "unknown", {name: value for name, value in evidence.items() if value})
+
+
+def _first_code(text: str) -> tuple[int | None, int | None]:
+    """An HTTP status or a JSON-RPC code. If a message has both, the second is part of what the first is quoting."""
+    http, rpc = _HTTP_STATUS.search(text.lower()), _RPC_CODE.search(text)
+    if http and not (rpc and rpc.start() < http.start()):
+        return int(http[1]), None
+    return None, int(rpc[0]) if rpc else None
+
+
+def _sign(text: str) -> Cause | None:
+    found = _SIGN.search(text.lower())
+    return cast(Cause, found.lastgroup) if found else None
+
+
+def _refused_version(text: str) -> Cause | None:
+    """Before 2026-07-28 there was no code for this, and the specification's example of it uses -32602."""
+    return "protocol_mismatch" if _sign(text) == "protocol_mismatch" else None
 
 
 def _http_cause(status: int) -> Cause | None:
@@ -120,6 +180,22 @@ _STAGES: dict[object, tuple[str, str]] = {
     "cancelled": ("it was cancelled", "Look at what aborted the run, such as a timeout or a closed request."),
 }
 _CALL_CAUSES = {"timeout", "connection_refused", "dns", "tls"}
+_CHANGED = "See in the Catalog whether the tool was removed, or its schema changed."
+# The codes by which a server refuses a call without running the tool.
+_REFUSED_CALLS: dict[object, tuple[str, str]] = {
+    -32600: ("the server refused the request as invalid", _WORDS["server_error"][1]),
+    -32601: ("the server does not know that tool or method", _CHANGED),
+    -32602: ("the server refused the tool's name or arguments", _CHANGED),
+}
+_RATE_LIMITED = ("the server is limiting the rate of requests", "Wait and try again, or check the account's quota.")
+
+
+def _is_the_tools_error(clue: Clue) -> bool:
+    """For a call. A server that answered with a code of its own was reached, and in time, whatever its message says."""
+    if "http_status" in clue.evidence:
+        return False
+    rpc_code = clue.evidence.get("rpc_code")
+    return clue.cause not in _CALL_CAUSES or (rpc_code is not None and rpc_code not in _RPC_CAUSES)
 
 
 def explain(phase: Phase, clue: Clue, *, tool_answered: bool = False) -> Diagnosis:
@@ -128,18 +204,18 @@ def explain(phase: Phase, clue: Clue, *, tool_answered: bool = False) -> Diagnos
     cause = clue.cause
     stage = _STAGES.get(evidence.pop("stage", None))
     # What a tool says about its own upstream is not a fault of the connection to it.
-    if (
-        phase == "call"
-        and not stage
-        and (tool_answered or (cause not in _CALL_CAUSES and not evidence.get("http_status")))
-    ):
+    if phase == "call" and not stage and (tool_answered or _is_the_tools_error(clue)):
         cause = "tool_error"
     unknown = (
         "the sender reported no cause",
         _PROBE if phase in ("connect", "discover") else _WORDS["server_error"][1],
     )
     summary, fix = _WORDS.get(cause) or stage or unknown
-    if cause == "unknown" and not stage and "rpc_code" in evidence:
+    if cause == "tool_error":
+        summary, fix = _REFUSED_CALLS.get(evidence.get("rpc_code"), (summary, fix))
+    elif evidence.get("http_status") == 429:
+        summary, fix = _RATE_LIMITED
+    elif cause == "unknown" and not stage and "rpc_code" in evidence:
         summary = "the request was answered with an error"
     if "http_status" in evidence and cause != "tool_error":
         summary += f" (HTTP {evidence['http_status']})"

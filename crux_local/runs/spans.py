@@ -68,7 +68,7 @@ class Fact(Struct, omit_defaults=True, gc=False):
 # The values of a fact's `details` are text, but for these.
 DETAIL_TYPES: dict[str, Any] = {
     "discovered": int, "exposed": int, "took": int, "mocked": bool, "probe": bool, "tool_answered": bool,
-    "changed": list[str], "cause": Cause, "authored": Authored,
+    "changed": list[str], "cause": Cause, "authored": Authored, "expires_at": int,
 }  # fmt: skip
 
 

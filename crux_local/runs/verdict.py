@@ -1,21 +1,34 @@
-"""The one thing to know about a run."""
+"""The one thing to know about a run, put into words from the fields of its steps and spans.
 
-from bisect import bisect_right
-from collections import defaultdict
+A headline is stored and exported, so it never holds captured text.
+"""
+
+import textwrap
+from http.client import responses
 
 from msgspec import Struct
 
+from crux_local.runs import approvals
 from crux_local.runs.causes import explain
-from crux_local.runs.diagnosis import CONNECTION_LOST
-from crux_local.runs.run import Run
+from crux_local.runs.problems import Problem, problems_of
+from crux_local.runs.run import SILENCE_MINUTES, Run
 from crux_local.runs.spans import Clue, server_name
 from crux_local.runs.steps import Step
 from crux_local.runs.tree import Node
+from crux_local.runs.vocabulary import CONNECTION_LOST_STAGE
 
+WENT_SILENT = f"The run never reported its end, and has been silent for over {SILENCE_MINUTES} minutes"
+_LONGEST_REASON = 240
 _COULD_NOT = {
     "connect": "could not connect",
     "discover": "could not list its tools",
     "cleanup": "did not close cleanly",
+}
+# The advice for other causes is about an MCP server, which a span that is no step has nothing to do with.
+_HTTP_FIXES = {
+    401: "Check the API key or token that this request was sent with.",
+    403: "Check that the credential is allowed to make this request.",
+    429: "Wait and try again, or check the rate limit and quota of the account.",
 }
 
 
@@ -24,121 +37,135 @@ class Verdict(Struct):
     fix: str | None = None
     step: Step | None = None
     node: Node | None = None
-    # The later attempt at the same thing that succeeded.
-    recovery: Step | None = None
+    # Everything that went wrong. If there is anything, the headline is about the first.
+    problems: list[Problem] = []
 
 
 def _who(step: Step) -> str:
     return server_name(step.server) if step.server else "An unnamed server"
 
 
-def _failure(step: Step) -> str:
-    summary = step.diagnosis.summary if step.diagnosis else "no cause was reported"
+def _stop(step: Step) -> str:
+    if step.diagnosis and step.diagnosis.cause == "drift":
+        return step.diagnosis.summary
+    what = (
+        "was denied approval" if step.status == "denied" else f"was blocked by {step.details.get('policy', 'a policy')}"
+    )
+    reason = step.diagnosis.summary if step.diagnosis else step.details.get("reason", "")
+    reason = textwrap.shorten(reason, _LONGEST_REASON, placeholder="…").rstrip(".")
+    return f"{step.tool or _who(step)} {what}" + (f": {reason}" if reason else "")
+
+
+def _failed_step(problem: Problem, step: Step) -> str:
+    summary = problem.diagnosis.summary if problem.diagnosis else "no cause was reported"
+    if not step.failed:
+        return f"{_who(step)} offered a tool that cannot be used: {summary}"
     if step.phase == "approval":
         return f"The approval for {step.tool or 'a call'} was invalid: {summary}"
-    if summary.startswith(CONNECTION_LOST):
-        return f"{_who(step)} lost its connection{summary.removeprefix(CONNECTION_LOST)}"
+    if step.phase == "policy":
+        return f"A check on {step.tool or 'a call'} failed: {summary}"
+    if step.details.get("stage") == CONNECTION_LOST_STAGE:
+        return f"{_who(step)} was connected, but {summary}"
     if step.phase in _COULD_NOT:
         return f"{_who(step)} {_COULD_NOT[step.phase]}: {summary}"
     return f"{step.tool or 'A call'} failed: {summary}"
 
 
-def _recovery(failed: Step, successes: list[Step]) -> Step | None:
-    """The first of the later successes, which are given newest first, to start after the failure was known."""
-    if failed.server is None and failed.tool is None:
-        return None  # the success could be another server's
-    after = bisect_right(successes, -(failed.end or failed.start), key=lambda step: -step.start)
-    return successes[after - 1] if after else None
+def _failed_span(problem: Problem) -> str:
+    span = problem.node.span
+    subject = span.name or "A span"
+    if problem.is_cancellation:
+        return f"{'The run' if span.is_root else subject} was cancelled"
+    text = f"{subject} failed"
+    if problem.exception:
+        text = f"{'The run ended' if span.is_root else text} with {problem.exception}"
+    if problem.http_status:
+        status = f"HTTP {problem.http_status} {responses.get(problem.http_status, '')}"
+        return f"{text} ({status.strip()})"
+    if problem.cause != "unknown":
+        return f"{text}: {explain('connect', Clue(problem.cause)).summary}"
+    return f"{text} (JSON-RPC {problem.rpc_code})" if problem.rpc_code else text
 
 
-def _failed_step(run: Run) -> Verdict | None:
-    succeeded: dict[tuple[str, str | None, str | None], list[Step]] = defaultdict(list)
-    failures = []
-    for step in reversed(run.steps):
-        attempt = (step.phase, step.server, step.tool)
-        if step.status == "ok":
-            succeeded[attempt].append(step)
-        elif step.failed:
-            failures.append((step, _recovery(step, succeeded[attempt])))
-    if not failures:
-        return None
-    # The first failure that was never made good; failing that, the first.
-    step, recovery = next((pair for pair in reversed(failures) if pair[1] is None), failures[-1])
-    ending = ". A later attempt succeeded, so the run recovered" if recovery else ""
-    return Verdict(_failure(step) + ending, step.diagnosis.fix if step.diagnosis else None, step, step.node, recovery)
+def describe(problem: Problem) -> str:
+    """A sentence without its full stop."""
+    if problem.step is None:
+        return _failed_span(problem)
+    return _stop(problem.step) if problem.is_stop else _failed_step(problem, problem.step)
 
 
-def _failed_span(node: Node) -> Verdict:
-    clue = node.span.clue or Clue()
-    diagnosis = explain("connect", clue)
-    why = f": {diagnosis.summary}" if clue.cause != "unknown" or "stage" in clue.evidence else ""
-    if not why and "exception" in clue.evidence:
-        why = f" with {clue.evidence['exception']}"
+def _fix(problem: Problem) -> str | None:
+    if problem.diagnosis:
+        return problem.diagnosis.fix
+    if problem.cause == "name_collision":
+        return explain("connect", Clue(problem.cause)).fix
+    return _HTTP_FIXES.get(problem.http_status or 0)
+
+
+def _of_problems(run: Run, problems: list[Problem]) -> Verdict:
+    first = problems[0]
+    headline = describe(first)
+    if first.recovered:
+        headline += ". A later attempt succeeded, so the run recovered"
+    elif first.step and first.step.status == "denied":
+        answers = [step for step in run.steps if step.phase == "approval" and step.fact.status in ("ok", "denied")]
+        if len(answers) > 1:
+            denied = sum(step.status == "denied" for step in answers)
+            headline = f"{denied:,} of {len(answers):,} requests for approval {'was' if denied == 1 else 'were'} denied"
+            tools = dict.fromkeys(step.tool or "a call" for step in answers if step.status == "denied")
+            headline += f": {textwrap.shorten(', '.join(tools), _LONGEST_REASON, placeholder=' …')}"
+    return Verdict(headline, _fix(first), first.step, first.node, problems)
+
+
+def _suspended(run: Run) -> Verdict:
+    """A run does not know how it was answered later. `runs.approvals.headline` has the words for that."""
+    requests = [step for step in run.steps if step.phase == "approval" and step.status == "pending"]
+    if not requests:
+        return Verdict(approvals.headline([]))
+    who = (requests[0].tool or "A call") if len(requests) == 1 else f"{len(requests):,} calls"
+    return Verdict(f"{who} asked for approval", step=requests[0], node=requests[0].node)
+
+
+def _incomplete(run: Run) -> Verdict:
+    if run.went_silent:
+        fix = "See whether the app was killed, or exited before flushing its spans. It may also be only waiting."
+        return Verdict(WENT_SILENT, fix)
+    step = next((step for step in run.steps if step.status == "unknown"), None)
+    if step is None and run.root is None:
+        fix = "It is sent when the run ends. If the app has ended, it may have exited before flushing its spans."
+        return Verdict("The root span has not arrived", fix)
+    if step is None:
+        return Verdict("The sender gave up waiting for the run to end")
+    what = f"call to {step.tool}" if step.phase == "call" and step.tool else step.phase
+    why = "Nothing followed it, which usually means that the server was not reached."
     return Verdict(
-        f"{node.span.name or 'A span'} failed{why}",
-        diagnosis.fix if clue.cause == "name_collision" else None,
-        None,
-        node,
+        f"The outcome of a {what} was not reported", why if step.phase == "connect" else None, step, step.node
     )
 
 
-def _stopped(run: Run) -> Verdict | None:
-    stops = [step for step in run.steps if step.status in ("blocked", "denied")]
-    if not stops:
-        return None
-    step = next((each for each in stops if each.phase != "call"), stops[0])
-    policy, reason = step.details.get("policy"), step.details.get("reason")
-    what = "was denied approval" if step.status == "denied" else f"was blocked by {policy or 'a policy'}"
-    why, _, advice = (reason or "").rstrip(".").partition(". ")
-    headline = f"{step.tool or _who(step)} {what}" + (f": {why}" if why else "")
-    if step.tool and why.startswith(f"{step.tool} "):
-        headline = why  # a whole sentence about the tool already
-    return Verdict(headline, f"{advice}." if advice else None, step, step.node)
-
-
-def _unfinished(run: Run) -> Verdict:
-    if run.status == "suspended":
-        step = next((s for s in run.steps if s.phase == "approval" and s.status == "pending"), None)
-        return Verdict(
-            f"{step.tool or 'A call'} asked for approval" if step else "The run was suspended",
-            None,
-            step,
-            step.node if step else None,
-        )
-    if run.status == "running":
-        return Verdict("The run has not ended yet")
-    if run.status == "blocked":
-        return Verdict("The run was blocked")
-    if step := next((s for s in run.steps if s.status == "unknown"), None):
-        what = f"call to {step.tool}" if step.phase == "call" and step.tool else step.phase
-        why = (
-            "Nothing followed it, which usually means that the server was not reached."
-            if step.phase == "connect"
-            else None
-        )
-        return Verdict(f"The outcome of a {what} was not reported", why, step, step.node)
-    return Verdict(
-        "The root span has not arrived", "If the app has ended, it may have exited before flushing its spans."
-    )
+def _all_went_well(run: Run) -> Verdict:
+    if not run.steps:
+        return Verdict("Nothing failed. No MCP activity was reported")
+    calls = [step for step in run.steps if step.phase == "call"]
+    servers = {step.server for step in calls if step.server}
+    headline = "Nothing failed"
+    if calls:
+        headline += f" in {len(calls):,} call{'' if len(calls) == 1 else 's'}"
+    if len(servers) > 1:
+        headline += f" to {len(servers)} servers"
+    return Verdict(headline)
 
 
 def verdict(run: Run) -> Verdict:
     if run.status == "ok":
-        servers = {step.server for step in run.steps if step.server and step.phase == "call"}
-        calls = sum(step.phase == "call" for step in run.steps)
-        if not run.steps:
-            return Verdict("Nothing failed. No MCP activity was reported")
-        return Verdict(
-            "Nothing failed"
-            + (f" in {calls} call{'s' * (calls != 1)}" if calls else "")
-            + (f" to {len(servers)} servers" if calls and len(servers) > 1 else "")
-        )
-    failed = _failed_step(run)
-    if failed and not (failed.recovery and run.other_failures):
-        return failed
-    if stopped := _stopped(run):
-        return stopped
-    if run.other_failures:
-        # Outer spans fail because inner ones did.
-        return _failed_span(max(run.other_failures, key=lambda node: (node.depth, -node.start)))
-    return _unfinished(run)
+        return _all_went_well(run)
+    problems = problems_of(run)
+    if problems:
+        return _of_problems(run, problems)
+    if run.status == "suspended":
+        return _suspended(run)
+    if run.status == "running":
+        return Verdict("The run has not ended yet")
+    if run.status == "blocked":
+        return Verdict("The run was blocked")
+    return _incomplete(run)

@@ -10,7 +10,7 @@ from crux_local.catalog.definitions import Listing, list_fingerprint
 from crux_local.privacy.inert import one_line
 from crux_local.privacy.secrets import mask_values
 from crux_local.runs import vocabulary
-from crux_local.runs.diagnosis import CONNECTION_LOST, Diagnosis, Phase
+from crux_local.runs.diagnosis import Diagnosis, Phase
 from crux_local.runtime.failure import Failure, SourceError, timed_out, unexpected
 from crux_local.runtime.selection import RawTool, without_collisions
 from crux_local.runtime.sources import Source
@@ -70,7 +70,8 @@ class Connection:
                     private = frozenset(self.transport.private_values())
                     step.privacy = self.privacy = Privacy(self.source.capture, private, self.stderr)
                     self._needs_closing = True
-                    await self.session.open()
+                    with step.as_current():
+                        await self.session.open()
             except Failure as failure:
                 raise self._connect_failed(step, failure) from None
             except TimeoutError:
@@ -159,7 +160,8 @@ class Connection:
         """List the tools, unless `pages` has them, and judge them. Then `record` the result."""
         step = run.step("discover", self.attributes, self.privacy, started=pages.started if pages else None)
         try:
-            pages = pages or await self.list_tools()
+            with step.as_current():
+                pages = pages or await self.list_tools()
         except BaseException as error:
             step.end(error)
             raise
@@ -190,11 +192,11 @@ class Connection:
 
     def record_loss(self, run: Run, why: Failure) -> SourceError:
         """As a failed connect, which is what makes a server's tools stale."""
-        failure = Failure(why.cause, f"{CONNECTION_LOST}: {why.summary}", why.fix, detail=why.detail)
+        failure = Failure(why.cause, f"the connection was lost: {why.summary}", why.fix, detail=why.detail)
         failure.evidence = why.evidence
         with self._connect_step(run) as step:
-            step.set(self.reported())
-            return self._connect_failed(step, failure)
+            step.set(self.reported() | {"crux.failurePhase": vocabulary.CONNECTION_LOST_STAGE})
+            return self.error(step.fail(failure), failure)
 
     async def close(self, run: Run) -> None:
         """Finishes even if the caller is cancelled. A failure to close is recorded, not raised."""

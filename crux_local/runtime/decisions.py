@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from crux_local.runs import vocabulary
+from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.policy import Policy, Rule
-from crux_local.runtime.tracing import Privacy, Run, Step
+from crux_local.runtime.tracing import Privacy, Run, Step, as_json
 
 _BOUNDARIES = {"request_approval": "approval.request", "patch": "tool.result"}
 
@@ -20,9 +21,11 @@ class Decisions:
     attributes: dict[str, Any]
     privacy: Privacy
 
-    def policy(self, policy: Policy) -> None:
+    def policy(self, policy: Policy, diagnosis: Diagnosis | None = None) -> None:
+        """`diagnosis` is for a block that Crux itself decided on, and so can give a cause and a fix for."""
         with self._decision(policy, "warn" if policy.action == "report" else policy.action) as step:
             self._authored_reason(step, policy.reason)
+            step.set({vocabulary.DIAGNOSIS: diagnosis and as_json(diagnosis)})
 
     def hook(self, rule: Rule, action: str, reason: str = "") -> None:
         with self._decision(rule, action) as step:
@@ -37,7 +40,7 @@ class Decisions:
 
     def requested(self, request: ApprovalRequest) -> None:
         with self._approval(request, "request") as step:
-            step.set({"crux.approved": False})
+            step.set({"crux.approved": False, vocabulary.EXPIRES_AT: request.expires_at})
             self._authored_reason(step, request.reason)
 
     def answered(self, approval: Approval) -> None:

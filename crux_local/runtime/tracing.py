@@ -1,6 +1,7 @@
 """Runs and their steps as OpenTelemetry spans. Outside text gets onto a span only here, under capture."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from secrets import token_hex
 from types import TracebackType
@@ -60,6 +61,14 @@ def _without_bulk(value: Any) -> Any:
     }
 
 
+def _http_status(error: Exception) -> int | None:
+    """From where the SDKs of OpenAI and Anthropic, Google's, and HTTP clients keep it."""
+    status = getattr(error, "status_code", None)
+    if status is None and hasattr(error, "response"):
+        status = getattr(error, "code", None) or getattr(error.response, "status_code", None)
+    return int(status) if isinstance(status, int) and 400 <= status < 600 else None
+
+
 class Privacy(msgspec.Struct, frozen=True):
     """What a server's steps may keep, and the configured values to mask in it."""
 
@@ -84,7 +93,7 @@ class Run:
         parent: Context | None = None,
     ):
         self.id = f"run_{token_hex(12)}"
-        self.capture = capture
+        self.name, self.capture = name, capture
         # When false, a step that is cancelled leaves no span, and so says nothing against its server.
         self.keeps_cancelled_steps = True
         self.tracer = _tracer(provider or trace.get_tracer_provider())
@@ -104,6 +113,17 @@ class Run:
     def suspend(self) -> None:
         self.root.set_attributes({"crux.run.suspended": True, "crux.run.suspend_reason": "approval"})
 
+    def record_exception(self, error: Exception, privacy: Privacy) -> None:
+        """The exception that is ending the run. Its class and HTTP status are safe to keep; its message is not."""
+        self.root.set_attribute("error.type", type(error).__name__)
+        # An exception's attributes and `__str__` are the application's code. A fault there must not lose the run.
+        with suppress(Exception):
+            status = _http_status(error)
+            if status is not None:
+                self.root.set_attribute("http.response.status_code", status)
+            if "errors" in self.capture:
+                self.root.set_attribute("exception.message", privacy.scrubbed(str(error)))
+
     def end(self, failure: str | None = None, at: int | None = None) -> None:
         """`failure` must be safe to keep: a diagnosis's summary or an exception's class."""
         self.root.set_status(StatusCode.OK if failure is None else StatusCode.ERROR, failure)
@@ -120,6 +140,8 @@ class Step:
         primitive = _PRIMITIVES[phase]
         identity = {"crux.run.id": run.id, "crux.span.id": self.id, "crux.primitive.name": primitive}
         identity["crux.primitive.family"] = primitive.partition(".")[0]
+        if phase in ("connect", "approval"):
+            identity[vocabulary.RUN_NAME] = run.name
         if self.capture:
             identity[vocabulary.CAPTURE] = ",".join(sorted(self.capture))
         # A call stays under the span of the framework that made it, so that the two read as one step.
@@ -131,6 +153,10 @@ class Step:
 
     def set(self, attributes: Mapping[str, Any]) -> None:
         self.span.set_attributes({key: value for key, value in attributes.items() if value is not None})
+
+    def as_current(self) -> AbstractContextManager[object]:
+        """Whatever is traced on the step's behalf, such as a server's side of a request, then belongs to its run."""
+        return trace.use_span(self.span, record_exception=False, set_status_on_exception=False)
 
     def payload(self, key: str, shape_key: str, value: Any) -> None:
         if not self.span.is_recording():

@@ -101,7 +101,8 @@ def verdict_of(reader: Reader, index: RunIndex, n: int, steps: Steps) -> Verdict
     found = index.verdict
     step = found.step
     view = VerdictView(
-        found.headline, found.fix, found.recovery is not None, steps.view(step) if step else None,
+        found.headline, found.fix, bool(found.problems) and found.problems[0].recovered,
+        steps.view(step) if step else None,
         found.node.span.key if found.node else None,
     )  # fmt: skip
     if step and step.failed and (server := steps.server_of(step)) and reader.knows(server):

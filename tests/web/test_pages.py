@@ -254,13 +254,13 @@ def test_awkward_names_have_pages(site):
     assert sorted(twin["name"] for twin in twins) == sorted(names)
 
 
-def test_a_policy_s_advice_is_the_fix_and_not_the_headline(site):
+def test_a_policy_s_reason_is_shown_as_it_was_written(site):
     run = CruxRun()
     run.discover("crm", [tool("wipe")])
-    run.call("crm", "wipe").decide("no-wipes", "block", reason="It cannot be undone. Ask an admin.")
+    run.call("crm", "wipe").decide("no-wipes", "block", reason="Use a safer tool, e.g. archive.")
     site.send_run(run)
     verdict = site.api(f"/runs/{run.id}")["verdict"]
     assert (verdict["headline"], verdict["fix"]) == (
-        "wipe was blocked by no-wipes: It cannot be undone",
-        "Ask an admin.",
+        "wipe was blocked by no-wipes: Use a safer tool, e.g. archive",
+        None,
     )

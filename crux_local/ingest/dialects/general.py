@@ -1,5 +1,7 @@
 """What any span can say: that it called a model, and why it failed."""
 
+import re
+
 from crux_local.ingest.dialects.reading import integer, text
 from crux_local.ingest.wires.common import own_key
 from crux_local.runs.causes import read_clue
@@ -9,6 +11,8 @@ _MODELS = ("gen_ai.request.model", "gen_ai.response.model", "llm.model_name")
 _INPUT = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
 _OUTPUT = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
 _MODEL_KEYS = frozenset((*_MODELS, *_INPUT, *_OUTPUT))
+_GROUP_MEMBER = re.compile(r"^ +\| ([\w.]+(?:Error|Exception|Timeout))(?:: (.*))?$", re.MULTILINE)
+_READ_OF_TRACEBACK = 4000
 
 
 def read(report: Report) -> None:
@@ -49,6 +53,11 @@ def _clue(report: Report) -> Clue:
     message = " ".join(
         filter(None, (detail.message, text(said.get("exception.message")), text(said.get("error.kind"))))
     )
+    if kind.endswith("ExceptionGroup"):
+        # A task group wraps whatever is raised inside it, and only the traceback says what that was.
+        members = _GROUP_MEMBER.findall((text(said.get("exception.stacktrace")) or "")[-_READ_OF_TRACEBACK:])
+        if members:
+            kind, message = members[-1]
     http_status = integer(said.get("http.response.status_code", said.get("http.status_code")))
     rpc_code = integer(said.get("rpc.response.status_code", said.get("rpc.jsonrpc.error_code")))
     return read_clue("" if kind == "tool_error" else kind, message, http_status, rpc_code)

@@ -19,6 +19,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, MODERN_PROTOCOL_VERSIONS
 from opentelemetry.trace import INVALID_SPAN
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from crux_local import limits
 from crux_local.runtime.failure import Failure, too_large
@@ -39,6 +40,17 @@ for _logger in ("mcp", "client"):
     logging.getLogger(_logger).addHandler(logging.NullHandler())
 
 
+def _with_trace_context(params: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """A server that is traced would otherwise start a trace, and so a run, for each message that it gets."""
+    # Not the global propagator, which would also hand the application's baggage to the server.
+    context: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(context)
+    if not context:
+        return params
+    params = params or {}
+    return {**params, "_meta": context | params.get("_meta", {})}
+
+
 class _Untraced(JSONRPCDispatcher[Any]):
     """The SDK's own spans repeat ours and carry a server's error text, so it is given a span that is not kept."""
 
@@ -46,7 +58,12 @@ class _Untraced(JSONRPCDispatcher[Any]):
         self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None, **more: Any
     ) -> dict[str, Any]:
         quiet: CallOptions = {**(opts or {}), "_span": SendSpan(INVALID_SPAN)}
-        return await super().send_raw_request(method, params, quiet, **more)
+        return await super().send_raw_request(method, _with_trace_context(params), quiet, **more)
+
+    async def notify(
+        self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None, **more: Any
+    ) -> None:
+        await super().notify(method, _with_trace_context(params), opts, **more)
 
     on_end: Callable[[], None]
 
