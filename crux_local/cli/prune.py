@@ -44,7 +44,7 @@ def command(older_than: str | None, max_size: str | None, db: Path | None, as_js
     else:
         sizes = f"{format_size(pruned.bytes_before)} → {format_size(pruned.bytes_after)}"
         deleted = f"{counted(pruned.runs, 'run')} with {counted(pruned.spans, 'span')}"
-        out.print(plain(f"Deleted {deleted} from {path}. Database: {sizes}."), soft_wrap=True)
+        out.print(plain(f"Deleted {deleted}. Database: {sizes}, at {path}"), soft_wrap=True)
     if max_bytes is not None and pruned.bytes_after > max_bytes:
         why = "the Catalog is never pruned, and another process can hold or add data"
         err.print(f"crux: the database is still larger than {format_size(max_bytes)}: {why}", soft_wrap=True)
