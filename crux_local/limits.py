@@ -5,13 +5,33 @@ from typing import Any
 from crux_local.errors import CruxError
 
 MIB = 1024 * 1024
-REQUEST_BYTES = 64 * MIB
 MCP_MESSAGE_BYTES = 64 * MIB
 BINARY_PART_BYTES = 20 * MIB
 NESTING = 128
 LISTING_PAGES = 64
 LISTING_TOOLS = 10_000
+
+# One request. Its size says little about its cost, since two bytes can ask for an object of a hundred.
+REQUEST_BYTES = 64 * MIB
+REQUEST_SPANS = 1_000_000
+REQUEST_RESOURCES = 100_000
+REQUEST_SCOPES = 100_000
+REQUEST_RECORDS = 100_000
 REJECTED_SPANS = 100_000
+
+# One span or record. Python needs four bytes for every character of a text that has one emoji in it.
+SPAN_BYTES = 16 * MIB
+SPAN_ATTRIBUTES = 50_000
+SPAN_EVENTS = 50_000
+SPAN_LINKS = 50_000
+# The values of its attributes, with all that their arrays and maps hold.
+SPAN_VALUES = 250_000
+RESOURCE_BYTES = 2 * MIB
+
+# An index update, or the JSON in one attribute's text.
+JSON_VALUES = 500_000
+
+_SCANNED_BYTES = 64 * 1024
 
 
 class TooDeep(CruxError):
@@ -33,3 +53,30 @@ def check_nesting(value: Any) -> None:
     """Raise `TooDeep` unless recursive code can safely walk this JSON value."""
     if is_too_deep(value):
         raise TooDeep
+
+
+def has_too_many_values(json: str | bytes | memoryview, limit: int = JSON_VALUES) -> bool:
+    """Counts without building anything. Parsed, JSON such as `[[],[]]` takes over twenty times its size."""
+    if len(json) < 2 * limit:
+        return False
+    outline = _without_strings(json.encode(errors="replace") if isinstance(json, str) else bytes(json))
+    # Every value but the outermost follows a comma, or the opening bracket of something that is not empty.
+    empty = outline.count(b"[]") + outline.count(b"{}")
+    return 1 + outline.count(b",") + outline.count(b"[") + outline.count(b"{") - empty > limit
+
+
+def _without_strings(json: bytes) -> bytearray:
+    """JSON without its white space, and with a zero in place of each string."""
+    json = json.replace(rb"\\", b"").replace(rb"\"", b"")
+    outline = bytearray()
+    in_string = False
+    # Splitting all of it at once would make an object for each of millions of strings.
+    for start in range(0, len(json), _SCANNED_BYTES):
+        parts = json[start : start + _SCANNED_BYTES].split(b'"')
+        outside = parts[1::2] if in_string else parts[::2]
+        outline += b"0".join(outside).translate(None, b" \t\r\n")
+        if len(parts) % 2 == 0:
+            in_string = not in_string
+        if in_string:
+            outline += b"0"
+    return outline

@@ -1,5 +1,6 @@
 """JavaScript writes half an emoji as a lone surrogate, which nothing downstream can parse or encode."""
 
+import io
 import re
 
 # An escaped backslash, a surrogate pair, or half of one.
@@ -9,4 +10,16 @@ _ESCAPE = re.compile(rb"\\\\|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})
 def mended(json_text: bytes, stand_in: bytes = b"?") -> bytes:
     if b"\\ud" not in json_text and b"\\uD" not in json_text:
         return json_text
-    return _ESCAPE.sub(lambda escape: stand_in if escape[1] else escape[0], json_text)
+    # `re.sub` would hold an object for every escape, and a text can have millions.
+    result = io.BytesIO()
+    original = memoryview(json_text)
+    copied = 0
+    for escape in _ESCAPE.finditer(json_text):
+        if escape[1]:
+            result.write(original[copied : escape.start()])
+            result.write(stand_in)
+            copied = escape.end()
+    if not copied:
+        return json_text
+    result.write(original[copied:])
+    return result.getvalue()

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from crux_local import limits
 from crux_local.guards.access import Access
 from crux_local.guards.http import Guard
+from crux_local.guards.upgrades import Http11Protocol
 
 PATH = "/mcp"
 
@@ -39,7 +40,13 @@ async def serve_http(server: Server[Any], sockets: list[socket.socket], access: 
             await PlainTextResponse(f"The MCP endpoint is {PATH}\n", 404)(scope, receive, send)
 
     config = uvicorn.Config(
-        Guard(app, access), lifespan="off", ws="none", log_config=None, access_log=False, proxy_headers=False
+        Guard(app, access),
+        http=Http11Protocol,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
     )
     async with sessions.run():
         await _Listener(config).serve(sockets)

@@ -3,15 +3,18 @@
 import io
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
-from itertools import chain, islice
-from typing import Any, Literal
+from itertools import chain
+from typing import Literal
 
 import msgspec
+from google.protobuf.message import DecodeError
 from msgspec import Raw, Struct
 
 from crux_local.errors import CruxError
-from crux_local.ingest.wires.common import decode_json
+from crux_local.ingest.wires.json_input import decode_json
+from crux_local.ingest.wires.protobuf_layout import read_varint
 from crux_local.limits import MIB, REQUEST_BYTES
 
 Kind = Literal["protobuf", "spans", "records", "update", "not stored"]
@@ -19,7 +22,14 @@ Kind = Literal["protobuf", "spans", "records", "update", "not stored"]
 TOO_LARGE = f"larger than the limit of {REQUEST_BYTES // MIB} MiB a request"
 _RESOURCE_SPANS = b"\n"
 _is_binary = re.compile(rb"[\x00-\x08\x0e-\x1f]").search
+_is_array = re.compile(rb"\s*\[").match
+_is_array_of_requests = re.compile(rb'\s*\[\s*\{\s*"(?:resourceSpans|records)"').match
+_is_empty_object = re.compile(rb"\s*\{\}\s*").fullmatch
+_is_closing_bracket = re.compile(rb"[}\]]\s*").fullmatch
+_REQUEST_OPENINGS = (b"{", b"[{")
 _LINES_TRIED = 100
+# A tag of one byte, and a length of up to five.
+_LONGEST_HEADER = 6
 
 
 class Piece(Struct):
@@ -47,19 +57,20 @@ class _Envelope(Struct, rename="camel"):
     prompts: Raw = Raw()
 
 
-_DOCUMENT: Any = _Envelope | list[Raw]
-
-
 def kind_of(body: bytes) -> Kind:
     """Which wire a JSON document belongs to."""
-    envelope: _Envelope | list[Raw] = decode_json(body, _DOCUMENT, "JSON that can be imported")
-    if isinstance(envelope, list) and envelope and re.match(rb'\{\s*"(?:resourceSpans|records)"', envelope[0]):
-        raise CruxError("the JSON is an array of requests. Put one on each line, as `jq -c '.[]'` does")
-    if isinstance(envelope, list) or envelope.resource_spans or envelope.snake_case:
+    what = "JSON that can be imported"
+    if _is_array(body):
+        decode_json(body, Raw, what)
+        if _is_array_of_requests(body):
+            raise CruxError("the JSON is an array of requests. Put one on each line, as `jq -c '.[]'` does")
+        return "spans"
+    envelope = decode_json(body, _Envelope, what)
+    if envelope.resource_spans or envelope.snake_case:
         return "spans"
     if envelope.records or envelope.update_id:
         return "records" if envelope.records else "update"
-    if envelope.resource_logs or envelope.resource_metrics or envelope.prompts or body.strip() == b"{}":
+    if envelope.resource_logs or envelope.resource_metrics or envelope.prompts or _is_empty_object(body):
         return "not stored"
     raise CruxError("the JSON has no resourceSpans, records or updateId, so it is neither OTLP nor from Crux")
 
@@ -76,70 +87,111 @@ def pieces(stream: io.BufferedReader) -> Iterator[Piece]:
 
 
 def _field_header(stream: io.BufferedReader) -> tuple[bytes, int]:
-    header, size = stream.read(1), 0
-    for shift in range(0, 35, 7):
-        header += (byte := stream.read(1))
-        if not byte or header[:1] != _RESOURCE_SPANS:
-            break
-        size |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return header, size
-    return header, -1
+    """The tag and length of the next `resource_spans` field, as they are written; and that length."""
+    header = stream.read(2)
+    while header[-1] >= 0x80 and len(header) < _LONGEST_HEADER and stream.peek(1):
+        header += stream.read(1)
+    if not header.startswith(_RESOURCE_SPANS):
+        raise DecodeError
+    return header, read_varint(header, 1)[0]
 
 
 def _protobuf(stream: io.BufferedReader, *, prefixed: bool) -> Iterator[Piece]:
     """Requests that were concatenated are one request. The Collector instead puts its length before each."""
     offset = 0
     while stream.peek(1):
-        header, size = (prefix := stream.read(4), int.from_bytes(prefix)) if prefixed else _field_header(stream)
+        damaged = f"at byte {offset} it is cut short, or is not OTLP protobuf"
+        if prefixed:
+            header = stream.read(4)
+            size = int.from_bytes(header)
+        else:
+            try:
+                header, size = _field_header(stream)
+            except DecodeError:
+                raise CruxError(damaged) from None
         if size > REQUEST_BYTES:
             raise CruxError(f"at byte {offset} it is damaged, or {TOO_LARGE}")
-        if size < 0 or len(body := stream.read(size)) < size:
-            raise CruxError(f"at byte {offset} it is cut short, or is not OTLP protobuf")
-        yield Piece("byte", offset, body if prefixed else header + body)
+        body = stream.read(size)
+        if len(body) < size:
+            raise CruxError(damaged)
+        if not prefixed:
+            body = header + body
+        yield Piece("byte", offset, body)
         offset += len(header) + size
 
 
-def _lines(text: io.TextIOWrapper) -> Iterator[bytes | None]:
-    while line := text.readline(REQUEST_BYTES + 1):
-        if len(line) > REQUEST_BYTES:
-            while line and not line.endswith("\n"):
-                line = text.readline(MIB)
-            yield None
-        else:
-            encoded, line = line.encode(errors="surrogateescape"), ""
-            yield encoded
+def _read_line(text: io.TextIOWrapper) -> bytes | None:
+    """The next line in UTF-8: empty at the end of the file, and None if it is too large."""
+    line = io.BytesIO()
+    size = 0
+    # A long line is read in parts, since as one string it could take four times its size.
+    for part in iter(lambda: text.readline(MIB), ""):
+        encoded = part.encode(errors="surrogateescape")
+        size += len(encoded)
+        if size <= REQUEST_BYTES:
+            line.write(encoded)
+        if part.endswith("\n"):
+            break
+    return line.getvalue() if size <= REQUEST_BYTES else None
 
 
-def _stands_alone(line: bytes | None) -> bool:
+def _stands_alone(line: bytes) -> bool:
+    if not line.startswith(_REQUEST_OPENINGS) or _is_empty_object(line):
+        return False
     try:
-        return line is None or (kind_of(line) is not None and line.startswith((b"{", b"[{")) and line.strip() != b"{}")
+        kind_of(line)
     except CruxError:
         return False
+    return True
+
+
+def _is_json_lines(lines: Iterator[bytes | None], tried: deque[bytes | None]) -> bool:
+    """Looks for a line that is a whole request. The lines that it reads are left in `tried`."""
+    size = 0
+    for line in lines:
+        tried.append(line)
+        size += len(line or b"")
+        if line is None or _stands_alone(line):
+            return True
+        if size > REQUEST_BYTES:
+            # They are too large to be one document, so the best hope is that they are requests with faults.
+            return line.startswith(_REQUEST_OPENINGS)
+        if len(tried) == _LINES_TRIED:
+            break
+    return False
 
 
 def _json(text: io.TextIOWrapper) -> Iterator[Piece]:
-    lines, tried = _lines(text), []
-    for line in islice(lines, _LINES_TRIED):
-        tried.append(line)
-        if _stands_alone(line):
-            numbered = enumerate(chain(tried, lines), 1)
-            yield from (Piece("line", n, each) for n, each in numbered if each is None or not each.isspace())
-            return
-    yield from _documents(chain(tried, lines))
+    lines: Iterator[bytes | None] = iter(lambda: _read_line(text), b"")
+    tried: deque[bytes | None] = deque()
+    is_json_lines = _is_json_lines(lines, tried)
+    # Taking each line out of `tried` frees it once it has been imported.
+    lines = chain((tried.popleft() for _ in range(len(tried))), lines)
+    if not is_json_lines:
+        yield from _documents(lines)
+        return
+    for number, line in enumerate(lines, 1):
+        if line is None or not line.isspace():
+            yield Piece("line", number, line)
 
 
 def _documents(lines: Iterator[bytes | None]) -> Iterator[Piece]:
     """JSON that is spread over lines. Several documents are told apart by their unindented brackets."""
-    document, first, closed = bytearray(), 1, False
-    for number, line in enumerate(lines, 1):
-        if line is None or len(document) + len(line) > REQUEST_BYTES:
+    document = io.BytesIO()
+    first = number = 1
+    closed = False
+    for line in lines:
+        if closed and line and line.startswith((b"{", b"[")):
+            yield Piece("line", first, document.getvalue())
+            document, first = io.BytesIO(), number
+        if line is None or document.tell() + len(line) > REQUEST_BYTES:
             raise CruxError(f"from line {first} it is {TOO_LARGE}. Split it, with one request to a line")
-        if closed and line.startswith((b"{", b"[")):
-            yield Piece("line", first, bytes(document))
-            document, first = bytearray(), number
-        closed = line.rstrip() in (b"}", b"]") or (closed and line.isspace())
-        document += line
-    if not document.strip():
+        closed = bool(_is_closing_bracket(line)) or (closed and line.isspace())
+        document.write(line)
+        number += 1
+        # The last line can be nearly all of the document, and must not stay as a second copy.
+        del line
+    body = document.getvalue()
+    if not body or body.isspace():
         raise CruxError("it is empty")
-    yield Piece("line", first, bytes(document))
+    yield Piece("line", first, body)

@@ -1,9 +1,10 @@
-"""Reads request bodies within the limits."""
+"""Reads request bodies within the limits, and bounds the memory that all of them take together."""
 
 import gzip
 import io
+import threading
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
 from starlette.requests import Request
@@ -11,8 +12,11 @@ from starlette.requests import Request
 from crux_local.guards.http import Refused
 from crux_local.limits import MIB, REQUEST_BYTES
 
-# For all the requests that are being read or written at once.
-_BUDGET = REQUEST_BYTES + 16 * MIB
+# For all the requests that are being read or written at once. Small ones get through beside the largest.
+_BUDGET_BYTES = REQUEST_BYTES + 8 * MIB
+_GZIP_STEP_BYTES = 64 * 1024
+# Deflate can give a thousand bytes for one.
+_DEFLATE_STEP_BYTES = 4096
 
 
 def _too_large() -> Refused:
@@ -20,55 +24,77 @@ def _too_large() -> Refused:
     return Refused(413, reason, "Send smaller batches: lower OTEL_BSP_MAX_EXPORT_BATCH_SIZE.")
 
 
-def _inflate(body: bytes, encoding: str) -> bytes:
-    try:
-        if encoding != "deflate":
-            return gzip.GzipFile(fileobj=io.BytesIO(body)).read(REQUEST_BYTES + 1)
-        stream = zlib.decompressobj()
-        inflated = stream.decompress(body, REQUEST_BYTES + 1)
-        if not stream.eof and len(inflated) <= REQUEST_BYTES:
-            raise EOFError
-        return inflated
-    except (OSError, EOFError, zlib.error) as error:
-        fault = "is cut short" if isinstance(error, EOFError) else "is damaged, or is not compressed"
-        fix = "Send Content-Encoding only with a body that is compressed that way."
-        raise Refused(400, f"the {encoding} body {fault}", fix) from None
+class Share:
+    """The part of the process's budget that one request holds, until its `with` block ends."""
 
+    # HTTP's event loop and gRPC's threads draw on the same budget, since they use the same memory.
+    _changed = threading.Condition()
+    _held_by_all = 0
 
-class Bodies:
     def __init__(self) -> None:
-        self._held = 0
+        self.size = 0
 
-    @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytes]:
-        encoding = request.headers.get("content-encoding", "identity").strip().lower()
-        if encoding not in ("identity", "", "gzip", "x-gzip", "deflate"):
-            raise Refused(415, "the Content-Encoding is not gzip or deflate", "Set the exporter's compression to gzip.")
-        if int(request.headers.get("content-length", 0)) > REQUEST_BYTES:
+    def __enter__(self) -> "Share":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.resize(0)
+
+    def resize(self, size: int, *, wait_seconds: float = 0) -> None:
+        """Raises `Refused` if the size is past the limit, or if other requests leave no room for it."""
+        if size > REQUEST_BYTES:
             raise _too_large()
-        if "upgrade" in request.headers:
-            # The HTTP parser drops the body of such a request, which would otherwise pass for an empty batch.
-            raise Refused(400, "the request asks to upgrade its protocol", "Set the HTTP client to use HTTP/1.1.")
-        held = 0
-
-        def hold(size: int) -> None:
-            nonlocal held
-            self._held, held = self._held + size - held, size
-            if size > REQUEST_BYTES:
-                raise _too_large()
-            if self._held > _BUDGET:
+        growth = size - self.size
+        with Share._changed:
+            if not Share._changed.wait_for(lambda: Share._held_by_all + growth <= _BUDGET_BYTES, wait_seconds):
                 raise Refused(503, "too much is being sent at once", "Exporters retry this by themselves.")
+            Share._held_by_all += growth
+            self.size = size
+            if growth < 0:
+                Share._changed.notify_all()
 
+
+def _inflated_parts(body: bytes, encoding: str) -> Iterator[bytes]:
+    if encoding != "deflate":
+        file = gzip.GzipFile(fileobj=io.BytesIO(body))
+        yield from iter(lambda: file.read(_GZIP_STEP_BYTES), b"")
+        return
+    stream = zlib.decompressobj()
+    for start in range(0, len(body), _DEFLATE_STEP_BYTES):
+        yield stream.decompress(body[start : start + _DEFLATE_STEP_BYTES])
+        if stream.eof:
+            return
+    raise EOFError
+
+
+def _inflate(body: bytes, encoding: str, share: Share) -> bytes:
+    # Closing the buffer frees it at once, even while a refusal's traceback still refers to it.
+    with io.BytesIO() as inflated:
         try:
-            received = io.BytesIO()
+            for part in _inflated_parts(body, encoding):
+                share.resize(max(share.size, inflated.tell() + len(part)))
+                inflated.write(part)
+        except (OSError, EOFError, zlib.error) as error:
+            fault = "is cut short" if isinstance(error, EOFError) else "is damaged, or is not compressed"
+            fix = "Send Content-Encoding only with a body that is compressed that way."
+            raise Refused(400, f"the {encoding} body {fault}", fix) from None
+        return inflated.getvalue()
+
+
+@asynccontextmanager
+async def read_body(request: Request) -> AsyncIterator[bytes]:
+    """The inflated body. It counts against the budget until the block ends."""
+    encoding = request.headers.get("content-encoding", "identity").strip().lower()
+    if encoding not in ("identity", "", "gzip", "x-gzip", "deflate"):
+        raise Refused(415, "the Content-Encoding is not gzip or deflate", "Set the exporter's compression to gzip.")
+    if int(request.headers.get("content-length", 0)) > REQUEST_BYTES:
+        raise _too_large()
+    with Share() as share:
+        with io.BytesIO() as received:
             async for chunk in request.stream():
-                hold(held + len(chunk))
+                share.resize(share.size + len(chunk))
                 received.write(chunk)
             body = received.getvalue()
-            received.close()
-            if encoding not in ("identity", ""):
-                body = _inflate(body, encoding)
-                hold(len(body))
-            yield body
-        finally:
-            self._held -= held
+        if encoding not in ("identity", ""):
+            body = _inflate(body, encoding, share)
+        yield body

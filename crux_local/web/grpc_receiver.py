@@ -1,5 +1,6 @@
 """OTLP/gRPC. Messages stay as bytes, so they take the same way in as over HTTP."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NoReturn
@@ -12,10 +13,12 @@ from crux_local.guards.http import Refused
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.limits import REQUEST_BYTES
 from crux_local.web import otlp_replies
+from crux_local.web.bodies import Share
 from crux_local.web.notices import Notices
 from crux_local.web.receiver import as_refusal, note_rejections
 
 _WORKERS = 4
+_LONGEST_WAIT_SECONDS = 10
 _CODES = {401: grpc.StatusCode.UNAUTHENTICATED, 503: grpc.StatusCode.UNAVAILABLE}
 _SERVICES = {"traces": "trace.v1.TraceService", "logs": "logs.v1.LogsService", "metrics": "metrics.v1.MetricsService"}
 
@@ -25,10 +28,11 @@ class GrpcReceiver:
         self._pipeline, self._notices, self._access = pipeline, notices, access
         # By default gRPC would share a port that another collector holds, and take half of its spans.
         options = [("grpc.max_receive_message_length", REQUEST_BYTES), ("grpc.so_reuseport", 0)]
+        # A unary call is a stream of one message. Taking it as a stream lets us choose when that message is read.
         handlers = [
             grpc.method_handlers_generic_handler(
                 f"opentelemetry.proto.collector.{service}",
-                {"Export": grpc.unary_unary_rpc_method_handler(partial(self._export, signal))},
+                {"Export": grpc.stream_unary_rpc_method_handler(partial(self._export, signal))},
             )
             for signal, service in _SERVICES.items()
         ]
@@ -45,17 +49,23 @@ class GrpcReceiver:
     def stop(self) -> None:
         self._server.stop(grace=2).wait()
 
-    def _export(self, signal: str, body: bytes, context: grpc.ServicerContext) -> bytes:
+    def _export(self, signal: str, messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         request = f"gRPC {signal}"
         try:
             offered = dict(context.invocation_metadata()).get("authorization")
             if not self._access.accepts_header(offered if isinstance(offered, str) else None):
                 fix = "Set OTEL_EXPORTER_OTLP_HEADERS=authorization=Bearer%20TOKEN"
                 raise Refused(401, "the token is missing or wrong", fix)
-            if signal != "traces":
-                self._notices.drop(signal)
-                return otlp_replies.success("protobuf")
-            with as_refusal():
+            with Share() as share, as_refusal():
+                # gRPC tells the size of a message only when all of it is in memory, so there must be room for any.
+                share.resize(REQUEST_BYTES, wait_seconds=_LONGEST_WAIT_SECONDS)
+                body = next(messages, None)
+                if body is None:
+                    raise Refused(400, "the call has no message that can be read", "Check the sender's batch size.")
+                share.resize(len(body))
+                if signal != "traces":
+                    self._notices.drop(signal)
+                    return otlp_replies.success("protobuf")
                 receipt = self._pipeline.traces(body, "protobuf").result()
         except Refused as refused:
             self._abort(request, refused, context)

@@ -16,7 +16,7 @@ from crux_local.ingest.wires import crux_index, crux_records
 from crux_local.ingest.wires.common import Receipt
 from crux_local.store.database import StoreUnavailable
 from crux_local.web import otlp_replies
-from crux_local.web.bodies import Bodies
+from crux_local.web.bodies import read_body
 from crux_local.web.notices import Notices
 
 TRACES = "/v1/traces"
@@ -58,7 +58,7 @@ def _otlp_encoding(request: Request) -> Encoding:
 
 class Receiver:
     def __init__(self, pipeline: Pipeline, notices: Notices) -> None:
-        self._pipeline, self._notices, self._bodies = pipeline, notices, Bodies()
+        self._pipeline, self._notices = pipeline, notices
         handlers = {
             TRACES: self._traces,
             RECORDS: self._records,
@@ -90,7 +90,7 @@ class Receiver:
 
     async def _traces(self, request: Request) -> Response:
         encoding = _otlp_encoding(request)
-        async with self._bodies.read(request) as body:
+        async with read_body(request) as body:
             receipt = await wrap_future(self._pipeline.traces(body, encoding))
         note_rejections(self._notices, f"POST {TRACES}", receipt)
         return Response(otlp_replies.success(encoding, receipt), media_type=otlp_replies.MEDIA_TYPES[encoding])
@@ -103,7 +103,7 @@ class Receiver:
         return Response(otlp_replies.success(encoding), media_type=otlp_replies.MEDIA_TYPES[encoding])
 
     async def _records(self, request: Request) -> Response:
-        async with self._bodies.read(request) as body:
+        async with read_body(request) as body:
             batch = crux_records.decode_batch(body)
             dispositions = await wrap_future(self._pipeline.records(batch, len(body)))
         for reason in {each.message for each in dispositions if each.outcome == "rejected"}:
@@ -115,11 +115,11 @@ class Receiver:
         return Response(msgspec.json.encode({"dispositions": dispositions}), 202, media_type="application/json")
 
     async def _index_update(self, request: Request) -> Response:
-        async with self._bodies.read(request) as body:
+        async with read_body(request) as body:
             await wrap_future(self._pipeline.index_update(body))
         return Response(status_code=204)
 
     async def _snapshot(self, request: Request) -> Response:
-        async with self._bodies.read(request) as body:
+        async with read_body(request) as body:
             crux_index.check_snapshot(body)
         return Response(status_code=204)

@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from crux_local.errors import CruxError
 from crux_local.guards.sockets import listen, url_of
+from crux_local.guards.upgrades import Http11Protocol
 from crux_local.web.app import make_app
 from crux_local.web.mistakes import wrong_protocol
 from crux_local.web.site import Site
@@ -43,8 +43,8 @@ class Ports:
         return ports
 
 
-def _protocol(site: Site, grpc_url: str | None) -> type[HttpToolsProtocol]:
-    class Protocol(HttpToolsProtocol):
+def _protocol(site: Site, grpc_url: str | None) -> type[Http11Protocol]:
+    class Protocol(Http11Protocol):
         def data_received(self, data: bytes | memoryview) -> None:
             if self.scope is None and (mistake := wrong_protocol(bytes(data[:16]), grpc_url)):
                 spoken, refused = mistake

@@ -87,10 +87,14 @@ def test_nesting_in_a_json_span(local, depth, kept):
     assert (receipt.spans, "128 levels" in receipt.message()) == (kept, kept == 1)
 
 
-@pytest.mark.parametrize("depth", [NESTING + 1, 100_000])
-def test_nesting_in_a_resource(local, depth):
+def test_nesting_in_a_resource(local):
+    def nested_resource(depth):
+        return with_value(nested_value(depth), lambda document: document["resourceSpans"][0]["resource"])
+
+    message = local.post(nested_resource(NESTING + 1)).message()
+    assert message == "2 rejected: its resource is unusable: nested deeper than the limit of 128 levels"
     with pytest.raises(BadRequest, match="128 levels"):
-        local.post(with_value(nested_value(depth), lambda document: document["resourceSpans"][0]["resource"]))
+        local.post(nested_resource(100_000))
 
 
 def test_nesting_on_cruxs_wires(local):

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 
-from crux_local.ingest.wires import otlp_protobuf, protobuf_parts
+from crux_local.ingest.wires import otlp_protobuf
 from crux_local.ingest.wires.common import BadRequest
 from crux_local.store import spans as stored_spans
+from tests.support.outsized import attribute, field
 from tests.support.spans import (
     CLIENT,
     Span,
@@ -184,20 +185,23 @@ def test_an_attribute_reads_as_the_official_parser_reads_it(key, text, further_f
     assert otlp_protobuf._attribute(encoded) == (parsed.key, parsed.value.string_value)
 
 
-def test_a_large_request_is_parsed_in_parts_with_the_same_result(new_local, monkeypatch):
-    spans = [
-        Span(f"span {n}", {"note": "a" * n}, scope=f"scope {n // 20}", resource={"service.name": f"app {n // 40}"})
-        for n in range(90)
-    ]
-    whole, in_parts = new_local(), new_local()
-    whole.send(*spans)
-    monkeypatch.setattr(protobuf_parts, "PART_BYTES", 600)
-    in_parts.send(*spans)
+def test_the_fields_of_a_request_may_come_in_any_order(local):
+    [whole] = export_request([Span("late", scope="last", resource={"service.name": "app"})]).resource_spans
+    [scope_spans] = whole.scope_spans
+    spans_first = field(2, scope_spans.spans[0].SerializeToString()) + field(1, scope_spans.scope.SerializeToString())
+    unknown = b"\x78\x96\x01" + b"\x79" + bytes(8) + b"\x7d" + bytes(4) + field(1000, b"later")
+    resource_twice = field(1, whole.resource.SerializeToString()) + field(1, field(1, attribute(b"n", b"\x18\x01")))
+    local.post(unknown + field(1, field(2, spans_first + unknown) + unknown + resource_twice), "protobuf")
 
-    assert max(map(len, protobuf_parts.parts(memoryview(protobuf(spans))))) < 1500
-    assert in_parts.everything() == whole.everything()
+    opened = local.run().selected
+    assert (opened.span.name, opened.scope, opened.resource) == ("late", "last", {"service.name": "app", "n": 1})
+
+
+def test_a_request_that_is_cut_short_stores_nothing(local):
+    body = protobuf([Span(resource={"service.name": f"app {n}"}) for n in range(3)])
     with pytest.raises(BadRequest, match="not an OTLP protobuf"):
-        in_parts.post(protobuf(spans)[:-3], "protobuf")
+        local.post(body[:-3], "protobuf")
+    assert local.totals() == (0, 0)
 
 
 def test_json_numbers_may_have_an_exponent_and_arrays_a_null(local):

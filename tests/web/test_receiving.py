@@ -1,7 +1,9 @@
 import gzip
 import json
+import shutil
 import socket
 import ssl
+import subprocess
 import zlib
 
 import pytest
@@ -98,10 +100,46 @@ def test_a_declared_length_past_the_limit_is_refused_before_the_body(site):
     assert exchange(site, head(f"content-length: {10**12}")).startswith("HTTP/1.1 413")
 
 
-def test_a_body_that_an_upgrade_would_lose_is_not_acknowledged(site):
-    body = protobuf([Span()])
-    opening = head(f"content-length: {len(body)}", "connection: upgrade", "upgrade: h2c") + body
-    assert exchange(site, opening).startswith("HTTP/1.1 400")
+@pytest.mark.parametrize("step", [7, 10_000])
+def test_an_offer_to_upgrade_is_served_over_http_1_1(site, step):
+    offer = ("connection: Upgrade, HTTP2-Settings", "upgrade: h2c", "http2-settings: AAEAAEAA")
+    sized, chunked, plain = (protobuf([Span(name)]) for name in ("sized", "chunked", "plain"))
+    requests = [
+        head(f"content-length: {len(sized)}", *offer) + sized,
+        head("transfer-encoding: chunked", *offer) + b"%x\r\n%s\r\n0\r\n\r\n" % (len(chunked), chunked),
+        head(f"content-length: {len(plain)}", "connection: close") + plain,
+    ]
+    with socket.create_connection(("127.0.0.1", site.port)) as connection:
+        for piece in in_pieces(b"".join(requests), step):
+            connection.sendall(piece)
+        replies = connection.makefile("rb").read()
+    assert replies.count(b"HTTP/1.1 200 OK") == 3
+    assert {run["name"] for run in site.runs()} == {"sized", "chunked", "plain"}
+
+
+JAVA_SENDER = """
+import java.net.URI;
+import java.net.http.*;
+import java.nio.file.Path;
+
+class Sender {
+    public static void main(String[] arguments) throws Exception {
+        var request = HttpRequest.newBuilder(URI.create(arguments[0])).header("Content-Type", "application/x-protobuf")
+            .POST(HttpRequest.BodyPublishers.ofFile(Path.of(arguments[1]))).build();
+        var reply = HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.discarding());
+        System.out.print(reply.statusCode() + " " + reply.version());
+    }
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("javac"), reason="needs a JDK")
+def test_javas_own_http_client(site, tmp_path):
+    (tmp_path / "Sender.java").write_text(JAVA_SENDER)
+    (tmp_path / "body").write_bytes(protobuf([Span("from java", {"input.value": "x" * 300_000})]))
+    command = ["java", "Sender.java", f"{site.url}/v1/traces", "body"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout == "200 HTTP_1_1"
+    assert [run["name"] for run in site.runs()] == ["from java"]
 
 
 def test_too_much_at_once_is_retryable(site):

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 from crux_local.catalog.definitions import Listing
 from crux_local.catalog.evidence import Discovery, Proof
 from crux_local.ingest.redaction import safe_diagnosis
-from crux_local.limits import LISTING_TOOLS, TooDeep, check_nesting
+from crux_local.limits import LISTING_TOOLS, TooDeep, check_nesting, has_too_many_values
 from crux_local.runs.spans import ListingRef
 from crux_local.store.listings import PackedListing, pack
 
 T = TypeVar("T")
+
+_LONGEST_REMEMBERED_LISTING = 256 * 1024
 
 
 def text(value: object) -> str | None:
@@ -30,6 +32,8 @@ def integer(value: object) -> int | None:
 
 def parsed(value: object, kind: type[T]) -> T | None:
     """JSON of the given type, or None if it is anything else, such as JSON that was cut short."""
+    if isinstance(value, str) and has_too_many_values(value):
+        return None
     try:
         decoded = msgspec.json.decode(value) if isinstance(value, str) else value
         check_nesting([*decoded.values()] if isinstance(decoded, dict) else decoded)
@@ -45,8 +49,6 @@ def _pack(listing: Listing) -> PackedListing | None:
     return pack(replace(listing, tools=tools))
 
 
-# Every invocation of a prompt sends the same list again.
-@lru_cache(maxsize=32)
 def _pack_json(json: str) -> PackedListing | None:
     try:
         listing = msgspec.json.decode(json, type=Listing)
@@ -56,6 +58,10 @@ def _pack_json(json: str) -> PackedListing | None:
     except (ValueError, RecursionError, TooDeep):
         return None
     return _pack(listing)
+
+
+# Every invocation of a prompt sends the same list again.
+_pack_json_cached = lru_cache(maxsize=32)(_pack_json)
 
 
 class Findings:
@@ -70,13 +76,11 @@ class Findings:
 
     def add_listing(self, listing: Any) -> ListingRef | None:
         """Takes a `Listing`, or its JSON."""
-        packed = (
-            _pack_json(listing)
-            if isinstance(listing, str)
-            else _pack(listing)
-            if isinstance(listing, Listing)
-            else None
-        )
+        packed = None
+        if isinstance(listing, Listing):
+            packed = _pack(listing)
+        elif isinstance(listing, str):
+            packed = _pack_json_cached(listing) if len(listing) <= _LONGEST_REMEMBERED_LISTING else _pack_json(listing)
         if packed is None:
             return None
         self.listings[packed.ref.id] = packed

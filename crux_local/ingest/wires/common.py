@@ -1,21 +1,15 @@
-"""What the wire formats share: ids, times, errors and JSON."""
+"""What the wire formats share: ids, times and errors."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 from zlib import crc32
-
-import msgspec
 
 from crux_local.errors import CruxError
 from crux_local.limits import REJECTED_SPANS, TooDeep
 from crux_local.runs.spans import Origin, Span, SpanStatus, Wire
-from crux_local.surrogates import mended
-
-T = TypeVar("T")
 
 _LATEST_TIME = 2**63 - 1
 
@@ -35,30 +29,15 @@ class Receipt:
         self.spans = 0
         self.rejected: Counter[str] = Counter()
 
-    def reject(self, why: object) -> None:
+    def reject(self, why: object, spans: int = 1) -> None:
         reason = str(why)[:200]
-        self.rejected[reason if len(self.rejected) < 5 or reason in self.rejected else "other faults"] += 1
+        self.rejected[reason if len(self.rejected) < 5 or reason in self.rejected else "other faults"] += spans
         if self.rejected.total() > REJECTED_SPANS:
             # Millions of them fit in one request, and would hold up every other sender.
             raise BadRequest(f"more than the limit of {REJECTED_SPANS:,} spans are unusable: {self.message()}")
 
     def message(self) -> str:
         return "; ".join(f"{count} rejected: {why}" for why, count in self.rejected.most_common())
-
-
-def json_error(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return str(TooDeep())
-    # msgspec names places and types. It quotes a value only in these two messages.
-    return re.sub(r"(Invalid (?:enum )?value) .*?(?= - at |$)", r"\1", str(error), flags=re.DOTALL)
-
-
-def decode_json(body: bytes, kind: type[T], what: str) -> T:
-    body = mended(body, rb"\ufffd")
-    try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise BadRequest(f"the body is not {what}: {json_error(error)}") from None
 
 
 @contextmanager

@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from crux_local.ingest.wires.common import BadSpan, Receipt, checked_time, decode_json, json_error, new_span
-from crux_local.limits import TooDeep, check_nesting
+from crux_local.ingest.wires import span_limits
+from crux_local.ingest.wires.common import BadSpan, Receipt, checked_time, new_span
+from crux_local.ingest.wires.json_input import check_array_lengths, decode_json, json_error
+from crux_local.limits import REQUEST_SPANS, TooDeep, check_nesting
 from crux_local.runs.spans import Detail, Event, Origin, Report, SpanStatus
 
 # A root's id is not hex here, so ids are only required to be plain.
@@ -46,22 +48,33 @@ def _nanoseconds(milliseconds: float) -> int:
     return checked_time(checked_time(milliseconds * 1000 + 0.5) * 1000)
 
 
-def _report(given: _Span, origin: Origin) -> Report:
+def _report(encoded: Raw, origin: Origin) -> Report:
+    span_limits.check_json(encoded)
+    given = _decode_span(encoded)
     attributes, status = given.attributes or {}, given.status or _Status()
     events = [Event(event.name, _nanoseconds(event.time), event.attributes or {}) for event in given.events or ()]
     for each in (attributes, *(event.attributes for event in events)):
         check_nesting(each)
     span = new_span(
-        given.trace_id.lower(), given.span_id, given.parent_span_id or None, given.name,
-        _nanoseconds(given.start_time), _nanoseconds(given.end_time), _STATUSES[status.code], "array",
-    )  # fmt: skip
-    return Report(span, Detail(origin, attributes, 0, status.message or "", events or None), has_text_ids=True)
+        trace_id=given.trace_id.lower(),
+        span_id=given.span_id,
+        parent_id=given.parent_span_id or None,
+        name=given.name,
+        start=_nanoseconds(given.start_time),
+        end=_nanoseconds(given.end_time),
+        status=_STATUSES[status.code],
+        wire="array",
+    )
+    detail = Detail(origin, attributes, message=status.message or "", events=events or None)
+    return Report(span, detail, has_text_ids=True, weight=span_limits.weigh(detail, len(encoded)))
 
 
 def decode(body: bytes, receipt: Receipt) -> Iterator[Report]:
+    what = "a JSON array of Crux spans"
+    check_array_lengths(body, what, [(None, "spans", REQUEST_SPANS)])
     origin = Origin()
-    for encoded in decode_json(body, list[Raw], "a JSON array of Crux spans"):
+    for encoded in decode_json(body, list[Raw], what):
         try:
-            yield _report(_decode_span(encoded), origin)
+            yield _report(encoded, origin)
         except (BadSpan, TooDeep, ValueError, RecursionError) as error:
             receipt.reject(json_error(error))

@@ -1,26 +1,29 @@
 """Crux's devtools records. Each becomes a partial report of one span, in the attributes that OTel would use."""
 
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
 from itertools import filterfalse
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from crux_local.ingest.wires.common import BadSpan, checked_time, decode_json, json_error
+from crux_local.ingest.wires import span_limits
+from crux_local.ingest.wires.common import BadSpan, checked_time
 from crux_local.ingest.wires.crux_array import PlainId
-from crux_local.limits import NESTING, TooDeep, check_nesting
+from crux_local.ingest.wires.json_input import check_array_lengths, decode_json, json_error
+from crux_local.limits import NESTING, REQUEST_RECORDS, TooDeep, check_nesting
 from crux_local.runs.spans import Detail, Event, Origin, Report, Span, SpanStatus
 
 OLDEST_VERSION = 2
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_LONGEST_ECHOED_ID = 256
+_REMEMBERED_KEYS = 4096
+_LONGEST_REMEMBERED_KEY = 128
 _Time = Annotated[datetime, Meta(tz=True)] | None
 
 
 class SourceHealth(Struct, rename="camel"):
-    source_id: str = ""
     permanently_rejected: int = 0
     overflow_dropped: int = 0
     deadline_dropped: int = 0
@@ -69,9 +72,24 @@ class _Record(Struct, rename="camel", gc=False):
     from_: _End | None = msgspec.field(default=None, name="from")
 
 
+class _Identified(Struct, rename="camel"):
+    record_id: Raw
+
+
 class Rejected(Exception):
-    def __init__(self, record_id: object, code: str, message: str) -> None:
-        self.record_id, self.code, self.message = (record_id if isinstance(record_id, str) else "", code, message)
+    def __init__(self, record: Raw, code: str, message: str) -> None:
+        self.record_id = _id_of(record)
+        self.code = code
+        self.message = message
+
+
+def _id_of(record: Raw) -> str:
+    """The sender matches a disposition to its record by this. The rest of the record may be too large to build."""
+    try:
+        record_id = msgspec.json.decode(record, type=_Identified).record_id
+        return msgspec.json.decode(record_id, type=str) if len(record_id) <= _LONGEST_ECHOED_ID else ""
+    except (ValueError, RecursionError):
+        return ""
 
 
 _READ_FIELDS = set(_Record.__struct_encode_fields__) | {"eventId", "edgeId", "artifactId", "hash", "durationMs"}
@@ -95,9 +113,17 @@ _RENAMED = {
 }  # fmt: skip
 
 
-@lru_cache(maxsize=4096)
-def _otel_key(key: str) -> str:
-    return _RENAMED.get(key) or (key if "." in key else f"crux.{key}")
+class _OtelKeys(dict[str, str]):
+    """Each key of a record as OTel spells it. `lru_cache` would also hold on to keys of many megabytes."""
+
+    def __missing__(self, key: str) -> str:
+        otel_key = _RENAMED.get(key) or (key if "." in key else f"crux.{key}")
+        if len(self) < _REMEMBERED_KEYS and len(key) <= _LONGEST_REMEMBERED_KEY:
+            self[key] = otel_key
+        return otel_key
+
+
+_OTEL_KEYS = _OtelKeys()
 
 
 def _nanoseconds(moment: datetime | None) -> int | None:
@@ -105,23 +131,27 @@ def _nanoseconds(moment: datetime | None) -> int | None:
 
 
 def decode_batch(body: bytes) -> Batch:
-    return decode_json(body, Batch, "a batch of Crux records")
+    what = "a batch of Crux records"
+    check_array_lengths(body, what, [("records", "records", REQUEST_RECORDS)])
+    return decode_json(body, Batch, what)
 
 
 def report_of(encoded: Raw, origin: Origin) -> Report:
-    fields: Any = None
     try:
+        span_limits.check_json(encoded)
         fields = msgspec.json.decode(encoded)
-        if (text := bytes(encoded)).count(b"{") + text.count(b"[") > NESTING:
+        text = bytes(encoded)
+        if text.count(b"{") + text.count(b"[") > NESTING:
             check_nesting(fields)
         version = fields.get("schemaVersion") if isinstance(fields, dict) else None
         if isinstance(version, int) and version < OLDEST_VERSION:
             message = f"record version {version} is older than {OLDEST_VERSION}; upgrade Crux"
-            raise Rejected(fields.get("recordId"), "unsupported_schema_version", message)
-        return _report(msgspec.convert(fields, _Record), fields, origin)
+            raise Rejected(encoded, "unsupported_schema_version", message)
+        report = _report(msgspec.convert(fields, _Record), fields, origin)
+        report.weight = span_limits.weigh(report.detail, len(encoded))
+        return report
     except (BadSpan, TooDeep, ValueError, RecursionError) as error:
-        record_id = fields.get("recordId") if isinstance(fields, dict) else None
-        raise Rejected(record_id, "invalid_record", json_error(error)) from None
+        raise Rejected(encoded, "invalid_record", json_error(error)) from None
 
 
 def _report(record: _Record, fields: dict[str, Any], origin: Origin) -> Report:
@@ -133,7 +163,7 @@ def _report(record: _Record, fields: dict[str, Any], origin: Origin) -> Report:
     given = {key: fields[key] for key in filterfalse(_READ_FIELDS.__contains__, fields)}
     given.update(record.attributes or ())
     given.update(record.metrics or ())
-    attributes = {_otel_key(key): value for key, value in given.items() if value is not None}
+    attributes = {_OTEL_KEYS[key]: value for key, value in given.items() if value is not None}
     root = record.segment_id or record.run_id
     span = Span(record.trace_id or "", record.span_id or root, None, "", None, None, "unset", wire="records")
     detail = Detail(origin, {})
@@ -161,6 +191,7 @@ def _read_extent(record: _Record, span: Span, detail: Detail, attributes: dict[s
     detail.attributes = attributes
     at = span.end or span.start or 0
     events = []
+    span_limits.check_count("events", len(record.definition_refs or ()))
     for ref in record.definition_refs or ():
         named = {f"crux.definition.{key}": ref[key] for key in ("id", "kind", "role") if key in ref}
         events.append(Event("crux.definition.ref", at, named))

@@ -3,25 +3,28 @@
 import base64
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
 
-from crux_local.ingest.wires.common import (
-    BadRequest,
-    BadSpan,
-    Receipt,
-    checked_time,
-    decode_json,
-    json_error,
-    new_span,
-    origin_of,
-    refusing,
-)
+from crux_local import limits
+from crux_local.ingest.wires import span_limits
+from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, checked_time, new_span, origin_of
+from crux_local.ingest.wires.json_input import check_array_lengths, counted_array, decode_json, json_error
 from crux_local.ingest.wires.otlp_protobuf import STATUSES
 from crux_local.limits import NESTING, TooDeep
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report
+
+# OTLP JSON spends up to four JSON values on one value of an attribute.
+_JSON_VALUES = 4 * limits.SPAN_VALUES
+_ARRAY_LIMITS = [
+    ("resourceSpans", "resources", limits.REQUEST_RESOURCES),
+    ("scopeSpans", "scopes", limits.REQUEST_SCOPES),
+    ("spans", "spans", limits.REQUEST_SPANS),
+]
+_UNUSABLE = (BadSpan, TooDeep, ValueError, RecursionError)
 
 
 class _Message(Struct, rename="camel", gc=False):
@@ -81,12 +84,22 @@ class _Span(_Link):
     status: _Status | None = None
 
 
+class _Key(_Message):
+    key: Raw = Raw(b'""')
+
+
+# A span with the same fields, none of which is built yet.
+_SpanOutline = msgspec.defstruct(
+    "_SpanOutline", [(name, Raw, Raw()) for name in _Span.__struct_fields__], rename="camel", omit_defaults=True
+)
+
+
 class _Scope(_Message):
     name: str | None = None
 
 
 class _ScopeSpans(_Message):
-    scope: _Scope | None = None
+    scope: Raw = Raw(b"null")
     spans: list[Raw] | None = None
 
 
@@ -95,7 +108,7 @@ class _Resource(_Message):
 
 
 class _ResourceSpans(_Message):
-    resource: _Resource | None = None
+    resource: Raw = Raw(b"null")
     scope_spans: list[_ScopeSpans] | None = None
     # Ignoring these as unknown fields would drop every span in silence.
     snake_case: Raw = msgspec.field(default=Raw(), name="scope_spans")
@@ -108,6 +121,8 @@ class _Request(_Message):
 
 
 _decode_span = msgspec.json.Decoder(_Span, strict=False).decode
+_decode_scope = msgspec.json.Decoder(_Scope | None, strict=False).decode
+_decode_resource = msgspec.json.Decoder(_Resource | None, strict=False).decode
 _is_hex = re.compile(r"[0-9a-fA-F]*").fullmatch
 # The spec asks for numbers; protobuf's own JSON writers give names.
 _ENUMS = {"STATUS_CODE_OK": 1, "STATUS_CODE_ERROR": 2} | {
@@ -148,7 +163,34 @@ def _id(text: str, size: int, what: str) -> str:
     raise BadSpan(f"the {what} must be {2 * size} hex digits")
 
 
-def _report(given: _Span, origin: Origin) -> Report:
+def _without_long_attributes(encoded: Raw | bytes) -> tuple[bytes, dict[str, int]]:
+    """The rest of a span, and the sizes of the attributes that were taken out, by key."""
+    outline: Any = msgspec.json.decode(encoded, type=_SpanOutline)
+    attributes = outline.attributes or b"[]"
+    msgspec.json.decode(attributes, type=counted_array(partial(span_limits.check_count, "attributes")))
+    short = []
+    sizes = {}
+    for attribute in msgspec.json.decode(attributes, type=list[Raw] | None) or ():
+        if len(attribute) <= span_limits.LONG_ATTRIBUTE_BYTES:
+            short.append(attribute)
+        else:
+            key = msgspec.json.decode(attribute, type=_Key).key
+            span_limits.check_size(len(key))
+            sizes[msgspec.json.decode(key, type=str)[: span_limits.LONGEST_KEY]] = len(attribute)
+    span_limits.check_size(len(encoded) - len(attributes) + sum(map(len, short)))
+    outline.attributes = short
+    return msgspec.json.encode(outline), sizes
+
+
+def _report(encoded: Raw | bytes, origin: Origin, origin_weight: int) -> Report:
+    withheld = None
+    try:
+        span_limits.check_json(encoded, _JSON_VALUES)
+    except span_limits.TooLarge as why:
+        encoded, sizes = _without_long_attributes(encoded)
+        withheld = span_limits.left_out(sizes, why)
+        span_limits.check_json(encoded, _JSON_VALUES)
+    given = _decode_span(encoded)
     trace_id, span_id = _id(given.trace_id, 16, "trace id"), _id(given.span_id, 8, "span id")
     if not trace_id.strip("0") or not span_id.strip("0"):
         raise BadSpan("a trace id or span id is all zero")
@@ -156,37 +198,69 @@ def _report(given: _Span, origin: Origin) -> Report:
     parent_id = _id(parent_id, 8, "parent span id") if parent_id and parent_id.strip("0") else None
     status = given.status or _Status()
     detail = Detail(origin, _attributes(given.attributes), _enum(given.kind) % 6, status.message or "")
+    detail.withheld = withheld
     if given.events:
+        span_limits.check_count("events", len(given.events))
         detail.events = [
             Event(e.name or "", checked_time(e.time_unix_nano or 0), _attributes(e.attributes)) for e in given.events
         ]
     if given.links:
+        span_limits.check_count("links", len(given.links))
         links = (link for link in given.links if link.trace_id and link.span_id)
         detail.links = [
             Link(_id(k.trace_id, 16, "link's trace id"), _id(k.span_id, 8, "link's span id")) for k in links
         ]
     start, end = checked_time(given.start_time_unix_nano or 0), checked_time(given.end_time_unix_nano or 0)
-    return Report(
-        new_span(trace_id, span_id, parent_id, given.name or "", start, end, STATUSES.get(_enum(status.code), "unset")),
-        detail,
+    span = new_span(
+        trace_id, span_id, parent_id, given.name or "", start, end, status=STATUSES.get(_enum(status.code), "unset")
     )
+    return Report(span, detail, weight=origin_weight + span_limits.weigh(detail, len(encoded)))
+
+
+def _reports(resource_spans: _ResourceSpans, receipt: Receipt) -> Iterator[Report]:
+    scopes = [each for each in resource_spans.scope_spans or () if each.spans]
+    if not scopes:
+        return
+    try:
+        span_limits.check_size(len(resource_spans.resource), limits.RESOURCE_BYTES)
+        resource = _attributes((_decode_resource(resource_spans.resource) or _Resource()).attributes)
+        span_limits.check_count("attributes", len(resource))
+    except _UNUSABLE as error:
+        receipt.reject(f"its resource is unusable: {json_error(error)}", sum(len(each.spans or ()) for each in scopes))
+        return
+    for scope_spans in scopes:
+        spans = scope_spans.spans or ()
+        try:
+            span_limits.check_size(len(scope_spans.scope), limits.RESOURCE_BYTES)
+            origin = origin_of(resource, (_decode_scope(scope_spans.scope) or _Scope()).name or "")
+        except _UNUSABLE as error:
+            receipt.reject(f"its scope is unusable: {json_error(error)}", len(spans))
+            continue
+        # The first span to be kept also carries the weight of this copy of the resource.
+        origin_weight = len(resource_spans.resource)
+        for encoded in spans:
+            try:
+                yield _report(encoded, origin, origin_weight)
+                origin_weight = 0
+            except _UNUSABLE as error:
+                receipt.reject(json_error(error))
+
+
+def _resources(body: bytes) -> list[_ResourceSpans]:
+    """Checks the whole request, so that one that is refused gives no span at all."""
+    what = "an OTLP JSON trace request"
+    check_array_lengths(body, what, _ARRAY_LIMITS)
+    request = decode_json(body, _Request, what)
+    if request.snake_case and not request.resource_spans:
+        raise BadRequest("OTLP JSON spells its keys in lowerCamelCase: resourceSpans, not resource_spans")
+    resources = request.resource_spans or []
+    for each in resources:
+        if not each.scope_spans and (each.snake_case or each.instrumentation_library_spans):
+            raise BadRequest("OTLP JSON has its spans under scopeSpans, spelled in lowerCamelCase")
+    span_limits.check_repeated_resources(sum(len(each.resource) * len(each.scope_spans or ()) for each in resources))
+    return resources
 
 
 def decode(body: bytes, receipt: Receipt) -> Iterator[Report]:
-    request = decode_json(body, _Request, "an OTLP JSON trace request")
-    if request.snake_case and not request.resource_spans:
-        raise BadRequest("OTLP JSON spells its keys in lowerCamelCase: resourceSpans, not resource_spans")
-    for resource_spans in request.resource_spans or ():
-        if not resource_spans.scope_spans and (
-            resource_spans.snake_case or resource_spans.instrumentation_library_spans
-        ):
-            raise BadRequest("OTLP JSON has its spans under scopeSpans, spelled in lowerCamelCase")
-        with refusing("a resource"):
-            resource = _attributes((resource_spans.resource or _Resource()).attributes)
-        for scope_spans in resource_spans.scope_spans or ():
-            origin = origin_of(resource, (scope_spans.scope and scope_spans.scope.name) or "")
-            for encoded in scope_spans.spans or ():
-                try:
-                    yield _report(_decode_span(encoded), origin)
-                except (BadSpan, TooDeep, ValueError, RecursionError) as error:
-                    receipt.reject(json_error(error))
+    for resource_spans in _resources(body):
+        yield from _reports(resource_spans, receipt)

@@ -1,9 +1,13 @@
 """OTLP protobuf.
 
-Parsing is nearly free; touching each attribute from Python is the cost. So spans and attributes are left as
-bytes by a shallow copy of the official schema, and an attribute that was seen before is one dict lookup.
+Parsing is nearly free; touching each attribute from Python is the cost. So attributes are left as bytes by a shallow
+copy of the official schema, and an attribute that was seen before is one dict lookup.
+
+The official parser copies and builds all of a message at once, however many fields it has. It is therefore given one
+span at a time, and a large span only after its fields have been counted.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,37 +17,37 @@ from opentelemetry.proto.common.v1 import common_pb2
 from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 
+from crux_local.ingest.wires import protobuf_layout, span_limits
 from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, checked_time, new_span, origin_of
-from crux_local.ingest.wires.protobuf_parts import parts
+from crux_local.limits import RESOURCE_BYTES
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, SpanStatus
 
 STATUSES: dict[Any, SpanStatus] = {1: "ok", 2: "error"}
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
 _REMEMBERED = 8000
 _LONGEST_REMEMBERED = 300
+# An array or a map can take thirty times its encoded size.
+_LONGEST_REMEMBERED_CONTAINER = 64
+_MALFORMED = "it is malformed, or passes protobuf's limit on nesting"
 _KEY_TAG = 0x0A
 _BEFORE_A_STRING = {rest: bytes((0x12, rest - 2, 0x0A, rest - 4)) for rest in range(4, 128)}
 
 
-def _shallow_messages() -> tuple[Any, Any]:
+def _shallow_span() -> Any:
     pool = descriptor_pool.DescriptorPool()
     for module in (common_pb2, resource_pb2, trace_pb2):
         file = descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
         for message in file.message_type:
             for field in [field for each in (message, *message.nested_type) for field in each.field]:
-                if field.name in ("attributes", "spans", "status"):
+                if field.name in ("attributes", "status"):
                     field.type = field.TYPE_BYTES
                     field.ClearField("type_name")
         pool.Add(file)
-    # `TracesData` has the same fields as the export request.
-    traces, span = (
-        pool.FindMessageTypeByName(f"opentelemetry.proto.trace.v1.{name}") for name in ("TracesData", "Span")
-    )
-    return message_factory.GetMessageClass(traces), message_factory.GetMessageClass(span)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("opentelemetry.proto.trace.v1.Span"))
 
 
-_Traces, _Span = _shallow_messages()
-_parse_span, _parse_attribute = _Span.FromString, common_pb2.KeyValue.FromString
+_parse_span = _shallow_span().FromString
+_parse_attribute = common_pb2.KeyValue.FromString
 
 
 def _value(value: common_pb2.AnyValue) -> Any:
@@ -75,7 +79,7 @@ class _Attributes(dict[bytes, tuple[str, Any]]):
             attribute = _parse_attribute(encoded)
             given = attribute.value
             key, value = attribute.key, given.string_value or given.int_value or _value(given)
-        if size >= _LONGEST_REMEMBERED:
+        if size >= (_LONGEST_REMEMBERED_CONTAINER if type(value) in (list, dict) else _LONGEST_REMEMBERED):
             return key, value
         if len(self) > _REMEMBERED:
             self.clear()
@@ -93,7 +97,7 @@ def _status(encoded: bytes) -> tuple[SpanStatus, str]:
     return STATUSES.get(status.code, "unset"), status.message
 
 
-def _report(encoded: bytes, origin: Origin) -> Report:
+def _report(encoded: memoryview, origin: Origin, origin_weight: int) -> Report:
     given = _parse_span(encoded)
     trace_id, span_id, parent_id = given.trace_id, given.span_id, given.parent_span_id
     if len(trace_id) != 16 or trace_id == _NO_TRACE:
@@ -118,23 +122,56 @@ def _report(encoded: bytes, origin: Origin) -> Report:
     span = new_span(
         trace_id.hex(), span_id.hex(), parent, given.name, given.start_time_unix_nano, given.end_time_unix_nano, status
     )
-    return Report(span, detail)
+    return Report(span, detail, weight=origin_weight + span_limits.weigh(detail, len(encoded)))
+
+
+def _large_report(encoded: memoryview, origin: Origin, origin_weight: int) -> Report:
+    withheld = None
+    try:
+        protobuf_layout.check_counts(encoded)
+    except span_limits.TooLarge as why:
+        encoded, sizes = protobuf_layout.without_long_attributes(encoded)
+        withheld = span_limits.left_out(sizes, why)
+        protobuf_layout.check_counts(encoded)
+    report = _report(encoded, origin, origin_weight)
+    report.detail.withheld = withheld
+    return report
+
+
+def _reason(error: Exception) -> str:
+    return _MALFORMED if isinstance(error, DecodeError) else str(error)
+
+
+def _reports(resource_spans: protobuf_layout.ResourceSpans, receipt: Receipt) -> Iterator[Report]:
+    try:
+        resource = dict(map(_attribute, resource_spans.attributes()))
+    except (BadSpan, DecodeError) as error:
+        receipt.reject(f"its resource is unusable: {_reason(error)}", sum(map(len, resource_spans.scopes)))
+        return
+    for scope_spans in resource_spans.scopes:
+        try:
+            span_limits.check_size(len(scope_spans.scope or b""), RESOURCE_BYTES)
+            origin = origin_of(resource, scope_spans.name())
+        except (BadSpan, DecodeError) as error:
+            receipt.reject(f"its scope is unusable: {_reason(error)}", len(scope_spans))
+            continue
+        # The first span to be kept also carries the weight of this copy of the resource.
+        origin_weight = resource_spans.resource_size
+        for encoded in scope_spans.spans():
+            read = _report if len(encoded) <= span_limits.SURELY_WITHIN_BYTES else _large_report
+            try:
+                yield read(encoded, origin, origin_weight)
+                origin_weight = 0
+            except (BadSpan, DecodeError) as error:
+                receipt.reject(_reason(error))
 
 
 def decode(body: bytes, receipt: Receipt) -> Iterator[Report]:
-    requests = map(_Traces.FromString, parts(memoryview(body)))
     try:
-        for resource_spans in (each for request in requests for each in request.resource_spans):
-            resource = dict(map(_attribute, resource_spans.resource.attributes))
-            for scope_spans in resource_spans.scope_spans:
-                origin = origin_of(resource, scope_spans.scope.name)
-                for encoded in scope_spans.spans:
-                    try:
-                        yield _report(encoded, origin)
-                    except BadSpan as error:
-                        receipt.reject(error)
-                    except DecodeError:
-                        receipt.reject("the span is malformed, or passes protobuf's limit on nesting")
+        resources = protobuf_layout.find_spans(body)
     except DecodeError:
-        hint = " It looks like JSON: send Content-Type: application/json." if body.lstrip()[:1] in b"{[" else ""
+        is_json = re.match(rb"\s*[{\[]", body)
+        hint = " It looks like JSON: send Content-Type: application/json." if is_json else ""
         raise BadRequest(f"the body is not an OTLP protobuf trace request.{hint}") from None
+    for resource_spans in resources:
+        yield from _reports(resource_spans, receipt)
