@@ -80,16 +80,18 @@ def _print_list(found: RunList) -> None:
 
 def _print_run(run: RunDetail) -> None:
     facts = (words.duration(run.duration_ms), words.relative(run.started_at), run.id)
-    out.print(Text(" · ").join([plain(run.name, "bold"), state(run.status), *map(plain, facts)]), soft_wrap=True)
+    out.print(Text(" · ").join([plain(run.name, "bold"), state(run.verdict.state), *map(plain, facts)]), soft_wrap=True)
     out.print(Text("\n") + plain(f"{run.verdict.headline}.", "bold"), soft_wrap=True)
+    if run.verdict.captured_reason:
+        out.print(plain(f"Reason given: {run.verdict.captured_reason}"), soft_wrap=True)
     for line in words.verdict_lines(run.verdict):
         out.print(plain(line), soft_wrap=True)
 
     for row in run.phases:
         cells = [plain((row.server or "not named") + " (self-reported)" * row.self_reported, "bold")]
         for cell in row.phases:
-            if outcome := words.phase_outcome(cell, row.phases):
-                cells.append(Text(f"{cell.phase} ") + state(cell.step.status if cell.step else "unknown", outcome))
+            if outcome := words.phase_outcome(cell, row.phases, run.verdict.is_open):
+                cells.append(Text(f"{cell.phase} ") + state(cell.step.state if cell.step else "unknown", outcome))
         out.print(Text("\n" * (row is run.phases[0])) + Text("   ").join(cells), soft_wrap=True)
 
     spans = table("AT", "TOOK", "SPAN")

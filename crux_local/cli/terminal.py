@@ -15,10 +15,10 @@ out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 _LOOKS = {
-    ("✓", "green"): ("ok", "active", "connected", "compatible"),
+    ("✓", "green"): ("ok", "active", "connected", "compatible", "approved"),
     ("✕", "red"): ("error", "failed", "invalid", "breaking"),
     ("⊘", "magenta"): ("blocked", "denied"),
-    ("!", "yellow"): ("degraded", "stale", "risky", "pending", "suspended"),
+    ("!", "yellow"): ("degraded", "stale", "risky", "pending", "suspended", "waiting"),
     ("…", "cyan"): ("running",),
 }
 _LOOK_OF = {state: look for look, states in _LOOKS.items() for state in states}

@@ -33,7 +33,8 @@ _CLASS_NAME = re.compile(r"(?:[a-z_][a-z0-9_]{0,30}\.){0,6}(?:[A-Z][A-Za-z]{1,60
 # OpenTelemetry's Python SDK describes a failed span as "ValueError: its message".
 _LEADING_CLASS = re.compile(r"(?:[a-z_][a-z0-9_]{0,30}\.){0,6}[A-Z][A-Za-z]{0,50}(?:Error|Exception)(?=:|$)")
 _HTTP_CAUSES: dict[int, Cause] = {401: "unauthorized", 403: "forbidden", 404: "not_found", 429: "server_error"}
-_RPC_CAUSES: dict[int, Cause] = {-32001: "timeout", -32022: "protocol_mismatch"}
+# Version 1 of the official Python SDK gives its own timeout the code 408.
+_RPC_CAUSES: dict[int, Cause] = {-32001: "timeout", 408: "timeout", -32022: "protocol_mismatch"}
 _ERRNO_CAUSES: dict[str, Cause] = {
     "ECONNREFUSED": "connection_refused",
     "ENOTFOUND": "dns",

@@ -110,6 +110,8 @@ def _is_same_error(outer: Problem, inner: Problem) -> bool:
         return not inner.is_stop
     if inner.step and inner.step.phase in _RAISING_PHASES and not inner.is_stop:
         return not inner.recovered
+    if outer.exception.lower() == "mcperror" and inner.rpc_code is not None:
+        return True  # the official SDKs raise this for an error reply, and leave the code out of its message
     return (
         outer.exception == inner.exception
         or (outer.http_status is not None and outer.http_status == inner.http_status)

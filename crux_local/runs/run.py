@@ -39,6 +39,8 @@ class Run(Struct):
     root: Node | None = None
     # Whether it would be running, but for having reported nothing in `SILENCE_NS`.
     went_silent: bool = False
+    # Whether it is still under way, which a status such as `error` does not say.
+    is_open: bool = False
 
 
 def assemble(reports: list[Span], *, is_silent: bool = False) -> Run:
@@ -96,6 +98,7 @@ def assemble(reports: list[Span], *, is_silent: bool = False) -> Run:
         offers=offers,
         root=root,
         went_silent=went_silent,
+        is_open=root_status == "running" and not is_silent,
     )
 
 

@@ -21,10 +21,16 @@ class ApprovalRow(Struct, frozen=True):
 
 
 class History(Struct):
-    request: ApprovalRow
+    request: ApprovalRow | None
     outcome: Outcome
     # Every attempt to answer it, oldest first.
     answers: list[ApprovalRow]
+
+    @property
+    def answer(self) -> ApprovalRow | None:
+        """The one that counts: the valid answer, or while there is none the last attempt."""
+        valid = [answer for answer in self.answers if answer.status != "invalid"]
+        return valid[0] if valid else self.answers[-1] if self.answers else None
 
 
 # These two are parts of queries in which `request` is a row of `approvals`.

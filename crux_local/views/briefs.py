@@ -54,12 +54,15 @@ def run(reader: Reader, id: str) -> Brief:
     telling = found.steps if len(found.steps) <= _MOST else [step for step in found.steps if step.status != "ok"]
     return {
         "id": found.id, "name": found.name, "status": found.status, "started": words.relative(found.started_at),
-        "verdict": verdict.headline, "fix": verdict.fix,
+        "verdict": verdict.headline, "ending": words.ending(verdict), "fix": verdict.fix,
+        "untrusted_reason": verdict.captured_reason,
+        "also_went_wrong": [words.other_problem(problem) for problem in verdict.other_problems],
+        "approvals": [words.approval_line(approval) for approval in verdict.approvals],
         "cause": verdict.step.diagnosis.cause if verdict.step and verdict.step.diagnosis else None,
         "since_it_worked": verdict.since_it_worked and words.since_it_worked(verdict.since_it_worked),
         "related_changes": [_tool_change(each.change) for each in verdict.changes + verdict.changed_during_run],
         "steps": [
-            " ".join(filter(None, (s.phase, s.server, s.tool, s.status))) + f": {words.step_outcome(s)}"
+            " ".join(filter(None, (s.phase, s.server, s.tool, s.state))) + f": {words.step_outcome(s)}"
             for s in telling[:_MOST]
         ],
         "some_steps_left_out": len(telling[:_MOST]) < len(found.steps) or len(found.spans) < found.span_count or None,

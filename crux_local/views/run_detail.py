@@ -124,7 +124,7 @@ class _Viewer:
             span.span_id, node.parent.span.span_id if node.parent else span.parent_id, span.name or "span not received",
             span.key, span.trace_id, node.depth, milliseconds(max(node.start - self.run.start, 0)),
             milliseconds(span.end - span.start) if span.start and span.end else None,
-            step.status if step else span.status, step.phase if step else None,
+            self.steps.state(step) if step else span.status, step.phase if step else None,
             subject if subject and subject not in span.name else None, span.service, span.model,
         )  # fmt: skip
 

@@ -10,7 +10,7 @@ from crux_local.views.run_steps import PHASES
 
 def _lines(run: RunDetail) -> Iterator[str]:
     verdict = run.verdict
-    yield f"### {markdown(run.name)}: {words.state_word(run.status)}\n"
+    yield f"### {markdown(run.name)}: {words.state_word(verdict.state)}\n"
     yield f"**{markdown(verdict.headline)}.**\n"
     for line in words.verdict_lines(verdict, "{:%Y-%m-%d %H:%M} UTC".format):
         yield f"{markdown(line)}\n"
@@ -18,9 +18,11 @@ def _lines(run: RunDetail) -> Iterator[str]:
         yield "| server | " + " | ".join(PHASES) + " |"
         yield "|---" * (len(PHASES) + 1) + "|"
         for row in run.phases:
-            outcomes = ((cell.step, words.phase_outcome(cell, row.phases) or "–") for cell in row.phases)
+            outcomes = (
+                (cell.step, words.phase_outcome(cell, row.phases, verdict.is_open) or "–") for cell in row.phases
+            )
             cells = [
-                f"{words.state_word(s.status)}: {text}" if s and text != s.status else text for s, text in outcomes
+                f"{words.state_word(s.state)}: {text}" if s and s.state not in text else text for s, text in outcomes
             ]
             yield "| " + " | ".join(map(markdown, [row.server or "not named", *cells])) + " |"
         yield ""

@@ -6,18 +6,23 @@ from msgspec import Struct
 
 from crux_local.catalog.comparison import Difference
 from crux_local.catalog.evidence import UPDATE
+from crux_local.runs.approvals import headline, standing
 from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runs.problems import Problem
 from crux_local.runs.steps import Step
-from crux_local.store import catalog_queries, run_queries
+from crux_local.runs.verdict import describe
+from crux_local.store import approvals, catalog_queries, run_queries
 from crux_local.views.common import moment
 from crux_local.views.drift import ToolChange, changes_to
 from crux_local.views.evidence import SinceItWorked, attempt_of, since_it_worked, state_of
 from crux_local.views.history import drifts_of
 from crux_local.views.reader import Reader
+from crux_local.views.run_approvals import ApprovalView
 from crux_local.views.run_index import RunIndex
 from crux_local.views.run_steps import Steps, StepView
 
 _SHOWN_CHANGES = 5
+_SHOWN_PROBLEMS = 5
 
 
 class RelatedChange(Struct):
@@ -26,17 +31,41 @@ class RelatedChange(Struct):
     change: ToolChange
 
 
+class OtherProblem(Struct):
+    text: str
+    # How many times it happened. The span is that of the first.
+    count: int
+    span: str
+    status: str
+    # Whether a later attempt succeeded, each time.
+    recovered: bool
+
+
 class VerdictView(Struct):
     headline: str
+    # The run's status or, for a suspended run, how its requests for approval now stand.
+    state: str
     fix: str | None
     recovered: bool
     step: StepView | None
     # The key of the span to look at.
     span: str | None
+    # What a hook or a person gave as the reason. It is captured text.
+    captured_reason: str | None = None
+    # Set when the headline is about a step or span whose failure went on to end the run: the exception's class, or "".
+    ended_with: str | None = None
+    # Whether the run is still under way, which a status such as `error` does not say.
+    is_open: bool = False
+    other_problems: list[OtherProblem] = []
+    other_problems_left_out: int = 0
+    approvals: list[ApprovalView] = []
+    approvals_left_out: int = 0
+    # For a failed call: when its tool last worked, if it ever has.
+    tool_last_worked: datetime | None = None
     since_it_worked: SinceItWorked | None = None
     # How many of the server's tools are stale, while it is still failing.
     stale_tools: int = 0
-    # For a failed call, changes since the tool last worked. For an invalid approval, since it was asked for.
+    # For a failed call, changes since then. For an invalid approval, changes since it was asked for.
     changes: list[RelatedChange] = []
     differences: list[Difference] = []
     changed_during_run: list[RelatedChange] = []
@@ -73,9 +102,13 @@ def _explain_step(reader: Reader, n: int, steps: Steps, step: Step, server: str,
         known = next((t.remote for t in state_of(reader, server).tools.values() if t.name == step.tool), step.tool)
         worked = run_queries.calls(reader.db, server, step.remote or known, 1, until=step.start, only="ok")
         view.changes = _changes(reader, server, {step.tool}, worked[0].at if worked else 0, step.start)
-    elif step.phase == "approval" and step.tool and (asked := steps.partner(step)):
-        view.changes = _changes(reader, server, {step.tool}, asked[1], step.start)
-        old, new = (_list_fingerprint(reader, run, server) for run in (asked[0], n))
+        view.tool_last_worked = moment(worked[0].at) if worked else None
+    elif step.phase == "approval" and step.tool:
+        history = steps.approvals.history(step)
+        if history is None or history.request is None:
+            return
+        view.changes = _changes(reader, server, {step.tool}, history.request.at, step.start)
+        old, new = (_list_fingerprint(reader, run, server) for run in (history.request.run, n))
         if not view.changes and old and new and old != new:
             view.differences = [Difference("tool list fingerprint", old, new)]
 
@@ -97,14 +130,51 @@ def _changed_during(reader: Reader, index: RunIndex) -> list[RelatedChange]:
     ][:_SHOWN_CHANGES]
 
 
+def _other_problems(problems: list[Problem]) -> list[OtherProblem]:
+    """All but the first, which the headline is about. Those that read alike are given once."""
+    first = problems[0]
+    found: dict[str, OtherProblem] = {}
+    for problem in problems[1:]:
+        if first.step and problem.step and first.step.status == problem.step.status == "denied":
+            continue  # the headline counts them
+        text, status = describe(problem), problem.step.status if problem.is_stop and problem.step else "error"
+        alike = found.setdefault(text, OtherProblem(text, 0, problem.node.span.key, status, recovered=True))
+        alike.count += 1
+        alike.recovered = alike.recovered and problem.recovered
+    return list(found.values())
+
+
+def _add_problems(view: VerdictView, index: RunIndex) -> None:
+    problems = index.verdict.problems
+    first = problems[0]
+    view.recovered = first.recovered
+    view.captured_reason = first.step.fact.captured_reason if first.step else None
+    if first.ended_run and not first.node.span.is_root:
+        view.ended_with = first.ended_with or ""
+    others = _other_problems(problems)
+    view.other_problems = others[:_SHOWN_PROBLEMS]
+    view.other_problems_left_out = sum(problem.count for problem in others[_SHOWN_PROBLEMS:])
+
+
 def verdict_of(reader: Reader, index: RunIndex, n: int, steps: Steps) -> VerdictView:
     found = index.verdict
     step = found.step
     view = VerdictView(
-        found.headline, found.fix, bool(found.problems) and found.problems[0].recovered,
-        steps.view(step) if step else None,
-        found.node.span.key if found.node else None,
-    )  # fmt: skip
+        headline=found.headline,
+        state=index.run.status,
+        fix=found.fix,
+        recovered=False,
+        is_open=index.run.is_open,
+        step=steps.view(step) if step else None,
+        span=found.node.span.key if found.node else None,
+    )
+    if found.problems:
+        _add_problems(view, index)
+    requests = approvals.requests_of(reader.db, [n]).get(n) if index.run.status == "suspended" else None
+    if requests:
+        view.state = standing([request.outcome for request in requests])
+        view.headline = view.headline if found.problems else headline(requests)
+    view.approvals, view.approvals_left_out = steps.approvals.views()
     if step and step.failed and (server := steps.server_of(step)) and reader.knows(server):
         _explain_step(reader, n, steps, step, server, view)
     view.changed_during_run = _changed_during(reader, index)

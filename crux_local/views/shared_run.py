@@ -36,6 +36,7 @@ def shared_run(reader: Reader, run_id: str) -> SharedRun:
     """Of a larger run, the thousand spans around the one that the verdict names."""
     run, redactor = run_detail(reader, run_id, window=SHARED_SPANS), Redactor(NO_CAPTURE)
     run.selected = _redacted(run.selected, redactor)
+    run.verdict.captured_reason = None
     return SharedRun(
         run, [_redacted(each, redactor) for each in open_spans(reader, run_id, [s.key for s in run.spans])]
     )

@@ -5,9 +5,11 @@ from datetime import UTC, datetime
 
 from crux_local.catalog.comparison import Difference
 from crux_local.catalog.diff import Change
+from crux_local.runs.approvals import tally
 from crux_local.views.evidence import SinceItWorked
+from crux_local.views.run_approvals import ApprovalEvent, ApprovalView
 from crux_local.views.run_steps import PhaseCell, StepView
-from crux_local.views.run_verdict import VerdictView
+from crux_local.views.run_verdict import OtherProblem, VerdictView
 
 # Values are never kept, so a rotated token or an edited variable cannot be seen.
 NOTHING_CHANGED = "Nothing recorded has changed; values are not compared."
@@ -16,8 +18,8 @@ _ACTIONS = {
     "allow": "allowed", "warn": "reported", "block": "blocked", "request_approval": "asked for approval",
     "rewrite": "rewrote the arguments", "handle": "supplied the result", "patch": "patched the result",
 }  # fmt: skip
-_APPROVALS = {"ok": "approved", "pending": "asked"}
-_ANSWERS = {"ok": "approved", "denied": "denied", "invalid": "invalid"}
+# For a child process that did not simply end when its input was closed.
+_ENDED_BY = {"exited": "had already exited", "sigterm": "ended by SIGTERM", "sigkill": "killed by SIGKILL"}
 
 
 def state_word(state: str) -> str:
@@ -82,16 +84,61 @@ def since_it_worked(since: SinceItWorked, when: Callable[[datetime], str] = rela
     return f"Last worked {when(since.at)}. " + (f"Since then: {changes}." if changes else NOTHING_CHANGED)
 
 
+def ending(verdict: VerdictView) -> str | None:
+    """What the problem in the headline meant for the run as a whole."""
+    if verdict.is_open and verdict.state != "running":
+        return "The run has not ended yet."
+    if verdict.ended_with is None:
+        return None
+    return f"This ended the run, with {verdict.ended_with}." if verdict.ended_with else "This ended the run."
+
+
+def other_problem(problem: OtherProblem) -> str:
+    times = f" ({problem.count:,} times)" if problem.count > 1 else ""
+    return f"{problem.text}{times}." + (" A later attempt succeeded." if problem.recovered else "")
+
+
+def approval_event(event: ApprovalEvent) -> str:
+    what = event.what
+    if what == "called" and event.status != "ok":
+        what = f"called, and {state_word(event.status)}"
+    return f"{what} ({event.why})" if event.why else what
+
+
+def changes_heading(verdict: VerdictView) -> str:
+    if verdict.step and verdict.step.phase == "approval":
+        return "Changed since it was asked for"
+    if verdict.tool_last_worked:
+        return "Changed since this tool last worked"
+    return "Changed before this call. No earlier call of this tool is known to have worked"
+
+
+def approval_line(approval: ApprovalView) -> str:
+    subject = (approval.tool or "a call") + (f" ({approval.call_id})" if approval.call_id else "")
+    events = [f"{approval_event(event)} in run {event.run.id}" for event in approval.events]
+    if approval.attempts_left_out:
+        events.append(counted(approval.attempts_left_out, "other attempt"))
+    return f"Approval for {subject}: {approval.outcome}. {sentence('; '.join(events))}"
+
+
 def verdict_lines(verdict: VerdictView, when: Callable[[datetime], str] = relative) -> Iterator[str]:
-    """All that follows the headline."""
+    """All that follows the headline, but for captured text."""
+    outcome = ending(verdict)
+    if outcome:
+        yield outcome
     if verdict.fix:
         yield f"Fix: {verdict.fix}"
     if verdict.since_it_worked:
         yield since_it_worked(verdict.since_it_worked, when)
     if verdict.stale_tools:
         yield f"Now stale: {counted(verdict.stale_tools, 'tool')}."
-    if verdict.step and (other := verdict.step.other_run) and verdict.step.phase == "approval":
-        yield f"{'Answered' if verdict.step.answer else 'Asked for'} in run {other.id}."
+    for problem in verdict.other_problems:
+        yield f"Also: {other_problem(problem)}"
+    if verdict.other_problems_left_out:
+        yield f"And {counted(verdict.other_problems_left_out, 'other problem')}."
+    yield from map(approval_line, verdict.approvals)
+    if verdict.approvals_left_out:
+        yield f"And {counted(verdict.approvals_left_out, 'earlier approval')}."
     for tool in (each.change for each in verdict.changes + verdict.changed_during_run):
         what = "; ".join(f"{each.path} {change(each)}" for each in tool.diff.changes[:5]) if tool.diff else ""
         yield f"Change to {tool.name} ({tool.severity}): {what or tool.kind}."
@@ -108,9 +155,9 @@ def step_outcome(step: StepView) -> str:
         action = details.get("action", step.status)
         return " ".join(filter(None, (details.get("policy"), _ACTIONS.get(action, action))))
     if step.phase == "approval":
-        if step.answer:
-            return f"asked, then {_ANSWERS.get(step.answer, step.answer)}"
-        return "asked" if details.get("asks") else _APPROVALS.get(step.status, step.status)
+        return f"asked, then {step.state}" if details.get("asks") and step.state != "waiting" else step.state
+    if step.status == "pending":
+        return "put off for approval"
     if step.status == "error" and step.diagnosis:
         evidence, cause = step.diagnosis.evidence, step.diagnosis.cause
         if "http_status" in evidence:
@@ -123,15 +170,19 @@ def step_outcome(step: StepView) -> str:
         return f"{exposed:,} of {counted(discovered, 'tool')}"
     if (count := discovered if exposed is None else exposed) is not None:
         return counted(count, "tool")
-    return "closed" if step.phase == "cleanup" else duration(step.duration_ms)
+    if step.phase == "cleanup":
+        return _ENDED_BY.get(details.get("ended_by", ""), "closed")
+    return duration(step.duration_ms)
 
 
-def phase_outcome(cell: PhaseCell, cells: list[PhaseCell]) -> str | None:
-    """None where nothing says that the phase should have happened."""
+def phase_outcome(cell: PhaseCell, cells: list[PhaseCell], is_open: bool) -> str | None:
+    """None where nothing says that the phase should have happened, as for cleanup while the run `is_open`."""
     if cell.step is None:
         connect = cells[0].step
         was_open = connect is not None and connect.status == "ok"
-        return "not reported" if cell.phase == "cleanup" and was_open else None
+        return "not reported" if cell.phase == "cleanup" and was_open and not is_open else None
+    if len(cell.outcomes) > 1:
+        return tally(cell.outcomes)
     if cell.count > 1 and cell.failures:
         return f"{cell.failures:,} of {cell.count:,} failed"
     if cell.count > 1 and cell.phase == "call" and cell.step.status == "ok":

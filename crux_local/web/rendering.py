@@ -25,11 +25,11 @@ from crux_local.web.assets import STATIC, TEMPLATES
 
 _LONGEST_TEXT = 200_000
 _TONES = {
-    "good": ("ok", "active", "connected", "compatible"),
+    "good": ("ok", "active", "connected", "compatible", "approved"),
     "bad": ("error", "failed", "invalid", "breaking"),
     "stopped": ("blocked", "denied"),
     "wary": ("degraded", "stale", "risky"),
-    "waiting": ("pending", "suspended"),
+    "waiting": ("pending", "suspended", "waiting"),
     "busy": ("running",),
     "gone": ("removed",),
 }
@@ -97,7 +97,7 @@ _environment.globals.update(
     catalog_graph=drawings.catalog_graph, phase_outcome=words.phase_outcome, run_url=links.run_url,
     server_graph=drawings.server_graph, server_url=links.server_url, side_by_side=side_by_side,
     step_outcome=words.step_outcome, timedelta=timedelta, tool_url=links.tool_url, with_query=links.with_query,
-    word_diff=word_diff,
+    word_diff=word_diff, words=words,
 )  # fmt: skip
 
 

@@ -80,8 +80,8 @@ def test_an_approval_links_both_of_its_runs(demo):
     for asked in demo.runs(status="suspended"):
         [request] = [step for step in demo.api(f"/runs/{asked['id']}")["steps"] if step["phase"] == "approval"]
         answers.add(request["answer"])
-        assert f'href="/runs/{request["other_run"]["id"]}"' in demo.page(f"/runs/{asked['id']}")
-        assert f'href="/runs/{asked["id"]}"' in demo.page(f"/runs/{request['other_run']['id']}")
+        assert f'href="/runs/{request["other_run"]["id"]}?span=' in demo.page(f"/runs/{asked['id']}")
+        assert f'href="/runs/{asked["id"]}?span=' in demo.page(f"/runs/{request['other_run']['id']}")
     assert answers == {"ok", "denied", "invalid"}
 
 

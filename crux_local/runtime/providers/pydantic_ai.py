@@ -1,5 +1,6 @@
 """A prompt as a pydantic-ai toolset. Needs the `pydantic-ai` extra."""
 
+import sys
 from base64 import b64decode
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -39,6 +40,8 @@ class PromptToolset(AbstractToolset[Any]):
     scope: Callable[[Any], str | None] = lambda deps: None
     _run: RunContext[Any] | None = field(default=None, repr=False)
     _tools: Tools = field(init=False, repr=False)
+    # The exception, if any, in whose `except` block the agent was run.
+    _handled_outside: BaseException | None = field(default=None, repr=False)
 
     @property
     def id(self) -> str:
@@ -49,12 +52,15 @@ class PromptToolset(AbstractToolset[Any]):
 
     async def __aenter__(self) -> Self:
         if self._run is not None:  # entering the agent itself connects nothing
+            self._handled_outside = sys.exception()
             self._tools = await self.prompt.start(self._run.deps, self.scope(self._run.deps))
         return self
 
     async def __aexit__(self, *args: Any) -> None:
         if self._run is not None:
-            await self._tools.close(args[1])
+            # pydantic-ai closes its toolsets without saying what was raised, but that is still in flight.
+            in_flight = sys.exception()
+            await self._tools.close(args[1] or (None if in_flight is self._handled_outside else in_flight))
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         return {
