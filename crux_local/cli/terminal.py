@@ -15,7 +15,7 @@ out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 _LOOKS = {
-    ("✓", "green"): ("ok", "active", "connected", "compatible", "approved"),
+    ("✓", "green"): ("ok", "active", "connected", "compatible", "approved", "answered"),
     ("✕", "red"): ("error", "failed", "invalid", "breaking"),
     ("⊘", "magenta"): ("blocked", "denied"),
     ("!", "yellow"): ("degraded", "stale", "risky", "pending", "suspended", "waiting"),

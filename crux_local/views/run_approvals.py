@@ -3,11 +3,14 @@
 from collections import defaultdict
 from datetime import datetime
 from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 
 from msgspec import Struct
 
 from crux_local.runs.approvals import Outcome
 from crux_local.runs.details import merged_detail
+from crux_local.runs.diagnosis import Phase
 from crux_local.runs.steps import Step
 from crux_local.store import approvals, run_queries, spans
 from crux_local.store.approvals import ApprovalRow, History
@@ -112,26 +115,27 @@ class Approvals:
         if history.answer is not None and history.answer not in answers:
             answers = [history.answer, *answers]
         rows = [history.request, *answers] if history.request else answers
-        call_id = self._call_ids(self._n, [step])[0]
+        call_id = self._call_id(self._n, step)
         events = [event for row in rows for event in self._events(row, step, call_id)]
         return ApprovalView(step.tool, call_id, history.outcome, events, len(history.answers) - len(answers))
 
     def _events(self, row: ApprovalRow, approval: Step, call_id: str | None) -> list[ApprovalEvent]:
         """The request or answer, and after an approval the call that it allowed."""
         run_row = run_queries.by_numbers(self._reader.db, [row.run])[row.run]
-        steps = [step for step in self._reader.run_index(run_row).run.steps if step.tool == approval.tool]
-        wanted = ("approval", approval.fact.ref, row.at)
+        index = self._reader.run_index(run_row)
+        wanted = (approval.fact.ref, row.at, row.status)
         found = [
             (ANSWERS.get(row.status, "asked"), step)
-            for step in steps
-            if (step.phase, step.fact.ref, step.start) == wanted and step.fact.status == row.status
+            for step in _steps_of(index, "approval", approval.tool)
+            if (step.fact.ref, step.start, step.fact.status) == wanted
         ][:1]
         if row.status == "ok":
-            calls = [step for step in steps if step.phase == "call" and step.start >= row.at][:_CALLS_SEARCHED]
-            call_ids = self._call_ids(row.run, calls)
-            # Where a sender gives no id, it is the tool's next call.
-            matching = [call for call, its_id in zip(calls, call_ids, strict=True) if call_id in (None, its_id)]
-            found += [("called", call) for call in matching[:1]]
+            later = [step for step in _steps_of(index, "call", approval.tool) if step.start >= row.at]
+            for call in later[:_CALLS_SEARCHED]:
+                # Where a sender gives no id, it is the tool's next call.
+                if call_id is None or self._call_id(row.run, call) in (call_id, None):
+                    found.append(("called", call))
+                    break
         return [
             ApprovalEvent(
                 what=what,
@@ -144,11 +148,12 @@ class Approvals:
             for what, step in found
         ]
 
-    def _call_ids(self, run: int, steps: list[Step]) -> list[str | None]:
-        found = []
-        reports = list(spans.details(self._reader.db, run, [key for step in steps for key in step.node.keys]))
-        for step in steps:
-            detail = merged_detail([report for report in reports if report[0].key in step.node.keys])
-            call_id = detail.attributes.get("crux.tool.call_id")
-            found.append(call_id if isinstance(call_id, str) else None)
-        return found
+    def _call_id(self, run: int, step: Step) -> str | None:
+        detail = merged_detail(list(spans.details(self._reader.db, run, step.node.keys)))
+        call_id = detail.attributes.get("crux.tool.call_id")
+        return call_id if isinstance(call_id, str) else None
+
+
+def _steps_of(index: RunIndex, phase: Phase, tool: str | None) -> list[Step]:
+    groups = (alike for alike in index.alike.values() if alike[0].phase == phase and alike[0].tool == tool)
+    return sorted(chain.from_iterable(groups), key=attrgetter("start"))

@@ -22,7 +22,8 @@ def _lines(run: RunDetail) -> Iterator[str]:
                 (cell.step, words.phase_outcome(cell, row.phases, verdict.is_open) or "–") for cell in row.phases
             )
             cells = [
-                f"{words.state_word(s.state)}: {text}" if s and s.state not in text else text for s, text in outcomes
+                f"{words.state_word(s.state)}: {text}" if s and words.state_word(s.state) not in text else text
+                for s, text in outcomes
             ]
             yield "| " + " | ".join(map(markdown, [row.server or "not named", *cells])) + " |"
         yield ""

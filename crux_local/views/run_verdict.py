@@ -52,7 +52,9 @@ class VerdictView(Struct):
     span: str | None
     # What a hook or a person gave as the reason. It is captured text.
     captured_reason: str | None = None
-    # Set when the headline is about a step or span whose failure went on to end the run: the exception's class, or "".
+    # Whether the headline is about a step or span whose failure went on to end the run.
+    ended_run: bool = False
+    # The class of the exception that did so, where the headline does not have it.
     ended_with: str | None = None
     # Whether the run is still under way, which a status such as `error` does not say.
     is_open: bool = False
@@ -150,7 +152,8 @@ def _add_problems(view: VerdictView, index: RunIndex) -> None:
     view.recovered = first.recovered
     view.captured_reason = first.step.fact.captured_reason if first.step else None
     if first.ended_run and not first.node.span.is_root:
-        view.ended_with = first.ended_with or ""
+        is_in_headline = first.step is None and first.exception == first.ended_with
+        view.ended_run, view.ended_with = True, None if is_in_headline else first.ended_with
     others = _other_problems(problems)
     view.other_problems = others[:_SHOWN_PROBLEMS]
     view.other_problems_left_out = sum(problem.count for problem in others[_SHOWN_PROBLEMS:])

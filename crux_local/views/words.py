@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from itertools import groupby
 
 from crux_local.catalog.comparison import Difference
 from crux_local.catalog.diff import Change
@@ -88,7 +89,7 @@ def ending(verdict: VerdictView) -> str | None:
     """What the problem in the headline meant for the run as a whole."""
     if verdict.is_open and verdict.state != "running":
         return "The run has not ended yet."
-    if verdict.ended_with is None:
+    if not verdict.ended_run:
         return None
     return f"This ended the run, with {verdict.ended_with}." if verdict.ended_with else "This ended the run."
 
@@ -99,9 +100,7 @@ def other_problem(problem: OtherProblem) -> str:
 
 
 def approval_event(event: ApprovalEvent) -> str:
-    what = event.what
-    if what == "called" and event.status != "ok":
-        what = f"called, and {state_word(event.status)}"
+    what = f"call {state_word(event.status)}" if event.what == "called" and event.status != "ok" else event.what
     return f"{what} ({event.why})" if event.why else what
 
 
@@ -115,7 +114,8 @@ def changes_heading(verdict: VerdictView) -> str:
 
 def approval_line(approval: ApprovalView) -> str:
     subject = (approval.tool or "a call") + (f" ({approval.call_id})" if approval.call_id else "")
-    events = [f"{approval_event(event)} in run {event.run.id}" for event in approval.events]
+    by_run = groupby(approval.events, key=lambda event: event.run.id)
+    events = [f"{' and '.join(map(approval_event, alike))} in run {run_id}" for run_id, alike in by_run]
     if approval.attempts_left_out:
         events.append(counted(approval.attempts_left_out, "other attempt"))
     return f"Approval for {subject}: {approval.outcome}. {sentence('; '.join(events))}"

@@ -25,7 +25,7 @@ from crux_local.web.assets import STATIC, TEMPLATES
 
 _LONGEST_TEXT = 200_000
 _TONES = {
-    "good": ("ok", "active", "connected", "compatible", "approved"),
+    "good": ("ok", "active", "connected", "compatible", "approved", "answered"),
     "bad": ("error", "failed", "invalid", "breaking"),
     "stopped": ("blocked", "denied"),
     "wary": ("degraded", "stale", "risky"),
