@@ -56,17 +56,23 @@ def command(
     if one_off is None:
         project = load_config(config)
         servers, configured = project.select(words), project.servers
+        skipped = () if words else project.skipped
     else:
         servers, configured = (_one_off(one_off, url, words),), ()
+        skipped = ()
     if timeout:
         servers = tuple(replace(each, source=replace(each.source, timeout_secs=timeout)) for each in servers)
     results = discover_and_record(servers, configured, home.database_path(db, config), load_privacy(config, capture))
     if as_json:
-        print_json({"servers": [_as_data(result) for result in results]})
+        print_json(
+            {"servers": [_as_data(result) for result in results], "skipped": [each.as_data() for each in skipped]}
+        )
     else:
         out.print(_summary(results))
         for result in results:
             explain(result)
+        for each in skipped:
+            out.print(plain(f"– {each.message}"), soft_wrap=True)
     sys.exit(0 if all(result.status == "ok" for result in results) else 1)
 
 

@@ -10,9 +10,9 @@ from crux_local import home
 from crux_local.errors import CruxError
 from crux_local.project.config import clients, native
 from crux_local.project.config.files import Document
-from crux_local.project.config.server import Server
+from crux_local.project.config.server import Server, Skipped
 
-__all__ = ["Config", "Server", "load_config"]
+__all__ = ["Config", "Server", "Skipped", "load_config"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Config:
     found: tuple[Path, ...] = ()
     # The top level of a `crux.toml`, for the code that owns a table such as `[gateway]`.
     tables: dict[str, Any] = field(default_factory=dict, repr=False)
+    # Entries that nothing may start. They are not among `servers`.
+    skipped: tuple[Skipped, ...] = ()
 
     def select(self, ids: Sequence[str] = ()) -> tuple[Server, ...]:
         """The named servers, or all of them. If that is none, the error says what to do."""
@@ -32,6 +34,12 @@ class Config:
             offers = "".join(f"\n  --config {path}" for path in self.found)
             advice = f"Pass one of these to use its servers:{offers}" if offers else _FIRST_SERVER
             raise CruxError(f"there is no {home.CONFIG_NAME} in {self.root}. {advice}")
+        for skipped in self.skipped:
+            if skipped.id in ids:
+                raise CruxError(skipped.message)
+        if self.skipped and not self.servers:
+            reasons = "".join(f"\n  {skipped.message}" for skipped in self.skipped)
+            raise CruxError(f"no server in {self.path} can be started.{reasons}")
         if not self.servers:
             raise CruxError(f"{self.path} has no servers. {_FIRST_SERVER}")
         by_id = {server.id: server for server in self.servers}
@@ -56,4 +64,7 @@ def load_config(path: Path | None = None) -> Config:
     document = Document.read((path or root / home.CONFIG_NAME).absolute())
     if document.is_toml and "mcp_servers" not in document.data:
         return Config(native.read_servers(document), document.path, root, tables=document.data)
-    return Config(clients.read_servers(document, root), document.path, root)
+    entries = clients.read_servers(document, root)
+    servers = tuple(entry for entry in entries if isinstance(entry, Server))
+    skipped = tuple(entry for entry in entries if isinstance(entry, Skipped))
+    return Config(servers, document.path, root, skipped=skipped)

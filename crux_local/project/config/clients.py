@@ -9,10 +9,12 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from crux_local.errors import CruxError
+from crux_local.project.config import claude_code, editors
+from crux_local.project.config.claude_code import ClaudeSettings
+from crux_local.project.config.entry_rules import EntryRules
 from crux_local.project.config.files import Document, Place
 from crux_local.project.config.references import NAMES_ONLY, Syntax, by_name, dollar_syntax
-from crux_local.project.config.server import Scalar, Server, Template, as_text
-from crux_local.runtime.selection import Selection
+from crux_local.project.config.server import Scalar, Server, Skipped, Template, as_text
 from crux_local.runtime.sources import DEFAULT_TIMEOUT_SECS
 from crux_local.runtime.transports import Http, Stdio
 
@@ -34,15 +36,11 @@ class _Entry(Struct):
     cwd: str | None = None
     url: str | None = None
     headers: dict[str, Scalar] | None = None
-    disabled: bool = False
     # The rest is Codex's.
-    enabled: bool = True
     env_vars: tuple[str | _Forwarded, ...] = ()
     bearer_token_env_var: str | None = None
     http_headers: dict[str, str] = {}
     env_http_headers: dict[str, str] = {}
-    enabled_tools: tuple[str, ...] | None = None
-    disabled_tools: tuple[str, ...] = ()
     startup_timeout_sec: Seconds = DEFAULT_TIMEOUT_SECS
     # Codex's default, and that of the TypeScript client in the others.
     tool_timeout_sec: Seconds = 60
@@ -50,7 +48,7 @@ class _Entry(Struct):
 
 def files_found(root: Path) -> tuple[Path, ...]:
     user = Path.home()
-    settings = [user / "Library/Application Support", Path(os.environ.get("APPDATA") or user / ".config")]
+    settings = editors.settings_folders()
     candidates = [
         *(root / name for name in (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", ".codex/config.toml")),
         *(user / name for name in (".claude.json", ".cursor/mcp.json", ".codex/config.toml")),
@@ -59,7 +57,7 @@ def files_found(root: Path) -> tuple[Path, ...]:
     return tuple(path for path in dict.fromkeys(candidates) if os.access(path, os.R_OK))
 
 
-def read_servers(document: Document, root: Path) -> tuple[Server, ...]:
+def read_servers(document: Document, root: Path) -> tuple[Server | Skipped, ...]:
     path, data = document.path, document.data
     key = next((key for key in ("mcp_servers", "mcpServers", "servers") if key in data), "mcpServers")
     tables = [data[key]] if key in data else []
@@ -77,7 +75,10 @@ def read_servers(document: Document, root: Path) -> tuple[Server, ...]:
         syntax = NAMES_ONLY
     else:
         syntax = dollar_syntax(workspace, bare_names=key == "mcpServers" and path.parent.name != ".cursor")
-    servers = []
+    is_claude_code = path.name in (claude_code.PROJECT_FILE, claude_code.USER_FILE)
+    claude = ClaudeSettings.read(document, workspace) if is_claude_code else ClaudeSettings()
+    switched_off = _switched_off(path, key, workspace)
+    servers: list[Server | Skipped] = []
     for name, table in {name: table for each in tables for name, table in each.items()}.items():
         spellings = "|".join(map(re.escape, {name, json.dumps(name)[1:-1]}))
         line = document.line_of(rf"""(?<![\w-])(?:{spellings})["']?\s*(?:[:=]\s*(?:\{{|$)|[\].])""", start)
@@ -85,15 +86,50 @@ def read_servers(document: Document, root: Path) -> tuple[Server, ...]:
         if not name.strip() or not name.isprintable():
             raise place.error("a server needs a printable name")
         entry = place.convert(table, _Entry)
-        if entry.enabled and not entry.disabled:
-            source = _template(entry, place, syntax, workspace).source(
-                name,
-                selection=Selection(allow=entry.enabled_tools, deny=entry.disabled_tools),
-                timeout_secs=entry.startup_timeout_sec,
-                call_timeout_secs=entry.tool_timeout_sec,
-            )
-            servers.append(Server(source, path, line))
+        rules = EntryRules(table, place)
+        if refusal := rules.why_off():
+            reason, fix = refusal
+            servers.append(Skipped(name, reason, fix, file=path, line=line))
+            continue
+        template = _template(entry, place, syntax, workspace)
+        if why_off := switched_off.get(name) or claude.why_off(name, template):
+            fix = "Turn it on there, or describe it in crux.toml."
+            servers.append(Skipped(name, why_off, fix, file=path, line=line))
+            continue
+        source = template.source(
+            name,
+            selection=rules.selection(denied=claude.denied_tools(name), asked_for=claude.tools_to_ask_for(name)),
+            timeout_secs=entry.startup_timeout_sec,
+            call_timeout_secs=entry.tool_timeout_sec,
+        )
+        servers.append(Server(source, path, line))
     return tuple(servers)
+
+
+def _switched_off(path: Path, key: str, workspace: Path) -> dict[str, str]:
+    """Why each server is off, by name, where Cursor, VS Code or Codex says so outside this file."""
+    if key == "mcp_servers":
+        return _off_in_codex(workspace)
+    if path.parent.name == ".cursor":
+        return editors.off_in_cursor(workspace, is_personal=path.parent.parent == Path.home())
+    if key == "servers" and path.parent.name in (".vscode", "User"):
+        return editors.off_in_vs_code(workspace, is_personal=path.parent.name == "User")
+    return {}
+
+
+def _off_in_codex(workspace: Path) -> dict[str, str]:
+    """Codex lays the project's config over the user's, so either may turn off a server that the other describes."""
+    user_folder = Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
+    reasons = {}
+    for path in (user_folder / "config.toml", workspace / ".codex/config.toml"):
+        servers = Document.read(path).data.get("mcp_servers") if path.is_file() else None
+        for name, table in servers.items() if isinstance(servers, dict) else ():
+            enabled = table.get("enabled") if isinstance(table, dict) else None
+            if enabled is False:
+                reasons[name] = f"{path} sets enabled to false"
+            elif enabled is True:
+                reasons.pop(name, None)
+    return reasons
 
 
 def _workspace(path: Path, root: Path) -> Path:

@@ -36,6 +36,26 @@ class Server:
         return self.source.authored
 
 
+@dataclass(frozen=True)
+class Skipped:
+    """A server that is never started, because its owner turned it off or asked for what Crux cannot give it."""
+
+    id: str
+    # A lower-case clause.
+    reason: str
+    # Whole sentences.
+    fix: str
+    file: Path
+    line: int
+
+    @property
+    def message(self) -> str:
+        return f"{self.id} is not started: {self.reason}. {self.fix}"
+
+    def as_data(self) -> dict[str, str]:
+        return {"id": self.id, "reason": self.reason, "fix": self.fix}
+
+
 @dataclass(frozen=True, repr=False)
 class Template:
     """A transport with references in it. Calling it resolves them, as a source's transport function."""
