@@ -4,8 +4,9 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from crux_local.project.config import load_config
 from crux_local.project.privacy import load_privacy
 
 Serve = Callable[[GatewayServer], Awaitable[None]]
+
+_EXIT_SECS = 2
 
 
 @click.command("gateway")
@@ -67,11 +70,25 @@ def command(
     database = home.database_path(db, config)
     gateway = Gateway(load_config(config), database, plan=plan, context_budget=context_budget)
     privacy = load_privacy(config, capture)
-    with recorder(database, privacy, "crux-gateway") as recording:
+    exiting = _exiting_despite_hooks() if gateway.has_hooks else nullcontext()
+    with exiting, recorder(database, privacy, "crux-gateway") as recording:
         serve: Serve = partial(serve_stdio, wire=wire) if wire else _over_http(host or DEFAULT_HOST, port or 0, names)
         if wire and at_terminal:
             click.echo("Waiting for an MCP client on stdin; the Setup page has its entry. Ctrl-C stops.", err=True)
         asyncio.run(_until_stopped(gateway.open(recording, privacy.capture), serve))
+
+
+@contextmanager
+def _exiting_despite_hooks() -> Iterator[None]:
+    """At its exit Python waits for every thread, and one that a hook has started may never end."""
+    status = 2
+    try:
+        yield
+        status = 0
+    finally:
+        timer = threading.Timer(_EXIT_SECS, os._exit, [status])
+        timer.daemon = True
+        timer.start()
 
 
 async def _until_stopped(gateway: AbstractAsyncContextManager[GatewayServer], serve: Serve) -> None:

@@ -22,7 +22,7 @@ _SHOWN_WITHHELD = 10
 def command(config: Path | None, db: Path | None, as_json: bool) -> None:
     """Show each running gateway's servers: connected, pending or failed, with the next retry.
 
-    Exits 1 if a server has failed, a tool is withheld, or spans are not being recorded.
+    Exits 1 if a server has failed, a tool is withheld, a hook is stuck, or spans are not being recorded.
     """
     database = home.database_path(db, config)
     gateways = running_gateways(database)
@@ -39,7 +39,9 @@ def command(config: Path | None, db: Path | None, as_json: bool) -> None:
 
 
 def _has_finding(gateway: GatewayStatus) -> bool:
-    return bool(gateway.trouble) or any(server.state == "failed" or server.withheld for server in gateway.servers)
+    if gateway.trouble or gateway.stuck_hooks:
+        return True
+    return any(server.state == "failed" or server.withheld for server in gateway.servers)
 
 
 def _print(gateway: GatewayStatus) -> None:
@@ -63,8 +65,17 @@ def _print(gateway: GatewayStatus) -> None:
             _finding(f"! {server.id}:", why, "yellow")
         if (more := len(server.withheld) - _SHOWN_WITHHELD) > 0:
             out.print(plain(f"… and {more} more for {server.id}; --json lists them all.", "dim"))
+        for warning in server.warnings:
+            _finding(f"! {server.id}:", f"{warning.summary}. {warning.fix}", "yellow")
+    for message in gateway.skipped.values():
+        _finding("–", message, "dim")
+    for warning in gateway.warnings:
+        _finding("! Hooks:", f"{warning.summary}. {warning.fix}", "yellow")
+    for hook, count in gateway.stuck_hooks.items():
+        calls = "1 call, which was" if count == 1 else f"{count} calls, which were"
+        _finding("✕ Stuck hook:", f"{hook} has not returned from {calls} blocked. Correct it, and restart.", "red")
     if gateway.trouble:
-        _finding("✕ Not recording:", f"{gateway.trouble}. Calls carry on.", "red")
+        _finding("✕ Not recording:", f"{gateway.trouble.rstrip('.')}. Calls carry on.", "red")
     if gateway.dropped_spans:
         _finding("! Dropped:", f"{gateway.dropped_spans:,} spans, while the database could not take them.", "yellow")
 

@@ -1,5 +1,6 @@
 """Three tools that stand in for all the others when their schemas would crowd the context."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -14,6 +15,10 @@ DISCOVER, SCHEMA, INVOKE = "discover_tools", "get_tool_schema", "invoke_tool"
 _BUDGET_PERCENT = 15
 _DEFAULT_LIMIT = 50
 _LONGEST_SUMMARY = 300
+# Claude Code's "anthropic/requiresUserInteraction", and marks that are named like it. MCP has no standard one.
+_ASKS_FOR_CONSENT = re.compile(r"user.?interaction|consent|confirm|approval|consequential", re.IGNORECASE)
+# Clients decide from these whether to ask, so they say the worst that any deferred tool could do.
+_INVOKE_HINTS = {"readOnlyHint": False, "destructiveHint": True, "idempotentHint": False, "openWorldHint": True}
 
 
 def _taking(*required: str, **properties: dict[str, Any]) -> dict[str, Any]:
@@ -37,6 +42,25 @@ def is_over_budget(tokens: int, context_budget: int) -> bool:
     return tokens > context_budget * _BUDGET_PERCENT // 100
 
 
+def can_be_deferred(tool: Tool) -> bool:
+    """A client sees only `invoke_tool`, so a tool whose marks tell the client to ask or to hide has to stay listed."""
+    marks: dict[str, Any] = {}
+    for field in ("annotations", "_meta"):
+        if isinstance(tool.raw.get(field), dict):
+            marks |= tool.raw[field]
+    if any(value and _ASKS_FOR_CONSENT.search(key) for key, value in marks.items()):
+        return False
+    # MCP Apps, and OpenAI's form of them, have tools that a page may call and the model may not.
+    audience = marks["ui"].get("visibility") if isinstance(marks.get("ui"), dict) else None
+    if isinstance(audience, list) and "model" not in audience:
+        return False
+    return marks.get("openai/visibility") != "private"
+
+
+def not_deferred(name: str) -> Failure:
+    return _misuse(f"{INVOKE} calls only deferred tools", f"Call {name} directly.")
+
+
 def bridge_tools(deferred: Collection[Tool]) -> list[RawTool]:
     counts = Counter(tool.server for tool in deferred)
     sources = ", ".join(f"{one_line(server)}: {count}" for server, count in counts.items())
@@ -48,8 +72,12 @@ def bridge_tools(deferred: Collection[Tool]) -> list[RawTool]:
         INVOKE: f"Call a deferred tool, with arguments that fit the schema from {SCHEMA}.",
     }
     return [
-        {"name": name, "description": text, "inputSchema": INPUTS[name]}
-        | ({} if name == INVOKE else {"annotations": {"readOnlyHint": True}})
+        {
+            "name": name,
+            "description": text,
+            "inputSchema": INPUTS[name],
+            "annotations": _INVOKE_HINTS if name == INVOKE else {"readOnlyHint": True},
+        }
         for name, text in descriptions.items()
     ]
 
@@ -65,7 +93,7 @@ def checked(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         takes = ", ".join(INPUTS[name]["properties"])
         raise _misuse(f"the arguments do not fit the input schema: {flaw.rule}", f"{flaw.message}. It takes {takes}.")
     if name == INVOKE and given["name"] in INPUTS:
-        raise _misuse(f"{INVOKE} calls only deferred tools", f"Call {given['name']} directly.")
+        raise not_deferred(given["name"])
     return given
 
 

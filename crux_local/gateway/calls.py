@@ -1,7 +1,7 @@
 """Takes a client's call through the gateway's own refusals and then the runtime's governor, as one run."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from secrets import token_hex
 from typing import Any
@@ -21,7 +21,7 @@ from crux_local.runtime.binding import Approvals
 from crux_local.runtime.decisions import Decisions
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.governor import Governor, refusal
-from crux_local.runtime.policy import Middleware, approval_policies
+from crux_local.runtime.policy import approval_policies
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.tools import OnProgress, Tool, ToolCall, call_step, failed, new_call_id, unlisted_name
 from crux_local.runtime.tracing import Privacy, Run, as_json
@@ -36,18 +36,16 @@ class Caller:
     can_ask: bool
     # None in the newer era, where the question goes back in place of a result.
     ask: Callable[[ApprovalRequest], Awaitable[Approval]] | None
+    # Whether the call came inside `invoke_tool`, so that the client has not seen which tool it is for.
+    used_bridge: bool = False
 
 
 class Calls:
-    def __init__(self, offer: Offer, runs: Runs, hooks: Sequence[Middleware], approval_secs: float):
-        self._offer, self._runs, self._has_hooks = offer, runs, bool(hooks)
-        policies = approval_policies(upstream.server.source for upstream in offer.upstreams.values())
-        approvals = Approvals(ttl_secs=approval_secs)
-        self._asking = Governor((*hooks, *policies), approvals)
-        self._refusing = Governor((*hooks, *(replace(each, action="block", reason=CANNOT_ASK) for each in policies)))
-        # The hooks have seen the call already, and the person has approved what they made of it.
-        self._resuming = Governor((*(replace(hook, before=None) for hook in hooks), *policies), approvals)
-        # For the same reason, an approval from any other process is no good here.
+    def __init__(self, offer: Offer, runs: Runs, approval_secs: float):
+        self._offer, self._runs = offer, runs
+        self._policies = approval_policies(upstream.server.source for upstream in offer.upstreams.values())
+        self._approvals = Approvals(ttl_secs=approval_secs)
+        # Another process's hooks may differ, so an approval from there is no good here.
         self._scope = token_hex(16)
 
     async def use_bridge(self, name: str, arguments: dict[str, Any], caller: Caller) -> ToolResult:
@@ -58,7 +56,10 @@ class Calls:
                 try:
                     given = bridge.checked(name, arguments)
                     await self._offer.settle()
-                    found = (bridge.search if name == bridge.DISCOVER else bridge.describe)(self._offer.tools, **given)
+                    if name == bridge.DISCOVER:
+                        found = bridge.search(self._offer.deferred or self._offer.tools, **given)
+                    else:
+                        found = bridge.describe(self._offer.tools, **given)
                 except Failure as failure:
                     return failed(step, failure)
                 step.payload(vocabulary.RESULT, vocabulary.RESULT_SHAPE, found)
@@ -102,7 +103,7 @@ class Calls:
         self, run: Run, tool: Tool | None, call: ToolCall, caller: Caller, answer: Approval | None
     ) -> ToolResult:
         if answer and not answer.approved:
-            await self._resuming.call_all(run, {call.name: tool} if tool else {}, [(call, answer)])
+            await self._governor(caller, answer).call_all(run, {call.name: tool} if tool else {}, [(call, answer)])
             return ToolResult.of(f"This call was not approved, and was not made. {answer.reason}", "denied")
         if tool is None:
             result = refuse(run, self._offer, call)
@@ -110,7 +111,10 @@ class Calls:
         upstream = self._offer.upstreams[tool.server]
         if upstream.state != "connected":
             return refuse_for_outage(run, upstream, tool, call)
-        governor = self._resuming if answer else self._asking if caller.can_ask else self._refusing
+        if caller.used_bridge and not bridge.can_be_deferred(tool):
+            with tool.step(run, call) as step:
+                return failed(step, bridge.not_deferred(call.name))
+        governor = self._governor(caller, answer)
         try:
             with upstream.in_use():
                 (result,) = await governor.call_all(
@@ -122,11 +126,19 @@ class Calls:
             return refusal(f"It needs approval, and the gateway {error}")
         if result.diagnosis and result.diagnosis.cause != "tool_error":
             upstream.check_soon()  # the server may be down, or the tool may have changed
-        return fitted(tool, result) if self._has_hooks else result
+        return fitted(tool, result) if self._offer.hooks.middleware else result
+
+    def _governor(self, caller: Caller, answer: Approval | None) -> Governor:
+        hooks, policies = self._offer.hooks.middleware, self._policies
+        if answer:  # The hooks have seen the call already, and the person has approved what they made of it.
+            hooks = [replace(hook, before=None) for hook in hooks]
+        elif not caller.can_ask:
+            policies = [replace(policy, action="block", reason=CANNOT_ASK) for policy in policies]
+        return Governor((*hooks, *policies), self._approvals)
 
     async def _void(self, run: Run, call: ToolCall, answer: Approval, refused: ToolResult) -> ToolResult:
         """The tool was withdrawn while the person was deciding."""
-        await self._resuming.approvals.spend(answer.request)
+        await self._approvals.spend(answer.request)
         invalid = ApprovalInvalid(answer.request, ["availability"])
         identity = {"crux.serverId": answer.request.server, "crux.tool.name": unlisted_name(call.name)}
         Decisions(run, identity, Privacy()).invalid(invalid)

@@ -40,7 +40,9 @@ def report_discovery(run: Run, discovery: Discovery, previous: Discovery | None)
         record_withheld(run, discovery, tool)
 
     known = previous.warnings if previous else ()
-    warnings = [f"{each.summary}. {each.fix}" for each in discovery.warnings[:_MOST_REPORTED] if each not in known]
+    about_tools = [each for each in discovery.warnings if each not in discovery.idle_rules]
+    reported = [*about_tools[:_MOST_REPORTED], *discovery.idle_rules]
+    warnings = [f"{each.summary}. {each.fix}" for each in reported if each not in known]
     if previous:
         old, new = ([tool.definition for tool in each.listing.tools] for each in (previous, discovery))
         warnings += [f"{each.path} {each.message}." for each in rule_findings(old, new, connection.source.authored)]

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 import anyio
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from crux_local import home
 from crux_local.gateway.calls import Calls
 from crux_local.gateway.drift_guard import DriftGuard
-from crux_local.gateway.hook_rules import as_middleware
+from crux_local.gateway.hook_rules import Hooks
 from crux_local.gateway.hooks import load_hooks
 from crux_local.gateway.nesting import chain_through, marked
 from crux_local.gateway.offer import Offer
@@ -43,9 +43,11 @@ class Gateway:
         settings = read_gateway(Document.read(config.path)) if config.tables else GatewaySettings()
         self._settings = replace(settings, context_budget=context_budget or settings.context_budget)
         self._database, self._plan = database, plan
+        self._skipped = {skipped.id: skipped.message for skipped in config.skipped}
         self._guard = DriftGuard(_lock_folder(config, database))
         hooks = load_hooks(config.path.parent / Path(settings.hooks).expanduser()) if settings.hooks else []
-        self._hooks = [as_middleware(hook, settings.hook_timeout_secs) for hook in hooks]
+        self._hooks = Hooks(hooks, settings.hook_timeout_secs)
+        self.has_hooks = bool(hooks)
         guard = "on" if self._guard.lock else f"off (no {self._guard.path})"
         self._summary = f"serving {config.path}{' in plan mode' * plan}; hooks: {len(hooks)}; drift guard: {guard}"
 
@@ -54,15 +56,20 @@ class Gateway:
         """Starts connecting, and gives the server for a transport to serve. Leaving closes every child."""
         load_sdk()
         logger.info("%s", self._summary)
+        for message in self._skipped.values():
+            logger.warning("%s", message)
         runs, approval_secs = Runs(recorder.provider, capture), self._settings.approval_timeout_secs
-        offer = Offer(self._servers, self._settings, runs, self._guard, self._plan)
-        server = GatewayServer(offer, Calls(offer, runs, self._hooks, approval_secs), approval_secs)
+        offer = Offer(
+            self._servers, settings=self._settings, runs=runs, guard=self._guard, hooks=self._hooks, plan=self._plan
+        )
+        server = GatewayServer(offer, Calls(offer, runs, approval_secs), approval_secs)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(report_status, self._database, offer, server, recorder)
+            tasks.start_soon(report_status, self._database, offer, server, recorder, self._skipped)
             tasks.start_soon(_follow_lock, offer)
             for upstream in offer.upstreams.values():
                 tasks.start_soon(upstream.keep_connected)
-            yield server
+            with closing(self._hooks.runner):
+                yield server
             tasks.cancel_scope.cancel()
 
 

@@ -1,23 +1,23 @@
 """Makes hooks into the runtime's middleware, in such a way that a faulty one costs a call and not the gateway."""
 
-import asyncio
 import inspect
 import logging
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import anyio.to_thread
 import msgspec
 
 from crux_local.errors import CruxError
+from crux_local.gateway.hook_runner import HookRunner
 from crux_local.gateway.hooks import Hook, fault_in
+from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.policy import Block, Middleware, Rewrite
 from crux_local.runtime.results import ToolResult, check_parts
-from crux_local.runtime.tasks import settled
-from crux_local.runtime.tools import Tool
+from crux_local.runtime.tools import Tool, ToolCall
 
 logger = logging.getLogger(__name__)
 
@@ -28,27 +28,47 @@ class BadAnswer(CruxError):
     pass
 
 
-def as_middleware(hook: Hook, timeout_secs: float) -> Middleware:
-    run = partial(_run, hook, timeout_secs)
-    before, after = (run, None) if hook.event == "pre_tool_call" else (None, run)
-    return Middleware(f"hook {hook.name}", hook.pattern, before, after)
+class Hooks:
+    """The hooks of one gateway."""
 
+    def __init__(self, hooks: Sequence[Hook], timeout_secs: float):
+        self.runner = HookRunner(timeout_secs)
+        self._written = [self._as_middleware(hook) for hook in hooks]
+        # As they apply to the tools that the servers list now.
+        self.middleware = self._written
+        self.warnings: list[Diagnosis] = []
 
-async def _run(hook: Hook, timeout_secs: float, *arguments: Any) -> Any:
-    function = hook.function
-    try:
-        async with asyncio.timeout(timeout_secs):
-            if inspect.iscoroutinefunction(function):
-                return _checked(hook, await function(*arguments))
-            # In a thread, so that a hook which blocks holds up no other call.
-            answer = await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True)
-            return _checked(hook, await settled(answer))
-    except (Exception, SystemExit) as error:
-        code = getattr(inspect.unwrap(function), "__code__", None)
+    def check_against(self, remote_names: Mapping[str, str], *, is_complete: bool) -> None:
+        """While servers are starting, a pattern that matches nothing yet is applied with doubt, but not reported."""
+        checked = [rule.checked_against(remote_names) for rule in self._written]
+        self.middleware = [rule for rule, _ in checked]
+        if is_complete:
+            warnings = [warning for _, found in checked for warning in found]
+            for warning in warnings:
+                if warning not in self.warnings:
+                    logger.warning("%s. %s", warning.summary, warning.fix)
+            self.warnings = warnings
+
+    def _as_middleware(self, hook: Hook) -> Middleware:
+        run = partial(self._run, hook)
+        if hook.event == "pre_tool_call":
+            return Middleware(f"hook {hook.name}", hook.pattern, before=run)
+        return Middleware(f"hook {hook.name}", hook.pattern, after=run)
+
+    async def _run(self, hook: Hook, call: ToolCall, *result: ToolResult) -> Any:
+        """Whatever goes wrong is raised as an `Exception`, for which the governor blocks the call."""
+        outcome = await self.runner.run(hook, call.name, (call, *result))
+        error = outcome.error
+        if error is None:
+            try:
+                return _checked(hook, outcome.answer)
+            except BadAnswer as bad_answer:
+                error = bad_answer
+        code = getattr(inspect.unwrap(hook.function), "__code__", None)
         logger.warning("%s", fault_in(code.co_filename if code else hook.name, error))
-        if isinstance(error, SystemExit):
-            raise BadAnswer("it called exit") from None
-        raise
+        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+            raise error
+        raise BadAnswer(f"{hook.name} raised {type(error).__name__}")
 
 
 def _checked(hook: Hook, answer: Any) -> Any:

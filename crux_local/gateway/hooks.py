@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from crux_local.errors import CruxError
+from crux_local.runtime.patterns import glob
 from crux_local.runtime.policy import Block, Rewrite
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.selection import glob
 from crux_local.runtime.tools import ToolCall
 
 __all__ = ["Block", "Rewrite", "ToolCall", "ToolResult", "on"]
@@ -30,7 +30,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _PARAMETERS = {"pre_tool_call": ("call",), "tool_result": ("call", "result")}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hook:
     event: Event
     pattern: str

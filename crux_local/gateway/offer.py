@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from crux_local.catalog.definitions import ListedTool
 from crux_local.gateway import bridge
 from crux_local.gateway.drift_guard import DriftGuard
+from crux_local.gateway.hook_rules import Hooks
 from crux_local.gateway.pulse import Pulse
 from crux_local.gateway.runs import Runs
 from crux_local.gateway.status import UpstreamStatus
@@ -22,14 +23,24 @@ _RELISTING_SECS = 1.0
 
 
 class Offer:
-    def __init__(self, servers: Sequence[Server], settings: GatewaySettings, runs: Runs, guard: DriftGuard, plan: bool):
-        self.plan = plan
+    def __init__(
+        self,
+        servers: Sequence[Server],
+        *,
+        settings: GatewaySettings,
+        runs: Runs,
+        guard: DriftGuard,
+        hooks: Hooks,
+        plan: bool,
+    ):
+        self.plan, self.hooks = plan, hooks
         self.pulse = Pulse()
         around = Surroundings(settings, runs, guard, self.pulse, self._claims, self._refresh)
         self.upstreams = {server.id: Upstream(server, around) for server in servers}
         # By exposed name. A server's tools stay through an outage, which must not look like their removal.
         self.tools: dict[str, Tool] = {}
-        self.deferred = 0
+        # Those that are behind the bridge tools.
+        self.deferred: dict[str, Tool] = {}
         self.statuses = [self._status(upstream) for upstream in self.upstreams.values()]
         self._settings, self._guard = settings, guard
         self._starting_until = time.monotonic() + settings.startup_wait_secs
@@ -98,7 +109,14 @@ class Offer:
             if tool.problem
         }
         return UpstreamStatus(
-            upstream.id, upstream.state, count, upstream.next_retry_at, upstream.diagnosis, upstream.run_id, withheld
+            id=upstream.id,
+            state=upstream.state,
+            tool_count=count,
+            next_retry_at=upstream.next_retry_at,
+            diagnosis=upstream.diagnosis,
+            run_id=upstream.run_id,
+            withheld=withheld,
+            warnings=upstream.discovery.idle_rules if upstream.discovery else [],
         )
 
     def _claims(self) -> dict[str, set[str]]:
@@ -120,17 +138,23 @@ class Offer:
             names = set() if self.plan else exposed_names(listing)
             tools |= {name: tool for name, tool in upstream.tools.items() if name in names}
         self._offer(tools)
+        self._check_hooks()
         self.statuses = [self._status(upstream) for upstream in self.upstreams.values()]
         self.pulse.fire()
+
+    def _check_hooks(self) -> None:
+        upstreams = self.upstreams.values()
+        remote_names = {tool.exposed_name: tool.definition.name for each in upstreams for tool in each.vetted.tools}
+        self.hooks.check_against(remote_names, is_complete=not any(each.is_starting for each in upstreams))
 
     def _offer(self, tools: dict[str, Tool]) -> None:
         cost = sum(tool.token_cost for tool in tools.values())
         self.tools = tools
-        self.deferred = len(tools) if bridge.is_over_budget(cost, self._settings.context_budget) else 0
-        if self.deferred:
-            listing = bridge.bridge_tools(tools.values())
-        else:
-            listing = [tool.raw | {"name": name} for name, tool in tools.items()]
+        self.deferred = {}
+        if bridge.is_over_budget(cost, self._settings.context_budget):
+            self.deferred = {name: tool for name, tool in tools.items() if bridge.can_be_deferred(tool)}
+        listing = bridge.bridge_tools(self.deferred.values()) if self.deferred else []
+        listing += [tool.raw | {"name": name} for name, tool in tools.items() if name not in self.deferred]
         if listing != self._listing and self._was_listed:
             self._revision += 1
         self._listing = listing

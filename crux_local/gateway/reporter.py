@@ -2,7 +2,7 @@
 
 import logging
 import os
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,32 +16,45 @@ logger = logging.getLogger(__name__)
 _LOOK_EVERY_SECS = 0.5
 
 
-async def report_status(database: Path, offer: Offer, server: GatewayServer, recorder: Recorder) -> None:
+async def report_status(
+    database: Path, offer: Offer, server: GatewayServer, recorder: Recorder, skipped: dict[str, str]
+) -> None:
     """Until cancelled."""
-    try:
-        file = StatusFile(database)
-    except OSError as error:
-        logger.warning("`crux status` will not show this gateway: %s: %s", error.filename, error.strerror)
-        return
-    started_at, written, trouble = datetime.now(UTC), None, None
-    with closing(file):
+    started_at = datetime.now(UTC)
+    trouble, has_warned_of_file = None, False
+    with closing(StatusFile(database)) as file:
         while True:
             status = GatewayStatus(
-                os.getpid(), started_at, server.client, offer.plan, offer.deferred, recorder.dropped, recorder.trouble,
-                offer.statuses,
-            )  # fmt: skip
+                pid=os.getpid(),
+                started_at=started_at,
+                client=server.client,
+                plan=offer.plan,
+                deferred=len(offer.deferred),
+                dropped_spans=recorder.dropped,
+                trouble=recorder.trouble,
+                servers=offer.statuses,
+                skipped=skipped,
+                warnings=offer.hooks.warnings,
+                stuck_hooks=offer.hooks.runner.stuck,
+            )
             if status.trouble != trouble:
                 trouble = status.trouble
                 _log_recording(status)
-            if status != written:
-                with suppress(OSError):
-                    file.write(status)
-                    written = status
+            try:
+                file.write(status)
+                has_warned_of_file = False
+            except OSError as error:
+                if not has_warned_of_file:
+                    place = database.parent
+                    logger.warning("`crux status` may not show this gateway: %s: %s", place, error.strerror)
+                has_warned_of_file = True
             await offer.pulse.next(_LOOK_EVERY_SECS)
 
 
 def _log_recording(status: GatewayStatus) -> None:
     if status.trouble:
-        logger.warning("%s. Calls carry on; their spans wait in memory, up to a limit.", status.trouble)
+        logger.warning(
+            "not recording: %s. Calls carry on; their spans wait in memory, up to a limit.", status.trouble.rstrip(".")
+        )
     else:
         logger.warning("recording again; %d spans have been dropped", status.dropped_spans)

@@ -77,7 +77,7 @@ class GatewayServer(Server[Any]):
         await self._offer.announce_changes(request.session.send_tool_list_changed)
 
     def _input_schema(self, name: str) -> dict[str, Any] | None:
-        tool = None if self._offer.deferred else self._offer.tools.get(name)
+        tool = None if name in self._offer.deferred else self._offer.tools.get(name)
         return tool.input_schema if tool else None
 
     def _note_client(self, request: Request) -> None:
@@ -115,6 +115,7 @@ class GatewayServer(Server[Any]):
             name=self.client if session.client_params else None,
             trace=TraceContextTextMapPropagator().extract({"traceparent": parent}) if isinstance(parent, str) else None,
             on_progress=session.report_progress if meta.get("progressToken") is not None else None,
+            used_bridge=(request.params or {}).get("name") == bridge.INVOKE,
             can_ask=approvals.can_ask(session),
             ask=None if modern else partial(approvals.ask, session, request.request_id, seconds=self._approval_secs),
         )

@@ -9,11 +9,12 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from secrets import token_hex
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import msgspec
 from msgspec import Struct
 
+from crux_local import home
 from crux_local.runs.diagnosis import Diagnosis
 
 if sys.platform != "win32":
@@ -33,6 +34,8 @@ class UpstreamStatus(Struct, frozen=True):
     run_id: str | None = None
     # Why each selected tool is withheld, by exposed name: drift from the lock, a collision, a bad schema.
     withheld: dict[str, str] = {}
+    # Its rules that match no tool.
+    warnings: list[Diagnosis] = []
 
 
 class GatewayStatus(Struct, frozen=True):
@@ -47,6 +50,12 @@ class GatewayStatus(Struct, frozen=True):
     # Why spans cannot be written at present.
     trouble: str | None
     servers: list[UpstreamStatus]
+    # Why each of the config's other servers is not started, by id.
+    skipped: dict[str, str] = {}
+    # The patterns of hooks that match no tool.
+    warnings: list[Diagnosis] = []
+    # For each hook that has not returned in time, the number of calls in which it is still running.
+    stuck_hooks: dict[str, int] = {}
 
 
 def running_gateways(database: Path) -> list[GatewayStatus]:
@@ -61,20 +70,19 @@ def running_gateways(database: Path) -> list[GatewayStatus]:
 
 
 class StatusFile:
-    """One gateway's entry. Making it, or writing to it, may raise `OSError`."""
+    """One gateway's entry. It is made at the first write, and again if it has been deleted."""
 
     def __init__(self, database: Path):
-        folder = _folder(database)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for path in folder.glob("*.json"):
-            if not _is_held(path.with_suffix(".lock")):
-                _remove(path)
-        self._path = folder / f"{os.getpid()}-{token_hex(4)}.json"
-        self._lock = self._path.with_suffix(".lock").open("wb")
-        if sys.platform != "win32":
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self._path = _folder(database) / f"{os.getpid()}-{token_hex(4)}.json"
+        self._lock: BinaryIO | None = None
+        self._written: GatewayStatus | None = None
 
     def write(self, status: GatewayStatus) -> None:
+        """Raises `OSError`, after which it may be tried again."""
+        if self._lock is None or not self._path.with_suffix(".lock").exists():
+            self._take_lock()
+        elif status == self._written and self._path.exists():
+            return
         draft, content = self._path.with_suffix(".draft"), msgspec.json.encode(status)
         try:
             draft.write_bytes(content)
@@ -84,10 +92,25 @@ class StatusFile:
             with self._path.open("r+b") as file:
                 file.write(content)
                 file.truncate()
+        self._written = status
 
     def close(self) -> None:
-        self._lock.close()
+        if self._lock:
+            self._lock.close()
+            self._lock = None
         _remove(self._path)
+
+    def _take_lock(self) -> None:
+        self.close()
+        folder = self._path.parent
+        home.make_data_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for path in folder.glob("*.json"):
+            if not _is_held(path.with_suffix(".lock")):
+                _remove(path)
+        self._lock = self._path.with_suffix(".lock").open("wb")
+        if sys.platform != "win32":
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
 
 
 def _folder(database: Path) -> Path:

@@ -79,6 +79,8 @@ class _Attempt:
         self.run.end(failure, at=self.finished)
         listing = discovery.listing if discovery else Listing((), complete=False)
         problems = [tool.problem for tool in listing.tools if tool.problem]
+        if discovery:
+            problems += discovery.idle_rules
         return Discovered(
             id=self.id,
             run_id=self.run.id,

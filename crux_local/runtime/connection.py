@@ -177,6 +177,7 @@ class Connection:
             raw_tools={name: raw for name, (_, raw) in judged.items()},
             error=self.error(step.fail(failure), failure) if failure else None,
             warnings=self.new_warnings("discover"),
+            idle_rules=[] if failure else self.source.selection.idle_rules(judged.keys()),
             step=step,
             finished_at=time.time_ns(),
         )
@@ -238,6 +239,8 @@ class Discovery:
     raw_tools: dict[str, RawTool]
     error: SourceError | None
     warnings: list[Diagnosis]
+    # The author's rules for this server that match none of its tools. `record` adds them to `warnings`.
+    idle_rules: list[Diagnosis]
     step: Step
     finished_at: int
     fingerprint: str | None = None
@@ -247,6 +250,7 @@ class Discovery:
         self.listing = without_collisions(self.connection.source.id, self.listing, claims)
         tools = self.listing.tools
         self.warnings += [tool.problem for tool in tools if tool.problem]
+        self.warnings += self.idle_rules
         if self.error is None:
             self.fingerprint = list_fingerprint(tools)
             selected = sum(tool.hidden_by is None for tool in tools)

@@ -1,6 +1,9 @@
 """One use of a prompt: connect, discover, call, close."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import anyio
@@ -16,6 +19,8 @@ from crux_local.runtime.sources import Source
 from crux_local.runtime.tasks import uninterrupted
 from crux_local.runtime.tools import OnProgress, Tool, ToolCall, exposed_tools, new_call_id
 from crux_local.runtime.tracing import Run
+
+logger = logging.getLogger(__name__)
 
 
 class Tools:
@@ -117,6 +122,8 @@ class Tools:
             async with anyio.create_task_group() as tasks:
                 for connection in self._connections:
                     tasks.start_soon(prepare, connection)
+            if not any(errors.values()):
+                self._check_rules([discoveries[id] for id in errors])
         finally:
             claims = {id: exposed_names(discovery.listing) for id, discovery in discoveries.items()}
             for discovery in discoveries.values():
@@ -132,6 +139,23 @@ class Tools:
             absent = (name for name in rules.allow or () if name not in discovery.raw_tools and not rules.globs)
             self.unavailable += tuple(rules.prefix + name for name in absent)
 
+    def _check_rules(self, discoveries: Sequence[Discovery]) -> None:
+        """Warns of each rule that matches no tool, in the log and in the run."""
+        for discovery in discoveries:
+            for warning in discovery.idle_rules:
+                _warn_once(f"{discovery.connection.source.id}: {warning.summary}. {warning.fix}")
+        remote_names = {tool.exposed_name: tool.definition.name for each in discoveries for tool in each.listing.tools}
+        rules, warnings = [], []
+        for rule in self._governor.rules:
+            checked, found = rule.checked_against(remote_names)
+            rules.append(checked)
+            warnings += found
+        self._governor = replace(self._governor, rules=rules)
+        for warning in warnings:
+            _warn_once(f"{warning.summary}. {warning.fix}")
+        if discoveries:  # A policy belongs to no one server, and only a step can carry a warning.
+            discoveries[0].warnings += warnings
+
     async def close(self, error: BaseException | None = None) -> None:
         """`error` is what ended the invocation, if anything did."""
         self._closed = True
@@ -141,6 +165,12 @@ class Tools:
             if self._unanswered:
                 self.run.suspend()
             self.run.end(_failure_in(error))
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    """An application may open a prompt for every request."""
+    logger.warning("%s", message)
 
 
 def _require_answers(approvals: list[Approval]) -> list[Approval]:

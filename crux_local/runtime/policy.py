@@ -1,13 +1,14 @@
 """What an author can put between a model and its tools. Nothing here reads a server's annotations."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, get_args
 
 from crux_local.errors import CruxError
+from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runtime.patterns import applied_anyway, correction, glob, may_mean, quoted, unmatched_parts
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.selection import glob
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tools import Tool, ToolCall
 
@@ -40,6 +41,8 @@ After = Callable[[ToolCall, ToolResult], ToolResult | Awaitable[ToolResult | Non
 class Rule:
     id: str
     match: Match
+    # The exposed names of tools that `match` misses, but may have been meant for. See `checked_against`.
+    also: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     def __post_init__(self) -> None:
         if not self.id:
@@ -49,12 +52,47 @@ class Rule:
         self.matches("")  # a glob that cannot be used fails here, not in the middle of a call
 
     def matches(self, name: str) -> bool:
+        if name in self.also:
+            return True
         return glob(self.match)(name) if isinstance(self.match, str) else self.match.search(name) is not None
+
+    def checked_against(self, remote_names: Mapping[str, str]) -> tuple[Self, list[Diagnosis]]:
+        """The rule as it applies to these tools, and a warning if it, or a part of it, matches none.
+
+        `remote_names` has every listed tool, hidden ones included, by exposed name. A pattern that matches none of
+        those names fails closed: it is applied to the tools that it may have been meant for.
+        """
+        meant, warnings = set(), []
+        for part in self._unmatched_parts(remote_names):
+            near = [name for name, remote in remote_names.items() if _may_mean(part, name) or _may_mean(part, remote)]
+            written = part if isinstance(part, str) else part.pattern
+            summary = f"the pattern {quoted(written)} of {self.id} matches no tool"
+            if near:
+                summary += applied_anyway(near)
+                fix = f"Match the exposed name, with its prefix, as in {quoted(near[0])}."
+            else:
+                fix = correction(written, remote_names)
+            meant.update(near)
+            warnings.append(Diagnosis("discover", "rule_unmatched", summary, fix))
+        return replace(self, also=frozenset(meant)), warnings
+
+    def _unmatched_parts(self, names: Mapping[str, str]) -> list[Match]:
+        if self.match == "*":  # It names no tool, so it cannot be mistaken.
+            return []
+        if isinstance(self.match, str):
+            return [*unmatched_parts(self.match, names)]
+        return [] if any(map(self.match.search, names)) else [self.match]
 
     def identity(self) -> list[Any]:
         """A function's body cannot be compared, so the author's id stands for it."""
         match = self.match if isinstance(self.match, str) else [self.match.pattern, int(self.match.flags)]
         return [self.id, match]
+
+
+def _may_mean(pattern: Match, name: str) -> bool:
+    if isinstance(pattern, str):
+        return may_mean(pattern, name)
+    return re.search(pattern.pattern, name, pattern.flags | re.IGNORECASE) is not None
 
 
 @dataclass(frozen=True)
@@ -72,12 +110,18 @@ class Policy(Rule):
 
 @dataclass(frozen=True)
 class _RequireApproval(Policy):
-    """A config file's rule, which matches remote names of one server."""
+    """A config file's rule, which matches either name of one server's tools."""
 
     server: str = ""
 
     def covers(self, tool: Tool) -> bool:
-        return tool.server == self.server and self.matches(tool.remote_name)
+        if tool.server != self.server:
+            return False
+        return tool.connection.source.selection.restricting([str(self.match)], tool.remote_name) is not None
+
+    def checked_against(self, remote_names: Mapping[str, str]) -> tuple[Self, list[Diagnosis]]:
+        """The server's own discovery warns of this kind of rule."""
+        return self, []
 
 
 def approval_policies(sources: Iterable[Source]) -> list[Policy]:

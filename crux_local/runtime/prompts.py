@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opentelemetry import trace
@@ -78,7 +78,9 @@ class Prompt:
         for source in self.sources:
             if not isinstance(source.transport, Fixture):
                 return None
-            sources.append([source.id, source.transport.revision, astuple(source.selection)])
+            selection = source.selection
+            rules = (selection.prefix, selection.allow, selection.deny, selection.require_approval, selection.globs)
+            sources.append([source.id, source.transport.revision, rules])
         return fingerprint([self.id, sources, [rule.identity() for rule in self.governor.rules]])
 
 

@@ -1,19 +1,17 @@
 """Which of a server's tools a model sees, and under what names."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from msgspec.structs import replace
-from wcmatch import fnmatch
 
 from crux_local import home, limits
 from crux_local.catalog.definitions import Definition, ListedTool, Listing
-from crux_local.errors import CruxError
 from crux_local.privacy.inert import one_line
 from crux_local.runs.diagnosis import Cause, Diagnosis
+from crux_local.runtime.patterns import applied_anyway, correction, glob, may_mean, quoted, unmatched_parts
 from crux_local.runtime.schemas import schema_flaw
 
 LONGEST_NAME = 64
@@ -23,42 +21,86 @@ _LEAVE_OUT = "or leave the tool out with a filter"
 RawTool = dict[str, Any]
 
 
-@lru_cache(maxsize=1024)
-def glob(pattern: str) -> Callable[[str], bool]:
-    """A case-sensitive test of a whole name, with `*`, `?`, `[a-z]` and `{a,b}`."""
-    flags = fnmatch.BRACE | fnmatch.CASE | fnmatch.DOTMATCH | fnmatch.FORCEUNIX
-    try:
-        return fnmatch.compile(pattern, flags=flags).match
-    except Exception:  # wcmatch exports no class for its limit on brace expansion
-        raise CruxError(f"{pattern!r} is not a usable glob") from None
-
-
 @dataclass(frozen=True)
 class Selection:
-    """The rules apply to remote names, before the prefix."""
+    """The rules are written with remote names, before the prefix.
+
+    Doubt fails closed. A rule that blocks or asks also applies to a tool that it may have been meant for, while a
+    rule that allows admits only what it matches exactly.
+    """
 
     prefix: str = ""
     allow: tuple[str, ...] | None = None
     deny: tuple[str, ...] = ()
+    # These come only from config files, and are always globs.
     require_approval: tuple[str, ...] = ()
+    # Whether `allow` and `deny` are globs, or exact names.
     globs: bool = False
-
-    def matching(self, rules: Iterable[str], name: str) -> str | None:
-        """The first of the rules that matches a remote name."""
-        return next((rule for rule in rules if (glob(rule)(name) if self.globs else rule == name)), None)
+    # What another client's config calls `allow`, `deny` and `require_approval`.
+    written_as: tuple[str, str, str] | None = None
 
     @property
-    def field_names(self) -> tuple[str, str]:
-        """What the author calls `allow` and `deny`."""
-        return ("allowed_tools", "blocked_tools") if self.globs else ("allow", "deny")
+    def field_names(self) -> tuple[str, str, str]:
+        """What the author calls `allow`, `deny` and `require_approval`."""
+        if self.written_as:
+            return self.written_as
+        if self.globs:
+            return "allowed_tools", "blocked_tools", "require_approval"
+        return "allow", "deny", "require_approval"
+
+    def matching(self, rules: Iterable[str], name: str) -> str | None:
+        """The first of the rules that matches a remote name exactly."""
+        return next((rule for rule in rules if (glob(rule)(name) if self.globs else rule == name)), None)
+
+    def restricting(self, rules: Iterable[str], name: str) -> str | None:
+        """The first of the rules that may be meant for the tool with this remote name, under either of its names."""
+        for rule in rules:
+            if rule == name or may_mean(rule, name) or (self.prefix and may_mean(rule, self.prefix + name)):
+                return rule
+        return None
 
     def hidden_by(self, name: str) -> str | None:
-        allow_field, deny_field = self.field_names
-        if (rule := self.matching(self.deny, name)) is not None:
+        allow_field, deny_field, _ = self.field_names
+        if (rule := self.restricting(self.deny, name)) is not None:
             return f'{deny_field} "{rule}"'
         if self.allow is not None and self.matching(self.allow, name) is None:
             return f"not in {allow_field}"
         return None
+
+    def idle_rules(self, remote_names: Collection[str]) -> list[Diagnosis]:
+        """A warning for each rule that matches no tool as it is written. Give a server's whole list."""
+        allow_field, deny_field, approval_field = self.field_names
+        either_name = {*remote_names, *(self.prefix + name for name in remote_names)}
+        warnings = []
+        for rule in _unmatched(self.allow or (), remote_names, as_globs=self.globs):
+            warnings.append(self._idle_allow_rule(allow_field, rule, remote_names))
+        # Some other clients take globs in their lists of blocked tools, and Crux cannot always tell whose file it is.
+        for rule in _unmatched(self.deny, either_name, as_globs=self.globs or self.written_as is not None):
+            warnings.append(self._idle_restriction(deny_field, rule, remote_names))
+        for rule in _unmatched(self.require_approval, either_name, as_globs=True):
+            warnings.append(self._idle_restriction(approval_field, rule, remote_names))
+        return warnings
+
+    def _idle_allow_rule(self, field: str, rule: str, remote_names: Collection[str]) -> Diagnosis:
+        bare = rule.removeprefix(self.prefix)
+        if bare != rule and not _unmatched([bare], remote_names, as_globs=self.globs):
+            fix = f"Write {quoted(bare)}: {field} takes the server's own names, without the prefix."
+        else:
+            fix = self._correction(field, rule, remote_names)
+        return _problem("rule_unmatched", f"{field} {quoted(rule)} matches no tool", fix)
+
+    def _idle_restriction(self, field: str, rule: str, remote_names: Collection[str]) -> Diagnosis:
+        summary = f"{field} {quoted(rule)} matches no tool"
+        meant = [name for name in remote_names if self.restricting([rule], name) is not None]
+        if meant:
+            return _problem("rule_unmatched", summary + applied_anyway(meant), self._correction(field, rule, meant))
+        return _problem("rule_unmatched", summary, self._correction(field, rule, remote_names))
+
+    def _correction(self, field: str, rule: str, remote_names: Collection[str]) -> str:
+        takes_globs = self.globs or (self.written_as is not None and field != self.written_as[0])
+        if "*" in rule and not takes_globs:
+            return f"Name each tool: {field} takes exact names, not globs."
+        return correction(rule.removeprefix(self.prefix), remote_names)
 
     def exposed_names(self, remote_names: Iterable[str]) -> set[str]:
         return {self.prefix + name for name in remote_names if self.hidden_by(name) is None}
@@ -72,7 +114,7 @@ class Selection:
             tool, raw = self._judge(raw, protocol_flaw)
             first, first_raw = judged.setdefault(tool.definition.name, (tool, raw))
             if first.exposed and first_raw != raw:
-                flaw = f"{_quoted(first.definition.name)} is listed twice, with different definitions"
+                flaw = f"{quoted(first.definition.name)} is listed twice, with different definitions"
                 problem = _problem("name_collision", flaw, f"Correct the server, {_LEAVE_OUT}.")
                 judged[tool.definition.name] = replace(first, problem=problem), first_raw
         return judged
@@ -90,7 +132,7 @@ class Selection:
             return ListedTool(definition, name, hidden_by=rule), raw
         problem = self._name_problem(raw.get("name"))
         if not problem and (flaw := flaw or schema_flaw(raw) or protocol_flaw(definition.input_schema)):
-            summary = f"{_quoted(definition.name)} has an invalid schema: {one_line(flaw)[:300]}"
+            summary = f"{quoted(definition.name)} has an invalid schema: {one_line(flaw)[:300]}"
             problem = _problem("invalid_schema", summary, f"Correct the schema in the server, {_LEAVE_OUT}.")
         return ListedTool(definition, name, problem=problem), raw
 
@@ -99,7 +141,7 @@ class Selection:
             return _problem("invalid_name", "a tool has no name", "Give every tool a name in the server.")
         name, fix = self.prefix + remote, "Rename it in the server"
         if bad := _BAD_CHARACTER.search(name):
-            flaw = f"{'contains' if bad.start() else 'starts with'} {_quoted(bad[0])}, which model APIs refuse"
+            flaw = f"{'contains' if bad.start() else 'starts with'} {quoted(bad[0])}, which model APIs refuse"
             if bad.start() < len(self.prefix):
                 fix = "Use only letters, digits, _ and - in the prefix, starting with a letter"
             elif not _BAD_CHARACTER.search("_" + name):
@@ -110,7 +152,13 @@ class Selection:
                 fix = f"Shorten the prefix to at most {LONGEST_NAME - len(remote)} characters"
         else:
             return None
-        return _problem("invalid_name", f"the name {_quoted(name)} {flaw}", f"{fix}, {_LEAVE_OUT}.")
+        return _problem("invalid_name", f"the name {quoted(name)} {flaw}", f"{fix}, {_LEAVE_OUT}.")
+
+
+def _unmatched(rules: Iterable[str], names: Collection[str], *, as_globs: bool) -> list[str]:
+    if as_globs:
+        return [part for rule in dict.fromkeys(rules) for part in unmatched_parts(rule, names)]
+    return [rule for rule in dict.fromkeys(rules) if rule not in names]
 
 
 def withholding(listing: Listing, problem_of: Callable[[ListedTool], Diagnosis | None]) -> Listing:
@@ -134,16 +182,12 @@ def without_collisions(server: str, listing: Listing, claims: Mapping[str, set[s
     def collision(tool: ListedTool) -> Diagnosis | None:
         if not (rival := rivals.get(tool.exposed_name)):
             return None
-        summary = f"{server} and {rival} both expose {_quoted(tool.exposed_name)}"
+        summary = f"{server} and {rival} both expose {quoted(tool.exposed_name)}"
         fix = f"Set a different prefix on {server} or {rival}, {_LEAVE_OUT}."
-        return _problem("name_collision", summary, fix)
+        return Diagnosis("discover", "name_collision", summary, fix, evidence={"other_server": rival})
 
     return withholding(listing, collision) if rivals else listing
 
 
 def _problem(cause: Cause, summary: str, fix: str) -> Diagnosis:
     return Diagnosis("discover", cause, summary, fix)
-
-
-def _quoted(name: str) -> str:
-    return f'"{one_line(name[:140]) or " "}"'

@@ -10,9 +10,25 @@ import anyio
 T = TypeVar("T")
 
 
+class StrayCancellation(Exception):
+    pass
+
+
 async def settled(value: T | Awaitable[T]) -> T:
-    """What a function returned, whether it was sync or async."""
-    return await value if isawaitable(value) else value
+    """What an author's function returned, whether it was sync or async.
+
+    A function that awaits a cancelled task raises `CancelledError` though nobody has cancelled the caller. Passed
+    on, that would end the caller without a word, so it becomes an ordinary exception.
+    """
+    if not isawaitable(value):
+        return value
+    try:
+        return await value
+    except asyncio.CancelledError as cancelled:
+        caller = asyncio.current_task()
+        if caller is None or caller.cancelling():
+            raise
+        raise StrayCancellation("it awaited something that was cancelled") from cancelled
 
 
 async def uninterrupted(*work: Awaitable[Any]) -> None:

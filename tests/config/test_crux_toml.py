@@ -162,6 +162,6 @@ def test_an_approval_rule_written_with_the_prefix_still_asks(servers):
     (server,) = servers("crux.toml", entry('prefix = "fs_"\nrequire_approval = ["fs_write_*", "edit"]')).values()
     rules = server.source.selection
     asking = [
-        name for name in ("write_a", "fs_write_a", "edit", "read") if rules.matching(rules.require_approval, name)
+        name for name in ("write_a", "fs_write_a", "edit", "read") if rules.restricting(rules.require_approval, name)
     ]
     assert asking == ["write_a", "fs_write_a", "edit"]

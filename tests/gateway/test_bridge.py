@@ -71,3 +71,31 @@ async def test_a_misused_invoke_tool_says_what_is_wrong(project):
             result = await session.call("invoke_tool", arguments)
             assert result.is_error and complaint in text_of(result)
     assert crm.received() == []
+
+
+async def test_a_tool_that_the_client_must_ask_about_or_hide_is_never_behind_invoke_tool(project, era):
+    marked = [
+        tool("pay", _meta={"anthropic/requiresUserInteraction": True}),
+        tool("wipe", annotations={"requiresConfirmation": True}),
+        tool("confirm_in_page", _meta={"ui": {"visibility": ["app"]}}),
+    ]
+    unmarked = tool("read", _meta={"anthropic/requiresUserInteraction": False, "ui": {"visibility": ["model", "app"]}})
+    crm = project.server("crm", tools=[*marked, unmarked])
+    async with project.session(era, context_budget=1) as session:
+        tools = (await session.client.list_tools()).tools
+        assert [each.name for each in tools] == [*BRIDGE, "pay", "wipe", "confirm_in_page"]
+        assert tools[0].description.startswith("1 tool is deferred")
+        assert tools[2].annotations.destructive_hint and tools[2].annotations.read_only_hint is False
+        assert tools[3].meta == {"anthropic/requiresUserInteraction": True}
+        assert json.loads(text_of(await session.call("discover_tools")))["count"] == 1
+        for each in marked:
+            result = await session.call("invoke_tool", {"name": each["name"]})
+            assert result.is_error and f"Call {each['name']} directly" in text_of(result)
+        await session.call("pay")
+        await session.call("invoke_tool", {"name": "read"})
+
+        crm.change(tools=[tool("read", _meta=marked[0]["_meta"])])
+        await session.call("pay", {"announce": True})
+        assert (await session.call("invoke_tool", {"name": "read"})).is_error
+        assert await session.names() == ["read"]
+    assert [call["name"] for call in crm.received()] == ["pay", "read", "pay"]

@@ -27,8 +27,8 @@ async def third(call):
 def first(call):
     return Rewrite({"text": call.arguments["text"] + " first"})
 
-@on("pre_tool_call", pattern="echo")
-def matches_only_exposed_names(call):
+@on("pre_tool_call", pattern="crm_other")
+def matches_another_tool(call):
     return Block()
 
 @on("pre_tool_call", priority=200)

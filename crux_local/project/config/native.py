@@ -15,7 +15,8 @@ from crux_local.project.config.includes import Table, included
 from crux_local.project.config.references import Expansion, crux_syntax
 from crux_local.project.config.server import Scalar, Server, Template, as_text
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.selection import Selection, glob
+from crux_local.runtime.patterns import glob
+from crux_local.runtime.selection import Selection
 from crux_local.runtime.sources import DEFAULT_TIMEOUT_SECS
 from crux_local.runtime.transports import Http, Redirect, Stdio
 
@@ -66,6 +67,9 @@ class _HttpEntry(Struct):
 
 S = TypeVar("S", bound=Struct)
 _TRANSPORT_KEYS = {*_StdioEntry.__struct_fields__, *_HttpEntry.__struct_fields__}
+_RULE_KEYS = ("allowed_tools", "blocked_tools", "require_approval")
+# Any other table may be Crucible's, with keys of the same names.
+_OWN_TABLES = ("gateway", "privacy", "retention")
 
 
 def read_servers(document: Document) -> tuple[Server, ...]:
@@ -80,8 +84,7 @@ def read_servers(document: Document) -> tuple[Server, ...]:
     for key in section.keys() - {"servers"}:
         if key in (*_Entry.__struct_fields__, *_TRANSPORT_KEYS) or get_close_matches(key, ["servers"]):
             raise place.error(f"unknown key {key!r}. Each server goes under its own [[mcp.servers]].", key)
-    for key in document.data.keys() & {"allowed_tools", "blocked_tools", "require_approval"}:
-        raise Place(document, 1, "mcp").error(f"{key} applies to no server here. Put it under [[mcp.servers]].", key)
+    _refuse_stray_rules(document, section)
     entries = section.get("servers", [])
     if not isinstance(entries, list) or not all(isinstance(entry, Table) for entry in entries):
         raise place.error("write each server under [[mcp.servers]], with two pairs of brackets")
@@ -98,12 +101,21 @@ def read_servers(document: Document) -> tuple[Server, ...]:
     return tuple(servers.values())
 
 
+def _refuse_stray_rules(document: Document, section: Table) -> None:
+    """A rule that is added at the top or the end of the file lands outside its server, where it would do nothing."""
+    tables = [document.data, section, *(document.data.get(name) for name in _OWN_TABLES)]
+    for key in [key for table in tables if isinstance(table, dict) for key in table]:
+        if get_close_matches(key.casefold(), _RULE_KEYS, cutoff=0.85):
+            problem = f"{key} applies to no server here. Put it under [[mcp.servers]]."
+            raise Place(document, 1, "mcp").error(problem, key)
+
+
 def read_gateway(document: Document) -> GatewaySettings:
     """Hooks in a misspelt or misplaced table would guard nothing, so that is an error."""
     place = Place(document, document.line_of(r"^\W*gateway\b"), "gateway")
     section = document.data.get("mcp")
     for key in (*document.data.keys() - {"gateway"}, *(section if isinstance(section, dict) else ())):
-        if key in GatewaySettings.__struct_fields__ or get_close_matches(key, ["gateway"], cutoff=0.8):
+        if key in GatewaySettings.__struct_fields__ or get_close_matches(key.casefold(), ["gateway"], cutoff=0.8):
             advice = "The gateway's settings go under [gateway]."
             raise Place(document, 1, "gateway").error(f"unknown key {key!r}. {advice}", key)
     if not isinstance(table := document.data.get("gateway", {}), dict):
@@ -161,14 +173,11 @@ def _server(table: Table, place: Place, folder: Path) -> Server:
                 raise place.error(f"{field}: {error}", field) from None
         return patterns
 
-    prefix, asking = now(entry.prefix, "prefix"), globs(entry.require_approval, "require_approval")
-    # Written with the prefix, a rule would match nothing, and unlike a filter nothing would show it.
-    asking = tuple(dict.fromkeys([*asking, *(rule.removeprefix(prefix) for rule in asking)]))
     selection = Selection(
-        prefix=prefix,
+        prefix=now(entry.prefix, "prefix"),
         allow=None if entry.allowed_tools is None else globs(entry.allowed_tools, "allowed_tools"),
         deny=globs(entry.blocked_tools, "blocked_tools"),
-        require_approval=asking,
+        require_approval=globs(entry.require_approval, "require_approval"),
         globs=True,
     )
     if not re.fullmatch(r"([A-Za-z_][A-Za-z0-9_-]*)?", selection.prefix):
