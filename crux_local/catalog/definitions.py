@@ -1,17 +1,20 @@
 """A tool as a server defines it, and a list of them as one discovery saw it."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from crux_local.catalog.fingerprints import canonical_json, fingerprint, utf16_order
+from crux_local.privacy.definitions import mask_schema, mask_text
 from crux_local.privacy.digests import keyed_digest
 from crux_local.runs.diagnosis import Diagnosis
 
 # The server's whole list; one producer's selection from it; or a glimpse, such as the tools shown to a
 # model, which proves that they exist but is no basis for removal or drift.
 Scope = Literal["whole", "selection", "glimpse"]
+_Fingerprint = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 
 
 class Definition(Struct, frozen=True, omit_defaults=True):
@@ -24,6 +27,8 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     output_schema: Any = None
     annotations: Any = None
     meta_digest: str | None = None
+    # Those of the input and the output schema as the server sent them, where a credential in either was masked.
+    original_fingerprints: tuple[_Fingerprint | None, _Fingerprint | None] | None = None
 
     @classmethod
     def from_wire(cls, tool: Mapping[str, Any], key: bytes) -> "Definition":
@@ -38,6 +43,26 @@ class Definition(Struct, frozen=True, omit_defaults=True):
             annotations=tool.get("annotations"),
             meta_digest=keyed_digest(key, canonical_json(meta)) if meta else None,
         )
+
+    def fingerprints(self) -> tuple[str | None, str | None]:
+        """Those of the input and the output schema, as a call reports them."""
+        if self.original_fingerprints is not None:
+            return self.original_fingerprints
+        return schema_fingerprint(self.input_schema), schema_fingerprint(self.output_schema)
+
+    def without_credentials(self) -> "Definition":
+        """The definition as it may be stored or committed."""
+        masked = replace(
+            self,
+            title=self.title and mask_text(self.title),
+            description=self.description and mask_text(self.description),
+            input_schema=mask_schema(self.input_schema),
+            output_schema=mask_schema(self.output_schema),
+            annotations=mask_schema(self.annotations),
+        )
+        if masked.input_schema == self.input_schema and masked.output_schema == self.output_schema:
+            return masked
+        return replace(masked, original_fingerprints=self.fingerprints())
 
     def token_cost(self, exposed_name: str) -> int:
         """An estimate of the context that offering this tool takes: a token for every four bytes."""
@@ -64,6 +89,10 @@ class Listing(Struct, frozen=True, omit_defaults=True):
     scope: Scope = "whole"
     # False when paging broke off. Such a listing removes nothing.
     complete: bool = True
+
+    def without_credentials(self) -> "Listing":
+        tools = (replace(tool, definition=tool.definition.without_credentials()) for tool in self.tools)
+        return replace(self, tools=tuple(tools))
 
 
 def _text(value: Any) -> str | None:

@@ -1,66 +1,109 @@
 """Applies the privacy rules to everything in a report, after it is interpreted and before it is written."""
 
+from functools import lru_cache
 from typing import Any
 
 from msgspec.structs import replace
 
 from crux_local.catalog.evidence import Discovery, Proof
 from crux_local.home import local_key
-from crux_local.privacy.attributes import LONGEST_PLAIN, Redactor
+from crux_local.privacy import names
+from crux_local.privacy.attributes import LONGEST_CAPTURED, Redacted, Redactor
 from crux_local.privacy.digests import keyed_digest
+from crux_local.privacy.names import LONGEST_NAME
 from crux_local.privacy.secrets import safe_url, scrub
 from crux_local.privacy.settings import PrivacySettings
+from crux_local.runs import vocabulary
+from crux_local.runs.captured import event_reason_needs_capture, set_reason_apart, span_reason_needs_capture
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runs.spans import Clue, Fact, Origin, Report, Span, Withheld, server_name
+from crux_local.runs.spans import (
+    STATUS_MESSAGE,
+    Clue,
+    Detail,
+    Event,
+    Fact,
+    Origin,
+    Report,
+    Span,
+    Withheld,
+    server_name,
+)
 
 _LONGEST_ADVICE = 2000
+_REASON = (vocabulary.REASON,)
+_REQUEST_ADDRESSES = ("url.path", "url.full", "http.target", "http.url")
+# The same few names come again and again.
+_remembered_span_name = lru_cache(maxsize=4096)(names.safe_span_name)
+_remembered_label = lru_cache(maxsize=4096)(names.safe_label)
+
+
+def _span_name(text: str) -> str:
+    return _remembered_span_name(text) if len(text) <= LONGEST_NAME else names.safe_span_name(text)
+
+
+def _label(text: str) -> str:
+    return _remembered_label(text) if len(text) <= LONGEST_NAME else names.safe_label(text)
 
 
 def _safe_evidence(evidence: dict[str, str | int]) -> dict[str, str | int]:
-    return {
-        scrub(name[:40]): scrub(v[:LONGEST_PLAIN]) if isinstance(v, str) else v
-        for name, v in list(evidence.items())[:16]
-    }
+    first = list(evidence.items())[:16]
+    return {_label(name[:40]): _label(value) if isinstance(value, str) else value for name, value in first}
 
 
 def safe_diagnosis(diagnosis: Diagnosis) -> Diagnosis:
-    summary, fix = (scrub(text[:_LONGEST_ADVICE]) for text in (diagnosis.summary, diagnosis.fix))
-    return replace(diagnosis, summary=summary, fix=fix, evidence=_safe_evidence(diagnosis.evidence))
+    return replace(
+        diagnosis,
+        summary=names.safe_sentences(diagnosis.summary[:_LONGEST_ADVICE]),
+        fix=names.safe_sentences(diagnosis.fix[:_LONGEST_ADVICE]),
+        evidence=_safe_evidence(diagnosis.evidence),
+    )
+
+
+def _withheld(already: dict[str, Withheld] | None, redacted: Redacted) -> dict[str, Withheld] | None:
+    withheld = {key: Withheld(*each) for key, each in redacted.withheld.items()}
+    return (already | withheld if already else withheld) or None
+
+
+def _with_safe_keys(withheld: dict[str, Withheld]) -> dict[str, Withheld]:
+    """For values that were withheld before they came here: by an export, or for their size."""
+    return {names.safe_key(key): each for key, each in withheld.items()}
+
+
+def _mask_route_parameters(attributes: dict[str, Any]) -> None:
+    """A server's route says which segments of the path are data."""
+    route = attributes["http.route"]
+    for key in _REQUEST_ADDRESSES:
+        address = attributes.get(key)
+        if type(route) is str and type(address) is str:
+            attributes[key] = names.without_parameters(address[:LONGEST_CAPTURED], route[:LONGEST_NAME])
 
 
 class ReportRedactor(Redactor):
     def __init__(self, settings: PrivacySettings) -> None:
-        super().__init__(settings.capture)
+        super().__init__(settings, local_key())
 
     def report(self, report: Report) -> None:
-        span, detail, clean = report.span, report.detail, self._clean
-        if not self.keeps_all(detail.attributes):
-            detail.attributes, detail.withheld = self._kept(detail.attributes, detail.withheld)
-        if detail.message:
-            kept, detail.withheld = self._kept({"status.message": detail.message}, detail.withheld)
-            detail.message = kept.get("status.message", "")
-        for event in detail.events or ():
-            event.name = self.name(event.name)
-            if not self.keeps_all(event.attributes):
-                event.attributes, event.withheld = self._kept(event.attributes, event.withheld)
-        if span.name not in clean:
-            span.name = self.name(span.name)
-        if report.run_id and not (report.run_id in clean and span.key in clean):
+        span, detail, plain = report.span, report.detail, self.plain_words
+        if span.facts:
+            self._facts(span.facts, detail.attributes)
+        self._detail(detail)
+        span.name = _span_name(span.name)
+        if report.run_id and not (report.run_id in plain and span.key in plain):
             report.run_id, span.key = self.identifier(report.run_id), self.identifier(span.key)
         if report.has_text_ids:
             self._text_ids(span)
-        for fact in span.facts or ():
-            self._fact(fact)
-        if span.model and span.model.model not in clean:
-            span.model.model = self.name(span.model.model or "")
+        if span.model and span.model.model not in plain:
+            span.model.model = _label(span.model.model or "")
         if span.prompt:
-            span.prompt = self.name(span.prompt)
+            span.prompt = _label(span.prompt)
         if span.clue and span.clue.evidence:
             span.clue = Clue(span.clue.cause, _safe_evidence(span.clue.evidence))
 
     def origin(self, origin: Origin) -> None:
-        origin.scope = self.name(origin.scope)
-        origin.resource, origin.withheld = self._kept(origin.resource, origin.withheld)
+        redacted = self.attributes(origin.resource, _REASON)
+        origin.scope = _label(origin.scope)
+        origin.withheld = _withheld(origin.withheld and _with_safe_keys(origin.withheld), redacted)
+        origin.resource, origin.captured = redacted.kept, redacted.captured
 
     def discovery(self, discovery: Discovery) -> Discovery:
         outcome = discovery.outcome
@@ -70,55 +113,95 @@ class ReportRedactor(Redactor):
             diagnosis=outcome.diagnosis and safe_diagnosis(outcome.diagnosis),
             warnings=tuple(map(safe_diagnosis, outcome.warnings)),
             connection=self._details(outcome.connection),
-            prompt=outcome.prompt and self.name(outcome.prompt),
+            prompt=outcome.prompt and _label(outcome.prompt),
         )
         return Discovery(self._server(discovery.server), discovery.at, self.identifier(discovery.attempt), outcome)
 
     def proof(self, proof: Proof) -> Proof:
-        names = (proof.remote, proof.tool, proof.list_fingerprint, proof.input_fingerprint, proof.output_fingerprint)
-        return Proof(self._server(proof.server), *map(self.name, names))
+        texts = (proof.remote, proof.tool, proof.list_fingerprint, proof.input_fingerprint, proof.output_fingerprint)
+        return Proof(self._server(proof.server), *map(_label, texts))
 
     def identifier(self, text: str) -> str:
-        """Masking would make different ids equal, so one that looks like a secret is replaced by a digest."""
-        if text in self._clean or self.name(text) == text:
+        """Masking would make different ids equal, so one that holds a secret or an address becomes a digest."""
+        if self.is_plain(text) or _label(text) == text:
             return text
         return "withheld-" + keyed_digest(local_key(), text.encode(errors="replace")).partition(":")[2]
 
-    def _kept(
-        self, attributes: dict[str, Any], already: dict[str, Withheld] | None
-    ) -> tuple[dict[str, Any], dict[str, Withheld] | None]:
-        kept, withheld = self.attributes(attributes)
-        if withheld is None:
-            return kept, already
-        return kept, (already or {}) | {key: Withheld(*why) for key, why in withheld.items()}
+    def _detail(self, detail: Detail) -> None:
+        attributes = detail.attributes
+        if detail.withheld:
+            detail.withheld = _with_safe_keys(detail.withheld)
+        if not self.keeps_all(attributes):
+            if "http.route" in attributes:
+                _mask_route_parameters(attributes)
+            needs_capture = vocabulary.REASON in attributes and span_reason_needs_capture(attributes)
+            trust_shapes = attributes.get(vocabulary.SHAPES_NAME_FIELDS) is True
+            redacted = self.attributes(attributes, _REASON if needs_capture else (), trust_shapes=trust_shapes)
+            detail.attributes, detail.captured = redacted.kept, redacted.captured
+            detail.withheld = _withheld(detail.withheld, redacted)
+        if detail.message:
+            redacted = self.attributes({STATUS_MESSAGE: detail.message})
+            detail.message = redacted.kept.get(STATUS_MESSAGE, "")
+            detail.captured += redacted.captured
+            detail.withheld = _withheld(detail.withheld, redacted)
+        for event in detail.events or ():
+            self._event(event)
+
+    def _event(self, event: Event) -> None:
+        event.name = _span_name(event.name)
+        if event.withheld:
+            event.withheld = _with_safe_keys(event.withheld)
+        if not self.keeps_all(event.attributes):
+            redacted = self.attributes(event.attributes, _REASON if event_reason_needs_capture(event) else ())
+            event.attributes, event.captured = redacted.kept, redacted.captured
+            event.withheld = _withheld(event.withheld, redacted)
 
     def _text_ids(self, span: Span) -> None:
         safe = self.identifier
         span.trace_id, span.span_id, span.part = safe(span.trace_id), safe(span.span_id), safe(span.part)
-        span.parent_id, span.service = span.parent_id and safe(span.parent_id), span.service and self.name(span.service)
+        span.parent_id, span.service = span.parent_id and safe(span.parent_id), span.service and _label(span.service)
 
     def _server(self, server: str) -> str:
-        plain = server_name(server)
-        return self.identifier(server) if plain is server else server.removesuffix(plain) + self.identifier(plain)
+        name = server_name(server)
+        if name != server:
+            return server.removesuffix(name) + self.identifier(name)
+        # The author chose this id, and the Catalog finds the server's config by it, so an address in it stays.
+        return server if self.is_plain(server) or names.without_secrets(server) == server else self.identifier(server)
 
-    def _fact(self, fact: Fact) -> None:
-        name = self.name
-        if not self._clean.issuperset((fact.server, fact.tool, fact.remote, fact.ref)):
-            fact.server, fact.ref = fact.server and self._server(fact.server), fact.ref and self.identifier(fact.ref)
-            fact.tool, fact.remote = fact.tool and name(fact.tool), fact.remote and name(fact.remote)
-        if fact.details:
-            fact.details = self._details(fact.details)
-        if fact.diagnosis:
-            fact.diagnosis = safe_diagnosis(fact.diagnosis)
-        if fact.warnings or fact.names:
-            fact.warnings, fact.names = (tuple(map(safe_diagnosis, fact.warnings)), tuple(map(name, fact.names)))
+    def _facts(self, facts: list[Fact], attributes: dict[str, Any]) -> None:
+        for fact in facts:
+            if not self.plain_words.issuperset((fact.server, fact.tool, fact.remote, fact.ref)):
+                fact.server = fact.server and self._server(fact.server)
+                fact.ref = fact.ref and self.identifier(fact.ref)
+                fact.tool = fact.tool and _label(fact.tool)
+                fact.remote = fact.remote and _label(fact.remote)
+            if fact.details:
+                if "reason" in fact.details and fact.at is None and span_reason_needs_capture(attributes):
+                    set_reason_apart(fact)
+                fact.details = self._details(fact.details)
+            if fact.captured_reason:
+                is_wanted = "payloads" in self.settings.capture
+                fact.captured_reason = scrub(fact.captured_reason[:_LONGEST_ADVICE]) if is_wanted else None
+            if fact.diagnosis:
+                fact.diagnosis = safe_diagnosis(fact.diagnosis)
+            if fact.warnings or fact.names:
+                fact.warnings = tuple(map(safe_diagnosis, fact.warnings))
+                fact.names = tuple(map(_label, fact.names))
 
     def _details(self, details: dict[str, Any]) -> dict[str, Any]:
-        return {key: self._detail(key, value) for key, value in details.items()}
+        plain = self.plain_words
+        return {
+            key: value if type(value) is str and value in plain and key != "run_name" else self._safe_detail(key, value)
+            for key, value in details.items()
+        }
 
-    def _detail(self, key: str, value: Any) -> Any:
+    def _safe_detail(self, key: str, value: Any) -> Any:
         if type(value) is str:
-            return self.name(value if key != "endpoint" or "://" in value else safe_url(value))
+            if key == "run_name":
+                return _span_name(value)
+            if self.is_plain(value):
+                return value
+            return _label(value if key != "endpoint" or "://" in value else safe_url(value))
         if type(value) is list or type(value) is tuple:
-            return [self._detail(key, each) for each in value]
+            return [self._safe_detail(key, each) for each in value]
         return self._details(value) if type(value) is dict else value

@@ -1,234 +1,294 @@
-"""Decides, for each attribute, whether its value may be kept."""
+"""Decides, for each attribute, whether its value may be kept. Text is kept only where it is known to be safe."""
 
 import re
+from collections.abc import Container
 from contextlib import suppress
-from functools import lru_cache
 from itertools import filterfalse
-from typing import Any, Literal
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
-from crux_local.limits import is_too_deep
-from crux_local.privacy.capture import Capture
-from crux_local.privacy.secrets import (
-    TOKEN_PREFIX,
-    is_secret_key,
-    query_names,
-    safe_path,
-    safe_url,
-    scrub,
-    scrub_value,
-    words_of,
-)
-from crux_local.privacy.shapes import shape
+from crux_local.limits import has_too_many_values, is_too_deep
+from crux_local.privacy import names
+from crux_local.privacy.digests import value_digest
+from crux_local.privacy.keys import REASONS, Reason, Rule, rule_for
+from crux_local.privacy.names import LONGEST_NAME
+from crux_local.privacy.safe_keys import Form
+from crux_local.privacy.secrets import MASK, TOKEN_PREFIX, query_names, scrub, scrub_value
+from crux_local.privacy.settings import DEFAULT_PRIVACY, PrivacySettings
+from crux_local.privacy.shapes import LONGEST_SHAPE, checked_shape, names_shape, shape
 
-Reason = Literal[
-    "payload", "error", "unrecognised", "secret", "header", "environment", "arguments", "meta", "binary", "digest"
-]
-Rule = Reason | Literal["plain", "count", "query", "target", "url", "command", "shape"]
-
-# Why a value was withheld, and the `--capture` kind that would keep it.
-REASONS: dict[str, tuple[str, str | None]] = {
-    "payload": ("Arguments, results and prompts can hold personal data.", "payloads"),
-    "unrecognised": ("A long, multi-line or JSON value can hold anything.", "payloads"),
-    "error": ("Error text often quotes credentials and data.", "errors"),
-    "secret": ("Its key or its form marks it as a secret.", None),
-    "header": ("Header values carry credentials.", None),
-    "environment": ("Environment values carry credentials.", None),
-    "arguments": ("Command arguments carry credentials.", None),
-    "meta": ("MCP `_meta` is private to the client and the server.", None),
-    "binary": ("Binary data is not kept.", None),
-    "digest": ("An unkeyed digest of private data can be guessed back.", None),
-}
-
-LONGEST_PLAIN = 256
 LONGEST_CAPTURED = 16_384
-_LONGEST_SHAPE = 1024
+_LONGEST_LIST = 32
 _REMEMBERED = 8000
-
-_PAYLOAD = (
-    "text|query|prompts?|messages?|inputs?|outputs?|preview|contents?|delta|body|filter|data|raw|base64|payload"
-    "|results?|completions?|instructions|documents?|findings|statement|answer|question|msg|reasoning|choices?"
-)
-_ERROR_TEXT = "message|msg|description|text|details?|raw|cause|body|data|reason|value|repr|string"
-# As in `input_value` and `args_json`.
-_AS = r"(?: (?:value|json|str|string|template))?"
-_ABOUT_PAYLOAD = "id|size|count|length|type|mime type|kind|format|version|name|role|index|finish reason"
-# Keys are matched as lower-case words, with ` . ` between their dotted parts. The first match decides.
-_RULES: list[tuple[Rule, str]] = [
-    ("shape", r"^crux \. tool \. (?:arguments|result) \. shape$"),
-    ("header", r"\bheaders?(?: \.|$)|\b(?:request|response) headers? (?!(?:size|count|length)$)|^rpc \..* metadata \."),
-    ("environment", r"\b(?:environ|env vars?|environment variables?)(?: \.|$)|(?:^|\. )env(?: \.|$)"),
-    ("environment", r"^(?:process \. )?environment \."),
-    ("arguments", r"\b(?:command (?:args|line)|cmdline|argv|(?:process|stdio|transport|server|command) \. args)$"),
-    ("command", r"\b(?:command|cmd)$"),
-    ("query", r"^(?:url \. (?:query|search)|http \. query)$|\bquery ?string$"),
-    ("target", r"^(?:url \. path|http \. (?:target|path))$"),
-    ("secret", r"^url \. fragment$"),
-    ("error", rf"\b(?:exception|error|err|failure|status|rpc)(?: \.)? (?:{_ERROR_TEXT})\b"),
-    ("error", r"\b(?:stack|stacktrace|stack trace|traceback|stderr|stdout|error|exception)$(?<!is error)"),
-    ("count", r"\b(?:tokens|token (?:count|usage|savings|limit))\b"),
-    ("digest", r"^crux \. captured$|\bartifact \. hash$|^logfire \. exception \. fingerprint$"),
-    ("payload", rf"\b(?:arguments?|args|kwargs|params|parameters?|variables){_AS}(?! \. (?:size|count)$)(?: \.|$)"),
-    ("payload", rf"\b(?:{_PAYLOAD}){_AS}(?! \. (?:{_ABOUT_PAYLOAD})$)(?: \.|$)|\b(?:request|response)(?: \. value)?$"),
-    ("url", r"^(?:url \. (?:full|original)|http \. url)$"),
-]  # fmt: skip
-_COMPILED = [(rule, re.compile(pattern)) for rule, pattern in _RULES]
-# Most values are ids and short words. This shape cannot hold anything that `scrub` looks for.
-_OBVIOUSLY_CLEAN = re.compile(
+_SCALARS = {int, float, bool, type(None)}
+_FORMS = frozenset(get_args(Form))
+# Most values are ids and short words. Text of this form cannot hold anything that `names.safe_label` masks.
+is_plain_word = re.compile(
     rf"(?!{TOKEN_PREFIX}|eyJ)(?:(?:sha256:|mcp:)?[a-z0-9_.-]{{0,100}}+|[\w.-]{{0,31}}+)", re.ASCII
 ).fullmatch
-_SCALARS = {int, float, bool, type(None)}
-# A short text that is not clean is looked at again for what to keep of it.
-_scrubbed = lru_cache(maxsize=256)(scrub)
+_starts_like_json = re.compile(r"\s*+[{\[]").match
+_has_space = re.compile(r"\s").search
+_is_route = re.compile(r"(?:[A-Z]{3,7} )?\S*").fullmatch
+_is_executable = re.compile(r"\S*").fullmatch
 
 
-@lru_cache(maxsize=_REMEMBERED)
-def rule_for(key: str) -> Rule:
-    if re.search(r"(?:^|\.)_meta(?:\.|$)", key):
-        return "meta"
-    words = " . ".join(words_of(part) for part in key.split("."))
-    rule: Rule = next((rule for rule, pattern in _COMPILED if pattern.search(words)), "plain")
-    return "secret" if rule in ("plain", "payload", "error", "command") and is_secret_key(key) else rule
+class Withholding(NamedTuple):
+    """What is stored in place of a value."""
+
+    reason: Reason
+    shape: str | None = None
+    digest: str | None = None
+
+
+class Captured(NamedTuple):
+    """A value that is stored only because the user asked for its kind."""
+
+    value: Any
+
+
+class Redacted(NamedTuple):
+    kept: dict[str, Any]
+    withheld: dict[str, Withholding]
+    # The keys in `kept` whose values were captured.
+    captured: tuple[str, ...]
 
 
 def _structure(value: Any) -> Any:
     """The value inside a string of JSON; anything else as it is."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+    if isinstance(value, str) and _starts_like_json(value) and not has_too_many_values(value):
         with suppress(ValueError, RecursionError):
             return msgspec.json.decode(value)
     return value
 
 
-def _is_opaque(text: str) -> bool:
-    if len(text) > LONGEST_PLAIN or "\n" in text or "\0" in text:
-        return True
-    return text.lstrip()[:1] in ("{", "[") and text != "[url]"
+def _is_short_text(value: Any) -> bool:
+    if type(value) is not str or len(value) > LONGEST_NAME or "\n" in value or "\0" in value:
+        return False
+    # Crux writes `[url]` in place of every URL.
+    return value == "[url]" or not _starts_like_json(value)
+
+
+def _is_short_list(value: Any) -> bool:
+    if type(value) is not list or len(value) > _LONGEST_LIST:
+        return False
+    # In a list of command arguments, a secret is the item after its flag.
+    return all(type(item) in _SCALARS or (_is_short_text(item) and not item.startswith("-")) for item in value)
+
+
+def _in_form(form: Rule, text: str) -> str | None:
+    """What may be kept of text under a safe key. None if it is not what that key should hold."""
+    if form == "url" or form == "target":
+        origin = "//" if form == "target" else ""
+        address = names.safe_address(origin + text[:LONGEST_CAPTURED]).removeprefix(origin)
+        return None if _has_space(address) else address
+    if not _is_short_text(text):
+        return None
+    match form:
+        case "word":
+            return None if _has_space(text) else names.safe_label(text)
+        case "route":
+            return names.safe_span_name(text) if _is_route(text) else None
+        case "sentence":
+            return names.safe_sentences(text)
+        case "summary":
+            return names.safe_span_name(text)
+        case "file":
+            return names.safe_file(text)
+    return names.safe_label(text)
+
+
+def _numbered(key: str, number: int) -> str:
+    return key.replace(MASK, f"{MASK}{number}", 1) if MASK in key else f"{key}.{number}"
+
+
+def _whole(structure: Any) -> Any:
+    """A value of any size, with recognisable secrets masked."""
+    if type(structure) in _SCALARS:
+        return structure
+    if isinstance(structure, str):
+        text = scrub(structure[: 2 * LONGEST_CAPTURED])
+    else:
+        text = msgspec.json.encode(scrub_value(structure)).decode()
+    return text if len(text) <= LONGEST_CAPTURED else text[:LONGEST_CAPTURED] + "…"
 
 
 class Redactor:
-    def __init__(self, capture: Capture) -> None:
-        self.capture = capture
-        # What earlier judgements let through unchanged. Most of a span is found here.
-        self._plain_keys: set[str] = set()
-        self._count_keys: set[str] = set()
-        self._clean: set[str | None] = {None}
+    """Several threads may share one. What it remembers is only ever added to or emptied, each in a single step."""
 
-    def name(self, text: str) -> str:
-        """A span name, id or other label: one short line with any secret in it masked."""
-        if text in self._clean or self._is_clean(text):
-            return text
-        # SQLite takes a NUL for the end of the text.
-        return scrub(text[: 8 * LONGEST_PLAIN]).partition("\n")[0][:LONGEST_PLAIN].replace("\0", "\ufffd")
-
-    def attributes(self, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, tuple[Reason, str | None]] | None]:
-        """What is kept; and for each withheld key the reason, and the shape of its value."""
-        kept: dict[str, Any] = {}
-        withheld = {}
-        for key, value in given.items():
-            if key in self._plain_keys and (self._is_clean(value) if type(value) is str else type(value) in _SCALARS):
-                kept[key] = value
-                continue
-            safe_key, rule = self.name(key), rule_for(key) if len(key) <= LONGEST_PLAIN else "secret"
-            value, reason = self._judge(rule, value)
-            if reason:
-                withheld[safe_key] = (reason, value)
-            else:
-                kept[safe_key] = value
-            keys = self._plain_keys if rule == "plain" else self._count_keys if rule == "count" else None
-            if keys is not None and safe_key == key and len(keys) < _REMEMBERED:
-                keys.add(key)
-        return kept, withheld or None
+    def __init__(self, settings: PrivacySettings, digest_key: bytes) -> None:
+        self.settings = settings
+        self._digest_key = digest_key
+        # The stored form of each key, and its rule.
+        self._keys: dict[str, tuple[str, Rule]] = {}
+        # The keys under which a plain word is kept as it is, and those under which a number is.
+        self._word_keys: set[str] = set()
+        self._number_keys: set[str] = set()
+        self.plain_words: set[str | None] = {None}
+        # What became of short texts that were not simply kept, by key, rule and text.
+        self._judged: dict[tuple[str, Rule, str], Any] = {}
 
     def keeps_all(self, given: dict[str, Any]) -> bool:
         """A quick way to learn that `attributes` would change nothing. It may say no when in doubt."""
-        for key in filterfalse(self._plain_keys.__contains__, given):
-            if key not in self._count_keys or type(given[key]) is not int:
+        for key in filterfalse(self._word_keys.__contains__, given):
+            if key not in self._number_keys or type(given[key]) not in _SCALARS:
                 return False
         try:
-            for value in filterfalse(self._clean.__contains__, given.values()):
-                if type(value) not in _SCALARS and not (type(value) is str and self._is_clean(value)):
+            for value in filterfalse(self.plain_words.__contains__, given.values()):
+                if type(value) not in _SCALARS and not (type(value) is str and self.is_plain(value)):
                     return False
-        except TypeError:  # a list or an object
+        except TypeError:  # A list or an object cannot be looked up.
             return False
         return True
 
-    def _is_clean(self, text: str) -> bool:
-        clean = self._clean
-        if text not in clean:
-            if not _OBVIOUSLY_CLEAN(text) and (_is_opaque(text) or _scrubbed(text) != text):
-                return False
-            if len(clean) > _REMEMBERED:
-                clean.intersection_update((None,))
-            clean.add(text)
+    def is_plain(self, text: str) -> bool:
+        if text in self.plain_words:
+            return True
+        if not is_plain_word(text):
+            return False
+        if len(self.plain_words) > _REMEMBERED:
+            self.plain_words.intersection_update((None,))
+        self.plain_words.add(text)
         return True
 
-    def _judge(self, rule: Rule, value: Any) -> tuple[Any, Reason | None]:
-        """The value to keep; or its shape, and the reason for keeping no more."""
+    def attributes(
+        self, given: dict[str, Any], payloads: Container[str] = (), *, trust_shapes: bool = False
+    ) -> Redacted:
+        """`payloads` has keys that hold a payload here, though they are safe elsewhere."""
+        kept: dict[str, Any] = {}
+        withheld: dict[str, Withholding] = {}
+        captured: list[str] = []
+        for key, value in given.items():
+            is_kept_as_it_is = (
+                key in self._word_keys and self.is_plain(value)
+                if type(value) is str
+                else key in self._number_keys and type(value) in _SCALARS
+            )
+            if is_kept_as_it_is:
+                kept[key] = value
+                continue
+            stored_key, rule = self._keys.get(key) or self._learn(key)
+            if key in payloads:
+                rule = "payload"
+            outcome = self._shape(value, trust_shapes) if rule == "shape" else self._remembered(key, rule, value)
+            if stored_key in kept or stored_key in withheld:
+                # Two keys can differ only in what was masked.
+                stored_key = _numbered(stored_key, len(kept) + len(withheld))
+            if type(outcome) is Withholding:
+                withheld[stored_key] = outcome
+            elif type(outcome) is Captured:
+                kept[stored_key] = outcome.value
+                captured.append(stored_key)
+            else:
+                kept[stored_key] = outcome
+        return Redacted(kept, withheld, tuple(captured))
+
+    def _learn(self, key: str) -> tuple[str, Rule]:
+        if len(key) > LONGEST_NAME:
+            return names.safe_key(key), "secret"
+        stored_key, rule = names.safe_key(key), rule_for(key)
+        if self.settings.keeps(key):
+            stored_key = names.without_secrets(key)
+        if len(self._keys) > _REMEMBERED:
+            for remembered in (self._keys, self._word_keys, self._number_keys):
+                remembered.clear()
+        self._keys[key] = stored_key, rule
+        if stored_key == key:
+            if rule in ("word", "label") or (rule == "unknown_key" and self.settings.keeps(key)):
+                self._word_keys.add(key)
+            if rule in _FORMS or rule in ("unknown_key", "count"):
+                self._number_keys.add(key)
+        return stored_key, rule
+
+    def _remembered(self, key: str, rule: Rule, value: Any) -> Any:
+        if type(value) is not str or len(value) > LONGEST_NAME:
+            return self._judge(key, rule, value)
+        outcome = self._judged.get((key, rule, value))
+        if outcome is None:
+            if len(self._judged) > _REMEMBERED:
+                self._judged.clear()
+            outcome = self._judged[key, rule, value] = self._judge(key, rule, value)
+        return outcome
+
+    def _judge(self, key: str, rule: Rule, value: Any) -> Any:
+        """The value to keep, or a `Captured`, or a `Withholding`."""
         if isinstance(value, bytes):
-            return shape(value), "binary"
+            return Withholding("binary", shape(value))
+        if rule in _FORMS:
+            return self._under_safe_key(key, rule, value)
         match rule:
-            case "count":
-                return (value, None) if type(value) in _SCALARS else (None, "secret")
-            case "query":
-                return query_names(str(value)[:LONGEST_CAPTURED])[:LONGEST_PLAIN], None
-            case "target":
-                return safe_url("//" + str(value)[:LONGEST_CAPTURED])[2:LONGEST_PLAIN], None
-            case "url" if isinstance(value, str):
-                return self._judge_plain(safe_url(value[:LONGEST_CAPTURED]))
-            case "command":
-                is_executable = not isinstance(value, list | dict) and len(str(value).split()) < 2
-                return self._judge_plain(value) if is_executable else (None, "arguments")
-            case "shape":
-                return scrub_shape(str(value)), None
-            case "plain" | "url":
-                return self._judge_plain(value)
+            case "unknown_key":
+                return self._under_unknown_key(key, value)
             case "payload" | "error":
-                return self._captured_or_shape(rule, value)
-            case "header" | "environment" | "meta":
-                names = _structure(value)
-                return (
-                    shape(dict.fromkeys(names, "…")).replace(": string(1)", "") if isinstance(names, dict) else None
-                ), rule
-            case _:
-                return None, rule
+                return self._captured_or_shape(key, rule, value)
+            case "count":
+                return value if type(value) in _SCALARS else Withholding("secret")
+            case "query":
+                return query_names(str(value)[:LONGEST_CAPTURED])[:LONGEST_NAME]
+            case "command":
+                if type(value) is not str or not _is_executable(value):
+                    return Withholding("arguments")
+                if key in ("process.command", "container.command"):
+                    return self._under_safe_key(key, "file", value)
+                return self._under_unknown_key(key, value)
+            case "header" | "environment":
+                pairs = _structure(value)
+                return Withholding(rule, names_shape(pairs) if isinstance(pairs, dict) else None)
+            case "meta":
+                pairs = _structure(value)
+                return Withholding(rule, shape(pairs) if isinstance(pairs, dict) else None)
+            case "arguments" | "digest":
+                return Withholding(rule)
+        return Withholding("secret")
 
-    def _judge_plain(self, value: Any) -> tuple[Any, Reason | None]:
+    def _shape(self, value: Any, is_trusted: bool) -> Any:
+        checked = checked_shape(value, names_only_fields=is_trusted) if type(value) is str else None
+        return Withholding("payload", shape(value)) if checked is None else checked
+
+    def _under_safe_key(self, key: str, form: Rule, value: Any) -> Any:
+        """A value that is not what its key should hold, or is nothing but a secret or an address, is not safe."""
+        if type(value) is str:
+            safe = _in_form(form, value)
+            if safe is not None and safe != MASK:
+                return safe
+        elif _is_short_list(value) and all(type(item) is not str or _in_form(form, item) == item for item in value):
+            return value
+        return self._under_unknown_key(key, value)
+
+    def _under_unknown_key(self, key: str, value: Any) -> Any:
         if type(value) in _SCALARS:
-            return value, None
-        if isinstance(value, str) and not _is_opaque(value):
-            scrubbed = _scrubbed(value)
-            return (None, "secret") if not scrubbed.strip("•") and value else (scrubbed, None)
-        if isinstance(value, str) and re.fullmatch(r"\w+://\S+", value):
-            return safe_url(value[:LONGEST_CAPTURED])[:LONGEST_PLAIN], None
-        if isinstance(value, list) and len(value) <= 32:
-            is_flag = any(isinstance(item, str) and item.startswith("-") for item in value)
-            if not is_flag and all(
-                type(item) in _SCALARS or (type(item) is str and self._is_clean(item)) for item in value
-            ):
-                return value, None
-        return self._captured_or_shape("unrecognised", value)
-
-    def _captured_or_shape(self, reason: Reason, value: Any) -> tuple[Any, Reason | None]:
-        structure = _structure(value)
-        if REASONS[reason][1] not in self.capture or is_too_deep(structure):
-            return shape(structure)[:_LONGEST_SHAPE], reason
-        if type(structure) in _SCALARS:
-            return structure, None
-        if isinstance(structure, str):
-            text = scrub(structure[: 2 * LONGEST_CAPTURED])
+            return value
+        if _is_short_text(value):
+            texts = [value]
+        elif _is_short_list(value):
+            texts = [item for item in value if type(item) is str]
         else:
-            text = msgspec.json.encode(scrub_value(structure)).decode()
-        return (text if len(text) <= LONGEST_CAPTURED else text[:LONGEST_CAPTURED] + "…"), None
+            return self._captured_or_shape(key, "unrecognised", value)
+        if not any(texts):
+            return value
+        # A digest of a secret would confirm a guess at it, so only what has none in it gets one.
+        without_secret = [text for text in texts if is_plain_word(text) or scrub(text) == text]
+        if type(value) is str and not without_secret and scrub(value) == MASK:
+            return Withholding("secret")
+        if self.settings.keeps(key):
+            return scrub_value(value)
+        if "payloads" in self.settings.capture:
+            return Captured(scrub_value(value))
+        digest = " ".join([value_digest(self._digest_key, text) for text in without_secret])
+        return Withholding("unknown_key", shape(value), digest or None)
+
+    def _captured_or_shape(self, key: str, reason: Reason, value: Any) -> Any:
+        structure = _structure(value)
+        # A pattern in `keep` does not reach these, so that `order.*` cannot take in `order.message` unawares.
+        is_wanted = REASONS[reason].capture in self.settings.capture or key in self.settings.keep
+        if is_wanted and not is_too_deep(structure):
+            return Captured(_whole(structure))
+        return Withholding(reason, shape(structure)[:LONGEST_SHAPE])
 
 
-def scrub_shape(text: str) -> str:
-    """A shape that a sender computed. Its `password: string(8)` is no secret, so words are judged alone."""
-    return re.sub(r"[^\s{}(),:]+", lambda word: safe_path(word[0]), text[:_LONGEST_SHAPE])
-
-
-_BY_DEFAULT = Redactor(frozenset())
+_BY_DEFAULT = Redactor(DEFAULT_PRIVACY, digest_key=b"")
 
 
 def is_kept_by_default(key: str, value: Any) -> bool:
-    return key in _BY_DEFAULT.attributes({key: value})[0]
+    """Whether the default settings would store this attribute exactly as it is."""
+    return _BY_DEFAULT.attributes({key: value}).kept == {key: value}

@@ -1,5 +1,6 @@
 """The opt-in to keep more than the default."""
 
+import os
 from collections.abc import Iterable
 from typing import Literal, cast, get_args
 
@@ -15,3 +16,11 @@ def parse_capture(kinds: str | Iterable[str]) -> Capture:
     if unknown := names - set(get_args(CaptureKind)):
         raise CruxError(f"cannot capture {min(unknown)!r}: choose from errors, payloads")
     return cast(Capture, frozenset(names))
+
+
+def capture_from_environment() -> Capture:
+    """Lets a person turn capture on for one start of an application, without editing it."""
+    try:
+        return parse_capture(os.environ.get("CRUX_CAPTURE", ""))
+    except CruxError as error:
+        raise CruxError(f"CRUX_CAPTURE: {error}") from None

@@ -22,15 +22,20 @@ TOKEN_PREFIX = (
     r"|pypi-|shp(?:at|ss|ca)_|whsec_|ntn_|secret_|lin_api_|dop_v1_|gsk_|xai-|AIza|ya29\.|A[KS]IA"
 )
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,30}KEY-----|\Z)")
-_TOKEN = re.compile(
-    # Every form starts a long word. Checking that first is several times faster.
-    r"(?<![A-Za-z0-9])(?=[\w-]{11})(?:(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{4,}+(?:\.[\w-]*+)?"
+_KNOWN_FORMS = (
+    r"(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{4,}+(?:\.[\w-]*+)?"
     rf"|(?<![\w.-])(?:{TOKEN_PREFIX})(?=[\w-]{{0,80}}[0-9A-Z])[\w-]{{12,}}+"
-    # A long unbroken mix of cases and digits. Hex ids and camelCase names are not that.
-    r"|(?=[A-Za-z0-9]{32})(?=[a-z0-9]*+[A-Z])(?=[A-Z0-9]*+[a-z])(?=(?:[A-Za-z]*+\d){3})"
-    r"[A-Za-z0-9]++)",
-    re.ASCII,
+    r"|SG\.[\w-]{16,}+\.[\w-]{16,}+"
+    # Telegram's, which follows `bot` in a URL.
+    r"|(?:bot)?\d{8,12}+:AA[\w-]{30,}+"
 )
+# A long unbroken mix of cases and digits. Hex ids and camelCase names are not that.
+_RANDOM_FORM = r"(?=[A-Za-z0-9]{32})(?=[a-z0-9]*+[A-Z])(?=[A-Z0-9]*+[a-z])(?=(?:[A-Za-z]*+\d){3})[A-Za-z0-9]++"
+# Every form starts a long word. Checking that first is several times faster.
+_LONG_WORD = r"(?<![A-Za-z0-9])(?=[\w.:-]{11})"
+KNOWN_TOKEN = re.compile(rf"{_LONG_WORD}(?:{_KNOWN_FORMS})", re.ASCII)
+RANDOM_TOKEN = re.compile(rf"{_LONG_WORD}{_RANDOM_FORM}", re.ASCII)
+_TOKEN = re.compile(rf"{_LONG_WORD}(?:{_KNOWN_FORMS}|{_RANDOM_FORM})", re.ASCII)
 _CREDENTIAL = re.compile(r"\b((?i:bearer)|Basic)\s++(?![a-z]{1,14}\b(?![-_.=]\w))[\w.~+/=-]{6,}+")
 _ASSIGNED_KEY = re.compile(r"""(?<![\w.-])([\w.-]{2,64}+)\\?["']?[ \t]{0,3}(?:=>|[=:]|%3[Dd])[ \t]{0,3}""")
 _QUOTED = r"""b?\\?"(?:[^"\n\\]|\\"(?=[^\s,}\]])|\\(?!"))*+\\?"?|b?'[^'\n]*+'?"""
@@ -44,15 +49,22 @@ _FLAG = re.compile(r"(?<![\w-])(--[\w-]{2,64}+) +(?!-)(\S++)")
 _LOGIN_FLAG = re.compile(r"""(?<!\S)((?:-u|--user) +["']?[^\s:]{1,64}+:)\S++""")
 # User info in an address that has no scheme, as in a database's DSN.
 _LOGIN = re.compile(r"""(?<![^\s"'=(/])(?!mailto:)[\w.%-]{1,64}+:[^\s@/"']{1,128}+@(?!sha256:)(?=[\w\[])""")
+_ORACLE_LOGIN = re.compile(r"(?<=jdbc:oracle:)(\w{1,8}+:)[^\s@]{1,200}+(?=@)")
 _DATA_URL = re.compile(r"\b(data:[a-z]{1,20}+/[\w.+;=-]{1,100}+,)[^\s\"')]++")
 # A quote ends a URL only where nothing of the URL follows it.
 _URL = re.compile(r"""(?<![A-Za-z0-9+])[A-Za-z][A-Za-z0-9+]{0,30}+://(?:[^\s"'<>`\\]|["'](?=\w))++""")
 _URL_PARTS = re.compile(r"([^/?#]*://)?([^/?#]*)([^?#]*)(?:\?([^#]*))?", re.DOTALL)
 _BROKEN_USER_INFO = re.compile(r"(?<=://)[^/?#:@\[]*+:(?!\d*+(?:[/?#]|$))[^@]*+@")
 _QUERY_IN_TEXT = re.compile(r"([?&](?<=\S.)[\w.%\[\]-]{1,64}+=)[^\s&\"']++")
+_CURSOR = re.compile(r"[\w+/.~-]++={0,2}")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{40,}+={0,2}")
-_REFERENCE = re.compile(r"\$?\{[^{}]*\}")
-_READABLE_WORD = re.compile(r"[A-Za-z]{0,24}\d{0,4}|v\d{1,2}[a-z]{0,5}\d?")
+# A reference in a config, or the parameter of a route: `${NAME}`, `{id}`, `:id`, `<int:id>`, `(?P<id>\d+)`, `[id]`.
+_REFERENCE = re.compile(r"\$?\{[^{}]*\}|^[:*][A-Za-z_]+\??$|<[\w:]+>|\(\?P<\w+>[^()]*\)?|\[+[.A-Za-z_-]+\]+|^\^|\$$")
+_READABLE_WORD = re.compile(r"[A-Za-z]{0,24}\d{0,4}|v\d{1,2}[a-z]{0,5}\d?|\d{1,3}[a-z]")
+_CAMEL_CASE = re.compile(r"[a-z]*+(?:[A-Z][a-z]++){1,6}")
+_UNSPEAKABLE = re.compile(r"[b-df-hj-np-tv-xz]{7}")
+_ONE_TIME_LINKS = frozenset({"reset", "reset-password", "verify", "confirm", "activate", "invite", "unsubscribe"})
+_PAGING = re.compile(r"\b(?:page|paging|pagination|next|continuation|cursor|sync) token\b")
 
 
 def words_of(key: str) -> str:
@@ -62,18 +74,32 @@ def words_of(key: str) -> str:
 
 @lru_cache(maxsize=4096)
 def is_secret_key(key: str) -> bool:
-    return _SECRET_WORDS.search(words_of(key)) is not None
+    return _SECRET_WORDS.search(_PAGING.sub("", words_of(key))) is not None
 
 
 def _is_token_like(segment: str) -> bool:
-    if len(segment) < 12 or len(plain := _REFERENCE.sub("", segment)) < 12:
+    if len(segment) < 12:
         return False
-    words = re.split(r"[-_.]", plain)
-    return (
-        not all(_READABLE_WORD.fullmatch(word) for word in words)
-        or len(re.findall(r"[a-z][A-Z]", plain)) > 3
-        or _TOKEN.search(plain) is not None
-    )
+    plain = _REFERENCE.sub("", segment)
+    if len(plain) < 12:
+        return False
+    return not all(map(_is_readable, re.split(r"[-_.:]", plain))) or _TOKEN.search(plain) is not None
+
+
+def _is_readable(word: str) -> bool:
+    if not _READABLE_WORD.fullmatch(word) or _UNSPEAKABLE.search(word):
+        return False
+    return len(re.findall(r"[a-z][A-Z]", word)) <= 3 or _CAMEL_CASE.fullmatch(word) is not None
+
+
+def _is_secret_after(before: str, segment: str) -> bool:
+    if len(segment) < 8 or _REFERENCE.fullmatch(segment):
+        return False
+    if before in _ONE_TIME_LINKS:
+        return len(segment) >= 12 and segment.isalnum()
+    # As in `/auth/callback` and `/password/forgotten`.
+    is_next_step = before in ("auth", "password") and segment.isalpha() and len(segment) <= 12
+    return is_secret_key(before[:64]) and not is_next_step
 
 
 def safe_path(path: str) -> str:
@@ -82,7 +108,7 @@ def safe_path(path: str) -> str:
         return path
     segments = path.split("/")
     return "/".join(
-        MASK if _is_token_like(segment) or (len(segment) > 7 and is_secret_key(before[:64])) else segment
+        MASK if _is_token_like(segment) or _is_secret_after(before, segment) else segment
         for before, segment in zip(["", *segments], segments, strict=False)
     )
 
@@ -128,7 +154,7 @@ def scrub(text: str, known: Iterable[str] = ()) -> str:
     if "://" in text:
         text = _URL.sub(lambda url: safe_url(url[0]), text)
     if "@" in text and ":" in text:
-        text = _LOGIN.sub(f"{MASK}@", text)
+        text = _LOGIN.sub(f"{MASK}@", _ORACLE_LOGIN.sub(rf"\1{MASK}", text))
     if "data:" in text:
         text = _DATA_URL.sub(rf"\1{MASK}", text)
     if "</" in text:
@@ -152,15 +178,27 @@ def _is_never_kept(key: str, value: Any) -> bool:
     return key in ("_meta", "headers", "env") or is_secret_key(key[:256])
 
 
+def _scrub_field(key: str, value: Any, known: Iterable[str]) -> Any:
+    if _is_never_kept(key, value):
+        return MASK
+    if isinstance(value, str) and _is_cursor_key(key[:256]) and _CURSOR.fullmatch(value):
+        # A paging cursor looks as random as any secret, and a call cannot be repeated without it.
+        return KNOWN_TOKEN.sub(MASK, mask_values(value, known))
+    return scrub_value(value, known)
+
+
+@lru_cache(maxsize=4096)
+def _is_cursor_key(key: str) -> bool:
+    words = words_of(key)
+    return words.endswith("cursor") or _PAGING.search(words) is not None
+
+
 def scrub_value(value: Any, known: Iterable[str] = ()) -> Any:
     """`scrub` through a JSON value, also masking what its keys mark as secret."""
     if isinstance(value, str):
         return scrub(value, known)
     if isinstance(value, dict):
-        return {
-            scrub(str(key), known): MASK if _is_never_kept(str(key), item) else scrub_value(item, known)
-            for key, item in value.items()
-        }
+        return {scrub(str(key), known): _scrub_field(str(key), item, known) for key, item in value.items()}
     if isinstance(value, bytes):
         return f"bytes({len(value)})"
     if isinstance(value, list | tuple):

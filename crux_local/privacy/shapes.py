@@ -1,34 +1,141 @@
-"""What is kept in place of a payload: key names, types and size."""
+"""What is kept in place of a payload: its types, its sizes, and the names of its fields.
 
+The keys of a map are data, so a key is named only where a schema declares it, or where it is made of common words.
+"""
+
+import re
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
-from crux_local.privacy.secrets import safe_path, scrub
+from crux_local.privacy.field_words import FIELD_WORDS
+from crux_local.privacy.names import safe_key, safe_label
+from crux_local.privacy.secrets import MASK, words_of
 
+LONGEST_SHAPE = 1024
+_LONGEST_FIELD = 40
 _SHOWN_KEYS = 12
 _SHOWN_DEPTH = 2
+# Bounds the work that a huge map, or a schema with a cycle of references, can cause.
+_KEYS_TRIED = 200
+_SCHEMAS_TRIED = 64
 _SCALARS = {bool: "boolean", int: "number", float: "number", type(None): "null"}
+_SHAPE_WORDS = re.compile(
+    r"(?:[{}, ]|: |(?:string|bytes|array|object)\(\d{1,9}\)|of|number|boolean|null|value|… \d{1,9} more)*+"
+)
+_FIELD_IN_SHAPE = re.compile(
+    r"(?:(?<=\{)|(?<=, ))(?!… )[^{},]*?(?=: (?:string|bytes|array|object|number|boolean|null|value|\{))"
+)
+
+Schema = dict[str, Any]
 
 
 @lru_cache(maxsize=4096)
-def _safe_key(key: str) -> str:
-    return safe_path(scrub(key))[:40]
+def _is_made_of_common_words(key: str) -> bool:
+    is_letters = key.isascii() and key.replace("_", "").replace("-", "").isalpha()
+    return is_letters and FIELD_WORDS.issuperset(words_of(key).split())
 
 
-def shape(value: Any, depth: int = 0) -> str:
-    """For example `{query: string(12), limit: number}`."""
+def is_common_field(key: object) -> bool:
+    return isinstance(key, str) and len(key) <= _LONGEST_FIELD and _is_made_of_common_words(key)
+
+
+@lru_cache(maxsize=4096)
+def _declared_name(key: str) -> str:
+    return re.sub(r"[{},]", "_", safe_label(key))[:_LONGEST_FIELD]
+
+
+def _referenced(reference: object, root: Any) -> Any:
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target = root
+    for part in reference.split("/")[1:]:
+        target = target.get(part) if isinstance(target, dict) else None
+    return target
+
+
+def _applying(schemas: list[Any], root: Any) -> list[Schema]:
+    """These schemas, and those that they refer to or combine."""
+    found: list[Schema] = []
+    waiting = list(schemas)
+    while waiting and len(found) < _SCHEMAS_TRIED:
+        schema = waiting.pop()
+        if not isinstance(schema, dict):
+            continue
+        found.append(schema)
+        waiting.append(_referenced(schema.get("$ref"), root))
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            if isinstance(schema.get(keyword), list):
+                waiting += schema[keyword][:_SCHEMAS_TRIED]
+    return found
+
+
+def _object_shape(value: dict[Any, Any], schemas: list[Schema], root: Any, depth: int) -> str:
+    declared = [schema["properties"] for schema in schemas if isinstance(schema.get("properties"), dict)]
+    is_map = any(isinstance(each.get("additionalProperties"), dict) or "patternProperties" in each for each in schemas)
+    fields = []
+    for key in islice(value, _KEYS_TRIED):
+        own_schemas = [properties[key] for properties in declared if key in properties]
+        if own_schemas:
+            name = _declared_name(key[:256])
+        elif is_common_field(key) and not is_map:
+            name = key
+        else:
+            continue
+        fields.append(f"{name}: {_shape(value[key], own_schemas, root, depth + 1)}")
+        if len(fields) == _SHOWN_KEYS:
+            break
+    if value and not fields:
+        return f"object({len(value)})"
+    if len(value) > len(fields):
+        fields.append(f"… {len(value) - len(fields)} more")
+    return "{" + ", ".join(fields) + "}"
+
+
+def _shape(value: Any, schemas: list[Any], root: Any, depth: int) -> str:
     if isinstance(value, str):
         return f"string({len(value)})"
     if isinstance(value, bytes):
         return f"bytes({len(value)})"
     if isinstance(value, list | tuple):
-        first = f" of {shape(value[0], depth + 1)}" if value and depth < _SHOWN_DEPTH else ""
-        return f"array({len(value)}){first}"
+        if not value or depth >= _SHOWN_DEPTH:
+            return f"array({len(value)})"
+        items = [schema.get("items") for schema in _applying(schemas, root)]
+        return f"array({len(value)}) of {_shape(value[0], items, root, depth + 1)}"
     if isinstance(value, dict):
         if depth >= _SHOWN_DEPTH:
             return f"object({len(value)})"
-        keys = list(value)[:_SHOWN_KEYS]
-        fields = [f"{_safe_key(str(key)[:256])}: {shape(value[key], depth + 1)}" for key in keys]
-        more = [f"… {len(value) - len(keys)} more"] if len(value) > len(keys) else []
-        return "{" + ", ".join(fields + more) + "}"
+        return _object_shape(value, _applying(schemas, root), root, depth)
     return _SCALARS.get(type(value), "value")
+
+
+def shape(value: Any, schema: Any = None) -> str:
+    """For example `{query: string(12), limit: number, roles: object(3)}`."""
+    return _shape(value, [schema], schema, 0)
+
+
+def result_shape(result: Any, output_schema: Any) -> str:
+    """The shape of a `tools/call` result, in which the output schema describes only the structured content."""
+    return _shape(result, [{"properties": {"structuredContent": output_schema}}], output_schema, 0)
+
+
+def names_shape(names: Iterable[object]) -> str:
+    """The names of headers or variables, as in `{Accept, Authorization}`."""
+    shown = [safe_key(str(name))[:_LONGEST_FIELD] for name in islice(names, _SHOWN_KEYS + 1)]
+    if len(shown) > _SHOWN_KEYS:
+        shown[-1] = "…"
+    return "{" + ", ".join(shown) + "}"
+
+
+def checked_shape(text: str, *, names_only_fields: bool) -> str | None:
+    """A shape that a sender made, or None if the text is no shape.
+
+    Unless the sender vouches that it named only fields, the names that are not common words are masked.
+    """
+    text = text[:LONGEST_SHAPE]
+    if not _SHAPE_WORDS.fullmatch(_FIELD_IN_SHAPE.sub("", text)):
+        return None
+    if names_only_fields:
+        return _FIELD_IN_SHAPE.sub(lambda name: _declared_name(name[0]), text)
+    return _FIELD_IN_SHAPE.sub(lambda name: name[0] if is_common_field(name[0]) else MASK, text)

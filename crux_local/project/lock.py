@@ -37,7 +37,9 @@ Tools = dict[str, Definition]
 
 def comparable(tool: Mapping[str, Any]) -> Definition:
     """An entry of `tools/list` as the lock holds it. One without a schema constrains nothing."""
-    definition = Definition.from_wire(tool, _META_KEY)
+    # Both sides of a comparison come through here, so a lock that still has a credential in it matches.
+    masked = Definition.from_wire(tool, _META_KEY).without_credentials()
+    definition = replace(masked, original_fingerprints=None)
     return replace(definition, input_schema={}) if definition.input_schema is None else definition
 
 

@@ -1,10 +1,13 @@
-"""Tells captured text from text that is kept by default, where the attribute's key alone does not."""
+"""What in a report is captured text, and the report without it."""
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from crux_local.privacy.attributes import is_kept_by_default
+from crux_local.privacy.keys import rule_for
 from crux_local.runs import vocabulary
-from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event, Fact, Span
+from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event, Fact, Span, Withheld
 
 
 def span_reason_needs_capture(attributes: dict[str, Any]) -> bool:
@@ -26,6 +29,31 @@ def set_reason_apart(fact: Fact) -> None:
     """Moves the reason out of the details, from which headlines and exports are made."""
     if fact.details and "reason" in fact.details:
         fact.captured_reason = fact.details.pop("reason")
+
+
+def without_captured(detail: Detail) -> Detail:
+    """A copy in which each captured value is withheld."""
+    attributes, withheld = _withholding(detail.attributes, detail.withheld, detail.captured)
+    resource, resource_withheld = _withholding(detail.origin.resource, detail.origin.withheld, detail.origin.captured)
+    origin = replace(detail.origin, resource=resource, withheld=resource_withheld, captured=())
+    events = [_event_without_captured(event) for event in detail.events or ()]
+    return replace(
+        detail, origin=origin, attributes=attributes, message="", events=events or None, withheld=withheld, captured=()
+    )
+
+
+def _event_without_captured(event: Event) -> Event:
+    attributes, withheld = _withholding(event.attributes, event.withheld, event.captured)
+    return replace(event, attributes=attributes, withheld=withheld, captured=())
+
+
+def _withholding(
+    attributes: dict[str, Any], withheld: dict[str, Withheld] | None, captured: tuple[str, ...]
+) -> tuple[dict[str, Any], dict[str, Withheld] | None]:
+    if not captured:
+        return attributes, withheld
+    more = {key: Withheld("error" if rule_for(key) == "error" else "payload") for key in captured}
+    return {key: value for key, value in attributes.items() if key not in more}, (withheld or {}) | more
 
 
 def mark_format_1(span: Span, detail: Detail) -> None:

@@ -265,6 +265,6 @@ class Discovery:
                 }
             )
         self.connection.attributes["crux.discoverSpanId"] = self.step.id
-        self.step.set({vocabulary.LISTING: as_json(self.listing)})
+        self.step.set({vocabulary.LISTING: as_json(self.listing.without_credentials())})
         self.step.warn(self.warnings)
         self.step.end(at=self.finished_at)

@@ -10,7 +10,7 @@ from opentelemetry import trace
 
 from crux_local.catalog.fingerprints import fingerprint
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import Capture, parse_capture
+from crux_local.privacy.capture import Capture, capture_from_environment, parse_capture
 from crux_local.runtime.binding import DEFAULT_TTL_SECS, Approvals
 from crux_local.runtime.connection import load_sdk
 from crux_local.runtime.governor import Governor
@@ -108,4 +108,4 @@ def prompt(
         raise CruxError(f"{id}: approval_ttl_secs must be positive and finite")
     approvals = Approvals(FileLedger() if ledger is None else ledger, approval_ttl_secs)
     governor = Governor((*rules, *approval_policies(sources)), approvals)
-    return Prompt(id, sources, governor, parse_capture(capture), tracer_provider)
+    return Prompt(id, sources, governor, parse_capture(capture) | capture_from_environment(), tracer_provider)

@@ -1,6 +1,7 @@
 """A discovered tool, and one traced call to it."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,8 @@ from opentelemetry.trace import set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from crux_local.catalog.definitions import ListedTool, schema_fingerprint
-from crux_local.privacy.secrets import safe_path, scrub
+from crux_local.privacy.names import safe_span_name
+from crux_local.privacy.secrets import MASK, safe_path
 from crux_local.runs import vocabulary
 from crux_local.runtime.connection import Discovery
 from crux_local.runtime.failure import Failure, timed_out
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 # Progress so far, the total if known, and a message.
 OnProgress = Callable[[float, float | None, str | None], Awaitable[None]]
+_COULD_NAME_A_TOOL = re.compile(r"[\w./:-]{0,128}")
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,13 @@ def _check(schema: Any) -> "Check":
 
 def unlisted_name(name: str) -> str:
     """A name that matches no tool is whatever the model wrote. This form of it is safe to keep."""
-    return safe_path(scrub(name[:128]))
+    return safe_path(safe_span_name(name)) if _COULD_NAME_A_TOOL.fullmatch(name) else MASK
 
 
-def call_step(run: Run, call: ToolCall, attributes: dict[str, Any], privacy: Privacy) -> Step:
+def call_step(run: Run, call: ToolCall, attributes: dict[str, Any], privacy: Privacy, schema: Any = None) -> Step:
     identity = {"gen_ai.operation.name": "execute_tool", "crux.tool.call_id": call.id}
     step = run.step("call", attributes | identity, privacy, f"execute_tool {attributes['crux.tool.name']}")
-    step.payload(vocabulary.ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, call.arguments)
+    step.payload(vocabulary.ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, call.arguments, schema)
     return step
 
 
@@ -113,7 +116,7 @@ class Tool:
         return _check(self.definition.output_schema)
 
     def step(self, run: Run, call: ToolCall) -> Step:
-        step = call_step(run, call, self._attributes, self.connection.privacy)
+        step = call_step(run, call, self._attributes, self.connection.privacy, schema=self.input_schema)
         if run.id != self._discovery.run_id:
             step.set({vocabulary.DISCOVERY_RUN: self._discovery.run_id})
         return step
@@ -129,7 +132,7 @@ class Tool:
             finally:
                 step.warn(self.connection.new_warnings("call"))
             shown = {key: result.raw[key] for key in ("content", "structuredContent") if key in result.raw}
-            step.payload(vocabulary.RESULT, vocabulary.RESULT_SHAPE, shown)
+            step.payload(vocabulary.RESULT, vocabulary.RESULT_SHAPE, shown, self.definition.output_schema)
             step.set({"crux.isError": result.is_error, "crux.mcpErrorState": "none"})
             if not result.is_error:
                 return result

@@ -14,7 +14,7 @@ from opentelemetry.trace import StatusCode, TracerProvider
 
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.privacy.secrets import scrub, scrub_value
-from crux_local.privacy.shapes import shape
+from crux_local.privacy.shapes import result_shape, shape
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis, Phase
 from crux_local.runtime.failure import Failure, unexpected
@@ -158,10 +158,12 @@ class Step:
         """Whatever is traced on the step's behalf, such as a server's side of a request, then belongs to its run."""
         return trace.use_span(self.span, record_exception=False, set_status_on_exception=False)
 
-    def payload(self, key: str, shape_key: str, value: Any) -> None:
+    def payload(self, key: str, shape_key: str, value: Any, schema: Any = None) -> None:
+        """`schema` is the tool's input or output schema, which says what keys are fields and not data."""
         if not self.span.is_recording():
             return
-        self.span.set_attribute(shape_key, shape(value))
+        described = result_shape(value, schema) if key == vocabulary.RESULT else shape(value, schema)
+        self.span.set_attributes({shape_key: described, vocabulary.SHAPES_NAME_FIELDS: True})
         if "payloads" in self.capture:
             self.span.set_attribute(key, as_json(scrub_value(_without_bulk(value), self.privacy.private_values)))
 

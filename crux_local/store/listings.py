@@ -27,7 +27,7 @@ def _content_id(json: bytes) -> str:
 def pack(listing: Listing) -> PackedListing:
     definitions, entries = {}, []
     for tool in listing.tools:
-        definition = tool.definition
+        definition = tool.definition.without_credentials()
         json = encode(definition)
         definitions[definition_id := _content_id(json)] = json
         entries.append(Entry(

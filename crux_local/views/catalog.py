@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from crux_local.catalog.availability import Availability, ServerStatus, StaleReason, ToolState
-from crux_local.catalog.definitions import Definition, schema_fingerprint
+from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import Severity
 from crux_local.catalog.evidence import UPDATE
 from crux_local.gateway.status import GatewayStatus, UpstreamStatus, running_gateways
@@ -116,10 +116,6 @@ def summary_of(reader: Reader, server: str) -> ServerSummary:
     return reader.remembered(server, ("summary", reader.public_id(server)), partial(_summary, reader, server))
 
 
-def _fingerprints(definition: Definition) -> tuple[str | None, str | None]:
-    return schema_fingerprint(definition.input_schema), schema_fingerprint(definition.output_schema)
-
-
 def catalog(reader: Reader) -> Catalog:
     servers = reader.servers()
     relations: dict[User, list[str]] = {}
@@ -139,7 +135,7 @@ def tool_summary(reader: Reader, server: str, tool: ToolState, definition: Defin
     fingerprints: tuple[str | None, str | None] = (None, None)
     # A schema as a model was shown it is not the server's, so it has no fingerprint.
     if entry and definition and tool.scope != "glimpse":
-        fingerprints = reader.worked_out_once(entry.definition, partial(_fingerprints, definition))
+        fingerprints = reader.worked_out_once(entry.definition, definition.fingerprints)
     has_schema = bool(entry and entry.has_schema) and (
         not tool.proof or tool.proof.input_fingerprint == fingerprints[0]
     )

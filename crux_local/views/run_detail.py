@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from crux_local.privacy.attributes import REASONS
+from crux_local.runs.captured import mark_format_1, without_captured
 from crux_local.runs.details import merged_detail
-from crux_local.runs.spans import Link, ModelCall, Withheld, server_name
+from crux_local.runs.spans import Link, ModelCall, server_name
 from crux_local.runs.steps import Step
 from crux_local.runs.tree import Node
 from crux_local.store import run_queries, spans
@@ -20,6 +20,7 @@ from crux_local.views.run_index import Tokens
 from crux_local.views.run_list import RunSummary
 from crux_local.views.run_steps import ServerRow, Steps, StepView
 from crux_local.views.run_verdict import VerdictView, verdict_of
+from crux_local.views.withheld import WithheldView, withheld_views
 
 _KINDS = (None, "internal", "server", "client", "producer", "consumer")
 _RELATED_RUNS = 8
@@ -42,14 +43,6 @@ class SpanView(Struct, gc=False):
     subject: str | None
     service: str | None
     model: ModelCall | None
-
-
-class WithheldView(Struct):
-    key: str
-    why: str
-    shape: str | None
-    # The `--capture` kind that would keep it.
-    capture: str | None
 
 
 class EventView(Struct):
@@ -102,11 +95,6 @@ def find_run(reader: Reader, run_id: str) -> RunRow:
     raise NotFound(f"there is no run or trace with the id {run_id!r}")
 
 
-def withheld_views(withheld: dict[str, Withheld] | None) -> list[WithheldView]:
-    reasons = ((key, each, REASONS.get(each.reason, ("", None))) for key, each in (withheld or {}).items())
-    return [WithheldView(key, why, each.shape, capture) for key, each, (why, capture) in reasons]
-
-
 class _Viewer:
     def __init__(self, reader: Reader, row: RunRow) -> None:
         self.reader, self.row, self.index = reader, row, reader.run_index(row)
@@ -128,9 +116,12 @@ class _Viewer:
             subject if subject and subject not in span.name else None, span.service, span.model,
         )  # fmt: skip
 
-    def opened(self, node: Node) -> OpenSpan:
+    def opened(self, node: Node, *, with_captured: bool = True) -> OpenSpan:
         reports = list(spans.details(self.reader.db, self.row.n, node.keys))
         detail = merged_detail(reports)
+        if not with_captured:
+            mark_format_1(node.span, detail)
+            detail = without_captured(detail)
         steps = self.index.steps_of.get(id(node), [])[:_OPENED_STEPS]
         catalogued = [
             step.tool
@@ -155,9 +146,9 @@ class _Viewer:
         )  # fmt: skip
 
 
-def open_spans(reader: Reader, run_id: str, keys: list[str]) -> list[OpenSpan]:
+def open_spans(reader: Reader, run_id: str, keys: list[str], *, with_captured: bool = True) -> list[OpenSpan]:
     viewer, wanted = _Viewer(reader, find_run(reader, run_id)), set(keys)
-    return [viewer.opened(node) for node in viewer.run.nodes if node.span.key in wanted]
+    return [viewer.opened(node, with_captured=with_captured) for node in viewer.run.nodes if node.span.key in wanted]
 
 
 def run_detail(reader: Reader, run_id: str, span: str = "", window: int | None = None) -> RunDetail:

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from crux_local.catalog.availability import ToolState
-from crux_local.catalog.definitions import Definition, schema_fingerprint
+from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import ToolDiff, diff_tools
 from crux_local.catalog.parameters import Parameter, parameters
 from crux_local.store import listings, run_queries
@@ -95,7 +95,7 @@ def _versions(reader: Reader, server: str, tool: ToolState) -> tuple[list[Versio
     wanted = [definition for _, (*_, definition) in numbered] + ([tool.listed.definition] if tool.listed else [])
     definitions = listings.definitions(reader.db, wanted)
     versions = [
-        Version(each, number, moment(first), moment(last), lane, schema_fingerprint(definitions[each].input_schema))
+        Version(each, number, moment(first), moment(last), lane, definitions[each].fingerprints()[0])
         for number, (first, last, lane, each) in numbered
     ]
     known = {version.input_fingerprint for version in versions}

@@ -7,7 +7,7 @@ from threading import Lock
 
 from msgspec import Struct
 
-from crux_local.privacy.secrets import safe_path, scrub
+from crux_local.privacy.names import safe_sentences, safe_span_name
 
 _KEPT = 20
 _RECENT = timedelta(minutes=10)
@@ -36,7 +36,7 @@ class Notices:
         self._lock = Lock()
 
     def refuse(self, request: str, answer: int | str, reason: str, fix: str) -> None:
-        key = (safe_path(scrub(request[:200])), str(answer), scrub(reason[:600]), fix)
+        key = (safe_span_name(request[:200]), str(answer), safe_sentences(reason[:600]), fix)
         with self._lock:
             earlier = self._refusals.pop(key, None)
             refusal = self._refusals[key] = Refusal(datetime.now(UTC), *key, earlier.count + 1 if earlier else 1)

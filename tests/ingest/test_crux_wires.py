@@ -278,7 +278,8 @@ def test_a_record_id_used_again_for_other_content_is_refused(local, chats):
     assert local.run().name == "support"
 
 
-def test_unknown_records_and_fields_are_kept(local):
+def test_unknown_records_and_fields_are_kept(new_local):
+    local = new_local("payloads")
     start, connect, *_ = good_run().records()
     local.send_records([start | {"region": "north"}, connect | {"type": "span:weather", "sky": "clear"}])
     shown = json.dumps(local.everything())

@@ -55,11 +55,11 @@ ERRORS = [
 ]  # fmt: skip
 KEPT = {
     "gen_ai.usage.input_tokens": 12, "gen_ai.request.max_tokens": 512, "gen_ai.request.model": "model-a-2026-01-05",
-    "crux.run.reason": "Changes a customer.", "error.type": "ValueError", "http.response.status_code": 401,
+    "crux.reason": "Changes a customer.", "error.type": "ValueError", "http.response.status_code": 401,
     "url.full": "https://a.example:8443/v1/mcp", "server.address": "a.example", "process.executable.name": "node",
-    "crux.toolListFingerprint": "sha256:" + "ab12" * 16, "order.id": "0b9e6c1e-5d1c-4a35-9d6f-1f0a8e2b7c44",
+    "crux.toolListFingerprint": "sha256:" + "ab12" * 16, "order.total": 12.5, "order.is_paid": True,
     "crux.tool.output.size": 40, "gen_ai.response.finish_reasons": ["stop"], "crux.isError": True,
-    "process.command": "/usr/bin/node", "container.image": "shop:1.2@sha256:ab12",
+    "process.command": "/usr/bin/node", "container.image.id": "shop:1.2@sha256:ab12",
     "deployment.environment.name": "prod",
 }  # fmt: skip
 

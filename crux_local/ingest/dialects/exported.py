@@ -13,13 +13,15 @@ from msgspec.structs import replace
 from crux_local.catalog.evidence import Discovery, Outcome, Proof
 from crux_local.ingest.dialects.reading import Findings
 from crux_local.ingest.wires.common import BadSpan, checked_time
-from crux_local.privacy.attributes import LONGEST_PLAIN, REASONS, scrub_shape
-from crux_local.privacy.secrets import scrub
+from crux_local.privacy.keys import REASONS
+from crux_local.privacy.names import safe_key
+from crux_local.privacy.shapes import checked_shape, names_shape
 from crux_local.runs.spans import DETAIL_TYPES, Detail, ListingRef, Report, Span, Withheld
 
 MARK = "crux.local.export"
 _DAMAGED = f"{MARK} is damaged, or from a newer version"
 _is_detail_name = re.compile(r"[a-z_]{1,32}").fullmatch
+_are_digests = re.compile(r"[0-9a-f]{12}(?: [0-9a-f]{12}){0,31}").fullmatch
 
 
 class History(Struct, omit_defaults=True):
@@ -87,11 +89,16 @@ def _details(details: dict[str, Any]) -> dict[str, Any]:
 
 
 def _withheld(withheld: dict[str, Withheld] | None) -> dict[str, Withheld] | None:
-    return withheld and {
-        scrub(key[:LONGEST_PLAIN]): Withheld(each.reason, each.shape and scrub_shape(each.shape))
-        for key, each in withheld.items()
-        if each.reason in REASONS
-    }
+    return withheld and {safe_key(key): _checked(each) for key, each in withheld.items() if each.reason in REASONS}
+
+
+def _checked(withheld: Withheld) -> Withheld:
+    shape = withheld.shape
+    if shape and withheld.reason in ("header", "environment"):
+        shape = names_shape(shape.strip("{}").split(", "))
+    elif shape:
+        shape = checked_shape(shape, names_only_fields=False)
+    return Withheld(withheld.reason, shape, withheld.digest if _are_digests(withheld.digest or "") else None)
 
 
 def _check(span: Span, run_id: str, findings: Findings) -> None:

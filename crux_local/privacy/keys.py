@@ -1,0 +1,92 @@
+"""What an attribute's key says about its value, and why a value is withheld."""
+
+import re
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from crux_local.privacy.capture import CaptureKind
+from crux_local.privacy.safe_keys import SAFE_KEYS, Form
+from crux_local.privacy.secrets import is_secret_key, words_of
+
+Reason = Literal[
+    "unknown_key",
+    "unrecognised",
+    "payload",
+    "error",
+    "secret",
+    "header",
+    "environment",
+    "arguments",
+    "meta",
+    "binary",
+    "digest",
+    "too_large",
+]
+# How the value under a key is treated: as a safe form, as withheld for a reason, or in one of four special ways.
+Rule = Form | Reason | Literal["count", "query", "command", "shape"]
+
+
+class Explanation(NamedTuple):
+    why: str
+    # The kind of capture that would keep the value.
+    capture: CaptureKind | None = None
+
+
+REASONS: dict[str, Explanation] = {
+    "unknown_key": Explanation("Text under a key that is not known to be safe can be personal.", "payloads"),
+    "unrecognised": Explanation("A long, multi-line or JSON value can hold anything.", "payloads"),
+    "payload": Explanation("Arguments, results and prompts can hold personal data.", "payloads"),
+    "error": Explanation("Error text often quotes credentials and data.", "errors"),
+    "secret": Explanation("Its key or its form marks it as a secret."),
+    "header": Explanation("Header values carry credentials."),
+    "environment": Explanation("Environment values carry credentials."),
+    "arguments": Explanation("Command arguments carry credentials."),
+    "meta": Explanation("MCP `_meta` is private to the client and the server."),
+    "binary": Explanation("Binary data is not kept."),
+    "digest": Explanation("An unkeyed digest of private data can be guessed back."),
+    "too_large": Explanation("It was left out to keep the span within the limits."),
+}
+
+_PAYLOAD = (
+    "text|query|prompts?|messages?|inputs?|outputs?|preview|contents?|delta|body|filter|data|raw|base64|payload"
+    "|results?|completions?|instructions|documents?|findings|statement|answer|question|msg|reasoning|choices?"
+)
+_ERROR_TEXT = "message|msg|description|text|details?|raw|cause|body|data|reason|value|repr|string"
+# As in `input_value` and `args_json`.
+_AS = r"(?: (?:value|json|str|string|template))?"
+_ABOUT_PAYLOAD = "id|size|count|length|type|mime type|kind|format|version|name|role|index|finish reason"
+# Keys are matched as lower-case words, with ` . ` between their dotted parts. The first match decides.
+_RULES: list[tuple[Rule, str]] = [
+    ("shape", r"^crux \. tool \. (?:arguments|result) \. shape$"),
+    ("header", r"\bheaders?(?: \.|$)|\b(?:request|response) headers? (?!(?:size|count|length)$)"),
+    ("header", r"^rpc \..* (?:metadata|trailer) \."),
+    ("environment", r"\b(?:environ|env vars?|environment variables?)(?: \.|$)|(?:^|\. )env(?: \.|$)"),
+    ("environment", r"^(?:process \. )?environment \."),
+    ("arguments", r"\b(?:command (?:args|line)|cmdline|argv|(?:process|stdio|transport|server|command) \. args)$"),
+    ("command", r"\b(?:command|cmd)$"),
+    ("query", r"^(?:url \. (?:query|search)|http \. query|http \. request \. query string)$"),
+    ("secret", r"^url \. fragment$|\bquery ?string$"),
+    ("error", rf"\b(?:exception|error|err|failure|status|rpc)(?: \.)? (?:{_ERROR_TEXT})\b"),
+    ("error", r"\b(?:stack|stacktrace|stack trace|traceback|stderr|stdout|error|exception)$(?<!is error)"),
+    ("count", r"\b(?:tokens|token (?:count|usage|savings|limit)|(?:first|output) token)\b"),
+    ("digest", r"^crux \. captured$|\bartifact \. hash$|^logfire \. exception \. fingerprint$"),
+    ("payload", rf"\b(?:args?|arguments?|kwargs|params?|parameters?|variables){_AS}(?! \. (?:size|count)$)(?: \.|$)"),
+    ("payload", rf"\b(?:{_PAYLOAD}){_AS}(?! \. (?:{_ABOUT_PAYLOAD})$)(?: \.|$)|\b(?:request|response)(?: \. value)?$"),
+]
+_COMPILED = [(rule, re.compile(pattern)) for rule, pattern in _RULES]
+_INDEX = re.compile(r"(?<=\.)\d{1,4}(?=\.)")
+_META = re.compile(r"(?:^|\.)_meta(?:\.|$)")
+
+
+@lru_cache(maxsize=8000)
+def rule_for(key: str) -> Rule:
+    form = SAFE_KEYS.get(_INDEX.sub("#", key))
+    if form is not None:
+        return form
+    if _META.search(key):
+        return "meta"
+    words = " . ".join(words_of(part) for part in key.split("."))
+    rule: Rule = next((rule for rule, pattern in _COMPILED if pattern.search(words)), "unknown_key")
+    if rule in ("unknown_key", "payload", "error", "command") and is_secret_key(key):
+        return "secret"
+    return rule

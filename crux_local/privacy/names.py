@@ -1,0 +1,118 @@
+"""Masks the data that finds its way into names: of spans, of attributes, of routes and of files."""
+
+import ipaddress
+import re
+
+from crux_local.privacy.secrets import MASK, safe_path, safe_url, scrub
+
+LONGEST_NAME = 256
+
+# The domain must end in letters, so that `package@1.2.3` and `model@20240620` are not addresses.
+_EMAIL = re.compile(r"(?<![\w.%+'-])[\w.%+'-]+?(?:@|%40)(?:[\w-]++\.)+[^\W\d_]{2,}")
+_IP_ADDRESS = re.compile(
+    r"(?<!\w)(?<!\d\.)(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)|(?<![\w:])(?:[\da-fA-F]{0,4}:){2,7}[\da-fA-F]{1,4}\b"
+)
+# Nine digits or more, as in a phone, card or social security number. A date, or a model's version, is not that.
+_LONG_NUMBER = re.compile(r"(?<![\w.-])(?!\d{4}-\d\d-\d\d(?!\d))[+(]?\d(?:[ ()-]{0,2}\d){8,}+")
+# A quote inside a word is an apostrophe. A literal that was cut short runs to the end.
+_LITERAL = re.compile(
+    r"""(?:(?<!\w)|(?<=\b[ENXbrux]))(['"`]).*?(?:\1(?![\w'"`])|$)|\u201c.*?(?:\u201d|$)|\u2018.*?(?:\u2019(?!\w)|$)"""
+    r"|\$\$.*?(?:\$\$|$)"
+)
+_ASSIGNED = re.compile(rf"""(?<=\w=)(?!\d{{1,4}}\b|['"`?$]|{MASK})[^\s,;&)]++""")
+# A UUID, or a long run of letters with three digits or more among them.
+_RANDOM_ID = re.compile(
+    r"(?<![A-Za-z0-9])(?:[\da-fA-F]{8}(?:-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"
+    r"|(?=[A-Za-z0-9]{16})(?=(?:[A-Za-z]*+\d){3})[A-Za-z0-9]++)"
+)
+# Some frameworks leave out a route's first slash, so after an HTTP method any word is a path.
+_PATH = re.compile(r"(?<![^\s(=])/\S++|(?:(?<=^GET )|(?<=^PUT )|(?<=^POST )|(?<=^PATCH )|(?<=^DELETE ))(?!\w+://)\S++")
+_HOME = re.compile(r"(?<![^\s(=/])(?:/home|/Users|[A-Za-z]:[\\/]Users)[\\/][^\\/]++")
+# A parameter of a route, as in `{id}`, `:id`, `<int:id>`, `[id]` and `*rest`.
+_PARAMETER = re.compile(r"[{:<\[*]")
+_KEY_DATA = re.compile(r"[^.]*?(?:\s|\d{5}|\d{3}-\d)[^.]*+")
+_HAS_DIGIT = re.compile(r"\d").search
+
+
+def _without_emails(text: str) -> str:
+    return _EMAIL.sub(MASK, text) if "@" in text or "%40" in text else text
+
+
+def _masked_ip(match: re.Match[str]) -> str:
+    try:
+        address = ipaddress.ip_address(match[0])
+    except ValueError:
+        return match[0]
+    return match[0] if address.is_loopback or address.is_unspecified else MASK
+
+
+def _first_line(text: str) -> str:
+    # SQLite takes a NUL for the end of the text.
+    return scrub(text[: 8 * LONGEST_NAME]).partition("\n")[0].replace("\0", "\ufffd")
+
+
+def without_secrets(text: str) -> str:
+    """One short line with any secret masked, for a name that its author chose."""
+    return _first_line(text)[:LONGEST_NAME]
+
+
+def safe_label(text: str) -> str:
+    """The name of a service, a tool or a model: one short line without secrets or e-mail addresses."""
+    return _without_emails(_first_line(text))[:LONGEST_NAME]
+
+
+def safe_sentences(text: str) -> str:
+    """Text that code wrote for a person, and that may have had an address put into it."""
+    return _without_emails(scrub(text))
+
+
+def safe_span_name(text: str) -> str:
+    """Instrumentations make the names of spans and events from paths, SQL and log messages."""
+    name = _without_emails(_first_line(text))
+    name = _LITERAL.sub(lambda literal: f"{literal[0][0]}{MASK}{literal[0][0]}" if literal[1] else MASK, name)
+    if "=" in name:
+        name = _ASSIGNED.sub(MASK, name)
+    if "/" in name or "\\" in name:
+        name = _PATH.sub(lambda path: safe_path(path[0]), _HOME.sub("~", name))
+    if _HAS_DIGIT(name):
+        name = _RANDOM_ID.sub(MASK, name)
+        name = _LONG_NUMBER.sub(MASK, _IP_ADDRESS.sub(_masked_ip, name))
+    return name[:LONGEST_NAME]
+
+
+def safe_key(key: str) -> str:
+    """A flattened map puts its keys, which are data, into the attribute's own: `roles.ada@example.com`."""
+    label = safe_label(key)
+    if _HAS_DIGIT(label):
+        label = _IP_ADDRESS.sub(_masked_ip, _RANDOM_ID.sub(MASK, label))
+    return ".".join(MASK if _KEY_DATA.fullmatch(part) else part for part in label.split("."))
+
+
+def safe_address(url: str) -> str:
+    """A URL without credentials or query values, and without the personal data that shows in its path."""
+    address = _without_emails(scrub(safe_url(url)))
+    return _LONG_NUMBER.sub(MASK, address)[:LONGEST_NAME]
+
+
+def safe_file(path: str) -> str:
+    """A home folder carries its owner's name."""
+    return _HOME.sub("~", safe_label(path))
+
+
+def without_parameters(address: str, route: str) -> str:
+    """Masks what a URL or a path has in place of the route's parameters. A small number names nobody, and stays."""
+    parts = route.strip("/").split("/")
+    if not any(map(_PARAMETER.search, parts)):
+        return address
+    path, question_mark, query = address.partition("?")
+    segments = path.split("/")
+    # An application can be mounted under a prefix, so the route begins where its first part is found.
+    first = 3 if "://" in path else 1
+    if parts[0] in segments[first:]:
+        first = segments.index(parts[0], first)
+    for place in range(first, len(segments)):
+        segment = segments[place]
+        is_small_number = segment.isdigit() and len(segment) < 7
+        if segment and segment not in parts and not is_small_number:
+            segments[place] = MASK
+    return "/".join(segments) + question_mark + query
