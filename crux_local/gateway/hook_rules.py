@@ -28,6 +28,10 @@ class BadAnswer(CruxError):
     pass
 
 
+class HookAborted(CruxError):
+    """Stands for an exception that asyncio or the interpreter would act on, such as `CancelledError`."""
+
+
 class Hooks:
     """The hooks of one gateway."""
 
@@ -68,7 +72,7 @@ class Hooks:
         logger.warning("%s", fault_in(code.co_filename if code else hook.name, error))
         if isinstance(error, Exception) and not isinstance(error, StopIteration):
             raise error
-        raise BadAnswer(f"{hook.name} raised {type(error).__name__}")
+        raise HookAborted(f"{hook.name} raised {type(error).__name__}")
 
 
 def _checked(hook: Hook, answer: Any) -> Any:

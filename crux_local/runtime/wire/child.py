@@ -25,7 +25,7 @@ from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Stdio
 from crux_local.runtime.wire.channel import Channel, message_too_deep, message_too_large
 from crux_local.runtime.wire.launch import launch_failure, locate
-from crux_local.runtime.wire.shutdown import shut_down
+from crux_local.runtime.wire.shutdown import shut_down, watchdog
 from crux_local.runtime.wire.stderr import StderrTail
 from crux_local.runtime.wire.streams import PipeStream, as_line
 from crux_local.surrogates import mended
@@ -81,12 +81,13 @@ class Child(Channel, asyncio.SubprocessProtocol):
         with self._inbox, incoming:
             with anyio.CancelScope(shield=True):
                 await self._start()
-            try:
-                yield incoming, _Stdin(self._process.get_pipe_transport(STDIN))
-            finally:
-                with anyio.CancelScope(shield=True):
-                    self.ended.set()
-                    self.cleanup_step, self.cleanup_failure = await shut_down(self._process, self._exited)
+            with watchdog(self._process.get_pid()):
+                try:
+                    yield incoming, _Stdin(self._process.get_pipe_transport(STDIN))
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        self.ended.set()
+                        self.cleanup_step, self.cleanup_failure = await shut_down(self._process, self._exited)
 
     async def _start(self) -> None:
         transport = self._transport

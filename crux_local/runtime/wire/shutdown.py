@@ -3,7 +3,9 @@
 import asyncio
 import os
 import signal
-from contextlib import suppress
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import anyio
@@ -12,6 +14,36 @@ from crux_local.runtime.failure import Failure
 
 # How long each step may take.
 GRACE_SECS = 1.5
+# `read` returns when this process ends, however it ends, because the system then closes our end of the pipe.
+_WATCHDOG = 'read -r nothing; sleep 1; kill -s TERM -- "-$1" && sleep 1 && kill -s KILL -- "-$1"'
+
+
+@contextmanager
+def watchdog(group: int) -> Iterator[None]:
+    """Ends the process group if this process dies inside the block, as by SIGKILL, with no chance to `shut_down`.
+
+    Linux's PR_SET_PDEATHSIG would not do. It misses grandchildren, such as the server under `npx`, and it fires
+    when the thread that started the child ends.
+    """
+    try:
+        shell = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "crux-watchdog", str(group)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={"PATH": os.environ.get("PATH", "") + os.pathsep + os.defpath},
+            # In our own group, it would be killed along with us.
+            start_new_session=True,
+        )
+    except OSError:  # Some containers have no shell, and a server is still of use there.
+        shell = None
+    try:
+        yield
+    finally:
+        if shell:
+            shell.kill()
+            shell.communicate()
 
 
 async def shut_down(process: asyncio.SubprocessTransport, exited: asyncio.Event) -> tuple[str, Failure | None]:
