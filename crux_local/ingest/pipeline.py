@@ -1,32 +1,36 @@
-"""Decode, interpret, redact, write. All of it runs on the writer's thread, inside the transaction."""
+"""Decode, interpret, redact, write. All of it runs on the writer's thread, and only the last holds the write lock."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
-from functools import cache
-from itertools import islice
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from crux_local.catalog.evidence import Discovery, Proof
 from crux_local.ingest.dialects import interpret
 from crux_local.ingest.dialects.reading import Findings, text
 from crux_local.ingest.filing import catch_up, file_reports
 from crux_local.ingest.redaction import ReportRedactor
 from crux_local.ingest.wires import crux_array, crux_index, crux_records, otlp_json, otlp_protobuf
 from crux_local.ingest.wires.common import BadSpan, Receipt, refusing
+from crux_local.limits import MIB
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.privacy.settings import DEFAULT_PRIVACY, PrivacySettings
 from crux_local.runs.spans import Origin, Report
 from crux_local.store import evidence, listings
 from crux_local.store.database import Connection
+from crux_local.store.listings import PackedListing
 from crux_local.store.writer import Writer
 
 Encoding = Literal["protobuf", "json"]
-# A large request is worked through in pieces, so that its spans are never all in memory.
-_SPANS_AT_ONCE = 2000
+MakeReports = Callable[[Receipt], Iterable[Report]]
+# A large request is written in batches of about this size, so that its spans are never all in memory.
+_BATCH_SPANS = 2000
+_BATCH_BYTES = MIB
 # One stage over some spans, then the next, keeps both the stage's code and the spans in the processor's caches.
 _SPANS_A_PASS = 100
 
@@ -69,29 +73,121 @@ class _Sender:
         self.service = text(origin.resource.get("service.name"))
 
 
+@dataclass
+class _Batch:
+    """Redacted, and ready to be written."""
+
+    reports: list[Report] = field(default_factory=list)
+    listings: dict[str, PackedListing] = field(default_factory=dict)
+    discoveries: list[Discovery] = field(default_factory=list)
+    # Those whose server is known only as Crux's Project Index spells it.
+    discoveries_by_safe_id: list[Discovery] = field(default_factory=list)
+    proofs: dict[Proof, int] = field(default_factory=dict)
+
+    def take(self, findings: Findings, redactor: ReportRedactor) -> "_Batch":
+        self.listings |= findings.listings
+        self.discoveries += map(redactor.discovery, findings.discoveries)
+        self.proofs |= {redactor.proof(proof): at for proof, at in findings.proofs.items()}
+        findings.listings, findings.discoveries, findings.proofs = {}, [], {}
+        return self
+
+    def joined(self, others: list["_Batch"]) -> "_Batch":
+        """Filing has a fixed cost, which small requests that share a commit can share too."""
+        whole = _Batch()
+        for batch in (self, *others):
+            whole.reports += batch.reports
+            whole.listings |= batch.listings
+            whole.discoveries += batch.discoveries
+            whole.discoveries_by_safe_id += batch.discoveries_by_safe_id
+            whole.proofs |= {proof: max(at, whole.proofs.get(proof, 0)) for proof, at in batch.proofs.items()}
+        return whole
+
+    def write(self, db: Connection) -> None:
+        for packed in self.listings.values():
+            listings.save(db, packed)
+        named = [
+            replace(each, server=evidence.server_for_safe_id(db, each.server)) for each in self.discoveries_by_safe_id
+        ]
+        discoveries = [(evidence.NO_RUN, each) for each in (*self.discoveries, *named)]
+        evidence.save(db, discoveries, {(evidence.NO_RUN, proof): at for proof, at in self.proofs.items()})
+        if self.reports:
+            file_reports(db, self.reports)
+
+
+def _next_pass(reports: Iterator[Report]) -> tuple[list[Report], int]:
+    """Some of the reports, and their weight."""
+    taken, weight = [], 0
+    for report in reports:
+        taken.append(report)
+        weight += report.weight
+        if len(taken) == _SPANS_A_PASS or weight >= _BATCH_BYTES:
+            break
+    return taken, weight
+
+
+def _note_conflict(receipt: Receipt) -> None:
+    receipt.spans -= 1
+    receipt.reject("a different span with the same id was stored before")
+
+
 def _interpreted(reports: list[Report], sender: _Sender, findings: Findings, receipt: Receipt) -> list[Report]:
     understood: list[Report] = []
+    on_conflict = partial(_note_conflict, receipt)
     for report in reports:
         if report.detail.origin is not sender.origin:
             sender.change_to(report.detail.origin)
         report.span.service, report.process = sender.service, sender.process
+        report.on_conflict = report.on_conflict or on_conflict
         try:
-            if read := interpret(report, findings):
-                understood += read
-                receipt.spans += 1
+            read = interpret(report, findings)
         except BadSpan as why:
             receipt.reject(why)
+        else:
+            understood += read
+            receipt.spans += bool(read)
     return understood
 
 
+def _batches(make: MakeReports, receipt: Receipt, redactor: ReportRedactor) -> Iterator[_Batch]:
+    reports = iter(make(receipt))
+    findings, sender = Findings(), _Sender(redactor)
+    batch, batch_weight = _Batch(), 0
+    while True:
+        taken, weight = _next_pass(reports)
+        if not taken:
+            yield batch.take(findings, redactor)
+            return
+        taken = _interpreted(taken, sender, findings, receipt)
+        for report in taken:
+            redactor.report(report)
+        batch.reports += taken
+        batch_weight += weight
+        if len(batch.reports) >= _BATCH_SPANS or batch_weight >= _BATCH_BYTES:
+            yield batch.take(findings, redactor)
+            batch, batch_weight = _Batch(), 0
+
+
+def _update_batch(body: bytes, redactor: ReportRedactor) -> Iterator[_Batch]:
+    update, findings = crux_index.decode_update(body), Findings()
+    with refusing("the update"):
+        listing = crux_index.listing_of(update)
+        discovery = crux_index.discovery_of(update, update.authored_id or update.safe_id, listing)
+    discovery.outcome = replace(discovery.outcome, listing=findings.add_listing(listing))
+    findings.discoveries.append(discovery)
+    batch = _Batch().take(findings, redactor)
+    if not update.authored_id:
+        batch.discoveries_by_safe_id, batch.discoveries = batch.discoveries, []
+    yield batch
+
+
 class Pipeline:
-    def __init__(self, path: Path, privacy: PrivacySettings = DEFAULT_PRIVACY) -> None:
+    """One that is `lazy` starts even if the database cannot be opened. Each write then tries again."""
+
+    def __init__(self, path: Path, privacy: PrivacySettings = DEFAULT_PRIVACY, *, lazy: bool = False) -> None:
         # Any thread may assign other settings. They apply from the next request on.
         self.privacy = privacy
         self._redactor = cache(ReportRedactor)
-        # Redacted and yet to be filed. Only the writer's thread touches it.
-        self._ready: list[Report] = []
-        self.writer = Writer(path, catch_up, self._filing_together)
+        self.writer = Writer(path, catch_up, lazy=lazy)
 
     def close(self) -> None:
         self.writer.close()
@@ -102,84 +198,28 @@ class Pipeline:
         wire = otlp_protobuf if encoding == "protobuf" else crux_array if is_array else otlp_json
         return self.reports(lambda receipt: wire.decode(body, receipt), len(body))
 
-    def reports(
-        self, make: Callable[[Receipt], Iterable[Report]], size: int = 0, also: Capture = NO_CAPTURE
-    ) -> Future[Receipt]:
-        """`make` may be called twice. `also` is captured on top of the pipeline's own setting."""
-
-        def work(db: Connection) -> Receipt:
-            receipt = Receipt()
-            self._take(db, make(receipt), receipt, self._redactor(self.privacy.also_capturing(also)))
-            return receipt
-
-        return self.writer.submit(work, size)
+    def reports(self, make: MakeReports, size: int = 0, also: Capture = NO_CAPTURE) -> Future[Receipt]:
+        """`also` is captured on top of the pipeline's own setting."""
+        receipt, redactor = Receipt(), self._redactor(self.privacy.also_capturing(also))
+        return self.writer.submit_batches(_batches(make, receipt, redactor), receipt, size)
 
     def records(self, batch: crux_records.Batch, size: int) -> Future[list[Disposition]]:
-        def work(db: Connection) -> list[Disposition]:
-            origin, dispositions = Origin(), []
+        dispositions: list[Disposition] = []
 
-            def accepted() -> Iterable[Report]:
-                for index, encoded in enumerate(batch.records):
-                    try:
-                        report = crux_records.report_of(encoded, origin)
-                    except crux_records.Rejected as why:
-                        dispositions.append(Disposition(index, why.record_id, "rejected", why.code, False, why.message))
-                    else:
-                        dispositions.append(Disposition(index, report.span.part, "accepted", "accepted", False))
-                        report.on_conflict = dispositions[-1].conflict
-                        yield report
+        def accepted(_receipt: Receipt) -> Iterator[Report]:
+            origin = Origin()
+            for index, encoded in enumerate(batch.records):
+                try:
+                    report = crux_records.report_of(encoded, origin)
+                except crux_records.Rejected as why:
+                    dispositions.append(Disposition(index, why.record_id, "rejected", why.code, False, why.message))
+                else:
+                    dispositions.append(Disposition(index, report.span.part, "accepted", "accepted", False))
+                    report.on_conflict = dispositions[-1].conflict
+                    yield report
 
-            self._take(db, accepted(), Receipt(), self._redactor(self.privacy))
-            return dispositions
-
-        return self.writer.submit(work, size)
+        batches = _batches(accepted, Receipt(), self._redactor(self.privacy))
+        return self.writer.submit_batches(batches, dispositions, size)
 
     def index_update(self, body: bytes) -> Future[None]:
-        def work(db: Connection) -> None:
-            update, findings = crux_index.decode_update(body), Findings()
-            server = update.authored_id or evidence.server_for_safe_id(db, update.safe_id)
-            with refusing("the update"):
-                listing = crux_index.listing_of(update)
-                discovery = crux_index.discovery_of(update, server, listing)
-            discovery.outcome = replace(discovery.outcome, listing=findings.add_listing(listing))
-            findings.discoveries.append(discovery)
-            _keep(db, findings, self._redactor(self.privacy))
-
-        return self.writer.submit(work, len(body))
-
-    def _take(self, db: Connection, reports: Iterable[Report], receipt: Receipt, redactor: ReportRedactor) -> None:
-        findings, sender, remaining = Findings(), _Sender(redactor), iter(reports)
-        while piece := list(islice(remaining, _SPANS_A_PASS)):
-            understood = _interpreted(piece, sender, findings, receipt)
-            for report in understood:
-                redactor.report(report)
-            self._ready += understood
-            if len(self._ready) >= _SPANS_AT_ONCE:
-                _keep(db, findings, redactor)
-                self._file(db)
-                self.writer.give_way()
-        _keep(db, findings, redactor)
-
-    def _file(self, db: Connection) -> None:
-        if self._ready:
-            file_reports(db, self._ready)
-            self._ready.clear()
-
-    @contextmanager
-    def _filing_together(self, db: Connection) -> Iterator[None]:
-        """Filing has a fixed cost, which small requests that share a commit can share too."""
-        try:
-            yield
-            self._file(db)
-        finally:
-            self._ready.clear()
-
-
-def _keep(db: Connection, findings: Findings, redactor: ReportRedactor) -> None:
-    """Moves what was found into the database."""
-    for packed in findings.listings.values():
-        listings.save(db, packed)
-    discoveries = [(evidence.NO_RUN, redactor.discovery(each)) for each in findings.discoveries]
-    proofs = {(evidence.NO_RUN, redactor.proof(proof)): at for proof, at in findings.proofs.items()}
-    evidence.save(db, discoveries, proofs)
-    findings.listings, findings.discoveries, findings.proofs = {}, [], {}
+        return self.writer.submit_batches(_update_batch(body, self._redactor(self.privacy)), None, len(body))

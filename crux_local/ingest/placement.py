@@ -1,7 +1,7 @@
 """Decides which run each span belongs to, and moves stored spans when a late one changes the answer.
 
-A span is *owned* if it or an ancestor has a Crux run id. The rest are *loose*: they belong to the run of
-their trace, or of the trace that theirs was joined to.
+A span is *owned* if it or a span above it has a Crux run id. The rest are *loose*: they belong to the run of their
+trace, or of the trace that theirs was joined to.
 """
 
 from collections import defaultdict
@@ -10,11 +10,10 @@ from itertools import groupby
 from operator import attrgetter
 
 from crux_local.runs.joining import Cue, cue_of, join
-from crux_local.runs.spans import Report, Span
-from crux_local.store import spans as stored_spans
-from crux_local.store import summaries, traces
+from crux_local.runs.spans import Report
+from crux_local.store import runs, traces
 from crux_local.store.database import Connection
-from crux_local.store.summaries import Stored
+from crux_local.store.runs import StoredRun
 
 
 class Placement:
@@ -22,102 +21,87 @@ class Placement:
 
     def __init__(self, db: Connection, reports: list[Report]) -> None:
         self._db = db
-        self.runs: dict[str, Stored] = {}
+        self.runs: dict[str, StoredRun] = {}
         self.arrivals: dict[str, list[Report]] = defaultdict(list)
         self.rearranged: set[str] = set()
+        # By trace.
         self._owned: dict[str, list[Report]] = defaultdict(list)
         self._loose: dict[str, list[Report]] = defaultdict(list)
-        self._holders: set[tuple[str, bool, str]] = set()
-        for (run_id, trace), [*alike] in groupby(reports, attrgetter("run_id", "span.trace_id")):
-            if not run_id:
-                self._loose[trace] += alike
-                continue
-            self.arrivals[run_id] += alike
-            if trace:
+        for (run_id, trace), group in groupby(reports, attrgetter("run_id", "span.trace_id")):
+            alike = list(group)
+            if run_id:
+                self.arrivals[run_id] += alike
                 self._owned[trace] += alike
-                self._holders.add((trace, False, run_id))
+            else:
+                self._loose[trace] += alike
 
-        self._adopt()
+        self._traces = traces.find_or_add(db, self._owned | self._loose)
+        self.trace_numbers = {trace: stored.n for trace, stored in self._traces.items()}
+        for trace, stored in self._traces.items():
+            has_loose = trace in self._loose or stored.loose_run is not None
+            if has_loose and (trace in self._owned or stored.has_owned):
+                self._adopt_in(trace)
         if self._loose:
             self._rehome(self._rejoin())
             for trace, home in self._homes(self._loose).items():
                 self.arrivals[home] += self._loose[trace]
-                self._holders.add((trace, True, home))
+        # The `id` of each arriving report that is loose.
+        self.loose = {id(report) for alike in self._loose.values() for report in alike}
         self._know(self.arrivals)
-        traces.add(db, [(trace, int(loose), self.runs[run].n) for trace, loose, run in self._holders])
 
     def _know(self, ids: Iterable[str]) -> None:
-        if unknown := [run_id for run_id in ids if run_id not in self.runs]:
+        unknown = [run_id for run_id in ids if run_id not in self.runs]
+        if unknown:
             taken = max((run.n for run in self.runs.values()), default=0)
-            self.runs |= {run.id: run for run in summaries.find_or_number(self._db, unknown, taken)}
+            self.runs |= {run.id: run for run in runs.find_or_number(self._db, unknown, taken)}
+
+    def _number_of(self, run_id: str) -> int:
+        self._know([run_id])
+        return self.runs[run_id].n
 
     def _id_of(self, n: int) -> str:
-        run = summaries.by_number(self._db, n)
+        run = runs.by_number(self._db, n)
         return self.runs.setdefault(run.id, run).id
 
-    def _move(self, spans: list[Span], source: str, target: str) -> None:
-        if spans and source != target:
-            self._know([target])
-            stored_spans.move(self._db, self.runs[source].n, self.runs[target].n, {span.key for span in spans})
-            self.rearranged |= {source, target}
+    def _adopt_in(self, trace: str) -> None:
+        """Gives loose spans to the run of an owned span above them, whichever of the two came first."""
+        stored = self._traces[trace]
+        children: dict[str, list[Report]] = defaultdict(list)
+        for report in self._loose.pop(trace, ()):
+            children[report.span.parent_id or ""].append(report)
 
-    def _stored(self, run_id: str, trace: str) -> list[Span]:
-        return [span for span in stored_spans.heads(self._db, self.runs[run_id].n) if span.trace_id == trace]
+        # The ids of owned spans whose loose children have yet to follow them, by run.
+        parents: dict[str, list[str]] = defaultdict(list)
+        for report in self._owned.get(trace, ()):
+            parents[report.run_id or ""].append(report.span.span_id)
+        for span_id, run in traces.runs_of_owned(self._db, stored.n, children).items():
+            parents[self._id_of(run)].append(span_id)
 
-    def _adopt(self) -> None:
-        """Give loose spans to the run of an owned ancestor, whichever of the two came first."""
-        owners: dict[str, list[int]] = defaultdict(list)
-        for trace, run in traces.holders(self._db, self._loose, loose=False) if self._loose else ():
-            owners[trace].append(run)
-        mixed = {trace for trace in self._loose if trace in owners or trace in self._owned}
-        homes = dict(traces.holders(self._db, mixed | self._owned.keys(), loose=True)) if mixed or self._owned else {}
-        for trace in sorted(mixed | homes.keys()):
-            self._adopt_in(trace, self._id_of(homes[trace]) if trace in homes else None, owners[trace])
+        for run_id, span_ids in sorted(parents.items()):
+            while span_ids:
+                arriving = [report for span_id in span_ids for report in children.pop(span_id, ())]
+                self.arrivals[run_id] += arriving
+                moved = []
+                if stored.loose_run is not None:
+                    moved = traces.adopt_children(self._db, stored.n, span_ids, self._number_of(run_id))
+                    self.rearranged.update([self._id_of(stored.loose_run), run_id] if moved else [])
+                span_ids = [*moved, *(report.span.span_id for report in arriving)]
 
-    def _adopt_in(self, trace: str, home: str | None, stored_owners: list[int]) -> None:
-        new = self._loose.pop(trace, [])
-        old = self._stored(home, trace) if home else []
-        children: dict[str | None, list[str]] = defaultdict(list)
-        for span in (*old, *(report.span for report in new)):
-            children[span.parent_id].append(span.span_id)
-        owner_of = {report.span.span_id: report.run_id or "" for report in self._owned.get(trace, ())}
-        loose_ids = {span_id for span_ids in children.values() for span_id in span_ids}
-        # If the parent of a stored loose span were owned, that span would have been adopted already.
-        settled = loose_ids | owner_of.keys() | {span.parent_id or "" for span in old} | {""}
-        if parents := {report.span.parent_id or "" for report in new} - settled:
-            for run, spans in stored_spans.heads_near(self._db, stored_owners, parents):
-                found = [span.span_id for span in spans if span.span_id in parents and span.trace_id == trace]
-                if found and (run_id := self._id_of(run)) != home:
-                    owner_of |= dict.fromkeys(found, run_id)
-        reach = [span_id for span_id in owner_of if span_id in children]
-        while reach:
-            parent = reach.pop()
-            for child in children.pop(parent, ()):
-                owner_of.setdefault(child, owner_of[parent])
-                reach.append(child)
-
-        for report in new:
-            if owner := owner_of.get(report.span.span_id):
-                self.arrivals[owner].append(report)
-            else:
-                self._loose[trace].append(report)
-        adopted: dict[str, list[Span]] = defaultdict(list)
-        for span in old:
-            if owner := owner_of.get(span.span_id):
-                adopted[owner].append(span)
-        for owner, spans in adopted.items():
-            self._move(spans, home or "", owner)
-        if old and sum(map(len, adopted.values())) == len(old):
-            traces.forget_loose(self._db, trace)
+        if children:
+            self._loose[trace] = [report for alike in children.values() for report in alike]
 
     def _rejoin(self) -> set[str]:
-        """Join one-request traces anew around those that arrived. Returns the traces whose leader changed."""
+        """Joins one-request traces anew around those that arrived. Returns the traces whose leader changed."""
         cues: dict[str, dict[str, Cue]] = defaultdict(dict)
         for trace, reports in self._loose.items():
             for report in reports:
                 cue = cue_of(report.span, report.span.facts[0]) if report.span.facts else None
-                if cue and report.process and (known := cues[report.process].setdefault(trace, cue)) is not cue:
-                    known.merge(cue)
+                if cue is None or not report.process:
+                    continue
+                if trace in cues[report.process]:
+                    cues[report.process][trace].merge(cue)
+                else:
+                    cues[report.process][trace] = cue
         changed: set[str] = set()
         for process, by_trace in cues.items():
             for earlier in traces.stored_cues(self._db, process, by_trace):
@@ -128,7 +112,7 @@ class Placement:
         return changed
 
     def _rejoin_between(self, process: str, first: int, last: int) -> set[str]:
-        """A late trace can move every later cut between runs, so this goes on until nothing changes."""
+        """A late trace can move later cuts between runs, so this goes on until nothing changes."""
         changed: set[str] = set()
         while True:
             cues = traces.cues_around(self._db, process, first, last)
@@ -141,6 +125,7 @@ class Placement:
             first = last = later[-1].start
 
     def _homes(self, trace_ids: Iterable[str]) -> dict[str, str]:
+        """The id of the run that holds each trace's loose spans."""
         homes = {trace: trace for trace in trace_ids}
         # A server's notification follows its handshake, which follows the client's probe: two links at most.
         for _ in range(2):
@@ -153,20 +138,10 @@ class Placement:
     def _rehome(self, changed: set[str]) -> None:
         if not changed:
             return
-        held = traces.holders(self._db, changed.union(traces.followers(self._db, changed)), loose=True)
-        homes = self._homes(trace for trace, _ in held)
-        leaving: dict[int, dict[str, str]] = defaultdict(dict)
-        for trace, run in held:
-            leaving[run][trace] = homes[trace]
-        for run, targets in leaving.items():
-            source = self._id_of(run)
-            by_target: dict[str, list[Span]] = defaultdict(list)
-            for span in stored_spans.heads(self._db, run):
-                by_target[targets.get(span.trace_id, source)].append(span)
-            for target, spans in by_target.items():
-                self._move(spans, source, target)
-            for trace, target in targets.items():
-                if target != source:
-                    self._know([target])
-                    traces.forget_loose(self._db, trace)
-                    self._holders.add((trace, True, target))
+        stored = traces.find(self._db, changed.union(traces.followers(self._db, changed)))
+        sources = {run: self._id_of(run) for run in {trace.loose_run for trace in stored.values()} if run is not None}
+        for trace, home in self._homes(stored).items():
+            run = stored[trace].loose_run
+            if run is not None and sources[run] != home:
+                traces.move_loose(self._db, stored[trace].n, self._number_of(home))
+                self.rearranged |= {sources[run], home}

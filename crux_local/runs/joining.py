@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
+from zlib import crc32
 
 from msgspec import Struct
 
@@ -87,10 +88,16 @@ class _Group(Connection):
         return self.roles.isdisjoint(("discover", "call"))
 
     def has_room_for(self, cue: Cue) -> bool:
-        # Cutting at round request ids keeps a late trace from moving every later cut.
+        """Cuts go by the traces' own ids where they can, so that a late trace does not move every later cut."""
         last, new = (((each or 1) - 1) // TRACES_IN_A_RUN for each in (self.last_request_id, cue.first_id))
-        is_round = new == last + 1 and self.roles.isdisjoint(("probe", "connect"))
-        return self.size < TRACES_IN_A_RUN and not is_round
+        if new == last + 1 and self.roles.isdisjoint(("probe", "connect")):
+            return False
+        if self.last_request_id is not None and cue.first_id == self.last_request_id + 1:
+            return self.size < TRACES_IN_A_RUN
+        # Without request ids to count by, one trace id in fifty may begin a run. Runs then have about a hundred.
+        half = TRACES_IN_A_RUN // 2
+        may_begin_a_run = self.size >= half and crc32(cue.trace_id.encode()) % half == 0
+        return self.size < 3 * TRACES_IN_A_RUN and not may_begin_a_run
 
     def add(self, cue: Cue) -> None:
         self.saw(cue.last_id, "discover" in cue.roles, cue.listed)

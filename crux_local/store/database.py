@@ -1,29 +1,37 @@
-"""Opens the database, and puts SQLite's failures into words."""
+"""Opens the database in the present format, checkpoints it, and puts SQLite's failures into words."""
 
 import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from crux_local.errors import CruxError
 from crux_local.home import make_data_folder
+from crux_local.limits import MIB
+from crux_local.store import schema
+from crux_local.store.schema import FORMAT_VERSION
 
-# The number of migrations. Checking it spares every start the import of sqlite-utils.
-FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"Crux")
 LOCK_WAIT_SECONDS = 3.0
+# The write-ahead log is cut back to this size whenever it starts again.
+WAL_BYTES = 8 * MIB
+# The first with STRICT tables.
+OLDEST_SQLITE = (3, 37)
 
 Connection = sqlite3.Connection
 
 
 class StoreUnavailable(CruxError):
-    """Nothing was written, and the same write may work later."""
+    """The database cannot be used now. The same write may work later."""
+
+
+class StoreLocked(StoreUnavailable):
+    """Another process holds the write lock."""
 
 
 _WORDS = {
-    sqlite3.SQLITE_BUSY: "is locked by another process",
     sqlite3.SQLITE_FULL: "cannot grow: the disk is full. Free some space, or run `crux prune`",
     sqlite3.SQLITE_IOERR: "could not be written or read: the disk may be full",
     sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or pass --db",
@@ -38,8 +46,11 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        if words := _WORDS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
-            raise StoreUnavailable(f"the database {path} {words}") from error
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_BUSY:
+            raise StoreLocked(f"the database {path} is locked by another process") from error
+        if code in _WORDS:
+            raise StoreUnavailable(f"the database {path} {_WORDS[code]}") from error
         raise
 
 
@@ -53,8 +64,21 @@ def transaction(db: Connection, mode: str = "IMMEDIATE") -> Iterator[None]:
         db.rollback()
 
 
-def _connect(location: Path | str) -> Connection:
-    return sqlite3.connect(location, LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+def pragma(db: Connection, name: str) -> int:
+    return int(db.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def _connect(location: Path | str, *, uri: bool = False) -> Connection:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        needed = ".".join(map(str, OLDEST_SQLITE))
+        raise StoreUnavailable(
+            f"Crux Local needs SQLite {needed} or later, and this Python has {sqlite3.sqlite_version}. "
+            "Install it with a newer Python, such as one from `uv python install`"
+        )
+    db = sqlite3.connect(location, LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=uri)
+    # SQLite's own checkpoints are not safe beside another writer. See `checkpoint`.
+    db.execute("PRAGMA wal_autocheckpoint = 0")
+    return db
 
 
 def _format_version(db: Connection, path: Path) -> int:
@@ -62,18 +86,18 @@ def _format_version(db: Connection, path: Path) -> int:
         "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
     ).fetchone()
     if version > FORMAT_VERSION:
-        raise CruxError(
+        raise StoreUnavailable(
             f"the database {path} was written by a newer version of Crux Local (format {version}; "
             f"this one reads up to {FORMAT_VERSION}). Upgrade, or pass another --db"
         )
     if tables and application != APPLICATION_ID:
-        raise CruxError(f"{path} is another program's database, and was left as it is. Pass another --db")
+        raise StoreUnavailable(f"{path} is another program's database, and was left as it is. Pass another --db")
     return int(version)
 
 
-def _migrate(db: Connection, path: Path) -> None:
-    from crux_local.store.migrations import migrate
-
+def _create(db: Connection, path: Path) -> None:
+    # A span takes most of a kilobyte, so smaller pages would leave much of each one empty.
+    db.execute("PRAGMA page_size = 8192")
     db.execute("PRAGMA auto_vacuum = INCREMENTAL")
     # Switching to WAL does not wait for a lock, and several processes may be creating the file.
     deadline = time.monotonic() + LOCK_WAIT_SECONDS
@@ -83,10 +107,30 @@ def _migrate(db: Connection, path: Path) -> None:
             break
         time.sleep(0.01)
     with transaction(db):
-        if _format_version(db, path) < FORMAT_VERSION:
-            migrate(db)
+        if _format_version(db, path) == 0:
+            try:
+                schema.create(db, schema.RUN_TABLES + schema.CATALOG_TABLES)
+            except sqlite3.OperationalError as error:
+                if ("ENABLE_FTS5",) in db.execute("PRAGMA compile_options"):
+                    raise
+                raise StoreUnavailable("Crux Local needs a Python whose SQLite was built with FTS5") from error
             db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _open(path: Path, location: Path | str) -> Connection:
+    db = _connect(location)
+    try:
+        if _format_version(db, path) == 0:
+            _create(db, path)
+        if _format_version(db, path) == 1:
+            from crux_local.store import format_1  # Only a migration needs what this imports.
+
+            format_1.migrate(db, path)
+    except BaseException:
+        db.close()
+        raise
+    return db
 
 
 def open_for_writing(path: Path) -> Connection:
@@ -96,52 +140,73 @@ def open_for_writing(path: Path) -> Connection:
             # SQLite gives the WAL the same mode as this file.
             os.close(os.open(path, os.O_CREAT, 0o600))
     except OSError as error:
-        raise CruxError(f"cannot create the database {path}: {error.strerror}. Pass --db") from error
+        raise StoreUnavailable(f"cannot create the database {path}: {error.strerror}. Pass --db") from error
     with explained(path):
-        db = _open(path)
+        db = _open(path, path)
         # A commit survives a killed process. Only power loss can take the last few, and never corrupts.
         db.execute("PRAGMA synchronous = NORMAL")
-        # Batches rewrite the same index pages, so rarer checkpoints copy far less.
-        db.execute("PRAGMA wal_autocheckpoint = 4000")
-        db.execute("PRAGMA journal_size_limit = 16777216")
+        db.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
         db.execute("PRAGMA cache_size = -24000")
         db.execute("PRAGMA secure_delete = FAST")
         db.execute("PRAGMA temp_store = MEMORY")
     return db
 
 
-def _open(path: Path, location: str | None = None) -> Connection:
-    db = _connect(location or path)
-    try:
-        if _format_version(db, path) < FORMAT_VERSION:
-            _migrate(db, path)
-    except BaseException:
-        db.close()
-        raise
-    return db
-
-
 def open_for_reading(path: Path) -> Connection:
     """A missing database reads as an empty one, and is not created."""
     try:
-        location = None if path.exists() else ":memory:"
+        location = path if path.exists() else ":memory:"
     except OSError as error:
         raise CruxError(f"cannot read the database {path}: {error.strerror}") from error
     with explained(path):
         db = _open(path, location)
         db.execute("PRAGMA query_only = ON")
         db.execute("PRAGMA cache_size = -8000")
+        db.execute("PRAGMA temp_store = MEMORY")
     return db
+
+
+def checkpoint(path: Path) -> int:
+    """Copies the WAL into the database while others go on writing. Returns how many bytes the WAL holds.
+
+    SQLite before 3.51.3 can lose commits if another connection starts the WAL again just as a checkpoint begins
+    (sqlite.org/wal.html, "The WAL-Reset Bug"). An open read transaction rules that out, in every process: either
+    it reads from the WAL, which then cannot start again, or it does not, and then the checkpoint copies nothing.
+    """
+    existing = f"{path.absolute().as_uri()}?mode=rw"
+    # Whatever is wrong, the next write will meet it too, and has someone to tell.
+    with (
+        suppress(sqlite3.Error),
+        closing(_connect(existing, uri=True)) as reader,
+        closing(_connect(existing, uri=True)) as db,
+        transaction(reader, "DEFERRED"),
+    ):
+        pragma(reader, "user_version")
+        _, pages, _ = db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+        return int(pages) * pragma(db, "page_size")
+    return 0
+
+
+def files_of(path: Path) -> tuple[Path, Path, Path]:
+    """The database, its write-ahead log and that log's index."""
+    return path, Path(f"{path}-wal"), Path(f"{path}-shm")
 
 
 def size_on_disk(path: Path) -> int:
     total = 0
-    for suffix in ("", "-wal", "-shm"):
+    for file in files_of(path):
         with suppress(FileNotFoundError):
-            total += Path(f"{path}{suffix}").stat().st_size
+            total += file.stat().st_size
     return total
 
 
-def data_version(db: Connection) -> int:
-    """Changes whenever another connection commits."""
-    return int(db.execute("PRAGMA data_version").fetchone()[0])
+def last_change(path: Path) -> list[tuple[int, int, int]]:
+    """Differs after any process has committed, and after the file was deleted or replaced."""
+    marks = []
+    for file in files_of(path)[:2]:
+        with suppress(OSError):
+            status = file.stat()
+            # Reading makes an empty WAL.
+            if status.st_size:
+                marks.append((status.st_ino, status.st_size, status.st_mtime_ns))
+    return marks

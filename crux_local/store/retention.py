@@ -1,17 +1,18 @@
 """Deletes old runs and gives their space back. The Catalog keeps its history."""
 
+import sys
 import time
 from collections.abc import Callable
-from contextlib import closing
 from datetime import timedelta
 from functools import partial
 from itertools import accumulate
+from math import ceil
 from typing import TypeVar
 
 from msgspec import Struct
 
-from crux_local.store import evidence, spans, summaries, traces
-from crux_local.store.database import Connection, explained, open_for_writing, size_on_disk
+from crux_local.store import evidence, runs, search, spans, traces
+from crux_local.store.database import WAL_BYTES, Connection, checkpoint, pragma, size_on_disk
 from crux_local.store.run_queries import totals
 from crux_local.store.writer import Writer
 
@@ -20,8 +21,8 @@ T = TypeVar("T")
 # Each step is one short transaction, so that ingest goes on between them.
 _REPORTS_A_STEP = 5000
 _PAGES_A_STEP = 1000
-_CHECKPOINT_TRIES = 10
-# SQLite's index of the WAL, which stays on disk while any process has the database open.
+_FEW_SPANS = 20
+# The WAL and its index, which stay on disk while any process has the database open.
 _WAL_INDEX_BYTES = 128 * 1024
 
 
@@ -33,79 +34,108 @@ class Pruned(Struct):
     bytes_after: int
 
 
-def _pragma(db: Connection, name: str) -> int:
-    return int(db.execute(f"PRAGMA {name}").fetchone()[0])
-
-
 def _delete_oldest(db: Connection, ended_before: int, reports: int) -> list[int]:
     """Deletes runs until about that many reports are gone. Returns the span count of each."""
     query = "SELECT n, span_count, report_count FROM runs WHERE started < ?1 AND ended < ?1 ORDER BY started LIMIT ?2"
     oldest = db.execute(query, (ended_before, min(reports, 1000))).fetchall()
     chosen = oldest[: 1 + sum(total < reports for total in accumulate(row[2] for row in oldest))]
-    if runs := [row[0] for row in chosen]:
-        traces.forget_runs(db, runs, {head.trace_id for run in runs for head in spans.heads(db, run)})
-        evidence.detach(db, runs)
-        spans.delete(db, runs)
-        summaries.delete(db, runs)
+    numbers = [row[0] for row in chosen]
+    if numbers:
+        evidence.detach(db, numbers)
+        traces.delete_if_empty(db, spans.delete(db, numbers))
+        runs.delete(db, numbers)
     return [row[1] for row in chosen]
 
 
-def _delete_excess(db: Connection, max_bytes: int) -> list[int]:
-    used = (_pragma(db, "page_count") - _pragma(db, "freelist_count")) * _pragma(db, "page_size")
-    if (excess := used + _WAL_INDEX_BYTES - max_bytes) <= 0:
-        return []
-    # Spans differ in size, so going half of the likely way at a time keeps from deleting too many.
-    likely = totals(db)[1] * excess // used
-    deleted = _delete_oldest(db, 2**63 - 1, min(likely // 2 + 1, _REPORTS_A_STEP))
-    if likely < _REPORTS_A_STEP:
-        spans.delete_unused_shared(db)
-    return deleted
+def _excess_spans(db: Connection, max_bytes: int) -> int:
+    """About how many spans must go for the database to fit."""
+    used = (pragma(db, "page_count") - pragma(db, "freelist_count")) * pragma(db, "page_size")
+    excess = used + _WAL_INDEX_BYTES - max_bytes
+    return ceil(totals(db)[1] * excess / used)
 
 
 def _release_pages(db: Connection) -> bool:
     """Whether the file got shorter."""
-    free = _pragma(db, "freelist_count")
+    free = pragma(db, "freelist_count")
     for _ in range(min(free, _PAGES_A_STEP)):
         # Python steps this statement only once, and a step releases one page.
         db.execute("PRAGMA incremental_vacuum(1)").fetchall()
-    return _pragma(db, "freelist_count") < free
+    return pragma(db, "freelist_count") < free
 
 
-def _step(writer: Writer, work: Callable[[Connection], T]) -> T:
-    began = time.monotonic()
-    result = writer.submit(work).result()
-    # Another process only polls for the write lock, so it must often find it free.
-    time.sleep(min((time.monotonic() - began) / 2, 0.05))
-    return result
+class _Pruning:
+    def __init__(self, writer: Writer, is_wanted: Callable[[], bool]) -> None:
+        self._writer = writer
+        self._is_wanted = is_wanted
+        self.pruned = Pruned(runs=0, spans=0, bytes_before=size_on_disk(writer.path), bytes_after=0)
+
+    def step(self, work: Callable[[Connection], T]) -> T:
+        began = time.monotonic()
+        result = self._writer.submit(work).result()
+        # Another process only polls for the write lock, so it must often find it free.
+        time.sleep(min((time.monotonic() - began) / 2, 0.05))
+        return result
+
+    def delete(self, ended_before: int, most_spans: int) -> bool:
+        """Whether any run was deleted."""
+
+        def some(db: Connection) -> list[int]:
+            return _delete_oldest(db, ended_before, min(left, _REPORTS_A_STEP)) if self._is_wanted() else []
+
+        left = most_spans
+        while left > 0:
+            deleted = self.step(some)
+            if not deleted:
+                break
+            self.pruned.runs += len(deleted)
+            self.pruned.spans += sum(deleted)
+            left -= sum(deleted)
+        if left == most_spans:
+            return False
+        self._delete_leftovers()
+        return True
+
+    def _delete_leftovers(self) -> None:
+        """No word or name of a deleted run may stay in the file."""
+        self.step(spans.delete_unused_origins)
+        self.step(runs.delete_unused_kinds)
+        is_compacting = self.step(partial(search.compact, begins=True))
+        while is_compacting:
+            is_compacting = self.step(partial(search.compact, begins=False))
+        word: str | None = ""
+        while word is not None:
+            word = self.step(partial(search.delete_unused_words, after=word))
+
+    def shrink(self) -> None:
+        while self.step(_release_pages):
+            pass
+        # The WAL is cut to its limit by the first commit after a whole checkpoint.
+        self.step(lambda db: pragma(db, "journal_size_limit = 0"))
+        checkpoint(self._writer.path)
+        self.step(lambda db: pragma(db, "journal_size_limit = 0"))
+        self.step(lambda db: pragma(db, f"journal_size_limit = {WAL_BYTES}"))
 
 
-def _empty_wal(writer: Writer) -> None:
-    with closing(open_for_writing(writer.path)) as db, explained(writer.path):
-        # Writers are held up while this waits for readers.
-        db.execute("PRAGMA busy_timeout = 100")
-        for _ in range(_CHECKPOINT_TRIES):
-            if not _pragma(db, "wal_checkpoint(TRUNCATE)"):
-                return
-            time.sleep(0.1)
+def prune(
+    writer: Writer,
+    *,
+    older_than: timedelta | None,
+    max_bytes: int | None,
+    is_wanted: Callable[[], bool] = lambda: True,
+) -> Pruned:
+    """Deletes the runs that ended too long ago, then the oldest of the rest until the database fits.
 
-
-def prune(writer: Writer, *, older_than: timedelta | None, max_bytes: int | None) -> Pruned:
-    """Deletes the runs that ended too long ago, then the oldest of the rest until the database fits."""
-    pruned = Pruned(0, 0, size_on_disk(writer.path), 0)
-    rules = []
+    `is_wanted` is asked before each few runs are deleted.
+    """
+    pruning = _Pruning(writer, is_wanted)
     if older_than is not None:
         cutoff = max(time.time_ns() - older_than // timedelta(microseconds=1) * 1000, 0)
-        rules.append(partial(_delete_oldest, ended_before=cutoff, reports=_REPORTS_A_STEP))
-    if max_bytes is not None:
-        rules.append(partial(_delete_excess, max_bytes=max_bytes))
-    for rule in rules:
-        while deleted := _step(writer, rule):
-            pruned.runs += len(deleted)
-            pruned.spans += sum(deleted)
-        if pruned.runs:
-            _step(writer, spans.delete_unused_shared)
-    while _step(writer, _release_pages):
-        pass
-    _empty_wal(writer)
-    pruned.bytes_after = size_on_disk(writer.path)
-    return pruned
+        pruning.delete(cutoff, sys.maxsize)
+    while max_bytes is not None:
+        excess = pruning.step(partial(_excess_spans, max_bytes=max_bytes))
+        # Spans differ in size, so going part of a long way at a time keeps from deleting too many.
+        if not pruning.delete(sys.maxsize, excess if excess < _FEW_SPANS else excess * 3 // 4):
+            break
+    pruning.shrink()
+    pruning.pruned.bytes_after = size_on_disk(writer.path)
+    return pruning.pruned

@@ -1,16 +1,34 @@
-"""Finds runs, and the calls and approvals in them."""
+"""Finds runs. A filter on a server, a tool, a phase or an outcome is asked of steps, and holds of one and the same."""
 
-import re
+import time
+from collections import defaultdict
+from itertools import pairwise
 
+import msgspec
 from msgspec import Struct
 
-from crux_local.runs.run import RunStatus
-from crux_local.runs.spans import server_name
+from crux_local.runs.run import SILENCE_NS, RunStatus
+from crux_local.runs.spans import REPORTED, server_name
+from crux_local.store import approvals, search
 from crux_local.store.database import Connection
 from crux_local.store.shared import IN_LIST, as_list
-from crux_local.store.summaries import tag
+from crux_local.store.step_queries import (
+    END_OF_TIME,
+    KIND_COLUMNS,
+    WENT_WRONG,
+    Position,
+    Sql,
+    StepKind,
+    TimeRange,
+    all_of,
+    are_few,
+    kind_conditions,
+    kinds_where,
+)
 
-_SHORTEST_ID_PREFIX = 6
+# Up to this many are fetched and sorted. More are so common that walking back in time soon meets enough of them.
+_FEW_STEPS = 15_000
+_FEW_RUNS = 8_000
 
 
 class RunRow(Struct, gc=False):
@@ -21,18 +39,36 @@ class RunRow(Struct, gc=False):
     started: int
     ended: int
     span_count: int
-    tags: str
     headline: str | None
     revision: int
 
 
 class RunFilter(Struct, frozen=True):
+    """As a person typed it."""
+
+    # A run's status, or `waiting` for a suspended run that nobody has answered.
     status: str = ""
     server: str = ""
     tool: str = ""
-    # A phase that the run has; or, as in `connect:failed`, one that did not go well.
+    # As in `connect`; or `connect:failed`, which is that phase with the outcome `wrong`.
     phase: str = ""
     q: str = ""
+    outcome: str = ""
+    since: str = ""
+    until: str = ""
+
+    def step_conditions(self) -> list[Sql]:
+        phase, _, failed = self.phase.partition(":")
+        conditions = kind_conditions(server=self.server, tool=self.tool, phase=phase, outcome=self.outcome)
+        return conditions + kind_conditions(server="", tool="", phase="", outcome=WENT_WRONG if failed else "")
+
+
+class MatchedStep(Struct):
+    kind: StepKind
+    span_id: str
+    duration: int | None
+    # How many of the run's steps match, this one included.
+    count: int
 
 
 class CallRow(Struct, gc=False):
@@ -42,7 +78,8 @@ class CallRow(Struct, gc=False):
     status: str
 
 
-_SELECT = f"SELECT {', '.join(RunRow.__struct_fields__)} FROM runs"
+_SELECT = f"SELECT {', '.join(f'runs.{column}' for column in RunRow.__struct_fields__)} FROM runs"
+_STEPS_OF_RUN = "run_steps.run_started = runs.started AND run_steps.run = runs.n"
 
 
 def totals(db: Connection) -> tuple[int, int]:
@@ -50,16 +87,25 @@ def totals(db: Connection) -> tuple[int, int]:
     return runs, spans
 
 
+def identity(db: Connection) -> tuple[str, int]:
+    """The database's random id, and how many commits it has had."""
+    database_id, commits = db.execute("SELECT database_id, commits FROM totals").fetchone()
+    return database_id, commits
+
+
+def _in_traces(condition: str) -> str:
+    """The runs of the reports in some traces. It takes two selects, since each of the two indexes is partial."""
+    select = f"SELECT run FROM reports WHERE trace IN (SELECT n FROM traces WHERE id {condition})"
+    return f"{select} AND is_loose UNION ALL {select} AND NOT is_loose"
+
+
 def find(db: Connection, run_id: str) -> RunRow | None:
     """By its id, or by that of any trace in it."""
     row = db.execute(f"{_SELECT} WHERE id = ?", (run_id,)).fetchone()
-    row = (
-        row
-        or db.execute(
-            f"{_SELECT} JOIN traces ON n = run WHERE trace = ? ORDER BY loose DESC, started, id LIMIT 1",
-            (run_id.lower(),),
-        ).fetchone()
-    )
+    if row is None:
+        loose = "SELECT run FROM reports WHERE trace = (SELECT n FROM traces WHERE id = ?1) AND is_loose LIMIT 1"
+        query = f"{_SELECT} WHERE n IN ({_in_traces('= ?1')}) ORDER BY n IS NOT ({loose}), started, id LIMIT 1"
+        row = db.execute(query, (run_id.lower(),)).fetchone()
     return RunRow(*row) if row else None
 
 
@@ -68,65 +114,130 @@ def by_numbers(db: Connection, numbers: list[int]) -> dict[int, RunRow]:
 
 
 def sharing_traces(db: Connection, run: int, trace_ids: list[str], limit: int) -> list[RunRow]:
-    query = f"{_SELECT} WHERE n IN (SELECT run FROM traces WHERE trace {IN_LIST} AND run != ? LIMIT ?) ORDER BY started"
+    holders = _in_traces("IN (SELECT value FROM json_each(?1))")
+    query = f"{_SELECT} WHERE n IN (SELECT DISTINCT run FROM ({holders}) WHERE run != ?2 LIMIT ?3) ORDER BY started"
     return [RunRow(*row) for row in db.execute(query, (as_list(trace_ids), run, limit))]
 
 
-def _named_by(db: Connection, prefix: str) -> list[int]:
-    if len(prefix) < _SHORTEST_ID_PREFIX:
-        return []
-    query = """SELECT n FROM (SELECT n FROM runs WHERE id BETWEEN ?1 AND ?1 || char(1114111) LIMIT 1000) UNION
-               SELECT run FROM (SELECT run FROM traces WHERE trace BETWEEN lower(?1) AND lower(?1) || '~' LIMIT 1000)"""
-    return [n for (n,) in db.execute(query, (prefix,))]
+def _status_condition(status: str) -> Sql:
+    # A run that has reported nothing for long is listed as incomplete, though it is stored as running.
+    silent_before = time.time_ns() - SILENCE_NS
+    match status:
+        case "running":
+            return "runs.status = 'running' AND ended >= ?", [silent_before]
+        case "incomplete":
+            return "(runs.status = 'incomplete' OR runs.status = 'running' AND ended < ?)", [silent_before]
+        case "waiting":
+            return f"runs.status = 'suspended' AND {approvals.IS_WAITING}", []
+    return "runs.status = ?", [status]
 
 
-def matching(
-    db: Connection, wanted: RunFilter, before: tuple[int, int] | None, limit: int
-) -> list[tuple[int, int, RunStatus]]:
-    """The start, number and status of each, newest first."""
-    phase, _, failed = wanted.phase.partition(":")
-    conditions: list[tuple[str, tuple[object, ...]]] = [("(started, n) < (?, ?)", before)] if before else []
-    if wanted.status:
-        conditions.append(("status = ?", (wanted.status,)))
-    tags = {"server": server_name(wanted.server), "tool": wanted.tool, "failed" if failed else "phase": phase}
-    for kind, value in tags.items():
-        if value:
-            # SQLite skips to each place where the first character matches, and a kind's mark is rare.
-            marked = re.sub(r"[*?\[]", r"[\g<0>]", tag(kind, value).lstrip("\n"))
-            conditions.append(("tags GLOB ?", (f"*{marked}*",)))
-    for word in wanted.q.split():
-        pattern = "%" + re.sub(r"[%_\\]", r"\\\g<0>", word) + "%"
-        if named := _named_by(db, word):
-            conditions.append((rf"(n {IN_LIST} OR tags LIKE ? ESCAPE '\')", (as_list(named), pattern)))
-        else:
-            conditions.append((r"tags LIKE ? ESCAPE '\'", (pattern,)))
-    where = " AND ".join(condition for condition, _ in conditions) or "1"
-    query = (
-        f"SELECT started, n, status FROM runs INDEXED BY runs_by_start WHERE {where} ORDER BY 1 DESC, 2 DESC LIMIT ?"
-    )
-    return db.execute(query, [*(value for _, values in conditions for value in values), limit]).fetchall()
+class RunQuery:
+    """The runs that match a filter and started in a time range."""
+
+    def __init__(self, db: Connection, wanted: RunFilter, during: TimeRange) -> None:
+        self._db, self._during = db, during
+        self._of_run: list[Sql] = []
+        if wanted.status:
+            self._of_run.append(_status_condition(wanted.status))
+        if wanted.q:
+            # The plus keeps SQLite on the index that is in order of time.
+            self._of_run.append(search.condition(db, search.terms(wanted.q), "+runs.n"))
+        self._of_step = wanted.step_conditions()
+        # Whether the index of runs alone can answer, and so can count all of them quickly.
+        self.is_simple = not self._of_step and not wanted.q
+
+    def page(self, position: Position | None, limit: int) -> list[tuple[int, int, RunStatus]]:
+        """The start, number and status of each, going away from the position, or else from the newest."""
+        source, started, n, conditions = self._plan()
+        conditions.append((f"{started} >= ? AND {started} < ?", [self._during.since, self._during.until]))
+        direction = "ASC" if position and position.newer else "DESC"
+        if position:
+            conditions.insert(0, (f"({started}, {n}) {'>' if position.newer else '<'} (?, ?)", [*position.key]))
+        where, values = all_of(conditions)
+        # One JSON value comes back far quicker than thousands of rows.
+        query = f"""SELECT json_group_array(json_array(started, n, (SELECT status FROM runs WHERE n = found.n))) FROM (
+                        SELECT DISTINCT {started} AS started, {n} AS n FROM {source} WHERE {where}
+                        ORDER BY 1 {direction}, 2 {direction} LIMIT ?
+                    ) AS found"""
+        (found,) = self._db.execute(query, [*values, limit]).fetchone()
+        return sorted(msgspec.json.decode(found, type=list[tuple[int, int, RunStatus]]), reverse=direction == "DESC")
+
+    def _plan(self) -> tuple[str, str, str, list[Sql]]:
+        """The tables to read, their columns for a run's start and number, and the conditions."""
+        runs = "runs INDEXED BY runs_by_start"
+        if not self._of_step:
+            return runs, "runs.started", "runs.n", [*self._of_run]
+        kinds, values = kinds_where(self._of_step)
+        with_runs = " CROSS JOIN runs ON runs.n = run" if self._of_run else ""
+        if are_few(self._db, (f"SELECT 1 FROM run_steps WHERE kind IN ({kinds})", values), _FEW_STEPS):
+            steps = f"run_steps INDEXED BY steps_by_kind{with_runs}"
+            return steps, "run_started", "run", [(f"kind IN ({kinds})", values), *self._of_run]
+        where, run_values = all_of(self._of_run)
+        if self._of_run and are_few(self._db, (f"SELECT 1 FROM {runs} WHERE {where}", run_values), _FEW_RUNS):
+            has_step = f"EXISTS (SELECT 1 FROM run_steps WHERE {_STEPS_OF_RUN} AND +kind IN ({kinds}))"
+            return runs, "runs.started", "runs.n", [*self._of_run, (has_step, values)]
+        return f"run_steps{with_runs}", "run_started", "run", [(f"+kind IN ({kinds})", values), *self._of_run]
+
+    def counts(self, edges: list[int]) -> list[tuple[int, int]]:
+        """How many runs started between each edge and the next, and how many of them failed. Needs `is_simple`."""
+        where, values = all_of(self._of_run)
+        query = f"""SELECT count(*), count(*) FILTER (WHERE status = 'error') FROM runs INDEXED BY runs_by_start
+                    WHERE started >= ? AND started < ? AND {where}"""
+        since, until = self._during.since, self._during.until
+        ranges = [(min(max(start, since), until), max(min(end, until), since)) for start, end in pairwise(edges)]
+        return [self._db.execute(query, [start, end, *values]).fetchone() for start, end in ranges]
+
+    def matched_steps(self, runs: list[int]) -> dict[int, MatchedStep]:
+        """For each run the first step that matches, or the first of those that went wrong."""
+        if not self._of_step:
+            return {}
+        where, values = all_of(self._of_step)
+        # With a single `min`, SQLite takes the other columns from the row that has it.
+        query = f"""SELECT run, count(*), min((kinds.status = 'ok') * {2**32} + run_steps.n), span_id, duration,
+                        {KIND_COLUMNS}
+                    FROM runs CROSS JOIN run_steps ON {_STEPS_OF_RUN} CROSS JOIN step_kinds AS kinds ON kinds.id = kind
+                    WHERE runs.n {IN_LIST} AND {where} GROUP BY runs.n"""
+        return {
+            run: MatchedStep(StepKind(*kind), span_id, duration, count)
+            for run, count, _, span_id, duration, *kind in self._db.execute(query, [as_list(runs), *values])
+        }
+
+
+def servers_of(db: Connection, runs: list[int]) -> dict[int, list[str]]:
+    """The names of each run's servers, in the order in which it met them."""
+    query = f"""SELECT run, server FROM (
+                    SELECT run, kind, min(run_steps.n) AS first FROM runs CROSS JOIN run_steps ON {_STEPS_OF_RUN}
+                    WHERE runs.n {IN_LIST} GROUP BY runs.n, kind
+                ) JOIN step_kinds ON step_kinds.id = kind
+                WHERE server IS NOT NULL GROUP BY run, server ORDER BY min(first)"""
+    servers = defaultdict(list)
+    for run, server in db.execute(query, (as_list(runs),)):
+        servers[run].append(server)
+    return servers
 
 
 def calls(
-    db: Connection, server: str, tool: str, limit: int, since: int = 0, until: int = 2**63 - 1, only: str | None = None
+    db: Connection,
+    server: str,
+    tool: str,
+    limit: int,
+    since: int = 0,
+    until: int = END_OF_TIME,
+    only: str | None = None,
 ) -> list[CallRow]:
-    """Newest first. `only` is a status."""
-    query = """SELECT run, at, duration, status FROM calls WHERE server = ? AND tool = ? AND at BETWEEN ? AND ?
-               AND status = coalesce(?, status) ORDER BY at DESC LIMIT ?"""
-    return [CallRow(*row) for row in db.execute(query, (server, tool, since, until, only, limit))]
-
-
-def approval_partner(
-    db: Connection, approval: str, tool: str | None, at: int, asks: bool
-) -> tuple[int, int, str] | None:
-    """The run, time and outcome of the answer to a request, or of the request behind an answer.
-
-    An approval id is only as unique as a provider's call id, so the nearest in time is taken.
-    """
-    select = "SELECT run, at, outcome FROM approvals WHERE approval = ? AND tool IS ?"
-    if not asks:
-        query = f"{select} AND at <= ? AND outcome = 'pending' ORDER BY at DESC LIMIT 1"
-        return db.execute(query, (approval, tool, at)).fetchone() or None
-    query = f"{select} AND (at > ?3 OR at = ?3 AND outcome != 'pending') ORDER BY at, outcome = 'pending' LIMIT 1"
-    following = db.execute(query, (approval, tool, at)).fetchone()
-    return following if following and following[2] != "pending" else None
+    """A tool's latest calls, newest first, with those that failed since it was not offered. `only` is a status."""
+    query = """SELECT id, status FROM step_kinds WHERE server = ? AND remote_name = ? AND is_self_reported = ?
+               AND phase = 'call' AND status = coalesce(?, status)"""
+    kinds = db.execute(query, (server_name(server), tool, server.startswith(REPORTED), only)).fetchall()
+    latest = "started BETWEEN ? AND ? ORDER BY started DESC LIMIT ?"
+    found: list[tuple[int, int, int | None, str]] = []
+    for kind, status in kinds:
+        query = f"SELECT run, started, duration, ? FROM run_steps WHERE kind = ? AND {latest}"
+        found += db.execute(query, (status, kind, since, until, limit))
+    if only in (None, "error"):
+        query = f"""SELECT run, started, NULL, 'error' FROM unoffered_calls
+                    WHERE server = ? AND remote_name = ? AND {latest}"""
+        found += db.execute(query, (server, tool, since, until, limit))
+    found.sort(key=lambda row: row[1], reverse=True)
+    return [CallRow(*row) for row in found[:limit]]

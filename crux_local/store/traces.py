@@ -1,8 +1,12 @@
-"""Which runs hold a trace's spans, and which traces were joined."""
+"""Traces: the runs that hold their spans, and which of them were joined.
 
-from collections.abc import Iterable
+A span is *loose* if neither it nor a span above it has a Crux run id. The loose spans of a trace are all in one run.
+"""
+
+from collections.abc import Collection, Iterable
 
 import msgspec
+from msgspec import Struct
 
 from crux_local.runs.joining import TRACES_IN_A_RUN, Cue
 from crux_local.store.database import Connection
@@ -12,28 +16,55 @@ _decode_cue = msgspec.json.Decoder(Cue).decode
 # Enough traces on either side of the new ones to hold a whole run.
 NEIGHBOURS = TRACES_IN_A_RUN + 20
 
-
-def holders(db: Connection, traces: Iterable[str], *, loose: bool) -> list[tuple[str, int]]:
-    # A run is deleted when its last span moves to another, which can leave a row here that names it.
-    query = f"SELECT trace, run FROM traces CROSS JOIN runs ON n = run WHERE trace {IN_LIST} AND loose = ?"
-    return db.execute(query, (as_list(traces), loose)).fetchall()
+_LOOSE_RUN = "SELECT run FROM reports WHERE trace = traces.n AND is_loose LIMIT 1"
+_OWNED = "SELECT 1 FROM reports WHERE trace = traces.n AND NOT is_loose"
 
 
-def add(db: Connection, rows: Iterable[tuple[str, int, int]]) -> None:
-    db.executemany("INSERT OR IGNORE INTO traces VALUES (?, ?, ?)", rows)
+class StoredTrace(Struct, gc=False):
+    n: int
+    # The run that holds its loose spans, if it has any.
+    loose_run: int | None = None
+    # Whether it has spans that are not loose.
+    has_owned: bool = False
 
 
-def forget_loose(db: Connection, trace: str) -> None:
-    db.execute("DELETE FROM traces WHERE trace = ? AND loose = 1", (trace,))
+def find(db: Connection, ids: Iterable[str]) -> dict[str, StoredTrace]:
+    rows = db.execute(
+        f"SELECT id, n, ({_LOOSE_RUN}), EXISTS ({_OWNED}) FROM traces WHERE id {IN_LIST}", (as_list(ids),)
+    )
+    return {trace_id: StoredTrace(n, loose_run, bool(has_owned)) for trace_id, n, loose_run, has_owned in rows}
 
 
-def forget_runs(db: Connection, runs: list[int], traces: Iterable[str]) -> None:
-    """`traces` are those that the runs hold."""
-    where = f"trace {IN_LIST} AND +run {IN_LIST}"
-    gone = db.execute(f"DELETE FROM traces WHERE {where} RETURNING trace", (as_list(traces), as_list(runs))).fetchall()
+def find_or_add(db: Connection, ids: Collection[str]) -> dict[str, StoredTrace]:
+    found = find(db, ids)
+    (highest,) = db.execute("SELECT coalesce(max(n), 0) FROM traces").fetchone()
+    new = list(enumerate((trace_id for trace_id in ids if trace_id not in found), highest + 1))
+    db.executemany("INSERT INTO traces VALUES (?, ?)", new)
+    return found | {trace_id: StoredTrace(n) for n, trace_id in new}
+
+
+def runs_of_owned(db: Connection, trace: int, span_ids: Iterable[str]) -> dict[str, int]:
+    """The run of each of these spans that is stored and is not loose."""
+    query = f"SELECT span_id, run FROM reports WHERE trace = ? AND NOT is_loose AND span_id {IN_LIST}"
+    return dict(db.execute(query, (trace, as_list(span_ids))))
+
+
+def adopt_children(db: Connection, trace: int, parent_ids: Iterable[str], run: int) -> list[str]:
+    """Moves the loose children of these spans into the run. Returns their ids."""
+    query = f"""UPDATE reports SET run = ?, is_loose = 0 WHERE trace = ? AND is_loose AND parent_id {IN_LIST}
+                RETURNING span_id"""
+    return [span_id for (span_id,) in db.execute(query, (run, trace, as_list(parent_ids)))]
+
+
+def move_loose(db: Connection, trace: int, run: int) -> None:
+    db.execute("UPDATE reports SET run = ? WHERE trace = ? AND is_loose", (run, trace))
+
+
+def delete_if_empty(db: Connection, numbers: Iterable[int]) -> None:
+    query = f"DELETE FROM traces WHERE n {IN_LIST} AND ({_LOOSE_RUN}) IS NULL AND NOT EXISTS ({_OWNED}) RETURNING id"
+    gone = as_list(trace_id for (trace_id,) in db.execute(query, (as_list(numbers),)))
     for table in ("cues", "joins"):
-        unheld = f"NOT EXISTS (SELECT 1 FROM traces WHERE trace = {table}.trace)"
-        db.execute(f"DELETE FROM {table} WHERE trace {IN_LIST} AND {unheld}", (as_list(row[0] for row in gone),))
+        db.execute(f"DELETE FROM {table} WHERE trace {IN_LIST}", (gone,))
 
 
 def stored_cues(db: Connection, process: str, traces: Iterable[str]) -> list[Cue]:
@@ -42,7 +73,7 @@ def stored_cues(db: Connection, process: str, traces: Iterable[str]) -> list[Cue
 
 
 def save_cues(db: Connection, process: str, cues: list[Cue]) -> None:
-    rows = [(process, cue.start, cue.trace_id, encode(cue)) for cue in cues]
+    rows = [(process, cue.start, cue.trace_id, encode(cue).decode()) for cue in cues]
     db.executemany("INSERT OR REPLACE INTO cues VALUES (?, ?, ?, ?)", rows)
 
 

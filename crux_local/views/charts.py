@@ -16,8 +16,8 @@ _WIDTHS = (*(unit * n for unit in (1, _MINUTE) for n in (1, 2, 5, 15, 30)), _HOU
 class Bucket(Struct):
     count: int
     failures: int
-    p50_ms: float | None
-    p95_ms: float | None
+    p50_ms: float | None = None
+    p95_ms: float | None = None
 
 
 class Histogram(Struct):
@@ -34,18 +34,35 @@ def percentile(ordered: Sequence[int], share: float) -> float | None:
     return milliseconds(ordered[ceil(share * len(ordered)) - 1]) if ordered else None
 
 
+def bucket_edges(first: int, last: int) -> list[int]:
+    """The round times between which there is a bar, so that the bars cover these two moments."""
+    needed = (last - first) / 10**9 / (BUCKETS - 1)
+    width = 10**9 * next((seconds for seconds in _WIDTHS if seconds >= needed), ceil(needed / _DAY) * _DAY)
+    start = (last // width - BUCKETS + 1) * width
+    return [start + n * width for n in range(BUCKETS + 1)]
+
+
+def histogram_of(edges: list[int], buckets: list[Bucket]) -> Histogram:
+    return Histogram(
+        start=moment(edges[0]),
+        end=moment(edges[-1]),
+        bucket_seconds=(edges[1] - edges[0]) // 10**9,
+        count=sum(bucket.count for bucket in buckets),
+        failures=sum(bucket.failures for bucket in buckets),
+        buckets=buckets,
+    )
+
+
 def histogram(points: Sequence[tuple[int, bool, int | None]]) -> Histogram | None:
     """Takes the time, whether it failed, and the duration of each point, newest first."""
     if not points:
         return None
-    needed = (points[0][0] - points[-1][0]) / 10**9 / (BUCKETS - 1)
-    seconds = next((width for width in _WIDTHS if width >= needed), ceil(needed / _DAY) * _DAY)
-    width = seconds * 10**9
-    first = points[0][0] // width - BUCKETS + 1
+    edges = bucket_edges(points[-1][0], points[0][0])
+    start, width = edges[0], edges[1] - edges[0]
     counts, failures = [0] * BUCKETS, [0] * BUCKETS
     durations: list[list[int]] = [[] for _ in range(BUCKETS)]
     for at, failed, duration in points:
-        place = at // width - first
+        place = (at - start) // width
         counts[place] += 1
         failures[place] += failed
         if duration is not None:
@@ -54,6 +71,4 @@ def histogram(points: Sequence[tuple[int, bool, int | None]]) -> Histogram | Non
         Bucket(count, failed, percentile(ordered, 0.5), percentile(ordered, 0.95))
         for count, failed, ordered in zip(counts, failures, map(sorted, durations), strict=True)
     ]
-    return Histogram(
-        moment(first * width), moment((first + BUCKETS) * width), seconds, len(points), sum(failures), buckets
-    )
+    return histogram_of(edges, buckets)

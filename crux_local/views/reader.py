@@ -1,16 +1,16 @@
-"""A connection for reading, and what has been worked out from it so far. For one thread at a time."""
+"""Reads the database, and keeps what has been worked out from it. For one thread at a time."""
 
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache, partial
+from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from crux_local.runs.run import SILENCE_NS, assemble
 from crux_local.runs.spans import REPORTED, server_name
 from crux_local.store import catalog_queries, listings, run_queries, spans
-from crux_local.store.database import explained, open_for_reading, transaction
+from crux_local.store.database import Connection, explained, open_for_reading, transaction
 from crux_local.store.run_queries import RunRow
 from crux_local.views.authorship import Authorship
 from crux_local.views.common import NotFound, RunLink
@@ -23,27 +23,49 @@ _REMEMBERED = 30_000
 class Reader:
     def __init__(self, path: Path, authorship: Callable[[], Authorship] = Authorship) -> None:
         self.path = path
-        self.db = open_for_reading(path)
+        self._db: Connection | None = None
+        # Which database was read last, and how many commits it had then.
+        self._last_read = ("", 0)
         self._authorship = authorship
         self.authorship = Authorship()
         self._revisions: dict[str, int] | None = None
         self._by_server: dict[tuple[str, Hashable], tuple[Hashable, Any]] = {}
         self._once: dict[Hashable, Any] = {}
         # Stored once and never changed, so safe to keep.
-        self.outline = lru_cache(1024)(partial(listings.outline, self.db))
-        self.outcome = lru_cache(8192)(partial(catalog_queries.outcome, self.db))
+        self.outline = lru_cache(1024)(lambda listing_id: listings.outline(self.db, listing_id))
+        self.outcome = lru_cache(8192)(lambda n: catalog_queries.outcome(self.db, n))
         # The run on the page, and the few that answered its requests for approval.
         self._assembled = lru_cache(4)(self._assemble)
 
+    @property
+    def db(self) -> Connection:
+        if self._db is None:
+            self._db = open_for_reading(self.path)
+        return self._db
+
     def close(self) -> None:
-        self.db.close()
+        if self._db is not None:
+            self._db.close()
+            self._db = None
 
     @contextmanager
     def snapshot(self) -> Iterator["Reader"]:
-        """Everything read inside sees the database at one moment."""
+        """Everything read inside sees the database at one moment.
+
+        The file is open only that long, so one that was since made, deleted or replaced is read as it is now.
+        """
         self._revisions, self.authorship = None, self._authorship()
-        with explained(self.path), transaction(self.db, "DEFERRED"):
+        with closing(self), explained(self.path), transaction(self.db, "DEFERRED"):
+            self._forget_if_replaced()
             yield self
+
+    def _forget_if_replaced(self) -> None:
+        last_id, last_commits = self._last_read
+        self._last_read = database_id, commits = run_queries.identity(self.db)
+        if database_id != last_id or commits < last_commits:
+            self._by_server.clear()
+            self.outcome.cache_clear()
+            self._assembled.cache_clear()
 
     def run_index(self, row: RunRow) -> RunIndex:
         is_silent = row.ended < time.time_ns() - SILENCE_NS

@@ -1,25 +1,59 @@
 """The list of runs."""
 
-import re
+import time
 from datetime import datetime
-from typing import get_args
+from typing import Self, get_args
 
 from msgspec import Struct
 
-from crux_local.errors import CruxError
+from crux_local.runs import approvals
 from crux_local.runs.diagnosis import Phase
-from crux_local.runs.run import RunStatus
+from crux_local.runs.run import SILENCE_NS, RunStatus
+from crux_local.runs.spans import StepStatus, server_name
+from crux_local.runs.verdict import WENT_SILENT
 from crux_local.store import run_queries
-from crux_local.store.run_queries import RunFilter, RunRow
-from crux_local.store.summaries import tagged
-from crux_local.views.charts import Histogram, histogram
+from crux_local.store.approvals import requests_of
+from crux_local.store.run_queries import MatchedStep, RunFilter, RunQuery, RunRow
+from crux_local.store.step_queries import WENT_WRONG, Position
+from crux_local.views.charts import Bucket, Histogram, bucket_edges, histogram, histogram_of
 from crux_local.views.common import milliseconds, moment
+from crux_local.views.lists import LARGEST_PAGE as LARGEST_PAGE
+from crux_local.views.lists import PAGE as PAGE
+from crux_local.views.lists import check_choice, check_texts, paged, time_range
 from crux_local.views.reader import Reader
 
-PAGE = 50
-LARGEST_PAGE = 1000
+# Counting the runs that match a step or a search takes too long beyond this many.
 CHARTED_RUNS = 2000
-_LONGEST_FILTER = 300
+STATUSES = (*get_args(RunStatus), "waiting")
+OUTCOMES = (WENT_WRONG, *get_args(StepStatus))
+
+
+class StepMatch(Struct):
+    """The step by which a run matches the filter."""
+
+    span_id: str
+    phase: Phase
+    status: StepStatus
+    server: str | None
+    tool: str | None
+    cause: str | None
+    duration_ms: float | None
+    # How many more of the run's steps match.
+    others: int
+
+    @classmethod
+    def of(cls, step: MatchedStep) -> "StepMatch":
+        kind = step.kind
+        return cls(
+            span_id=step.span_id,
+            phase=kind.phase,
+            status=kind.status,
+            server=kind.server and server_name(kind.server),
+            tool=kind.tool,
+            cause=kind.cause,
+            duration_ms=None if step.duration is None else milliseconds(step.duration),
+            others=step.count - 1,
+        )
 
 
 class RunSummary(Struct):
@@ -29,51 +63,94 @@ class RunSummary(Struct):
     started_at: datetime
     duration_ms: float
     span_count: int
-    servers: list[str]
     # Why it is not `ok`.
     headline: str | None
 
     @classmethod
-    def of(cls, row: RunRow) -> "RunSummary":
-        duration = milliseconds(max(row.ended - row.started, 0)) if row.started else 0
-        servers = tagged("server", row.tags)
-        return cls(row.id, row.name, row.status, moment(row.started), duration, row.span_count, servers, row.headline)
+    def of(cls, row: RunRow) -> Self:
+        went_silent = row.status == "running" and row.ended < time.time_ns() - SILENCE_NS
+        return cls(
+            id=row.id,
+            name=row.name,
+            status="incomplete" if went_silent else row.status,
+            started_at=moment(row.started),
+            duration_ms=milliseconds(max(row.ended - row.started, 0)) if row.started else 0,
+            span_count=row.span_count,
+            headline=WENT_SILENT if went_silent else row.headline,
+        )
+
+
+class ListedRun(RunSummary):
+    servers: list[str] = []
+    # For a suspended run, what became of its requests for approval.
+    approval: approvals.Standing | None = None
+    step: StepMatch | None = None
 
 
 class RunList(Struct):
-    runs: list[RunSummary]
+    runs: list[ListedRun]
     next: str | None
-    # Of the latest matching runs, on the first page only.
+    previous: str | None
+    # On the first page only.
     chart: Histogram | None
+    # Whether older runs match than the chart has.
+    chart_is_cut: bool
 
 
 def _check(wanted: RunFilter) -> None:
-    if wanted.status and wanted.status not in get_args(RunStatus):
-        raise CruxError(f"status must be one of {', '.join(get_args(RunStatus))}")
-    if wanted.phase and wanted.phase.removesuffix(":failed") not in get_args(Phase):
-        raise CruxError(f"phase must be one of {', '.join(get_args(Phase))}, alone or followed by :failed")
-    for name in ("server", "tool", "q"):
-        if len(text := getattr(wanted, name)) > _LONGEST_FILTER or "\0" in text:
-            raise CruxError(f"{name} must be text of at most {_LONGEST_FILTER} characters")
+    check_choice("status", wanted.status, STATUSES)
+    check_choice("phase", wanted.phase.removesuffix(":failed") or wanted.phase, get_args(Phase))
+    check_choice("outcome", wanted.outcome, OUTCOMES)
+    check_texts(server=wanted.server, tool=wanted.tool, q=wanted.q)
 
 
-def _position(cursor: str) -> tuple[int, int]:
-    if not (parts := re.fullmatch(r"([0-7]?[0-9a-f]{1,15})-([0-9a-f]{1,15})", cursor)):
-        raise CruxError("the cursor is not one that this list gave out")
-    return int(parts[1], 16), int(parts[2], 16)
+def _listed(reader: Reader, query: RunQuery, numbers: list[int]) -> list[ListedRun]:
+    rows = run_queries.by_numbers(reader.db, numbers)
+    servers = run_queries.servers_of(reader.db, numbers)
+    steps = query.matched_steps(numbers)
+    requests = requests_of(reader.db, [n for n in numbers if rows[n].status == "suspended"])
+    listed = []
+    for n in numbers:
+        run = ListedRun.of(rows[n])
+        run.servers = servers.get(n, [])
+        run.step = StepMatch.of(steps[n]) if n in steps else None
+        if n in requests:
+            run.approval = approvals.standing([request.outcome for request in requests[n]])
+            run.headline = approvals.headline(requests[n])
+        listed.append(run)
+    return listed
+
+
+def _chart_of_all(query: RunQuery, newest: int) -> Histogram | None:
+    # A run whose spans have no times starts at 0, and is not drawn.
+    oldest = query.page(Position((1, 0), newer=True), 1)
+    if not oldest:
+        return None
+    edges = bucket_edges(oldest[0][0], newest)
+    return histogram_of(edges, [Bucket(count, failures) for count, failures in query.counts(edges)])
 
 
 def list_runs(reader: Reader, wanted: RunFilter, cursor: str = "", limit: int = PAGE) -> RunList:
     _check(wanted)
-    if limit < 1:
-        raise CruxError("limit must be at least 1")
-    limit = min(limit, LARGEST_PAGE)
-    before = _position(cursor) if cursor else None
-    found = run_queries.matching(reader.db, wanted, before, limit + 1 if before else CHARTED_RUNS)
-    page = found[:limit]
-    rows = run_queries.by_numbers(reader.db, [n for _, n, _ in page])
+    query = RunQuery(reader.db, wanted, time_range(wanted.since, wanted.until))
+    latest: list[tuple[int, int, RunStatus]] = []
+
+    def fetch(position: Position | None, count: int) -> list[tuple[int, int, RunStatus]]:
+        if position or query.is_simple:
+            return query.page(position, count)
+        # The first page and its chart share one query.
+        latest[:] = query.page(None, CHARTED_RUNS + 1)
+        return latest[:count]
+
+    page = paged(fetch, key=lambda run: run[:2], key_length=2, cursor=cursor, limit=limit)
+    if query.is_simple and page.rows and not page.previous:
+        chart = _chart_of_all(query, newest=page.rows[0][0])
+    else:
+        chart = histogram([(at, status == "error", None) for at, _, status in latest[:CHARTED_RUNS] if at])
     return RunList(
-        [RunSummary.of(rows[n]) for _, n, _ in page],
-        "{:x}-{:x}".format(*page[-1]) if len(found) > limit else None,
-        None if before else histogram([(started, status == "error", None) for started, _, status in found if started]),
+        runs=_listed(reader, query, [n for _, n, _ in page.rows]),
+        next=page.next,
+        previous=page.previous,
+        chart=chart,
+        chart_is_cut=len(latest) > CHARTED_RUNS,
     )

@@ -18,7 +18,7 @@ from crux_local.gateway.status import running_gateways
 from crux_local.guards.access import Access
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.capture import NO_CAPTURE, Capture
-from crux_local.store.database import data_version, explained, open_for_reading
+from crux_local.store.database import last_change
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 from crux_local.web.notices import Notices
@@ -50,7 +50,6 @@ class Site:
         self._launch = secrets.token_hex(4)
         self._reader = Reader(self.path, lambda: project.authorship)
         self._reading = ThreadPoolExecutor(1, "crux-reader")
-        self._watcher = open_for_reading(self.path)
         project.on_change = self._apply_privacy
         self._apply_privacy()
 
@@ -68,7 +67,6 @@ class Site:
     def close(self) -> None:
         self._reading.shutdown(cancel_futures=True)
         self._reader.close()
-        self._watcher.close()
 
     async def read(self, query: Callable[[Reader], T]) -> T:
         def on_reader_thread() -> T:
@@ -77,10 +75,9 @@ class Site:
 
         return await asyncio.get_running_loop().run_in_executor(self._reading, on_reader_thread)
 
-    def evidence_version(self) -> tuple[int, int]:
+    def evidence_version(self) -> tuple[object, int]:
         """Changes with any process's commit, and with the project's files."""
-        with explained(self.path):
-            return data_version(self._watcher), self.project.revision
+        return last_change(self.path), self.project.revision
 
     def version(self) -> str:
         """Changes whenever a page might."""

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import math
 
 import pytest
 from hypothesis import given
@@ -93,9 +92,9 @@ def test_nanoseconds_are_exact_as_strings_or_numbers(local, spell):
     ("value", "kept"),
     [
         ({"intValue": 7}, 7), ({"intValue": "7"}, 7), ({"doubleValue": "1.5"}, 1.5), ({"doubleValue": 2}, 2.0),
-        ({"doubleValue": "NaN"}, math.nan), ({"doubleValue": "-Infinity"}, -math.inf), ({}, None), (None, None),
+        ({"doubleValue": "NaN"}, "NaN"), ({"doubleValue": "-Infinity"}, "-Infinity"), ({}, None), (None, None),
         ({"stringValue": None, "boolValue": False}, False), ({"futureValue": 1}, None), ({"arrayValue": {}}, []),
-        ({"intValue": 10**20}, 1e20),
+        ({"intValue": 10**20}, 10**20),
     ],
 )  # fmt: skip
 def test_json_spellings_of_a_value(local, value, kept):

@@ -17,7 +17,6 @@ from crux_local.ingest.pipeline import Pipeline
 from crux_local.ingest.recorder import Recorder
 from crux_local.store import database, writer
 from crux_local.store.database import StoreUnavailable
-from crux_local.store.migrations import migrations
 from crux_local.views.reader import Reader
 from tests.support.spans import CruxRun, Local, Span, tool
 
@@ -25,6 +24,8 @@ from tests.support.spans import CruxRun, Local, Span, tool
 @pytest.fixture(autouse=True)
 def short_wait_for_locks(monkeypatch):
     monkeypatch.setattr(database, "LOCK_WAIT_SECONDS", 0.05)
+    # A pragma that a test sets lasts only as long as the connection.
+    monkeypatch.setattr(writer, "_IDLE_SECONDS", 60)
 
 
 @contextmanager
@@ -82,7 +83,7 @@ def test_a_full_queue_is_retryable(local, monkeypatch):
     assert [each.result().spans for each in waiting] == [0, 0]
 
 
-def test_a_fault_in_the_chore_does_not_stop_the_writer(tmp_path, caplog):
+def test_a_fault_in_catching_up_does_not_stop_the_writer(tmp_path, caplog):
     failed = threading.Event()
     with closing(writer.Writer(tmp_path / "local.db", lambda _: failed.set() or 1 / 0)) as running:
         failed.wait()
@@ -138,7 +139,12 @@ def cut_short(path):
     path.write_bytes(path.read_bytes()[:5000])
 
 
-@pytest.mark.parametrize("opener", [Pipeline, Reader])
+def read(path):
+    with Reader(path).snapshot():
+        pass
+
+
+@pytest.mark.parametrize("opener", [Pipeline, read])
 @pytest.mark.parametrize(
     ("make", "words"),
     [
@@ -168,10 +174,6 @@ def test_the_data_folder_is_private_and_ignores_itself(tmp_path):
         local.send(Span())
         assert {path.stat().st_mode & 0o077 for path in (local.path.parent, *tmp_path.glob(".crux/local.db*"))} == {0}
     assert (tmp_path / ".crux" / ".gitignore").read_text() == "*\n"
-
-
-def test_the_format_version_counts_the_migrations():
-    assert len(migrations._migrations) == database.FORMAT_VERSION
 
 
 def test_several_writers_create_and_fill_one_database(tmp_path, monkeypatch):

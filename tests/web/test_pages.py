@@ -108,7 +108,8 @@ def test_filters_and_paging_by_key(site):
     assert found(server="crm") == [5, 3, 1]
     assert found(tool="a_b") == found(q="A_B") == [1, 0]
     assert found(status="error") == found(phase="call:failed") == found(q=runs[3].id[:12]) == [3]
-    assert found(q="100% job", phase="discover", server="crm", tool="axb") == [5, 3]
+    assert found(q="100% job", phase="call", server="crm", tool="axb") == [5, 3]
+    assert found(phase="discover", server="crm", tool="axb") == []
     assert found(phase="policy") == found(q="' OR 1 --") == found(server="cr*") == []
 
     first = site.api("/runs", limit=3)

@@ -1,0 +1,214 @@
+"""The tables of the present format. `runs`, `spans` and `steps` are public, as docs/database.md describes them."""
+
+import sqlite3
+
+# Stored as `PRAGMA user_version`. Any change to a released format raises it, and comes with a migration.
+FORMAT_VERSION = 2
+
+RUN_TABLES = """
+CREATE TABLE runs (
+    n INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    name TEXT NOT NULL,
+    status TEXT NOT NULL,
+    started INTEGER NOT NULL,
+    ended INTEGER NOT NULL,
+    headline TEXT,
+    span_count INTEGER NOT NULL,
+    report_count INTEGER NOT NULL,
+    -- Set for the moment in which the row, the steps and the words of a large run are behind its reports.
+    is_behind INTEGER NOT NULL DEFAULT 0,
+    revision INTEGER NOT NULL DEFAULT 0
+) STRICT;
+CREATE INDEX runs_by_start ON runs (started, n, status);
+CREATE INDEX runs_behind ON runs (n) WHERE is_behind;
+
+CREATE TABLE traces (n INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE) STRICT;
+
+CREATE TABLE origins (
+    n INTEGER PRIMARY KEY,
+    -- The resource and the instrumentation scope, which many spans share.
+    json TEXT NOT NULL UNIQUE
+) STRICT;
+
+CREATE TABLE reports (
+    -- What a sender reported of a span, already redacted. OTLP reports a span once. Crux's devtools report its
+    -- start, its events and its end apart, and an app can send the same span on several wires.
+    n INTEGER PRIMARY KEY,
+    run INTEGER NOT NULL,
+    trace INTEGER NOT NULL,
+    origin INTEGER NOT NULL,
+    -- Set if neither the span nor any span above it has a Crux run id.
+    is_loose INTEGER NOT NULL,
+    -- The reports of one span have the same key, and different parts.
+    key TEXT NOT NULL,
+    part TEXT NOT NULL,
+    span_id TEXT NOT NULL,
+    parent_id TEXT,
+    name TEXT NOT NULL,
+    started INTEGER,
+    ended INTEGER,
+    status TEXT NOT NULL,
+    -- These three are JSON. `meaning` is what the span says about MCP, and `detail` has its events and links.
+    meaning TEXT NOT NULL,
+    attributes TEXT NOT NULL,
+    detail TEXT NOT NULL
+) STRICT;
+CREATE INDEX reports_by_run ON reports (run, key, origin);
+CREATE INDEX reports_by_span ON reports (trace, span_id) WHERE NOT is_loose;
+CREATE INDEX loose_reports_by_parent ON reports (trace, parent_id) WHERE is_loose;
+
+CREATE TABLE merged_spans (
+    -- The spans that have several reports, each as one. A span with several keys has a `span_id` under the first.
+    run INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    report_count INTEGER NOT NULL,
+    trace_id TEXT,
+    span_id TEXT,
+    parent_id TEXT,
+    name TEXT,
+    started INTEGER,
+    ended INTEGER,
+    status TEXT,
+    attributes TEXT,
+    PRIMARY KEY (run, key)
+) STRICT;
+
+CREATE VIEW spans (run_id, trace_id, span_id, parent_id, name, started, ended, attributes, status) AS
+    SELECT runs.id, traces.id, span_id, parent_id, reports.name, reports.started, reports.ended, attributes,
+        reports.status
+    FROM reports JOIN runs ON runs.n = run JOIN traces ON traces.n = trace
+    WHERE NOT EXISTS (SELECT 1 FROM merged_spans WHERE run = reports.run AND key = reports.key)
+    UNION ALL
+    SELECT runs.id, trace_id, span_id, parent_id, merged.name, merged.started, merged.ended, attributes, merged.status
+    FROM merged_spans AS merged JOIN runs ON runs.n = run
+    WHERE span_id IS NOT NULL;
+
+CREATE TABLE step_kinds (
+    -- What many steps have in common. A filter is first asked of this small table. `id` is a digest of the rest.
+    id INTEGER PRIMARY KEY,
+    phase TEXT NOT NULL,
+    status TEXT NOT NULL,
+    server TEXT,
+    -- Set if the name is only what the server calls itself.
+    is_self_reported INTEGER NOT NULL,
+    -- As the model was offered it, and as its server lists it.
+    tool TEXT,
+    remote_name TEXT,
+    cause TEXT
+) STRICT;
+CREATE INDEX step_kinds_by_tool ON step_kinds (server, remote_name);
+
+CREATE TABLE run_steps (
+    -- In the order of the run list, so that a filter which matches many steps can stop at the newest.
+    run_started INTEGER NOT NULL,
+    run INTEGER NOT NULL,
+    n INTEGER NOT NULL,
+    kind INTEGER NOT NULL,
+    started INTEGER NOT NULL,
+    duration INTEGER,
+    span_id TEXT NOT NULL,
+    PRIMARY KEY (run_started, run, n)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX steps_by_kind ON run_steps (kind, started, duration);
+CREATE INDEX steps_by_start ON run_steps (started, kind);
+
+CREATE VIEW steps (run_id, span_id, phase, status, server, tool, cause, started, ended, remote_name) AS
+    SELECT runs.id, span_id, phase, kinds.status, server, tool, cause, run_steps.started, run_steps.started + duration,
+        remote_name
+    FROM run_steps JOIN runs ON runs.n = run AND runs.started = run_started JOIN step_kinds AS kinds ON kinds.id = kind;
+
+CREATE TABLE unoffered_calls (
+    -- A call to a tool that was not offered names no server. It is listed here for each one whose prefix fits.
+    run INTEGER NOT NULL,
+    n INTEGER NOT NULL,
+    server TEXT NOT NULL,
+    remote_name TEXT NOT NULL,
+    started INTEGER NOT NULL,
+    PRIMARY KEY (run, n, server)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX unoffered_calls_by_tool ON unoffered_calls (server, remote_name, started);
+
+CREATE TABLE approvals (
+    run INTEGER NOT NULL,
+    n INTEGER NOT NULL,
+    approval TEXT NOT NULL,
+    tool TEXT,
+    at INTEGER NOT NULL,
+    outcome TEXT NOT NULL,
+    -- In Unix seconds.
+    expires INTEGER,
+    PRIMARY KEY (run, n)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX approvals_by_id ON approvals (approval, at);
+
+CREATE VIRTUAL TABLE search USING fts5 (
+    words, tokenize = "ascii tokenchars '_-='", detail = none, columnsize = 0
+);
+CREATE TABLE search_words (
+    -- Each word in `search` that is no id or number, so that a part of it can be found.
+    word TEXT PRIMARY KEY
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE cues (
+    -- The signs by which traces of one request each are joined into runs. `joins` has the result.
+    process TEXT NOT NULL,
+    start INTEGER NOT NULL,
+    trace TEXT NOT NULL,
+    cue TEXT NOT NULL,
+    PRIMARY KEY (process, start, trace)
+) STRICT, WITHOUT ROWID;
+CREATE UNIQUE INDEX cues_by_trace ON cues (trace, process);
+CREATE TABLE joins (trace TEXT PRIMARY KEY, leader TEXT NOT NULL) STRICT, WITHOUT ROWID;
+CREATE INDEX joins_by_leader ON joins (leader);
+
+CREATE TABLE totals (
+    runs INTEGER NOT NULL,
+    spans INTEGER NOT NULL,
+    -- By these two a reader notices that the file was replaced by another, or by an older copy.
+    database_id TEXT NOT NULL,
+    commits INTEGER NOT NULL
+) STRICT;
+INSERT INTO totals VALUES (0, 0, hex(randomblob(8)), 0);
+"""
+
+CATALOG_TABLES = """
+CREATE TABLE shared (
+    n INTEGER PRIMARY KEY,
+    digest BLOB NOT NULL UNIQUE,
+    is_origin INTEGER NOT NULL,
+    json BLOB NOT NULL
+) STRICT;
+-- The Catalog. It outlives runs: pruning sets `run` to 0.
+CREATE TABLE servers (server TEXT PRIMARY KEY, revision INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+CREATE TABLE discoveries (
+    server TEXT NOT NULL,
+    at INTEGER NOT NULL,
+    attempt TEXT NOT NULL,
+    signature TEXT NOT NULL,
+    lane TEXT NOT NULL,
+    outcome INTEGER NOT NULL,
+    run INTEGER NOT NULL,
+    PRIMARY KEY (server, at, attempt)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX discoveries_by_signature ON discoveries (server, signature, at);
+CREATE INDEX discoveries_by_run ON discoveries (run) WHERE run != 0;
+-- `run` is set only where later spans could take the proof back.
+CREATE TABLE proofs (
+    server TEXT NOT NULL,
+    proof TEXT NOT NULL,
+    run INTEGER NOT NULL,
+    at INTEGER NOT NULL,
+    PRIMARY KEY (server, proof, run)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX proofs_by_run ON proofs (run) WHERE run != 0;
+CREATE TABLE listings (id TEXT PRIMARY KEY, json BLOB NOT NULL) STRICT;
+CREATE TABLE definitions (id TEXT PRIMARY KEY, json BLOB NOT NULL) STRICT;
+CREATE TABLE reviews (change TEXT PRIMARY KEY, at INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+"""
+
+
+def create(db: sqlite3.Connection, tables: str) -> None:
+    # One statement at a time, since `executescript` would commit and let go of the write lock.
+    for statement in tables.split(";\n"):
+        db.execute(statement)

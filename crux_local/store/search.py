@@ -1,0 +1,285 @@
+"""Full-text search. Each run has one row in FTS5, holding the words of all that its page shows.
+
+The words are cut out and folded here, for a run and for a query alike. FTS5 only splits them at the spaces.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import filterfalse
+from typing import Any
+from zlib import crc32
+
+from crux_local.home import local_key
+from crux_local.privacy.digests import value_digest
+from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runs.run import Run
+from crux_local.runs.spans import Detail, Origin, Report, Withheld, server_name
+from crux_local.runs.steps import Step
+from crux_local.store.database import Connection
+from crux_local.store.shared import IN_LIST, as_list
+
+# Letters, digits and marks of any script, with `_` and `-`. The ranges that are left out hold punctuation.
+_WORD = re.compile("[0-9a-z_\\-\xc0-\u1fff\u2c00-\u2fff\u3040-\U0010ffff]{1,200}")
+_ACCENTS = re.compile("[\u0300-\u036f]")
+# Pages show only the start of a fingerprint.
+_DIGEST = re.compile(r"(?<![0-9a-z])([0-9a-f]{16})[0-9a-f]{48}")
+_is_id = re.compile(r"(?:[a-z]{1,12}_)?[0-9a-f]{16,32}|[0-9a-f]{8}-[0-9a-f-]{27}").fullmatch
+# Such words seldom come twice, and nobody looks for the middle of one.
+_is_numbered = re.compile(r"=|[0-9a-f]{12}|-?[0-9]+$|(?:[^0-9]*+[0-9]){6}").match
+_is_hex = re.compile(r"[0-9a-f]+").fullmatch
+_TERM = re.compile(r'(?:[^\s"]|"[^"]*"?)+')
+_KEY_AND_VALUE = re.compile(r'("[^"]+"|[^="]+)=(.+)', re.DOTALL)
+
+# What the pages call each outcome, besides its own name.
+OUTCOME_WORDS = {"error": "failed", "unknown": "not reported", "pending": "asked"}
+_SHORTEST_ID_PREFIX = 6
+_REMEMBERED = 8000
+_LONGEST_REMEMBERED = 256
+# FTS5 asks each alternative about every row that it finds, so beyond this many a join is quicker.
+_MOST_ALTERNATIVES = 64
+_MERGED_PAGES_A_STEP = 500
+_WORDS_A_STEP = 5000
+
+
+def folded(text: str) -> str:
+    """The same whatever the case, the accents and the width of the letters."""
+    if text.isascii():
+        return text.lower()
+    decomposed = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", decomposed))
+
+
+def _cut(text: str) -> list[str]:
+    text = folded(text)
+    if len(text) >= 64:
+        text = _DIGEST.sub(r"\1", text)
+    return _WORD.findall(text)
+
+
+def _words(text: str) -> list[str]:
+    words = _cut(text)
+    # A word such as `model-a-20250101` is not in `search_words`, so its parts must be words themselves.
+    compounds = [word for word in words if ("-" in word or "_" in word) and _is_numbered(word) and not _is_id(word)]
+    return words + [part for word in compounds for part in re.split("[-_]", word) if part]
+
+
+def _pair_word(key: str, value: str) -> str:
+    """Stands for a key with its whole value."""
+    return f"={crc32(folded(f'{key}={value}').encode(errors='replace')):x}"
+
+
+def _attribute_words(key: str, value: object) -> list[str]:
+    if isinstance(value, list):
+        return [word for item in value for word in _attribute_words(key, item)]
+    text = str(value)
+    return [*_words_of_name(key), *_words(text), _pair_word(key, text)]
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _words_of_name(name: str) -> tuple[str, ...]:
+    return tuple(_words(name))
+
+
+class _KnownAttributes(dict[tuple[str, Any], Iterable[str]]):
+    """The words of a key and a value. Most pairs come again and again, and most of the others are ids."""
+
+    def __missing__(self, pair: tuple[str, Any]) -> Iterable[str]:
+        key, value = pair
+        if type(value) is str and _is_id(value):
+            return (value, *_words_of_name(key))
+        words = _attribute_words(key, value)
+        if type(value) is not str or len(value) <= _LONGEST_REMEMBERED:
+            if len(self) > _REMEMBERED:
+                self.clear()
+            self[pair] = words
+        return words
+
+
+_known_attribute = _KnownAttributes().__getitem__
+
+
+class Words:
+    """Gathers the words of one run."""
+
+    def __init__(self) -> None:
+        self._words: set[str] = set()
+        self._names: set[str] = set()
+        self._attributes: set[tuple[str, Any]] = set()
+        self._origins: set[Origin] = set()
+
+    def gathered(self) -> set[str]:
+        self._words.update(*map(_known_attribute, self._attributes), *map(_words_of_name, self._names))
+        return self._words
+
+    def add_report(self, span_id: str, name: str, detail: Detail) -> None:
+        self._words.add(span_id)
+        self._names.add(name)
+        self._add_attributes(detail.attributes, detail.withheld)
+        if detail.message:
+            self._words.update(_words(detail.message))
+        for event in detail.events or ():
+            self._names.add(event.name)
+            self._add_attributes(event.attributes, event.withheld)
+        origin = detail.origin
+        if origin not in self._origins:
+            self._origins.add(origin)
+            self._names.add(origin.scope)
+            self._add_attributes(origin.resource, origin.withheld)
+
+    def add_outcome(self, run: Run, headline: str | None) -> None:
+        self._names.update((run.name, run.status, OUTCOME_WORDS.get(run.status, ""), headline or ""))
+        for step in run.steps:
+            self._add_step(step)
+
+    def _add_step(self, step: Step) -> None:
+        names = self._names
+        names.update((step.phase, server_name(step.server or ""), step.tool or "", step.remote or ""))
+        if step.status != "ok":
+            names.update((step.status, OUTCOME_WORDS.get(step.status, "")))
+        elif step.phase == "approval" and step.fact.status == "ok":
+            names.add("approved")
+        if step.diagnosis:
+            self._add_diagnosis(step.diagnosis)
+        for warning in step.fact.warnings:
+            self._add_diagnosis(warning)
+        if step.phase != "call":
+            names.update(value for value in step.details.values() if type(value) is str)
+        if step.fact.captured_reason:
+            self._words.update(_words(step.fact.captured_reason))
+
+    def _add_diagnosis(self, diagnosis: Diagnosis) -> None:
+        self._names.update((diagnosis.cause, diagnosis.summary, diagnosis.fix, *map(str, diagnosis.evidence.values())))
+
+    def _add_attributes(self, attributes: dict[str, Any], withheld: dict[str, Withheld] | None) -> None:
+        try:
+            self._attributes.update(attributes.items())
+        except TypeError:  # A list cannot be in a set.
+            for key, value in attributes.items():
+                self._words.update(_attribute_words(key, value))
+        for key, each in withheld.items() if withheld else ():
+            self._names.add(key)
+            if each.shape and "{" in each.shape:
+                self._words.update(_words(each.shape))
+            for digest in (each.digest or "").split():
+                self._words.update((digest, _pair_word(key, digest)))
+
+
+def words_of_run(run: Run, headline: str | None, reports: list[Report]) -> set[str]:
+    words = Words()
+    for report in reports:
+        words.add_report(report.span.span_id, report.span.name, report.detail)
+    words.add_outcome(run, headline)
+    return words.gathered()
+
+
+def save(db: Connection, by_run: dict[int, set[str]]) -> None:
+    words = filterfalse(_is_numbered, set[str]().union(*by_run.values()))
+    db.execute("INSERT OR IGNORE INTO search_words SELECT value FROM json_each(?)", (as_list(words),))
+    # FTS5 starts a new segment whenever a row comes out of order.
+    rows = [(run, " ".join(by_run[run])) for run in sorted(by_run)]
+    db.executemany("INSERT OR REPLACE INTO search (rowid, words) VALUES (?, ?)", rows)
+
+
+def delete(db: Connection, runs: list[int]) -> None:
+    db.execute(f"DELETE FROM search WHERE rowid {IN_LIST}", (as_list(runs),))
+
+
+def delete_unused_words(db: Connection, after: str) -> str | None:
+    """Looks at some of the words that sort after this one. Returns the last of them, or None at the end."""
+    query = "SELECT max(word) FROM (SELECT word FROM search_words WHERE word > ? ORDER BY word LIMIT ?)"
+    last: str | None = db.execute(query, (after, _WORDS_A_STEP)).fetchone()[0]
+    is_unused = """NOT EXISTS (SELECT 1 FROM search WHERE search MATCH '"' || word || '"')"""
+    db.execute(f"DELETE FROM search_words WHERE word > ? AND word <= ? AND {is_unused}", (after, last))
+    return last
+
+
+def compact(db: Connection, *, begins: bool) -> bool:
+    """One step of rewriting the index, where FTS5 would keep the words of deleted rows. False when it is done."""
+    before = db.total_changes
+    pages = -_MERGED_PAGES_A_STEP if begins else _MERGED_PAGES_A_STEP
+    db.execute("INSERT INTO search (search, rank) VALUES ('merge', ?)", (pages,))
+    return db.total_changes - before > 1
+
+
+def terms(query: str) -> list[str]:
+    """What is between the spaces. Quotes keep a value with spaces together."""
+    return _TERM.findall(query)
+
+
+def _digest(text: str) -> str:
+    return value_digest(local_key(), text)
+
+
+def _forms_of_pair(term: str) -> list[str] | None:
+    """The words that can stand for a `key=value`, whether that value was kept or withheld."""
+    pair = _KEY_AND_VALUE.fullmatch(term)
+    if pair is None:
+        return None
+    key, value = pair[1].strip('"'), pair[2].strip('"')
+    forms = [_pair_word(key, value), _pair_word(key, _digest(value))]
+    return [*forms, value] if _is_id(value) else forms
+
+
+def holds(words: set[str], term: str) -> bool:
+    """Whether these words, such as those of one span, have all of a term."""
+    if forms := _forms_of_pair(term):
+        return not words.isdisjoint(forms)
+    if _digest(term.strip('"')) in words:
+        return True
+    return all(any(part in word for word in words) for part in _cut(term))
+
+
+def _forms_of_word(db: Connection, word: str) -> Iterator[str]:
+    """As FTS5 phrases: the word itself, and longer words that have it in them."""
+    # A short number, or a word such as "add", begins many ids by chance.
+    as_prefix = len(word) >= _SHORTEST_ID_PREFIX or (len(word) > 1 and not _is_hex(word))
+    yield f'"{word}"*' if as_prefix else f'"{word}"'
+    if len(word) > 1 or not word.isascii():
+        longer = db.execute("SELECT word FROM search_words WHERE instr(word, ?) > ?", (word, int(as_prefix)))
+        yield from (f'"{each}"' for (each,) in longer)
+
+
+def _named_by(db: Connection, prefix: str) -> list[int]:
+    """The runs whose id, or the id of one of whose traces, begins so."""
+    if len(prefix) < _SHORTEST_ID_PREFIX:
+        return []
+    query = """
+        WITH named AS (SELECT n FROM traces WHERE id BETWEEN lower(?1) AND lower(?1) || '~' LIMIT 1000)
+        SELECT n FROM (SELECT n FROM runs WHERE id BETWEEN ?1 AND ?1 || char(1114111) LIMIT 1000)
+        UNION SELECT run FROM reports WHERE trace IN named AND is_loose
+        UNION SELECT run FROM reports WHERE trace IN named AND NOT is_loose
+    """
+    return [n for (n,) in db.execute(query, (prefix,))]
+
+
+def condition(db: Connection, wanted: list[str], column: str) -> tuple[str, list[object]]:
+    """SQL that holds where `column` is the number of a run that has every one of these terms, and its values."""
+    matches = f"{column} IN (SELECT rowid FROM search WHERE search MATCH ?)"
+    matches_any = f"{column} IN (SELECT search.rowid FROM json_each(?) CROSS JOIN search WHERE search MATCH value)"
+    # Terms that FTS5 can answer alone go into one query, which is far quicker than a query for each.
+    together: list[str] = []
+    conditions: list[str] = []
+    values: list[object] = []
+    for term in wanted:
+        if forms := _forms_of_pair(term):
+            together.append("(" + " OR ".join(f'"{form}"' for form in forms) + ")")
+            continue
+        text = term.strip('"')
+        parts = [list(_forms_of_word(db, word)) for word in _cut(text)]
+        if not parts:
+            continue
+        digest, named = f'"{_digest(text)}"', _named_by(db, text)
+        if not named and sum(map(len, parts)) <= _MOST_ALTERNATIVES:
+            all_parts = " AND ".join("(" + " OR ".join(forms) + ")" for forms in parts)
+            together.append(f"({all_parts} OR {digest})")
+            continue
+        for forms in parts:
+            conditions.append(f"({matches_any} OR {column} {IN_LIST})")
+            values += [as_list([*forms, digest]), as_list(named)]
+    if together:
+        conditions.append(matches)
+        values.append(" AND ".join(together))
+    # A search for punctuation alone finds nothing.
+    return " AND ".join(conditions) or "0", values

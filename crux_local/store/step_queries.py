@@ -1,0 +1,81 @@
+"""What the lists of runs and of calls share: a time range, and the kinds of step that a filter means."""
+
+from msgspec import Struct
+
+from crux_local.runs.diagnosis import Phase
+from crux_local.runs.spans import REPORTED, StepStatus, server_name
+from crux_local.store.database import Connection
+
+END_OF_TIME = 2**63 - 1
+# The outcome that stands for all of these. A step that waits for a person has not gone wrong.
+WENT_WRONG = "wrong"
+_WRONG = "('error', 'invalid', 'denied', 'blocked')"
+
+# Part of a query, and the values for its marks.
+Sql = tuple[str, list[object]]
+
+
+class TimeRange(Struct, frozen=True):
+    """In Unix nanoseconds. `until` is the first moment outside it."""
+
+    since: int = 0
+    until: int = END_OF_TIME
+
+
+class Position(Struct, frozen=True):
+    """A place in a list, and the way to go from it."""
+
+    key: tuple[int, ...]
+    newer: bool = False
+
+
+class StepKind(Struct, frozen=True, gc=False):
+    phase: Phase
+    status: StepStatus
+    # With its prefix, if the name is only what the server calls itself.
+    server: str | None
+    tool: str | None
+    remote_name: str | None
+    cause: str | None
+
+
+KIND_COLUMNS = f"phase, kinds.status, iif(is_self_reported, '{REPORTED}' || server, server), tool, remote_name, cause"
+
+
+def all_of(conditions: list[Sql]) -> Sql:
+    return " AND ".join(text for text, _ in conditions) or "1", [value for _, values in conditions for value in values]
+
+
+def kind_conditions(*, server: str, tool: str, phase: str, outcome: str, cause: str = "") -> list[Sql]:
+    """On a row of `step_kinds AS kinds`. Each empty filter is left out."""
+    conditions: list[Sql] = []
+    if server:
+        conditions.append(("server = ?", [server_name(server)]))
+    if tool:
+        conditions.append(("? IN (tool, remote_name)", [tool]))
+    if phase:
+        conditions.append(("phase = ?", [phase]))
+    if outcome == WENT_WRONG:
+        conditions.append((f"kinds.status IN {_WRONG}", []))
+    elif outcome:
+        conditions.append(("kinds.status = ?", [outcome]))
+    if cause:
+        conditions.append(("cause = ?", [cause]))
+    return conditions
+
+
+def kinds_where(conditions: list[Sql]) -> Sql:
+    text, values = all_of(conditions)
+    return f"SELECT id FROM step_kinds AS kinds WHERE {text}", values
+
+
+def are_few(db: Connection, rows: Sql, most: int) -> bool:
+    """SQLite has no statistics here, so a query is planned by counting its rows up to a limit."""
+    text, values = rows
+    return db.execute(f"{text} LIMIT 1 OFFSET ?", [*values, most]).fetchone() is None
+
+
+def server_names(db: Connection) -> list[str]:
+    """Of every server that a step names."""
+    query = "SELECT DISTINCT server FROM step_kinds WHERE server IS NOT NULL ORDER BY server"
+    return [name for (name,) in db.execute(query)]
