@@ -18,7 +18,7 @@ from crux_local.runtime.selection import exposed_names
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tasks import uninterrupted
 from crux_local.runtime.tools import OnProgress, Tool, ToolCall, exposed_tools, new_call_id
-from crux_local.runtime.tracing import Run
+from crux_local.runtime.tracing import Privacy, Run
 
 logger = logging.getLogger(__name__)
 
@@ -164,7 +164,15 @@ class Tools:
         finally:
             if self._unanswered:
                 self.run.suspend()
-            self.run.end(_failure_in(error))
+            self._end_run(_failure_in(error))
+
+    def _end_run(self, failure: Exception | None) -> None:
+        if failure is None:
+            self.run.end()
+            return
+        private_values = frozenset(value for each in self._connections for value in each.privacy.private_values)
+        self.run.record_exception(failure, Privacy(private_values=private_values))
+        self.run.end(_safe_summary(failure))
 
 
 @lru_cache(maxsize=1024)
@@ -179,12 +187,16 @@ def _require_answers(approvals: list[Approval]) -> list[Approval]:
     return approvals
 
 
-def _failure_in(error: BaseException | None) -> str | None:
+def _failure_in(error: BaseException | None) -> Exception | None:
+    """A suspension or a cancellation is no failure."""
     if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, map(_failure_in, error.exceptions)), None)
-    if isinstance(error, SourceError):
-        return f"{error.server}: {error.diagnosis.summary}"
-    if isinstance(error, ApprovalInvalid):
-        return str(error)
-    # A suspension or a cancellation is no failure. Of the application's own errors only the class is safe.
-    return type(error).__name__ if isinstance(error, Exception) and not isinstance(error, ApprovalRequired) else None
+        failures = (_failure_in(member) for member in error.exceptions)
+        return next((failure for failure in failures if failure is not None), None)
+    return error if isinstance(error, Exception) and not isinstance(error, ApprovalRequired) else None
+
+
+def _safe_summary(failure: Exception) -> str:
+    if isinstance(failure, SourceError):
+        return f"{failure.server}: {failure.diagnosis.summary}"
+    # Of the application's own errors only the class is safe.
+    return str(failure) if isinstance(failure, ApprovalInvalid) else type(failure).__name__
