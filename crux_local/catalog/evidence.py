@@ -107,7 +107,9 @@ def proof_of(step: Step) -> Proof | None:
         return None
     if step.inferred:
         # Other clients report an unknown tool like any failed one, so only success proves anything.
-        return Proof(step.server, step.remote or step.tool, step.tool) if step.status == "ok" else None
+        # The outer name is left out, as it may be that of a local function around the request.
+        remote = step.remote or step.tool
+        return Proof(step.server, remote, remote) if step.status == "ok" else None
     if not step.remote:
         return None
     if not (details := step.details):

@@ -32,6 +32,11 @@ _ERRNO = re.compile(r"\b(?:E(?:NOENT|ACCES|CONN[A-Z]{5,7}|NOTFOUND|TIMEDOUT|PIPE
 _CLASS_NAME = re.compile(r"(?:[a-z_][a-z0-9_]{0,30}\.){0,6}(?:[A-Z][A-Za-z]{1,60}|[a-z]+(?:_[a-z]+){0,4})")
 # OpenTelemetry's Python SDK describes a failed span as "ValueError: its message".
 _LEADING_CLASS = re.compile(r"(?:[a-z_][a-z0-9_]{0,30}\.){0,6}[A-Z][A-Za-z]{0,50}(?:Error|Exception)(?=:|$)")
+# The stage of a call that lost its connection. Every official SDK words that alike, and frameworks quote them.
+CONNECTION_CLOSED = "connection closed"
+_SAYS_CLOSED = re.compile(
+    r"(?:^|Error\('|Error: |execution failed: |-32000: |'error': ')Connection closed(?: ?$|'| Conn)"
+)
 _HTTP_CAUSES: dict[int, Cause] = {401: "unauthorized", 403: "forbidden", 404: "not_found", 429: "server_error"}
 # Version 1 of the official Python SDK gives its own timeout the code 408.
 _RPC_CAUSES: dict[int, Cause] = {-32001: "timeout", 408: "timeout", -32022: "protocol_mismatch"}
@@ -88,6 +93,7 @@ def read_clue(kind: str, text: str, http_status: int | None = None, rpc_code: in
         "errno": errno,
         "http_status": http_status,
         "rpc_code": rpc_code,
+        "stage": CONNECTION_CLOSED if _SAYS_CLOSED.search(text.strip()) else None,
     }
     return Clue(cause or "unknown", {name: value for name, value in evidence.items() if value})
 
@@ -114,6 +120,7 @@ def _http_cause(status: int) -> Cause | None:
     return "server_error" if status >= 500 else "redirect" if 300 <= status < 400 else _HTTP_CAUSES.get(status)
 
 
+_CAPTURE_THE_MESSAGE = "Read the app's log, or record with `--capture errors,payloads` to keep the message."
 _PROBE = "Run `crux discover` on the server for the exact cause."
 _WORDS: dict[str, tuple[str, str]] = {
     "command_not_found": (
@@ -178,6 +185,10 @@ _STAGES: dict[object, tuple[str, str]] = {
         "its token does not match any request",
         "Resume with the token and the messages of the run that asked.",
     ),
+    CONNECTION_CLOSED: (
+        "the connection closed before the server answered",
+        "The server probably crashed or exited. Read its own log for this moment.",
+    ),
     "cancelled": ("it was cancelled", "Look at what aborted the run, such as a timeout or a closed request."),
 }
 _CALL_CAUSES = {"timeout", "connection_refused", "dns", "tls"}
@@ -199,9 +210,18 @@ def _is_the_tools_error(clue: Clue) -> bool:
     return clue.cause not in _CALL_CAUSES or (rpc_code is not None and rpc_code not in _RPC_CAUSES)
 
 
-def explain(phase: Phase, clue: Clue, *, tool_answered: bool = False) -> Diagnosis:
-    """A diagnosis from a clue. `tool_answered` means that the error came back as the tool's own result."""
+def explain(phase: Phase, clue: Clue, *, tool_answered: bool = False, is_mcp: bool = True) -> Diagnosis:
+    """A diagnosis from a clue. `tool_answered` means that the error came back as the tool's own result.
+
+    Without `is_mcp` the tool may be a local function, so nothing is said about a server.
+    """
     evidence = dict(clue.evidence)
+    if (tool_answered or not is_mcp) and evidence.get("stage") == CONNECTION_CLOSED:
+        del evidence["stage"]  # that is one of the tool's own connections
+    if not is_mcp and not tool_answered and "stage" not in evidence:
+        raised = str(evidence.get("exception", "")).rpartition(".")[2]
+        summary = f"the tool raised {raised}" if raised else _WORDS["tool_error"][0]
+        return Diagnosis(phase, "tool_error", summary, _CAPTURE_THE_MESSAGE, evidence)
     cause = clue.cause
     stage = _STAGES.get(evidence.pop("stage", None))
     # What a tool says about its own upstream is not a fault of the connection to it.

@@ -9,9 +9,11 @@ from msgspec import Struct
 from crux_local.runs.causes import explain
 from crux_local.runs.connections import resolve_connections
 from crux_local.runs.layers import merge_layers
+from crux_local.runs.pauses import settle_pauses
 from crux_local.runs.spans import Clue, Fact, Span, SpanStatus, server_name
 from crux_local.runs.steps import Step, step_of
 from crux_local.runs.tree import Node, build_tree
+from crux_local.runs.unreported import fail_lost_calls, without_declined_streams
 
 RunStatus = Literal["error", "blocked", "suspended", "running", "incomplete", "ok"]
 _GOVERNANCE = {"policy", "approval", "cleanup"}
@@ -72,17 +74,25 @@ def assemble(reports: list[Span], *, is_silent: bool = False) -> Run:
     steps.sort(key=_start)
     if inferred:
         steps = resolve_connections(steps, [fact for _, fact in offers])
+    is_paused = False
+    if troubled or (inferred and not {"pending", "unknown"}.isdisjoint(map(_status_of, steps))):
+        steps, is_paused = settle_pauses(nodes, steps)
+        fail_lost_calls(steps, troubled)
     if governed:
         steps = _settle_governance(steps)
 
-    root = max(roots, key=_start, default=None)
+    # Requests that were joined to an app's own trace are roots too, and say nothing of how the run ended.
+    root = max([each for each in roots if not _is_request(each.span)] or roots, key=_start, default=None)
     root_status = root.span.status if root else _status_of_absent_root(steps, troubled)
+    if is_paused and root_status in ("ok", "unset"):
+        root_status = "suspended"
     went_silent = is_silent and root_status == "running"
     other_failures: list[Node] = []
     status: RunStatus = "ok"
     if troubled or root is None or set(map(_status_of, steps)) - {"ok"}:
-        other_failures = _diagnose(nodes, steps, troubled)
-        status = _status(steps, "expired" if went_silent else root_status, troubled, other_failures)
+        other_failures = without_declined_streams(_diagnose(nodes, steps, troubled), steps)
+        counted = _without_idle_setup(steps, roots)
+        status = _status(counted, "expired" if went_silent else root_status, troubled, other_failures)
     start = min(filter(None, map(_start, nodes)), default=0)
     top = roots[0] if roots else nodes[0]
     return Run(
@@ -162,7 +172,8 @@ def _diagnose(nodes: list[Node], steps: list[Step], troubled: list[Node]) -> lis
             if stage := step.details.get("stage"):
                 evidence["stage"] = stage
             clue = Clue(step.details.get("cause", best.cause) if best.cause == "unknown" else best.cause, evidence)
-            step.diagnosis = explain(step.phase, clue, tool_answered=bool(step.details.get("tool_answered")))
+            tool_answered = bool(step.details.get("tool_answered"))
+            step.diagnosis = explain(step.phase, clue, tool_answered=tool_answered, is_mcp=step.tool_kind == "mcp")
     return others
 
 
@@ -172,6 +183,13 @@ def _status_of_absent_root(steps: list[Step], troubled: list[Node]) -> SpanStatu
     if any(not step.inferred for step in steps) or any(node.span.status == "running" for node in troubled):
         return "running"
     return None
+
+
+def _without_idle_setup(steps: list[Step], roots: list[Node]) -> list[Step]:
+    """An agent need not use every server that its app connected to, so such a handshake leaves nothing open."""
+    if len(roots) < 2 or all(_is_request(root.span) for root in roots):
+        return steps
+    return [step for step in steps if step.phase != "connect" or step.status != "unknown" or step.node.parent]
 
 
 def _status(

@@ -15,8 +15,9 @@ SpanStatus = Literal["unset", "ok", "error", "blocked", "suspended", "running", 
 StepStatus = Literal["ok", "error", "blocked", "pending", "denied", "invalid", "running", "unknown"]
 Wire = Literal["otlp", "array", "records"]
 # Who traced a step. A `runtime` span describes itself; the others are pieced together from the whole run.
-# A `framework` span wraps a request, and `chatter` is protocol traffic that is no step at all.
-Layer = Literal["runtime", "framework", "client", "server", "chatter"]
+# A `framework` span wraps a request. The last two are no steps at all: `chatter` is other protocol traffic, and an
+# `agent` span is around a part of an agent's own work.
+Layer = Literal["runtime", "framework", "client", "server", "chatter", "agent"]
 
 # Marks a name that a server gave itself, so that it can never be taken for an authored id.
 REPORTED = "reported:"
@@ -76,6 +77,8 @@ class ModelCall(Struct, array_like=True, gc=False):
     model: str | None
     input_tokens: int | None
     output_tokens: int | None
+    # Whether these are an agent's sums of the calls under it.
+    is_total: bool = False
 
 
 class Span(Struct, array_like=True, gc=False):

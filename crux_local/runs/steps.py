@@ -1,12 +1,17 @@
 """A step: one connect, discovery, call, policy decision, approval or cleanup."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from crux_local.runs.diagnosis import Diagnosis, Phase
-from crux_local.runs.spans import Fact, ListingRef, StepStatus
+from crux_local.runs.spans import Fact, Layer, ListingRef, StepStatus
 from crux_local.runs.tree import Node
+
+# What a framework's call went to. It is `unknown` where the spans would look the same either way.
+ToolKind = Literal["mcp", "local", "unknown"]
+# The values of a call's `unreported` detail: the kind of failure that its spans would not show.
+LOST_CONNECTION, TOOL_ERROR = "lost_connection", "tool_error"
 
 _FROM_SPAN: dict[str, StepStatus] = {
     "unset": "ok",
@@ -37,6 +42,8 @@ class Step(Struct, gc=False):
     request_id: int | None = None
     # The spans of other layers that traced the same step.
     inner: tuple[Node, ...] = ()
+    # Equal for the steps of a run that seem to have used one connection, where no span says which.
+    connection: int | None = None
 
     @property
     def failed(self) -> bool:
@@ -46,6 +53,32 @@ class Step(Struct, gc=False):
     def inferred(self) -> bool:
         """Whether spans that have yet to arrive could change which server it belongs to."""
         return self.fact.layer != "runtime"
+
+    @property
+    def layers(self) -> set[Layer]:
+        """Who traced it."""
+        return {self.fact.layer, *(fact.layer for node in self.inner for fact in node.span.facts or ())}
+
+    @property
+    def has_request(self) -> bool:
+        """Whether anything but a framework traced it."""
+        return self.fact.layer != "framework" or (bool(self.inner) and self.layers != {"framework"})
+
+    @property
+    def is_framework_call(self) -> bool:
+        return self.fact.layer == "framework" and self.phase == "call"
+
+    @property
+    def tool_kind(self) -> ToolKind:
+        if not self.is_framework_call:
+            return "mcp"
+        stated = self.details.get("tool_kind")
+        return "mcp" if stated == "mcp" else "local" if stated == "local" else "unknown"
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        """Whether it reads as ok only because no failure was reported, by a sender that does not report them all."""
+        return self.status == "ok" and "unreported" in self.details
 
 
 def step_of(node: Node, fact: Fact, phase: Phase) -> Step:

@@ -10,10 +10,11 @@ from msgspec import Struct
 
 from crux_local.runs import approvals
 from crux_local.runs.causes import explain
+from crux_local.runs.pauses import is_pause
 from crux_local.runs.problems import Problem, problems_of
 from crux_local.runs.run import SILENCE_MINUTES, Run
 from crux_local.runs.spans import Clue, server_name
-from crux_local.runs.steps import Step
+from crux_local.runs.steps import LOST_CONNECTION, TOOL_ERROR, Step
 from crux_local.runs.tree import Node
 from crux_local.runs.vocabulary import CONNECTION_LOST_STAGE
 
@@ -29,6 +30,19 @@ _HTTP_FIXES = {
     401: "Check the API key or token that this request was sent with.",
     403: "Check that the credential is allowed to make this request.",
     429: "Wait and try again, or check the rate limit and quota of the account.",
+}
+_IF_UNKNOWN = {
+    "connect": "This sender marks neither a good handshake nor an unreachable server, and no request has followed yet. "
+    "`crux discover` shows whether the server can be reached.",
+    "call": "Read the server's own log for this moment. It may have died during the call, or never have received it.",
+}
+_IF_LAST_WITHOUT_RESULT = (
+    "The agent stopped after it, so it may be waiting for a person. "
+    "With `ADK_TELEMETRY_SCHEMA_VERSION_OPT_IN=1`, Google ADK's spans say whether it is."
+)
+_MISSED_BY_SENDER = {
+    LOST_CONNECTION: "a call that is cancelled or loses its server",
+    TOOL_ERROR: "an error that a tool returns as its result",
 }
 
 
@@ -117,11 +131,22 @@ def _of_problems(run: Run, problems: list[Problem]) -> Verdict:
     return Verdict(headline, _fix(first), first.step, first.node, problems)
 
 
+def _paused(run: Run) -> Verdict | None:
+    """A framework resumes in a new trace, which does not say what it is the answer to."""
+    call = next((step for step in run.steps if step.is_framework_call and step.status == "pending"), None)
+    if call:
+        return Verdict(f"The run paused for a person at {call.tool}", step=call, node=call.node)
+    node = max(filter(is_pause, run.nodes), key=lambda node: node.depth, default=None)
+    if node is None:
+        return None
+    return Verdict("The run paused for a person" + (f" at {node.span.name}" if node.parent else ""), node=node)
+
+
 def _suspended(run: Run) -> Verdict:
     """A run does not know how it was answered later. `runs.approvals.headline` has the words for that."""
     requests = [step for step in run.steps if step.phase == "approval" and step.status == "pending"]
     if not requests:
-        return Verdict(approvals.headline([]))
+        return _paused(run) or Verdict(approvals.headline([]))
     who = (requests[0].tool or "A call") if len(requests) == 1 else f"{len(requests):,} calls"
     return Verdict(f"{who} asked for approval", step=requests[0], node=requests[0].node)
 
@@ -137,10 +162,8 @@ def _incomplete(run: Run) -> Verdict:
     if step is None:
         return Verdict("The sender gave up waiting for the run to end")
     what = f"call to {step.tool}" if step.phase == "call" and step.tool else step.phase
-    why = "Nothing followed it, which usually means that the server was not reached."
-    return Verdict(
-        f"The outcome of a {what} was not reported", why if step.phase == "connect" else None, step, step.node
-    )
+    advice = _IF_UNKNOWN.get(step.phase) if step.tool_kind == "mcp" else _IF_LAST_WITHOUT_RESULT
+    return Verdict(f"The outcome of a {what} was not reported", advice, step, step.node)
 
 
 def _all_went_well(run: Run) -> Verdict:
@@ -148,11 +171,15 @@ def _all_went_well(run: Run) -> Verdict:
         return Verdict("Nothing failed. No MCP activity was reported")
     calls = [step for step in run.steps if step.phase == "call"]
     servers = {step.server for step in calls if step.server}
-    headline = "Nothing failed"
+    unconfirmed = next((step for step in calls if step.is_unconfirmed), None)
+    headline = "No failure was reported" if unconfirmed else "Nothing failed"
     if calls:
         headline += f" in {len(calls):,} call{'' if len(calls) == 1 else 's'}"
     if len(servers) > 1:
         headline += f" to {len(servers)} servers"
+    if unconfirmed:
+        missed = _MISSED_BY_SENDER.get(unconfirmed.details["unreported"], "every failure")
+        headline += f". These spans would not show {missed}"
     return Verdict(headline)
 
 

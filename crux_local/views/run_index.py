@@ -2,26 +2,12 @@
 
 from collections import defaultdict
 
-from msgspec import Struct
-
 from crux_local.runs.diagnosis import Phase
 from crux_local.runs.run import Run
 from crux_local.runs.steps import Step
+from crux_local.runs.tokens import Tokens as Tokens
+from crux_local.runs.tokens import count_tokens
 from crux_local.runs.verdict import verdict
-
-
-class Tokens(Struct):
-    model_calls: int
-    input: int
-    output: int
-
-
-def _tokens(run: Run) -> Tokens:
-    models = [(node, node.span.model) for node in run.nodes if node.span.model]
-    # A framework's span around a provider's own would count the same call twice.
-    outer = {id(node.parent) for node, model in models if model.input_tokens is not None}
-    calls = [model for node, model in models if id(node) not in outer]
-    return Tokens(len(calls), sum(c.input_tokens or 0 for c in calls), sum(c.output_tokens or 0 for c in calls))
 
 
 def _failures(run: Run) -> list[int]:
@@ -35,7 +21,7 @@ class RunIndex:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.verdict = verdict(run)
-        self.tokens = _tokens(run)
+        self.tokens = count_tokens(run.nodes)
         # Places in the waterfall.
         self.failures = _failures(run)
         self.warnings = [warning for step in run.steps for warning in step.fact.warnings]

@@ -23,7 +23,7 @@ _WORST_FIRST = (
     *("invalid", "error", "denied", "blocked", "pending", "waiting", "unknown", "running"),
     *("expired", "answered", "approved", "ok"),
 )
-_INTERNAL = {"stage", "cause", "tool_answered", "took", "service", "fell_back", "probe", "run_name"}
+_INTERNAL = {"stage", "cause", "tool_answered", "took", "service", "fell_back", "probe", "run_name", "session"}
 assert set(PHASES) == set(get_args(Phase)) and set(_WORST_FIRST) >= set(get_args(StepStatus))
 
 
@@ -87,6 +87,8 @@ class Steps:
         outcome = self.approvals.outcome(step)
         if outcome or step.status != "pending":
             return outcome or step.status
+        if step.is_framework_call:
+            return "waiting"
         # A policy that asked, or a call that was put off, waits only as long as its request does.
         if self.approvals.is_waiting(step.tool, step.fact.ref if step.phase == "call" else None):
             return "waiting"

@@ -37,11 +37,6 @@ def test_sibling_calls_are_never_merged(local):
     assert local.steps() == ["call ok erase"] * 2
 
 
-def test_a_local_function_is_not_an_mcp_call(local):
-    local.send(Span("execute_tool add", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "add"}))
-    assert (local.run().status, local.steps()) == ("ok", [])
-
-
 def test_traceloop_gives_the_server_its_tools_and_their_schemas(local):
     failed = traceloop("login.tool", 40, {"is_error": True}, status="OK")
     local.send(*traceloop_session(0, {"tools": TOOLS, "nextCursor": None}), failed)

@@ -7,6 +7,7 @@ from crux_local.ingest.dialects import (
     crux,
     exported,
     fastmcp,
+    frameworks,
     general,
     logfire,
     openinference,
@@ -31,7 +32,6 @@ _BY_SCOPE: dict[str, Dialect] = {
     "opentelemetry.instrumentation.mcp": traceloop.read,
     "opentelemetry.instrumentation.mcp.instrumentation": traceloop.read,
     "@traceloop/instrumentation-mcp": traceloop.read,
-    "@opentelemetry/instrumentation-undici": traceloop.read_transport,
     "logfire.mcp": logfire.read,
     "pydantic-ai": pydantic_ai.read,
 }
@@ -50,6 +50,6 @@ def interpret(report: Report, findings: Findings) -> list[Report]:
                 dialect(report, findings)
                 break
         else:
-            _BY_SCOPE.get(report.detail.origin.scope, conventions.read_framework)(report, findings)
+            _BY_SCOPE.get(report.detail.origin.scope, frameworks.read)(report, findings)
     general.read(report)
     return [report]

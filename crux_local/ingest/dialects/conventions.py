@@ -1,10 +1,17 @@
 """OpenTelemetry's MCP conventions, as the official Python SDK also writes them."""
 
+from crux_local.home import local_key
 from crux_local.ingest.dialects.reading import Findings, integer, text
+from crux_local.ingest.dialects.tool_calls import outcome_of
+from crux_local.privacy.digests import value_digest
 from crux_local.runs.diagnosis import Phase
 from crux_local.runs.spans import Fact, Layer, Report
+from crux_local.runs.steps import LOST_CONNECTION
 
 SERVER_KIND = 2
+_OFFICIAL_SDK = "mcp-python-sdk"
+# From this version of the protocol on there are no sessions, and FastMCP makes up a new id for each request.
+_STATELESS = "2026-07-28"
 _PHASES: dict[str, Phase] = {
     "initialize": "connect",
     "server/discover": "connect",
@@ -26,6 +33,10 @@ def request_fact(report: Report, method: str, layer: Layer) -> Fact:
     return fact
 
 
+def _has_sessions(fact: Fact, protocol: str | None) -> bool:
+    return protocol < _STATELESS if protocol else fact.layer != "server"
+
+
 def read(report: Report, findings: Findings) -> None:
     span, detail = report.span, report.detail
     get = detail.attributes.get
@@ -38,6 +49,13 @@ def read(report: Report, findings: Findings) -> None:
         fact.tool = text(get("gen_ai.tool.name")) or span.name.partition("tools/call ")[2] or None
         if get("error.type") == "tool_error":
             details["tool_answered"] = True
+        elif "gen_ai.tool.call.result" in detail.attributes and span.status != "error":
+            outcome = outcome_of(get("gen_ai.tool.call.result"), fact.tool or "")
+            if outcome.is_mcp and outcome.failed:
+                fact.status, details["tool_answered"] = "error", True
+        elif detail.origin.scope == _OFFICIAL_SDK and fact.layer == "client" and span.status == "unset":
+            # It leaves the span as it is when the server dies or the call is cancelled.
+            details["unreported"] = LOST_CONNECTION
     elif fact.phase == "connect":
         known = {
             "protocol": text(get("mcp.protocol.version")),
@@ -46,6 +64,10 @@ def read(report: Report, findings: Findings) -> None:
         details |= {name: value for name, value in known.items() if value}
     if "error.type" in detail.attributes and span.status == "unset":
         span.status = "error"
+    session = text(get("mcp.session.id"))
+    if session and _has_sessions(fact, text(get("mcp.protocol.version"))):
+        # Whoever has the id can use the session, so only a digest of it is kept.
+        details["session"] = value_digest(local_key(), session)
     if fact.layer == "server":
         service = text(detail.origin.resource.get("service.name"))
         if service and not service.startswith("unknown_service"):
@@ -53,10 +75,3 @@ def read(report: Report, findings: Findings) -> None:
     elif address := text(get("server.address")):
         details["address"] = f"{address}:{port}" if (port := integer(get("server.port"))) else address
     fact.details = details or None
-
-
-def read_framework(report: Report, findings: Findings) -> None:
-    """A tool call in the GenAI conventions. It counts as MCP only if an MCP request turns up under it."""
-    get = report.detail.attributes.get
-    if get("gen_ai.operation.name") == "execute_tool" and (tool := text(get("gen_ai.tool.name"))):
-        report.span.facts = [Fact("call", tool=tool, layer="framework")]

@@ -1,16 +1,13 @@
-"""What any span can say: that it called a model, and why it failed."""
+"""What any span can say: that it called a model, and why it failed or paused."""
 
 import re
 
+from crux_local.ingest.dialects import model_calls, pauses
 from crux_local.ingest.dialects.reading import integer, text
 from crux_local.ingest.wires.common import own_key
 from crux_local.runs.causes import read_clue
-from crux_local.runs.spans import Clue, ModelCall, Report
+from crux_local.runs.spans import Clue, Report
 
-_MODELS = ("gen_ai.request.model", "gen_ai.response.model", "llm.model_name")
-_INPUT = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
-_OUTPUT = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
-_MODEL_KEYS = frozenset((*_MODELS, *_INPUT, *_OUTPUT))
 _GROUP_MEMBER = re.compile(r"^ +\| ([\w.]+(?:Error|Exception|Timeout))(?:: (.*))?$", re.MULTILINE)
 _READ_OF_TRACEBACK = 4000
 
@@ -22,23 +19,11 @@ def read(report: Report) -> None:
     if not span.is_root and span.parent_id in (None, span.span_id) and span.wire != "records":
         span.is_root = "crux.span.id" not in attributes
     if not span.facts or span.facts[0].phase is None:
-        _read_model(report)
+        model_calls.read(report)
+    if (span.status == "error" or report.detail.events) and not report.run_id:
+        pauses.read_exception(report)
     if span.status == "error":
         span.clue = _clue(report)
-
-
-def _read_model(report: Report) -> None:
-    attributes = report.detail.attributes
-    get = attributes.get
-    # An agent's span repeats the totals of the calls under it.
-    if _MODEL_KEYS.isdisjoint(attributes) or get("gen_ai.operation.name") == "invoke_agent":
-        return
-    if not (report.span.is_root and report.run_id):
-        report.span.model = ModelCall(
-            text(get(_MODELS[0]) or get(_MODELS[1]) or get(_MODELS[2])),
-            integer(get(_INPUT[0], get(_INPUT[1], get(_INPUT[2])))),
-            integer(get(_OUTPUT[0], get(_OUTPUT[1], get(_OUTPUT[2])))),
-        )
 
 
 def _clue(report: Report) -> Clue:

@@ -6,9 +6,10 @@ from typing import Any
 from msgspec import Struct
 
 from crux_local.catalog.definitions import Definition
-from crux_local.ingest.dialects.conventions import read_framework
+from crux_local.ingest.dialects import frameworks, pauses
 from crux_local.ingest.dialects.reading import Findings, parsed
 from crux_local.ingest.dialects.results import note_tools
+from crux_local.ingest.dialects.tool_calls import Outcome, genai_tool, note_call
 from crux_local.runs.spans import Fact, Report
 
 
@@ -24,10 +25,31 @@ class _Parameters(Struct):
     function_tools: list[_Tool] = []
 
 
+class _Deferred(Struct):
+    """The output of a run that stopped for approvals, or for calls that the app makes itself."""
+
+    approvals: list[dict[str, Any]]
+    calls: list[dict[str, Any]]
+
+
+def _waits(final_result: object) -> bool:
+    if not isinstance(final_result, str) or '"approvals"' not in final_result:
+        return False
+    deferred = parsed(final_result, _Deferred)
+    return deferred is not None and any("tool_call_id" in call for call in deferred.approvals + deferred.calls)
+
+
 def read(report: Report, findings: Findings) -> None:
     span, detail = report.span, report.detail
-    read_framework(report, findings)
-    if span.status == "error" and "Client failed to connect" in detail.message[:200]:
+    called = genai_tool(report)
+    if called:
+        # It marks every failure on the span, and its result is the tool's own data, with no envelope to read.
+        note_call(report, called, Outcome(False))
+    else:
+        frameworks.read(report, findings)
+    if "pydantic_ai.tool.deferral.name" in detail.attributes or _waits(detail.attributes.get("final_result")):
+        pauses.suspend(report)
+    elif span.status == "error" and "Client failed to connect" in detail.message[:200]:
         span.facts = [Fact("connect", layer="framework")]
     elif parameters := parsed(detail.attributes.get("model_request_parameters"), _Parameters):
         by_server = defaultdict(list)

@@ -1,6 +1,5 @@
 """Traceloop's OpenLLMetry, for Python and Node."""
 
-import re
 from typing import Any
 
 from crux_local.ingest.dialects.conventions import request_fact
@@ -8,8 +7,6 @@ from crux_local.ingest.dialects.reading import Findings, integer, parsed, text
 from crux_local.ingest.dialects.results import read_handshake, read_listing
 from crux_local.runs.causes import read_clue
 from crux_local.runs.spans import Fact, Report
-
-_MCP_PATH = re.compile(r"/(?:mcp|sse)/?$")
 
 
 def read(report: Report, findings: Findings) -> None:
@@ -37,9 +34,3 @@ def read(report: Report, findings: Findings) -> None:
             read_handshake(fact, result)
         elif fact.phase == "discover":
             read_listing(fact, request, result, findings)
-
-
-def read_transport(report: Report, findings: Findings) -> None:
-    """Node's HTTP spans. The notification and the event stream that follow a handshake have no parent."""
-    if _MCP_PATH.search(text(report.detail.attributes.get("url.path")) or ""):
-        report.span.facts = [Fact(layer="chatter")]

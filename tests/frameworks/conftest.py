@@ -1,0 +1,3 @@
+from tests.support.spans import local, new_local
+
+__all__ = ["local", "new_local"]
