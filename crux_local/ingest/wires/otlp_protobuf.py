@@ -2,13 +2,11 @@
 
 Parsing is nearly free; touching each attribute from Python is the cost. So attributes are left as bytes by a shallow
 copy of the official schema, and an attribute that was seen before is one dict lookup.
-
-The official parser copies and builds all of a message at once, however many fields it has. It is therefore given one
-span at a time, and a large span only after its fields have been counted.
 """
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -19,6 +17,7 @@ from opentelemetry.proto.trace.v1 import trace_pb2
 
 from crux_local.ingest.wires import protobuf_layout, span_limits
 from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, checked_time, new_span, origin_of
+from crux_local.ingest.wires.protobuf_layout import Bytes
 from crux_local.limits import RESOURCE_BYTES
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, SpanStatus
 
@@ -28,25 +27,28 @@ _REMEMBERED = 8000
 _LONGEST_REMEMBERED = 300
 # An array or a map can take thirty times its encoded size.
 _LONGEST_REMEMBERED_CONTAINER = 64
+_LONGEST_REMEMBERED_RESOURCE = 2048
 _MALFORMED = "it is malformed, or passes protobuf's limit on nesting"
 _KEY_TAG = 0x0A
 _BEFORE_A_STRING = {rest: bytes((0x12, rest - 2, 0x0A, rest - 4)) for rest in range(4, 128)}
 
 
-def _shallow_span() -> Any:
+def _shallow_parsers() -> list[Any]:
     pool = descriptor_pool.DescriptorPool()
     for module in (common_pb2, resource_pb2, trace_pb2):
         file = descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
         for message in file.message_type:
             for field in [field for each in (message, *message.nested_type) for field in each.field]:
-                if field.name in ("attributes", "status"):
+                if field.name in ("attributes", "status", "entity_refs"):
                     field.type = field.TYPE_BYTES
                     field.ClearField("type_name")
         pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("opentelemetry.proto.trace.v1.Span"))
+    official = (resource_pb2.Resource, common_pb2.InstrumentationScope, trace_pb2.Span)
+    shallow = (pool.FindMessageTypeByName(each.DESCRIPTOR.full_name) for each in official)
+    return [message_factory.GetMessageClass(each).FromString for each in shallow]
 
 
-_parse_span = _shallow_span().FromString
+_parse_resource, _parse_scope, _parse_span = _shallow_parsers()
 _parse_attribute = common_pb2.KeyValue.FromString
 
 
@@ -70,7 +72,8 @@ class _Attributes(dict[bytes, tuple[str, Any]]):
     def __missing__(self, encoded: bytes) -> tuple[str, Any]:
         value: Any
         size = len(encoded)
-        # Most new attributes are ids: a short key and a short string, which can be cut out without parsing.
+        # Most new attributes are ids: a short key and a short string, laid out as a tag, a length, the key, four bytes
+        # of tags and lengths, and the string. Cutting those out takes a fifth off decoding spans that are full of ids.
         key_end = encoded[1] + 2 if 6 < size < 128 and encoded[0] == _KEY_TAG else size
         if encoded[key_end : key_end + 4] == _BEFORE_A_STRING.get(size - key_end) and encoded.isascii():
             text = encoded.decode()
@@ -79,8 +82,8 @@ class _Attributes(dict[bytes, tuple[str, Any]]):
             attribute = _parse_attribute(encoded)
             given = attribute.value
             key, value = attribute.key, given.string_value or given.int_value or _value(given)
-        if size >= (_LONGEST_REMEMBERED_CONTAINER if type(value) in (list, dict) else _LONGEST_REMEMBERED):
-            return key, value
+            if size >= (_LONGEST_REMEMBERED_CONTAINER if type(value) in (list, dict) else _LONGEST_REMEMBERED):
+                return key, value
         if len(self) > _REMEMBERED:
             self.clear()
             self._keys.clear()
@@ -97,7 +100,7 @@ def _status(encoded: bytes) -> tuple[SpanStatus, str]:
     return STATUSES.get(status.code, "unset"), status.message
 
 
-def _report(encoded: memoryview, origin: Origin, origin_weight: int) -> Report:
+def _report(encoded: Bytes, origin: Origin, origin_weight: int) -> Report:
     given = _parse_span(encoded)
     trace_id, span_id, parent_id = given.trace_id, given.span_id, given.parent_span_id
     if len(trace_id) != 16 or trace_id == _NO_TRACE:
@@ -111,10 +114,12 @@ def _report(encoded: memoryview, origin: Origin, origin_weight: int) -> Report:
     if encoded_status := given.status:
         status, detail.message = _PLAIN_STATUSES.get(encoded_status) or _status(encoded_status)
     if events := given.events:
+        span_limits.check_count("events", len(events))
         detail.events = [
             Event(e.name, checked_time(e.time_unix_nano), dict(map(_attribute, e.attributes))) for e in events
         ]
     if links := given.links:
+        span_limits.check_count("links", len(links))
         detail.links = [
             Link(k.trace_id.hex(), k.span_id.hex()) for k in links if len(k.trace_id) + len(k.span_id) == 24
         ]
@@ -125,7 +130,7 @@ def _report(encoded: memoryview, origin: Origin, origin_weight: int) -> Report:
     return Report(span, detail, weight=origin_weight + span_limits.weigh(detail, len(encoded)))
 
 
-def _large_report(encoded: memoryview, origin: Origin, origin_weight: int) -> Report:
+def _large_report(encoded: Bytes, origin: Origin, origin_weight: int) -> Report:
     withheld = None
     try:
         protobuf_layout.check_counts(encoded)
@@ -142,22 +147,38 @@ def _reason(error: Exception) -> str:
     return _MALFORMED if isinstance(error, DecodeError) else str(error)
 
 
+def _resource(encoded: Bytes) -> dict[str, Any]:
+    span_limits.check_size(len(encoded), RESOURCE_BYTES)
+    protobuf_layout.check_counts(encoded, "resource")
+    attributes = _parse_resource(encoded).attributes
+    span_limits.check_count("attributes", len(attributes))
+    return dict(map(_attribute, attributes))
+
+
+# A sender repeats its resource in every request.
+_resource_cached = lru_cache(maxsize=64)(_resource)
+
+
 def _reports(resource_spans: protobuf_layout.ResourceSpans, receipt: Receipt) -> Iterator[Report]:
-    try:
-        resource = dict(map(_attribute, resource_spans.attributes()))
-    except (BadSpan, DecodeError) as error:
-        receipt.reject(f"its resource is unusable: {_reason(error)}", sum(map(len, resource_spans.scopes)))
+    scopes = [each for each in resource_spans.scopes if each.spans]
+    if not scopes:
         return
-    for scope_spans in resource_spans.scopes:
+    try:
+        given = resource_spans.resource
+        resource = _resource_cached(bytes(given)) if len(given) <= _LONGEST_REMEMBERED_RESOURCE else _resource(given)
+    except (BadSpan, DecodeError) as error:
+        receipt.reject(f"its resource is unusable: {_reason(error)}", sum(len(each.spans) for each in scopes))
+        return
+    for scope_spans in scopes:
         try:
-            span_limits.check_size(len(scope_spans.scope or b""), RESOURCE_BYTES)
-            origin = origin_of(resource, scope_spans.name())
+            span_limits.check_size(len(scope_spans.scope), RESOURCE_BYTES)
+            origin = origin_of(resource, _parse_scope(scope_spans.scope).name)
         except (BadSpan, DecodeError) as error:
-            receipt.reject(f"its scope is unusable: {_reason(error)}", len(scope_spans))
+            receipt.reject(f"its scope is unusable: {_reason(error)}", len(scope_spans.spans))
             continue
         # The first span to be kept also carries the weight of this copy of the resource.
-        origin_weight = resource_spans.resource_size
-        for encoded in scope_spans.spans():
+        origin_weight = len(resource_spans.resource)
+        for encoded in scope_spans.spans:
             read = _report if len(encoded) <= span_limits.SURELY_WITHIN_BYTES else _large_report
             try:
                 yield read(encoded, origin, origin_weight)

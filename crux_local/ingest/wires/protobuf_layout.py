@@ -1,34 +1,36 @@
-"""Finds and counts the fields of an OTLP protobuf request in place, without building or copying them.
+"""Finds the spans in an OTLP protobuf request, and counts what a large one holds, without building any of it.
 
-Everything here raises `DecodeError` for bytes that are not protobuf.
+The official parser copies and builds all of a message at once, however many fields it has. So the fields of a large
+message are found here, in place. Everything raises `DecodeError` for bytes that are not protobuf.
 """
 
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
+from msgspec import Struct
 
 from crux_local import limits
 from crux_local.ingest.wires import span_limits
 
+Bytes = bytes | memoryview
+
+# Up to this size the official parser splits a request. It takes a fifth off the time to decode ordinary spans.
+PARSED_WHOLE_BYTES = limits.MIB
+# Nothing smaller can pass the limit on values, or take much memory to build.
+_UNCOUNTED_BYTES = 2 * limits.SPAN_VALUES
+_MOST_PARTS_MERGED = 100
+
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
-_LONGEST_VARINT = 10
 
-# Field numbers, from opentelemetry-proto.
-_RESOURCE_SPANS = 1
-_RESOURCE, _SCOPE_SPANS = 1, 2
-_SCOPE, _SPANS = 1, 2
-_SCOPE_NAME = 1
-_RESOURCE_ATTRIBUTES = 1
-_SPAN_ATTRIBUTES = 9
-_KEY = 1
-# For each kind of message, the kinds of the messages inside it, by field number.
+# For each kind of message, the kinds of the messages inside it, by their field numbers in opentelemetry-proto.
 _INSIDE = {
-    "span": {_SPAN_ATTRIBUTES: "attribute", 11: "event", 13: "link"},
-    "resource": {_RESOURCE_ATTRIBUTES: "attribute"},
+    "span": {9: "attribute", 11: "event", 13: "link"},
+    "resource": {1: "attribute"},
     "event": {3: "attribute"},
     "link": {4: "attribute"},
     "attribute": {2: "value"},
@@ -41,14 +43,19 @@ _INSIDE = {
 _LIMIT_OF = {"attribute": "attributes", "event": "events", "link": "links"}
 
 
-def read_varint(data: bytes | memoryview, start: int) -> tuple[int, int]:
+def read_varint(data: Bytes, start: int) -> tuple[int, int]:
     """Returns the number and the place after it."""
-    value = 0
-    for place, byte in enumerate(data[start : start + _LONGEST_VARINT]):
-        value |= (byte & 0x7F) << 7 * place
-        if byte < 0x80:
-            return value, start + place + 1
-    raise DecodeError
+    value = shift = 0
+    try:
+        while data[start] >= 0x80:
+            value |= (data[start] & 0x7F) << shift
+            shift += 7
+            start += 1
+            if shift > 63:
+                raise DecodeError
+    except IndexError:
+        raise DecodeError from None
+    return value | data[start] << shift, start + 1
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
@@ -73,101 +80,114 @@ def _fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
             yield number, start, value_start, end
 
 
-def _values(message: memoryview, wanted: int) -> Iterator[memoryview]:
-    return (message[start:end] for number, _, start, end in _fields(message) if number == wanted)
+class Repeated(Protocol):
+    """The encoded values of a repeated field."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Bytes]: ...
 
 
-@dataclass(slots=True)
-class ScopeSpans:
-    """A `ScopeSpans` message, and where its spans are."""
+class _Slices:
+    """A repeated field, in place. A million slices would take three times the memory of the largest request."""
 
-    message: memoryview
-    scope: memoryview | None = None
-    # The start and the end of each span. A million slices would take three times the memory of the request.
-    bounds: "array[int]" = field(default_factory=lambda: array("I"))
+    def __init__(self, message: memoryview) -> None:
+        self._message = message
+        self.starts = array("I")
+        self.ends = array("I")
 
     def __len__(self) -> int:
-        return len(self.bounds) // 2
+        return len(self.starts)
 
-    def spans(self) -> Iterator[memoryview]:
-        places = iter(self.bounds)
-        return (self.message[start:end] for start, end in zip(places, places, strict=True))
-
-    def name(self) -> str:
-        name = ""
-        for encoded in _values(self.scope, _SCOPE_NAME) if self.scope else ():
-            name = str(encoded, errors="replace")
-        return name
+    def __iter__(self) -> Iterator[Bytes]:
+        return (self._message[start:end] for start, end in zip(self.starts, self.ends, strict=True))
 
 
-@dataclass(slots=True)
-class ResourceSpans:
-    """A `ResourceSpans` message, and those of its scopes that have spans."""
-
-    message: memoryview
-    resource_size: int = 0
-    scopes: list[ScopeSpans] = field(default_factory=list)
-
-    def attributes(self) -> Iterator[bytes]:
-        """Raises `BadSpan` if the resource is past a limit."""
-        span_limits.check_size(self.resource_size, limits.RESOURCE_BYTES)
-        # Protobuf merges a message that is given twice, as it does one that is joined to another.
-        resource = bytearray()
-        for part in _values(self.message, _RESOURCE):
-            resource += part
-        check_counts(memoryview(resource), "resource")
-        return map(bytes, _values(memoryview(resource), _RESOURCE_ATTRIBUTES))
+def _split_in_place(message: Bytes) -> tuple[Repeated, Repeated]:
+    """Fields 1 and 2 of a message. It stops early if there are more of either than any limit allows."""
+    view = memoryview(message)
+    found = {1: _Slices(view), 2: _Slices(view)}
+    for number, _, start, end in _fields(view):
+        if number in found:
+            slices = found[number]
+            slices.starts.append(start)
+            slices.ends.append(end)
+            if len(slices.starts) > limits.REQUEST_SPANS:
+                break
+    return found[1], found[2]
 
 
-class _SpanFinder:
-    def __init__(self) -> None:
-        self._scopes = 0
-        self._spans = 0
+def _two_fields_message() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="two_fields.proto")
+    message = file.message_type.add(name="TwoFields")
+    for number, name in ((1, "first"), (2, "second")):
+        message.field.add(name=name, number=number, type="TYPE_BYTES", label="LABEL_REPEATED")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("TwoFields"))
 
-    def in_resource(self, message: memoryview) -> ResourceSpans:
-        found = ResourceSpans(message)
-        for number, _, start, end in _fields(message):
-            if number == _RESOURCE:
-                found.resource_size += end - start
-            elif number == _SCOPE_SPANS:
-                scope_spans = self._in_scope(message[start:end])
-                if scope_spans.bounds:
-                    found.scopes.append(scope_spans)
-        return found
 
-    def _in_scope(self, message: memoryview) -> ScopeSpans:
-        self._scopes += 1
-        span_limits.check_request_count("scopes", self._scopes, limits.REQUEST_SCOPES)
-        found = ScopeSpans(message)
-        for number, _, start, end in _fields(message):
-            if number == _SPANS:
-                found.bounds.append(start)
-                found.bounds.append(end)
-                self._spans += 1
-                if self._spans > limits.REQUEST_SPANS:
-                    span_limits.check_request_count("spans", self._spans, limits.REQUEST_SPANS)
-            elif number == _SCOPE:
-                found.scope = message[start:end]
-        return found
+_parse_two_fields = _two_fields_message().FromString
+
+
+def _split(message: Bytes) -> tuple[Repeated, Repeated]:
+    """Fields 1 and 2 of a small message. In every message above a span, those are all that we read."""
+    parsed = _parse_two_fields(message)
+    return parsed.first, parsed.second
+
+
+def _merged(parts: Repeated) -> Bytes:
+    """Protobuf merges a message that is given more than once, just as if its parts were joined."""
+    if len(parts) == 1:
+        [whole] = parts
+        return whole
+    if len(parts) > _MOST_PARTS_MERGED:
+        raise DecodeError
+    return b"".join(parts)
+
+
+class ScopeSpans(Struct):
+    scope: Bytes
+    spans: Repeated
+
+
+class ResourceSpans(Struct):
+    resource: Bytes
+    scopes: list[ScopeSpans]
 
 
 def find_spans(body: bytes) -> list[ResourceSpans]:
     """Goes through the whole request, so that one that is cut short or past a limit gives no span at all."""
-    finder = _SpanFinder()
-    resources = []
-    for count, message in enumerate(_values(memoryview(body), _RESOURCE_SPANS), 1):
-        span_limits.check_request_count("resources", count, limits.REQUEST_RESOURCES)
-        found = finder.in_resource(message)
-        if found.scopes:
-            resources.append(found)
-    span_limits.check_repeated_resources(sum(each.resource_size * len(each.scopes) for each in resources))
-    return resources
+    fields_of = _split if len(body) <= PARSED_WHOLE_BYTES else _split_in_place
+    found = []
+    scope_count = span_count = resource_bytes = 0
+    all_resource_spans, _ = fields_of(body)
+    span_limits.check_request_count("resources", len(all_resource_spans), limits.REQUEST_RESOURCES)
+    for resource_spans in all_resource_spans:
+        resource, all_scope_spans = fields_of(resource_spans)
+        scope_count += len(all_scope_spans)
+        span_limits.check_request_count("scopes", scope_count, limits.REQUEST_SCOPES)
+        scopes = []
+        for scope_spans in all_scope_spans:
+            scope, spans = fields_of(scope_spans)
+            span_count += len(spans)
+            span_limits.check_request_count("spans", span_count, limits.REQUEST_SPANS)
+            scopes.append(ScopeSpans(_merged(scope), spans))
+        found.append(ResourceSpans(_merged(resource), scopes))
+        resource_bytes += len(found[-1].resource) * len(scopes)
+    span_limits.check_repeated_resources(resource_bytes)
+    return found
 
 
-def check_counts(message: memoryview, kind: str = "span") -> None:
-    """Raises `BadSpan` as soon as a span or resource is seen to be past a limit."""
-    if len(message) <= span_limits.SURELY_WITHIN_BYTES:
+def _count(kind: str, counts: Counter[str]) -> None:
+    counts[kind] += 1
+    span_limits.check_count(_LIMIT_OF.get(kind, "values"), counts[kind])
+
+
+def check_counts(encoded: Bytes, kind: str = "span") -> None:
+    """Raises `BadSpan` as soon as a large span or resource is seen to be past a limit."""
+    if len(encoded) <= _UNCOUNTED_BYTES:
         return
+    message = memoryview(encoded)
     span_limits.check_size(len(message))
     counts: Counter[str] = Counter()
     unvisited = [(kind, 0, len(message))]
@@ -176,25 +196,28 @@ def check_counts(message: memoryview, kind: str = "span") -> None:
         for number, _, start, end in _fields(message[offset:until]):
             inner_kind = _INSIDE[kind].get(number)
             if inner_kind:
-                counts[inner_kind] += 1
-                span_limits.check_count(_LIMIT_OF.get(inner_kind, "values"), counts[inner_kind])
+                _count(inner_kind, counts)
                 unvisited.append((inner_kind, offset + start, offset + end))
 
 
-def without_long_attributes(span: memoryview) -> tuple[memoryview, dict[str, int]]:
+def without_long_attributes(encoded: Bytes) -> tuple[memoryview, dict[str, int]]:
     """The rest of a span, and the sizes of the attributes that were taken out, by key."""
+    span = memoryview(encoded)
     rest = bytearray()
     sizes = {}
     copied = 0
+    counts: Counter[str] = Counter()
     for number, field_start, start, end in _fields(span):
-        if number == _SPAN_ATTRIBUTES and end - start > span_limits.LONG_ATTRIBUTE_BYTES:
+        kind = _INSIDE["span"].get(number)
+        if kind:
+            _count(kind, counts)
+        if kind == "attribute" and end - start > span_limits.LONG_ATTRIBUTE_BYTES:
             span_limits.check_size(len(rest) + field_start - copied)
             rest += span[copied:field_start]
             copied = end
-            key = next(_values(span[start:end], _KEY), b"")
+            keys, _ = _split_in_place(span[start:end])
+            key = next(iter(keys), b"")
             sizes[str(key[: span_limits.LONGEST_KEY], errors="replace")] = end - start
-        else:
-            span_limits.check_size(len(rest) + end - copied)
     span_limits.check_size(len(rest) + len(span) - copied)
     rest += span[copied:]
     return memoryview(rest), sizes

@@ -49,6 +49,8 @@ def check_json(json: Raw | bytes, most_values: int = limits.SPAN_VALUES) -> None
 
 def weigh(detail: Detail, size: int) -> int:
     """The weight of a report that came as `size` bytes. Raises `BadSpan` if it has too many of something."""
+    if size <= SURELY_WITHIN_BYTES and detail.events is None and detail.links is None:
+        return size
     events = detail.events or ()
     links = detail.links or ()
     if size > SURELY_WITHIN_BYTES:
