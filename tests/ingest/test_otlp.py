@@ -10,6 +10,7 @@ from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 
 from crux_local.ingest.wires import otlp_protobuf
 from crux_local.ingest.wires.common import BadRequest
+from crux_local.privacy.settings import PrivacySettings
 from crux_local.store import spans as stored_spans
 from tests.support.outsized import attribute, field
 from tests.support.spans import (
@@ -40,6 +41,7 @@ def test_both_encodings_give_the_same_run(new_local):
     root = Span("root", VALUES, kind=CLIENT, events=[("retry", 3, {"attempt": 2})], links=[Span()])
     spans = [root, root.child("failing", {"blob": b"\x00" * 7, "nested": {"a": [1]}}, status="ERROR", message="no")]
     binary, text = new_local(), new_local()
+    binary.pipeline.privacy = text.pipeline.privacy = PrivacySettings(keep=("*",))
     binary.post(protobuf(spans), "protobuf")
     text.post(otlp_json(spans))
 
@@ -55,6 +57,7 @@ def test_both_encodings_give_the_same_run(new_local):
 
 
 def test_equal_values_of_different_types_stay_different(local):
+    local.pipeline.privacy = PrivacySettings(keep=("n",))
     root = Span()
     spans = [root.child(attributes={"n": value}, start=n) for n, value in enumerate((1, True, 1.0, "1"))]
     local.send(root, *spans)

@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 
+from crux_local.privacy.settings import PrivacySettings
 from crux_local.store.database import size_on_disk
 from crux_local.store.retention import prune
 from tests.support.spans import CruxRun, Span, nanoseconds, tool
@@ -17,6 +18,7 @@ DAY = 86_400_000
 
 
 def fill(local, runs=3000):
+    local.pipeline.privacy = PrivacySettings(keep=("*",))
     attributes = {"note": "word " * 50, "more": "text " * 50}
     local.send(*(Span(f"run {n}", attributes, start=NOW - 2 * DAY + n) for n in range(runs)))
 
