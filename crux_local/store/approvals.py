@@ -45,10 +45,17 @@ _ANSWERS = """
       ), answer.at + 1)
 """
 # The first valid answer spends a request, so a replay after it changes nothing.
-_OUTCOME = f"""coalesce((
-    SELECT iif(answer.outcome = 'ok', 'approved', answer.outcome) FROM {_ANSWERS}
-    ORDER BY answer.outcome = 'invalid', answer.at LIMIT 1
-), 'waiting')"""
+_OUTCOME = f"""coalesce(
+    (
+        SELECT iif(answer.outcome = 'ok', 'approved', 'denied') FROM {_ANSWERS} AND answer.outcome != 'invalid'
+        ORDER BY answer.at LIMIT 1
+    ),
+    CASE
+        WHEN request.expires <= CAST(strftime('%s', 'now') AS INTEGER) THEN 'expired'
+        WHEN EXISTS (SELECT 1 FROM {_ANSWERS}) THEN 'invalid'
+        ELSE 'waiting'
+    END
+)"""
 
 _REQUESTS_OF_RUN = "SELECT 1 FROM approvals AS request WHERE request.run = runs.n AND request.outcome = 'pending'"
 # A condition on a suspended row of `runs`. A run that was suspended for some other reason than approval waits too.

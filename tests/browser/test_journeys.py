@@ -197,3 +197,12 @@ def test_markup_in_spans_stays_text_as_it_arrives(page, site):
     page.get_by_role("link", name="Side by side").click()
     expect(page.locator(".sides")).to_contain_text("<img src=x")
     expect(page.locator("main img, main script")).to_have_count(0)
+
+
+def test_the_span_panel_keeps_its_heading_in_view(page, site):
+    span = Span("a long one", {f"count.{n}": n for n in range(100)})
+    site.send(span)
+    page.goto(f"{site.url}/runs/{span.trace}")
+    page.get_by_text("Identity and resource").scroll_into_view_if_needed()
+    expect(page.get_by_role("heading", level=1)).not_to_be_in_viewport()
+    expect(page.get_by_role("heading", name="a long one", level=2)).to_be_in_viewport(ratio=1)

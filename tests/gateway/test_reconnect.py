@@ -40,6 +40,7 @@ async def test_a_call_in_flight_fails_clearly_and_is_not_repeated(project, era):
     assert [call["arguments"]["text"] for call in crm.received()] == ["once", "later"]
     assert (len(crm.pids), len(other.pids)) == (2, 1)
     (lost,) = project.runs("lost crm")
+    assert lost.verdict.headline.startswith("crm was connected, but the connection was lost: ")
     assert (lost.steps[0].diagnosis.cause, steps(lost)[-1]) == ("process_exited", ("cleanup", "ok"))
     assert project.runs("call crm_echo")[1].steps[0].other_run.id == project.runs("connect crm")[1].id
 

@@ -1,13 +1,14 @@
 """Each request for approval has its own outcome and links."""
 
 import re
+import time
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
 from crux_local.runs.approvals import standing
-from crux_local.runtime import ApprovalInvalid, ApprovalRequired, ToolCall, tool_policy
-from crux_local.store import approvals
+from crux_local.runtime import ApprovalInvalid, ApprovalRequired, ToolCall, binding, tool_policy
 from crux_local.views import run_detail, words
 from crux_local.views.run_markdown import run_markdown
 from crux_local.views.shared_run import shared_run
@@ -23,9 +24,9 @@ TURN = [ToolCall("update", {}, id) for id in ("free", "a", "b", "c")]
 
 @pytest.fixture
 def ask(support):
-    async def ask(calls, **options):
+    async def ask(calls):
         with pytest.raises(ApprovalRequired) as suspended:
-            async with support(WRITES, **options).open() as tools:
+            async with support(WRITES).open() as tools:
                 await tools.call_all(calls)
         return suspended.value.requests
 
@@ -121,6 +122,22 @@ async def test_a_run_waits_while_any_of_its_requests_does(local, ask, resume):
     assert (asking.verdict.state, cells(asking)["approval"]) == ("waiting", ("waiting", "1 waiting, 1 approved"))
 
 
+async def test_a_request_that_can_no_longer_be_answered_does_not_wait(local, ask, resume, monkeypatch):
+    [approved] = await ask(TURN[1:2])
+    await resume(TURN[1:2], [approved.approve()])
+    await ask(TURN[1:2])
+    with monkeypatch.context() as patch:
+        patch.setattr(binding, "time", SimpleNamespace(time=lambda: time.time() - 7200))
+        await ask(TURN[1:2])
+
+    listed = local.runs(status="suspended")
+    assert [run.approval for run in listed] == ["approved", "waiting", "expired"]
+    assert [(run.approval, run.headline) for run in listed] == [
+        (verdict.state, verdict.headline) for verdict in (local.run(run.id).verdict for run in listed)
+    ]
+    assert [run.id for run in local.runs(status="waiting")] == [listed[1].id]
+
+
 async def test_a_request_that_is_answered_in_its_own_run_counts_once(local, support):
     async with support(WRITES).open() as tools:
         with pytest.raises(ApprovalRequired) as suspended:
@@ -159,5 +176,5 @@ def test_outcomes_and_the_filter_agree_with_a_replay_when_ids_repeat(local, seed
     local.send(*spans)
 
     assert {id: [each.outcome for each in local.run(id).verdict.approvals] for id in expected} == expected
-    waiting = local.reader.db.execute(f"SELECT id FROM runs WHERE status = 'suspended' AND {approvals.IS_WAITING}")
-    assert {id for (id,) in waiting} == {id for id, outcomes in expected.items() if standing(outcomes) == "waiting"}
+    waiting = {run.id for run in local.runs(status="waiting")}
+    assert waiting == {id for id, outcomes in expected.items() if standing(outcomes) == "waiting"}

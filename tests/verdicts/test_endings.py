@@ -12,11 +12,12 @@ from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
-from crux_local.runtime import SourceError, mcp_source, prompt, stdio, tool_policy
+from crux_local.runtime import Block, SourceError, mcp_source, prompt, stdio, tool_middleware, tool_policy
 from crux_local.runtime.providers.pydantic_ai import PromptToolset
 from crux_local.runtime.wire import shutdown
 from crux_local.views import briefs, words
 from crux_local.views.run_markdown import run_markdown
+from crux_local.views.shared_run import shared_run
 from tests.support.mock_server import tool
 from tests.support.servers import http_server
 from tests.support.spans import CruxRun, Span, sdk_request
@@ -163,6 +164,21 @@ async def test_the_app_s_own_message_is_kept_only_under_capture_and_masked(local
     run = capturing.run()
     assert run.verdict.headline == "The run ended with OutOfStock"
     assert run.selected.attributes["exception.message"] == "none left for •••"
+
+
+async def test_a_captured_reason_is_shown_but_is_in_no_headline_or_export(new_local, provider, support, local):
+    capturing = new_local("payloads")
+    local.post = capturing.post
+    hook = tool_middleware(id="guard", match="*", before=lambda call: Block("Not for Ada Lovelace"))
+    async with support(hook, capture="payloads").open() as tools:
+        await tools.call("search")
+
+    run = capturing.run()
+    assert (run.verdict.headline, run.verdict.captured_reason) == (
+        "search was blocked by guard",
+        "Not for Ada Lovelace",
+    )
+    assert "Lovelace" not in run_markdown(run) + repr(capturing.view(shared_run, run.id).run.verdict)
 
 
 def test_a_model_s_failure_leads_though_the_sender_ends_its_root_as_ok(local):
