@@ -64,14 +64,14 @@ def command(
     """
     if port is None and (host or names):
         raise click.UsageError("--host and --allow-host need --port.")
-    log_to_stderr()
     at_terminal = sys.stdin.isatty()
     wire = Wire.claim() if port is None else None  # before the hooks file can print
+    log_to_stderr()
     database = home.database_path(db, config)
     gateway = Gateway(load_config(config), database, plan=plan, context_budget=context_budget)
     privacy = load_privacy(config, capture)
     exiting = _exiting_despite_hooks() if gateway.has_hooks else nullcontext()
-    with exiting, recorder(database, privacy, "crux-gateway") as recording:
+    with exiting, recorder(database, privacy, "crux-gateway", lazy=True) as recording:
         serve: Serve = partial(serve_stdio, wire=wire) if wire else _over_http(host or DEFAULT_HOST, port or 0, names)
         if wire and at_terminal:
             click.echo("Waiting for an MCP client on stdin; the Setup page has its entry. Ctrl-C stops.", err=True)

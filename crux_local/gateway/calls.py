@@ -3,12 +3,10 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from secrets import token_hex
 from typing import Any
 
 from opentelemetry.context import Context
 
-from crux_local.errors import CruxError
 from crux_local.gateway import bridge
 from crux_local.gateway.approvals import CANNOT_ASK
 from crux_local.gateway.hook_rules import fitted
@@ -20,7 +18,8 @@ from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalReque
 from crux_local.runtime.binding import Approvals
 from crux_local.runtime.decisions import Decisions
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.governor import Governor, refusal
+from crux_local.runtime.governor import Governor
+from crux_local.runtime.ledger import MemoryLedger
 from crux_local.runtime.policy import approval_policies
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.tools import OnProgress, Tool, ToolCall, call_step, failed, new_call_id, unlisted_name
@@ -44,9 +43,8 @@ class Calls:
     def __init__(self, offer: Offer, runs: Runs, approval_secs: float):
         self._offer, self._runs = offer, runs
         self._policies = approval_policies(upstream.server.source for upstream in offer.upstreams.values())
-        self._approvals = Approvals(ttl_secs=approval_secs)
         # Another process's hooks may differ, so an approval from there is no good here.
-        self._scope = token_hex(16)
+        self._approvals = Approvals(MemoryLedger(), approval_secs)
 
     async def use_bridge(self, name: str, arguments: dict[str, Any], caller: Caller) -> ToolResult:
         """Answer a search or a schema request; or say what is wrong with the arguments of any bridge tool."""
@@ -118,12 +116,10 @@ class Calls:
         try:
             with upstream.in_use():
                 (result,) = await governor.call_all(
-                    run, {call.name: tool}, [(call, answer)], scope=self._scope, on_progress=caller.on_progress
+                    run, {call.name: tool}, [(call, answer)], on_progress=caller.on_progress
                 )
         except ApprovalInvalid as invalid:
             return _invalid(invalid.why)
-        except CruxError as error:  # the ledger cannot be written
-            return refusal(f"It needs approval, and the gateway {error}")
         if result.diagnosis and result.diagnosis.cause != "tool_error":
             upstream.check_soon()  # the server may be down, or the tool may have changed
         return fitted(tool, result) if self._offer.hooks.middleware else result

@@ -29,7 +29,7 @@ from crux_local.runtime.connection import load_sdk
 
 logger = logging.getLogger(__name__)
 
-_FOLLOW_LOCK_SECS = 1
+_FOLLOW_FILES_SECS = 1
 
 
 class Gateway:
@@ -65,7 +65,7 @@ class Gateway:
         server = GatewayServer(offer, Calls(offer, runs, approval_secs), approval_secs)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(report_status, self._database, offer, server, recorder, self._skipped)
-            tasks.start_soon(_follow_lock, offer)
+            tasks.start_soon(_follow_files, offer, self._database)
             for upstream in offer.upstreams.values():
                 tasks.start_soon(upstream.keep_connected)
             with closing(self._hooks.runner):
@@ -81,7 +81,20 @@ def _lock_folder(config: Config, database: Path) -> Path:
     return by_database if is_elsewhere and not is_native else config.root
 
 
-async def _follow_lock(offer: Offer) -> None:
+async def _follow_files(offer: Offer, database: Path) -> None:
+    known = None
     while True:
-        await anyio.sleep(_FOLLOW_LOCK_SECS)
+        await anyio.sleep(_FOLLOW_FILES_SECS)
         offer.follow_lock()
+        previous, known = known, _inode(database)
+        if previous is not None and known != previous:
+            # The discoveries went with the old file, and the Catalog would lack these tools until a reconnect.
+            for upstream in offer.upstreams.values():
+                upstream.judge_again()
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None

@@ -4,6 +4,7 @@ The SDK's own transport takes every message through a thread and two tasks, whic
 """
 
 import asyncio
+import io
 import logging
 import os
 import stat
@@ -27,6 +28,16 @@ from crux_local.runtime.wire.streams import PipeStream, as_line
 logger = logging.getLogger(__name__)
 
 
+class _Log(io.FileIO):
+    """A log that is full or closed loses lines. It must not fail the hook that prints, and with it the call."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
 @dataclass(frozen=True)
 class Wire:
     incoming: BinaryIO
@@ -39,7 +50,9 @@ class Wire:
         with open(os.devnull, "rb") as nothing:  # noqa: PTH123
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
-        sys.stdout = sys.stderr
+        sys.stdout = sys.stderr = io.TextIOWrapper(
+            _Log(2, "w", closefd=False), "utf-8", "backslashreplace", line_buffering=True
+        )
         return wire
 
 

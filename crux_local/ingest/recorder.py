@@ -1,5 +1,6 @@
 """Hands this process's own spans to the pipeline, whether or not `crux local` is running."""
 
+import logging
 import threading
 import time
 from collections import defaultdict, deque
@@ -22,7 +23,9 @@ from crux_local.privacy.capture import parse_capture
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.runs.spans import Detail, Event, Origin, Report
 from crux_local.runs.vocabulary import CAPTURE
-from crux_local.store.database import StoreUnavailable
+from crux_local.store.database import StoreLocked, StoreUnavailable
+
+logger = logging.getLogger(__name__)
 
 BUFFERED_SPANS = 10_000
 _FLUSH_SECONDS = 0.2
@@ -61,7 +64,7 @@ class Recorder(SpanProcessor):
     def __init__(self, pipeline: Pipeline, service: str = "crux") -> None:
         self.dropped = 0
         # Why the latest write failed, until one succeeds.
-        self.trouble: str | None = None
+        self._failure: StoreUnavailable | None = None
         self._pipeline = pipeline
         self._buffer: deque[ReadableSpan] = deque()
         self._flushing = threading.Lock()
@@ -73,6 +76,11 @@ class Recorder(SpanProcessor):
         self.provider.add_span_processor(self)
         self._thread = threading.Thread(target=self._run, name="crux-recorder", daemon=True)
         self._thread.start()
+
+    @property
+    def trouble(self) -> str | None:
+        failure = self._failure
+        return str(failure) if failure else None
 
     def on_end(self, span: ReadableSpan) -> None:
         if len(self._buffer) < BUFFERED_SPANS:
@@ -86,10 +94,10 @@ class Recorder(SpanProcessor):
                 while self._buffer:
                     self._write([self._buffer[n] for n in range(min(len(self._buffer), _SPANS_AT_ONCE))])
             except StoreUnavailable as error:
-                self.trouble = str(error)
+                self._failure = error
             else:
-                self.trouble = None
-        return self.trouble is None
+                self._failure = None
+        return self._failure is None
 
     def close(self) -> None:
         """Raises `CruxError` if some spans could not be written."""
@@ -97,7 +105,7 @@ class Recorder(SpanProcessor):
         self._thread.join()
         deadline = time.monotonic() + _CLOSING_SECONDS
         while not self.force_flush():
-            if time.monotonic() > deadline or "locked" not in (self.trouble or ""):
+            if time.monotonic() > deadline or not isinstance(self._failure, StoreLocked):
                 raise CruxError(f"{len(self._buffer)} spans were not recorded: {self.trouble}")
 
     def _run(self) -> None:
@@ -109,14 +117,22 @@ class Recorder(SpanProcessor):
         for span in spans:
             by_capture[(span.attributes or {}).get(CAPTURE, "")].append(span)
         for kinds, alike in by_capture.items():
-            self._pipeline.reports(partial(_reports, alike), also=parse_capture(str(kinds))).result()
+            try:
+                self._pipeline.reports(partial(_reports, alike), also=parse_capture(str(kinds))).result()
+            except StoreUnavailable:
+                raise
+            except Exception as error:
+                # Trying these again would fail again, and keep every later span from being recorded.
+                self.dropped += len(alike)
+                logger.warning("%d spans were not recorded: writing them raised %s", len(alike), type(error).__name__)
         for _ in spans:
             self._buffer.popleft()
 
 
 @contextmanager
-def recorder(db: Path, privacy: PrivacySettings, service: str = "crux") -> Iterator[Recorder]:
-    with closing(Pipeline(db, privacy)) as pipeline:
+def recorder(db: Path, privacy: PrivacySettings, service: str = "crux", *, lazy: bool = False) -> Iterator[Recorder]:
+    """One that is `lazy` starts even if the database cannot be opened, and has that as its `trouble`."""
+    with closing(Pipeline(db, privacy, lazy=lazy)) as pipeline:
         active = Recorder(pipeline, service)
         try:
             yield active

@@ -67,3 +67,22 @@ class FileLedger:
         except FileNotFoundError:
             return False
         return True
+
+
+class MemoryLedger:
+    """For requests that only this process may resume. It works on a full or read-only disk."""
+
+    def __init__(self) -> None:
+        # Each record, with its expiry.
+        self._records: dict[str, tuple[str, float]] = {}
+
+    def put(self, key: str, record: str, ttl_secs: float) -> None:
+        now = time.time()
+        self._records = {each: entry for each, entry in self._records.items() if entry[1] > now}
+        self._records[key] = (record, now + ttl_secs)
+
+    def get(self, key: str) -> str | None:
+        return self._records[key][0] if key in self._records else None
+
+    def delete(self, key: str) -> bool:
+        return self._records.pop(key, None) is not None

@@ -114,7 +114,7 @@ class Project:
     @asynccontextmanager
     async def serving(self, **options):
         gateway = self.gateway(**options)
-        with recorder(self.db, DEFAULT_PRIVACY) as self._recorder:
+        with recorder(self.db, DEFAULT_PRIVACY, lazy=True) as self._recorder:
             async with gateway.open(self._recorder, NO_CAPTURE) as server:
                 yield server
 

@@ -115,7 +115,7 @@ async def test_a_carried_approval_is_good_for_one_call_of_one_gateway(project, c
         with pytest.raises(MCPError, match="requestState"):
             await retry(session, "made up")
         async with project.serving() as other, Session().over(InMemoryTransport(other), "modern", Person()) as second:
-            assert "changed since the request: scope" in await retry(second, state)
+            assert "The approval is invalid" in await retry(second, state)
         assert crm.received() == []
         assert await retry(session, state) == '{"text": "a"}'
         assert "already used" in await retry(session, state)
