@@ -41,9 +41,13 @@ class Hooks:
         # As they apply to the tools that the servers list now.
         self.middleware = self._written
         self.warnings: list[Diagnosis] = []
+        self._checked_with: tuple[Mapping[str, str], bool] | None = None
 
     def check_against(self, remote_names: Mapping[str, str], *, is_complete: bool) -> None:
         """While servers are starting, a pattern that matches nothing yet is applied with doubt, but not reported."""
+        if (remote_names, is_complete) == self._checked_with:
+            return
+        self._checked_with = (remote_names, is_complete)
         checked = [rule.checked_against(remote_names) for rule in self._written]
         self.middleware = [rule for rule, _ in checked]
         if is_complete:

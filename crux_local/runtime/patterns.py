@@ -9,6 +9,7 @@ from wcmatch import fnmatch
 
 from crux_local.errors import CruxError
 from crux_local.privacy.inert import one_line
+from crux_local.privacy.secrets import scrub
 
 _ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _LONGEST_QUOTED = 140
@@ -69,4 +70,4 @@ def applied_anyway(names: Sequence[str]) -> str:
 
 
 def quoted(name: str) -> str:
-    return f'"{one_line(name[:_LONGEST_QUOTED]) or " "}"'
+    return f'"{one_line(scrub(name[:_LONGEST_QUOTED])) or " "}"'
