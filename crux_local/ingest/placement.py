@@ -95,7 +95,8 @@ class Placement:
         cues: dict[str, dict[str, Cue]] = defaultdict(dict)
         for trace, reports in self._loose.items():
             for report in reports:
-                cue = cue_of(report.span, report.span.facts[0]) if report.span.facts else None
+                facts = report.span.facts
+                cue = cue_of(report.span, facts[0], report.detail.origin.scope) if facts else None
                 if cue is None or not report.process:
                     continue
                 if trace in cues[report.process]:
@@ -108,7 +109,9 @@ class Placement:
                 by_trace[earlier.trace_id].merge(earlier)
             traces.save_cues(self._db, process, list(by_trace.values()))
             starts = [cue.start for cue in by_trace.values()]
-            changed |= self._rejoin_between(process, min(starts), max(starts))
+            # The requests that an agent's tools sent lie anywhere up to its end.
+            last = max(cue.end if cue.tool_spans else cue.start for cue in by_trace.values())
+            changed |= self._rejoin_between(process, min(starts), last)
         return changed
 
     def _rejoin_between(self, process: str, first: int, last: int) -> set[str]:
@@ -116,7 +119,9 @@ class Placement:
         changed: set[str] = set()
         while True:
             cues = traces.cues_around(self._db, process, first, last)
-            leaders = join(cues, first, traces.sizes_before(self._db, process, cues))
+            sizes = traces.sizes_before(self._db, process, cues)
+            earlier_leaders = traces.stored_cues(self._db, process, sizes) if sizes else []
+            leaders = join(cues, since=first, earlier_sizes=sizes, earlier_leaders=earlier_leaders)
             traces.set_leaders(self._db, leaders)
             changed |= leaders.keys()
             later = [cue for cue, _ in cues if cue.start > last]

@@ -1,13 +1,19 @@
-"""Joins the one-request traces of a client process into runs, one for each connection."""
+"""Joins the one-request traces of a client process into runs.
 
+They go to the agent's trace that they set up or served, if there is one. Otherwise there is a run for each connection.
+"""
+
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 from typing import Literal
 from zlib import crc32
 
 from msgspec import Struct
 
 from crux_local.runs.connections import OPEN_CONNECTIONS, Connection, candidates, follows
+from crux_local.runs.layers import CLOCK_SLACK, PARALLEL_CALLS, is_name_for
 from crux_local.runs.spans import Fact, Span
 
 TRACES_IN_A_RUN = 100
@@ -15,9 +21,21 @@ _IDLE = 10 * 60 * 10**9
 # Chatter completes a handshake, so it comes right after one.
 _CHATTER_DELAY = 2 * 10**9
 _FALLBACK_DELAY = 11 * 10**9
+# More requests than this on one connection are work of their own, such as polling, and no longer an agent's setup.
+_TRACES_IN_SETUP = 20
+# This tracer never makes its span the current one, so each request that a tool sends begins a trace.
+_LANGCHAIN = "openinference.instrumentation.langchain"
+_TOOL_SPANS_IN_A_CUE = 1000
 
 # `served` is a server's side of a handshake; `sent` is any other request, or the writing of one.
-Role = Literal["probe", "connect", "discover", "call", "sent", "served", "chatter"]
+# `tool` is a framework's span of a call, whose request is in another trace.
+Role = Literal["probe", "connect", "discover", "call", "sent", "served", "chatter", "tool"]
+
+
+class ToolSpan(Struct, array_like=True, frozen=True, order=True):
+    start: int
+    end: int
+    tool: str
 
 
 class Cue(Struct, array_like=True):
@@ -36,12 +54,24 @@ class Cue(Struct, array_like=True):
     last_id: int | None
     listed: set[str]
     tool: str | None
+    # A digest of the session id.
+    session: str | None = None
+    # In order of start.
+    tool_spans: list[ToolSpan] = []
+
+    @property
+    def is_agent(self) -> bool:
+        """Whether it has a root of the app's own, such as an agent's run, around its requests."""
+        return not self.bare and self.roles != {"served"}
 
     def merge(self, other: "Cue") -> None:
         ids = [each for each in (self.first_id, self.last_id, other.first_id, other.last_id) if each is not None]
         self.first_id, self.last_id = min(ids, default=None), max(ids, default=None)
         self.start, self.end = min(self.start, other.start), max(self.end, other.end)
         self.tool = min(filter(None, (self.tool, other.tool)), default=None)
+        self.session = min(filter(None, (self.session, other.session)), default=None)
+        if other.tool_spans:
+            self.tool_spans = sorted({*self.tool_spans, *other.tool_spans})[:_TOOL_SPANS_IN_A_CUE]
         self.roles |= other.roles
         self.listed |= other.listed
         self.bare |= other.bare
@@ -49,27 +79,42 @@ class Cue(Struct, array_like=True):
         self.named |= other.named
 
 
-def cue_of(span: Span, fact: Fact) -> Cue | None:
-    bare = span.parent_id is None
-    role: Role
+def _role(fact: Fact, scope: str, *, bare: bool) -> Role | None:
     if fact.layer == "chatter" and fact.request_id is None:
-        if not bare:
-            return None
-        role = "chatter"
-    elif fact.layer == "server" and fact.phase == "connect":
-        role = "served"
-    elif fact.layer not in ("client", "chatter"):
+        return "chatter" if bare else None
+    if fact.layer == "server":
+        return "served" if fact.phase == "connect" else None
+    if fact.layer == "framework":
+        return "tool" if fact.phase == "call" and scope == _LANGCHAIN else None
+    if fact.layer not in ("client", "chatter"):
         return None
-    elif fact.phase == "connect":
-        role = "probe" if fact.details and fact.details.get("probe") else "connect"
-    else:
-        role = fact.phase if fact.phase == "discover" or fact.phase == "call" else "sent"
+    if fact.phase == "connect":
+        return "probe" if fact.details and fact.details.get("probe") else "connect"
+    return fact.phase if fact.phase == "discover" or fact.phase == "call" else "sent"
+
+
+def cue_of(span: Span, fact: Fact, scope: str) -> Cue | None:
+    bare = span.parent_id is None
+    role = _role(fact, scope, bare=bare)
+    if role is None:
+        return None
     start = span.start or 0
+    end = span.end or start
     return Cue(
-        span.trace_id, {role}, start, span.end or start, bare and role != "served",
-        role == "connect" and span.status == "error", role == "connect" and fact.server is not None,
-        fact.request_id, fact.request_id, set(fact.names), fact.tool,
-    )  # fmt: skip
+        trace_id=span.trace_id,
+        roles={role},
+        start=start,
+        end=end,
+        bare=bare and role not in ("served", "tool"),
+        failed=role == "connect" and span.status == "error",
+        named=role == "connect" and fact.server is not None,
+        first_id=fact.request_id,
+        last_id=fact.request_id,
+        listed=set(fact.names),
+        tool=fact.tool,
+        session=fact.details.get("session") if fact.details else None,
+        tool_spans=[ToolSpan(start, end, fact.tool or "")] if role == "tool" else [],
+    )
 
 
 @dataclass
@@ -82,6 +127,12 @@ class _Group(Connection):
     enclosed: bool = False
     named: bool = False
     usable: bool = True
+    cues: list[Cue] = field(default_factory=list)
+
+    def is_setup_for(self, agent: Cue) -> bool:
+        """Whether it only connected and listed, shortly before. The first agent that follows takes it along."""
+        is_idle = self.usable and not self.enclosed and "call" not in self.roles and self.roles != {"chatter"}
+        return is_idle and self.size <= _TRACES_IN_SETUP and agent.start - self.cues[-1].start < _IDLE
 
     @property
     def is_unused(self) -> bool:
@@ -100,7 +151,8 @@ class _Group(Connection):
         return self.size < 3 * TRACES_IN_A_RUN and not may_begin_a_run
 
     def add(self, cue: Cue) -> None:
-        self.saw(cue.last_id, "discover" in cue.roles, cue.listed)
+        self.saw(cue.last_id, "discover" in cue.roles, cue.listed, cue.session)
+        self.cues.append(cue)
         if "connect" in cue.roles or "served" in cue.roles:
             self.handshake_end = cue.end if cue.bare or "served" in cue.roles else cue.start
         if cue.roles & {"probe", "connect", "served"}:
@@ -113,12 +165,12 @@ class _Group(Connection):
 
 
 def _choose(groups: list[_Group], cue: Cue) -> _Group | None:
-    """The group that a trace belongs to, or None if it starts one."""
+    """The group that a bare request belongs to, or None if it starts one."""
     if cue.roles == {"chatter"}:
         shaken = [g for g in groups if g.handshake_end and abs(cue.start - g.handshake_end) < _CHATTER_DELAY]
         return shaken[-1] if shaken else None
     if cue.roles & {"probe", "connect"}:
-        last = groups[-1] if groups and cue.bare else None
+        last = groups[-1] if groups else None
         other_era = "connect" if "probe" in cue.roles else "probe"
         if last and last.roles - {"served"} == {other_era} and not last.enclosed and not last.named:
             in_time = cue.start - last.end < _FALLBACK_DELAY
@@ -126,15 +178,11 @@ def _choose(groups: list[_Group], cue: Cue) -> _Group | None:
         return None
     if "served" in cue.roles:
         return None
-    # A trace with a root of its own is a run of its own; only the first takes the handshake along.
     usable = [
-        group
-        for group in groups
-        if group.usable and cue.start - group.end < _IDLE and group.roles != {"chatter"}
-        if cue.bare or not (group.enclosed or "call" in group.roles)
+        group for group in groups if group.usable and cue.start - group.end < _IDLE and group.roles != {"chatter"}
     ]
     is_listing = "discover" in cue.roles
-    possible = candidates(usable, cue.first_id, is_listing, cue.listed or [cue.tool])
+    possible = candidates(usable, cue.first_id, is_listing, cue.listed or [cue.tool], cue.session)
     # What could be either of two servers' is given to neither. One that was used and left is no rival for a call.
     rivals = [g for g in possible if g.named and (g.names.isdisjoint(cue.listed) if is_listing else g.is_unused)]
     if len(rivals) > 1:
@@ -142,28 +190,88 @@ def _choose(groups: list[_Group], cue: Cue) -> _Group | None:
     return possible[-1] if possible else None
 
 
-def join(cues: list[tuple[Cue, str | None]], since: int, earlier: dict[str, int]) -> dict[str, str]:
+def _agent_served(agents: list[Cue], request: Cue) -> Cue | None:
+    """The agent that was in a call to the tool while this request was sent. Of several, the one that ended soonest."""
+    found: list[tuple[int, str, Cue]] = []
+    for agent in agents:
+        started = bisect_right(agent.tool_spans, request.start + CLOCK_SLACK, key=attrgetter("start"))
+        for call in agent.tool_spans[max(0, started - PARALLEL_CALLS) : started]:
+            if request.end <= call.end + CLOCK_SLACK and (not request.tool or is_name_for(call.tool, request.tool)):
+                found.append((call.end, agent.trace_id, agent))
+    return min(found, key=lambda each: each[:2])[2] if found else None
+
+
+class _Joining:
+    def __init__(self, earlier_sizes: dict[str, int], agents: list[Cue]) -> None:
+        self._earlier_sizes = earlier_sizes
+        self._groups: dict[str, _Group] = {}
+        # Those whose requests are in other traces.
+        self._agents = [agent for agent in agents if agent.tool_spans]
+        self.leaders: dict[str, str] = {}
+
+    def _latest_groups(self) -> list[_Group]:
+        return list(islice(reversed(self._groups.values()), OPEN_CONNECTIONS))[::-1]
+
+    def put(self, cue: Cue, leader: str) -> None:
+        if leader not in self._groups:
+            self._groups[leader] = _Group(leader=leader, size=self._earlier_sizes.get(leader, 0))
+        self._groups[leader].add(cue)
+        self.leaders[cue.trace_id] = leader
+        if cue.tool_spans:
+            self._agents = [*(agent for agent in self._agents if agent.end >= cue.start), cue]
+
+    def place_agent(self, agent: Cue) -> None:
+        setup = [group for group in self._latest_groups() if group.cues and group.is_setup_for(agent)]
+        for group in setup:
+            del self._groups[group.leader]
+        for cue in sorted((cue for group in setup for cue in group.cues), key=attrgetter("start", "trace_id")):
+            self.put(cue, agent.trace_id)
+        self.put(agent, agent.trace_id)
+
+    def place_request(self, cue: Cue) -> None:
+        agent = _agent_served(self._agents, cue) if self._agents else None
+        if agent:
+            self.put(cue, agent.trace_id)
+            return
+        chosen = _choose(self._latest_groups(), cue)
+        if chosen and chosen.has_room_for(cue):
+            self.put(cue, chosen.leader)
+            return
+        if chosen:
+            # The connection goes on in a new run.
+            chosen.usable = False
+            self._groups[cue.trace_id] = _Group(
+                last_request_id=chosen.last_request_id,
+                listed=chosen.listed,
+                names=chosen.names,
+                session=chosen.session,
+                leader=cue.trace_id,
+            )
+        self.put(cue, cue.trace_id)
+
+
+def join(
+    cues: list[tuple[Cue, str | None]], since: int, earlier_sizes: dict[str, int], earlier_leaders: list[Cue]
+) -> dict[str, str]:
     """Takes one process's traces in order, each with its present leader. Returns the leaders that change.
 
-    A run takes its id from its leader. Traces that start before `since` stay where they are.
-    `earlier` has the number of traces that a leader gathered before the first of these.
+    A run takes its id from its leader. Traces that start before `since` stay where they are, unless a later agent
+    takes them as its setup. `earlier_leaders` came before the first of these, and `earlier_sizes` has the number of
+    traces that each had gathered by then.
     """
-    groups: dict[str, _Group] = {}
-    changed = {}
-    for cue, present in cues:
-        leader = present = present or cue.trace_id
+    joining = _Joining(earlier_sizes, earlier_leaders)
+    to_place = {cue.trace_id for cue, _ in cues if cue.start >= since}
+    present = {}
+    for cue, leader in cues:
         # Where a server's span belongs is for its client's process to say.
-        if cue.start >= since and cue.roles != {"served"}:
-            chosen = _choose(list(islice(reversed(groups.values()), OPEN_CONNECTIONS))[::-1], cue)
-            leader = chosen.leader if chosen and chosen.has_room_for(cue) else cue.trace_id
-            if chosen and leader == cue.trace_id:
-                chosen.usable = False
-                groups[leader] = _Group(chosen.last_request_id, chosen.listed, chosen.names, leader)
-            if leader != present:
-                changed[cue.trace_id] = leader
-        elif cue.roles == {"served"}:
-            leader = cue.trace_id
-        if leader not in groups:
-            groups[leader] = _Group(leader=leader, size=earlier.get(leader, 0))
-        groups[leader].add(cue)
-    return changed
+        if cue.roles == {"served"}:
+            joining.put(cue, cue.trace_id)
+            continue
+        present[cue.trace_id] = leader or cue.trace_id
+        if cue.trace_id not in to_place and leader not in to_place:
+            joining.put(cue, present[cue.trace_id])
+        elif cue.is_agent:
+            joining.place_agent(cue)
+        else:
+            joining.place_request(cue)
+    return {trace: joining.leaders[trace] for trace, leader in present.items() if joining.leaders[trace] != leader}

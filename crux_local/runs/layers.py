@@ -9,9 +9,9 @@ from crux_local.runs.steps import Step
 from crux_local.runs.tree import Node
 
 # Some tracers keep time to the millisecond.
-_CLOCK_SLACK = 10**6
+CLOCK_SLACK = 10**6
 # An agent rarely makes more calls at once, and looking further back would make long runs quadratic.
-_PARALLEL_CALLS = 64
+PARALLEL_CALLS = 64
 
 
 def absorb(outer: Step, inner: Step) -> None:
@@ -39,7 +39,7 @@ def absorb(outer: Step, inner: Step) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _is_name_for(offered: str, remote: str) -> bool:
+def is_name_for(offered: str, remote: str) -> bool:
     """A framework may put a prefix before a tool's name, and replace the characters that a model would refuse."""
     offered, remote = (re.sub(r"[^A-Za-z0-9]", "_", name) for name in (offered, remote))
     return offered == remote or offered.endswith("_" + remote)
@@ -54,7 +54,7 @@ def _same_request(outer: Step, inner: Step) -> bool:
         return True
     if inner.fact.layer == "framework" or outer.tool_kind == "local":
         return False
-    return _is_name_for(outer.tool, inner.tool)
+    return is_name_for(outer.tool, inner.tool)
 
 
 def _mark(step: Step, tool_kind: str) -> None:
@@ -113,20 +113,20 @@ def _merge_detached(steps: list[Step]) -> list[Step]:
     waiting: list[Step] = []
 
     def opening(step: Step) -> int:
-        return step.start - _CLOCK_SLACK if step.is_framework_call else step.start
+        return step.start - CLOCK_SLACK if step.is_framework_call else step.start
 
     for step in sorted((step for step in steps if step.phase == "call"), key=opening):
         if step.is_framework_call:
             if step.tool_kind != "local" and not step.has_request:
-                waiting = [*waiting[-_PARALLEL_CALLS:], step]
+                waiting = [*waiting[-PARALLEL_CALLS:], step]
             continue
         if step.fact.layer == "server":
             continue
         around = [
             call
             for call in waiting
-            if (step.end or step.start) <= (call.end or 0) + _CLOCK_SLACK
-            and _is_name_for(call.tool or "", step.tool or "")
+            if (step.end or step.start) <= (call.end or 0) + CLOCK_SLACK
+            and is_name_for(call.tool or "", step.tool or "")
         ]
         if not around:
             continue

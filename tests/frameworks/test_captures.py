@@ -35,16 +35,11 @@ def replay(local, framework, scene):
     return json.loads((CAPTURES / framework / f"{scene}.json").read_text())
 
 
-def agents_run(local):
-    [run] = [run for summary in local.runs() if (run := local.run(summary.id)).tokens.model_calls]
-    return run
-
-
 @pytest.mark.parametrize("scene", [scene for scene in SCENES if scene != "server-down"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_run_shows_what_the_logs_say(local, framework, scene):
     truth = replay(local, framework, scene)
-    run = agents_run(local)
+    run = local.run()
 
     assert run.status == UNREPORTED.get((framework, scene), STATUSES.get(scene, "error"))
     assert msgspec.to_builtins(run.tokens) == truth["tokens"]
@@ -64,10 +59,10 @@ def test_a_death_that_no_span_shows_is_not_called_a_success(local):
     )
 
 
-@pytest.mark.parametrize("framework", sorted(set(FRAMEWORKS) - {"google-adk", "langchain-mcp"}))
+@pytest.mark.parametrize("framework", sorted(set(FRAMEWORKS) - {"google-adk"}))
 def test_a_server_that_died_is_not_taken_for_a_tools_error(local, framework):
     replay(local, framework, "server-dies")
-    assert agents_run(local).verdict.headline.startswith("rebuild_index failed: the connection closed before the")
+    assert local.run().verdict.headline.startswith("rebuild_index failed: the connection closed before the")
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from crux_local.ingest.dialects.reading import text
+from crux_local.runs.causes import CONNECTION_CLOSED
 from crux_local.runs.spans import Fact, Report
 from crux_local.runs.steps import LOST_CONNECTION, TOOL_ERROR
 
@@ -43,6 +44,8 @@ class Outcome(Struct, frozen=True):
     # None where the result has no place for a failure, so that it cannot show a success either.
     failed: bool | None
     is_mcp: bool = False
+    # Whether the framework made up the result, because the connection closed.
+    is_lost: bool = False
 
 
 _decode = msgspec.json.Decoder(_Result).decode
@@ -76,7 +79,9 @@ def outcome_of(json: object, tool: str) -> Outcome:
         return Outcome(False if json.endswith("}") else None)
     if result.type == "tool":
         message = _envelope(result.data) or result
-        return Outcome(bytes(message.status) == b'"error"')
+        failed = bytes(message.status) == b'"error"'
+        is_lost = failed and f"MCP tool '{tool}' failed with ConnectionClosedError" in json
+        return Outcome(failed, is_mcp=is_lost, is_lost=is_lost)
     if result.raw_output and result.is_error is not None:
         return _mcp_outcome(_envelope(result.raw_output)) or Outcome(result.is_error)
     if result.type == "text" and result.text is not None:
@@ -96,7 +101,9 @@ def note_call(report: Report, tool: str, outcome: Outcome, tool_kind: str | None
     span = report.span
     details: dict[str, str | bool] = {}
     fact = Fact("call", tool=tool, layer="framework")
-    if outcome.failed:
+    if outcome.is_lost:
+        fact.status, details["stage"] = "error", CONNECTION_CLOSED
+    elif outcome.failed:
         fact.status, details["tool_answered"] = "error", True
     elif outcome.failed is None and span.status != "error":
         details["unreported"] = TOOL_ERROR
