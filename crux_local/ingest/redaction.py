@@ -45,6 +45,11 @@ def _label(text: str) -> str:
     return _remembered_label(text) if len(text) <= LONGEST_NAME else names.safe_label(text)
 
 
+def _tool_name(text: str) -> str:
+    """Some instrumentations give a tool's name only as part of the span's, with whatever else is in that."""
+    return _span_name(text) if " " in text or text.startswith("/") else _label(text)
+
+
 def _safe_evidence(evidence: dict[str, str | int]) -> dict[str, str | int]:
     first = list(evidence.items())[:16]
     return {_label(name[:40]): _label(value) if isinstance(value, str) else value for name, value in first}
@@ -60,8 +65,10 @@ def safe_diagnosis(diagnosis: Diagnosis) -> Diagnosis:
 
 
 def _withheld(already: dict[str, Withheld] | None, redacted: Redacted) -> dict[str, Withheld] | None:
+    if not redacted.withheld:
+        return already
     withheld = {key: Withheld(*each) for key, each in redacted.withheld.items()}
-    return (already | withheld if already else withheld) or None
+    return already | withheld if already else withheld
 
 
 def _with_safe_keys(withheld: dict[str, Withheld]) -> dict[str, Withheld]:
@@ -104,6 +111,9 @@ class ReportRedactor(Redactor):
         origin.scope = _label(origin.scope)
         origin.withheld = _withheld(origin.withheld and _with_safe_keys(origin.withheld), redacted)
         origin.resource, origin.captured = redacted.kept, redacted.captured
+        if "service.name" in origin.captured:
+            # It is copied to every span of the run, where it would lose its mark.
+            origin.resource["service.name"] = _label(str(origin.resource["service.name"]))
 
     def discovery(self, discovery: Discovery) -> Discovery:
         outcome = discovery.outcome
@@ -173,8 +183,8 @@ class ReportRedactor(Redactor):
             if not self.plain_words.issuperset((fact.server, fact.tool, fact.remote, fact.ref)):
                 fact.server = fact.server and self._server(fact.server)
                 fact.ref = fact.ref and self.identifier(fact.ref)
-                fact.tool = fact.tool and _label(fact.tool)
-                fact.remote = fact.remote and _label(fact.remote)
+                fact.tool = fact.tool and _tool_name(fact.tool)
+                fact.remote = fact.remote and _tool_name(fact.remote)
             if fact.details:
                 if "reason" in fact.details and fact.at is None and span_reason_needs_capture(attributes):
                     set_reason_apart(fact)

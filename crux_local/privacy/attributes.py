@@ -27,6 +27,7 @@ _FORMS = frozenset(get_args(Form))
 is_plain_word = re.compile(
     rf"(?!{TOKEN_PREFIX}|eyJ)(?:(?:sha256:|mcp:)?[a-z0-9_.-]{{0,100}}+|[\w.-]{{0,31}}+)", re.ASCII
 ).fullmatch
+_is_name_in_parts = re.compile(r"[\w.:/-]{1,100}+", re.ASCII).fullmatch
 _starts_like_json = re.compile(r"\s*+[{\[]").match
 _has_space = re.compile(r"\s").search
 _is_route = re.compile(r"(?:[A-Z]{3,7} )?\S*").fullmatch
@@ -142,9 +143,10 @@ class Redactor:
         return True
 
     def is_plain(self, text: str) -> bool:
+        """Whether the text is one word with nothing in it to mask."""
         if text in self.plain_words:
             return True
-        if not is_plain_word(text):
+        if not is_plain_word(text) and not (_is_name_in_parts(text) and names.safe_label(text) == text):
             return False
         if len(self.plain_words) > _REMEMBERED:
             self.plain_words.intersection_update((None,))
@@ -259,23 +261,26 @@ class Redactor:
         if type(value) in _SCALARS:
             return value
         if _is_short_text(value):
-            texts = [value]
+            scrubbed = value if is_plain_word(value) else scrub(value)
+            if scrubbed == MASK:
+                return Withholding("secret")
+            has_text = value != ""
         elif _is_short_list(value):
-            texts = [item for item in value if type(item) is str]
+            scrubbed = scrub_value(value)
+            has_text = any(type(item) is str for item in value)
         else:
             return self._captured_or_shape(key, "unrecognised", value)
-        if not any(texts):
-            return value
-        # A digest of a secret would confirm a guess at it, so only what has none in it gets one.
-        without_secret = [text for text in texts if is_plain_word(text) or scrub(text) == text]
-        if type(value) is str and not without_secret and scrub(value) == MASK:
-            return Withholding("secret")
-        if self.settings.keeps(key):
-            return scrub_value(value)
+        if not has_text or (self.settings.keep and self.settings.keeps(key)):
+            return scrubbed
         if "payloads" in self.settings.capture:
-            return Captured(scrub_value(value))
-        digest = " ".join([value_digest(self._digest_key, text) for text in without_secret])
-        return Withholding("unknown_key", shape(value), digest or None)
+            return Captured(scrubbed)
+        # A digest of a secret would confirm a guess at it.
+        return Withholding("unknown_key", shape(value), self._digest(value) if scrubbed == value else None)
+
+    def _digest(self, value: str | list[Any]) -> str:
+        if isinstance(value, str):
+            return value_digest(self._digest_key, value)
+        return " ".join(value_digest(self._digest_key, item) for item in value if type(item) is str)
 
     def _captured_or_shape(self, key: str, reason: Reason, value: Any) -> Any:
         structure = _structure(value)

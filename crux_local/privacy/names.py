@@ -3,7 +3,7 @@
 import ipaddress
 import re
 
-from crux_local.privacy.secrets import MASK, safe_path, safe_url, scrub
+from crux_local.privacy.secrets import MASK, mask_tokens, safe_path, safe_url, scrub
 
 LONGEST_NAME = 256
 
@@ -31,7 +31,11 @@ _HOME = re.compile(r"(?<![^\s(=/])(?:/home|/Users|[A-Za-z]:[\\/]Users)[\\/][^\\/
 # A parameter of a route, as in `{id}`, `:id`, `<int:id>`, `[id]` and `*rest`.
 _PARAMETER = re.compile(r"[{:<\[*]")
 _KEY_DATA = re.compile(r"[^.]*?(?:\s|\d{5}|\d{3}-\d)[^.]*+")
-_HAS_DIGIT = re.compile(r"\d").search
+# Most names hold none of the above, and these say so far more quickly.
+_has_digit = re.compile(r"\d").search
+_has_quote = re.compile("['\"`$\u201c\u2018]").search
+_has_nine_digits = re.compile(r"\d(?:[ ()-]{0,2}\d){8}").search
+_has_long_word = re.compile(r"[\w-]{16}", re.ASCII).search
 
 
 def _without_emails(text: str) -> str:
@@ -44,6 +48,18 @@ def _masked_ip(match: re.Match[str]) -> str:
     except ValueError:
         return match[0]
     return match[0] if address.is_loopback or address.is_unspecified else MASK
+
+
+def _without_ids(text: str) -> str:
+    if _has_long_word(text):
+        text = _RANDOM_ID.sub(MASK, text)
+    if text.count(".") >= 3 or text.count(":") >= 2:
+        text = _IP_ADDRESS.sub(_masked_ip, text)
+    return text
+
+
+def _without_long_numbers(text: str) -> str:
+    return _LONG_NUMBER.sub(MASK, text) if _has_nine_digits(text) else text
 
 
 def _first_line(text: str) -> str:
@@ -69,29 +85,33 @@ def safe_sentences(text: str) -> str:
 def safe_span_name(text: str) -> str:
     """Instrumentations make the names of spans and events from paths, SQL and log messages."""
     name = _without_emails(_first_line(text))
-    name = _LITERAL.sub(lambda literal: f"{literal[0][0]}{MASK}{literal[0][0]}" if literal[1] else MASK, name)
+    if _has_quote(name):
+        name = _LITERAL.sub(lambda literal: f"{literal[1]}{MASK}{literal[1]}" if literal[1] else MASK, name)
     if "=" in name:
         name = _ASSIGNED.sub(MASK, name)
-    if "/" in name or "\\" in name:
-        name = _PATH.sub(lambda path: safe_path(path[0]), _HOME.sub("~", name))
-    if _HAS_DIGIT(name):
-        name = _RANDOM_ID.sub(MASK, name)
-        name = _LONG_NUMBER.sub(MASK, _IP_ADDRESS.sub(_masked_ip, name))
+    if "home" in name or "Users" in name:
+        name = _HOME.sub("~", name)
+    if "/" in name:
+        name = _PATH.sub(lambda path: safe_path(path[0]), name)
+    if _has_digit(name):
+        name = _without_long_numbers(_without_ids(name))
     return name[:LONGEST_NAME]
 
 
 def safe_key(key: str) -> str:
     """A flattened map puts its keys, which are data, into the attribute's own: `roles.ada@example.com`."""
     label = safe_label(key)
-    if _HAS_DIGIT(label):
-        label = _IP_ADDRESS.sub(_masked_ip, _RANDOM_ID.sub(MASK, label))
+    if _has_digit(label):
+        label = _without_ids(label)
     return ".".join(MASK if _KEY_DATA.fullmatch(part) else part for part in label.split("."))
 
 
 def safe_address(url: str) -> str:
     """A URL without credentials or query values, and without the personal data that shows in its path."""
-    address = _without_emails(scrub(safe_url(url)))
-    return _LONG_NUMBER.sub(MASK, address)[:LONGEST_NAME]
+    address = safe_url(url)
+    # A host can be a token, and a path can have parameters of its own, as in `/cart;jsessionid=1`.
+    address = scrub(address) if "=" in address.partition("?")[0] else mask_tokens(address)
+    return _without_long_numbers(_without_emails(address))[:LONGEST_NAME]
 
 
 def safe_file(path: str) -> str:

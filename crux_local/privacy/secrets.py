@@ -36,6 +36,8 @@ _LONG_WORD = r"(?<![A-Za-z0-9])(?=[\w.:-]{11})"
 KNOWN_TOKEN = re.compile(rf"{_LONG_WORD}(?:{_KNOWN_FORMS})", re.ASCII)
 RANDOM_TOKEN = re.compile(rf"{_LONG_WORD}{_RANDOM_FORM}", re.ASCII)
 _TOKEN = re.compile(rf"{_LONG_WORD}(?:{_KNOWN_FORMS}|{_RANDOM_FORM})", re.ASCII)
+# No form is shorter than this, and most text has no word that long.
+_has_room_for_a_token = re.compile(r"[\w.-]{15}", re.ASCII).search
 _CREDENTIAL = re.compile(r"\b((?i:bearer)|Basic)\s++(?![a-z]{1,14}\b(?![-_.=]\w))[\w.~+/=-]{6,}+")
 _ASSIGNED_KEY = re.compile(r"""(?<![\w.-])([\w.-]{2,64}+)\\?["']?[ \t]{0,3}(?:=>|[=:]|%3[Dd])[ \t]{0,3}""")
 _QUOTED = r"""b?\\?"(?:[^"\n\\]|\\"(?=[^\s,}\]])|\\(?!"))*+\\?"?|b?'[^'\n]*+'?"""
@@ -148,6 +150,10 @@ def mask_values(text: str, known: Iterable[str]) -> str:
     return text
 
 
+def mask_tokens(text: str) -> str:
+    return _TOKEN.sub(MASK, text) if _has_room_for_a_token(text) else text
+
+
 def scrub(text: str, known: Iterable[str] = ()) -> str:
     """The text without the known values and without anything that looks like a secret."""
     text = mask_values(text, known) if known else text
@@ -169,7 +175,7 @@ def scrub(text: str, known: Iterable[str] = ()) -> str:
         text = _FLAG.sub(lambda flag: f"{flag[1]} {MASK}" if is_secret_key(flag[1]) else flag[0], text)
     if "earer" in text or "Basic" in text or "EARER" in text:
         text = _CREDENTIAL.sub(rf"\1 {MASK}", text)
-    return _TOKEN.sub(MASK, _PRIVATE_KEY.sub(MASK, text) if "-----" in text else text)
+    return mask_tokens(_PRIVATE_KEY.sub(MASK, text) if "-----" in text else text)
 
 
 def _is_never_kept(key: str, value: Any) -> bool:
