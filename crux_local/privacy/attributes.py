@@ -226,7 +226,7 @@ class Redactor:
             case "count":
                 return value if type(value) in _SCALARS else Withholding("secret")
             case "query":
-                return query_names(str(value)[:LONGEST_CAPTURED])[:LONGEST_NAME]
+                return names.safe_label(query_names(str(value)[:LONGEST_CAPTURED]))
             case "command":
                 if type(value) is not str or not _is_executable(value):
                     return Withholding("arguments")

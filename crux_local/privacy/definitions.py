@@ -83,7 +83,11 @@ def _mask_text(text: str) -> str:
         text = _WEBHOOK.sub(rf"\1{MASK}", text)
     if "earer" in text or "Basic" in text:
         text = _BEARER.sub(lambda match: match[1] + MASK if _looks_made_up(match[2], 8) else match[0], text)
-    return _mask_assignments(text) if _may_name_a_credential(text.lower()) else text
+    speaks_of_credentials = _may_name_a_credential(text.lower())
+    if speaks_of_credentials or "://" in text:
+        # Elsewhere such a word is an example of an id. A longer one is encoded text, which a reviewer must see.
+        text = RANDOM_TOKEN.sub(lambda word: MASK if len(word[0]) <= 100 else word[0], text)
+    return _mask_assignments(text) if speaks_of_credentials else text
 
 
 # Most discoveries bring the same texts again.
@@ -99,13 +103,15 @@ def _mask_value(value: Any, name: str) -> Any:
     if isinstance(value, list):
         return [_mask_value(item, name) for item in value]
     if isinstance(value, dict):
-        return {key: _mask_value(item, key) for key, item in value.items()}
+        return {mask_text(key): _mask_value(item, key) for key, item in value.items()}
     if not isinstance(value, str):
         return value
     # A short `token` is more often a currency, or a mode, than a credential.
     shortest = 1 if _PASSWORD.search(words_of(name[:256])) else 8
     is_placeholder = _PLACEHOLDER.fullmatch(value.removeprefix("Bearer ")[:512])
     if _names_a_credential(name[:256]) and len(value) >= shortest and not is_placeholder:
+        return MASK
+    if name == "key" and value.isalnum() and _looks_made_up(value, shortest=20):
         return MASK
     return RANDOM_TOKEN.sub(MASK, mask_text(value))
 

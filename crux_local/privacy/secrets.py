@@ -61,7 +61,9 @@ _QUERY_IN_TEXT = re.compile(r"([?&](?<=\S.)[\w.%\[\]-]{1,64}+=)[^\s&\"']++")
 _CURSOR = re.compile(r"[\w+/.~-]++={0,2}")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{40,}+={0,2}")
 # A reference in a config, or the parameter of a route: `${NAME}`, `{id}`, `:id`, `<int:id>`, `(?P<id>\d+)`, `[id]`.
-_REFERENCE = re.compile(r"\$?\{[^{}]*\}|^[:*][A-Za-z_]+\??$|<[\w:]+>|\(\?P<\w+>[^()]*\)?|\[+[.A-Za-z_-]+\]+|^\^|\$$")
+_REFERENCE = re.compile(
+    r"\$?\{[^{}]*\}|^[:*][A-Za-z_]+\??$|<[\w:]+>|\(\?P<\w+>[^()]*\)?|\[{1,2}[.A-Za-z_-]++\]{1,2}|^\^|\$$"
+)
 _READABLE_WORD = re.compile(r"[A-Za-z]{0,24}\d{0,4}|v\d{1,2}[a-z]{0,5}\d?|\d{1,3}[a-z]")
 _CAMEL_CASE = re.compile(r"[a-z]*+(?:[A-Z][a-z]++){1,6}")
 _UNSPEAKABLE = re.compile(r"[b-df-hj-np-tv-xz]{7}")

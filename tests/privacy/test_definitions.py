@@ -31,6 +31,8 @@ LEAKY = tool("query", SCHEMA, description="Reads postgres://app:tulip@db/shop.")
         (f"Uses {TOKEN} by default", "Uses ••• by default"),
         ("Uses AKIA" + "QWERTYUIOPASDFGH", "Uses •••"),
         ("Sends Authorization: Bearer tulip1234", "Sends Authorization: Bearer •••"),
+        ("Send " + "Zq7x" * 9 + " to authenticate", "Send ••• to authenticate"),
+        ("Calls https://a.example/s/" + "Zq7x" * 9 + "/mcp", "Calls https://a.example/s/•••/mcp"),
         ("The password is tulip42.", "The password is •••."),
         ("Uses the API key 0123456789abcdef0123456789abcdef", "Uses the API key •••"),
         (

@@ -58,3 +58,8 @@ def test_digests_are_comparable_only_under_one_key():
 def test_invisible_characters_and_markup_are_made_inert():
     assert one_line("a\x1b[2J\u200b\nb\U000e0041") == "a⟨U+001B⟩[2J⟨U+200B⟩ b⟨U+E0041⟩"
     assert markdown("[a](https://b) <i> @c") == r"\[a\](https\://b) \<i\> \@c"
+
+
+@pytest.mark.parametrize("piece", ["[", "[a", "{a", "<a", "(?P<a>", "aB"])
+def test_a_long_repetitive_path_is_masked(piece):
+    assert safe_url("https://a.example/" + piece * 50_000 + "!") == "https://a.example/•••"
