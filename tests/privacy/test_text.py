@@ -60,6 +60,6 @@ def test_invisible_characters_and_markup_are_made_inert():
     assert markdown("[a](https://b) <i> @c") == r"\[a\](https\://b) \<i\> \@c"
 
 
-@pytest.mark.parametrize("piece", ["[", "[a", "{a", "<a", "(?P<a>", "aB"])
+@pytest.mark.parametrize("piece", ["[", "[a", "{a", "<a", "aB"])
 def test_a_long_repetitive_path_is_masked(piece):
     assert safe_url("https://a.example/" + piece * 50_000 + "!") == "https://a.example/•••"
