@@ -4,47 +4,16 @@ Checking against the JSON Schema metaschema takes milliseconds a tool, which is 
 This walk checks the same keywords by type, and names the place.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-_TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
+from crux_local.catalog.keywords import IN_ANY_DRAFT, SCHEMA_LISTS, SCHEMA_MAPS
+
 _METASCHEMAS = ("http://json-schema.org/draft-0", "https://json-schema.org/draft/")
 _ONE_SCHEMA = {
     "items", "additionalItems", "additionalProperties", "unevaluatedItems", "unevaluatedProperties",
     "contains", "propertyNames", "not", "if", "then", "else",
 }  # fmt: skip
-_SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
-_SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
-
-
-def _is_names(value: Any) -> bool:
-    return type(value) is list and all(type(each) is str for each in value)
-
-
-def _is_type(value: Any) -> bool:
-    return all(each in _TYPES for each in value) if type(value) is list else value in _TYPES
-
-
-_RULES: list[tuple[str, str, Callable[[Any], bool]]] = [
-    ("type", f"one of {', '.join(_TYPES)}", _is_type),
-    ("required", "a list of names", _is_names),
-    (" ".join(["enum", *_SCHEMA_LISTS]), "a list", lambda value: type(value) is list),
-    (" ".join(["dependentRequired", *_SCHEMA_MAPS]), "an object", lambda value: type(value) is dict),
-    ("$ref $id $schema pattern format", "a string", lambda value: type(value) is str),
-    ("minimum maximum", "a number", _is_number),
-    ("exclusiveMinimum exclusiveMaximum", "a number", lambda value: isinstance(value, int | float)),
-    ("multipleOf", "a positive number", lambda value: _is_number(value) and value > 0),
-    (
-        "minLength maxLength minItems maxItems minProperties maxProperties minContains maxContains",
-        "a count",
-        lambda value: _is_number(value) and value >= 0,
-    ),
-]
-_EXPECTED = {keyword: (words, test) for keywords, words, test in _RULES for keyword in keywords.split()}
 
 
 def schema_flaw(tool: dict[str, Any]) -> str | None:
@@ -68,12 +37,13 @@ def _flaws(schema: Any, path: str, root: Any) -> Iterator[str]:
             yield f"{path} must be a schema"
         return
     for keyword, value in schema.items():
-        if (expected := _EXPECTED.get(keyword)) and not expected[1](value):
-            yield f"{path}.{keyword} must be {expected[0]}"
-        elif keyword in _SCHEMA_MAPS:
+        expected = IN_ANY_DRAFT.get(keyword)
+        if expected and not expected.test(value):
+            yield f"{path}.{keyword} must be {expected.words}"
+        elif keyword in SCHEMA_MAPS:
             for name, child in value.items():
                 yield from _flaws(child, f"{path}.{keyword}.{name}", root)
-        elif keyword in _SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
+        elif keyword in SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
             for index, child in enumerate(value):
                 yield from _flaws(child, f"{path}.{keyword}[{index}]", root)
         elif keyword in _ONE_SCHEMA:

@@ -1,14 +1,21 @@
 """Values and their changes, as short clauses."""
 
 import json
+import re
 from typing import Any
 
 from crux_local.catalog.diff.documents import as_text
+
+_PLAIN_NAME = re.compile(r"[\w$@-]+", re.ASCII)
 
 
 def shown(*values: Any) -> str:
     text = json.dumps(values, ensure_ascii=False, sort_keys=True)[1:-1]
     return text if len(text) <= 80 else text[:79] + "…"
+
+
+def property_path(path: str, name: str) -> str:
+    return f"{path}.{name}" if _PLAIN_NAME.fullmatch(name) else f"{path}[{shown(name)}]"
 
 
 def transition(name: str, old: list[Any], new: list[Any]) -> str:
