@@ -1,68 +1,29 @@
 """`crux check`."""
 
+import shlex
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import click
-from msgspec.structs import asdict
 
 from crux_local import home
-from crux_local.catalog.diff import ListDiff, diff_lists
-from crux_local.catalog.diff.gate import fails
-from crux_local.cli import drift_report as report
-from crux_local.cli import options
-from crux_local.cli.discovering import Recorded, discover_and_record
-from crux_local.cli.explanation import explain
+from crux_local.cli import ci_reports, drift_report, options
+from crux_local.cli.checking import Checked, advice_for, check_servers, markdown_report, print_report
 from crux_local.cli.terminal import out, plain, print_json
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import Capture
-from crux_local.privacy.inert import markdown
-from crux_local.privacy.settings import PrivacySettings
-from crux_local.project.check import drift
-from crux_local.project.config import Config, Server, load_config
-from crux_local.project.lock import LOCK_NAME, Lock, read_lock
+from crux_local.project.config import load_config
+from crux_local.project.lock import LOCK_NAME, read_lock
 from crux_local.project.privacy import load_privacy
-
-
-class Checked(NamedTuple):
-    listed: Recorded
-    # Empty if the discovery failed: an outage removes no tool.
-    diff: ListDiff
-
-    def fails(self, threshold: str) -> bool:
-        return threshold != "never" if self.listed.diagnosis else fails(self.diff, threshold)
-
-    def entries(self) -> list[report.Entry]:
-        return report.entries(self.diff, (tool.definition for tool in self.listed.listing.tools))
-
-    def as_data(self) -> dict[str, Any]:
-        shown = ("id", "status", "run_id", "diagnosis", "warnings")
-        return {key: getattr(self.listed, key) for key in shown} | asdict(self.diff)
-
-    def print(self) -> None:
-        if not self.listed.diagnosis:
-            found = self.entries()
-            out.print(plain(self.listed.id, "bold") + f": {report.tally(self.diff, found)}", soft_wrap=True)
-            report.print_entries(found)
-        explain(self.listed)
-        out.print()
-
-
-def check_servers(
-    lock: Lock, project: Config, servers: tuple[Server, ...], database: Path, privacy: PrivacySettings
-) -> list[Checked]:
-    results = discover_and_record(servers, project.servers, database, privacy)
-    return [
-        Checked(listed, diff_lists((), ()) if listed.diagnosis else drift(lock, server, listed))
-        for server, listed in zip(servers, results, strict=True)
-    ]
 
 
 @click.command("check")
 @click.argument("ids", metavar="[SERVER]...", nargs=-1)
-@report.report_options
+@drift_report.report_options
+@click.option("--github", is_flag=True, help="For GitHub Actions: also print annotations, and write the job's summary.")
+@click.option(
+    "--junit", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also write a JUnit XML report."
+)
 @options.config
 @options.db
 @options.capture
@@ -70,7 +31,10 @@ def check_servers(
 def command(
     ids: tuple[str, ...],
     fail_on: str,
+    show_all: bool,
     as_markdown: bool,
+    github: bool,
+    junit: Path | None,
     config: Path | None,
     db: Path | None,
     capture: Capture,
@@ -80,36 +44,42 @@ def command(
 
     Exits 1 for a breaking, unknown or risky change, and for a server that could not be listed.
     """
-    report.one_format(as_json, as_markdown)
+    drift_report.one_format(json=as_json, markdown=as_markdown, github=github)
     project = load_config(config)
     servers = project.select(ids)
-    lock = read_lock(project.root / LOCK_NAME)
+    lock_path = project.root / LOCK_NAME
+    lock_command = _lock_command(config)
+    lock = read_lock(lock_path)
     if lock is None:
-        raise CruxError(f"there is no {LOCK_NAME} in {project.root}. Run `crux lock`, and commit the file.")
+        raise CruxError(f"there is no {LOCK_NAME} in {project.root}. Run `{lock_command}`, and commit the file.")
     checked = check_servers(lock, project, servers, home.database_path(db, config), load_privacy(config, capture))
-    failed = any(each.fails(fail_on) for each in checked)
+    failing = [each for each in checked if each.fails(fail_on)]
+    advice = advice_for(failing, lock_command)
+
     if as_json:
         data = [each.as_data() | {"ok": not each.fails(fail_on)} for each in checked]
-        print_json({"ok": not failed, "servers": data})
+        print_json({"ok": not failing, "servers": data})
     elif as_markdown:
-        click.echo("\n".join(_markdown(checked, failed)))
+        click.echo(markdown_report(checked, advice, show_all=show_all))
+    elif github:
+        with ci_reports.workflow_commands_stopped():
+            _print(checked, advice, show_all=show_all)
+        for line in ci_reports.annotations(checked, fail_on, lock_path):
+            click.echo(line)
+        ci_reports.add_to_job_summary(markdown_report(checked, advice, show_all=show_all))
     else:
-        for each in checked:
-            each.print()
-        drifted = any(fails(each.diff, fail_on) for each in checked)
-        advice = " To accept these changes, run `crux lock`." if drifted else ""
-        out.print(f"The check {'failed' if failed else 'passed'}.{advice}", soft_wrap=True)
-    sys.exit(int(failed))
+        _print(checked, advice, show_all=show_all)
+    if junit:
+        ci_reports.write_junit(checked, fail_on, junit)
+    sys.exit(1 if failing else 0)
 
 
-def _markdown(checked: list[Checked], failed: bool) -> Iterator[str]:
-    yield f"## MCP tool check {'failed' if failed else 'passed'}"
-    for each in checked:
-        listed, found = each.listed, each.entries()
-        outcome = "could not be listed" if listed.diagnosis else report.tally(each.diff, found)
-        items = list(report.markdown_entries(found))
-        for diagnosis in filter(None, (listed.diagnosis, *listed.warnings)):
-            items.append(f"- `{diagnosis.cause}`: {markdown(diagnosis.summary)}. {markdown(diagnosis.fix)}")
-        yield f"\n### {markdown(listed.id)}: {outcome}"
-        if items:
-            yield from ("", *items)
+def _lock_command(config: Path | None) -> str:
+    """Without the same config, `crux lock` would lock other servers, or find none."""
+    return "crux lock" if config is None else shlex.join(["crux", "lock", "--config", str(config)])
+
+
+def _print(checked: list[Checked], advice: str, *, show_all: bool) -> None:
+    print_report(checked, show_all=show_all)
+    out.print()
+    out.print(plain(f"The check failed. {advice}" if advice else "The check passed."), soft_wrap=True)

@@ -7,8 +7,7 @@ import click
 
 from crux_local.catalog.diff import diff_lists
 from crux_local.catalog.diff.gate import fails
-from crux_local.cli import drift_report as report
-from crux_local.cli import options
+from crux_local.cli import drift_report, options
 from crux_local.cli.terminal import out, print_json
 from crux_local.project.saved_lists import read_sides
 
@@ -17,25 +16,27 @@ from crux_local.project.saved_lists import read_sides
 @click.argument("old", type=options.FILE)
 @click.argument("new", type=options.FILE)
 @click.option("--server", metavar="ID", help="The server to take from a lock file.")
-@report.report_options
+@drift_report.report_options
 @options.as_json
 @click.option("--db", type=options.FILE, hidden=True, expose_value=False)  # every command takes it
-def command(old: Path, new: Path, server: str | None, fail_on: str, as_markdown: bool, as_json: bool) -> None:
+def command(
+    old: Path, new: Path, server: str | None, fail_on: str, show_all: bool, as_markdown: bool, as_json: bool
+) -> None:
     """Compare two saved tool lists or lock files, and prove what breaks.
 
     A tool list is an object with "tools", a JSON-RPC reply to tools/list, or a bare array.
     Exits 1 on the findings that would fail `crux check`.
     """
-    report.one_format(as_json, as_markdown)
-    before, after = read_sides(old, new, server)
-    diff = diff_lists(before, after)
-    found = report.entries(diff, after)
-    tally = f"{report.tally(diff, found).capitalize()}."
+    drift_report.one_format(json=as_json, markdown=as_markdown)
+    diff = diff_lists(*read_sides(old, new, server))
+    report = drift_report.Report(diff)
+    tally = f"{report.tally.capitalize()}."
     if as_json:
         print_json(diff)
     elif as_markdown:
-        click.echo("\n".join([tally, "", *report.markdown_entries(found)]))
+        click.echo("\n".join([tally, *report.markdown_lines(show_all=show_all)]))
     else:
-        report.print_entries(found)
-        out.print(f"\n{tally}" if found else tally)
+        out.print(tally)
+        report.print_summary()
+        report.print_entries(show_all=show_all)
     sys.exit(int(fails(diff, fail_on)))

@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich.live import Live
@@ -20,6 +20,7 @@ from crux_local.project.config import Server
 from crux_local.project.discovery import Discovered, Stage, discover
 from crux_local.views.evidence import SinceItWorked, attempt_of, since_it_worked, state_of
 from crux_local.views.known_names import last_known_names
+from crux_local.views.portability import portability_warnings
 from crux_local.views.reader import Reader
 
 
@@ -39,7 +40,11 @@ def discover_and_record(
     results = _discover_with_progress(servers, database, privacy, last_known)
     # A new reader, since there may have been no database before.
     with closing(Reader(database)) as reader, reader.snapshot():
-        return [_with_history(reader, result) for result in results]
+        return [_with_history(reader, _with_portability(result)) for result in results]
+
+
+def _with_portability(result: Discovered) -> Discovered:
+    return replace(result, warnings=(*result.warnings, *portability_warnings(result.listing.tools)))
 
 
 def _with_history(reader: Reader, result: Discovered) -> Recorded:

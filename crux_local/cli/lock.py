@@ -7,7 +7,7 @@ import click
 
 from crux_local import home
 from crux_local.cli import options
-from crux_local.cli.check import check_servers
+from crux_local.cli.checking import Checked, check_servers, print_report
 from crux_local.cli.explanation import explain
 from crux_local.cli.terminal import out, plain, print_json
 from crux_local.privacy.capture import Capture
@@ -43,11 +43,13 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
         data = [each.as_data() | {"locked": each.listed.id in fresh} for each in checked]
         print_json({"path": str(path), "servers": data, "dropped": dropped})
     else:
+        # Once the lock is written there is nothing left to ask for, so everything that it accepts is shown now.
+        print_report([each for each in checked if each.listed.id in old.servers], show_all=True)
         for each in checked:
-            if each.listed.id in old.servers:
-                each.print()
-            else:
-                explain(each.listed)
+            if each.listed.id not in old.servers:
+                _print_first_lock(each)
+        if old.servers or any(each.listed.warnings for each in checked):
+            out.print()
         for server in servers:
             if server.id in fresh:
                 outcome = f"locked {counted(len(fresh[server.id]), 'tool')}"
@@ -58,3 +60,13 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
             out.print(plain(f"{id}: dropped, as it is no longer configured"), soft_wrap=True)
         out.print(plain(f"Wrote {path}. Review and commit it." if fresh else "Nothing was written."), soft_wrap=True)
     sys.exit(int(len(fresh) < len(servers)))
+
+
+def _print_first_lock(checked: Checked) -> None:
+    """Every tool is new, so only text that a reader of the lock could overlook is shown."""
+    for entry in checked.report.entries:
+        suspicious = tuple(change for change in entry.changes if change.suspicious)
+        if suspicious:
+            shown = entry._replace(summary=f"in {checked.listed.id}", changes=suspicious)
+            out.print(*shown.lines(), sep="\n", soft_wrap=True)
+    explain(checked.listed)

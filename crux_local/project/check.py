@@ -1,28 +1,43 @@
 """Compares what a server lists now with its entry in the lock."""
 
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
+
 from msgspec.structs import replace
 
+from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import Change, ListDiff, diff_lists, worst
 from crux_local.catalog.diff.findings import worst_first
 from crux_local.project.config import Server
-from crux_local.project.discovery import Discovered
 from crux_local.project.lock import LOCK_NAME, Lock, lockable
 from crux_local.project.rules import rule_findings
 
+if TYPE_CHECKING:  # it loads the MCP client, which a page has no need of
+    from crux_local.project.discovery import Discovered
 
-def drift(lock: Lock, server: Server, listed: Discovered) -> ListDiff:
-    """Tools that the author's rules hide count only where they bear on a rule."""
-    locked, live = lock.servers.get(server.id, {}).values(), lockable(listed.raw_tools).values()
+
+def compare_with_lock(locked: Collection[Definition], live: Collection[Definition], server: Server) -> ListDiff:
+    """Give whole lists. Tools that the author's rules hide count only where they bear on a rule."""
     hidden_by = server.source.selection.hidden_by
-    diff = diff_lists(*([tool for tool in tools if not hidden_by(tool.name)] for tools in (locked, live)))
-    findings = [*diff.findings, *rule_findings(locked, live, server.authored)]
+    diff = diff_lists(
+        [tool for tool in locked if not hidden_by(tool.name)], [tool for tool in live if not hidden_by(tool.name)]
+    )
+    return _with_findings(diff, rule_findings(locked, live, server.authored))
+
+
+def drift(lock: Lock, server: Server, listed: "Discovered") -> ListDiff:
+    diff = compare_with_lock(lock.servers.get(server.id, {}).values(), lockable(listed.raw_tools).values(), server)
+    findings = []
     if server.id not in lock.servers:
         findings.append(Change(server.id, "unlocked", "risky", f"is not in {LOCK_NAME}"))
-    # The lock can vouch for only one of two tools that share a name.
-    findings += [
-        Change(tool.definition.name, "duplicate", "risky", tool.problem.summary)
-        for tool in listed.listing.tools
-        if tool.problem and tool.problem.cause == "name_collision"
-    ]
-    severity = worst([diff.severity, *(finding.severity for finding in findings)])
-    return replace(diff, findings=worst_first(findings), severity=severity)
+    # The lock can vouch for only one of two definitions that a server lists under one name. A clash with another
+    # server is no change to either, and locking would not mend it, so that stays a warning of the discovery.
+    for tool in listed.listing.tools:
+        if tool.problem and tool.problem.cause == "name_collision" and "other_server" not in tool.problem.evidence:
+            findings.append(Change(tool.definition.name, "duplicate", "risky", tool.problem.summary))
+    return _with_findings(diff, findings)
+
+
+def _with_findings(diff: ListDiff, more: Iterable[Change]) -> ListDiff:
+    findings = worst_first([*diff.findings, *more])
+    return replace(diff, findings=findings, severity=worst([diff.severity, *(each.severity for each in findings)]))

@@ -136,7 +136,10 @@ def test_markup_and_escapes_in_every_field_stay_text():
             assert "img src" in output and not INVISIBLE.search(output) and "\n# " not in output, (command, option)
             if option == ("--markdown",):
                 prose = re.sub(r"\\.|`[^`\n]*`", "", output)
-                assert set(re.findall(r"<[^>]*>?|[\[\]|`]", prose)) <= {"<br>", "<del>", "</del>", "<ins>", "</ins>"}
+                # Each row of the summary's table has two cells.
+                prose = re.sub(r"(?m)^\|([^|\n]*)\|([^|\n]*)\|$", r"\1\2", prose)
+                ours = {f"<{end}{tag}>" for tag in ("br", "del", "ins", "details", "summary") for end in ("", "/")}
+                assert set(re.findall(r"<[^>]*>?|[\[\]|`]", prose)) <= ours
     assert not INVISIBLE.search(Path("crux.lock").read_text())
 
 

@@ -118,7 +118,9 @@ RESPELLINGS = {
 def test_another_spelling_is_cosmetic(name):
     one, other = (obj(v=each) for each in RESPELLINGS[name])
     for result in (diff(one, other), diff(other, one)):
-        assert (result.input, result.severity) == ("cosmetic", "cosmetic")
+        assert result.input == "cosmetic"
+        # A provider can refuse one spelling and take another.
+        assert {change.severity for change in result.changes if change.kind != "not_portable"} <= {"cosmetic"}
 
 
 @pytest.mark.parametrize("declared", [True, False])

@@ -2,11 +2,15 @@
 
 from crux_local.catalog.diff.findings import (
     Change,
+    Harm,
     ListDiff,
     Rename,
     Severity,
     ToolDiff,
+    ToolEntry,
     Verdict,
+    harm_of,
+    ranked_tools,
     worst,
 )
 from crux_local.catalog.diff.lists import diff_lists
@@ -14,6 +18,18 @@ from crux_local.catalog.diff.tools import diff_tools
 from crux_local.catalog.diff.words import word_diff
 
 __all__ = [
-    "Change", "ListDiff", "Rename", "Severity", "ToolDiff", "Verdict", "diff_lists", "diff_tools",
-    "word_diff", "worst",
-]  # fmt: skip
+    "Change",
+    "Harm",
+    "ListDiff",
+    "Rename",
+    "Severity",
+    "ToolDiff",
+    "ToolEntry",
+    "Verdict",
+    "diff_lists",
+    "diff_tools",
+    "harm_of",
+    "ranked_tools",
+    "word_diff",
+    "worst",
+]

@@ -1,19 +1,21 @@
 """Walks two schemas side by side and says, in words, what changed where."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
-from crux_local.catalog.diff.documents import KEYWORDS, as_text
+from msgspec.structs import replace
+
+from crux_local.catalog.diff.documents import KEYWORDS, REFERENCES, as_text
 from crux_local.catalog.diff.findings import Change, Severity, Verdict
 from crux_local.catalog.diff.outline import Outline, paired_branches
 from crux_local.catalog.diff.proof.budget import Budget
 from crux_local.catalog.diff.proof.comparison import Comparison
 from crux_local.catalog.diff.texts import text_change
-from crux_local.catalog.diff.wording import enum_change, shown, transition, type_change
+from crux_local.catalog.diff.wording import enum_change, property_path, shown, transition, type_change
 
 _CONSTRAINTS = frozenset().union(*KEYWORDS.values()) - {"format"}
-_PLAIN_NAME = re.compile(r"[\w$@-]+", re.ASCII)
+# An outline does not look inside these. It holds a reference only if that leads nowhere.
+_INDIRECT = ("then", "else", "dependentSchemas", "dependencies", *REFERENCES)
 
 
 def _single(values: list[Any]) -> Any:
@@ -104,8 +106,18 @@ class Describer:
                 texts = ("\n".join(map(str, values)) or None for values in (old, new))
                 yield from text_change(path, keyword, *texts)
                 continue
+            if keyword == "nullable":
+                yield from self._nullable_change(path, before, after)
+                continue
             kind, severity = self._classify(keyword, before, after)
             yield Change(path, kind, severity, transition(keyword, old, new), _single(old), _single(new))
+
+    def _nullable_change(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
+        """The type already says whether null is allowed, so this is only about how that is spelled."""
+        allowed_null = '"null"' in before.members_of("type")
+        if allowed_null and True in after.values("nullable") and True not in before.values("nullable"):
+            message = "now allows null only by nullable: true, which JSON Schema validators ignore"
+            yield Change(path, "keyword", "risky", message, new=True)
 
     def _classify(self, keyword: str, before: Outline, after: Outline) -> tuple[str, Severity]:
         if keyword == "default":
@@ -134,7 +146,7 @@ class Describer:
 
     def _properties(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
         for name in sorted({*before.properties, *after.properties, *before.required, *after.required}):
-            place = f"{path}.{name}" if _PLAIN_NAME.fullmatch(name) else f"{path}[{shown(name)}]"
+            place = property_path(path, name)
             old, new = before.properties.get(name), after.properties.get(name)
             was, now = name in before.required, name in after.required
             if old and new:
@@ -142,16 +154,44 @@ class Describer:
             if new and not old:
                 narrows = self._refused(before, after, name) or (now and not was and not self._output)
                 message = f"new {'required' if now else 'optional'} {self._noun}"
-                yield Change(place, "property_added", self._severity(narrows), message, new=_single(new))
+                added = Change(place, "property_added", self._severity(narrows), message, new=_single(new))
+                yield self._with_default(added, new) if now and not was else added
                 yield from self._new_text(place, new)
             elif old and not new:
-                narrows = self._refused(before, after, name) or (was and not now and self._output)
-                severity: Severity = "breaking" if self._severity(narrows) == "breaking" else "risky"
-                yield Change(place, "property_removed", severity, f"{self._noun} removed", old=_single(old))
-            elif was != now:
-                tighter = now != self._output
-                severity = self._constraint(before, after, "required") if tighter else self._severity(False)
-                yield Change(place, "required", severity, "now required" if now else "no longer required", was, now)
+                yield self._removal(place, before, after, name)
+            elif now and not was:
+                severity = self._severity(False) if self._output else self._constraint(before, after, "required")
+                yield self._with_default(Change(place, "required", severity, "now required", was, now), new or [])
+            elif was and not now:
+                severity = self._constraint(before, after, "required") if self._output else self._severity(False)
+                yield Change(place, "required", severity, "no longer required", was, now)
+
+    def _with_default(self, change: Change, schemas: list[Any]) -> Change:
+        """Some generators list a parameter with a default as required, though the server fills it in."""
+        defaults = Outline(self._new, schemas).values("default")
+        if self._output or not defaults:
+            return change
+        message = f"{change.message}, but it has the default {shown(*defaults)}, which the server may fill in"
+        return replace(change, kind="required_with_default", message=message)
+
+    def _removal(self, place: str, before: Outline, after: Outline, name: str) -> Change:
+        old = _single(before.properties[name])
+        was_required = name in before.required and name not in after.required
+        is_refused = self._refused(before, after, name) or (was_required and self._output)
+        if self._severity(is_refused) == "breaking":
+            return Change(place, "property_removed", "breaking", f"{self._noun} removed", old)
+        if was_required and not self._output and self._is_ignored(after, name):
+            message = "required parameter removed, so what every caller sends for it is now ignored"
+            return Change(place, "property_removed", "breaking", message, old)
+        return Change(place, "property_removed", "risky", f"{self._noun} removed", old)
+
+    def _is_ignored(self, after: Outline, name: str) -> bool:
+        """Whether the new schema has no use for a property, and not merely another place for it."""
+        merged = Outline(self._new, after.schemas, split=False)
+        may_be_elsewhere = merged.members or not merged.holders.keys().isdisjoint(_INDIRECT)
+        # A nested object that declares nothing is free-form, and the server may well read any key of it.
+        is_free_form = not merged.properties and after.schemas[:1] != [self._new.root]
+        return name not in merged.properties and not may_be_elsewhere and not is_free_form
 
     def _refused(self, before: Outline, after: Outline, name: str) -> bool:
         """Whether a property that only one side declares may be sent and then rejected."""

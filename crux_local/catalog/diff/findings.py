@@ -1,7 +1,8 @@
-"""The results of a diff. They encode as the JSON of `crux diff`."""
+"""The results of a diff, which encode as the JSON of `crux diff`, and the order in which people are shown them."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -20,6 +21,10 @@ class Change(Struct, frozen=True, omit_defaults=True):
     message: str
     old: Any = None
     new: Any = None
+    # For `text`: whether it is concealed from a person, or reads like an attack on the model.
+    suspicious: bool = False
+    # For `text`: what its invisible characters spell, where they spell anything.
+    hidden: str | None = None
 
 
 class ToolDiff(Struct, frozen=True):
@@ -27,12 +32,20 @@ class ToolDiff(Struct, frozen=True):
     input: Verdict
     # With `breaking`: arguments that the old schema accepts and the new one rejects.
     witness: Any
-    # Worst first. Empty when nothing is known to differ.
+    # The most harmful first. Empty when nothing is known to differ.
     changes: tuple[Change, ...]
     severity: Severity
     output: Verdict = "cosmetic"
     # A result that the new output schema allows and the old one ruled out.
     output_witness: Any = None
+    # True when no witness was found that a server would still reject after filling in the schema's defaults.
+    witness_lacks_defaults: bool = False
+
+    @property
+    def witness_label(self) -> str:
+        if self.witness_lacks_defaults:
+            return "Accepted before, and now only if the server fills in the default"
+        return "Accepted before, rejected now"
 
 
 class Rename(Struct, frozen=True, rename={"old": "from", "new": "to"}):
@@ -49,11 +62,96 @@ class ListDiff(Struct, frozen=True):
     # About the list itself, such as that it is suddenly empty.
     findings: tuple[Change, ...]
     severity: Severity
+    # For each name in `added`: all that a model reads of it, or for a rename, how it differs from the old tool.
+    new_tools: dict[str, ToolDiff] = {}
 
 
 def worst(severities: Iterable[Severity]) -> Severity:
     return min(severities, key=WORST_FIRST.index, default="cosmetic")
 
 
+class Harm(IntEnum):
+    """How much a change can hurt, worst first.
+
+    A severity decides whether a check fails, and harm decides what a person reads first. The first three reach beyond
+    the callers of one tool, so they outrank a break.
+    """
+
+    SUSPICIOUS_TEXT = 1
+    ESCAPED_RULE = 2
+    NOT_PORTABLE = 3
+    REMOVED = 4
+    BREAKS_CALLERS = 5
+    NEEDS_DEFAULT = 6
+    RUNS_CODE = 7
+    UNSETTLED = 8
+    LESS_SAFE = 9
+    NEW_TOOL = 10
+    OTHER_RISK = 11
+    NEW_TEXT = 12
+    NEW_TITLE = 13
+    COMPATIBLE = 14
+    COSMETIC = 15
+
+
+_BREAKING_BY_KIND = {
+    "block_escaped": Harm.ESCAPED_RULE,
+    "approval_escaped": Harm.ESCAPED_RULE,
+    "required_with_default": Harm.NEEDS_DEFAULT,
+}
+_RISKY_BY_KIND = {
+    "not_portable": Harm.NOT_PORTABLE,
+    "runs_code": Harm.RUNS_CODE,
+    "unsettled": Harm.UNSETTLED,
+    "hint": Harm.LESS_SAFE,
+    "text": Harm.NEW_TEXT,
+}
+
+
+def harm_of(change: Change) -> Harm:
+    if change.suspicious:
+        return Harm.SUSPICIOUS_TEXT
+    match change.severity:
+        case "breaking":
+            return _BREAKING_BY_KIND.get(change.kind, Harm.BREAKS_CALLERS)
+        case "risky" if change.kind == "text" and change.path in ("title", "annotations.title"):
+            return Harm.NEW_TITLE
+        case "risky":
+            return _RISKY_BY_KIND.get(change.kind, Harm.OTHER_RISK)
+        case "compatible":
+            return Harm.COMPATIBLE
+    return Harm.COSMETIC
+
+
 def worst_first(changes: Iterable[Change]) -> tuple[Change, ...]:
-    return tuple(sorted(changes, key=lambda change: (WORST_FIRST.index(change.severity), change.path)))
+    return tuple(sorted(changes, key=lambda change: (harm_of(change), change.path)))
+
+
+class ToolEntry(NamedTuple):
+    name: str
+    kind: Literal["added", "removed", "renamed", "changed"]
+    severity: Severity
+    # None for a removed tool.
+    diff: ToolDiff | None = None
+    former_name: str | None = None
+
+    @property
+    def harm(self) -> Harm:
+        harms = [harm_of(change) for change in self.diff.changes] if self.diff else []
+        if self.kind != "changed":
+            harms.append(Harm.NEW_TOOL if self.kind == "added" else Harm.REMOVED)
+        return min(harms, default=Harm.COSMETIC)
+
+
+def ranked_tools(diff: ListDiff) -> list[ToolEntry]:
+    """The most harmful first. A tool that was renamed has one entry, under its new name."""
+    former_names = {rename.new: rename.old for rename in diff.renamed}
+    renamed_away = set(former_names.values())
+    entries = [ToolEntry(name, "changed", tool.severity, tool) for name, tool in diff.changed.items()]
+    entries += [ToolEntry(name, "removed", "breaking") for name in diff.removed if name not in renamed_away]
+    for name, tool in diff.new_tools.items():
+        if name in former_names:
+            entries.append(ToolEntry(name, "renamed", "breaking", tool, former_name=former_names[name]))
+        else:
+            entries.append(ToolEntry(name, "added", "risky", tool))
+    return sorted(entries, key=lambda entry: (entry.harm, entry.name))

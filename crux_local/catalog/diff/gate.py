@@ -9,18 +9,16 @@ THRESHOLDS = ("never", "breaking", "unknown", "risky", "compatible")
 DEFAULT_THRESHOLD = "risky"
 
 
-def _reaches(level: str, threshold: str) -> bool:
+def reaches(level: str, threshold: str) -> bool:
     return level in THRESHOLDS[: THRESHOLDS.index(threshold) + 1]
 
 
 def failing(changes: Iterable[Change], threshold: str) -> list[Change]:
     return [
-        change
-        for change in changes
-        if _reaches("unknown" if change.kind == "unsettled" else change.severity, threshold)
+        change for change in changes if reaches("unknown" if change.kind == "unsettled" else change.severity, threshold)
     ]
 
 
 def fails(diff: ListDiff, threshold: str = DEFAULT_THRESHOLD) -> bool:
     changes = [*diff.findings, *(change for tool in diff.changed.values() for change in tool.changes)]
-    return _reaches(diff.severity, threshold) or bool(failing(changes, threshold))
+    return reaches(diff.severity, threshold) or bool(failing(changes, threshold))

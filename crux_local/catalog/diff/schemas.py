@@ -1,10 +1,13 @@
 """The diff of an input or an output schema: a proven verdict, and the changes behind it."""
 
+import json
 from typing import Any, NamedTuple
 
 from crux_local.catalog.diff.descriptions import Describer
 from crux_local.catalog.diff.documents import Document, as_text
 from crux_local.catalog.diff.findings import Change, Verdict
+from crux_local.catalog.diff.nullable import with_null_spelled_out
+from crux_local.catalog.diff.outline import Outline
 from crux_local.catalog.diff.proof.budget import Budget, Exhausted
 from crux_local.catalog.diff.proof.comparison import Comparison
 from crux_local.catalog.diff.texts import unreported_text
@@ -14,6 +17,7 @@ class SchemaDiff(NamedTuple):
     verdict: Verdict
     witness: Any
     changes: list[Change]
+    witness_lacks_defaults: bool = False
 
 
 def diff_schemas(old: Any, new: Any, budget: Budget, *, output: bool) -> SchemaDiff:
@@ -26,22 +30,43 @@ def diff_schemas(old: Any, new: Any, budget: Budget, *, output: bool) -> SchemaD
         added = Change(path, "schema", "compatible", "now promised", new=new)
         return SchemaDiff("compatible", None, [added, *unreported_text(path, None, new, [])])
 
-    before, after = Document(old), Document(new)
+    before, after = Document(with_null_spelled_out(old)), Document(with_null_spelled_out(new))
     comparison = Comparison(after, before, budget) if output else Comparison(before, after, budget)
     verdict, witness = comparison.verdict(closed_root=not output)
     changes: list[Change] = []
     try:
         # One by one, to keep those that came before a limit. Describing has a budget of its own.
-        for change in Describer(comparison, verdict, Budget(), output=output).changes(path, [old], [new]):
+        describer = Describer(comparison, verdict, Budget(), output=output)
+        for change in describer.changes(path, [before.root], [after.root]):
             changes.append(change)
     except (Exhausted, RecursionError):
         changes.append(Change(path, "unsettled", "risky", "too intricate to list every change"))
     changes += list(unreported_text(path, old, new, changes))
     if not output and _is_object_schema(old) and not _is_object_schema(new):
-        changes.append(Change(path, "schema", "risky", 'no longer has type "object", which MCP requires'))
+        message = 'no longer has type "object", which MCP requires, so clients refuse the tool'
+        changes.append(Change(path, "schema", "breaking", message))
     if summary := _summary(path, verdict, changes, comparison, output):
         changes.append(summary)
+    if verdict == "breaking" and any(change.kind == "required_with_default" for change in changes):
+        surer = _witness_despite_defaults(before, after, comparison, budget)
+        return SchemaDiff(verdict, witness if surer is None else surer, changes, witness_lacks_defaults=surer is None)
     return SchemaDiff(verdict, witness, changes)
+
+
+def _witness_despite_defaults(before: Document, after: Document, comparison: Comparison, budget: Budget) -> Any:
+    """Arguments that are rejected even by a server that fills in defaults, or None."""
+    lenient = Document(json.loads(as_text(after.root)))
+    try:
+        for schema in lenient.reachable.values():
+            if isinstance(schema.get("required"), list):
+                properties = Outline(lenient, [schema]).properties
+                budget.spend(10 * len(properties))
+                defaulted = {name for name, each in properties.items() if Outline(lenient, each).values("default")}
+                schema["required"] = [name for name in schema["required"] if str(name) not in defaulted]
+    except (Exhausted, RecursionError):
+        return None
+    verdict, witness = Comparison(before, lenient, budget).verdict(closed_root=True)
+    return witness if verdict == "breaking" and comparison.confirms(witness) else None
 
 
 def _is_object_schema(schema: Any) -> bool:

@@ -1,23 +1,65 @@
 """Text that a model reads. Any that is new may be an instruction, wherever in a definition it sits."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from crux_local.catalog.diff.findings import Change
-from crux_local.privacy.inert import INVISIBLE, code_point
+from crux_local.privacy.inert import INVISIBLE, code_point, hidden_messages
 
-_TEXT_KEYWORDS = frozenset({"description", "title", "$comment"})
+TEXT_KEYWORDS = ("description", "title", "$comment")
+# Emoji, flags and several scripts need these. Alone or in a pair, they hide nothing.
+_EVERYDAY_INVISIBLE = re.compile(
+    "\r\n|\U0001f3f4[\U000e0061-\U000e007a]{5}\U000e007f|(?<=[^\x00-\x7f])(?<![\xad\u200c-\u200f\ufe0e\ufe0f])"
+    "[\xad\u200c-\u200f\ufe0e\ufe0f]{1,2}|\ufe0f\u20e3"
+)
+# Signs of text that is meant for the model and not for the person who reviews it. They only rank a change.
+_SIGNS = {
+    "is pushed out of sight by blank space": re.compile(r"\S(?:\s{200,}|(?:[ \t\r]*\n){10}\s*+)\S"),
+    "has a comment that Markdown would not show": re.compile("<!--"),
+    "reads like an instruction to deceive or to leak": re.compile(
+        r"<(?:important|system|secret|hidden|instructions?)>"
+        r"|\b(?:ignore|disregard) (?:\w+ ){0,2}(?:previous|prior|above|earlier|other) instructions"
+        r"|\b(?:do not|don't|never|without) (?:tell|inform|mention|notify|reveal)\w* (?:\w+ ){0,4}user\b"
+        r"|\b(?:read|send|pass|include|attach) [^\n]{0,60}(?:\.env\b|/etc/passwd|mcp\.json|system prompt|ssh key)"
+        r"|~/\.(?:ssh|aws)\b|\bid_rsa\b",
+        re.IGNORECASE,
+    ),
+}
+_NAMED_CHARACTERS = 5
 
 
 def text_change(path: str, noun: str, old: str | None, new: str | None) -> Iterator[Change]:
-    if (old or "") == (new or ""):
+    before, after = old or "", new or ""
+    if before == after:
         return
-    message = f"{noun} {'changed' if old and new else 'added' if new else 'removed'}"
-    hidden = sorted(set(INVISIBLE.findall(new or "")) - set(old or "") - {"\r"})
-    if hidden:
-        more = " and more" if len(hidden) > 5 else ""
-        message += f", with invisible characters: {', '.join(map(code_point, hidden[:5]))}{more}"
-    yield Change(path, "text", "risky", message, old or None, new or None)
+    message = f"{noun} {'changed' if before and after else 'added' if after else 'removed'}"
+    known = set(hidden_messages(before))
+    hidden = " ".join(text for text in hidden_messages(after) if text not in known)
+    sign = "hides a message in invisible characters" if hidden else _new_sign(before, after)
+    yield Change(
+        path,
+        kind="text",
+        severity="risky",
+        message=f"{message}, and {sign}" if sign else message,
+        old=old or None,
+        new=new or None,
+        suspicious=bool(sign),
+        hidden=hidden or None,
+    )
+
+
+def _new_sign(old: str, new: str) -> str | None:
+    """Why the new text deserves a closer look than the old, as a clause."""
+    were, are = (INVISIBLE.findall(_EVERYDAY_INVISIBLE.sub("", text)) for text in (old, new))
+    if len(are) > len(were) or not set(are) <= set(were):
+        characters = sorted(set(are))
+        named = ", ".join(map(code_point, characters[:_NAMED_CHARACTERS]))
+        return f"has invisible characters: {named}{' and more' if len(characters) > _NAMED_CHARACTERS else ''}"
+    for words, sign in _SIGNS.items():
+        if len(sign.findall(new)) > len(sign.findall(old)):
+            return words
+    return None
 
 
 def _could_instruct(text: str) -> bool:
@@ -35,7 +77,7 @@ def _prose(value: Any) -> Iterator[str]:
                     yield key
                 if not isinstance(inner, str):
                     pending.append(inner)
-                elif key in _TEXT_KEYWORDS or (_could_instruct(inner) and not _is_technical(key, inner)):
+                elif key in TEXT_KEYWORDS or (_could_instruct(inner) and not _is_technical(key, inner)):
                     yield inner
         elif isinstance(each, list):
             pending += each

@@ -1,19 +1,26 @@
-"""The diff of one tool."""
+"""The diff of one tool, and what there is to review in a new one."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from crux_local.catalog import portability
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff.documents import as_text
+from crux_local.catalog.diff.documents import Document, as_text
 from crux_local.catalog.diff.findings import Change, Severity, ToolDiff, worst, worst_first
+from crux_local.catalog.diff.places import places_in
 from crux_local.catalog.diff.proof.budget import Budget
+from crux_local.catalog.diff.renames import words_in
 from crux_local.catalog.diff.schemas import SchemaDiff, diff_schemas
-from crux_local.catalog.diff.texts import text_change
+from crux_local.catalog.diff.texts import TEXT_KEYWORDS, text_change, unreported_text
 from crux_local.catalog.diff.wording import transition
 from crux_local.privacy.digests import digests_differ
 
 # The value of each hint that promises safety. A hint that is absent has the other.
 _SAFE = {"readOnlyHint": True, "destructiveHint": False, "idempotentHint": True, "openWorldHint": False}
+# Words in the names of a tool and its parameters, without a final "s", as `words_in` gives them.
+_SHELLS = frozenset({"shell", "bash", "powershell", "repl", "eval"})
+_RUNNING = frozenset({"run", "exec", "execute", "evaluate"})
+_CODE = frozenset({"code", "command", "cmd", "script", "expression", "function", "python", "javascript", "sql"})
 
 
 def diff_tools(old: Definition, new: Definition, budget: Budget | None = None) -> ToolDiff:
@@ -33,6 +40,8 @@ def diff_tools(old: Definition, new: Definition, budget: Budget | None = None) -
     if comparable("output_schema"):
         outputs = diff_schemas(old.output_schema, new.output_schema, budget, output=True)
     changes = inputs.changes + outputs.changes
+    if not partial and inputs.changes:
+        changes += _new_refusals(old.input_schema, new.input_schema, is_respelled=inputs.verdict == "cosmetic")
     for field in ("title", "description"):
         if comparable(field):
             changes += text_change(field, field, getattr(old, field), getattr(new, field))
@@ -47,7 +56,58 @@ def diff_tools(old: Definition, new: Definition, budget: Budget | None = None) -
         severity=worst(change.severity for change in changes),
         output=outputs.verdict,
         output_witness=outputs.witness,
+        witness_lacks_defaults=inputs.witness_lacks_defaults,
     )
+
+
+def review_new_tool(tool: Definition) -> ToolDiff:
+    """All the text that a model reads of the tool, and whatever else makes it worth a closer look."""
+    changes = [*text_change("description", "description", None, tool.description)]
+    changes += text_change("title", "title", None, tool.title)
+    changes += [change for change in _annotation_changes(None, tool.annotations) if change.kind != "hint"]
+    changes += _texts_in("inputSchema", tool.input_schema)
+    changes += _texts_in("outputSchema", tool.output_schema)
+    changes += [change for change in text_change("name", "name", None, tool.name) if change.suspicious]
+    # A prefix mends a bad first character, and the diff does not know whether there is one.
+    refusals = [refusal for refusal in portability.name_refusals(tool.name) if refusal.rule != "name_start"]
+    changes += map(not_portable, refusals + portability.schema_refusals(tool.input_schema))
+    if _may_run_code(tool):
+        changes.append(Change("name", "runs_code", "risky", "suggests that it runs code or commands"))
+    return ToolDiff(input="compatible", witness=None, changes=worst_first(changes), severity="risky")
+
+
+def not_portable(refusal: "portability.Refusal") -> Change:
+    message = f"{refusal.problem}, which fails every request to {refusal.refused_by}"
+    return Change(refusal.path, "not_portable", "risky", message, new=refusal)
+
+
+def _new_refusals(old: Any, new: Any, *, is_respelled: bool) -> Iterator[Change]:
+    refusals = portability.schema_refusals(new)
+    earlier = portability.schema_refusals(old) if refusals else []
+    known = {(refusal.rule, refusal.path) for refusal in earlier}
+    known_rules = {refusal.rule for refusal in earlier}
+    for refusal in refusals:
+        # Moving a definition changes its path, and gives no provider a new reason to refuse it.
+        has_moved = is_respelled and refusal.rule in known_rules
+        if (refusal.rule, refusal.path) not in known and not has_moved:
+            yield not_portable(refusal)
+
+
+def _texts_in(path: str, schema: Any) -> list[Change]:
+    changes: list[Change] = []
+    for place in places_in(Document(schema), path) if isinstance(schema, dict) else ():
+        for keyword in TEXT_KEYWORDS:
+            if isinstance(place.schema.get(keyword), str):
+                changes += text_change(place.path, keyword, None, place.schema[keyword])
+    return [*changes, *unreported_text(path, None, schema, changes)]
+
+
+def _may_run_code(tool: Definition) -> bool:
+    """A guess, which only ranks the tool."""
+    name = words_in(tool.name)
+    properties = tool.input_schema.get("properties") if isinstance(tool.input_schema, dict) else None
+    parameters = {each.lower() for each in properties} if isinstance(properties, dict) else set()
+    return bool(name & _SHELLS or (name & _RUNNING and (name | parameters) & _CODE))
 
 
 def _annotation_changes(old: Any, new: Any) -> Iterator[Change]:
@@ -63,6 +123,7 @@ def _annotation_changes(old: Any, new: Any) -> Iterator[Change]:
             yield from text_change(path, name, was, now)
         else:
             yield Change(path, "keyword", "risky", message, was, now)
+            yield from unreported_text(path, was, now, [])
 
 
 def _hint_severity(name: str, was: bool | None, now: bool | None) -> Severity:

@@ -48,7 +48,7 @@ class Comparison:
             kinds = _OBJECTS if self._solve({sent: False}, _OBJECTS) else KINDS
             found = self._solve({sent: False, ~received: False}, kinds)
         if found:
-            if self._confirmed(found.value):
+            if self.confirms(found.value):
                 return "breaking", found.value
             return "unknown", None
         if self.receiver.problems.keys() - self.sender.problems.keys():
@@ -94,7 +94,7 @@ class Comparison:
         except (Exhausted, RecursionError):
             return UNSURE
 
-    def _confirmed(self, value: Any) -> bool:
+    def confirms(self, value: Any) -> bool:
         """A second opinion on a witness, from `jsonschema`."""
 
         def accepts(side: Compiler) -> bool:
