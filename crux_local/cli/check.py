@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -13,6 +14,7 @@ from crux_local.cli.terminal import out, plain, print_json
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import Capture
 from crux_local.project.config import load_config
+from crux_local.project.config.server import Skipped
 from crux_local.project.lock import LOCK_NAME, read_lock
 from crux_local.project.privacy import load_privacy
 
@@ -54,23 +56,24 @@ def command(
         raise CruxError(f"there is no {LOCK_NAME} in {project.root}. Run `{lock_command}`, and commit the file.")
     checked = check_servers(lock, project, servers, home.database_path(db, config), load_privacy(config, capture))
     failing = [each for each in checked if each.fails(fail_on)]
+    skipped = () if ids else project.skipped
     advice = advice_for(failing, lock_command)
 
     if as_json:
         data = [each.as_data() | {"ok": not each.fails(fail_on)} for each in checked]
-        print_json({"ok": not failing, "servers": data})
+        print_json({"ok": not failing, "servers": data, "skipped": [each.as_data() for each in skipped]})
     elif as_markdown:
-        click.echo(markdown_report(checked, advice, show_all=show_all))
+        click.echo(markdown_report(checked, skipped, advice, show_all=show_all))
     elif github:
         with ci_reports.workflow_commands_stopped():
-            _print(checked, advice, show_all=show_all)
+            _print(checked, skipped, advice, show_all=show_all)
         for line in ci_reports.annotations(checked, fail_on, lock_path):
             click.echo(line)
-        ci_reports.add_to_job_summary(markdown_report(checked, advice, show_all=show_all))
+        ci_reports.add_to_job_summary(markdown_report(checked, skipped, advice, show_all=show_all))
     else:
-        _print(checked, advice, show_all=show_all)
+        _print(checked, skipped, advice, show_all=show_all)
     if junit:
-        ci_reports.write_junit(checked, fail_on, junit)
+        ci_reports.write_junit(checked, skipped, fail_on, junit)
     sys.exit(1 if failing else 0)
 
 
@@ -79,7 +82,9 @@ def _lock_command(config: Path | None) -> str:
     return "crux lock" if config is None else shlex.join(["crux", "lock", "--config", str(config)])
 
 
-def _print(checked: list[Checked], advice: str, *, show_all: bool) -> None:
+def _print(checked: list[Checked], skipped: Sequence[Skipped], advice: str, *, show_all: bool) -> None:
     print_report(checked, show_all=show_all)
     out.print()
+    for each in skipped:
+        out.print(plain(f"– {each.message}"), soft_wrap=True)
     out.print(plain(f"The check failed. {advice}" if advice else "The check passed."), soft_wrap=True)

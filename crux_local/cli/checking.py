@@ -1,6 +1,6 @@
 """A server's tools set against the lock, as `check` and `lock` work that out and print it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from crux_local.privacy.inert import markdown
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.check import drift
 from crux_local.project.config import Config, Server
+from crux_local.project.config.server import Skipped
 from crux_local.project.lock import Lock
 
 _MARKDOWN_WARNINGS = 20
@@ -106,10 +107,12 @@ def print_report(checked: list[Checked], *, show_all: bool) -> None:
         explain(each.listed)
 
 
-def markdown_report(checked: list[Checked], advice: str, *, show_all: bool) -> str:
+def markdown_report(checked: list[Checked], skipped: Sequence[Skipped], advice: str, *, show_all: bool) -> str:
     lines = ["## MCP tool check failed", "", _markdown_advice(advice)] if advice else ["## MCP tool check passed"]
     for each in sorted(checked, key=lambda each: each.harm):
         lines += each.markdown_lines(show_all=show_all)
+    for server in skipped:
+        lines += ["", f"### {markdown(server.id)}: skipped", "", f"Server {markdown(server.message)}"]
     return "\n".join(lines)
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from secrets import token_hex
@@ -15,6 +15,7 @@ from crux_local.cli.checking import Checked
 from crux_local.cli.drift_report import Entry
 from crux_local.errors import CruxError
 from crux_local.privacy.inert import code_point, one_line, visible
+from crux_local.project.config.server import Skipped
 from crux_local.runs.diagnosis import Diagnosis
 
 # GitHub drops a job summary of more than 1 MiB.
@@ -32,10 +33,11 @@ def _explained(diagnosis: Diagnosis) -> str:
     return one_line(f"{diagnosis.summary} [{diagnosis.cause}]. {diagnosis.fix}")
 
 
-def write_junit(checked: list[Checked], threshold: str, path: Path) -> None:
+def write_junit(checked: list[Checked], skipped: Sequence[Skipped], threshold: str, path: Path) -> None:
     """A suite for each server, with a case for its discovery, for each tool and for each other finding."""
     root = Element("testsuites", name="crux check")
     root.extend(_suite(each, threshold) for each in checked)
+    root.extend(_skipped_suite(server) for server in skipped)
     _count_cases(root)
     indent(root)
     try:
@@ -75,6 +77,14 @@ def _suite(checked: Checked, threshold: str) -> Element:
             SubElement(case, "failure", type=failing[0].severity, message=_xml_text(failing[0].headline)).text = details
         elif entries:
             SubElement(case, "system-out").text = details
+    _count_cases(suite)
+    return suite
+
+
+def _skipped_suite(server: Skipped) -> Element:
+    suite = Element("testsuite", name=_xml_text(server.id), skipped="1")
+    case = SubElement(suite, "testcase", classname=_xml_text(server.id), name="(discovery)")
+    SubElement(case, "skipped", message=_xml_text(server.message))
     _count_cases(suite)
     return suite
 

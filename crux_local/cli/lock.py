@@ -35,13 +35,17 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
     checked = check_servers(old, project, servers, home.database_path(db, config), load_privacy(config, capture))
 
     fresh = {each.listed.id: lockable(each.listed.raw_tools) for each in checked if not each.listed.diagnosis}
-    dropped = [] if ids or not fresh else sorted(old.servers.keys() - {server.id for server in servers})
+    # A server that is only turned off keeps its entry, so that it is still checked when it is turned on again.
+    skipped = () if ids else project.skipped
+    declared = {server.id for server in servers} | {each.id for each in skipped}
+    dropped = [] if ids or not fresh else sorted(old.servers.keys() - declared)
     if fresh:
         Lock({id: tools for id, tools in old.servers.items() if id not in dropped} | fresh).write(path)
 
     if as_json:
         data = [each.as_data() | {"locked": each.listed.id in fresh} for each in checked]
-        print_json({"path": str(path), "servers": data, "dropped": dropped})
+        skipped_data = [each.as_data() for each in skipped]
+        print_json({"path": str(path), "servers": data, "dropped": dropped, "skipped": skipped_data})
     else:
         # Once the lock is written there is nothing left to ask for, so everything that it accepts is shown now.
         print_report([each for each in checked if each.listed.id in old.servers], show_all=True)
@@ -56,6 +60,8 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
             else:
                 outcome = "keeps its entry" if server.id in old.servers else "not locked"
             out.print(plain(f"{server.id}: {outcome}"), soft_wrap=True)
+        for left_out in skipped:
+            out.print(plain(left_out.message), soft_wrap=True)
         for id in dropped:
             out.print(plain(f"{id}: dropped, as it is no longer configured"), soft_wrap=True)
         out.print(plain(f"Wrote {path}. Review and commit it." if fresh else "Nothing was written."), soft_wrap=True)

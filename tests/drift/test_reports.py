@@ -81,6 +81,19 @@ def test_two_servers_with_the_same_tools_pass_once_they_are_locked():
     assert f"run `crux {advised}`" in crux("check", *config).stdout
 
 
+def test_a_server_that_is_turned_off_keeps_its_entry_and_is_named():
+    server = {"command": sys.executable, "args": ["-S", mock_server.__file__, save("fs.json", {"tools": [DELETE]})]}
+    config = ("--config", save(".mcp.json", {"mcpServers": {"work": server, "home": server}}))
+    crux("lock", *config)
+    before = Path("crux.lock").read_bytes()
+    save(".mcp.json", {"mcpServers": {"work": server, "home": server | {"disabled": True}}})
+    for command in (("lock",), ("check", "--junit", "crux.xml"), ("check", "--markdown")):
+        result = crux(*command, *config)
+        assert (result.exit_code, "home is not started" in result.stdout) == (0, True)
+    assert Path("crux.lock").read_bytes() == before
+    assert ElementTree.parse("crux.xml").find(".//testcase[skipped]").get("classname") == "home"
+
+
 def test_locking_is_not_advised_for_what_it_cannot_settle():
     locked(crm=[DELETE, NARROWED])
     result = crux("check")
