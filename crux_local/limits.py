@@ -14,6 +14,8 @@ LISTING_TOOLS = 10_000
 # One request. Its size says little about its cost, since two bytes can ask for an object of a hundred.
 REQUEST_BYTES = 64 * MIB
 REQUEST_SPANS = 1_000_000
+# Of one run. Assembling a run takes up to 3 kB for each of its spans, or for each step where a span holds several.
+REQUEST_RUN_SPANS = 100_000
 REQUEST_RESOURCES = 100_000
 REQUEST_SCOPES = 100_000
 REQUEST_RECORDS = 100_000
@@ -30,6 +32,8 @@ RESOURCE_BYTES = 2 * MIB
 
 # An index update, or the JSON in one attribute's text.
 JSON_VALUES = 500_000
+# The different words of one run that a search can find.
+SEARCHED_WORDS = 500_000
 
 _SCANNED_BYTES = 64 * 1024
 

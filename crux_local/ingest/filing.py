@@ -1,10 +1,11 @@
 """Stores redacted reports, and keeps what is derived from each run in step with them."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from operator import attrgetter
 
 from crux_local.catalog.evidence import Discovery, Proof, discoveries_in, proof_of
 from crux_local.ingest.placement import Placement
+from crux_local.limits import MIB
 from crux_local.runs.run import assemble
 from crux_local.runs.spans import Report
 from crux_local.store import evidence, runs, spans
@@ -15,6 +16,8 @@ from crux_local.store.runs import AssembledRun, StoredRun
 # this many, and many more than the batch brings, is left for `catch_up`.
 _SMALL_RUN = 128
 _GROWTH = 2
+# How much of what is already stored one batch reads into memory. Decoded, it takes over ten times as much.
+_LOADED_BYTES = 2 * MIB
 
 _identity = attrgetter("span.key", "span.part")
 _outline = attrgetter("span.parent_id", "span.name", "span.start", "span.end", "span.status")
@@ -24,21 +27,35 @@ def file_reports(db: Connection, reports: list[Report]) -> None:
     placement = Placement(db, reports)
     new: dict[int, list[Report]] = {}
     changed: list[tuple[StoredRun, list[Report]]] = []
+    changed_and_large: list[StoredRun] = []
+    room = _LOADED_BYTES
     for run_id in [*placement.arrivals, *sorted(placement.rearranged - placement.arrivals.keys())]:
         run, arrived = placement.runs[run_id], placement.arrivals[run_id]
         is_rearranged = run_id in placement.rearranged
-        if _can_wait(run, arrived) and spans.has_any(db, run.n):
-            stored = _stored(db, run.n, {report.span.key for report in arrived})
-            new[run.n] = _without_repeats(arrived, stored)
-            if new[run.n] or is_rearranged:
+        is_long = run.report_count > _SMALL_RUN + _GROWTH * len(arrived) and spans.has_any(db, run.n)
+        size = spans.stored_size(db, run.n) if not is_long and (run.report_count or is_rearranged) else 0
+        if is_long or size > room:
+            stored_alike = spans.StoredReports(db, run.n).under({report.span.key for report in arrived})
+            new[run.n] = _without_repeats(arrived, stored_alike)
+            can_wait = (is_long or size > _LOADED_BYTES) and not _brings_root(run, arrived)
+            if can_wait and (new[run.n] or is_rearranged):
                 runs.estimate(db, run, [report.span for report in new[run.n]])
+            elif new[run.n] or is_rearranged:
+                changed_and_large.append(run)
         else:
-            stored = _stored(db, run.n) if run.report_count or is_rearranged else []
+            room -= size
+            stored = [Report(span, detail) for span, detail in spans.details(db, run.n)] if size else []
             new[run.n] = _without_repeats(arrived, stored)
             if new[run.n] or is_rearranged:
                 changed.append((run, stored + new[run.n]))
     spans.insert(db, new, placement.trace_numbers, placement.loose)
-    _derive(db, changed)
+    emptied = [run for run, reports in changed if not reports]
+    assembled = [
+        AssembledRun(run, reports, assemble([report.span for report in reports])) for run, reports in changed if reports
+    ]
+    _derive(db, assembled, emptied)
+    for run in changed_and_large:
+        _derive_large(db, run)
 
 
 def catch_up(db: Connection) -> None:
@@ -47,34 +64,41 @@ def catch_up(db: Connection) -> None:
     if runs.behind(db):
         with transaction(db):
             for run in runs.behind(db):
-                _derive(db, [(run, _stored(db, run.n))])
+                _derive_large(db, run)
 
 
-def _stored(db: Connection, run: int, keys: Collection[str] | None = None) -> list[Report]:
-    return [Report(span, detail) for span, detail in spans.details(db, run, keys)]
+def _derive_large(db: Connection, run: StoredRun) -> None:
+    """Leaves the attributes and events of the run in the database, to be read one report at a time."""
+    heads = spans.heads(db, run.n)
+    if heads:
+        _derive(db, [AssembledRun(run, spans.StoredReports(db, run.n), assemble(heads))], [])
+    else:
+        _derive(db, [], [run])
 
 
-def _can_wait(run: StoredRun, arrived: list[Report]) -> bool:
-    if run.report_count <= _SMALL_RUN + _GROWTH * len(arrived):
-        return False
-    # The root gives a run its name and its status.
-    return not (run.status in ("incomplete", "running") and any(report.span.is_root for report in arrived))
+def _brings_root(run: StoredRun, arrived: list[Report]) -> bool:
+    """The root gives a run its name and its status, which should not wait."""
+    return run.status in ("incomplete", "running") and any(report.span.is_root for report in arrived)
 
 
-def _without_repeats(arrived: list[Report], stored: list[Report]) -> list[Report]:
+def _without_repeats(arrived: list[Report], stored: Iterable[Report]) -> list[Report]:
     """The first report with a key and a part stands. The sender of a different one is told."""
     if not stored and len(set(map(_identity, arrived))) == len(arrived):
         return arrived
-    firsts = {_identity(report): report for report in stored}
-    new = []
+    by_identity: dict[tuple[str, str], list[Report]] = {}
     for report in arrived:
-        first = firsts.get(_identity(report))
-        if first is None:
-            firsts[_identity(report)] = report
-            new.append(report)
-        elif report.on_conflict and _conflict(first, report):
+        by_identity.setdefault(_identity(report), []).append(report)
+    for first in stored:
+        _tell_conflicts(first, by_identity.pop(_identity(first), ()))
+    for first, *repeats in by_identity.values():
+        _tell_conflicts(first, repeats)
+    return [first for first, *_ in by_identity.values()]
+
+
+def _tell_conflicts(first: Report, repeats: Iterable[Report]) -> None:
+    for report in repeats:
+        if report.on_conflict and _conflict(first, report):
             report.on_conflict()
-    return new
 
 
 def _conflict(first: Report, second: Report) -> bool:
@@ -84,22 +108,17 @@ def _conflict(first: Report, second: Report) -> bool:
     return old != new or _outline(first) != _outline(second)
 
 
-def _derive(db: Connection, changed: list[tuple[StoredRun, list[Report]]]) -> None:
-    known = [stored.n for stored, _ in changed if stored.report_count]
+def _derive(db: Connection, assembled: list[AssembledRun], emptied: list[StoredRun]) -> None:
+    known = [stored.n for stored in (*(each.stored for each in assembled), *emptied) if stored.report_count]
     if known:
         evidence.withdraw(db, known)
-    emptied = [stored.n for stored, reports in changed if not reports]
     if emptied:
-        runs.delete(db, emptied)
+        runs.delete(db, [stored.n for stored in emptied])
 
-    assembled: list[AssembledRun] = []
     discoveries: list[tuple[int, Discovery]] = []
     proofs: dict[tuple[int, Proof], int] = {}
-    for stored, reports in changed:
-        if not reports:
-            continue
-        run = assemble([report.span for report in reports])
-        assembled.append(AssembledRun(stored, reports, run))
+    for each in assembled:
+        stored, run = each.stored, each.run
         discoveries += [(stored.n, discovery) for discovery in discoveries_in(run)]
         for step in run.steps:
             proof = proof_of(step) if step.phase == "call" else None

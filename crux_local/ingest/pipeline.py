@@ -17,7 +17,7 @@ from crux_local.ingest.filing import catch_up, file_reports
 from crux_local.ingest.redaction import ReportRedactor
 from crux_local.ingest.wires import crux_array, crux_index, crux_records, otlp_json, otlp_protobuf
 from crux_local.ingest.wires.common import BadSpan, Receipt, refusing
-from crux_local.limits import MIB
+from crux_local.limits import MIB, REQUEST_RUN_SPANS
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.privacy.settings import DEFAULT_PRIVACY, PrivacySettings
 from crux_local.runs.spans import Origin, Report
@@ -130,7 +130,19 @@ def _note_conflict(receipt: Receipt) -> None:
     receipt.reject("a different span with the same id was stored before")
 
 
-def _interpreted(reports: list[Report], sender: _Sender, findings: Findings, receipt: Receipt) -> list[Report]:
+def _count_towards_run(reports: list[Report], run_sizes: dict[int, int]) -> None:
+    """Raises `BadSpan` once a request has brought too much of one run."""
+    for report in reports:
+        # A hash takes less memory than an id, and a request can have a million.
+        run = hash(report.run_id or report.span.trace_id)
+        size = run_sizes[run] = run_sizes.get(run, 0) + (len(report.span.facts or ()) or 1)
+        if size > REQUEST_RUN_SPANS:
+            raise BadSpan(f"the request has more than the limit of {REQUEST_RUN_SPANS:,} spans of one run")
+
+
+def _interpreted(
+    reports: list[Report], sender: _Sender, findings: Findings, receipt: Receipt, run_sizes: dict[int, int]
+) -> list[Report]:
     understood: list[Report] = []
     on_conflict = partial(_note_conflict, receipt)
     for report in reports:
@@ -140,6 +152,7 @@ def _interpreted(reports: list[Report], sender: _Sender, findings: Findings, rec
         report.on_conflict = report.on_conflict or on_conflict
         try:
             read = interpret(report, findings)
+            _count_towards_run(read, run_sizes)
         except BadSpan as why:
             receipt.reject(why)
         else:
@@ -151,13 +164,14 @@ def _interpreted(reports: list[Report], sender: _Sender, findings: Findings, rec
 def _batches(make: MakeReports, receipt: Receipt, redactor: ReportRedactor) -> Iterator[_Batch]:
     reports = iter(make(receipt))
     findings, sender = Findings(), _Sender(redactor)
+    run_sizes: dict[int, int] = {}
     batch, batch_weight = _Batch(), 0
     while True:
         taken, weight = _next_pass(reports)
         if not taken:
             yield batch.take(findings, redactor)
             return
-        taken = _interpreted(taken, sender, findings, receipt)
+        taken = _interpreted(taken, sender, findings, receipt, run_sizes)
         for report in taken:
             redactor.report(report)
         batch.reports += taken

@@ -26,7 +26,7 @@ class StoredRun(Struct, gc=False):
 
 class AssembledRun(Struct, gc=False):
     stored: StoredRun
-    reports: list[Report]
+    reports: list[Report] | spans.StoredReports
     run: Run
 
 

@@ -7,11 +7,12 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import filterfalse
+from itertools import chain, filterfalse, islice
 from typing import Any
 from zlib import crc32
 
 from crux_local.home import local_key
+from crux_local.limits import SEARCHED_WORDS
 from crux_local.privacy.digests import value_digest
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.run import Run
@@ -41,6 +42,9 @@ _LONGEST_REMEMBERED = 256
 _MOST_ALTERNATIVES = 64
 _MERGED_PAGES_A_STEP = 500
 _WORDS_A_STEP = 5000
+# Names and attributes are cut into words when this many have gathered.
+_CUT_AT_ONCE = 2000
+_ORIGINS_HELD = 8
 
 
 def folded(text: str) -> str:
@@ -109,8 +113,18 @@ class Words:
         self._attributes: set[tuple[str, Any]] = set()
         self._origins: set[Origin] = set()
 
+    def is_full(self) -> bool:
+        return len(self._words) >= SEARCHED_WORDS
+
     def gathered(self) -> set[str]:
-        self._words.update(*map(_known_attribute, self._attributes), *map(_words_of_name, self._names))
+        found = chain(map(_words_of_name, self._names), map(_known_attribute, self._attributes))
+        while not self.is_full():
+            some = list(islice(found, _CUT_AT_ONCE))
+            self._words.update(*some)
+            if len(some) < _CUT_AT_ONCE:
+                break
+        self._names.clear()
+        self._attributes.clear()
         return self._words
 
     def add_report(self, span_id: str, name: str, detail: Detail) -> None:
@@ -124,9 +138,13 @@ class Words:
             self._add_attributes(event.attributes, event.withheld)
         origin = detail.origin
         if origin not in self._origins:
+            if len(self._origins) >= _ORIGINS_HELD:
+                self._origins.clear()
             self._origins.add(origin)
             self._names.add(origin.scope)
             self._add_attributes(origin.resource, origin.withheld)
+        if len(self._names) + len(self._attributes) > _CUT_AT_ONCE:
+            self.gathered()
 
     def add_outcome(self, run: Run, headline: str | None) -> None:
         self._names.update((run.name, run.status, OUTCOME_WORDS.get(run.status, ""), headline or ""))
@@ -166,11 +184,14 @@ class Words:
                 self._words.update((digest, _pair_word(key, digest)))
 
 
-def words_of_run(run: Run, headline: str | None, reports: list[Report]) -> set[str]:
+def words_of_run(run: Run, headline: str | None, reports: Iterable[Report]) -> set[str]:
     words = Words()
+    # The outcome comes first, so that it is searched even in a run that has more words than the limit.
+    words.add_outcome(run, headline)
     for report in reports:
         words.add_report(report.span.span_id, report.span.name, report.detail)
-    words.add_outcome(run, headline)
+        if words.is_full():
+            break
     return words.gathered()
 
 

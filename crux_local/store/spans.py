@@ -1,7 +1,7 @@
 """Reports of spans, in and out: a row for each."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -38,6 +38,8 @@ class _Detail(Struct, omit_defaults=True, gc=False):
     captured: tuple[str, ...] = ()
 
 
+# A run seldom has more resources and scopes than this, and each can be large.
+_ORIGINS_HELD = 8
 _decode_meaning = msgspec.json.Decoder(_Meaning).decode
 _decode_detail = msgspec.json.Decoder(_Detail).decode
 _SPAN_COLUMNS = "traces.id, span_id, parent_id, name, started, ended, status, key, part, meaning"
@@ -121,24 +123,27 @@ def heads(db: Connection, run: int) -> list[Span]:
     return [_span(row) for row in db.execute(f"SELECT {_SPAN_COLUMNS} {_OF_RUN}", (run,))]
 
 
-def details(db: Connection, run: int, keys: Collection[str] | None = None) -> Iterator[tuple[Span, Detail]]:
-    """Whole reports in the order of their arrival: those under `keys`, or all of the run's."""
-
-    @cache
-    def origin(n: int) -> Origin:
-        return msgspec.json.decode(db.execute("SELECT json FROM origins WHERE n = ?", (n,)).fetchone()[0], type=Origin)
-
+def _detail_rows(db: Connection, run: int, keys: Collection[str] | None) -> Iterable[tuple[Any, ...]]:
     select = f"SELECT {_SPAN_COLUMNS}, origin, attributes, detail, reports.n {_OF_RUN}"
     if keys is None:
-        rows = db.execute(select, (run,))
-    else:
-        rows = db.execute(f"{select} AND key {IN_LIST}", (run, as_list(keys)))
-    # Sorting here spares SQLite from copying every row.
-    for row in sorted(rows, key=lambda row: row[-1]):
+        return db.execute(select, (run,))
+    return db.execute(f"{select} AND key {IN_LIST}", (run, as_list(keys)))
+
+
+def _decoded(db: Connection, rows: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Span, Detail]]:
+    origins: dict[int, Origin] = {}
+    for row in rows:
         origin_number, attributes, text, _ = row[-4:]
+        origin = origins.get(origin_number)
+        if origin is None:
+            (origin_json,) = db.execute("SELECT json FROM origins WHERE n = ?", (origin_number,)).fetchone()
+            origin = msgspec.json.decode(origin_json, type=Origin)
+            if len(origins) >= _ORIGINS_HELD:
+                origins.clear()
+            origins[origin_number] = origin
         rest = _decode_detail(text)
         detail = Detail(
-            origin=origin(origin_number),
+            origin=origin,
             attributes=msgspec.json.decode(attributes),
             kind=rest.kind,
             message=rest.message,
@@ -150,30 +155,71 @@ def details(db: Connection, run: int, keys: Collection[str] | None = None) -> It
         yield _span(row[:-4]), detail
 
 
+def details(db: Connection, run: int, keys: Collection[str] | None = None) -> Iterator[tuple[Span, Detail]]:
+    """Whole reports in the order of their arrival: those under `keys`, or all of the run's."""
+    # Sorting here spares SQLite from copying every row.
+    return _decoded(db, sorted(_detail_rows(db, run, keys), key=lambda row: row[-1]))
+
+
+class StoredReports:
+    """The whole reports of a run that may be too large for memory. They are read one at a time, in no order."""
+
+    def __init__(self, db: Connection, run: int) -> None:
+        self._db = db
+        self._run = run
+
+    def __len__(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM reports WHERE run = ?", (self._run,)).fetchone()[0])
+
+    def __iter__(self) -> Iterator[Report]:
+        return self.under(None)
+
+    def under(self, keys: Collection[str] | None) -> Iterator[Report]:
+        return (Report(span, detail) for span, detail in _decoded(self._db, _detail_rows(self._db, self._run, keys)))
+
+
+def stored_size(db: Connection, run: int) -> int:
+    """About how many bytes of JSON the run's reports have. Zero if there are none."""
+    query = """
+        SELECT coalesce(sum(length(meaning) + length(attributes) + length(detail) + length(origins.json)), 0)
+        FROM reports CROSS JOIN origins ON origins.n = origin WHERE run = ?
+    """
+    return int(db.execute(query, (run,)).fetchone()[0])
+
+
 def has_any(db: Connection, run: int) -> bool:
     return db.execute("SELECT 1 FROM reports WHERE run = ?", (run,)).fetchone() is not None
 
 
-def save_merged(db: Connection, run: int, nodes: list[Node], reports: list[Report]) -> None:
+def save_merged(db: Connection, run: int, nodes: list[Node], reports: list[Report] | StoredReports) -> None:
     """Gives the public `spans` view one row for each span that has several reports."""
     by_key: dict[str, list[Report]] = {}
-    for report in reports:
-        by_key.setdefault(report.span.key, []).append(report)
+    if isinstance(reports, list):
+        for report in reports:
+            by_key.setdefault(report.span.key, []).append(report)
+        counts = {key: len(alike) for key, alike in by_key.items()}
+    else:
+        counts = dict(db.execute("SELECT key, count(*) FROM reports WHERE run = ? GROUP BY key", (run,)))
     merged_keys = set[str]()
     stored = dict(db.execute("SELECT key, report_count FROM merged_spans WHERE run = ?", (run,)))
     rows: list[tuple[object, ...]] = []
     for node in nodes:
-        own = [(report.span, report.detail) for key in node.keys for report in by_key[key]]
-        if len(own) == 1:
+        count = sum(counts[key] for key in node.keys)
+        if count == 1:
             continue
         merged_keys.update(node.keys)
-        if stored.get(node.keys[0]) != len(own):
+        if stored.get(node.keys[0]) != count:
+            if by_key:
+                own = [(report.span, report.detail) for key in node.keys for report in by_key[key]]
+            else:
+                # Only the attributes are wanted, and the rest can be large.
+                own = [(head, Detail(Origin(), each.attributes)) for head, each in details(db, run, node.keys)]
             span = node.span
             parent_id = node.parent.span.span_id if node.parent else span.parent_id
             attributes = attributes_json(merged_detail(own).attributes)
             columns = (span.trace_id, span.span_id, parent_id, span.name, span.start, span.end, span.status, attributes)
-            rows.append((run, node.keys[0], len(own), *columns))
-            rows += [(run, key, len(own), *[None] * len(columns)) for key in node.keys[1:]]
+            rows.append((run, node.keys[0], count, *columns))
+            rows += [(run, key, count, *[None] * len(columns)) for key in node.keys[1:]]
     db.executemany("INSERT OR REPLACE INTO merged_spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
     moved_away = [(run, key) for key in stored.keys() - merged_keys]
     db.executemany("DELETE FROM merged_spans WHERE run = ? AND key = ?", moved_away)

@@ -1,6 +1,8 @@
 """Each stated limit holds at its exact number, on each wire, and what passes one costs no more than it must."""
 
 import json
+import sqlite3
+from contextlib import closing
 from random import Random
 
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crux_local import limits
+from crux_local.ingest import filing, pipeline
 from crux_local.ingest.wires import crux_array, crux_records, otlp_json, otlp_protobuf, protobuf_layout
 from crux_local.ingest.wires.common import BadRequest, Receipt
 from crux_local.limits import MIB
@@ -18,7 +21,7 @@ from tests.support.damage import ROUNDS, damaged_bytes
 from tests.support.outsized import attribute, field, items, json_request, json_span, numbered, request, span
 from tests.support.spans import Span, protobuf
 from tests.support.spans import otlp_json as as_otlp_json
-from tests.support.traffic import other_emitters
+from tests.support.traffic import deliver, mixed_traffic, other_emitters
 
 
 def decoded(wire, body):
@@ -127,6 +130,34 @@ def test_a_resource_or_scope_that_is_too_large_costs_its_spans(wire, shapes, nam
 def test_a_request_with_too_many_parts_is_refused_before_its_first_span(wire, shapes, name, words):
     with pytest.raises(BadRequest, match=words):
         next(wire.decode(shapes[name](3 * MIB), Receipt()))
+
+
+def test_the_limit_on_spans_of_one_run_costs_only_those_past_it(local, monkeypatch):
+    monkeypatch.setattr(pipeline, "REQUEST_RUN_SPANS", 3)
+    root = Span("long")
+    receipt = local.post(protobuf([root, *(root.child() for _ in range(4)), Span("other")]), "protobuf")
+    assert receipt.message() == "2 rejected: the request has more than the limit of 3 spans of one run"
+    assert local.totals() == (2, 4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_run_that_is_too_large_to_load_is_stored_as_any_other(new_local, monkeypatch, seed):
+    traffic = mixed_traffic(Random(seed))
+    shown = []
+    for loaded_bytes in (filing._LOADED_BYTES, 0):
+        monkeypatch.setattr(filing, "_LOADED_BYTES", loaded_bytes)
+        local = new_local()
+        for wire, sent in traffic.items():
+            for part in (sent[::2], sent[1::2], sent[:3]):
+                deliver(local, wire, part)
+        local.pipeline.close()
+        with closing(sqlite3.connect(local.path)) as db:
+            queries = [f"SELECT * FROM {name}" for name in ("spans", "steps")]
+            queries += ["SELECT id, name, status, span_count, report_count FROM runs"]
+            rows = [sorted(map(repr, db.execute(query))) for query in queries]
+            words = sorted(sorted(text.split()) for (text,) in db.execute("SELECT words FROM search"))
+        shown.append((rows, words))
+    assert shown[0] == shown[1]
 
 
 def test_the_limits_on_records():

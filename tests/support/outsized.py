@@ -133,6 +133,26 @@ def with_listing(size, schema):
     return request(repeated(one, size))
 
 
+def failed_call(number):
+    said = {
+        b"mcp.method.name": b"tools/call",
+        b"gen_ai.tool.name": b"t%d" % number,
+        b"jsonrpc.request.id": b"%d" % number,
+    }
+    return b"".join(text_attribute(key, text) for key, text in said.items()) + field(15, b"\x18\x02")
+
+
+def many_words(number):
+    return numbered(lambda n: text_attribute(b"k" + n, b"w%dx%s" % (number, n)), 100)
+
+
+def one_trace(fields_of, size):
+    """As many spans as are allowed, with their root last."""
+    number = min(size // len(span(fields_of(10**5) + field(4, bytes(8)))), limits.REQUEST_RUN_SPANS - 1)
+    children = b"".join(span(fields_of(n) + field(4, b"rootroot"), trace=1) for n in range(number))
+    return request(children + span(field(2, b"rootroot"), trace=1))
+
+
 def many(fields, size):
     return request(repeated(lambda: span(fields), size))
 
@@ -192,8 +212,11 @@ PROTOBUF = {
         lambda key: request(span(), field(1, attribute(b"service.name", field(1, key)))), limits.REQUEST_RESOURCES
     ),
     "at the limit: spans": lambda size: request(b"".join(span() for _ in range(min(size // 56, limits.REQUEST_SPANS)))),
-    "at the limit: spans of one trace": lambda size: request(
-        b"".join(span(trace=1) for _ in range(min(size // 56, limits.REQUEST_SPANS)))
+    "at the limit: one trace": lambda size: one_trace(lambda n: b"", size),
+    "at the limit: one trace of failed calls": lambda size: one_trace(failed_call, size),
+    "at the limit: one trace of words": lambda size: one_trace(many_words, size),
+    "at the limit: one trace of events": lambda size: one_trace(
+        lambda n: field(11, b"") * limits.SPAN_EVENTS, size // 16
     ),
 }
 JSON = {
