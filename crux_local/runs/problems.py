@@ -106,6 +106,8 @@ class _Work:
 
 def _is_same_error(outer: Problem, inner: Problem) -> bool:
     """Whether a span failed because of the problem under it, given that it did nothing more in between."""
+    if inner.step and inner.step.phase == "call" and inner.step.fact.diagnosis:
+        return False  # only our runtime sends a diagnosis, and it returns a failed call to the app as a result
     if outer.exception is None:
         return not inner.is_stop
     if inner.step and inner.step.phase in _RAISING_PHASES and not inner.is_stop:

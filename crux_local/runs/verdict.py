@@ -90,9 +90,10 @@ def _failed_span(problem: Problem) -> str:
     subject = span.name or "A span"
     if problem.is_cancellation:
         return f"{'The run' if span.is_root else subject} was cancelled"
-    text = f"{subject} failed"
-    if problem.exception:
-        text = f"{'The run ended' if span.is_root else text} with {problem.exception}"
+    if span.is_root:
+        text = f"The run ended with {problem.exception or 'an error'}"
+    else:
+        text = f"{subject} failed with {problem.exception}" if problem.exception else f"{subject} failed"
     if problem.http_status:
         status = f"HTTP {problem.http_status} {responses.get(problem.http_status, '')}"
         return f"{text} ({status.strip()})"

@@ -228,3 +228,10 @@ async def test_cleanup_says_what_it_took_to_end_the_child(local, support, crm, m
     async with support().open() as tools:
         await tools.call("search")
     assert words.step_outcome(local.run().phases[0].phases[-1].step) == outcome
+
+
+async def test_a_root_that_fails_without_saying_why_is_not_blamed_on_a_call_that_returned(local, support):
+    async with support().open() as tools:
+        await tools.call("search", TOOL_ERROR)
+        tools.run.end("no class was recorded")
+    assert story(local) == ["The run ended with an error", FAILED]
