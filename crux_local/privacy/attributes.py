@@ -20,6 +20,7 @@ from crux_local.privacy.shapes import LONGEST_SHAPE, checked_shape, names_shape,
 
 LONGEST_CAPTURED = 16_384
 _LONGEST_LIST = 32
+_MOST_WORDS = 8
 _REMEMBERED = 8000
 _SCALARS = {int, float, bool, type(None)}
 _FORMS = frozenset(get_args(Form))
@@ -29,6 +30,7 @@ is_plain_word = re.compile(
 ).fullmatch
 _is_name_in_parts = re.compile(r"[\w.:/-]{1,100}+", re.ASCII).fullmatch
 _starts_like_json = re.compile(r"\s*+[{\[]").match
+_starts_like_an_address = re.compile(r"/|[\w+.-]++://|[\w.-]++(?::\d++)?/").match
 _has_space = re.compile(r"\s").search
 _is_route = re.compile(r"(?:[A-Z]{3,7} )?\S*").fullmatch
 _is_executable = re.compile(r"\S*").fullmatch
@@ -79,7 +81,9 @@ def _is_short_list(value: Any) -> bool:
 
 def _in_form(form: Rule, text: str) -> str | None:
     """What may be kept of text under a safe key. None if it is not what that key should hold."""
-    if form == "url" or form == "target":
+    if (form == "url" or form == "target") and text not in ("[url]", "*"):
+        if not _starts_like_an_address(text):
+            return None
         origin = "//" if form == "target" else ""
         address = names.safe_address(origin + text[:LONGEST_CAPTURED]).removeprefix(origin)
         return None if _has_space(address) else address
@@ -89,14 +93,16 @@ def _in_form(form: Rule, text: str) -> str | None:
         case "word":
             return None if _has_space(text) else names.safe_label(text)
         case "route":
-            return names.safe_span_name(text) if _is_route(text) else None
+            return names.safe_route(text) if _is_route(text) else None
         case "sentence":
             return names.safe_sentences(text)
         case "summary":
             return names.safe_span_name(text)
         case "file":
             return names.safe_file(text)
-    return names.safe_label(text)
+    # Of all names only a user agent runs to this many words, and that has slashes in it.
+    is_sentence = text.count(" ") >= _MOST_WORDS and "/" not in text
+    return None if is_sentence else names.safe_label(text)
 
 
 def _numbered(key: str, number: int) -> str:
@@ -253,7 +259,9 @@ class Redactor:
             safe = _in_form(form, value)
             if safe is not None and safe != MASK:
                 return safe
-        elif _is_short_list(value) and all(type(item) is not str or _in_form(form, item) == item for item in value):
+        # Some senders write a list, such as that of finish reasons, as JSON.
+        items = _structure(value) if type(value) is str and len(value) <= LONGEST_NAME else value
+        if _is_short_list(items) and all(type(item) is not str or _in_form(form, item) == item for item in items):
             return value
         return self._under_unknown_key(key, value)
 

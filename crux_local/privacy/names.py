@@ -3,6 +3,7 @@
 import ipaddress
 import re
 
+from crux_local.privacy.field_words import FIELD_WORDS
 from crux_local.privacy.secrets import MASK, mask_tokens, safe_path, safe_url, scrub
 
 LONGEST_NAME = 256
@@ -20,13 +21,22 @@ _LITERAL = re.compile(
     r"|\$\$.*?(?:\$\$|$)"
 )
 _ASSIGNED = re.compile(rf"""(?<=\w=)(?!\d{{1,4}}\b|['"`?$]|{MASK})[^\s,;&)]++""")
-# A UUID, or a long run of letters with three digits or more among them.
+# A UUID, or a long run of letters with digits scattered among them.
 _RANDOM_ID = re.compile(
     r"(?<![A-Za-z0-9])(?:[\da-fA-F]{8}(?:-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"
-    r"|(?=[A-Za-z0-9]{16})(?=(?:[A-Za-z]*+\d){3})[A-Za-z0-9]++)"
+    r"|(?=[A-Za-z0-9]{16})(?=(?:[A-Za-z]*+\d){3})[A-Za-z0-9]++"
+    r"|(?=[A-Za-z0-9]{12})(?=(?:[A-Za-z]*+\d++){3})[A-Za-z0-9]++)"
 )
-# Some frameworks leave out a route's first slash, so after an HTTP method any word is a path.
-_PATH = re.compile(r"(?<![^\s(=])/\S++|(?:(?<=^GET )|(?<=^PUT )|(?<=^POST )|(?<=^PATCH )|(?<=^DELETE ))(?!\w+://)\S++")
+# A path begins with a slash or a host. Some frameworks leave out both, so after an HTTP method any word is one.
+_PATH = re.compile(
+    r"(?<![^\s(=:])/(?!/)\S++|(?<!\S)[\w-]++(?:\.[\w-]++)++(?::\d++)?/\S++"
+    r"|^(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) (?!\w+://)\S++"
+)
+# In a URL, what follows one of these names a person, unless it is a small number or a common word.
+_PERSON = re.compile(
+    r"(/(?:u|users?|people|customers?|members?|patients?|profiles?)/)(?!(?:me|\d{1,6})(?:[/?]|$))([^/?]++)"
+)
+_ENCODED_SEGMENT = re.compile(r"(?<=/)[^/?%]*+%[^/?]*+")
 _HOME = re.compile(r"(?<![^\s(=/])(?:/home|/Users|[A-Za-z]:[\\/]Users)[\\/][^\\/]++")
 # A parameter of a route, as in `{id}`, `:id`, `<int:id>`, `[id]` and `*rest`.
 _PARAMETER = re.compile(r"[{:<\[*]")
@@ -35,7 +45,7 @@ _KEY_DATA = re.compile(r"[^.]*?(?:\s|\d{5}|\d{3}-\d)[^.]*+")
 _has_digit = re.compile(r"\d").search
 _has_quote = re.compile("['\"`$\u201c\u2018]").search
 _has_nine_digits = re.compile(r"\d(?:[ ()-]{0,2}\d){8}").search
-_has_long_word = re.compile(r"[\w-]{16}", re.ASCII).search
+_has_long_word = re.compile(r"[\w-]{12}", re.ASCII).search
 
 
 def _without_emails(text: str) -> str:
@@ -48,6 +58,11 @@ def _masked_ip(match: re.Match[str]) -> str:
     except ValueError:
         return match[0]
     return match[0] if address.is_loopback or address.is_unspecified else MASK
+
+
+def _masked_path(match: re.Match[str]) -> str:
+    method, space, path = match[0].rpartition(" ")
+    return method + space + safe_path(path)
 
 
 def _without_ids(text: str) -> str:
@@ -92,7 +107,7 @@ def safe_span_name(text: str) -> str:
     if "home" in name or "Users" in name:
         name = _HOME.sub("~", name)
     if "/" in name:
-        name = _PATH.sub(lambda path: safe_path(path[0]), name)
+        name = _PATH.sub(_masked_path, name)
     if _has_digit(name):
         name = _without_long_numbers(_without_ids(name))
     return name[:LONGEST_NAME]
@@ -111,7 +126,18 @@ def safe_address(url: str) -> str:
     address = safe_url(url)
     # A host can be a token, and a path can have parameters of its own, as in `/cart;jsessionid=1`.
     address = scrub(address) if "=" in address.partition("?")[0] else mask_tokens(address)
+    if "%" in address:
+        address = _ENCODED_SEGMENT.sub(MASK, address)
+    address = _PERSON.sub(lambda match: match[0] if match[2] in FIELD_WORDS else match[1] + MASK, address)
+    if address.startswith("file:"):
+        address = _HOME.sub("/~", address)
     return _without_long_numbers(_without_emails(address))[:LONGEST_NAME]
+
+
+def safe_route(route: str) -> str:
+    """Its author wrote its words, but a sender that knows no route may put the request's own path in its place."""
+    segments = safe_label(route).split("/")
+    return "/".join(safe_span_name(f"/{each}")[1:] if _has_digit(each) else each for each in segments)
 
 
 def safe_file(path: str) -> str:

@@ -64,8 +64,11 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/]{40,}+={0,2}")
 _REFERENCE = re.compile(
     r"\$?\{[^{}]*\}|^[:*][A-Za-z_]+\??$|<[\w:]+>|\(\?P<\w+>[^()]*\)?|\[{1,2}[.A-Za-z_-]++\]{1,2}|^\^|\$$"
 )
-_READABLE_WORD = re.compile(r"[A-Za-z]{0,24}\d{0,4}|v\d{1,2}[a-z]{0,5}\d?|\d{1,3}[a-z]")
-_CAMEL_CASE = re.compile(r"[a-z]*+(?:[A-Z][a-z]++){1,6}")
+_READABLE_WORD = re.compile(r"[A-Za-z]{0,24}\d{0,4}|v\d{1,2}[a-z]{0,5}\d?|\d{1,3}[a-z]|[a-z]{1,2}\d{1,2}[a-z]{1,8}")
+# Letters and digits by turns, which gives away even a short token.
+_SCRAMBLED = re.compile(r"(?:[A-Za-z]*+\d++){3}[A-Za-z\d]*+")
+_CAMEL_CASE = re.compile(r"[a-z]{0,15}+(?:[A-Z][a-z]{1,15}+){1,7}(?:ID|URL)?")
+_LOWER_CASE_WORDS = re.compile(r"[a-z]{1,12}(?:[-_][a-z]{1,12}){0,4}")
 _UNSPEAKABLE = re.compile(r"[b-df-hj-np-tv-xz]{7}")
 _ONE_TIME_LINKS = frozenset({"reset", "reset-password", "verify", "confirm", "activate", "invite", "unsubscribe"})
 _PAGING = re.compile(r"\b(?:page|paging|pagination|next|continuation|cursor|sync) token\b")
@@ -83,7 +86,7 @@ def is_secret_key(key: str) -> bool:
 
 def _is_token_like(segment: str) -> bool:
     if len(segment) < 12:
-        return False
+        return len(segment) >= 8 and _SCRAMBLED.fullmatch(segment) is not None
     plain = _REFERENCE.sub("", segment)
     if len(plain) < 12:
         return False
@@ -91,9 +94,11 @@ def _is_token_like(segment: str) -> bool:
 
 
 def _is_readable(word: str) -> bool:
-    if not _READABLE_WORD.fullmatch(word) or _UNSPEAKABLE.search(word):
+    if _UNSPEAKABLE.search(word):
         return False
-    return len(re.findall(r"[a-z][A-Z]", word)) <= 3 or _CAMEL_CASE.fullmatch(word) is not None
+    if _READABLE_WORD.fullmatch(word) and len(re.findall(r"[a-z][A-Z]", word)) <= 3:
+        return True
+    return _CAMEL_CASE.fullmatch(word) is not None
 
 
 def _is_secret_after(before: str, segment: str) -> bool:
@@ -102,13 +107,13 @@ def _is_secret_after(before: str, segment: str) -> bool:
     if before in _ONE_TIME_LINKS:
         return len(segment) >= 12 and segment.isalnum()
     # As in `/auth/callback` and `/password/forgotten`.
-    is_next_step = before in ("auth", "password") and segment.isalpha() and len(segment) <= 12
+    is_next_step = before in ("auth", "password") and _LOWER_CASE_WORDS.fullmatch(segment) is not None
     return is_secret_key(before[:64]) and not is_next_step
 
 
 def safe_path(path: str) -> str:
     """The path with token-like segments masked, and any segment that follows one such as `token`."""
-    if len(path) < 12:
+    if len(path) < 8:
         return path
     segments = path.split("/")
     return "/".join(

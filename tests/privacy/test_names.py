@@ -2,7 +2,7 @@
 
 import pytest
 
-from crux_local.privacy.names import safe_file, safe_key, safe_span_name, without_parameters
+from crux_local.privacy.names import safe_address, safe_file, safe_key, safe_span_name, without_parameters
 
 ORDINARY = [
     "GET /orders/{id}",
@@ -12,6 +12,9 @@ ORDINARY = [
     "GET ^articles/(?P<article_slug>[-\\w]+)/$",
     "GET /blog/[...articleSlug]",
     "GET /auth/callback",
+    "POST /api/auth/sign-in-with-email",
+    "GET /api/k8s-cluster-nodes",
+    "GET /api/Orders/GetAllOrdersByCustomerID",
     "POST /token/{token_identifier}",
     "POST /v1beta/models/gemini-2.0-flash:generateContent",
     "POST /openai/deployments/gpt-4o-mini-eu/chat/completions",
@@ -55,6 +58,8 @@ def test_an_ordinary_name_is_kept(name):
         ("login user=ada, try=2", "login user=•••, try=2"),
         ("GET /reset/k3x9aaaabbbbcccc", "GET /reset/•••"),
         ("GET /reset/marigoldtulip", "GET /reset/•••"),
+        ("fetch a.example/t/a1b2c3d4", "fetch a.example/t/•••"),
+        ("got Zx81Kq02Lm7wAb", "got •••"),
         ("GET share/Zx81Kq02Lm7w", "GET share/•••"),
         ("POST /bot123456789:AA" + "Hq_x" * 8 + "/send", "POST /•••/send"),
         ("job 0b9e6c1e-5d1c-4a35-9d6f-1f0a8e2b7c44", "job •••"),
@@ -79,6 +84,20 @@ def test_data_in_a_name_is_masked_once_and_for_all(name, kept):
 )
 def test_data_in_a_key_is_masked(key, kept):
     assert (safe_key(key), safe_key(kept)) == (kept, kept)
+
+
+@pytest.mark.parametrize(
+    ("url", "kept"),
+    [
+        ("https://a.example/users/ada.lovelace/repos?q=1", "https://a.example/users/•••/repos?q=•••"),
+        ("https://a.example/users/42/people/me/users/search", "https://a.example/users/42/people/me/users/search"),
+        ("https://a.example/find/Ada%20L", "https://a.example/find/•••"),
+        ("https://a.example/cart/123-45-6789", "https://a.example/cart/•••"),
+        ("file:///home/ada/notes.txt", "file:///~/notes.txt"),
+    ],
+)
+def test_personal_data_in_a_url_is_masked(url, kept):
+    assert (safe_address(url), safe_address(kept)) == (kept, kept)
 
 
 def test_a_home_folder_loses_its_owner():

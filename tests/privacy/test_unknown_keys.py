@@ -30,6 +30,8 @@ ORDINARY_TRACES = {
     "messaging.destination.name": "orders.created",
     "gen_ai.request.model": "us.anthropic.claude-3-5-sonnet-20241022-v2:0",
     "gen_ai.response.finish_reasons": ["stop"],
+    "url.template": "/oauth/token/introspect",
+    "llm.finish_reason": '["stop"]',
     "gen_ai.agent.name": "Support Agent",
     "gen_ai.server.time_to_first_token": 120,
     "llm.output_messages.3.message.role": "assistant",
