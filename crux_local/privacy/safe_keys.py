@@ -121,12 +121,13 @@ crux: definition.id exposedName gateway.client policyId prompt.id remoteName ser
 crux: sourceId tool.name
 """
 
-# FastMCP, Logfire, pydantic-ai, Traceloop, OpenInference, Strands and the Vercel AI SDK.
+# FastMCP, Logfire, pydantic-ai, Traceloop, OpenInference, Strands, Google ADK and the Vercel AI SDK.
 _EMITTER_WORDS = """
 : finish_reason role
 ai: model.provider operationId response.finishReason response.id response.timestamp toolCall.id
 event_loop: cycle_id parent_cycle_id
 fastmcp: component.key component.type provider.type
+gcp: vertex.agent.event_id vertex.agent.invocation_id
 gen_ai: agent.call.id completion.#.finish_reason completion.#.role event.end_time event.start_time prompt.#.role
 gen_ai: response.finish_reason tool.status
 input: mime_type
@@ -139,7 +140,7 @@ logfire: span_type version
 mcp: request.id
 openinference: span.kind
 output: mime_type
-pydantic_ai: active_capabilities tool.retry.cause
+pydantic_ai: active_capabilities tool.deferral.name tool.retry.cause
 traceloop: span.kind
 """
 _EMITTER_LABELS = """

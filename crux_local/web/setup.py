@@ -12,6 +12,7 @@ from crux_local.guards.sockets import url_of
 from crux_local.project.retention import Retention
 from crux_local.views.reader import Reader
 from crux_local.views.status import Status, status
+from crux_local.web.framework_setup import FRAMEWORKS, FrameworkSetup
 from crux_local.web.notices import Refusal
 from crux_local.web.receiver import TRACES
 from crux_local.web.site import Site
@@ -28,6 +29,7 @@ class Setup(Struct):
     endpoints: dict[str, str]
     needs_token: bool
     snippets: list[Snippet]
+    frameworks: list[FrameworkSetup]
     refusals: list[Refusal]
     # Requests, by signal.
     not_stored: dict[str, int]
@@ -73,7 +75,7 @@ def _snippets(site: Site, base: str) -> list[Snippet]:
         ),
         Snippet(
             "otel", "Any OpenTelemetry app",
-            "For the official MCP SDK, FastMCP, pydantic-ai, Logfire, Traceloop and OpenInference.",
+            "For agent frameworks, the official MCP SDK, FastMCP, Logfire and Traceloop.",
             "\n".join(variables),
         ),
         Snippet(
@@ -105,6 +107,7 @@ def setup(reader: Reader, site: Site, url: URL) -> Setup:
         endpoints=endpoints,
         needs_token=settings.access.token is not None,
         snippets=_snippets(site, base),
+        frameworks=FRAMEWORKS,
         refusals=site.notices.refusals(),
         not_stored=dict(site.notices.not_stored),
         database=str(site.path),
