@@ -272,7 +272,8 @@ class Redactor:
             scrubbed = value if is_plain_word(value) else scrub(value)
             if scrubbed == MASK:
                 return Withholding("secret")
-            has_text = value != ""
+            # The database holds JSON, in which a number that is not finite is written as a word.
+            has_text = value not in ("", "NaN", "Infinity", "-Infinity")
         elif _is_short_list(value):
             scrubbed = scrub_value(value)
             has_text = any(type(item) is str for item in value)
