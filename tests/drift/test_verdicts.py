@@ -238,6 +238,13 @@ HOSTILE = {
 }
 
 
+@pytest.mark.parametrize("keyword", ["allOf", "anyOf"])
+def test_a_break_behind_doubling_references_is_proven(keyword):
+    links = {f"d{n}": {keyword: [{"$ref": f"#/$defs/d{n + 1}"}, {"$ref": f"#/$defs/d{n + 1}"}]} for n in range(40)}
+    old, new = (obj(v={"$ref": "#/$defs/d0"}) | {"$defs": links | {"d40": end}} for end in (STRING, INTEGER))
+    assert diff(old, new).witness == {"v": "x"}
+
+
 @pytest.mark.parametrize("name", HOSTILE)
 def test_a_hostile_schema_ends_without_a_false_all_clear(name):
     assert diff(*HOSTILE[name]).input in ("unknown", "breaking")

@@ -10,7 +10,7 @@ from crux_local.catalog.diff.proof.compiler import Compiler
 from crux_local.catalog.diff.proof.facts import UNSURE, Found, Goals
 from crux_local.catalog.diff.proof.formulas import FALSE, KINDS, OBJECT, Formula, Formulas
 from crux_local.catalog.diff.proof.solver import Solver
-from crux_local.catalog.diff.proof.validation import Validator, property_names
+from crux_local.catalog.diff.proof.validation import accepts, property_names
 
 _OBJECTS = ("object",)
 
@@ -96,12 +96,10 @@ class Comparison:
 
     def confirms(self, value: Any) -> bool:
         """A second opinion on a witness, from `jsonschema`."""
-
-        def accepts(side: Compiler) -> bool:
-            return next(Validator(side.document).errors(value, self._budget), None) is None
-
         try:
             property_names(value, self._budget)  # refuses a value that is too large to show
-            return value is not None and accepts(self.sender) and not accepts(self.receiver)
+            if value is None or not accepts(self.sender.document, value, self._budget):
+                return False
+            return not accepts(self.receiver.document, value, self._budget)
         except Exception:
             return False

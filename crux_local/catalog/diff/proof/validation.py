@@ -19,6 +19,10 @@ Keyword = Callable[[Any, Any, Any, Any], Any]
 Dialect = Callable[[dict[str, Keyword]], dict[str, Keyword]]
 
 _budget: ContextVar[Budget] = ContextVar("budget")
+# Whether a reference held for a value, by the `id` of the schema object that has it and the `id` of the value.
+_outcomes: ContextVar[dict[tuple[int, int], bool]] = ContextVar("outcomes")
+# `jsonschema` takes about this many steps' time to look a reference up.
+_STEPS_A_REFERENCE = 40
 
 
 @cache
@@ -57,6 +61,30 @@ def property_names(value: Any, budget: Budget) -> set[str]:
         elif isinstance(each, list):
             pending += each
     return names
+
+
+def accepts(document: Document, value: Any, budget: Budget) -> bool:
+    """Raises as `Validator.errors` does."""
+    token = _outcomes.set({})
+    try:
+        return next(Validator(document, _each_reference_once).errors(value, budget), None) is None
+    finally:
+        _outcomes.reset(token)
+
+
+def _each_reference_once(standard: dict[str, Keyword]) -> dict[str, Keyword]:
+    """Definitions that each use the next one twice would otherwise be checked a number of times that doubles."""
+    from jsonschema import ValidationError
+
+    def reference(validator: Any, address: str, value: Any, schema: Any) -> Iterator[Exception]:
+        outcomes, key = _outcomes.get(), (id(schema), id(value))
+        if key not in outcomes:
+            _budget.get().spend(_STEPS_A_REFERENCE)
+            outcomes[key] = next(iter(standard["$ref"](validator, address, value, schema)), None) is None
+        if not outcomes[key]:
+            yield ValidationError(f"does not fit {address}")
+
+    return {"$ref": reference}
 
 
 class Validator:
