@@ -18,6 +18,7 @@ from crux_local.project.config.references import crux_syntax
 from crux_local.project.config.server import Template
 from crux_local.project.discovery import discover
 from crux_local.runtime import Source, mcp_source, prompt, stdio, streamable_http, tool_policy
+from crux_local.runtime.selection import Selection
 from sample_runs.servers import SampleServer
 
 HERE = Path(__file__).parent
@@ -37,7 +38,7 @@ AGENTS = {
     ]),
     "draft-reply": ("demo-large", ["tickets", "docs"], [
         ("get_ticket", {"ticket_id": "T-1057"}),
-        ("search_docs", {"query": "export invoices", "space": "help"}),
+        ("help_search_docs", {"query": "export invoices", "space": "help"}),
         ("add_reply", {"ticket_id": "T-1057", "body": "Invoices are under Settings, then Billing."}),
     ]),
     "code-review": ("demo-large", ["repo"], [
@@ -50,6 +51,11 @@ AGENTS = {
         ("run_query", {"sql": "select plan, count(*) from accounts group by plan"}),
     ]),
 }  # fmt: skip
+# Agents that share a server each take their own selection from it.
+SELECTIONS = {
+    ("draft-reply", "docs"): Selection(prefix="help_", allow=("search_docs",)),
+    ("draft-reply", "tickets"): Selection(allow=("get_ticket", "add_reply")),
+}
 POLICIES = [
     tool_policy(id="watch-replies-v1", match="add_reply", action="report", reason="Writes to a ticket."),
     tool_policy(id="people-close-tickets-v1", match="close_ticket", action="block", reason="A person closes tickets."),
@@ -123,7 +129,9 @@ class Company:
 
     async def run(self, agent: str, calls: list[tuple[str, dict]] | None = None) -> None:
         model, servers, usual = AGENTS[agent]
-        definition = prompt(id=agent, use=[self.sources[id] for id in servers], middleware=POLICIES)
+        sources = [self.sources[id] for id in servers]
+        use = [replace(each, selection=SELECTIONS.get((agent, each.id), each.selection)) for each in sources]
+        definition = prompt(id=agent, use=use, middleware=POLICIES)
         async with definition.open() as tools:
             transcript = json.dumps([tool.raw for tool in tools])
             for name, arguments in calls or [random.choice(usual)]:

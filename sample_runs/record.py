@@ -27,7 +27,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from crux_local.project.lock import LOCK_NAME, Lock, lockable
 from sample_runs.company import company
+from sample_runs.servers import TOOLS
 from sample_runs.stories import Scene, day
 
 _MINUTE = 60 * 10**9
@@ -79,8 +81,19 @@ async def record(scenes: Iterable[Scene], folder: Path) -> None:
         (folder / f"{story}.json").write_text(_as_otlp_json(spans, moves))
 
 
+def lock_first_releases(folder: Path) -> None:
+    """The lock as it was when the day began."""
+    listed = {
+        server: [tool.model_dump(by_alias=True, exclude_none=True) for tool in tools_of(1)]
+        for server, tools_of in TOOLS.items()
+    }
+    Lock({server: lockable(tools) for server, tools in listed.items()}).write(folder / LOCK_NAME)
+
+
 if __name__ == "__main__":
     random.seed(7)
     with tempfile.TemporaryDirectory() as state:
         os.environ["CRUX_STATE_DIR"] = state  # a throwaway key for digests, and a throwaway ledger
-        asyncio.run(record(day(), Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent))
+        folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
+        asyncio.run(record(day(), folder))
+        lock_first_releases(folder)

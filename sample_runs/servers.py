@@ -49,11 +49,14 @@ def docs(release: int) -> list[Tool]:
 
 def repo(release: int) -> list[Tool]:
     blame = tool("get_blame", "Show who last changed each line.", path=TEXT)
+    # Its array has no `items`, which some model providers refuse.
+    label = tool("label_pull_request", "Add labels to a pull request.", number=TEXT, labels={"type": "array"})
     return [
         tool("search_code", "Search the default branch.", query=TEXT),
         tool("get_file", "Read a file.", {"ref": TEXT} if release > 2 else {}, path=TEXT),
         tool("list_pull_requests", "List pull requests, newest first.", {"state": choice("open", "merged")}),
         *([blame] if release == 1 else []),
+        *([label] if release > 2 else []),
     ]
 
 

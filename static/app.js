@@ -47,6 +47,18 @@ function revealSelectedSpan() {
 revealSelectedSpan();
 document.addEventListener("htmx:after:swap", revealSelectedSpan);
 
+// The result of a Rediscover is not stored, so it stays through refreshes until a newer discovery outdates it.
+document.addEventListener("htmx:after:swap", () => {
+  const reply = document.querySelector("#reply [data-at]");
+  const latest = document.getElementById("last-attempt");
+  if (reply && latest && Number(latest.dataset.at) > Number(reply.dataset.at)) reply.remove();
+});
+
+// The second half of a double click would land on whatever has taken the button's place.
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("[data-once]")) event.preventDefault();
+}, { capture: true });
+
 document.addEventListener("click", async ({ target }) => {
   const button = target.closest("[data-copy]");
   if (!button) return;

@@ -1,138 +1,164 @@
-"""Which tools a server has. A pure function of its evidence in observed-time order."""
+"""Which tools a server has. A pure function of its history and its calls, in the order of their times."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
 
-from crux_local.catalog.evidence import Discovery, Outcome, Proof
-from crux_local.catalog.outline import Entry, Outline
-from crux_local.runs.diagnosis import TOOL_PROBLEMS
+from crux_local.catalog.definitions import Scope
+from crux_local.catalog.evidence import Proof
+from crux_local.catalog.history import History
+from crux_local.catalog.observations import Listed, Observation
+from crux_local.catalog.outline import Entry
 
 Availability = Literal["active", "stale", "removed", "expected"]
-ServerStatus = Literal["never_observed", "ok", "degraded", "failed"]
-StaleReason = Literal["failed", "incomplete", "unseen"]
-LoadListing = Callable[[str], Outline]
+StaleReason = Literal["failed", "incomplete", "unseen", "unselected"]
 
 
 class ToolState(Struct, gc=False):
     remote: str
+    # What it was last called in a listing or a call. Each consumer may call it something else.
     name: str
     availability: Availability = "active"
     stale_reason: StaleReason | None = None
     # When it was last shown to exist.
     seen_at: int = 0
-    # The latest listing entry. After an unknown list it may be out of date; `proof` then has the fingerprints.
+    # The observation that showed it to be gone.
+    removed_in: Observation | None = None
+    # The latest listing entry. After an unknown list it may be out of date; `call` then has the fingerprints.
     listed: Entry | None = None
-    scope: str | None = None
-    proof: Proof | None = None
-    selected_once: bool = False
+    scope: Scope | None = None
+    call: Proof | None = None
 
 
-class ToolStates:
-    """Feed it a server's evidence, oldest first."""
+class _Tools:
+    def __init__(self, history: History, calls: list[Proof]) -> None:
+        self.by_remote: dict[str, ToolState] = {}
+        self._dropped = history.dropped
+        self._removals = _removals(history)
+        self._calls_by_list: dict[str, list[Proof]] = defaultdict(list)
+        for call in calls:
+            self._calls_by_list[call.list_fingerprint].append(call)
 
-    def __init__(self, load: LoadListing, discoveries: Iterable[Discovery], proofs: Iterable[Proof]) -> None:
-        self.tools: dict[str, ToolState] = {}
-        self._load = load
-        # A fingerprint names a list whenever that list was reported, even afterwards.
-        self._known = {
-            outcome.fingerprint: outcome.listing.id
-            for outcome in (each.outcome for each in discoveries)
-            if outcome.fingerprint and outcome.listing and outcome.listing.complete
-        }
-        self._members: dict[str, list[Proof]] = defaultdict(list)
-        for proof in proofs:
-            self._members[proof.list_fingerprint].append(proof)
-
-    def discovered(self, at: int, outcome: Outcome) -> None:
-        if outcome.listing:
-            self._listed(at, self._load(outcome.listing.id), outcome.kind == "listed")
-        elif outcome.kind == "failed":
+    def observed(self, observation: Observation) -> None:
+        if observation.listed is not None:
+            self._listed(observation, observation.listed)
+        elif observation.failed:
             self._go_stale("failed")
-        elif outcome.fingerprint in self._known:
-            # A fingerprint covers only the exposed tools, so it stands for a selection.
-            listing = self._load(self._known[outcome.fingerprint])
-            self._listed(at, Outline("selection", True, [entry for entry in listing.entries if entry.exposed]), True)
         else:
             self._go_stale("unseen")
-            for proof in self._members.get(outcome.fingerprint or "none", ()):
-                self.called(at, proof)
+            for call in self._calls_by_list.get(observation.outcome.fingerprint or "none", ()):
+                self.called(observation.at, call)
 
-    def called(self, at: int, proof: Proof) -> None:
-        tool = self._shown(proof.remote, proof.tool, at)
-        if proof.input_fingerprint:
-            tool.proof = proof
-        tool.selected_once |= bool(proof.list_fingerprint)
+    def called(self, at: int, call: Proof) -> None:
+        tool = self._shown(call.remote, call.tool, at)
+        if call.input_fingerprint:
+            tool.call = call
 
     def _shown(self, remote: str, name: str, at: int) -> ToolState:
-        if (tool := self.tools.get(remote)) is None:
-            tool = self.tools[remote] = ToolState(remote, name)
-        tool.name, tool.availability, tool.stale_reason, tool.seen_at = name, "active", None, at
+        if remote not in self.by_remote:
+            self.by_remote[remote] = ToolState(remote, name)
+        tool = self.by_remote[remote]
+        tool.name, tool.seen_at = name, at
+        tool.availability, tool.stale_reason, tool.removed_in = "active", None, None
         return tool
 
     def _go_stale(self, reason: StaleReason) -> None:
-        for tool in self.tools.values():
+        for tool in self.by_remote.values():
             if tool.availability != "removed":
                 tool.availability, tool.stale_reason = "stale", reason
 
-    def _listed(self, at: int, listing: Outline, succeeded: bool) -> None:
-        complete, scope = succeeded and listing.complete, listing.scope
-        names = set()
-        for entry in listing.entries:
-            remote = entry.remote
-            known = self.tools.get(remote)
-            if (known and not complete) or (remote in names and not entry.exposed):
+    def _listed(self, observation: Observation, listed: Listed) -> None:
+        is_complete = listed.complete and not observation.failed
+        for remote, entry in listed.entries.items():
+            known = self.by_remote.get(remote)
+            if known and not is_complete:
                 continue
-            names.add(remote)
-            # A glimpse is the least exact source, so it fills in for the others and never replaces them.
-            outranked = known and scope == "glimpse" and known.scope not in (None, "glimpse")
-            tool = self._shown(remote, known.name if known and outranked else entry.name, at)
-            if not outranked:
-                tool.listed, tool.scope, tool.proof = entry, scope, None
-            tool.selected_once |= scope == "selection"
-        if not complete:
+            # What a model was shown is the least exact source, so it fills in for the others and never replaces them.
+            if known and listed.scope == "glimpse" and known.scope not in (None, "glimpse"):
+                self._shown(remote, known.name, observation.at)
+            else:
+                tool = self._shown(remote, entry.name, observation.at)
+                tool.listed, tool.scope, tool.call = entry, listed.scope, None
+        if not is_complete:
             self._go_stale("incomplete")
-        elif scope != "glimpse":
-            for tool in self.tools.values():
-                if tool.remote not in names and (scope == "whole" or tool.selected_once):
-                    tool.availability, tool.stale_reason = "removed", None
+            return
+
+        if observation.names_every_tool:
+            gone = self.by_remote.keys() - listed.names
+        else:
+            gone = self.by_remote.keys() & self._removals.get(observation.key, ())
+        for tool in (self.by_remote[remote] for remote in gone):
+            if tool.availability != "removed":
+                tool.availability, tool.stale_reason, tool.removed_in = "removed", None, observation
+        for remote in self.by_remote.keys() & self._dropped.get(observation.key, ()):
+            self.by_remote[remote].availability, self.by_remote[remote].stale_reason = "stale", "unselected"
+
+
+def _removals(history: History) -> dict[tuple[int, str], set[str]]:
+    return {
+        change.observation.key: {remote for remote, step in change.steps.items() if step.new is None}
+        for change in history.changes
+    }
+
+
+def _still_telling(history: History, observations: list[Observation]) -> list[Observation]:
+    """Those of the observations whose word on some tool no later one has replaced."""
+    removals = _removals(history)
+    shown: dict[object, set[str]] = defaultdict(set)
+    kinds_met: set[object] = set()
+    telling = []
+    for observation in reversed(observations):
+        listed = observation.listed
+        if listed is None:
+            kind: object = (observation.failed, observation.outcome.fingerprint)
+            names: frozenset[str] = frozenset()
+        else:
+            kind = (listed.scope, listed.complete, observation.failed, observation.names_every_tool)
+            names = listed.names
+        takes_away = removals.get(observation.key) or history.dropped.get(observation.key) or frozenset[str]()
+        if kind not in kinds_met or not names <= shown[kind] or not takes_away <= shown["taken away"]:
+            telling.append(observation)
+            kinds_met.add(kind)
+            shown[kind] |= names
+            shown["taken away"] |= takes_away
+    return telling[::-1]
 
 
 def replay(
-    discoveries: list[Discovery], proofs: dict[Proof, int], load: LoadListing
-) -> Iterator[tuple[Discovery | None, dict[str, ToolState]]]:
-    """The tools after each piece of evidence. `proofs` has the time of the latest call of each kind."""
-    discoveries = sorted(discoveries, key=lambda each: (each.at, each.outcome.signature, each.attempt))
-    ordered_proofs = sorted(
-        proofs, key=lambda proof: (proofs[proof], proof.remote, proof.tool, proof.input_fingerprint)
-    )
-    states = ToolStates(load, discoveries, ordered_proofs)
-    reported = {each.outcome.fingerprint for each in discoveries}
-    events: list[tuple[int, Discovery | Proof]] = [(each.at, each) for each in discoveries]
+    history: History, calls: dict[Proof, int], in_full_from: int | None = None
+) -> Iterator[tuple[Observation | None, dict[str, ToolState]]]:
+    """The tools after each observation or call. `calls` has the time of the latest call of each kind.
+
+    Before the time `in_full_from`, observations that later ones make redundant are skipped.
+    """
+    every = history.observations
+    earlier = every if in_full_from is None else [each for each in every if each.at < in_full_from]
+    observations = _still_telling(history, earlier) + every[len(earlier) :]
+    ordered_calls = sorted(calls, key=lambda call: (calls[call], call.remote, call.tool, call.input_fingerprint))
+    tools = _Tools(history, ordered_calls)
+
+    reported = {each.outcome.fingerprint for each in every}
+    events: list[tuple[int, Observation | Proof]] = [(each.at, each) for each in observations]
     # A call that names a reported list says what that list held, and nothing about when.
-    events += [(proofs[proof], proof) for proof in ordered_proofs if proof.list_fingerprint not in reported]
+    events += [(calls[call], call) for call in ordered_calls if call.list_fingerprint not in reported]
     for at, event in sorted(events, key=lambda pair: pair[0]):
         if isinstance(event, Proof):
-            states.called(at, event)
-            yield None, states.tools
+            tools.called(at, event)
+            yield None, tools.by_remote
         else:
-            states.discovered(at, event.outcome)
-            yield event, states.tools
+            tools.observed(event)
+            yield event, tools.by_remote
 
 
-def availability(discoveries: list[Discovery], proofs: dict[Proof, int], load: LoadListing) -> dict[str, ToolState]:
-    """The tools by remote name. Of discoveries with one signature only the first and the last matter."""
-    last = deque(replay(discoveries, proofs, load), maxlen=1)
-    return last[0][1] if last else {}
-
-
-def server_status(latest: Discovery | None, tools: Iterable[ToolState]) -> ServerStatus:
-    if latest and latest.outcome.kind == "failed":
-        return "failed"
-    current = [tool for tool in tools if tool.availability == "active"]
-    if latest is None and not current:
-        return "never_observed"
-    warned = latest and any(warning.cause in TOOL_PROBLEMS for warning in latest.outcome.warnings)
-    return "degraded" if warned or any(tool.listed and tool.listed.problem for tool in current) else "ok"
+def availability(history: History, calls: dict[Proof, int]) -> dict[str, ToolState]:
+    """The tools as they are now, by remote name."""
+    last = deque(replay(history, calls), maxlen=1)
+    tools = last[0][1] if last else {}
+    for remote, tool in tools.items():
+        # A selection lacks a tool's title, which an earlier whole listing of the same version had.
+        version = history.versions[remote][-1] if remote in history.versions else None
+        if version and tool.scope == "selection" and version.scope == "whole":
+            tool.listed, tool.scope = version.entry, "whole"
+    return tools

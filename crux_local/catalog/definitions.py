@@ -16,6 +16,9 @@ from crux_local.runs.diagnosis import Diagnosis
 Scope = Literal["whole", "selection", "glimpse"]
 _Fingerprint = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 
+# It keys the digest of `_meta` in the lock. It is public, so that every machine computes the same one.
+LOCK_KEY = b"crux.lock"
+
 
 class Definition(Struct, frozen=True, omit_defaults=True):
     """Everything about a tool that a model or a policy sees. Schemas are as sent, valid or not."""
@@ -29,6 +32,8 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     meta_digest: str | None = None
     # Those of the input and the output schema as the server sent them, where a credential in either was masked.
     original_fingerprints: tuple[_Fingerprint | None, _Fingerprint | None] | None = None
+    # A keyed digest of the lock's digest of `_meta`. By it a page can tell whether `_meta` is the one that is locked.
+    meta_in_lock: str | None = None
 
     @classmethod
     def from_wire(cls, tool: Mapping[str, Any], key: bytes) -> "Definition":
@@ -42,6 +47,7 @@ class Definition(Struct, frozen=True, omit_defaults=True):
             output_schema=tool.get("outputSchema"),
             annotations=tool.get("annotations"),
             meta_digest=keyed_digest(key, canonical_json(meta)) if meta else None,
+            meta_in_lock=keyed_digest(key, keyed_digest(LOCK_KEY, canonical_json(meta)).encode()) if meta else None,
         )
 
     def fingerprints(self) -> tuple[str | None, str | None]:

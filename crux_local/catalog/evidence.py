@@ -21,6 +21,7 @@ CONNECTION_FACTS = (
 )
 # Before the attempt id of a discovery that came as a Project Index update, and not from a span.
 UPDATE = "update:"
+GATEWAY_SERVICE = "crux-gateway"
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):
@@ -34,20 +35,9 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     warnings: tuple[Diagnosis, ...] = ()
     connection: dict[str, Any] = {}
     prompt: str | None = None
-
-    @property
-    def signature(self) -> str:
-        """Equal for outcomes that do the same to availability."""
-        if self.listing:
-            return self.kind[0] + self.listing.signature
-        return "failed" if self.kind == "failed" else "u" + (self.fingerprint or "")[-24:]
-
-    @property
-    def lane(self) -> str:
-        """Drift is judged only between complete listings of the same scope."""
-        if self.kind == "listed" and self.listing and self.listing.complete:
-            return self.listing.scope
-        return self.kind
+    # How many tools the server listed, where the list itself was not reported.
+    tool_count: int | None = None
+    by_gateway: bool = False
 
 
 class Discovery(Struct, gc=False):
@@ -78,6 +68,8 @@ def _discovery(step: Step, server: str, connect: Step | None, prompt: str | None
         (connect.fact.warnings if connect else ()) + step.fact.warnings,
         {name: details[name] for name in CONNECTION_FACTS if name in details},
         prompt,
+        tool_count=None if step.listing else details.get("discovered"),
+        by_gateway=step.node.span.service == GATEWAY_SERVICE,
     )
     return Discovery(server, step.end or step.start, step.fact.ref or step.node.span.key, outcome)
 

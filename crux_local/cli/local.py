@@ -19,7 +19,7 @@ from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import one_line
 from crux_local.units import parse_duration
 from crux_local.views.project import Project
-from crux_local.web.demo import load_demo
+from crux_local.web.demo import DEMO_LOCK, load_demo
 from crux_local.web.notices import Notices, Refusal
 from crux_local.web.serving import Ports, serve
 from crux_local.web.site import Settings, Site
@@ -57,7 +57,7 @@ def command(
     """Receive spans, and show runs and the Catalog in a browser."""
     if demo and db:
         raise click.UsageError("--demo uses a throwaway database, so it cannot be given --db.")
-    project = Project() if demo and config is None else Project.load(config)
+    project = Project.of_lock_alone(DEMO_LOCK) if demo and config is None else Project.load(config)
     privacy = project.privacy.also_capturing(capture)
     every = parse_duration(watch) if watch else None
     if every and not project.servers:

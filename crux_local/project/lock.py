@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from crux_local.catalog.definitions import Definition
+from crux_local.catalog.definitions import LOCK_KEY, Definition
 from crux_local.catalog.diff import diff_tools
 from crux_local.catalog.diff.documents import as_text
 from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, failing
@@ -20,8 +20,6 @@ from crux_local.project.json_files import checked_tool, read_json
 
 LOCK_NAME = "crux.lock"
 VERSION = 1
-# Public, so that every machine computes the same digest of `_meta`.
-_META_KEY = b"crux.lock"
 _FIELDS = {
     "title": "title",
     "description": "description",
@@ -38,8 +36,8 @@ Tools = dict[str, Definition]
 def comparable(tool: Mapping[str, Any]) -> Definition:
     """An entry of `tools/list` as the lock holds it. One without a schema constrains nothing."""
     # Both sides of a comparison come through here, so a lock that still has a credential in it matches.
-    masked = Definition.from_wire(tool, _META_KEY).without_credentials()
-    definition = replace(masked, original_fingerprints=None)
+    masked = Definition.from_wire(tool, LOCK_KEY).without_credentials()
+    definition = replace(masked, original_fingerprints=None, meta_in_lock=None)
     return replace(definition, input_schema={}) if definition.input_schema is None else definition
 
 

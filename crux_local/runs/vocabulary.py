@@ -65,3 +65,5 @@ class Authored(Struct, frozen=True, omit_defaults=True):
     require_approval: tuple[str, ...] = ()
     # Whether the three rule lists are globs, as in config files, or exact names.
     globs: bool = False
+    # The name of the config file that declares it, without its folder.
+    config: str | None = None

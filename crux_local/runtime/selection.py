@@ -179,14 +179,17 @@ def without_collisions(server: str, listing: Listing, claims: Mapping[str, set[s
     names = exposed_names(listing)
     rivals = {name: other for other, claimed in claims.items() if other != server for name in claimed & names}
 
-    def collision(tool: ListedTool) -> Diagnosis | None:
-        if not (rival := rivals.get(tool.exposed_name)):
-            return None
-        summary = f"{server} and {rival} both expose {quoted(tool.exposed_name)}"
-        fix = f"Set a different prefix on {server} or {rival}, {_LEAVE_OUT}."
-        return Diagnosis("discover", "name_collision", summary, fix, evidence={"other_server": rival})
+    def problem_of(tool: ListedTool) -> Diagnosis | None:
+        rival = rivals.get(tool.exposed_name)
+        return collision(server, rival, tool.exposed_name) if rival else None
 
-    return withholding(listing, collision) if rivals else listing
+    return withholding(listing, problem_of) if rivals else listing
+
+
+def collision(server: str, rival: str, name: str) -> Diagnosis:
+    summary = f"{server} and {rival} both expose {quoted(name)}"
+    fix = f"Set a different prefix on {server} or {rival}, {_LEAVE_OUT}."
+    return Diagnosis("discover", "name_collision", summary, fix, evidence={"other_server": rival})
 
 
 def _problem(cause: Cause, summary: str, fix: str) -> Diagnosis:

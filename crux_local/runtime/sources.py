@@ -26,6 +26,7 @@ class Source:
     capture: Capture = NO_CAPTURE
     # For a server from a config file: its transport with references unexpanded.
     written: Transport | None = None
+    config_name: str | None = None
 
     @property
     def authored(self) -> Authored:
@@ -38,6 +39,7 @@ class Source:
             deny=rules.deny,
             require_approval=rules.require_approval,
             globs=rules.globs,
+            config=self.config_name,
         )
 
 

@@ -5,6 +5,7 @@ the old release that is still running finds its tables gone and is refused.
 """
 
 import shutil
+import time
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -16,14 +17,16 @@ from rich.console import Console
 from rich.progress import track
 from sqlite_utils import Database
 
+from crux_local.catalog.definitions import Definition
 from crux_local.privacy.inert import one_line
 from crux_local.runs.captured import mark_format_1
 from crux_local.runs.run import assemble
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, Span, Withheld
 from crux_local.store import runs, schema, spans, traces
 from crux_local.store.database import LOCK_WAIT_SECONDS, Connection, StoreUnavailable, checkpoint, pragma, transaction
+from crux_local.store.listings import entry_digest
 from crux_local.store.runs import AssembledRun, StoredRun
-from crux_local.store.shared import IN_LIST, as_list
+from crux_local.store.shared import IN_LIST, as_list, encode
 from crux_local.units import format_size
 
 _REPORTS_A_STEP = 2000
@@ -32,6 +35,7 @@ _ROOM_NEEDED = 2
 # Another process may be migrating the same file.
 _LOCK_WAIT_MS = 600_000
 _CONVERTED = ("runs", "spans", "traces", "cues", "joins")
+_CATALOG = ("servers", "discoveries", "proofs", "listings", "definitions", "reviews", "shared")
 _DERIVED = ("indexed_calls", "recent_calls", "approvals", "totals", "_sqlite_migrations")
 
 
@@ -57,7 +61,7 @@ class _OldReports:
         self._keys = lru_cache(4096)(lambda n: self._shared(n, list[str]))
 
     def _shared(self, n: int, kind: Any) -> Any:
-        (json,) = self._db.execute("SELECT json FROM shared WHERE n = ?", (n,)).fetchone()
+        (json,) = self._db.execute("SELECT json FROM old_shared WHERE n = ?", (n,)).fetchone()
         return msgspec.json.decode(json, type=kind)
 
     def of_run(self, run: int) -> list[Report]:
@@ -117,18 +121,53 @@ def _set_old_tables_aside(db: Connection) -> None:
     tables.view("calls").drop()
     for name in _DERIVED:
         tables.table(name).drop()
-    for name in ("runs_by_start", "cues_by_trace", "joins_by_leader"):
+    for name in ("runs_by_start", "cues_by_trace", "joins_by_leader", "discoveries_by_run"):
         db.execute(f"DROP INDEX {name}")
-    for name in _CONVERTED:
+    for name in _CONVERTED + _CATALOG:
         tables.rename_table(name, f"old_{name}")
+
+
+def _convert_definitions(db: Connection) -> None:
+    """Format 1 kept a credential in a definition. Listings get the masked one's digest, as a new discovery will."""
+    for id, json in db.execute("SELECT id, json FROM old_definitions"):
+        stored = msgspec.json.decode(json, type=Definition)
+        masked = stored.without_credentials()
+        db.execute("INSERT INTO definitions VALUES (?, ?)", (id, encode(masked).decode()))
+        if masked != stored:
+            old, new = (f'"{id}","{entry_digest(each)}"' for each in (stored, masked))
+            db.execute("UPDATE listings SET json = replace(json, ?1, ?2) WHERE instr(json, ?1)", (old, new))
+
+
+def _convert_catalog(db: Connection) -> None:
+    db.execute("INSERT INTO servers SELECT server, revision FROM old_servers")
+    db.execute("INSERT INTO listings SELECT id, CAST(json AS TEXT) FROM old_listings")
+    _convert_definitions(db)
+    db.execute("INSERT INTO format_1_reviews SELECT change, at FROM old_reviews")
+    db.execute(
+        """INSERT INTO outcomes
+           SELECT n, CAST(json AS TEXT) FROM old_shared WHERE n IN (SELECT outcome FROM old_discoveries)"""
+    )
+    # Format 1 believed a clock that was ahead, and such a report would outrank every true one until its time came.
+    now = time.time_ns()
+    db.execute(
+        """INSERT OR IGNORE INTO discoveries
+           SELECT server, min(at, ?), attempt, iif(lane IN ('failed', 'unseen'), lane, 'listed'), outcome, run
+           FROM old_discoveries""",
+        (now,),
+    )
+    db.executemany(
+        "INSERT INTO called_tools VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        [
+            (server, *msgspec.json.decode(called, type=list[str])[1:], run, min(at, now))
+            for server, called, run, at in db.execute("SELECT server, proof, run, at FROM old_proofs")
+        ],
+    )
 
 
 def _finish(db: Connection) -> None:
     db.execute("INSERT INTO cues SELECT process, start, trace, CAST(cue AS TEXT) FROM old_cues")
     db.execute("INSERT INTO joins SELECT trace, leader FROM old_joins")
-    # Origins, and lists of attribute keys.
-    db.execute("DELETE FROM shared WHERE is_origin OR substr(json, 1, 1) = CAST('[' AS BLOB)")
-    for name in _CONVERTED:
+    for name in _CONVERTED + _CATALOG:
         db.execute(f"DROP TABLE old_{name}")
     db.execute("PRAGMA user_version = 2")
 
@@ -152,6 +191,8 @@ def migrate(db: Connection, path: Path) -> None:
             _check_room(path)
             _set_old_tables_aside(db)
             schema.create(db, schema.RUN_TABLES)
+            schema.create(db, schema.CATALOG_TABLES)
+            _convert_catalog(db)
             old = _OldReports(db)
             for step in _with_progress(list(_steps(db)), console):
                 _convert(db, old, step)

@@ -1,12 +1,13 @@
 """Tool lists and tool definitions, each stored once by content."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from hashlib import blake2b
 
 import msgspec
 from msgspec import Struct
 
-from crux_local.catalog.definitions import Definition, ListedTool, Listing
+from crux_local.catalog.definitions import Definition, ListedTool, Listing, Scope
 from crux_local.catalog.digest import definition_digest
 from crux_local.catalog.outline import Entry, Outline
 from crux_local.runs.spans import ListingRef
@@ -24,6 +25,10 @@ def _content_id(json: bytes) -> str:
     return blake2b(json, digest_size=12).hexdigest()
 
 
+def entry_digest(definition: Definition) -> str:
+    return definition_digest(definition)[-24:]
+
+
 def pack(listing: Listing) -> PackedListing:
     definitions, entries = {}, []
     for tool in listing.tools:
@@ -31,7 +36,7 @@ def pack(listing: Listing) -> PackedListing:
         json = encode(definition)
         definitions[definition_id := _content_id(json)] = json
         entries.append(Entry(
-            definition.name, tool.exposed_name, definition_id, definition_digest(definition)[-24:],
+            definition.name, tool.exposed_name, definition_id, entry_digest(definition),
             definition.token_cost(tool.exposed_name), definition.input_schema is not None, tool.hidden_by, tool.problem,
         ))  # fmt: skip
     json = encode(Outline(listing.scope, listing.complete, entries))
@@ -41,13 +46,26 @@ def pack(listing: Listing) -> PackedListing:
 
 
 def save(db: Connection, packed: PackedListing) -> None:
-    if db.execute("INSERT OR IGNORE INTO listings VALUES (?, ?)", (packed.ref.id, packed.json)).rowcount:
-        db.executemany("INSERT OR IGNORE INTO definitions VALUES (?, ?)", packed.definitions.items())
+    if db.execute("INSERT OR IGNORE INTO listings VALUES (?, ?)", (packed.ref.id, packed.json.decode())).rowcount:
+        rows = [(id, json.decode()) for id, json in packed.definitions.items()]
+        db.executemany("INSERT OR IGNORE INTO definitions VALUES (?, ?)", rows)
+
+
+class _StoredOutline(Struct):
+    scope: Scope
+    complete: bool
+    entries: list[msgspec.Raw]
+
+
+_decode_outline = msgspec.json.Decoder(_StoredOutline).decode
+# A server's listings differ in a few entries, so they share the rest.
+_entry = lru_cache(20_000)(msgspec.json.Decoder(Entry).decode)
 
 
 def outline(db: Connection, listing_id: str) -> Outline:
     (json,) = db.execute("SELECT json FROM listings WHERE id = ?", (listing_id,)).fetchone()
-    return msgspec.json.decode(json, type=Outline)
+    stored = _decode_outline(json)
+    return Outline(stored.scope, stored.complete, [_entry(bytes(each)) for each in stored.entries])
 
 
 def definitions(db: Connection, ids: Iterable[str]) -> dict[str, Definition]:

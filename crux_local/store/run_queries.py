@@ -76,6 +76,7 @@ class CallRow(Struct, gc=False):
     at: int
     duration: int | None
     status: str
+    span_id: str
 
 
 _SELECT = f"SELECT {', '.join(f'runs.{column}' for column in RunRow.__struct_fields__)} FROM runs"
@@ -231,12 +232,15 @@ def calls(
                AND phase = 'call' AND status = coalesce(?, status)"""
     kinds = db.execute(query, (server_name(server), tool, server.startswith(REPORTED), only)).fetchall()
     latest = "started BETWEEN ? AND ? ORDER BY started DESC LIMIT ?"
-    found: list[tuple[int, int, int | None, str]] = []
+    found: list[tuple[int, int, int | None, str, str]] = []
     for kind, status in kinds:
-        query = f"SELECT run, started, duration, ? FROM run_steps WHERE kind = ? AND {latest}"
+        query = f"SELECT run, started, duration, ?, span_id FROM run_steps WHERE kind = ? AND {latest}"
         found += db.execute(query, (status, kind, since, until, limit))
     if only in (None, "error"):
-        query = f"""SELECT run, started, NULL, 'error' FROM unoffered_calls
+        query = f"""SELECT run, started, NULL, 'error', (
+                        SELECT span_id FROM runs JOIN run_steps ON {_STEPS_OF_RUN}
+                        WHERE runs.n = unoffered_calls.run AND run_steps.n = unoffered_calls.n
+                    ) FROM unoffered_calls
                     WHERE server = ? AND remote_name = ? AND {latest}"""
         found += db.execute(query, (server, tool, since, until, limit))
     found.sort(key=lambda row: row[1], reverse=True)

@@ -172,39 +172,68 @@ CREATE TABLE totals (
 INSERT INTO totals VALUES (0, 0, hex(randomblob(8)), 0);
 """
 
+# The Catalog outlives runs: pruning sets `run` to 0.
 CATALOG_TABLES = """
-CREATE TABLE shared (
-    n INTEGER PRIMARY KEY,
-    digest BLOB NOT NULL UNIQUE,
-    is_origin INTEGER NOT NULL,
-    json BLOB NOT NULL
-) STRICT;
--- The Catalog. It outlives runs: pruning sets `run` to 0.
-CREATE TABLE servers (server TEXT PRIMARY KEY, revision INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+CREATE TABLE servers (
+    server TEXT PRIMARY KEY,
+    -- Rises whenever its discoveries or called tools change.
+    revision INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+
 CREATE TABLE discoveries (
     server TEXT NOT NULL,
     at INTEGER NOT NULL,
     attempt TEXT NOT NULL,
-    signature TEXT NOT NULL,
-    lane TEXT NOT NULL,
+    -- `listed`, `failed`, or `unseen` for a success whose list was not reported.
+    kind TEXT NOT NULL,
     outcome INTEGER NOT NULL,
     run INTEGER NOT NULL,
     PRIMARY KEY (server, at, attempt)
 ) STRICT, WITHOUT ROWID;
-CREATE INDEX discoveries_by_signature ON discoveries (server, signature, at);
 CREATE INDEX discoveries_by_run ON discoveries (run) WHERE run != 0;
--- `run` is set only where later spans could take the proof back.
-CREATE TABLE proofs (
+
+CREATE TABLE outcomes (
+    -- Most discoveries repeat an earlier outcome, so each is stored once, as are listings and definitions.
+    n INTEGER PRIMARY KEY,
+    json TEXT NOT NULL UNIQUE
+) STRICT;
+CREATE TABLE listings (id TEXT PRIMARY KEY, json TEXT NOT NULL) STRICT;
+CREATE TABLE definitions (id TEXT PRIMARY KEY, json TEXT NOT NULL) STRICT;
+
+CREATE TABLE called_tools (
+    -- The latest call of each kind that reached a tool, which shows that the tool was there.
     server TEXT NOT NULL,
-    proof TEXT NOT NULL,
+    remote_name TEXT NOT NULL,
+    tool TEXT NOT NULL,
+    list_fingerprint TEXT NOT NULL,
+    input_fingerprint TEXT NOT NULL,
+    output_fingerprint TEXT NOT NULL,
+    -- Set only where later spans of the run could show that the call went elsewhere.
     run INTEGER NOT NULL,
     at INTEGER NOT NULL,
-    PRIMARY KEY (server, proof, run)
+    PRIMARY KEY (server, remote_name, tool, list_fingerprint, input_fingerprint, output_fingerprint, run)
 ) STRICT, WITHOUT ROWID;
-CREATE INDEX proofs_by_run ON proofs (run) WHERE run != 0;
-CREATE TABLE listings (id TEXT PRIMARY KEY, json BLOB NOT NULL) STRICT;
-CREATE TABLE definitions (id TEXT PRIMARY KEY, json BLOB NOT NULL) STRICT;
-CREATE TABLE reviews (change TEXT PRIMARY KEY, at INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+CREATE INDEX called_tools_by_run ON called_tools (run) WHERE run != 0;
+
+CREATE TABLE reviews (
+    -- A server can take the same steps more than once, so a change is named by its id and its time.
+    change TEXT NOT NULL,
+    at INTEGER NOT NULL,
+    is_accepted INTEGER NOT NULL,
+    PRIMARY KEY (change, at)
+) STRICT, WITHOUT ROWID;
+CREATE TABLE format_1_reviews (change TEXT PRIMARY KEY, at INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+
+CREATE TABLE diffs (
+    -- These only save time, and can be deleted. `judge` is a digest of the code that made each.
+    server TEXT NOT NULL,
+    key TEXT NOT NULL,
+    judge TEXT NOT NULL,
+    severity TEXT NOT NULL,
+    harm INTEGER NOT NULL,
+    json TEXT NOT NULL,
+    PRIMARY KEY (server, key)
+) STRICT;
 """
 
 

@@ -5,11 +5,12 @@ from typing import Any
 from crux_local.catalog.diff import Change
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import words
-from crux_local.views.catalog import catalog, server_detail
+from crux_local.views.catalog import catalog
 from crux_local.views.drift import ToolChange, drift_feed
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import run_detail
 from crux_local.views.run_list import list_runs
+from crux_local.views.server import server_detail
 from crux_local.views.tool import tool_detail
 
 Brief = dict[str, Any]
@@ -31,8 +32,8 @@ def _tool_change(tool: ToolChange) -> Brief:
     return {
         "tool": tool.name, "kind": tool.kind, "severity": tool.severity, "renamed_from": tool.renamed_from,
         "changes": _changes(list(tool.diff.changes)) if tool.diff else None,
-        "untrusted_witness": tool.diff.witness if tool.diff else None, "untrusted_description": tool.description,
-        "used_by": [user.id for user in tool.used_by[:_MOST_CHANGES]],
+        "untrusted_witness": tool.diff.witness if tool.diff else None,
+        "used_by": tool.used_by[:_MOST_CHANGES],
         "failed_calls_since": tool.impact.failed_since if tool.impact else None,
     }  # fmt: skip
 
@@ -75,6 +76,7 @@ def servers(reader: Reader) -> Brief:
         "count": len(found),
         "servers": [
             {"untrusted_id" if s.self_reported else "id": s.id, "status": s.status, "tools": s.tool_counts}
+            | {"declared": s.declared, "lock": s.lock}
             | {"why": s.diagnosis and s.diagnosis.summary}
             for s in found[: 4 * _MOST]
         ],
@@ -97,7 +99,8 @@ def tool(reader: Reader, server: str, name: str) -> Brief:
     usage = found.usage
     return {
         "name": found.name, "remote_name": found.remote_name, "availability": found.availability,
-        "why_missing": found.why_missing, "versions": len(found.versions), "untrusted_description": found.description,
+        "why_missing": found.why_missing, "versions": found.version_count, "used_by": found.used_by,
+        "untrusted_description": found.description,
         "untrusted_parameters": [
             " ".join(["." * p.depth + p.name, p.type, *["required"] * p.required, *p.rules, p.description or ""])
             for p in found.parameters[:_MOST]
@@ -112,7 +115,7 @@ def drift(reader: Reader, server: str, page: int) -> Brief:
         "to_review": feed.counts,
         "next_page": feed.next_page,
         "changes": [
-            {"server": each.server, "when": words.relative(each.at), "severity": each.severity}
+            {"server": each.server, "when": words.relative(each.at), "severity": each.severity, "lock": each.lock}
             | {"findings": _changes(each.findings), "tool_count": each.tool_count}
             | {"tools": [_tool_change(tool) for tool in each.tools]}
             for each in feed.changes

@@ -1,37 +1,35 @@
-"""The Catalog: all servers, and one server with its tools."""
+"""The Catalog: all servers, each in one line."""
 
 from collections import Counter
 from datetime import datetime
-from difflib import get_close_matches
-from functools import partial
+from pathlib import PurePath
+from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import asdict
 
-from crux_local.catalog.availability import Availability, ServerStatus, StaleReason, ToolState
-from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff import Severity
-from crux_local.catalog.evidence import UPDATE
-from crux_local.gateway.status import GatewayStatus, UpstreamStatus, running_gateways
-from crux_local.runs.diagnosis import Diagnosis
+from crux_local.catalog.availability import Availability
+from crux_local.errors import CruxError
+from crux_local.gateway.status import GatewayStatus, running_gateways
+from crux_local.home import CONFIG_NAME
+from crux_local.runs.diagnosis import TOOL_PROBLEMS, Diagnosis
 from crux_local.runs.spans import REPORTED
-from crux_local.runs.vocabulary import Authored
-from crux_local.store import catalog_queries, listings
-from crux_local.views.authorship import Declaration, User
+from crux_local.views.authorship import Consumer
 from crux_local.views.common import moment
-from crux_local.views.drift import unreviewed
-from crux_local.views.evidence import Attempt, SinceItWorked, attempt_of, since_it_worked, state_of, users_of
-from crux_local.views.missing import why_missing
+from crux_local.views.consumers import clashes_of, consumers_of, hidden_from_all, offers_of
+from crux_local.views.evidence import state_of
+from crux_local.views.history import history_of
+from crux_local.views.lock_status import LockState, server_lock
 from crux_local.views.reader import Reader
-from crux_local.views.timeline import Timeline, timeline_of
 
-_SHOWN_ATTEMPTS = 8
-_ORDER = ("active", "stale", "expected", "removed")
+ServerStatus = Literal["never_observed", "ok", "degraded", "failed"]
+# `no` is a server that only runs have shown. `disabled` is declared, and turned off there.
+Declared = Literal["yes", "no", "no_longer", "disabled"]
 
 
 class ServerSummary(Struct):
     id: str
     status: ServerStatus
+    declared: Declared
     # True when no author named it, and the id is only what the server calls itself.
     self_reported: bool
     transport: str | None
@@ -39,17 +37,36 @@ class ServerSummary(Struct):
     last_success_at: datetime | None
     diagnosis: Diagnosis | None
     tool_counts: dict[Availability, int]
-    # An estimate, for the tools that a model is offered.
+    # Of the active tools, those that no consumer is offered: for a problem, and by a rule.
+    withheld_count: int
+    hidden_count: int
+    # An estimate, for the tools that some consumer is offered.
     token_cost: int
+    # None for a server that is in the lock and has yet to be listed.
+    lock: LockState | None
+    # Of the latest discovery, and of the rules as they are now. They do not degrade the server.
+    warnings: list[Diagnosis]
+
+    def shown_counts(self) -> dict[str, int]:
+        """The counts as a person reads them, with the active tools that no model gets set apart."""
+        counts = {
+            "active": self.tool_counts.get("active", 0) - self.withheld_count - self.hidden_count,
+            "withheld": self.withheld_count,
+            "hidden": self.hidden_count,
+            "stale": self.tool_counts.get("stale", 0),
+            "removed": self.tool_counts.get("removed", 0),
+            "expected": self.tool_counts.get("expected", 0),
+        }
+        return {kind: count for kind, count in counts.items() if count}
 
 
 class Relation(Struct):
-    user: User
+    user: Consumer
     servers: list[str]
 
 
 class Catalog(Struct):
-    # Those in trouble come first.
+    # Those in trouble come first, and those that are turned off or no longer declared last.
     servers: list[ServerSummary]
     relations: list[Relation]
     # What the Project Index could not read.
@@ -57,127 +74,105 @@ class Catalog(Struct):
     gateways: list[GatewayStatus]
 
 
-class ToolSummary(Struct):
-    name: str
-    remote_name: str
-    availability: Availability
-    stale_reason: StaleReason | None
-    exposed: bool
-    hidden_by: str | None
-    problem: Diagnosis | None
-    description: str | None
-    input_fingerprint: str | None
-    output_fingerprint: str | None
-    has_schema: bool
-    token_cost: int | None
-    last_seen_at: datetime | None
-    # Why a model is not offered it, or may not be.
-    why_missing: str | None
+def _declared(reader: Reader, server: str) -> Declared:
+    declarations = reader.authorship.declarations.get(server)
+    if declarations:
+        return "disabled" if all(each.not_started for each in declarations) else "yes"
+    latest = state_of(reader, server).latest
+    was_declared_in = latest.outcome.connection.get("authored", {}) if latest else {}
+    # Format 1 did not name the file, but only crux.toml has rules that are globs.
+    config = was_declared_in.get("config", CONFIG_NAME if was_declared_in.get("globs") else None)
+    present = reader.authorship.config_name
+    return "no_longer" if present and config == PurePath(present).name else "no"
 
 
-class ServerDetail(ServerSummary):
-    tools: list[ToolSummary]
-    # How many tools match, of which `tools` may be one page.
-    matching: int
-    # When nothing matches: the nearest names that the server has listed.
-    similar_names: list[str]
-    authored: Authored | None
-    declaration: Declaration | None
-    used_by: list[User]
-    attempts: list[Attempt]
-    last_success: Attempt | None
-    since_it_worked: SinceItWorked | None
-    unreviewed: dict[Severity, int]
-    timeline: Timeline | None
-    # Its connection in each running gateway.
-    connections: list[UpstreamStatus]
+def _warnings(reader: Reader, server: str) -> list[Diagnosis]:
+    state = state_of(reader, server)
+    success = state.last_success
+    if success is None:
+        return []
+    # What is wrong with a tool is said beside the tool, for each consumer.
+    warnings = [each for each in success.outcome.warnings if each.cause not in TOOL_PROBLEMS]
+    configured = reader.authorship.configured.get(server)
+    whole = next((each for each in reversed(history_of(reader, server).observations) if each.names_every_tool), None)
+    if configured and whole and whole.listed:
+        warnings = [each for each in warnings if each.cause != "rule_unmatched" or success.outcome.prompt]
+        warnings += configured.source.selection.idle_rules(whole.listed.names)
+    return warnings
 
 
 def _summary(reader: Reader, server: str) -> ServerSummary:
-    state = state_of(reader, server)
-    latest = reader.outcome(state.latest.outcome) if state.latest else None
-    offered = (t.listed for t in state.tools.values() if t.availability in ("active", "stale"))
+    state, offers = state_of(reader, server), offers_of(reader, server)
+    latest = state.latest.outcome if state.latest else None
+    active = [offers[remote] for remote, tool in state.tools.items() if tool.availability == "active"]
+    unoffered = [each for each in active if not any(offer.state == "offered" for offer in each)]
+    problems = [offer.problem for each in active for offer in each if offer.problem]
+    if latest and not latest.listing:
+        problems += [warning for warning in latest.warnings if warning.cause in TOOL_PROBLEMS]
+
+    status: ServerStatus = "degraded" if problems else "ok"
+    diagnosis = problems[0] if problems else None
+    if latest and state.is_failing:
+        status, diagnosis = "failed", latest.diagnosis
+    elif latest is None and not active:
+        status = "never_observed"
+
+    token_cost = 0
+    for remote, tool in state.tools.items():
+        is_offered = any(offer.state in ("offered", "unknown") for offer in offers[remote])
+        if is_offered and tool.availability in ("active", "stale") and tool.listed and tool.listed.has_schema:
+            token_cost += tool.listed.token_cost
+    transport = latest.connection.get("transport") if latest else None
     return ServerSummary(
-        reader.public_id(server),
-        state.status,
-        server.startswith(REPORTED),
-        (latest.connection.get("transport") if latest else None)
-        or (state.authored and state.authored.transport)
-        or None,
-        moment(state.latest.at) if state.latest else None,
-        moment(state.last_success.at) if state.last_success else None,
-        latest.diagnosis or next(iter(latest.warnings), None) if latest and state.status != "ok" else None,
-        dict(Counter(tool.availability for tool in state.tools.values())),
-        sum(entry.token_cost for entry in offered if entry and entry.exposed and entry.has_schema),
+        id=reader.public_id(server),
+        status=status,
+        declared=_declared(reader, server),
+        self_reported=server.startswith(REPORTED),
+        transport=transport or (state.authored.transport if state.authored else None),
+        last_attempt_at=moment(state.latest.at) if state.latest else None,
+        last_success_at=moment(state.last_success.at) if state.last_success else None,
+        diagnosis=diagnosis,
+        tool_counts=dict(Counter(tool.availability for tool in state.tools.values())),
+        withheld_count=sum(any(offer.problem for offer in each) for each in unoffered),
+        hidden_count=sum(hidden_from_all(each) is not None for each in unoffered),
+        token_cost=token_cost,
+        lock=server_lock(reader, server).state,
+        warnings=_warnings(reader, server),
     )
 
 
 def summary_of(reader: Reader, server: str) -> ServerSummary:
-    return reader.remembered(server, ("summary", reader.public_id(server)), partial(_summary, reader, server))
+    # A clash depends on other servers too.
+    clashes = tuple(diagnosis.summary for diagnosis in clashes_of(reader, server).values())
+    key = ("summary", reader.public_id(server), hash(clashes))
+    return reader.remembered(server, key, lambda: _summary(reader, server))
+
+
+def _place(server: ServerSummary) -> tuple[bool, bool]:
+    is_set_aside = server.declared in ("no_longer", "disabled")
+    return is_set_aside, server.diagnosis is None and server.lock != "differs"
 
 
 def catalog(reader: Reader) -> Catalog:
     servers = reader.servers()
-    relations: dict[User, list[str]] = {}
+    relations: dict[Consumer, list[str]] = {}
     for server in servers:
-        for user in users_of(reader, server):
+        for consumer in consumers_of(reader, server):
+            # A config is one consumer, though it declares each server on another line.
+            user = Consumer(consumer.id, "config") if consumer.kind == "config" else consumer
             relations.setdefault(user, []).append(reader.public_id(server))
     return Catalog(
-        sorted((summary_of(reader, server) for server in servers), key=lambda each: each.diagnosis is None),
-        [Relation(user, used) for user, used in sorted(relations.items(), key=lambda pair: pair[0].id)],
-        reader.authorship.notes,
-        running_gateways(reader.path),
+        servers=sorted((summary_of(reader, server) for server in servers), key=_place),
+        relations=[Relation(user, used) for user, used in sorted(relations.items(), key=lambda pair: pair[0].id)],
+        index_notes=reader.authorship.notes,
+        gateways=running_gateways(reader.path),
     )
 
 
-def tool_summary(reader: Reader, server: str, tool: ToolState, definition: Definition | None) -> ToolSummary:
-    entry = tool.listed
-    fingerprints: tuple[str | None, str | None] = (None, None)
-    # A schema as a model was shown it is not the server's, so it has no fingerprint.
-    if entry and definition and tool.scope != "glimpse":
-        fingerprints = reader.worked_out_once(entry.definition, definition.fingerprints)
-    has_schema = bool(entry and entry.has_schema) and (
-        not tool.proof or tool.proof.input_fingerprint == fingerprints[0]
-    )
-    if tool.proof:
-        fingerprints = (tool.proof.input_fingerprint, tool.proof.output_fingerprint or None)
-    return ToolSummary(
-        tool.name, tool.remote, tool.availability, tool.stale_reason,
-        tool.availability in ("active", "stale") and (entry is None or entry.exposed),
-        entry.hidden_by if entry else None, entry.problem if entry else None,
-        definition.description if definition else None, *fingerprints, has_schema,
-        entry.token_cost if entry and has_schema else None, moment(tool.seen_at) if tool.seen_at else None,
-        why_missing(reader, server, tool),
-    )  # fmt: skip
-
-
-def server_detail(reader: Reader, public_id: str, q: str = "", page: slice = slice(None)) -> ServerDetail:
+def check_can_forget(reader: Reader, public_id: str) -> str:
+    """Gives the server's key. One that is still declared would be back at once, without its history."""
     server = reader.server_key(public_id)
-    state = state_of(reader, server)
-    matching = [t for t in state.tools.values() if q.casefold() in f"{t.name}\n{t.remote}".casefold()]
-    matching.sort(
-        key=lambda tool: (_ORDER.index(tool.availability), bool(tool.listed and tool.listed.hidden_by), tool.name)
-    )
-    shown = matching[page]
-    definitions = listings.definitions(reader.db, (tool.listed.definition for tool in shown if tool.listed))
-    rows = catalog_queries.recent(reader.db, server, 2 * _SHOWN_ATTEMPTS)
-    distinct = {row.attempt.removeprefix(UPDATE): row for row in rows}
-    attempts = [attempt_of(reader, server, row) for row in list(distinct.values())[:_SHOWN_ATTEMPTS]]
-    failed = state.latest if state.status == "failed" else None
-    return ServerDetail(
-        **asdict(summary_of(reader, server)),
-        tools=[tool_summary(reader, server, t, definitions[t.listed.definition] if t.listed else None) for t in shown],
-        matching=len(matching),
-        similar_names=[] if matching else get_close_matches(q[:100], [tool.name for tool in state.tools.values()]),
-        authored=state.authored,
-        declaration=reader.authorship.declarations.get(server),
-        used_by=users_of(reader, server),
-        attempts=attempts,
-        last_success=attempt_of(reader, server, state.last_success) if state.last_success else None,
-        since_it_worked=since_it_worked(reader, server, failed.at, attempts[0].connection) if failed else None,
-        unreviewed=unreviewed(reader, [server]),
-        timeline=timeline_of(reader, server, shown),
-        connections=[
-            each for gateway in running_gateways(reader.path) for each in gateway.servers if each.id == server
-        ],
-    )
+    for declaration in reader.authorship.declarations.get(server, ()):
+        place = f"{declaration.file}:{declaration.line or 1}"
+        raise CruxError(f"{public_id} is still declared at {place}. Remove it there first")
+    return server

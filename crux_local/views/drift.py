@@ -1,34 +1,51 @@
-"""Changes to tool lists: how bad each is, and whom it affects."""
+"""Changes to tool lists: what each is, whom it affects, and how it stands with the lock."""
 
-from collections import Counter
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
 
-from crux_local.catalog.diff import Change, Severity, ToolDiff, worst
+from crux_local.catalog.definitions import Definition
+from crux_local.catalog.diff import Change, Harm, Severity, ToolDiff, ToolEntry, ranked_tools
 from crux_local.catalog.diff.findings import WORST_FIRST
+from crux_local.catalog.history import ListChange, Version
 from crux_local.runs.vocabulary import Authored
-from crux_local.store import catalog_queries, run_queries
-from crux_local.views.authorship import User
+from crux_local.store import run_queries
+from crux_local.store.catalog_queries import END_OF_TIME
 from crux_local.views.common import IMPORTING, RunLink, moment
-from crux_local.views.evidence import attempt_of, state_of, users_of
-from crux_local.views.history import Drift, definitions_of, diff_of, drifts_of
+from crux_local.views.consumers import Offer, hidden_from_all, offers_of, users_among, usual_name
+from crux_local.views.diffs import definitions_of, diff_of
+from crux_local.views.evidence import attempt_of, state_of
+from crux_local.views.history import history_of
+from crux_local.views.lists import time_range
+from crux_local.views.lock_status import LockState, is_checked, server_lock
 from crux_local.views.reader import Reader
+from crux_local.views.reviews import Judged, Reviews, count_by_severity, judged
 
 FEED_PAGE = 10
 SHOWN_TOOLS = 12
 _COUNTED_CALLS = 500
-_LINKED_RUNS = 3
+_LINKED_CALLS = 3
+
+
+class CallLink(Struct):
+    run: RunLink
+    span_id: str
+    at: datetime
 
 
 class Impact(Struct):
-    # Counts stop at 500.
+    # The last sign that the tool was as it had been. A call that failed after it may have met the change.
+    since: datetime
+    # When the tool was next as it had been, if it has been.
+    until: datetime | None
+    # Counts stop at 500, and the latest few of each are linked.
     calls_before: int
-    runs_before: list[RunLink]
+    latest_before: list[CallLink]
     failed_since: int
-    failed_runs: list[RunLink]
+    latest_failed: list[CallLink]
 
 
 class ToolChange(Struct):
@@ -36,16 +53,18 @@ class ToolChange(Struct):
     remote_name: str
     kind: Literal["added", "removed", "renamed", "changed"]
     severity: Severity
+    # The remote name that it had.
     renamed_from: str | None
-    # The rule that keeps the tool from the model.
+    # The first rule, if every consumer hides the tool.
     hidden_by: str | None
-    # What a model would read of a new tool.
-    description: str | None
+    # For a new tool, all that a model reads of it.
     diff: ToolDiff | None
-    # Definition ids, for the tool page's comparison.
-    old_version: str | None
-    new_version: str | None
-    used_by: list[User]
+    # Numbers, as on the tool's page.
+    old_version: int | None
+    new_version: int | None
+    # Consumer ids. For a rename, those that were offered the tool under its old name too.
+    used_by: list[str]
+    offers: list[Offer]
     impact: Impact | None
 
 
@@ -54,9 +73,15 @@ class DriftEvent(Struct):
     server: str
     at: datetime
     at_ns: str
-    scope: str
+    # `selection` where a tool that came or went may be the doing of an app's filter.
+    scope: Literal["whole", "selection"]
     severity: Severity
+    # Whether it no longer awaits review: a person has accepted it, or the lock holds it.
     reviewed: bool
+    accepted: bool
+    lock: LockState
+    # Whether `crux check` fails on a tool that this change touched.
+    fails_check: bool
     run: RunLink | None
     # The versions that the server reported of itself, where they differ.
     old_reported_version: str | None
@@ -72,131 +97,192 @@ class DriftFeed(Struct):
     # Of changes that have not been reviewed.
     counts: dict[Severity, int]
     reviewed_count: int
+    page: int
     next_page: int | None
+    # The configured servers on which `crux check` fails, by how they stand with the lock.
+    failing_check: dict[str, LockState]
 
 
-def _impact(reader: Reader, drift: Drift, remote: str) -> Impact | None:
-    before = run_queries.calls(reader.db, drift.server, remote, _COUNTED_CALLS, until=drift.at)
-    since = run_queries.calls(reader.db, drift.server, remote, _COUNTED_CALLS, since=drift.at, only="error")
-    if not before and not since:
+def _last_listed(reader: Reader, server: str, change: ListChange, remote: str) -> int:
+    observations = history_of(reader, server).observations
+    for place in reversed(range(bisect_left(observations, change.at, key=lambda each: each.at))):
+        listed = observations[place].comparable
+        if listed is not None and remote in listed.names:
+            return observations[place].at
+    return change.at
+
+
+def _impact(reader: Reader, server: str, change: ListChange, old: Version, severity: Severity) -> Impact | None:
+    remote = old.entry.remote
+    since = change.at
+    if severity == "breaking":
+        # The server changed at some time before anyone listed it again, and calls can fail in between.
+        worked = run_queries.calls(reader.db, server, remote, 1, until=change.at, only="ok")
+        since = max([_last_listed(reader, server, change, remote), *(call.at + 1 for call in worked)])
+    later = history_of(reader, server).versions[remote][old.number :]
+    until = next((each.first.at for each in later if each.entry.digest == old.entry.digest), None)
+
+    before = run_queries.calls(reader.db, server, remote, _COUNTED_CALLS, until=since - 1)
+    failed = run_queries.calls(reader.db, server, remote, _COUNTED_CALLS, since, until or END_OF_TIME, only="error")
+    if not before and not failed:
         return None
-    runs = [list(dict.fromkeys(call.run for call in calls))[:_LINKED_RUNS] for calls in (before, since)]
-    links = reader.run_links(runs[0] + runs[1])
-    return Impact(len(before), [links[n] for n in runs[0]], len(since), [links[n] for n in runs[1]])
+    runs = reader.run_links([call.run for call in before[:_LINKED_CALLS] + failed[:_LINKED_CALLS]])
 
+    def links(calls: list[run_queries.CallRow]) -> list[CallLink]:
+        return [CallLink(runs[call.run], call.span_id, moment(call.at)) for call in calls[:_LINKED_CALLS]]
 
-def _ranked(reader: Reader, drift: Drift) -> list[tuple[Severity, str, str | None]]:
-    """The severity, remote name and any former name of each tool that changed, worst first."""
-    lists = diff_of(reader, drift).lists
-    renamed = {rename.new: rename.old for rename in lists.renamed}
-    ranked: list[tuple[Severity, str, str | None]] = [
-        (diff.severity, name, None) for name, diff in lists.changed.items()
-    ]
-    ranked += [("breaking", name, None) for name in lists.removed if name not in renamed.values()]
-    ranked += [("breaking" if name in renamed else "risky", name, renamed.get(name)) for name in lists.added]
-    return sorted(ranked, key=lambda each: (WORST_FIRST.index(each[0]), each[1]))
-
-
-def _tool_change(reader: Reader, drift: Drift, severity: Severity, remote: str, former: str | None) -> ToolChange:
-    diffs = diff_of(reader, drift)
-    old, new = drift.before.entries.get(former or remote), drift.after.entries.get(remote)
-    entry = new or old
-    assert entry is not None
-    return ToolChange(
-        entry.name,
-        remote,
-        "renamed" if former else "changed" if old and new else "added" if new else "removed",
-        severity,
-        old.name if former and old else None,
-        entry.hidden_by,
-        diffs.added[remote].description if old is None else None,
-        diffs.renames.get(remote) or diffs.lists.changed.get(remote),
-        old.definition if old else None,
-        new.definition if new else None,
-        [] if entry.hidden_by and (not old or old.hidden_by) else users_of(reader, drift.server),
-        _impact(reader, drift, former or remote) if old else None,
+    return Impact(
+        since=moment(since),
+        until=moment(until) if until else None,
+        calls_before=len(before),
+        latest_before=links(before),
+        failed_since=len(failed),
+        latest_failed=links(failed),
     )
 
 
-def changes_to(reader: Reader, drift: Drift, tool: str) -> list[ToolChange]:
-    """By either of the tool's names."""
-    remotes = {e.remote for s in (drift.before, drift.after) for e in s.entries.values() if tool in (e.remote, e.name)}
-    if remotes.isdisjoint(drift.touched):
-        return []
-    return [_tool_change(reader, drift, *each) for each in _ranked(reader, drift) if remotes & {each[1], each[2]}]
+def _tool_change(reader: Reader, server: str, change: ListChange, entry: ToolEntry) -> ToolChange:
+    old, new = change.steps[entry.former_name or entry.name].old, change.steps[entry.name].new
+    every_offer = offers_of(reader, server)
+    offers = every_offer[entry.name]
+    used_by = users_among(reader, server, offers)
+    hidden_by = hidden_from_all(offers)
+    if entry.former_name:
+        former_offers = every_offer[entry.former_name]
+        used_by = list(dict.fromkeys(users_among(reader, server, former_offers) + used_by))
+        hidden_by = hidden_from_all(former_offers) and hidden_by
+    return ToolChange(
+        name=usual_name(offers),
+        remote_name=entry.name,
+        kind=entry.kind,
+        severity=entry.severity,
+        renamed_from=entry.former_name,
+        hidden_by=hidden_by,
+        diff=entry.diff,
+        old_version=old.number if old else None,
+        new_version=new.number if new and new.has_definition else None,
+        used_by=used_by,
+        offers=offers,
+        impact=_impact(reader, server, change, old, entry.severity) if old else None,
+    )
 
 
-def _rule_findings(reader: Reader, drift: Drift, authored: Authored) -> tuple[Change, ...]:
+def changes_between(
+    reader: Reader, server: str, tools: Collection[str], after: int, until: int
+) -> Iterator[tuple[ListChange, ToolChange]]:
+    """Newest first, without what is cosmetic. A tool goes by any of its names, and no tools means all of them."""
+    state = state_of(reader, server)
+    remotes = {state.remote_of(name) for name in tools}
+    for change in reversed(history_of(reader, server).changes):
+        if after < change.at <= until and (not tools or not remotes.isdisjoint(change.steps)):
+            for entry in ranked_tools(diff_of(reader, server, change)):
+                is_wanted = not tools or entry.name in remotes or (entry.former_name or entry.name) in remotes
+                if is_wanted and entry.severity != "cosmetic":
+                    yield change, _tool_change(reader, server, change, entry)
+
+
+def _rule_findings(reader: Reader, change: ListChange, authored: Authored) -> tuple[Change, ...]:
     # It loads the runtime, which a start need not wait for.
     with IMPORTING:
         from crux_local.project.rules import rule_findings
 
-    return rule_findings(*definitions_of(reader, drift), authored)
+    listed = change.observation.listed
+    unchanged = [Definition(name) for name in sorted(listed.names - change.steps.keys())] if listed else []
+    before, after = definitions_of(reader, change)
+    return rule_findings(before + unchanged, after + unchanged, authored)
 
 
-def _findings(reader: Reader, drift: Drift) -> list[Change]:
-    lists = diff_of(reader, drift).lists
+def _findings(reader: Reader, server: str, change: ListChange) -> list[Change]:
+    diff = diff_of(reader, server, change)
     # A selection never held the tools that a rule hides.
-    if not (lists.removed and drift.after.lane == "whole" and (authored := state_of(reader, drift.server).authored)):
-        return list(lists.findings)
-    about_rules = reader.worked_out_once((drift.id, authored), lambda: _rule_findings(reader, drift, authored))
-    return [*about_rules, *lists.findings]
+    if not diff.removed or not change.observation.names_every_tool:
+        return list(diff.findings)
+    written = [each.authored for each in reader.authorship.declarations.get(server, ())]
+    about_rules: dict[tuple[str, str], Change] = {}
+    for authored in written or filter(None, [state_of(reader, server).authored]):
+        if authored.allow or authored.deny or authored.require_approval:
+            about_rules |= {(each.path, each.kind): each for each in _rule_findings(reader, change, authored)}
+    return [*about_rules.values(), *diff.findings]
 
 
-def _severity(reader: Reader, drift: Drift) -> Severity:
-    return worst([diff_of(reader, drift).severity, *(finding.severity for finding in _findings(reader, drift))])
-
-
-def _event(reader: Reader, drift: Drift, severity: Severity, reviewed: bool, most_tools: int) -> DriftEvent:
-    before, after = (attempt_of(reader, drift.server, row) for row in (drift.before.last, drift.after.first))
+def _event(reader: Reader, each: Judged, is_accepted: bool, most_tools: int | None) -> DriftEvent:
+    server, change = each.server, each.change
+    before, after = (attempt_of(reader, server, seen) for seen in (change.previous, change.observation))
     old, new = (attempt.connection.get("reported_version") for attempt in (before, after))
     if not old or not new or old == new:
         old = new = None
-    ranked = _ranked(reader, drift)
+    comes_or_goes = any(step.old is None or step.new is None for step in change.steps.values())
+    ranked = ranked_tools(diff_of(reader, server, change))
+    failing = server_lock(reader, server).failing if is_checked(reader, server) else frozenset()
     return DriftEvent(
-        drift.id, reader.public_id(drift.server), moment(drift.at), str(drift.at), drift.after.lane, severity, reviewed,
-        after.run, old, new,
-        findings=_findings(reader, drift),
-        tools=[_tool_change(reader, drift, *each) for each in ranked[:most_tools]],
+        id=change.id,
+        server=reader.public_id(server),
+        at=moment(change.at),
+        at_ns=str(change.at),
+        scope="selection" if comes_or_goes and not change.observation.names_every_tool else "whole",
+        severity=each.severity,
+        reviewed=is_accepted or each.lock == "matches",
+        accepted=is_accepted,
+        lock=each.lock,
+        fails_check=each.lock == "differs" and not failing.isdisjoint(change.steps),
+        run=after.run,
+        old_reported_version=old,
+        new_reported_version=new,
+        findings=_findings(reader, server, change),
+        tools=[_tool_change(reader, server, change, entry) for entry in ranked[:most_tools]],
         tool_count=len(ranked),
-    )  # fmt: skip
+    )
 
 
-def judged(reader: Reader, server: str) -> list[tuple[Drift, Severity]]:
-    """Newest first, without those in which only noise changed."""
-
-    def work_out() -> list[tuple[Drift, Severity]]:
-        pairs = ((drift, _severity(reader, drift)) for drift in drifts_of(reader, server))
-        return [(drift, severity) for drift, severity in pairs if severity != "cosmetic"]
-
-    return reader.remembered(server, "judged", work_out)
+def _urgency(each: Judged) -> tuple[bool, int, int]:
+    """Text that is concealed from a person comes even before a break, which shows itself soon enough."""
+    return each.harm != Harm.SUSPICIOUS_TEXT, WORST_FIRST.index(each.severity), each.harm
 
 
-def _marked(reader: Reader, servers: Iterable[str]) -> list[tuple[Drift, Severity, bool]]:
-    """Each change, with whether it has been reviewed."""
-    found = [pair for server in servers for pair in judged(reader, server)]
-    reviews = catalog_queries.reviews(reader.db, [drift.id for drift, _ in found])
-    return [(drift, severity, reviews.get(drift.id, -1) >= drift.at) for drift, severity in found]
+def _failing_check(reader: Reader, servers: Collection[str]) -> dict[str, LockState]:
+    states = {id: server_lock(reader, id).state for id in servers if is_checked(reader, id)}
+    return {id: state for id, state in states.items() if state == "differs" or state == "absent"}
 
 
-def _counts(marked: list[tuple[Drift, Severity, bool]]) -> dict[Severity, int]:
-    counts = Counter(severity for _, severity, reviewed in marked if not reviewed)
-    return {severity: counts[severity] for severity in WORST_FIRST if counts[severity]}
+def drift_feed(
+    reader: Reader,
+    server: str = "",
+    reviewed: bool = False,
+    page: int = 1,
+    change: str = "",
+    *,
+    since: str = "",
+    until: str = "",
+    in_place: Collection[str] = (),
+    stop_at_last_page: bool = False,
+) -> DriftFeed:
+    """Changes to review come worst first, and reviewed ones newest first. `change` asks for one, with all its tools.
 
+    `in_place` has the `at_ns` of changes that were just accepted or reopened, and that stay where they were.
+    """
+    servers = [reader.server_key(server)] if server else reader.servers()
+    reviews, during = Reviews(reader), time_range(since, until)
+    within = [each for id in servers for each in judged(reader, id) if during.since <= each.change.at < during.until]
+    every = [(each, reviews.is_settled(each)) for each in within]
+    if change:
+        shown = [each for each, _ in every if each.change.id == change]
+    else:
+        kept = {int(at) for at in in_place}
+        shown = [each for each, is_settled in every if is_settled == reviewed or each.change.at in kept]
+    shown.sort(key=lambda each: -each.change.at)
+    if not reviewed:
+        shown.sort(key=_urgency)
 
-def unreviewed(reader: Reader, servers: Iterable[str]) -> dict[Severity, int]:
-    """Worst first."""
-    return _counts(_marked(reader, servers))
-
-
-def drift_feed(reader: Reader, server: str = "", reviewed: bool = False, page: int = 1, change: str = "") -> DriftFeed:
-    """Worst first, then newest. With `change`, that one alone, with all of its tools."""
-    marked = _marked(reader, [reader.server_key(server)] if server else reader.revisions)
-    shown = [each for each in marked if (each[0].id == change if change else each[2] == reviewed)]
-    shown.sort(key=lambda each: (0 if reviewed else WORST_FIRST.index(each[1]), -each[0].at))
-    events = [
-        _event(reader, *each, most_tools=len(each[0].touched) if change else SHOWN_TOOLS)
-        for each in shown[(page - 1) * FEED_PAGE : page * FEED_PAGE]
-    ]
-    next_page = page + 1 if len(shown) > page * FEED_PAGE else None
-    return DriftFeed(events, _counts(marked), sum(done for _, _, done in marked), next_page)
+    last_page = max(-(-len(shown) // FEED_PAGE), 1)
+    page = min(page, last_page) if stop_at_last_page else page
+    return DriftFeed(
+        changes=[
+            _event(reader, each, reviews.is_accepted(each), most_tools=None if change else SHOWN_TOOLS)
+            for each in shown[(page - 1) * FEED_PAGE : page * FEED_PAGE]
+        ],
+        counts=count_by_severity(each for each, is_settled in every if not is_settled),
+        reviewed_count=sum(is_settled for _, is_settled in every),
+        page=page,
+        next_page=page + 1 if page < last_page else None,
+        failing_check=_failing_check(reader, servers),
+    )

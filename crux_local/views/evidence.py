@@ -6,34 +6,45 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from crux_local.catalog.availability import ServerStatus, ToolState, availability, server_status
+from crux_local.catalog.availability import ToolState, availability
 from crux_local.catalog.comparison import Difference, differences
-from crux_local.catalog.evidence import UPDATE, Discovery, Proof
+from crux_local.catalog.evidence import UPDATE, Proof
+from crux_local.catalog.observations import Observation
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.vocabulary import Authored
 from crux_local.store import catalog_queries
 from crux_local.store.catalog_queries import DiscoveryRow
-from crux_local.views.authorship import User
 from crux_local.views.common import RunLink, moment
+from crux_local.views.history import history_of
 from crux_local.views.reader import Reader
-
-_OUTCOMES_READ = 500
 
 
 class ServerState(Struct):
-    status: ServerStatus
     # By remote name.
     tools: dict[str, ToolState]
+    # As it is declared now, or else as the latest discovery reported it.
     authored: Authored | None
-    latest: DiscoveryRow | None
-    last_success: DiscoveryRow | None
-    # The first and last discovery of each kind, oldest first.
-    rows: list[DiscoveryRow]
-    proofs: dict[Proof, int]
+    latest: Observation | None
+    last_success: Observation | None
+    # The time of the latest call of each kind that reached a tool.
+    calls: dict[Proof, int]
+    # Every prefix under which a consumer has offered its tools, or is declared to.
+    prefixes: list[str]
+
+    @property
+    def is_failing(self) -> bool:
+        return self.latest is not None and self.latest.failed
 
     @property
     def stale_count(self) -> int:
         return sum(tool.availability == "stale" for tool in self.tools.values())
+
+    def remote_of(self, name: str) -> str | None:
+        """The remote name of the tool that the server, or any consumer, calls so."""
+        for prefix in self.prefixes:
+            if name.startswith(prefix) and name.removeprefix(prefix) in self.tools:
+                return name.removeprefix(prefix)
+        return None
 
 
 class Attempt(Struct):
@@ -55,25 +66,30 @@ class SinceItWorked(Struct):
     differences: list[Difference]
 
 
-def as_discoveries(reader: Reader, server: str, rows: list[DiscoveryRow]) -> list[Discovery]:
-    return [Discovery(server, row.at, row.attempt, reader.outcome(row.outcome)) for row in rows]
-
-
 def _work_out(reader: Reader, server: str) -> ServerState:
-    rows = sorted(catalog_queries.firsts_and_lasts(reader.db, server), key=lambda r: (r.at, r.signature, r.attempt))
-    discoveries, proofs = as_discoveries(reader, server, rows), catalog_queries.proofs(reader.db, server)
-    tools = availability(discoveries, proofs, reader.outline)
-    status = server_status(discoveries[-1] if discoveries else None, tools.values())
+    history, calls = history_of(reader, server), catalog_queries.proofs(reader.db, server)
+    tools = availability(history, calls)
+    newest_first = history.observations[::-1]
 
-    declared = reader.authorship.declarations.get(server)
-    observed = (each.outcome.connection.get("authored") for each in reversed(discoveries))
-    authored = declared.authored if declared else msgspec.convert(next(filter(None, observed), None), Authored | None)
-    for remote in (authored and authored.allow) or ():
-        if authored and remote not in tools and not (authored.globs and set(remote) & set("*?[{")):
-            tools[remote] = ToolState(remote, authored.prefix + remote, "expected")
-    successes = [row for row, each in zip(rows, discoveries, strict=True) if each.outcome.kind != "failed"]
+    written = [each.authored for each in reader.authorship.declarations.get(server, ())]
+    if not written:
+        reported = next(filter(None, (each.outcome.connection.get("authored") for each in newest_first)), None)
+        written = [msgspec.convert(reported, Authored)] if reported else []
+    for authored in written:
+        for remote in authored.allow or ():
+            is_pattern = authored.globs and not set(remote).isdisjoint("*?[{")
+            if remote not in tools and not is_pattern:
+                tools[remote] = ToolState(remote, authored.prefix + remote, "expected")
+
+    prefixes = {each.listed.prefix or "" for each in newest_first if each.listed}
+    prefixes.update(tool.name.removesuffix(remote) for remote, tool in tools.items() if tool.name.endswith(remote))
     return ServerState(
-        status, tools, authored, rows[-1] if rows else None, successes[-1] if successes else None, rows, proofs
+        tools=tools,
+        authored=written[0] if written else None,
+        latest=next(iter(newest_first), None),
+        last_success=next((each for each in newest_first if not each.failed), None),
+        calls=calls,
+        prefixes=sorted({"", *prefixes, *(authored.prefix for authored in written)}),
     )
 
 
@@ -81,21 +97,21 @@ def state_of(reader: Reader, server: str) -> ServerState:
     return reader.remembered(server, "state", lambda: _work_out(reader, server))
 
 
-def attempt_of(reader: Reader, server: str, row: DiscoveryRow) -> Attempt:
+def attempt_of(reader: Reader, server: str, discovery: DiscoveryRow | Observation) -> Attempt:
     """Crux reports an attempt twice, as spans and as an index update. Each knows something that the other lacks."""
-    twin = catalog_queries.twin(reader.db, server, row)
-    traced, updated = (twin or row, row) if row.attempt.startswith(UPDATE) else (row, twin or row)
+    reports = catalog_queries.reports_of(reader.db, server, discovery.at, discovery.attempt.removeprefix(UPDATE))
+    traced, updated = reports[0], reports[-1]
     outcome, other = reader.outcome(traced.outcome), reader.outcome(updated.outcome)
     listing = outcome.listing or other.listing
     return Attempt(
-        moment(row.at),
-        outcome.kind != "failed",
-        reader.run_links([traced.run]).get(traced.run),
-        outcome.diagnosis,
-        outcome.warnings,
-        outcome.fingerprint,
-        len(reader.outline(listing.id).entries) if listing else None,
-        other.connection | outcome.connection,
+        at=moment(discovery.at),
+        succeeded=outcome.kind != "failed",
+        run=reader.run_links([traced.run]).get(traced.run),
+        diagnosis=outcome.diagnosis,
+        warnings=outcome.warnings,
+        list_fingerprint=outcome.fingerprint,
+        tool_count=len(reader.outline(listing.id).entries) if listing else None,
+        connection=other.connection | outcome.connection,
     )
 
 
@@ -105,15 +121,3 @@ def since_it_worked(reader: Reader, server: str, at: int, connection: dict[str, 
         return None
     worked = attempt_of(reader, server, row)
     return SinceItWorked(worked.at, worked.run, list(differences(worked.connection, connection)))
-
-
-def users_of(reader: Reader, server: str) -> list[User]:
-    """The prompts and contexts that use the server, as written in source or seen in runs."""
-
-    def seen_in_runs() -> list[str]:
-        outcomes = map(reader.outcome, catalog_queries.recent_outcomes(reader.db, server, _OUTCOMES_READ))
-        return sorted({outcome.prompt for outcome in outcomes if outcome.prompt})
-
-    written = reader.authorship.users.get(server, ())
-    known = {user.id for user in written}
-    return [*written, *(User(each) for each in reader.remembered(server, "users", seen_in_runs) if each not in known)]

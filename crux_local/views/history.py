@@ -1,125 +1,116 @@
-"""The successive lists of a server, and what changed from each to the next."""
+"""Reads a server's history from the database, and keeps it up without reading it all again."""
 
-from hashlib import blake2b
-from itertools import pairwise
-from typing import Literal
+from msgspec.structs import replace
 
-from msgspec import Struct
-
-from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff import ListDiff, Severity, ToolDiff, diff_lists, diff_tools
-from crux_local.catalog.outline import Entry
+from crux_local.catalog.evidence import UPDATE, Outcome
+from crux_local.catalog.history import History, Parts, replay
+from crux_local.catalog.observations import Listed, Observation
+from crux_local.catalog.selections import Names
 from crux_local.store import catalog_queries, listings
-from crux_local.store.catalog_queries import DiscoveryRow
 from crux_local.views.reader import Reader
 
-Lane = Literal["whole", "selection"]
-LANES: tuple[Lane, ...] = ("whole", "selection")
-# For each server and scope.
-REMEMBERED_LISTS = 200
+# The latest discoveries are read again each time, since their runs may still be arriving. The timeline draws on them.
+_RECENT = 200
 
 
-class Stretch(Struct):
-    """An unbroken series of listings that mean the same."""
+class _Loader:
+    """A server can have any number of discoveries, of which nearly all repeat an earlier one.
 
-    lane: Lane
-    first: DiscoveryRow
-    last: DiscoveryRow
-    entries: dict[str, Entry]
+    The older ones are remembered without their repeats, for as long as their rows stay the same.
+    """
+
+    def __init__(self, reader: Reader, server: str) -> None:
+        self._reader, self._server = reader, server
+        self._revision: int | None = None
+        self._history = History([], [], {}, {})
+        self._listed: dict[str, Listed] = {}
+        self._outcomes: dict[tuple[int, int], tuple[Outcome, Listed | None]] = {}
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self._older: list[Observation] = []
+        self._older_until = -1
+        self._checksum: tuple[int, ...] | None = None
+        self._taking_turns: set[frozenset[Names]] = set()
+        # For each list fingerprint, an outcome that has its list.
+        self._lists: dict[str, int] = {}
+
+    def history(self) -> History:
+        revision = self._reader.revisions.get(self._server)
+        if revision != self._revision:
+            self._history = self._load()
+            self._revision = revision
+        return self._history
+
+    def _load(self) -> History:
+        db = self._reader.db
+        if self._checksum != catalog_queries.checksum(db, self._server, self._older_until):
+            self._start_again()
+        newer = self._read_newer()
+        # A fingerprint names a list whenever that list was reported, even afterwards.
+        if any(each.listed is None and each.outcome.fingerprint in self._lists for each in self._older):
+            self._start_again()
+            newer = self._read_newer()
+
+        history = replay(self._server, self._older + newer, self._parts_of, self._taking_turns)
+        if len(newer) > _RECENT:
+            self._older_until = newer[-_RECENT].at - 1
+        self._older = [each for each in history.observations if each.at <= self._older_until]
+        self._checksum = catalog_queries.checksum(db, self._server, self._older_until)
+        recent = [each for each in newer if each.at > self._older_until]
+        return replace(history, observations=self._older + recent)
+
+    def _read_newer(self) -> list[Observation]:
+        rows = catalog_queries.discoveries_after(self._reader.db, self._server, self._older_until)
+        for n in {n for _, _, n, _ in rows}:
+            self._note_list(n)
+        # Crux reports an attempt twice. Its spans know the run and the prompt, and its index update has the tools.
+        updates = {attempt.removeprefix(UPDATE): (at, n) for at, attempt, n, _ in rows if attempt.startswith(UPDATE)}
+        traced = {attempt for _, attempt, _, _ in rows if attempt in updates}
+        observations = []
+        for at, attempt, n, run in rows:
+            if attempt in traced:
+                updated_at, with_list = updates[attempt]
+                observations.append(self._observation(min(at, updated_at), attempt, run, (n, with_list)))
+            elif not traced or attempt.removeprefix(UPDATE) not in traced:
+                with_list = self._lists.get(self._reader.outcome(n).fingerprint or "", n)
+                observations.append(self._observation(at, attempt, run, (n, with_list)))
+        if traced:
+            observations.sort(key=lambda each: each.key)
+        return observations
+
+    def _note_list(self, n: int) -> None:
+        outcome = self._reader.outcome(n)
+        if not outcome.fingerprint or not outcome.listing or not outcome.listing.complete:
+            return
+        if outcome.listing.scope == "selection" or outcome.fingerprint not in self._lists:
+            self._lists[outcome.fingerprint] = n
+
+    def _observation(self, at: int, attempt: str, run: int, key: tuple[int, int]) -> Observation:
+        if key not in self._outcomes:
+            self._outcomes[key] = self._join(*map(self._reader.outcome, key))
+        return Observation(at, attempt, run, key, *self._outcomes[key])
+
+    def _join(self, outcome: Outcome, with_list: Outcome) -> tuple[Outcome, Listed | None]:
+        if outcome.listing:
+            return outcome, self._listed_by_id(outcome.listing.id)
+        if outcome.kind == "failed" or with_list.listing is None:
+            return outcome, None
+        listed = self._listed_by_id(with_list.listing.id)
+        joined = replace(outcome, listing=with_list.listing)
+        return joined, listed if listed.scope == "selection" else listed.exposed_only()
+
+    def _listed_by_id(self, id: str) -> Listed:
+        if id not in self._listed:
+            self._listed[id] = Listed.of(self._reader.outline(id))
+        return self._listed[id]
+
+    def _parts_of(self, definition: str) -> Parts:
+        def work_out() -> Parts:
+            return Parts.of(listings.definitions(self._reader.db, [definition])[definition])
+
+        return self._reader.worked_out_once(("parts", definition), work_out)
 
 
-class Drift(Struct):
-    """The step from one list to the next."""
-
-    server: str
-    # Equal whenever the server takes this same step.
-    id: str
-    before: Stretch
-    after: Stretch
-    # The remote names whose presence or meaning differs.
-    touched: frozenset[str]
-
-    @property
-    def at(self) -> int:
-        return self.after.first.at
-
-
-class DriftDiff(Struct):
-    lists: ListDiff
-    # By new name: what else changed in a tool that was renamed.
-    renames: dict[str, ToolDiff]
-    added: dict[str, Definition]
-    severity: Severity
-
-
-def _stretches(reader: Reader, server: str, lane: Lane) -> list[Stretch]:
-    found: list[Stretch] = []
-    for first, last in reversed(list(catalog_queries.stretches(reader.db, server, lane, REMEMBERED_LISTS))):
-        listing = reader.outcome(last.outcome).listing
-        assert listing is not None
-        entries = {entry.remote: entry for entry in reversed(reader.outline(listing.id).entries)}
-        # A tool whose schema was scrubbed or left out is taken to be as it last was.
-        for remote, earlier in found[-1].entries.items() if found else ():
-            if (entry := entries.get(remote)) and not entry.has_schema and not entry.problem:
-                entries[remote] = earlier
-        found.append(Stretch(lane, first, last, entries))
-    return found
-
-
-def stretches_of(reader: Reader, server: str) -> list[Stretch]:
-    """Oldest first within each lane."""
-    return reader.remembered(
-        server, "stretches", lambda: [s for lane in LANES for s in _stretches(reader, server, lane)]
-    )
-
-
-def _drifts(reader: Reader, server: str) -> list[Drift]:
-    found = []
-    for before, after in pairwise(stretches_of(reader, server)):
-        old, new = before.entries, after.entries
-        touched = old.keys() ^ new.keys() | {
-            remote
-            for remote, entry in new.items()
-            if remote in old and entry.digest != old[remote].digest and (old[remote].has_schema or old[remote].problem)
-        }
-        if touched and before.lane == after.lane:
-            step = blake2b(f"{server}\n{before.last.signature}{after.last.signature}".encode(), digest_size=8)
-            found.append(Drift(server, step.hexdigest(), before, after, frozenset(touched)))
-    return sorted(found, key=lambda drift: -drift.at)
-
-
-def drifts_of(reader: Reader, server: str) -> list[Drift]:
-    """Newest first."""
-    return reader.remembered(server, "drifts", lambda: _drifts(reader, server))
-
-
-def definitions_of(reader: Reader, drift: Drift) -> tuple[list[Definition], list[Definition]]:
-    """The lists before and after. Tools that did not change are not read, and have only their names."""
-    before, after = drift.before.entries, drift.after.entries
-    touched = [side[name].definition for side in (before, after) for name in drift.touched if name in side]
-    known = listings.definitions(reader.db, touched)
-    old, new = (
-        [known[entry.definition] if name in drift.touched else Definition(name) for name, entry in side.items()]
-        for side in (before, after)
-    )
-    return old, new
-
-
-def _diff(reader: Reader, drift: Drift) -> DriftDiff:
-    # One unchanged tool is enough to show that the list is not empty.
-    wanted = drift.touched.union(list(drift.after.entries.keys() - drift.touched)[:1])
-    old, new = ({tool.name: tool for tool in side if tool.name in wanted} for side in definitions_of(reader, drift))
-    lists = diff_lists(list(old.values()), list(new.values()))
-    renames = {rename.new: diff_tools(old[rename.old], new[rename.new]) for rename in lists.renamed}
-    added = {name: Definition(name, description=new[name].description) for name in lists.added}
-    return DriftDiff(lists, renames, added, lists.severity)
-
-
-def diff_of(reader: Reader, drift: Drift) -> DriftDiff:
-    # A search for witnesses is costly, and its answer never changes.
-    # The id is not enough: a scrubbed tool stands for whichever definition came before it.
-    sides = (drift.before.entries, drift.after.entries)
-    compared = frozenset(
-        (n, name, side[name].digest) for n, side in enumerate(sides) for name in drift.touched & side.keys()
-    )
-    return reader.worked_out_once((drift.id, compared), lambda: _diff(reader, drift))
+def history_of(reader: Reader, server: str) -> History:
+    return reader.kept(server, "history", lambda: _Loader(reader, server)).history()

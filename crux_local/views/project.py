@@ -4,9 +4,11 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from crux_local import home
 from crux_local.errors import CruxError
@@ -14,27 +16,34 @@ from crux_local.privacy.settings import DEFAULT_PRIVACY
 from crux_local.project.lock import LOCK_NAME, Lock, read_lock
 from crux_local.project.privacy import load_privacy
 from crux_local.project.retention import Retention, read_retention
-from crux_local.views.authorship import Authorship, Declaration, User
+from crux_local.runs.vocabulary import Authored
+from crux_local.views.authorship import Authorship, Consumer, Declaration, Use
 from crux_local.views.common import IMPORTING
+from crux_local.views.source import Source, source_of
 
 if TYPE_CHECKING:
     from crux_local.project.config import Config, Server
-    from crux_local.project.index import ProjectIndex, Snapshot
+    from crux_local.project.index import ProjectIndex
 
-_SHOWN_NOTES = 20
 _LOOK_SECONDS = 0.1
 _READ_SECONDS = 1
 
-# What the file system says of a file, which differs after every edit. None for a file that is not there.
-Stamp = tuple[int, ...] | None
+
+class Stamp(NamedTuple):
+    """What the file system says of a file. It differs after every edit."""
+
+    inode: int
+    size: int
+    written_at: int
+    changed_at: int
 
 
-def _stamp(path: Path) -> Stamp:
+def _stamp(path: Path) -> Stamp | None:
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class Project:
@@ -60,9 +69,10 @@ class Project:
         self.revision = 0
         self.on_change: Callable[[], object] = lambda: None
         self._index: ProjectIndex | None = None
-        self._source: Snapshot | None = None
-        self._stamps: list[Stamp] = []
-        self._lock_stamp: Stamp = None
+        self._source = Source()
+        self._stamps: list[Stamp | None] = []
+        self._lock_stamp: Stamp | None = None
+        self._locked_at = 0
         self._published: object = None
         self._reading = threading.RLock()
 
@@ -73,6 +83,14 @@ class Project:
         project.read_again()
         if project.config_problem:
             raise CruxError(project.config_problem)
+        return project
+
+    @classmethod
+    def of_lock_alone(cls, lock: Path) -> "Project":
+        """For the demo, which has nothing that could be started."""
+        project = cls()
+        project._read_lock(lock)
+        project._publish()
         return project
 
     @property
@@ -135,7 +153,7 @@ class Project:
 
         def take_snapshot() -> None:
             with self._reading:
-                self._source = index.snapshot
+                self._source = source_of(index.snapshot)
                 self._publish()
 
         if until:
@@ -144,7 +162,7 @@ class Project:
             index.refresh()
             take_snapshot()
 
-    def _take_stamps(self, root: Path) -> list[Stamp]:
+    def _take_stamps(self, root: Path) -> list[Stamp | None]:
         # Beside another client's config, crux.toml still holds the privacy settings.
         paths = {root / home.CONFIG_NAME, root / LOCK_NAME, self._named_config}
         paths.update(server.file for server in self.servers.values())
@@ -175,46 +193,41 @@ class Project:
         self._lock_stamp = stamp
         try:
             self.lock, self.lock_problem = read_lock(path), None
+            self._locked_at = stamp.written_at if stamp else 0
         except CruxError as error:
             self.lock_problem = str(error)
 
     def _publish(self) -> None:
-        declarations = {}
-        users: dict[str, list[User]] = defaultdict(list)
-        notes: list[str] = []
-        if self._source:
-            for each in reversed(self._source.sources):
-                if each.id:
-                    declarations[each.id] = Declaration(each.authored, each.file, each.line, "source", each.dynamic)
-            for prompt in self._source.prompts:
-                for server in {use.id for use in prompt.uses if use.kind == "server" and use.id}:
-                    users[server].append(User(prompt.label, prompt.kind, prompt.file, prompt.line))
-            notes = list(_notes(self._source))
-        if len(notes) > _SHOWN_NOTES:
-            notes[_SHOWN_NOTES:] = [f"And {len(notes) - _SHOWN_NOTES} more."]
-        for id, configured in self.servers.items():
-            declarations[id] = Declaration(configured.authored, self._shown(configured.file), configured.line, "config")
-        authorship = Authorship(declarations, {server: tuple(each) for server, each in users.items()}, tuple(notes))
+        declarations: dict[str, list[Declaration]] = defaultdict(list)
+        uses: dict[str, list[Use]] = defaultdict(list)
+        config_name = self._shown(self.config_path or (self.root / home.CONFIG_NAME if self.root else None))
+        for id, server in self.servers.items():
+            file, rules = self._shown(server.file), server.source.selection
+            declarations[id].append(Declaration(server.authored, file, server.line, "config"))
+            uses[id].append(Use(Consumer(config_name, "config", file, server.line), rules, rules.prefix))
+        for skipped in self.config.skipped if self.config else ():
+            file = self._shown(skipped.file)
+            declarations[skipped.id].append(
+                Declaration(Authored(), file, skipped.line, "config", not_started=skipped.message)
+            )
+        for id, declaration in self._source.declarations:
+            declarations[id].append(declaration)
+        for id, use in self._source.uses:
+            uses[id].append(use)
 
+        authorship = Authorship(
+            declarations={id: tuple(each) for id, each in declarations.items()},
+            uses={id: tuple(each) for id, each in uses.items()},
+            known_prompts=self._source.known_prompts,
+            notes=self._source.notes,
+            config_name=config_name if self.root else None,
+        )
         state = (authorship, self.config_path, self.retention, self.privacy, self.config_problem, self._lock_stamp)
         if state != self._published:
             self._published = state
-            self.authorship = authorship
+            self.authorship = replace(authorship, configured=self.servers, lock=self.lock, locked_at=self._locked_at)
             self.revision += 1
             self.on_change()
 
     def _shown(self, file: Path | None) -> str:
         return str(file.relative_to(self.root) if file and self.root and file.is_relative_to(self.root) else file)
-
-
-def _notes(snapshot: "Snapshot") -> Iterator[str]:
-    if snapshot.limit:
-        yield f"Not every file was read: {snapshot.limit}."
-    for source in snapshot.sources:
-        if source.id is None:
-            yield f"{source.file}:{source.line} declares a server whose id is dynamic. It will appear once it has run."
-    for prompt in snapshot.prompts:
-        if "use" in prompt.dynamic:
-            yield f"{prompt.file}:{prompt.line}: what {prompt.label} uses is dynamic, so it may use more than is shown."
-    for each in snapshot.skipped:
-        yield f"{each.file}: {each.reason}."

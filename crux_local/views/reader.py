@@ -11,6 +11,7 @@ from crux_local.runs.run import SILENCE_NS, assemble
 from crux_local.runs.spans import REPORTED, server_name
 from crux_local.store import catalog_queries, listings, run_queries, spans
 from crux_local.store.database import Connection, explained, open_for_reading, transaction
+from crux_local.store.diffs import StoredDiff
 from crux_local.store.run_queries import RunRow
 from crux_local.views.authorship import Authorship
 from crux_local.views.common import NotFound, RunLink
@@ -18,18 +19,22 @@ from crux_local.views.run_index import RunIndex
 
 T = TypeVar("T")
 _REMEMBERED = 30_000
+_NO_PROJECT = Authorship()
 
 
 class Reader:
-    def __init__(self, path: Path, authorship: Callable[[], Authorship] = Authorship) -> None:
+    def __init__(self, path: Path, authorship: Callable[[], Authorship] = lambda: _NO_PROJECT) -> None:
         self.path = path
         self._db: Connection | None = None
         # Which database was read last, and how many commits it had then.
         self._last_read = ("", 0)
         self._authorship = authorship
-        self.authorship = Authorship()
+        self.authorship = _NO_PROJECT
         self._revisions: dict[str, int] | None = None
         self._by_server: dict[tuple[str, Hashable], tuple[Hashable, Any]] = {}
+        self._kept: dict[tuple[str, str], Any] = {}
+        # By server and key. A reader cannot write, so these wait for an owner that can.
+        self.unsaved_diffs: dict[tuple[str, str], StoredDiff] = {}
         self._once: dict[Hashable, Any] = {}
         # Stored once and never changed, so safe to keep.
         self.outline = lru_cache(1024)(lambda listing_id: listings.outline(self.db, listing_id))
@@ -54,7 +59,11 @@ class Reader:
 
         The file is open only that long, so one that was since made, deleted or replaced is read as it is now.
         """
-        self._revisions, self.authorship = None, self._authorship()
+        self._revisions = None
+        authorship = self._authorship()
+        if authorship is not self.authorship:
+            self.authorship = authorship
+            self._by_server.clear()
         with closing(self), explained(self.path), transaction(self.db, "DEFERRED"):
             self._forget_if_replaced()
             yield self
@@ -64,6 +73,7 @@ class Reader:
         self._last_read = database_id, commits = run_queries.identity(self.db)
         if database_id != last_id or commits < last_commits:
             self._by_server.clear()
+            self._kept.clear()
             self.outcome.cache_clear()
             self._assembled.cache_clear()
 
@@ -103,12 +113,19 @@ class Reader:
         raise NotFound(f"there is no server {public_id!r} in the Catalog")
 
     def remembered(self, server: str, what: Hashable, work_out: Callable[[], T]) -> T:
-        """Kept until the server's evidence, or what its author wrote, changes."""
-        basis = (self.revisions.get(server), self.authorship.declarations.get(server))
+        """Kept until the server's discoveries or calls change, or the project's files do."""
+        revision = self.revisions.get(server)
         kept = self._by_server.get((server, what))
-        if kept is None or kept[0] != basis:
-            kept = self._by_server[server, what] = (basis, work_out())
+        if kept is None or kept[0] != revision:
+            kept = self._by_server[server, what] = (revision, work_out())
         result: T = kept[1]
+        return result
+
+    def kept(self, server: str, what: str, make: Callable[[], T]) -> T:
+        """Kept for as long as the database is the same one. It is for something that keeps itself up to date."""
+        if (server, what) not in self._kept:
+            self._kept[server, what] = make()
+        result: T = self._kept[server, what]
         return result
 
     def worked_out_once(self, key: Hashable, work_out: Callable[[], T]) -> T:

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from crux_local.runs.captured import mark_format_1, without_captured
+from crux_local.runs.captured import without_captured
 from crux_local.runs.details import merged_detail
 from crux_local.runs.spans import Link, ModelCall, server_name
 from crux_local.runs.steps import Step
@@ -120,14 +120,13 @@ class _Viewer:
         reports = list(spans.details(self.reader.db, self.row.n, node.keys))
         detail = merged_detail(reports)
         if not with_captured:
-            mark_format_1(node.span, detail)
             detail = without_captured(detail)
         steps = self.index.steps_of.get(id(node), [])[:_OPENED_STEPS]
         catalogued = [
             step.tool
             for step in steps
             if step.tool and (server := self.steps.server_of(step)) and self.reader.knows(server)
-            if any(step.tool in (tool.name, tool.remote) for tool in state_of(self.reader, server).tools.values())
+            if state_of(self.reader, server).remote_of(step.tool) is not None
         ]
         events = [
             EventView(

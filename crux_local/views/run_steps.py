@@ -12,7 +12,7 @@ from crux_local.runs.spans import REPORTED, StepStatus
 from crux_local.runs.steps import Step
 from crux_local.store import run_queries
 from crux_local.views.common import RunLink, milliseconds, moment
-from crux_local.views.evidence import state_of
+from crux_local.views.evidence import ServerState, state_of
 from crux_local.views.reader import Reader
 from crux_local.views.run_approvals import Approvals
 from crux_local.views.run_index import RunIndex
@@ -71,17 +71,17 @@ class ServerRow(Struct):
 class Steps:
     def __init__(self, reader: Reader, index: RunIndex, n: int) -> None:
         self._reader, self._index, self._n = reader, index, n
-        self._owners: dict[str, str] | None = None
+        self._servers: list[tuple[str, ServerState]] | None = None
         self.approvals = Approvals(reader, index, n)
 
     def server_of(self, step: Step) -> str | None:
         """Crux names no server on an approval, or on a call that never reached one. The Catalog may know."""
         if step.server or not step.tool or step.inferred:
             return step.server
-        if self._owners is None:
-            servers = {server for _, server, _, _ in self._index.alike if server and self._reader.knows(server)}
-            self._owners = {t.name: s for s in sorted(servers) for t in state_of(self._reader, s).tools.values()}
-        return self._owners.get(step.tool)
+        if self._servers is None:
+            named = {server for _, server, _, _ in self._index.alike if server and self._reader.knows(server)}
+            self._servers = [(server, state_of(self._reader, server)) for server in sorted(named, reverse=True)]
+        return next((server for server, state in self._servers if state.remote_of(step.tool) is not None), None)
 
     def state(self, step: Step) -> str:
         outcome = self.approvals.outcome(step)

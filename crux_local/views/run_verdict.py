@@ -1,6 +1,7 @@
 """The top of Run Detail: what happened, the fix, and what changed before it."""
 
 from datetime import datetime
+from itertools import islice
 
 from msgspec import Struct
 
@@ -13,9 +14,8 @@ from crux_local.runs.steps import Step
 from crux_local.runs.verdict import describe
 from crux_local.store import approvals, catalog_queries, run_queries
 from crux_local.views.common import moment
-from crux_local.views.drift import ToolChange, changes_to
+from crux_local.views.drift import ToolChange, changes_between
 from crux_local.views.evidence import SinceItWorked, attempt_of, since_it_worked, state_of
-from crux_local.views.history import drifts_of
 from crux_local.views.reader import Reader
 from crux_local.views.run_approvals import ApprovalView
 from crux_local.views.run_index import RunIndex
@@ -77,15 +77,13 @@ class VerdictView(Struct):
 def _changes(
     reader: Reader, server: str, tools: set[str], after: int, until: int, but: frozenset[str] = frozenset()
 ) -> list[RelatedChange]:
-    """`but` has the index updates of the run's own discoveries, which can be dated just after them."""
+    """`but` has the run's own attempts, whose index updates can be dated just after their spans."""
     found = (
-        RelatedChange(reader.public_id(server), moment(drift.at), change)
-        for drift in drifts_of(reader, server)
-        if after < drift.at <= until and drift.after.first.attempt not in but
-        for tool in sorted(tools) or sorted(drift.touched)[:_SHOWN_CHANGES]
-        for change in changes_to(reader, drift, tool)
+        RelatedChange(reader.public_id(server), moment(change.at), tool)
+        for change, tool in changes_between(reader, server, tools, after, until)
+        if change.observation.attempt.removeprefix(UPDATE) not in but
     )
-    return [each for each in found if each.change.severity != "cosmetic"][:_SHOWN_CHANGES]
+    return list(islice(found, _SHOWN_CHANGES))
 
 
 def _list_fingerprint(reader: Reader, run: int, server: str) -> str | None:
@@ -98,12 +96,12 @@ def _explain_step(reader: Reader, n: int, steps: Steps, step: Step, server: str,
         rows = [row for each, row in catalog_queries.of_run(reader.db, n) if each == server and row.at >= step.start]
         connection = attempt_of(reader, server, rows[0]).connection if rows else step.details
         view.since_it_worked = since_it_worked(reader, server, step.start, connection)
-        if (state := state_of(reader, server)).status == "failed":
+        if (state := state_of(reader, server)).is_failing:
             view.stale_tools = state.stale_count
     elif step.phase == "call" and step.tool:
-        known = next((t.remote for t in state_of(reader, server).tools.values() if t.name == step.tool), step.tool)
+        known = state_of(reader, server).remote_of(step.tool) or step.tool
         worked = run_queries.calls(reader.db, server, step.remote or known, 1, until=step.start, only="ok")
-        view.changes = _changes(reader, server, {step.tool}, worked[0].at if worked else 0, step.start)
+        view.changes = _changes(reader, server, {step.remote or step.tool}, worked[0].at if worked else 0, step.start)
         view.tool_last_worked = moment(worked[0].at) if worked else None
     elif step.phase == "approval" and step.tool:
         history = steps.approvals.history(step)
@@ -123,7 +121,7 @@ def _changed_during(reader: Reader, index: RunIndex) -> list[RelatedChange]:
             since.setdefault(step.server, step.start if step.phase == "call" else step.end or step.start)
             called.setdefault(step.server, set()).update([step.tool] if step.tool else [])
     discoveries = (step for (phase, *_), steps in index.alike.items() if phase == "discover" for step in steps)
-    own = frozenset(UPDATE + step.fact.ref for step in discoveries if step.fact.ref)
+    own = frozenset(step.fact.ref for step in discoveries if step.fact.ref)
     return [
         change
         for server, start in since.items()

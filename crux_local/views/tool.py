@@ -1,22 +1,26 @@
 """One tool: its definition, its versions and its calls."""
 
+from bisect import bisect_left
+from collections.abc import Iterator
 from datetime import datetime
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from crux_local.catalog import history
 from crux_local.catalog.availability import ToolState
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import ToolDiff, diff_tools
 from crux_local.catalog.parameters import Parameter, parameters
 from crux_local.store import listings, run_queries
-from crux_local.views.authorship import User
-from crux_local.views.catalog import ToolSummary, tool_summary
 from crux_local.views.charts import Histogram, histogram, percentile
 from crux_local.views.common import NotFound, RunLink, milliseconds, moment
-from crux_local.views.evidence import state_of, users_of
-from crux_local.views.history import stretches_of
+from crux_local.views.consumers import offers_of
+from crux_local.views.diffs import diff_of
+from crux_local.views.evidence import attempt_of, state_of
+from crux_local.views.history import history_of
 from crux_local.views.reader import Reader
+from crux_local.views.server import ToolSummary, tool_summary
 
 CHARTED_CALLS = 5000
 _SHOWN_CALLS = 10
@@ -31,6 +35,10 @@ class Version(Struct):
     last_seen_at: datetime
     scope: str | None
     input_fingerprint: str | None
+    output_fingerprint: str | None
+    token_cost: int | None
+    # The release that the server reported of itself when it first listed this version.
+    reported_version: str | None
 
 
 class Comparison(Struct):
@@ -43,6 +51,7 @@ class Comparison(Struct):
 
 class Call(Struct):
     run: RunLink
+    span_id: str
     at: datetime
     duration_ms: float | None
     status: str
@@ -67,66 +76,141 @@ class ToolDetail(ToolSummary):
     output_fields: list[Parameter]
     versions: list[Version]
     comparison: Comparison | None
-    used_by: list[User]
+    # Of `versions`, which has the latest 50 and any that was asked for.
+    version_count: int
+    # Remote names, where a change looked like a rename.
+    renamed_from: str | None
+    renamed_to: str | None
     usage: Usage | None
     recent_calls: list[Call]
 
 
 def _find(reader: Reader, server: str, name: str) -> ToolState:
-    tools = state_of(reader, server).tools
-    if tool := next((each for each in tools.values() if each.name == name), None) or tools.get(name):
-        return tool
-    raise NotFound(f"{reader.public_id(server)} has never listed a tool named {name!r}")
+    state = state_of(reader, server)
+    remote = state.remote_of(name)
+    if remote is None:
+        raise NotFound(f"{reader.public_id(server)} has never listed a tool named {name!r}")
+    return state.tools[remote]
 
 
-def _versions(reader: Reader, server: str, tool: ToolState) -> tuple[list[Version], dict[str, Definition]]:
-    """Oldest first."""
-    spans: list[tuple[int, int, str, str]] = []
-    latest: dict[str, tuple[str, int]] = {}
-    for stretch in stretches_of(reader, server):
-        if (entry := stretch.entries.get(tool.remote)) and (entry.has_schema or entry.problem):
-            digest, place = latest.get(stretch.lane, ("", 0))
-            if digest == entry.digest:
-                spans[place] = (spans[place][0], stretch.last.at, stretch.lane, entry.definition)
-            else:
-                latest[stretch.lane] = (entry.digest, len(spans))
-                spans.append((stretch.first.at, stretch.last.at, stretch.lane, entry.definition))
-    numbered = list(enumerate(sorted(spans), 1))[-_SHOWN_VERSIONS:]
-    wanted = [definition for _, (*_, definition) in numbered] + ([tool.listed.definition] if tool.listed else [])
-    definitions = listings.definitions(reader.db, wanted)
-    versions = [
-        Version(each, number, moment(first), moment(last), lane, definitions[each].fingerprints()[0])
-        for number, (first, last, lane, each) in numbered
-    ]
-    known = {version.input_fingerprint for version in versions}
-    proofs = sorted(state_of(reader, server).proofs.items(), key=lambda pair: pair[1])
-    unseen = {p.input_fingerprint: at for p, at in proofs if p.remote == tool.remote and p.input_fingerprint}
-    for fingerprint, at in list(unseen.items())[-_SHOWN_VERSIONS:]:
-        if fingerprint not in known:
-            versions.append(
-                Version(None, versions[-1].number + 1 if versions else 1, None, moment(at), None, fingerprint)
+class _Versions:
+    """The versions of one tool. Only those that are shown have their definitions read."""
+
+    def __init__(self, reader: Reader, server: str, remote: str) -> None:
+        self._reader, self._server, self._remote = reader, server, remote
+        self._observations = history_of(reader, server).observations
+        self._listed = [each for each in history_of(reader, server).versions.get(remote, ()) if each.has_definition]
+        self._called = self._only_called(remote)
+        self.count = len(self._listed) + len(self._called)
+
+    def definition(self, id: str) -> Definition:
+        return listings.definitions(self._reader.db, [id])[id]
+
+    def _fingerprints(self, id: str) -> tuple[str | None, str | None]:
+        return self._reader.worked_out_once(id, lambda: self.definition(id).fingerprints())
+
+    def _definitions_listed(self) -> Iterator[tuple[int, str]]:
+        """With the time of each, newest first. A version can have several, which differ in noise such as an order."""
+        for observation in reversed(self._observations):
+            listed = observation.comparable
+            if listed is not None and self._remote in listed.names:
+                yield observation.at, listed.entries[self._remote].definition
+
+    def _only_called(self, remote: str) -> list[Version]:
+        """Schemas that calls have named by fingerprint, and that no listing has held."""
+        calls = sorted(state_of(self._reader, self._server).calls.items(), key=lambda pair: pair[1])
+        latest = {call.input_fingerprint: (call, at) for call, at in calls if call.remote == remote}
+        latest.pop("", None)
+        for _, id in self._definitions_listed():
+            if not latest:
+                break
+            latest.pop(self._fingerprints(id)[0] or "", None)
+        first_number = self._listed[-1].number + 1 if self._listed else 1
+        return [
+            Version(
+                id=None,
+                number=number,
+                first_seen_at=None,
+                last_seen_at=moment(at),
+                scope=None,
+                input_fingerprint=call.input_fingerprint,
+                output_fingerprint=call.output_fingerprint or None,
+                token_cost=None,
+                reported_version=None,
             )
-    return versions, definitions
+            for number, (call, at) in enumerate(latest.values(), first_number)
+        ]
+
+    def _last_seen(self, version: history.Version) -> int:
+        end = len(self._observations)
+        if version.ended_at is not None:
+            end = bisect_left(self._observations, version.ended_at, key=lambda each: each.at)
+        for place in reversed(range(end)):
+            listed = self._observations[place].comparable
+            if listed is not None and version.entry.remote in listed.names:
+                return max(self._observations[place].at, version.first.at)
+        return version.first.at
+
+    def _view(self, version: history.Version) -> Version:
+        input_fingerprint, output_fingerprint = self._fingerprints(version.entry.definition)
+        return Version(
+            id=version.entry.definition,
+            number=version.number,
+            first_seen_at=moment(version.first.at),
+            last_seen_at=moment(self._last_seen(version)),
+            scope=version.scope,
+            input_fingerprint=input_fingerprint,
+            output_fingerprint=output_fingerprint,
+            token_cost=version.entry.token_cost,
+            reported_version=attempt_of(self._reader, self._server, version.first).connection.get("reported_version"),
+        )
+
+    def up_to(self, number: int | None) -> list[Version]:
+        """A page of versions, oldest first: the latest, or those that end with an older one."""
+        listed = self._listed[-_SHOWN_VERSIONS:]
+        if number is not None and listed and number < listed[0].number:
+            older = [each for each in self._listed if each.number <= number]
+            listed = [*older[-_SHOWN_VERSIONS:], listed[-1]]
+        return [*map(self._view, listed), *self._called[-_SHOWN_VERSIONS:]]
+
+    def pick(self, wanted: str) -> Version:
+        """By number, definition id or input fingerprint."""
+        for called in self._called:
+            if wanted in (str(called.number), called.input_fingerprint):
+                return called
+        for version in reversed(self._listed):
+            if wanted == str(version.number):
+                return self._view(version)
+        for at, id in self._definitions_listed():
+            if wanted == id or (wanted.startswith("sha256:") and wanted == self._fingerprints(id)[0]):
+                then = [version for version in self._listed if version.first.at <= at]
+                if then:
+                    return self._view(then[-1])
+        raise NotFound("that version of the tool is not known")
+
+    def compare(self, before: Version, after: Version) -> Comparison:
+        if before.id is None or after.id is None:
+            raise NotFound("only the fingerprint of that version was reported, so it cannot be compared")
+        old, new = self.definition(before.id), self.definition(after.id)
+        if before.scope != after.scope:
+            old, new = history.as_in_a_selection(old), history.as_in_a_selection(new)
+        key = (before.id, after.id, before.scope != after.scope)
+        return Comparison(before, after, old, new, self._reader.worked_out_once(key, lambda: diff_tools(old, new)))
 
 
-def _pick(versions: list[Version], wanted: str) -> Version:
-    """By number, definition id or input fingerprint."""
-    for version in reversed(versions):
-        if wanted in (str(version.number), version.id, version.input_fingerprint):
-            return version
-    raise NotFound("that version of the tool is not known")
-
-
-def _compare(
-    reader: Reader, versions: list[Version], definitions: dict[str, Definition], old: str, new: str
-) -> Comparison | None:
-    if not old:
-        return None
-    before, after = _pick(versions, old), _pick(versions, new) if new else versions[-1]
-    if before.id is None or after.id is None:
-        raise NotFound("only the fingerprint of that version was reported, so it cannot be compared")
-    sides = (definitions[before.id], definitions[after.id])
-    return Comparison(before, after, *sides, reader.worked_out_once((before.id, after.id), lambda: diff_tools(*sides)))
+def _renames(reader: Reader, server: str, remote: str) -> tuple[str | None, str | None]:
+    """The names from which and to which the tool was last renamed."""
+    renamed_from = renamed_to = None
+    for change in history_of(reader, server).changes:
+        step = change.steps.get(remote)
+        if step is None or (step.old and step.new):
+            continue
+        renames = diff_of(reader, server, change).renamed if len(change.steps) > 1 else ()
+        if step.new:
+            renamed_from, renamed_to = next((each.old for each in renames if each.new == remote), None), None
+        else:
+            renamed_to = next((each.new for each in renames if each.old == remote), None)
+    return renamed_from, renamed_to
 
 
 def _usage(calls: list[run_queries.CallRow]) -> Usage | None:
@@ -142,15 +226,34 @@ def tool_detail(
 ) -> ToolDetail:
     server = reader.server_key(public_id)
     tool = _find(reader, server, name)
-    versions, definitions = _versions(reader, server, tool)
-    definition = definitions[tool.listed.definition] if tool.listed else None
-    summary = tool_summary(reader, server, tool, definition)
-    shown = next((each for each in reversed(versions) if each.input_fingerprint == summary.input_fingerprint), None)
-    if version:
-        shown = _pick(versions, version)
-        definition = definitions[shown.id] if shown.id else None
-    elif definition and not summary.has_schema and not summary.problem:
-        definition = Definition(definition.name, description=definition.description)
+    versions = _Versions(reader, server, tool.remote)
+    definition = versions.definition(tool.listed.definition) if tool.listed else None
+    summary = tool_summary(reader, server, tool, definition, offers_of(reader, server)[tool.remote])
+    shown = versions.pick(version) if version else None
+    latest = versions.up_to(shown.number if shown else None)
+    if shown:
+        definition = versions.definition(shown.id) if shown.id else None
+        summary = replace(
+            summary,
+            description=definition.description if definition else None,
+            input_fingerprint=shown.input_fingerprint,
+            output_fingerprint=shown.output_fingerprint,
+            has_schema=definition is not None and definition.input_schema is not None,
+            token_cost=shown.token_cost,
+            last_seen_at=shown.last_seen_at,
+        )
+    else:
+        shown = next((each for each in reversed(latest) if each.input_fingerprint == summary.input_fingerprint), None)
+        if definition and not summary.has_schema and not summary.problem:
+            definition = Definition(definition.name, description=definition.description)
+
+    asked_for = [shown] if shown else []
+    comparison = None
+    if old and latest:
+        comparison = versions.compare(versions.pick(old), versions.pick(new) if new else latest[-1])
+        asked_for += [comparison.old, comparison.new]
+    by_number = {each.number: each for each in asked_for + latest}
+    renamed_from, renamed_to = _renames(reader, server, tool.remote)
     calls = run_queries.calls(reader.db, server, tool.remote, CHARTED_CALLS)
     links = reader.run_links([call.run for call in calls[:_SHOWN_CALLS]])
     return ToolDetail(
@@ -161,16 +264,19 @@ def tool_detail(
         as_shown_to_model=tool.scope == "glimpse" and summary.has_schema and not version,
         parameters=parameters(definition.input_schema) if definition else [],
         output_fields=parameters(definition.output_schema) if definition else [],
-        versions=versions,
-        comparison=_compare(reader, versions, definitions, old, new),
-        used_by=[] if summary.hidden_by else users_of(reader, server),
+        versions=[by_number[number] for number in sorted(by_number)],
+        version_count=versions.count,
+        comparison=comparison,
+        renamed_from=renamed_from,
+        renamed_to=renamed_to,
         usage=_usage(calls),
         recent_calls=[
             Call(
-                links[call.run],
-                moment(call.at),
-                None if call.duration is None else milliseconds(call.duration),
-                call.status,
+                run=links[call.run],
+                span_id=call.span_id,
+                at=moment(call.at),
+                duration_ms=None if call.duration is None else milliseconds(call.duration),
+                status=call.status,
             )
             for call in calls[:_SHOWN_CALLS]
         ],

@@ -22,7 +22,8 @@ from crux_local.web.site import Site
 
 
 def make_app(site: Site) -> ASGIApp:
-    receiver, pages, rediscovery = Receiver(site.pipeline, site.notices), Pages(site), Rediscovery(site)
+    rediscovery = Rediscovery(site)
+    receiver, pages = Receiver(site.pipeline, site.notices), Pages(site, rediscovery)
     ingest = {route.path for route in receiver.routes}
 
     async def unrouted(request: Request, error: Exception) -> Response:

@@ -8,10 +8,12 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from crux_local.errors import CruxError
+from crux_local.store import diffs
+from crux_local.store.diffs import StoredDiff
 from crux_local.views.catalog import summary_of
-from crux_local.views.drift import judged, unreviewed
-from crux_local.views.evidence import users_of
+from crux_local.views.diffs import judge_id
 from crux_local.views.reader import Reader
+from crux_local.views.reviews import judged
 from crux_local.web.rediscovery import Rediscovery
 from crux_local.web.rendering import compile_templates
 from crux_local.web.retention import apply_retention
@@ -22,26 +24,36 @@ Job = Callable[[], Awaitable[object]]
 _QUIET_SECONDS = 0.25
 _WARM_SECONDS = 0.25
 _VIEWER_SECONDS = 30
+_IDLE_SECONDS = 1
 
 
-def _warm_server(server: str, reader: Reader) -> None:
-    summary_of(reader, server)
-    users_of(reader, server)
+def _warm_server(server: str, is_viewed: bool, reader: Reader) -> None:
     judged(reader, server)
+    if is_viewed:
+        summary_of(reader, server)
+
+
+def _take_unsaved_diffs(reader: Reader) -> list[StoredDiff]:
+    taken = [each for each in reader.unsaved_diffs.values() if each.server in reader.revisions]
+    reader.unsaved_diffs.clear()
+    return taken
 
 
 async def _keep_warm(site: Site) -> None:
-    """Works out the Catalog ahead of its pages, a server at a time, while someone is looking."""
+    """Works out the Catalog ahead of its pages, a server at a time: while someone is looking, or no spans arrive."""
     warmed_at, revisions = None, dict[str, int]()
     while True:
         began = time.monotonic()
         with suppress(CruxError):
-            is_wanted = warmed_at is None or began - site.last_viewed < _VIEWER_SECONDS
-            if is_wanted and warmed_at != (version := site.evidence_version()):
+            is_viewed = warmed_at is None or began - site.last_viewed < _VIEWER_SECONDS
+            is_idle = began - site.pipeline.writer.last_submitted > _IDLE_SECONDS
+            if (is_viewed or is_idle) and warmed_at != (version := site.evidence_version()):
                 latest = await site.read(lambda reader: reader.revisions)
                 for server, _ in latest.items() - revisions.items():
-                    await site.read(partial(_warm_server, server))
-                site.unreviewed = await site.read(lambda reader: unreviewed(reader, reader.revisions))
+                    await site.read(partial(_warm_server, server, is_viewed))
+                await site.count_unreviewed()
+                if new_diffs := await site.read(_take_unsaved_diffs):
+                    await site.write(partial(diffs.save, diffs=new_diffs, judge=judge_id()))
                 warmed_at, revisions = version, latest
         await asyncio.sleep(max(_WARM_SECONDS, min(10 * (time.monotonic() - began), 5)))
 

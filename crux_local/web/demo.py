@@ -6,6 +6,7 @@ import time
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.web.assets import SAMPLE_RUNS
 
+DEMO_LOCK = SAMPLE_RUNS / "crux.lock"
 _TIME = re.compile(rb'(UnixNano": ?"?)([0-9]{19})')
 _LAST_ENDED = 90 * 10**9
 

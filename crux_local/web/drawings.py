@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from crux_local.views.catalog import Catalog, ServerDetail
-from crux_local.web.links import server_url, tool_url
+from crux_local.views.catalog import Catalog
+from crux_local.web.links import server_url
 
 MOST_IN_A_COLUMN = 14
 ROW_HEIGHT = 32
@@ -49,13 +49,4 @@ def catalog_graph(catalog: Catalog) -> Graph:
     # With those who use the same server together, fewer lines cross.
     edges.sort(key=lambda edge: edge[1].label)
     users, used = ([*dict.fromkeys(edge[side] for edge in edges)] for side in (0, 1))
-    return _graph({"Prompt or context": users, "uses server": used}, edges)
-
-
-def server_graph(server: ServerDetail) -> Graph:
-    own = Box(server.id, None, server.status)
-    users = [*dict.fromkeys(Box(user.id) for user in server.used_by)]
-    offered = (tool for tool in server.tools if tool.exposed or tool.availability == "expected")
-    tools = [Box(tool.name, tool_url(server.id, tool.name), tool.availability) for tool in offered]
-    columns: dict[str, Sequence[Box]] = {"Prompt or context": users, "uses server": [own], "which provides tool": tools}
-    return _graph(columns, [*((user, own) for user in users), *((own, tool) for tool in tools)])
+    return _graph({"Prompt, context or config": users, "uses server": used}, edges)

@@ -16,17 +16,19 @@ from starlette.routing import Route
 from crux_local.errors import CruxError
 from crux_local.store.database import StoreUnavailable
 from crux_local.store.run_queries import RunFilter, totals
-from crux_local.views.catalog import catalog, server_detail
+from crux_local.views.catalog import catalog
 from crux_local.views.common import NotFound
 from crux_local.views.drift import drift_feed
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import run_detail
 from crux_local.views.run_list import PAGE, list_runs
 from crux_local.views.run_markdown import run_markdown
+from crux_local.views.server import server_detail
 from crux_local.views.shared_run import shared_run
 from crux_local.views.status import status
 from crux_local.views.tool import tool_detail
 from crux_local.web.links import TOOLS, name_in, with_query
+from crux_local.web.rediscovery import Rediscovery
 from crux_local.web.rendering import render, render_standalone
 from crux_local.web.setup import setup
 from crux_local.web.site import Site
@@ -65,8 +67,9 @@ def _texts(request: Request, *names: str) -> list[str]:
 
 
 class Pages:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, rediscovery: Rediscovery) -> None:
         self._site = site
+        self._rediscovery = rediscovery
         queries: dict[tuple[str, ...], Query] = {
             ("/", "/runs", "/runs/", "/api/runs"): self._runs,
             ("/runs/{id:path}", "/api/runs/{id:path}"): self._run,
@@ -155,17 +158,31 @@ class Pages:
         is_whole = is_api(request) and "page" not in request.query_params
         rows = slice(None) if is_whole else slice((page - 1) * TOOL_ROWS, page * TOOL_ROWS)
         server = server_detail(reader, id, _texts(request, "q")[0], rows)
+        configured = self._site.project.servers.get(id)
         extras = {
             "page": page,
             "has_more": server.matching > page * TOOL_ROWS,
-            "can_rediscover": id in self._site.project.servers,
+            "can_rediscover": configured is not None,
+            "is_left_alone": configured is not None and self._rediscovery.is_left_alone(configured),
         }
         return Page("server.html", server, extras)
 
     def _drift(self, reader: Reader, request: Request) -> Page:
-        server, reviewed, change = _texts(request, "server", "reviewed", "change")
-        feed = drift_feed(reader, server, reviewed not in ("", "0", "false"), _number(request, "page", 1), change)
-        return Page("drift.html", feed)
+        server, reviewed, change, since, until = _texts(request, "server", "reviewed", "change", "since", "until")
+        shows_reviewed = reviewed not in ("", "0", "false")
+        feed = drift_feed(
+            reader,
+            server=server,
+            reviewed=shows_reviewed,
+            page=_number(request, "page", 1),
+            change=change,
+            since=since,
+            until=until,
+            in_place=re.findall(r"[0-9]{1,19}", request.query_params.get("done", "")),
+            stop_at_last_page=not is_api(request),
+        )
+        is_watching = self._site.settings.watch is not None
+        return Page("drift.html", feed, {"shows_reviewed": shows_reviewed, "is_watching": is_watching})
 
     def _setup(self, reader: Reader, request: Request, is_empty_state: bool = False) -> Page:
         return Page("setup.html", setup(reader, self._site, request.url), {"is_empty_state": is_empty_state})

@@ -33,9 +33,9 @@ class Rediscovery:
         # What a person has asked to be started: by launching `crux local`, or by pressing Rediscover.
         self._consented = {id: _launch_of(server) for id, server in site.project.servers.items()}
 
-    def awaits_consent(self, server: "Server") -> bool:
+    def is_left_alone(self, server: "Server") -> bool:
         """Whether its command or URL is new or changed, so that `--watch` leaves it alone."""
-        return self._consented.get(server.id) != _launch_of(server)
+        return self._site.settings.watch is not None and self._consented.get(server.id) != _launch_of(server)
 
     async def on_request(self, ids: Sequence[str] | None) -> "list[Discovered]":
         """Discovers the named servers, or all of them, because a person asked."""
@@ -52,7 +52,7 @@ class Rediscovery:
 
     async def watch(self) -> None:
         await asyncio.to_thread(self._site.project.read_again)
-        servers = {id: server for id, server in self._site.project.servers.items() if not self.awaits_consent(server)}
+        servers = {id: server for id, server in self._site.project.servers.items() if not self.is_left_alone(server)}
         if servers:
             with suppress(_Superseded):
                 await self._join_or_start(servers)

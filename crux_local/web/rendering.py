@@ -13,7 +13,7 @@ from jinja2.runtime import Context
 from markupsafe import Markup, escape
 
 from crux_local.catalog.diff import word_diff
-from crux_local.commands import Commands
+from crux_local.commands import Commands, quoted
 from crux_local.privacy.inert import INVISIBLE, code_point, visible
 from crux_local.units import format_size
 from crux_local.views import words
@@ -82,7 +82,7 @@ _environment = Environment(
     trim_blocks=True, lstrip_blocks=True, auto_reload=False,
 )  # fmt: skip
 _environment.filters.update(
-    advice=_advice, change=words.change, clipped=_clipped, command=_command,
+    advice=_advice, change=words.change, clipped=_clipped, command=_command, shell_words=quoted,
     counted=words.counted, difference=words.difference,
     duration=words.duration, is_past=lambda moment: moment < datetime.now(UTC),
     exact=words.exact, json=_json, number="{:,}".format, prose=_prose, relative=words.relative, sentence=words.sentence,
@@ -95,7 +95,7 @@ _environment.globals.update(
     NOTHING_CHANGED=words.NOTHING_CHANGED, PHASES=PHASES,
     PHASE_FILTERS=[*PHASES, *(f"{phase}:failed" for phase in PHASES)],
     catalog_graph=drawings.catalog_graph, phase_outcome=words.phase_outcome, run_url=links.run_url,
-    server_graph=drawings.server_graph, server_url=links.server_url, side_by_side=side_by_side,
+    server_url=links.server_url, side_by_side=side_by_side,
     step_outcome=words.step_outcome, timedelta=timedelta, tool_url=links.tool_url, with_query=links.with_query,
     word_diff=word_diff, words=words,
 )  # fmt: skip

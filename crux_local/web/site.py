@@ -18,9 +18,10 @@ from crux_local.gateway.status import running_gateways
 from crux_local.guards.access import Access
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.capture import NO_CAPTURE, Capture
-from crux_local.store.database import last_change
+from crux_local.store.database import Connection, last_change
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
+from crux_local.views.reviews import unreviewed
 from crux_local.web.notices import Notices
 
 T = TypeVar("T")
@@ -74,6 +75,12 @@ class Site:
                 return query(reader)
 
         return await asyncio.get_running_loop().run_in_executor(self._reading, on_reader_thread)
+
+    async def write(self, work: Callable[[Connection], object]) -> None:
+        await asyncio.wrap_future(self.pipeline.writer.submit(work))
+
+    async def count_unreviewed(self) -> None:
+        self.unreviewed = await self.read(lambda reader: unreviewed(reader, reader.revisions))
 
     def evidence_version(self) -> tuple[object, int]:
         """Changes with any process's commit, and with the project's files."""

@@ -5,11 +5,11 @@ from random import Random
 import msgspec
 import pytest
 
-from crux_local.catalog.availability import availability
+from crux_local.catalog.availability import replay
 from crux_local.catalog.definitions import Listing
 from crux_local.runs import vocabulary
-from crux_local.store import catalog_queries
-from crux_local.views.evidence import as_discoveries
+from crux_local.views.evidence import state_of
+from crux_local.views.history import history_of
 from tests.support.spans import CruxRun, listed_tools, tool
 
 
@@ -17,10 +17,10 @@ def tools(names):
     return [tool(name, q="string") for name in names]
 
 
-def selected(names, at):
-    """Crux's spans and its index update."""
+def selected(names, at, of=None):
+    """Crux's spans and its index update. `of` is how many tools the server listed."""
     run = CruxRun(start=at * 1000)
-    run.discover("crm", tools(names))
+    run.discover("crm", tools(names)).attributes["discoveredToolCount"] = of or len(names)
     return run
 
 
@@ -65,7 +65,8 @@ STORIES = {
     "a listing brings it back": ([whole("ab", 0), whole("a", 1), whole("ab", 2)], "ok", "active active"),
     "half a listing removes nothing": ([whole("ab", 0), whole("a", 1, complete=False)], "failed", "stale stale"),
     "a selection removes what a selection showed": ([selected("ab", 0), selected("a", 1)], "ok", "active removed"),
-    "but not what only a whole list did": ([whole("ab", 0), selected("a", 1)], "ok", "active active"),
+    "but not what it left out": ([whole("ab", 0), selected("a", 1, of=2)], "ok", "active active"),
+    "what no app selects is in doubt": ([selected("ab", 0, of=3), selected("a", 1, of=3)], "ok", "active stale"),
     "a known fingerprint is its list": ([selected("ab", 0), failed(1), traced("ab", 2)], "ok", "active active"),
     "even if the list comes later": ([traced("ab", 0), selected("ab", 1)], "ok", "active active"),
     "an unknown one proves what is called": ([selected("ab", 0), traced("ac", 1, "c")], "ok", "stale stale active"),
@@ -110,8 +111,9 @@ def test_the_catalog_is_the_same_for_every_arrival_order(new_local, seed):
     first, second = deliver(new_local(), runs), deliver(new_local(), random.sample(runs * 2, len(runs) * 2))
     assert (second.server("crm"), second.drift()) == (first.server("crm"), first.drift())
 
-    # The views read only the first and last discovery of each kind. That must give what all of them would.
-    reader = first.reader
-    every = as_discoveries(reader, "crm", catalog_queries.recent(reader.db, "crm", 1000))
-    replayed = availability(every, catalog_queries.proofs(reader.db, "crm"), reader.outline)
-    assert first.tools("crm") == {name: state.availability for name, state in replayed.items()}
+    # The views skip the discoveries that later ones make redundant. That must give what all of them would.
+    def from_every_one(reader):
+        *_, (_, tools) = replay(history_of(reader, "crm"), state_of(reader, "crm").calls, in_full_from=0)
+        return {name: state.availability for name, state in tools.items()}
+
+    assert first.tools("crm") == first.view(from_every_one)

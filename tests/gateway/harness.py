@@ -21,8 +21,9 @@ from crux_local.privacy.settings import DEFAULT_PRIVACY
 from crux_local.project.config import load_config
 from crux_local.project.lock import Lock, lockable
 from crux_local.store.run_queries import RunFilter
-from crux_local.views import catalog, drift, run_detail, run_list
+from crux_local.views import drift, run_detail, run_list
 from crux_local.views.reader import Reader
+from crux_local.views.server import server_detail
 from tests.support.servers import Mock
 
 ERAS = {"handshake": "legacy", "modern": "auto"}
@@ -177,7 +178,7 @@ class Project:
         return [self._read(run_detail.run_detail, run.id) for run in found if name in (None, run.name)]
 
     def catalog(self, server):
-        return self._read(catalog.server_detail, server)
+        return self._read(server_detail, server)
 
     def availability(self, server):
         return {tool.name: tool.availability for tool in self.catalog(server).tools}

@@ -119,7 +119,7 @@ def test_a_call_to_a_removed_tool_counts_against_its_removal(local):
     local.send_updates(*before.updates, *after.updates)
 
     [removal] = local.drift()[0].tools
-    assert (removal.kind, [run.id for run in removal.impact.failed_runs]) == ("removed", [after.id])
+    assert (removal.kind, [call.run.id for call in removal.impact.latest_failed]) == ("removed", [after.id])
 
 
 def test_a_later_success_is_a_recovery(send):

@@ -23,6 +23,7 @@ from crux_local.store import run_queries
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import catalog, drift, otlp_export, run_detail, run_list
 from crux_local.views.reader import Reader
+from crux_local.views.server import server_detail
 
 BEGINNING = datetime(2026, 7, 14, 10, tzinfo=UTC)
 SERVER, CLIENT = 2, 3
@@ -403,7 +404,7 @@ class Local:
         return [" ".join(filter(None, each)) for each in parts]
 
     def server(self, server):
-        return self.view(catalog.server_detail, server)
+        return self.view(server_detail, server)
 
     def servers(self):
         return {server.id: server.status for server in self.view(catalog.catalog).servers}

@@ -141,7 +141,7 @@ def test_a_bad_address_names_its_fault(demo, path, status, said):
 
 
 def test_why_a_tool_is_missing(demo):
-    assert "a rule hides it from the model: not in allow" in words(demo.page("/catalog/crm?q=export"))
+    assert "a rule hides it from support: not in allow" in words(demo.page("/catalog/crm?q=export"))
     assert "The server stopped listing it on" in demo.page("/catalog/repo?q=blame")
     never = words(demo.page("/catalog/repo?q=get_fiel"))
     assert "No discovery has listed a tool named like “get_fiel” Did you mean get_file" in never
@@ -160,9 +160,10 @@ def test_drift_is_worst_first_with_proof_impact_and_rules(demo):
     order = ["breaking", "risky", "compatible"]
     assert [each["severity"] for each in changes] == sorted((each["severity"] for each in changes), key=order.index)
     by_server = {each["server"]: each for each in reversed(changes)}
-    search = by_server["docs"]["tools"][0]
+    poisoned, search = by_server["docs"]["tools"]
+    assert poisoned["remote_name"] == "read_page"
     assert search["diff"]["witness"] and search["impact"]["failed_since"] == 1
-    assert "answer-question" in {user["id"] for user in search["used_by"]}
+    assert "answer-question" in search["used_by"]
     assert [finding["kind"] for finding in by_server["warehouse"]["findings"]] == ["block_escaped", "rule_unmatched"]
     assert by_server["repo"]["tools"][0]["impact"]["failed_since"] == 1
     assert "<mark>⟨U+200B⟩</mark>" in demo.page("/drift")

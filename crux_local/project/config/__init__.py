@@ -1,7 +1,7 @@
 """Reads `crux.toml`, or the MCP config of another client. Reading starts nothing."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,11 @@ _FIRST_SERVER = f"""Describe a server in {home.CONFIG_NAME}:
   transport = {{ type = "stdio", command = "node", args = ["server.js"] }}"""
 
 
+def _declared_in(document: Document, servers: Iterable[Server]) -> tuple[Server, ...]:
+    """A discovery records its config's name, by which the Catalog later knows a server that was taken out of it."""
+    return tuple(replace(each, source=replace(each.source, config_name=document.path.name)) for each in servers)
+
+
 def load_config(path: Path | None = None) -> Config:
     """The given file, else the project's `crux.toml`. Raises `CruxError`, naming file and line."""
     root = home.project_root(path)
@@ -63,8 +68,8 @@ def load_config(path: Path | None = None) -> Config:
         return Config((), None, root, found=clients.files_found(root))
     document = Document.read((path or root / home.CONFIG_NAME).absolute())
     if document.is_toml and "mcp_servers" not in document.data:
-        return Config(native.read_servers(document), document.path, root, tables=document.data)
+        return Config(_declared_in(document, native.read_servers(document)), document.path, root, tables=document.data)
     entries = clients.read_servers(document, root)
-    servers = tuple(entry for entry in entries if isinstance(entry, Server))
+    servers = _declared_in(document, (entry for entry in entries if isinstance(entry, Server)))
     skipped = tuple(entry for entry in entries if isinstance(entry, Skipped))
     return Config(servers, document.path, root, skipped=skipped)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ class _File:
     declares: bool = False
     # Exports are most of the work, so they are read only once another file turns out to need them.
     has_exports: bool = False
+    last_good: "_File | None" = None
 
 
 class ProjectIndex:
@@ -99,8 +100,27 @@ class ProjectIndex:
                     return
 
     def _current(self, name: str, stamp: Stamp) -> _File:
-        if (known := self._files.get(name)) and known.stamp == stamp:
+        known = self._files.get(name)
+        if known and known.stamp == stamp:
             return known
+        file = self._read_anew(name, stamp)
+        if known is None or (known.module is None and known.last_good is None):
+            return file
+        was_good = known.module is not None and known.module.problem is None
+        file.last_good = known if was_good else known.last_good
+        known.last_good = None
+        if file.module is not None:
+            self._fall_back(file)
+        return file
+
+    def _fall_back(self, file: _File) -> None:
+        """A file passes through syntax errors as it is typed. What it declared stays until it reads well again."""
+        good = file.last_good
+        if file.module and file.module.problem and good and good.module:
+            file.module = replace(good.module, problem=f"{file.module.problem}. Its last good reading is used")
+            file.declares = good.declares
+
+    def _read_anew(self, name: str, stamp: Stamp) -> _File:
         if not is_source(name):
             return _File(stamp)
         source = self._read(name)
@@ -125,6 +145,8 @@ class ProjectIndex:
             source = self._read(name)
             file.module = Module(problem=source) if isinstance(source, str) else _parse(name, source, exports=True)
             file.has_exports = True
+            self._fall_back(file)
+            assert file.module is not None
         return file.module
 
     def _settings(self, name: str) -> Any:

@@ -1,0 +1,267 @@
+"""What a server has listed over time, whoever reported it and under whatever prefix.
+
+This is a pure function of its observations in time order. A tool is known by its remote name, and neither a prefix
+nor a rule that hides it makes any difference here.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from hashlib import blake2b
+from operator import attrgetter
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from crux_local.catalog.definitions import Definition, Scope
+from crux_local.catalog.digest import definition_digest
+from crux_local.catalog.observations import Listed, Observation
+from crux_local.catalog.outline import Entry
+from crux_local.catalog.selections import Names, Selections, Succession
+
+# Crux's devtools send neither a tool's title nor its `_meta`, and no annotations but these.
+_SENT_ANNOTATIONS = ("title", "readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
+
+
+def as_in_a_selection(definition: Definition) -> Definition:
+    """The part of a definition that every wire reports."""
+    annotations = definition.annotations
+    if isinstance(annotations, dict):
+        annotations = {key: annotations[key] for key in _SENT_ANNOTATIONS if key in annotations}
+    return replace(definition, title=None, meta_digest=None, meta_in_lock=None, annotations=annotations)
+
+
+class Parts(Struct, frozen=True):
+    """A definition in two parts, for comparing what different wires report."""
+
+    # The digest of `as_in_a_selection`.
+    common: str
+    # What only a whole listing has.
+    rest: object
+
+    @classmethod
+    def of(cls, definition: Definition) -> "Parts":
+        common = as_in_a_selection(definition)
+        annotations = definition.annotations if common.annotations != definition.annotations else None
+        return cls(definition_digest(common), (definition.title, definition.meta_digest, annotations))
+
+
+class Version(Struct, eq=False):
+    """One definition of a tool, from when it was first listed until it was replaced or removed."""
+
+    # From 1. A definition that comes back is a new version.
+    number: int
+    # The fullest report of it so far, and the scope of the listing that held that.
+    entry: Entry
+    scope: Scope
+    first: Observation
+    ended_at: int | None = None
+
+    @property
+    def has_definition(self) -> bool:
+        return _has_definition(self.entry)
+
+
+class ToolStep(Struct):
+    """A tool that was added, changed or removed."""
+
+    old: Version | None
+    new: Version | None
+    # What makes this step the same as another. It is fixed when the step is first seen.
+    identity: str
+
+
+class ListChange(Struct, eq=False):
+    """Everything that one observation showed to have changed."""
+
+    observation: Observation
+    # The last comparable observation before it, and the last of those with the same scope.
+    previous: Observation
+    previous_in_scope: Observation | None
+    # By remote name.
+    steps: dict[str, ToolStep]
+    # How many other tools the server is known to have.
+    unchanged_count: int
+    # Equal whenever the server takes these same steps. With `at`, it names one change.
+    id: str = ""
+
+    @property
+    def at(self) -> int:
+        return self.observation.at
+
+
+class History(Struct, eq=False):
+    # The observations that matter, oldest first. Of those that repeat between two changes, the first and the last.
+    observations: list[Observation]
+    # Oldest first.
+    changes: list[ListChange]
+    # By remote name, oldest first.
+    versions: dict[str, list[Version]]
+    # By the observation's key: tools that left every selection there, and that no whole listing vouches for.
+    dropped: dict[tuple[int, str], Names]
+
+    def current(self, remote: str) -> Version | None:
+        versions = self.versions.get(remote)
+        return versions[-1] if versions and versions[-1].ended_at is None else None
+
+
+def _has_definition(entry: Entry) -> bool:
+    """False where a sender scrubbed the schema or left it out."""
+    return entry.has_schema or entry.problem is not None
+
+
+def _step(old: Version | None, new: Version | None) -> ToolStep:
+    return ToolStep(old, new, f"{old.entry.digest if old else ''}>{new.entry.digest if new else ''}")
+
+
+class _Replay:
+    def __init__(self, parts_of: Callable[[str], Parts], selections: Selections) -> None:
+        self._parts_of = parts_of
+        self._selections = selections
+        self.changes: list[ListChange] = []
+        self.versions: dict[str, list[Version]] = defaultdict(list)
+        self.dropped: dict[tuple[int, str], Names] = {}
+        self._current: dict[str, Version] = {}
+        # For each scope, the definition id that is known to stand for each tool's current version.
+        self._agreeing: dict[Scope, dict[str, str]] = defaultdict(dict)
+        # The step that brought each tool's current version.
+        self._arrivals: dict[str, ToolStep] = {}
+        # Removals that only a selection showed. Another consumer can yet show that the tool never left.
+        self._unconfirmed: dict[str, ListChange] = {}
+        # How many tools the last whole list had. None until there has been one.
+        self._whole_count: int | None = None
+
+    def observe(self, observation: Observation, listed: Listed, latest: dict[Scope, Observation]) -> bool:
+        """Returns whether it taught us anything. `latest` has the last earlier observation of each scope."""
+        succession = self._selections.follow(observation, listed) if listed.scope == "selection" else None
+        has_taught = succession is not None
+        succession = succession or Succession()
+        is_whole = observation.names_every_tool
+        is_as_large = self._whole_count is not None and self._whole_count == observation.tool_count
+        if is_as_large and self._current.keys() >= succession.added:
+            # The last whole list accounts for the server's size, so it is the filter that changed.
+            succession = Succession()
+        steps: dict[str, ToolStep] = {}
+
+        agreeing = self._agreeing[listed.scope]
+        for entry in [each for each in listed.entries.values() if agreeing.get(each.remote) != each.definition]:
+            before = self._current.get(entry.remote)
+            if step := self._compare(observation, listed.scope, entry, succession):
+                steps[entry.remote] = self._arrivals[entry.remote] = step
+            agreeing[entry.remote] = entry.definition
+            has_taught |= self._current[entry.remote] is not before
+
+        gone = self._current.keys() - listed.names if is_whole else self._current.keys() & succession.removed
+        for remote in gone:
+            steps[remote] = _step(self._end(remote, observation), None)
+
+        if steps:
+            previous = max(latest.values(), key=attrgetter("key"))
+            unchanged_count = len(self._current) - sum(step.new is not None for step in steps.values())
+            change = ListChange(observation, previous, latest.get(listed.scope), steps, unchanged_count)
+            self.changes.append(change)
+            self._unconfirmed |= dict.fromkeys(gone, change)
+        if is_whole:
+            self._unconfirmed.clear()
+            self._whole_count = len(listed.names)
+        elif succession.dropped and self._whole_count is None:
+            self.dropped[observation.key] = succession.dropped
+        return has_taught or bool(steps)
+
+    def _compare(self, observation: Observation, scope: Scope, entry: Entry, succession: Succession) -> ToolStep | None:
+        remote = entry.remote
+        old = self._current.get(remote) or self._take_back_removal(observation, remote, succession)
+        if old is None:
+            was_absent = self._whole_count is not None or remote in self.versions or remote in succession.added
+            new = self._begin(observation, scope, entry)
+            return _step(None, new) if was_absent else None
+        if not _has_definition(entry):
+            return None
+        if not old.has_definition or (scope == old.scope and entry.digest == old.entry.digest):
+            old.entry, old.scope = entry, scope
+            return None
+        if scope == old.scope or not self._agree(old.entry, entry):
+            self._end(remote, observation)
+            return _step(old, self._begin(observation, scope, entry))
+        if scope == "whole":
+            self._complete(old, entry)
+        return None
+
+    def _agree(self, one: Entry, other: Entry) -> bool:
+        if one.digest == other.digest:
+            return True
+        return self._parts_of(one.definition).common == self._parts_of(other.definition).common
+
+    def _complete(self, version: Version, entry: Entry) -> None:
+        """A whole listing has shown the rest of a version that only a selection had reported."""
+        version.entry, version.scope = entry, "whole"
+        arrival = self._arrivals.get(entry.remote)
+        if arrival is None or arrival.old is None or arrival.old.scope != "whole":
+            return
+        if self._parts_of(arrival.old.entry.definition).rest != self._parts_of(entry.definition).rest:
+            # More changed than the selection showed, so an acceptance of that must not stand for this.
+            arrival.identity += f">{entry.digest}"
+
+    def _take_back_removal(self, observation: Observation, remote: str, succession: Succession) -> Version | None:
+        change = self._unconfirmed.pop(remote, None)
+        if change is None:
+            return None
+        counts = (change.observation.tool_count, observation.tool_count)
+        has_come_back = remote in succession.added if None in counts else counts[0] != counts[1]
+        if has_come_back:
+            return None
+        del change.steps[remote]
+        version = self._current[remote] = self.versions[remote][-1]
+        version.ended_at = None
+        return version
+
+    def _begin(self, observation: Observation, scope: Scope, entry: Entry) -> Version:
+        versions = self.versions[entry.remote]
+        versions.append(Version(len(versions) + 1, entry, scope, observation))
+        self._current[entry.remote] = versions[-1]
+        return versions[-1]
+
+    def _end(self, remote: str, observation: Observation) -> Version:
+        for agreeing in self._agreeing.values():
+            agreeing.pop(remote, None)
+        version = self._current.pop(remote)
+        version.ended_at = observation.at
+        return version
+
+
+def replay(
+    server: str,
+    observations: Iterable[Observation],
+    parts_of: Callable[[str], Parts],
+    taking_turns: set[frozenset[Names]],
+) -> History:
+    """Takes observations oldest first, and a function of a definition's id.
+
+    Replaying `History.observations` with the same `taking_turns` gives the same history again, so a caller that has
+    new observations can pass those in place of all the old ones.
+    """
+    observations = list(observations)
+    state = _Replay(parts_of, Selections(observations, taking_turns))
+    kept: list[Observation] = []
+    # The outcomes seen since the last that taught us anything, each with its latest repeat.
+    repeats: dict[tuple[int, int], Observation | None] = {}
+    latest: dict[Scope, Observation] = {}
+    for observation in observations:
+        listed = observation.comparable
+        if observation.outcome_key in repeats:
+            repeats[observation.outcome_key] = observation
+        else:
+            if listed is not None and state.observe(observation, listed, latest):
+                kept += filter(None, repeats.values())
+                repeats.clear()
+            kept.append(observation)
+            repeats[observation.outcome_key] = None
+        if listed is not None:
+            latest[listed.scope] = observation
+    kept += filter(None, repeats.values())
+    kept.sort(key=attrgetter("at", "attempt"))
+
+    changes = [change for change in state.changes if change.steps]
+    for change in changes:
+        steps = sorted((remote, step.identity) for remote, step in change.steps.items())
+        change.id = blake2b(ascii((server, steps)).encode(), digest_size=8).hexdigest()
+    return History(kept, changes, dict(state.versions), state.dropped)

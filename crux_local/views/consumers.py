@@ -1,0 +1,214 @@
+"""Which consumer is offered which of a server's tools, under what name, or which rule hides it."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from crux_local.catalog.availability import ToolState
+from crux_local.catalog.observations import Observation
+from crux_local.catalog.outline import Entry
+from crux_local.runs.diagnosis import Diagnosis
+from crux_local.views.authorship import Consumer, Use
+from crux_local.views.evidence import state_of
+from crux_local.views.history import history_of
+from crux_local.views.reader import Reader
+
+NOT_SELECTED = "not in its selection"
+
+
+class Offer(Struct, gc=False):
+    """What one consumer makes of one tool."""
+
+    # None stands for whatever listed the server last, where no consumer is known by name.
+    consumer: Consumer | None
+    # `withheld` is selected, and unusable. `unknown` is for rules that are known only when the code runs.
+    state: Literal["offered", "withheld", "hidden", "unknown"]
+    # What the model calls it.
+    name: str
+    hidden_by: str | None = None
+    problem: Diagnosis | None = None
+
+    @property
+    def is_selected(self) -> bool:
+        return self.state in ("offered", "withheld")
+
+
+class Selector(Struct):
+    """A consumer, with all that is known of its selection."""
+
+    consumer: Consumer | None
+    # Its rules as the files read now. They outrank what its runs showed.
+    use: Use | None
+    # Its own successful discoveries, oldest first.
+    observations: list[Observation]
+
+    @property
+    def is_in_use(self) -> bool:
+        """A config that only `crux discover` and `crux check` read offers nothing to any model."""
+        if self.consumer is None:
+            return False
+        return self.consumer.kind != "config" or any(each.outcome.by_gateway for each in self.observations)
+
+
+def _selectors(reader: Reader, server: str) -> list[Selector]:
+    by_prompt: dict[str | None, list[Observation]] = defaultdict(list)
+    for observation in history_of(reader, server).observations:
+        by_prompt[observation.outcome.prompt] += [] if observation.failed else [observation]
+    unnamed = by_prompt.pop(None, [])
+
+    uses = reader.authorship.uses.get(server, ())
+    found = [
+        Selector(use.consumer, use, unnamed if use.consumer.kind == "config" else by_prompt.get(use.consumer.id, []))
+        for use in uses
+    ]
+    declared = {use.consumer.id for use in uses} | reader.authorship.known_prompts
+    found += [Selector(Consumer(id), None, by_prompt[id]) for id in sorted(map(str, by_prompt.keys() - declared))]
+    return found or [Selector(None, None, unnamed)]
+
+
+def selectors_of(reader: Reader, server: str) -> list[Selector]:
+    """The config first. There is always at least one."""
+    return reader.remembered(server, "selectors", lambda: _selectors(reader, server))
+
+
+def consumers_of(reader: Reader, server: str) -> list[Consumer]:
+    """Those that offer some of the server's tools to a model."""
+    selectors = selectors_of(reader, server)
+    return list(dict.fromkeys(each.consumer for each in selectors if each.consumer and each.is_in_use))
+
+
+def _last_word(selector: Selector, tool: ToolState) -> Observation | None:
+    """The consumer's latest discovery; or for a tool that is gone, its latest from when the tool was there."""
+    observations = selector.observations
+    if tool.removed_in is not None:
+        count = bisect_left(observations, tool.removed_in.at, key=lambda each: each.at)
+        observations = observations[:count] or observations
+    return observations[-1] if observations else None
+
+
+def _as_observed(selector: Selector, tool: ToolState, called_from: set[tuple[str, str]]) -> Offer:
+    consumer = selector.consumer
+    if consumer is None:
+        return _from_entry(None, tool.listed) if tool.listed else Offer(None, "offered", tool.name)
+    observation = _last_word(selector, tool)
+    if observation is None:
+        return Offer(consumer, "unknown", tool.name)
+    if observation.listed is None:
+        was_called = (observation.outcome.fingerprint, tool.remote) in called_from
+        return Offer(consumer, "offered" if was_called else "unknown", tool.name)
+    if tool.remote in observation.listed.entries:
+        return _from_entry(consumer, observation.listed.entries[tool.remote])
+
+    # The tool was not listed to it. Its rules, where it reported them, say what it will make of the tool.
+    name = (observation.listed.prefix or "") + tool.remote
+    authored = observation.outcome.connection.get("authored")
+    if authored is None or authored.get("globs"):
+        if observation.names_every_tool:
+            return Offer(consumer, "offered", name)
+        return Offer(consumer, "hidden", name, hidden_by=NOT_SELECTED)
+    if tool.remote in authored.get("deny", ()):
+        return Offer(consumer, "hidden", name, hidden_by=f'deny "{tool.remote}"')
+    if tool.remote not in authored.get("allow", [tool.remote]):
+        return Offer(consumer, "hidden", name, hidden_by="not in allow")
+    return Offer(consumer, "offered", name)
+
+
+def _from_entry(consumer: Consumer | None, entry: Entry) -> Offer:
+    if entry.hidden_by:
+        return Offer(consumer, "hidden", entry.name, hidden_by=entry.hidden_by)
+    return Offer(consumer, "withheld" if entry.problem else "offered", entry.name, problem=entry.problem)
+
+
+def _offer(server: str, selector: Selector, tool: ToolState, called_from: set[tuple[str, str]]) -> Offer:
+    use = selector.use
+    observed = _as_observed(selector, tool, called_from)
+    if use is None or use.rules is None:
+        return observed
+    name = observed.name if use.prefix is None else use.prefix + tool.remote
+    if rule := use.rules.hidden_by(tool.remote):
+        return Offer(use.consumer, "hidden", name, hidden_by=rule)
+    # A problem that was found under another name, or with another server, may have been put right since.
+    problem = observed.problem
+    if problem and problem.cause == "invalid_name" and observed.name != name:
+        problem = None
+    if problem and use.consumer.kind == "config" and is_clash(server, problem):
+        problem = None
+    return Offer(use.consumer, "withheld" if problem else "offered", name, problem=problem)
+
+
+def is_clash(server: str, problem: Diagnosis) -> bool:
+    """Whether two servers claim the name. A server that lists one name twice has the same cause."""
+    # Format 1 has no evidence here, and always began with the two ids.
+    names_another = "other_server" in problem.evidence or problem.summary.startswith(f"{server} and ")
+    return problem.cause == "name_collision" and names_another
+
+
+def _own_offers(reader: Reader, server: str) -> dict[str, list[Offer]]:
+    def work_out() -> dict[str, list[Offer]]:
+        state, selectors = state_of(reader, server), selectors_of(reader, server)
+        called_from = {(call.list_fingerprint, call.remote) for call in state.calls}
+        return {
+            remote: [_offer(server, selector, tool, called_from) for selector in selectors]
+            for remote, tool in state.tools.items()
+        }
+
+    return reader.remembered(server, "offers", work_out)
+
+
+def names_in_config(reader: Reader, server: str) -> dict[str, str]:
+    """The names under which the config now exposes a configured server's tools, with the remote name of each."""
+
+    def work_out() -> dict[str, str]:
+        tools = state_of(reader, server).tools
+        return {
+            offers[0].name: remote
+            for remote, offers in _own_offers(reader, server).items()
+            if offers[0].state == "offered" and tools[remote].availability in ("active", "stale")
+        }
+
+    return reader.remembered(server, "names in config", work_out)
+
+
+def clashes_of(reader: Reader, server: str) -> dict[str, Diagnosis]:
+    """By remote name. A clash is within one consumer, and marks both servers whichever was discovered last."""
+    if server not in reader.authorship.configured:
+        return {}
+    # A config has been read, so the runtime is already loaded.
+    from crux_local.runtime.selection import collision
+
+    own = names_in_config(reader, server)
+    found = {}
+    for rival in sorted(reader.authorship.configured.keys() - {server}):
+        for name in own.keys() & names_in_config(reader, rival).keys():
+            found[own[name]] = collision(server, rival, name)
+    return found
+
+
+def offers_of(reader: Reader, server: str) -> dict[str, list[Offer]]:
+    """By remote name, in the order of `selectors_of`."""
+    offers = _own_offers(reader, server)
+    clashing = {}
+    for remote, problem in clashes_of(reader, server).items():
+        of_config, *of_others = offers[remote]
+        clashing[remote] = [replace(of_config, state="withheld", problem=problem), *of_others]
+    return offers | clashing if clashing else offers
+
+
+def users_among(reader: Reader, server: str, offers: list[Offer]) -> list[str]:
+    """The ids of the consumers that would offer the tool to a model."""
+    pairs = zip(selectors_of(reader, server), offers, strict=True)
+    users = [offer.consumer for selector, offer in pairs if selector.is_in_use and offer.is_selected]
+    return list(dict.fromkeys(consumer.id for consumer in users if consumer))
+
+
+def usual_name(offers: list[Offer]) -> str:
+    """The one name by which pages call a tool. It does not depend on which consumer ran last."""
+    return next((offer.name for offer in offers if offer.is_selected), offers[0].name)
+
+
+def hidden_from_all(offers: list[Offer]) -> str | None:
+    """The first rule, if every consumer hides the tool."""
+    return offers[0].hidden_by if all(offer.state == "hidden" for offer in offers) else None

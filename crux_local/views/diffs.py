@@ -1,0 +1,100 @@
+"""The diff of each change to a tool list.
+
+A search for witnesses is costly and its answer never changes, so a diff is kept, and `crux local` stores it. The first
+page after a start then has only to read how bad each change is.
+"""
+
+from contextlib import suppress
+from functools import cache
+from hashlib import blake2b
+from pathlib import Path
+
+import msgspec
+
+import crux_local.catalog
+from crux_local.catalog.definitions import Definition
+from crux_local.catalog.diff import Harm, ListDiff, Severity, diff_lists, harm_of, ranked_tools
+from crux_local.catalog.history import ListChange, Version, as_in_a_selection
+from crux_local.store import diffs, listings
+from crux_local.store.diffs import StoredDiff
+from crux_local.views.reader import Reader
+
+# A larger diff is worked out again when it is needed, and only its severity is stored.
+_LARGEST_STORED = 1_000_000
+
+
+@cache
+def judge_id() -> str:
+    """A digest of the code and the rules that make diffs. After an upgrade, stored ones are made anew."""
+    digest = blake2b(digest_size=8)
+    for path in sorted(Path(crux_local.catalog.__file__).parent.rglob("*")):
+        if path.suffix in (".py", ".toml"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def definitions_of(reader: Reader, change: ListChange) -> tuple[list[Definition], list[Definition]]:
+    """The tools that the change touched, before and after it."""
+    versions = [version for step in change.steps.values() for version in (step.old, step.new) if version]
+    known = listings.definitions(reader.db, (version.entry.definition for version in versions))
+    # A tool that was removed may be compared with any that was added, as a rename.
+    added = [step.new for step in change.steps.values() if step.new and not step.old]
+    adds_from_a_selection = any(version.scope != "whole" for version in added)
+
+    def compared(version: Version, other: Version | None) -> Definition:
+        """Where one side comes from a selection, only what a selection reports is compared."""
+        is_partial = version.scope != "whole" or (other.scope != "whole" if other else adds_from_a_selection)
+        definition = known[version.entry.definition]
+        return as_in_a_selection(definition) if is_partial else definition
+
+    before = [compared(step.old, step.new) for step in change.steps.values() if step.old]
+    after = [compared(step.new, step.old or step.new) for step in change.steps.values() if step.new]
+    return before, after
+
+
+def _key_of(change: ListChange) -> str:
+    sides = [
+        (remote, [version and (version.entry.digest, version.scope) for version in (step.old, step.new)])
+        for remote, step in sorted(change.steps.items())
+    ]
+    return blake2b(ascii((sides, change.unchanged_count)).encode(), digest_size=12).hexdigest()
+
+
+def _rank(diff: ListDiff) -> tuple[Severity, int]:
+    harms = [entry.harm for entry in ranked_tools(diff)] + [harm_of(finding) for finding in diff.findings]
+    return diff.severity, int(min(harms, default=Harm.COSMETIC))
+
+
+def _as_json(diff: ListDiff) -> str:
+    """Empty for a diff that is not to be stored, such as one whose witness JSON cannot hold."""
+    with suppress(ValueError, OverflowError, TypeError):
+        json = msgspec.json.encode(diff)
+        if len(json) <= _LARGEST_STORED:
+            return json.decode()
+    return ""
+
+
+def _work_out(reader: Reader, server: str, change: ListChange, key: str) -> ListDiff:
+    if stored := diffs.json_of(reader.db, server, key, judge_id()):
+        return msgspec.json.decode(stored, type=ListDiff)
+    before, after = definitions_of(reader, change)
+    # The tools that did not change are not read. Only their number matters, and only if the list has grown or emptied.
+    count = change.unchanged_count if len(after) > len(before) else min(change.unchanged_count, 1)
+    others = [Definition(f"\0{number}") for number in range(count)]
+    diff = diff_lists(before + others, after + others)
+    reader.unsaved_diffs[server, key] = StoredDiff(server, key, *_rank(diff), _as_json(diff))
+    return diff
+
+
+def diff_of(reader: Reader, server: str, change: ListChange) -> ListDiff:
+    key = _key_of(change)
+    return reader.worked_out_once(("diff", server, key), lambda: _work_out(reader, server, change, key))
+
+
+def rank_of(reader: Reader, server: str, change: ListChange) -> tuple[Severity, int]:
+    """Its severity, and its `Harm`."""
+    ranks = reader.kept(server, "ranks", lambda: diffs.ranks(reader.db, server, judge_id()))
+    key = _key_of(change)
+    if key not in ranks:
+        ranks[key] = _rank(diff_of(reader, server, change))
+    return ranks[key]

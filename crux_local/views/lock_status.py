@@ -1,0 +1,171 @@
+"""How a server, and each change to it, stands with `crux.lock`. The verdict is that of `crux check`."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from crux_local import home
+from crux_local.catalog.definitions import Definition
+from crux_local.catalog.diff import ListDiff, diff_lists
+from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, failing, fails
+from crux_local.catalog.digest import definition_digest
+from crux_local.catalog.history import History, ListChange, ToolStep, Version, as_in_a_selection
+from crux_local.privacy.digests import digests_differ, keyed_digest
+from crux_local.project.lock import Tools, in_lock_order
+from crux_local.store import listings
+from crux_local.views.consumers import hidden_from_all, is_clash, offers_of
+from crux_local.views.history import history_of
+from crux_local.views.reader import Reader
+
+LockState = Literal["matches", "differs", "absent"]
+
+
+class ServerLock(Struct):
+    # None for a server that is in the lock and has yet to be listed, so that there is nothing to compare.
+    state: LockState | None
+    # The remote names of the tools on which `crux check` fails.
+    failing: frozenset[str] = frozenset()
+    # How many further tools differ in ways that it passes, or are hidden from it by a rule.
+    passing: int = 0
+
+
+def _locked_tools(reader: Reader, server: str) -> Tools | None:
+    lock = reader.authorship.lock
+    return lock.servers.get(server) if lock else None
+
+
+def is_checked(reader: Reader, server: str) -> bool:
+    """Whether `crux check` looks at the server. Without a config here, the lock shows which servers it is run on."""
+    lock, configured = reader.authorship.lock, reader.authorship.configured
+    return lock is not None and server in (configured or lock.servers)
+
+
+def _as_locked(reader: Reader, version: Version, locked: Definition | None) -> Definition:
+    """The version as `crux lock` would write it. What was not reported of it is taken to be as it is in the lock."""
+    if locked is not None and not version.has_definition:
+        return locked
+    definition = listings.definitions(reader.db, [version.entry.definition])[version.entry.definition]
+    live = replace(definition, original_fingerprints=None, meta_in_lock=None)
+    if live.input_schema is None:
+        live = replace(live, input_schema={})
+    if locked is None:
+        return in_lock_order(live)
+    if version.scope != "whole":
+        live = replace(live, title=locked.title, meta_digest=locked.meta_digest)
+        if as_in_a_selection(live).annotations == as_in_a_selection(locked).annotations:
+            live = replace(live, annotations=locked.annotations)
+    elif live.meta_digest and locked.meta_digest:
+        expected = keyed_digest(home.local_key(), locked.meta_digest.encode())
+        has_changed = definition.meta_in_lock is not None and digests_differ(definition.meta_in_lock, expected)
+        # A diff compares only digests under one key, so this one is put under the lock's.
+        live = replace(live, meta_digest=f"{locked.meta_digest} changed" if has_changed else locked.meta_digest)
+    return in_lock_order(live)
+
+
+def _is_locked(reader: Reader, server: str, version: Version, locked: Definition | None) -> bool:
+    def work_out() -> bool:
+        assert locked is not None
+        live = _as_locked(reader, version, locked)
+        if (live.description or "") != (locked.description or ""):
+            return False
+        return live == locked or definition_digest(live) == definition_digest(locked)
+
+    key = ("is locked", server, reader.authorship.locked_at, version.entry.definition, version.scope)
+    return locked is not None and reader.worked_out_once(key, work_out)
+
+
+def _check(reader: Reader, server: str, locked: Tools, differing: dict[str, Version | None]) -> ListDiff:
+    live = dict(locked)
+    for remote, version in differing.items():
+        if version is None:
+            del live[remote]
+        else:
+            live[remote] = _as_locked(reader, version, locked.get(remote))
+    if server not in reader.authorship.configured:
+        hidden = {remote for remote, offers in offers_of(reader, server).items() if hidden_from_all(offers)}
+        return diff_lists(*([tool for tool in side.values() if tool.name not in hidden] for side in (locked, live)))
+    # A config has been read, so the runtime is already loaded.
+    from crux_local.project.check import compare_with_lock
+
+    return compare_with_lock(locked.values(), live.values(), reader.authorship.configured[server])
+
+
+def _server_lock(reader: Reader, server: str) -> ServerLock:
+    locked, history = _locked_tools(reader, server), history_of(reader, server)
+    if locked is None:
+        return ServerLock("absent")
+    if not any(each.comparable for each in history.observations):
+        return ServerLock(None)
+
+    # A tool that no selection has held may well be there. Only a whole list shows that it is not.
+    names = set(history.versions)
+    if any(each.names_every_tool for each in history.observations):
+        names.update(locked)
+    differing: dict[str, Version | None] = {}
+    for remote in sorted(names):
+        version = history.current(remote)
+        if version is None and remote in locked:
+            differing[remote] = None
+        elif version is not None and not _is_locked(reader, server, version, locked.get(remote)):
+            differing[remote] = version
+
+    failing_tools = {
+        remote
+        for remote, offers in offers_of(reader, server).items()
+        if history.current(remote) and (problem := offers[0].problem)
+        if problem.cause == "name_collision" and not is_clash(server, problem)
+    }
+    has_failed = bool(failing_tools)
+    if differing:
+        # A search for witnesses is costly, so it is done again only when one of the things compared has changed.
+        compared = tuple((remote, version and version.entry.definition) for remote, version in differing.items())
+        declared = reader.authorship.declarations.get(server)
+        key = ("check", server, reader.authorship.locked_at, compared, declared)
+        diff = reader.worked_out_once(key, lambda: _check(reader, server, locked, differing))
+        has_failed |= fails(diff)
+        failing_tools.update(diff.added, diff.removed)
+        failing_tools.update(name for name, tool in diff.changed.items() if failing(tool.changes, DEFAULT_THRESHOLD))
+        for finding in failing(diff.findings, DEFAULT_THRESHOLD):
+            failing_tools.update(name for name in (finding.old, finding.new) if isinstance(name, str))
+    return ServerLock(
+        state="differs" if has_failed else "matches",
+        failing=frozenset(failing_tools),
+        passing=len(differing.keys() - failing_tools),
+    )
+
+
+def server_lock(reader: Reader, server: str) -> ServerLock:
+    """By what the server listed last."""
+    return reader.remembered(server, "lock", lambda: _server_lock(reader, server))
+
+
+def _locked_version(reader: Reader, server: str, versions: list[Version], locked: Definition) -> int:
+    """The number of the latest version that is the one in the lock, or 0."""
+
+    def work_out() -> int:
+        return next((each.number for each in reversed(versions) if _is_locked(reader, server, each, locked)), 0)
+
+    return reader.remembered(server, ("locked version", locked.name), work_out)
+
+
+def _is_settled(reader: Reader, server: str, history: History, at: int, remote: str, step: ToolStep) -> bool:
+    """Whether the lock holds what the step led to, or was written afterwards and holds what came later."""
+    locked = (_locked_tools(reader, server) or {}).get(remote)
+    was_locked_since = at <= reader.authorship.locked_at
+    if locked is None:
+        return step.new is None or (was_locked_since and history.current(remote) is None)
+    latest = step.new or step.old
+    assert latest is not None
+    number = _locked_version(reader, server, history.versions[remote], locked)
+    if was_locked_since and number > latest.number:
+        return True
+    return step.new is not None and number >= step.new.number and _is_locked(reader, server, step.new, locked)
+
+
+def change_lock(reader: Reader, server: str, change: ListChange) -> LockState:
+    if _locked_tools(reader, server) is None:
+        return "absent"
+    history = history_of(reader, server)
+    settled = (_is_settled(reader, server, history, change.at, *each) for each in change.steps.items())
+    return "matches" if all(settled) else "differs"
