@@ -1,8 +1,5 @@
 """Why a server failed, for the terminal."""
 
-from itertools import groupby
-from operator import attrgetter
-
 from rich.text import Text
 
 from crux_local.cli.discovering import Recorded
@@ -12,7 +9,9 @@ from crux_local.runs.diagnosis import Diagnosis
 from crux_local.views.evidence import SinceItWorked
 from crux_local.views.words import since_it_worked
 
-_SHOWN_WARNINGS = 10
+# Warnings are grouped by their fix, so that many of one kind do not crowd out another kind.
+_SHOWN_GROUPS = 10
+_SHOWN_IN_A_GROUP = 5
 
 
 def explain(result: Recorded) -> None:
@@ -24,12 +23,16 @@ def explain(result: Recorded) -> None:
             out.print(Text("  ") + plain(_history(result.since_it_worked, result.stale_tools)), soft_wrap=True)
         _quote("Error", result.detail)
         _quote("Its stderr", result.stderr)
-    for (cause, _), alike in groupby(result.warnings[:_SHOWN_WARNINGS], attrgetter("cause", "fix")):
-        _findings(f"! {result.id}: ", list(alike), "yellow")
-        if cause == "stdout_noise":
+    groups: dict[tuple[str, str], list[Diagnosis]] = {}
+    for warning in result.warnings:
+        groups.setdefault((warning.cause, warning.fix), []).append(warning)
+    for alike in list(groups.values())[:_SHOWN_GROUPS]:
+        _findings(f"! {result.id}: ", alike, "yellow")
+        if alike[0].cause == "stdout_noise":
             _quote("It printed", result.stdout_sample)
-    if (more := len(result.warnings) - _SHOWN_WARNINGS) > 0:
-        out.print(plain(f"… and {more} more for {result.id}; --json lists them all.", "dim"))
+    left_out = sum(len(alike) for alike in list(groups.values())[_SHOWN_GROUPS:])
+    if left_out:
+        out.print(plain(f"… and {left_out} more for {result.id}; --json lists them all.", "dim"))
 
 
 def _history(since: SinceItWorked, stale: int) -> str:
@@ -39,9 +42,13 @@ def _history(since: SinceItWorked, stale: int) -> str:
 
 def _findings(lead: str, with_one_fix: list[Diagnosis], colour: str) -> None:
     out.print()
-    for each in with_one_fix:
+    for each in with_one_fix[:_SHOWN_IN_A_GROUP]:
         line = Text(" ").join([plain(lead, colour), plain(each.summary), plain(f"[{each.cause}]", "dim")])
         out.print(line, soft_wrap=True)
+    if len(with_one_fix) > _SHOWN_IN_A_GROUP:
+        out.print(
+            Text(f"  … and {len(with_one_fix) - _SHOWN_IN_A_GROUP} more like these; --json lists them all.", "dim")
+        )
     out.print(Text("  Fix: ") + plain(with_one_fix[0].fix), soft_wrap=True)
 
 

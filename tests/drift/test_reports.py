@@ -43,6 +43,14 @@ def test_a_tool_that_a_provider_refuses_is_a_warning_and_a_failing_change():
     assert "not_portable" not in crux("discover").stdout
 
 
+def test_many_warnings_of_one_kind_do_not_hide_another():
+    lookaround = tool("zzz", obj(email=STRING | {"pattern": "^(?!x)"}))
+    serve(crm=[*(UNPORTABLE | {"name": f"edit{number}"} for number in range(30)), lookaround])
+    output = crux("discover").stdout
+    assert "and 25 more like these" in output
+    assert 'OpenAI will refuse "zzz": inputSchema.email' in output
+
+
 def test_a_long_report_opens_with_a_summary_and_leaves_the_least_harmful_until_asked():
     plain = [tool(f"tool{number:02}") for number in range(40)]
     fields = {f"p{number:02}": STRING for number in range(33)}
