@@ -40,7 +40,7 @@ async def test_a_running_gateway_warns_of_rules_that_match_nothing_until_they_do
         await project.reaches("files", "connected", warnings=[])
 
 
-@pytest.mark.parametrize("command", ["discover", "lock", "check", "check --markdown", "check --json"])
+@pytest.mark.parametrize("command", ["discover", "lock", "check", "check --markdown", "check --json", "catalog files"])
 def test_every_command_warns_of_a_rule_that_matches_nothing(project, command):
     project.server("files", 'blocked_tools = ["wrote"]', tools=TOOLS)
     assert crux(project, "lock").exit_code == 0
@@ -103,10 +103,11 @@ async def test_the_gateway_says_why_it_does_not_start_a_server(project, one_serv
 
 
 def test_every_command_says_why_it_does_not_start_a_server_and_the_lock_keeps_it(project, one_server_off):
-    for command in ("discover",):
+    for command in ("discover", "lock", "check"):
         for options in ((), ("--json",)):
             result = crux(project, command, *options)
             assert result.exit_code == 0 and one_server_off in result.output, command
         named = crux(project, command, "off")
         assert named.exit_code == 2 and one_server_off in named.output
+    assert one_server_off in crux(project, "catalog", "off").output
     assert '"other"' in project.lock_file.read_text()
