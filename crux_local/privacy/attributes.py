@@ -28,7 +28,7 @@ _FORMS = frozenset(get_args(Form))
 is_plain_word = re.compile(
     rf"(?!{TOKEN_PREFIX}|eyJ)(?:(?:sha256:|mcp:)?[a-z0-9_.-]{{0,100}}+|[\w.-]{{0,31}}+)", re.ASCII
 ).fullmatch
-_is_name_in_parts = re.compile(r"[\w.:/-]{1,100}+", re.ASCII).fullmatch
+_is_name_in_parts = re.compile(r"\w[\w.:/-]{0,99}+", re.ASCII).fullmatch
 _starts_like_json = re.compile(r"\s*+[{\[]").match
 _starts_like_an_address = re.compile(r"/|[\w+.-]++://|[\w.-]++(?::\d++)?/").match
 _has_space = re.compile(r"\s").search

@@ -88,7 +88,7 @@ _OPENTELEMETRY_LABELS = """
 browser: brands platform
 cicd: pipeline.name pipeline.task.name
 code: function function.name
-db: collection.name operation operation.name sql.table
+db: collection.name sql.table
 deployment: name
 feature_flag: provider.name provider_name
 gen_ai: agent.name evaluation.name prompt.name provider.name request.model response.model system tool.name
@@ -162,7 +162,7 @@ crux: reason
 """
 _SUMMARIES = """
 crux: run.name
-db: query.summary
+db: operation operation.name query.summary
 """
 _ROUTES = """
 http: route
