@@ -41,6 +41,10 @@ class Rediscovery:
         """Discovers the named servers, or all of them, because a person asked."""
         await asyncio.to_thread(self._site.project.read_again)
         configured = self._site.project.servers
+        config = self._site.project.config
+        for skipped in config.skipped if config else ():
+            if skipped.id in (ids or ()):
+                raise CruxError(skipped.message)
         for id in ids or ():
             if id not in configured:
                 raise NotFound(f"{id!r} is not a server in the config")
