@@ -10,7 +10,21 @@ from pathlib import Path
 from crux_local import home
 
 TAKE_DATABASE = frozenset(
-    {"local", "discover", "runs", "catalog", "lock", "check", "gateway", "status", "import", "export", "prune", "mcp"}
+    {
+        "local",
+        "discover",
+        "runs",
+        "calls",
+        "catalog",
+        "lock",
+        "check",
+        "gateway",
+        "status",
+        "import",
+        "export",
+        "prune",
+        "mcp",
+    }
 )
 TAKE_CONFIG = TAKE_DATABASE - {"import", "export", "prune"}
 # These find crux.lock in the project, which is the current folder unless the config is a crux.toml.

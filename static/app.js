@@ -11,6 +11,9 @@ for (const name of ["htmx:before:request", "htmx:finally:request", "input"]) {
   document.addEventListener(name, () => actions++);
 }
 
+// The chart must hold still while a range is being chosen on it.
+let isDragging = false;
+
 async function refresh() {
   const shown = document.getElementById("page").dataset.version;
   if (!shown || document.hidden) return;
@@ -19,7 +22,7 @@ async function refresh() {
   const text = await reply.text();
   const isPage = reply.headers.get("content-type")?.startsWith("text/html");
   root.classList.toggle("is-lost", !isPage && reply.status !== 204);
-  if (isPage && before === actions) {
+  if (isPage && before === actions && !isDragging) {
     await htmx.swap({ text, target: "#page", select: "#page", swap: "outerMorph", sourceElement: document.body });
   }
 }
@@ -72,6 +75,46 @@ document.addEventListener("click", async ({ target }) => {
   }
   button.dataset.copied = "";
   setTimeout(() => delete button.dataset.copied, 1500);
+});
+
+// A time or a fingerprint stands above its row's link, so that its tooltip shows.
+document.addEventListener("click", ({ target }) => {
+  if (target.closest("a, button, input, summary") || !getSelection().isCollapsed) return;
+  target.closest(".rows tr")?.querySelector("a.name")?.click();
+});
+
+// Dragging over a list's chart, or a click on one bar, sets the time range of its filters.
+document.addEventListener("pointerdown", (down) => {
+  const chart = down.target.closest(".chart[data-start]");
+  if (!chart || down.button !== 0) return;
+  const bars = Number(chart.dataset.bars);
+  const box = chart.getBoundingClientRect();
+  const barAt = ({ clientX }) => Math.min(Math.max(Math.floor(((clientX - box.left) / box.width) * bars), 0), bars - 1);
+  const edges = (event) => [Math.min(barAt(down), barAt(event)), Math.max(barAt(down), barAt(event)) + 1];
+  const timeOf = (edge) => new Date(Date.parse(chart.dataset.start) + edge * chart.dataset.barSeconds * 1000);
+
+  const chosen = chart.appendChild(document.createElementNS(chart.namespaceURI, "rect"));
+  chosen.classList.add("chosen");
+  chosen.setAttribute("height", "100%");
+  const draw = (event) => {
+    const [first, last] = edges(event);
+    chosen.setAttribute("x", `${(100 * first) / bars}%`);
+    chosen.setAttribute("width", `${(100 * (last - first)) / bars}%`);
+  };
+  const listening = new AbortController();
+  const finish = (event) => {
+    listening.abort();
+    isDragging = false;
+    chosen.remove();
+    if (event.type === "pointercancel") return;
+    const form = document.getElementById("filters");
+    [form.since.value, form.until.value] = edges(event).map((edge) => timeOf(edge).toISOString().replace(".000", ""));
+    form.requestSubmit();
+  };
+  isDragging = true;
+  draw(down);
+  document.addEventListener("pointermove", draw, { signal: listening.signal });
+  for (const name of ["pointerup", "pointercancel"]) document.addEventListener(name, finish, { signal: listening.signal });
 });
 
 document.addEventListener("keydown", (event) => {

@@ -15,6 +15,7 @@ COMMANDS = {
     "local": "Receive spans and show runs and the Catalog in a browser.",
     "discover": "Connect to servers, list their tools and explain any failure.",
     "runs": "List runs, or show one.",
+    "calls": "List tool calls across runs, or sum them up.",
     "catalog": "List servers, or show one server's tools.",
     "diff": "Compare two saved tool lists or lock files.",
     "lock": "Write the servers' tool definitions to crux.lock.",

@@ -29,21 +29,21 @@ def _save(lines: Iterable[str], output: Path) -> None:
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option("--status", default="", help="Only runs with this status.")
 @click.option("--server", default="", help="Only runs that used this server.")
-@click.option("--tool", default="", help="Only runs that used this tool.")
+@click.option("--tool", default="", help="Only runs that used this tool, on that server if one is given.")
+@options.since
+@options.until
 @click.option(
     "-o", "--output", type=options.FILE, help="The file to write, gzipped if it ends in .gz. Default: stdout."
 )
 @options.db
 @options.as_json
-def command(
-    ids: tuple[str, ...], status: str, server: str, tool: str, output: Path | None, db: Path | None, as_json: bool
-) -> None:
+def command(ids: tuple[str, ...], output: Path | None, db: Path | None, as_json: bool, **given: str) -> None:
     """Write runs as OTLP JSON.
 
     Choose runs by run or trace ID, or by filter; by default all are written. The history of their servers goes
     with them, so `crux import` gives the same runs and Catalog. Past 32 MiB the output is JSON Lines.
     """
-    wanted, path = RunFilter(status, server, tool), database_path(db)
+    wanted, path = RunFilter(**given), database_path(db)
     if ids and wanted != RunFilter():
         raise click.UsageError("choose runs by ID or by filter, not both")
     if output and output.resolve() == path.resolve():

@@ -22,11 +22,16 @@ _DEEPEST_INDENT = 12
 
 @click.command("runs")
 @click.argument("id", required=False)
-@click.option("--status", default="", help="error, blocked, suspended, running, incomplete or ok.")
-@click.option("--server", default="", help="Runs that used this server.")
-@click.option("--tool", default="", help="Runs that called this tool.")
-@click.option("--phase", default="", help="Runs with this phase; or, as in connect:failed, where it went wrong.")
-@click.option("-q", "--search", default="", help="Words in names, tools and causes, or the start of an id.")
+@click.option("--status", default="", help="error, blocked, suspended, waiting, running, incomplete or ok.")
+@click.option("--server", default="", help="Runs with a step on this server.")
+@click.option("--tool", default="", help="That step is of this tool.")
+@click.option("--phase", default="", help="That step has this phase; or, as in connect:failed, went wrong in it.")
+@click.option(
+    "--outcome", default="", help="That step has this status, such as error or denied; or is wrong in any way."
+)
+@options.search
+@options.since
+@options.until
 @click.option("--limit", type=click.IntRange(1, 1000), default=20, show_default=True)
 @click.option("--cursor", default="", help="Go on from an earlier list.")
 @click.option("--markdown", is_flag=True, help="With ID: a summary for a bug report.")
@@ -35,21 +40,17 @@ _DEEPEST_INDENT = 12
 @options.as_json
 def command(
     id: str | None,
-    status: str,
-    server: str,
-    tool: str,
-    phase: str,
-    search: str,
     limit: int,
     cursor: str,
     markdown: bool,
     config: Path | None,
     db: Path | None,
     as_json: bool,
+    **given: str,
 ) -> None:
     """List runs, newest first; or show the run with this run id or trace id."""
     with closing(Reader(home.database_path(db, config))) as reader, reader.snapshot():
-        wanted = RunFilter(status, server, tool, phase, search)
+        wanted = RunFilter(**given)
         if id is None:
             view: RunList | RunDetail = list_runs(reader, wanted, cursor, limit)
         else:
@@ -68,11 +69,13 @@ def command(
 
 def _print_list(found: RunList) -> None:
     for run in found.runs:
-        status = state(run.status)
+        status = state(run.approval or run.status)
         status.pad_right(12 - len(status))
         facts = f"{words.relative(run.started_at):>10}  {words.duration(run.duration_ms):>7}"
         out.print(Text("  ").join([plain(run.id, "dim"), status, Text(facts), plain(run.name, "bold")]), soft_wrap=True)
-        if run.headline:
+        if run.step:
+            out.print(Text("  └ ") + state(run.step.status, words.matched_step(run.step)), soft_wrap=True)
+        elif run.headline:
             out.print(Text("  └ ") + plain(run.headline), soft_wrap=True)
     if found.next:
         out.print(plain(f"For older runs, add --cursor {found.next}", "dim"))

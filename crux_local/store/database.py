@@ -68,15 +68,15 @@ def pragma(db: Connection, name: str) -> int:
     return int(db.execute(f"PRAGMA {name}").fetchone()[0])
 
 
-def _connect(location: Path | str, *, uri: bool = False) -> Connection:
+def _connect(location: Path | str) -> Connection:
     if sqlite3.sqlite_version_info < OLDEST_SQLITE:
         needed = ".".join(map(str, OLDEST_SQLITE))
         raise StoreUnavailable(
             f"Crux Local needs SQLite {needed} or later, and this Python has {sqlite3.sqlite_version}. "
             "Install it with a newer Python, such as one from `uv python install`"
         )
-    db = sqlite3.connect(location, LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=uri)
-    # SQLite's own checkpoints are not safe beside another writer. See `checkpoint`.
+    db = sqlite3.connect(location, LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+    # SQLite's own checkpoints are not safe beside another writer. See `Checkpointer`.
     db.execute("PRAGMA wal_autocheckpoint = 0")
     return db
 
@@ -166,25 +166,38 @@ def open_for_reading(path: Path) -> Connection:
     return db
 
 
-def checkpoint(path: Path) -> int:
-    """Copies the WAL into the database while others go on writing. Returns how many bytes the WAL holds.
+class Checkpointer:
+    """Copies the WAL into the database while others go on writing.
 
     SQLite before 3.51.3 can lose commits if another connection starts the WAL again just as a checkpoint begins
     (sqlite.org/wal.html, "The WAL-Reset Bug"). An open read transaction rules that out, in every process: either
     it reads from the WAL, which then cannot start again, or it does not, and then the checkpoint copies nothing.
     """
-    existing = f"{path.absolute().as_uri()}?mode=rw"
-    # Whatever is wrong, the next write will meet it too, and has someone to tell.
-    with (
-        suppress(sqlite3.Error),
-        closing(_connect(existing, uri=True)) as reader,
-        closing(_connect(existing, uri=True)) as db,
-        transaction(reader, "DEFERRED"),
-    ):
-        pragma(reader, "user_version")
-        _, pages, _ = db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
-        return int(pages) * pragma(db, "page_size")
-    return 0
+
+    def __init__(self, path: Path) -> None:
+        # Both are opened now, since by the time of a checkpoint the name may be another file's.
+        with explained(path):
+            self._reader, self._db = _connect(path), _connect(path)
+            pragma(self._reader, "user_version")
+            pragma(self._db, "user_version")
+
+    def run(self) -> int:
+        """Returns how many bytes the WAL holds."""
+        # Whatever is wrong, the next write will meet it too, and has someone to tell.
+        with suppress(sqlite3.Error), transaction(self._reader, "DEFERRED"):
+            pragma(self._reader, "user_version")
+            _, pages, _ = self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+            return int(pages) * pragma(self._db, "page_size")
+        return 0
+
+    def close(self) -> None:
+        self._reader.close()
+        self._db.close()
+
+
+def checkpoint(path: Path) -> None:
+    with closing(Checkpointer(path)) as checkpointer:
+        checkpointer.run()
 
 
 def files_of(path: Path) -> tuple[Path, Path, Path]:

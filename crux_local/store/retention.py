@@ -12,7 +12,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from crux_local.store import evidence, runs, search, spans, traces
-from crux_local.store.database import WAL_BYTES, Connection, checkpoint, pragma, size_on_disk
+from crux_local.store.database import Connection, pragma, size_on_disk
 from crux_local.store.run_queries import totals
 from crux_local.store.writer import Writer
 
@@ -109,11 +109,7 @@ class _Pruning:
     def shrink(self) -> None:
         while self.step(_release_pages):
             pass
-        # The WAL is cut to its limit by the first commit after a whole checkpoint.
-        self.step(lambda db: pragma(db, "journal_size_limit = 0"))
-        checkpoint(self._writer.path)
-        self.step(lambda db: pragma(db, "journal_size_limit = 0"))
-        self.step(lambda db: pragma(db, f"journal_size_limit = {WAL_BYTES}"))
+        self._writer.empty_wal().result()
 
 
 def prune(

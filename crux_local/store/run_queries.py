@@ -60,7 +60,7 @@ class RunFilter(Struct, frozen=True):
     def step_conditions(self) -> list[Sql]:
         phase, _, failed = self.phase.partition(":")
         conditions = kind_conditions(server=self.server, tool=self.tool, phase=phase, outcome=self.outcome)
-        return conditions + kind_conditions(server="", tool="", phase="", outcome=WENT_WRONG if failed else "")
+        return conditions + kind_conditions(outcome=WENT_WRONG if failed else "")
 
 
 class MatchedStep(Struct):

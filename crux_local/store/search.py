@@ -4,10 +4,10 @@ The words are cut out and folded here, for a run and for a query alike. FTS5 onl
 """
 
 import re
+import threading
 import unicodedata
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from itertools import chain, filterfalse, islice
+from itertools import filterfalse
 from typing import Any
 from zlib import crc32
 
@@ -16,7 +16,7 @@ from crux_local.limits import SEARCHED_WORDS
 from crux_local.privacy.digests import value_digest
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.run import Run
-from crux_local.runs.spans import Detail, Origin, Report, Withheld, server_name
+from crux_local.runs.spans import Detail, Origin, Report, Span, Withheld, server_name
 from crux_local.runs.steps import Step
 from crux_local.store.database import Connection
 from crux_local.store.shared import IN_LIST, as_list
@@ -26,7 +26,7 @@ _WORD = re.compile("[0-9a-z_\\-\xc0-\u1fff\u2c00-\u2fff\u3040-\U0010ffff]{1,200}
 _ACCENTS = re.compile("[\u0300-\u036f]")
 # Pages show only the start of a fingerprint.
 _DIGEST = re.compile(r"(?<![0-9a-z])([0-9a-f]{16})[0-9a-f]{48}")
-_is_id = re.compile(r"(?:[a-z]{1,12}_)?[0-9a-f]{16,32}|[0-9a-f]{8}-[0-9a-f-]{27}").fullmatch
+_is_id = re.compile(r"(?:mcp:|[a-z]{1,12}_)?[0-9a-f]{16,32}|[0-9a-f]{8}-[0-9a-f-]{27}").fullmatch
 # Such words seldom come twice, and nobody looks for the middle of one.
 _is_numbered = re.compile(r"=|[0-9a-f]{12}|-?[0-9]+$|(?:[^0-9]*+[0-9]){6}").match
 _is_hex = re.compile(r"[0-9a-f]+").fullmatch
@@ -38,6 +38,8 @@ OUTCOME_WORDS = {"error": "failed", "unknown": "not reported", "pending": "asked
 _SHORTEST_ID_PREFIX = 6
 _REMEMBERED = 8000
 _LONGEST_REMEMBERED = 256
+# Statuses and small counts repeat. Larger numbers seldom do.
+_LARGEST_REMEMBERED = 600
 # FTS5 asks each alternative about every row that it finds, so beyond this many a join is quicker.
 _MOST_ALTERNATIVES = 64
 _MERGED_PAGES_A_STEP = 500
@@ -74,132 +76,145 @@ def _pair_word(key: str, value: str) -> str:
     return f"={crc32(folded(f'{key}={value}').encode(errors='replace')):x}"
 
 
-def _attribute_words(key: str, value: object) -> list[str]:
+def _value_words(key: str, value: object) -> list[str]:
     if isinstance(value, list):
-        return [word for item in value for word in _attribute_words(key, item)]
+        return [word for item in value for word in _value_words(key, item)]
     text = str(value)
-    return [*_words_of_name(key), *_words(text), _pair_word(key, text)]
+    return [*_words(text), _pair_word(key, text)]
 
 
-@lru_cache(maxsize=_REMEMBERED)
-def _words_of_name(name: str) -> tuple[str, ...]:
-    return tuple(_words(name))
-
-
-class _KnownAttributes(dict[tuple[str, Any], Iterable[str]]):
-    """The words of a key and a value. Most pairs come again and again, and most of the others are ids."""
-
-    def __missing__(self, pair: tuple[str, Any]) -> Iterable[str]:
-        key, value = pair
-        if type(value) is str and _is_id(value):
-            return (value, *_words_of_name(key))
-        words = _attribute_words(key, value)
-        if type(value) is not str or len(value) <= _LONGEST_REMEMBERED:
-            if len(self) > _REMEMBERED:
-                self.clear()
-            self[pair] = words
-        return words
-
-
-_known_attribute = _KnownAttributes().__getitem__
+# A name, or an attribute's key with its value.
+_Shown = str | tuple[str, Any]
+# The words of each. Most come again and again.
+_remembered: dict[_Shown, list[str]] = {}
+_remembering = threading.Lock()
 
 
 class Words:
     """Gathers the words of one run."""
 
     def __init__(self) -> None:
-        self._words: set[str] = set()
-        self._names: set[str] = set()
-        self._attributes: set[tuple[str, Any]] = set()
+        self.words: set[str] = set()
+        # Words that are known to be ids or numbers, which spares a look at each when they are saved.
+        self.ids: set[str] = set()
+        self._shown: set[_Shown] = set()
         self._origins: set[Origin] = set()
 
+    def text(self) -> str:
+        return " ".join([*self.words, *self.ids])
+
     def is_full(self) -> bool:
-        return len(self._words) >= SEARCHED_WORDS
+        return len(self.words) + len(self.ids) >= SEARCHED_WORDS
 
-    def gathered(self) -> set[str]:
-        found = chain(map(_words_of_name, self._names), map(_known_attribute, self._attributes))
-        while not self.is_full():
-            some = list(islice(found, _CUT_AT_ONCE))
-            self._words.update(*some)
-            if len(some) < _CUT_AT_ONCE:
-                break
-        self._names.clear()
-        self._attributes.clear()
-        return self._words
+    def cut(self) -> None:
+        """Turns what was added into words."""
+        # The writer's thread and the reader's both come here, and either may empty what is remembered.
+        with _remembering:
+            new = self._shown.difference(_remembered)
+            self.words.update(*map(_remembered.__getitem__, self._shown - new))
+        self._shown.clear()
+        for shown in new:
+            if isinstance(shown, str):
+                self._remember(shown, shown, _words(shown))
+                continue
+            key, value = shown
+            text = str(value)
+            if type(value) is int and value > _LARGEST_REMEMBERED:
+                self.ids.update((text, _pair_word(key, text)))
+            elif _is_id(text):
+                self.ids.add(text.rpartition(":")[2])
+            elif not self.is_full():
+                self._remember(shown, text, _value_words(key, value))
 
-    def add_report(self, span_id: str, name: str, detail: Detail) -> None:
-        self._words.add(span_id)
-        self._names.add(name)
+    def _remember(self, shown: _Shown, text: str, words: list[str]) -> None:
+        self.words.update(words)
+        if len(text) <= _LONGEST_REMEMBERED:
+            with _remembering:
+                if len(_remembered) > _REMEMBERED:
+                    _remembered.clear()
+                _remembered[shown] = words
+
+    def add_report(self, span: Span, detail: Detail) -> None:
+        self.ids.add(span.span_id)
+        self._shown.add(span.name)
         self._add_attributes(detail.attributes, detail.withheld)
         if detail.message:
-            self._words.update(_words(detail.message))
+            self._shown.add(detail.message)
         for event in detail.events or ():
-            self._names.add(event.name)
+            self._shown.add(event.name)
             self._add_attributes(event.attributes, event.withheld)
         origin = detail.origin
         if origin not in self._origins:
             if len(self._origins) >= _ORIGINS_HELD:
                 self._origins.clear()
             self._origins.add(origin)
-            self._names.add(origin.scope)
+            self._shown.add(origin.scope)
             self._add_attributes(origin.resource, origin.withheld)
-        if len(self._names) + len(self._attributes) > _CUT_AT_ONCE:
-            self.gathered()
+        if len(self._shown) > _CUT_AT_ONCE:
+            self.cut()
 
-    def add_outcome(self, run: Run, headline: str | None) -> None:
-        self._names.update((run.name, run.status, OUTCOME_WORDS.get(run.status, ""), headline or ""))
+    def add_outcome(self, run: Run, headline: str) -> None:
+        self._shown.update((run.name, run.status, OUTCOME_WORDS.get(run.status, ""), headline))
         for step in run.steps:
             self._add_step(step)
 
     def _add_step(self, step: Step) -> None:
-        names = self._names
-        names.update((step.phase, server_name(step.server or ""), step.tool or "", step.remote or ""))
+        shown = self._shown
+        shown.update((step.phase, server_name(step.server or ""), step.tool or "", step.remote or ""))
         if step.status != "ok":
-            names.update((step.status, OUTCOME_WORDS.get(step.status, "")))
+            shown.update((step.status, OUTCOME_WORDS.get(step.status, "")))
         elif step.phase == "approval" and step.fact.status == "ok":
-            names.add("approved")
+            shown.add("approved")
         if step.diagnosis:
             self._add_diagnosis(step.diagnosis)
         for warning in step.fact.warnings:
             self._add_diagnosis(warning)
         if step.phase != "call":
-            names.update(value for value in step.details.values() if type(value) is str)
+            shown.update(value for value in step.details.values() if type(value) is str)
         if step.fact.captured_reason:
-            self._words.update(_words(step.fact.captured_reason))
+            shown.add(step.fact.captured_reason)
 
     def _add_diagnosis(self, diagnosis: Diagnosis) -> None:
-        self._names.update((diagnosis.cause, diagnosis.summary, diagnosis.fix, *map(str, diagnosis.evidence.values())))
+        self._shown.update((diagnosis.cause, diagnosis.summary, diagnosis.fix, *map(str, diagnosis.evidence.values())))
 
     def _add_attributes(self, attributes: dict[str, Any], withheld: dict[str, Withheld] | None) -> None:
         try:
-            self._attributes.update(attributes.items())
+            self._shown.update(attributes, attributes.items())
         except TypeError:  # A list cannot be in a set.
             for key, value in attributes.items():
-                self._words.update(_attribute_words(key, value))
+                self.words.update(_value_words(key, value))
         for key, each in withheld.items() if withheld else ():
-            self._names.add(key)
+            self._shown.add(key)
             if each.shape and "{" in each.shape:
-                self._words.update(_words(each.shape))
+                self._shown.add(each.shape)
             for digest in (each.digest or "").split():
-                self._words.update((digest, _pair_word(key, digest)))
+                self.ids.update((digest, _pair_word(key, digest)))
 
 
-def words_of_run(run: Run, headline: str | None, reports: Iterable[Report]) -> set[str]:
+def words_of_run(run: Run, headline: str, reports: Iterable[Report]) -> Words:
     words = Words()
     # The outcome comes first, so that it is searched even in a run that has more words than the limit.
     words.add_outcome(run, headline)
     for report in reports:
-        words.add_report(report.span.span_id, report.span.name, report.detail)
+        words.add_report(report.span, report.detail)
         if words.is_full():
             break
-    return words.gathered()
+    words.cut()
+    return words
 
 
-def save(db: Connection, by_run: dict[int, set[str]]) -> None:
-    words = filterfalse(_is_numbered, set[str]().union(*by_run.values()))
+def text_of_report(span: Span, detail: Detail) -> str:
+    words = Words()
+    words.add_report(span, detail)
+    words.cut()
+    return words.text()
+
+
+def save(db: Connection, by_run: dict[int, Words]) -> None:
+    words = filterfalse(_is_numbered, set[str]().union(*(each.words for each in by_run.values())))
     db.execute("INSERT OR IGNORE INTO search_words SELECT value FROM json_each(?)", (as_list(words),))
     # FTS5 starts a new segment whenever a row comes out of order.
-    rows = [(run, " ".join(by_run[run])) for run in sorted(by_run)]
+    rows = [(run, by_run[run].text()) for run in sorted(by_run)]
     db.executemany("INSERT OR REPLACE INTO search (rowid, words) VALUES (?, ?)", rows)
 
 
@@ -240,16 +255,15 @@ def _forms_of_pair(term: str) -> list[str] | None:
         return None
     key, value = pair[1].strip('"'), pair[2].strip('"')
     forms = [_pair_word(key, value), _pair_word(key, _digest(value))]
-    return [*forms, value] if _is_id(value) else forms
+    return [*forms, value.rpartition(":")[2]] if _is_id(value) else forms
 
 
-def holds(words: set[str], term: str) -> bool:
-    """Whether these words, such as those of one span, have all of a term."""
-    if forms := _forms_of_pair(term):
-        return not words.isdisjoint(forms)
-    if _digest(term.strip('"')) in words:
-        return True
-    return all(any(part in word for word in words) for part in _cut(term))
+def holds(text: str, term: str) -> bool:
+    """Whether some folded words, such as those of one span, have all of a term."""
+    forms = _forms_of_pair(term)
+    if forms:
+        return any(form in text for form in forms)
+    return _digest(term.strip('"')) in text or all(word in text for word in _cut(term))
 
 
 def _forms_of_word(db: Connection, word: str) -> Iterator[str]:

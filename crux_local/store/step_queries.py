@@ -46,7 +46,9 @@ def all_of(conditions: list[Sql]) -> Sql:
     return " AND ".join(text for text, _ in conditions) or "1", [value for _, values in conditions for value in values]
 
 
-def kind_conditions(*, server: str, tool: str, phase: str, outcome: str, cause: str = "") -> list[Sql]:
+def kind_conditions(
+    *, server: str = "", tool: str = "", phase: str = "", outcome: str = "", cause: str = ""
+) -> list[Sql]:
     """On a row of `step_kinds AS kinds`. Each empty filter is left out."""
     conditions: list[Sql] = []
     if server:
@@ -79,3 +81,8 @@ def server_names(db: Connection) -> list[str]:
     """Of every server that a step names."""
     query = "SELECT DISTINCT server FROM step_kinds WHERE server IS NOT NULL ORDER BY server"
     return [name for (name,) in db.execute(query)]
+
+
+def causes_of_calls(db: Connection) -> list[str]:
+    query = "SELECT DISTINCT cause FROM step_kinds WHERE phase = 'call' AND cause IS NOT NULL ORDER BY cause"
+    return [cause for (cause,) in db.execute(query)]

@@ -5,7 +5,6 @@ person can copy, move, replace or delete it.
 """
 
 import logging
-import sqlite3
 import threading
 import time
 from collections import deque
@@ -13,19 +12,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 from crux_local.limits import MIB
 from crux_local.store.database import (
     WAL_BYTES,
+    Checkpointer,
     Connection,
     StoreLocked,
     StoreUnavailable,
-    checkpoint,
     explained,
     files_of,
     open_for_writing,
+    pragma,
     transaction,
 )
 
@@ -51,8 +52,8 @@ class Batch(Protocol):
 
 @dataclass
 class _Job:
-    # Work for one transaction; or batches to make ready and write, and then the result to give.
-    work: Callable[[Connection], Any] | Iterator[Batch]
+    # Something to call; or batches to make ready and write, and then the result to give.
+    work: Callable[[], Any] | Iterator[Batch]
     result: Any = None
     size: int = 0
     future: Future[Any] = field(default_factory=Future)
@@ -71,7 +72,8 @@ class _OpenDatabase:
         self.db = open_for_writing(path)
         self._path = path
         self._identities = [_identity(file) for file in files_of(path)]
-        self._checkpointer: threading.Thread | None = None
+        self._checkpointer = Checkpointer(path)
+        self._copying: threading.Thread | None = None
         self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
         self._wal_bytes = 0
 
@@ -83,33 +85,31 @@ class _OpenDatabase:
         """Most of the copying is done on another thread, so that a busy writer seldom waits for the disk."""
         if self._wal_bytes > WAL_BYTES:
             # The WAL starts again only after a checkpoint during which nothing was written.
-            self.checkpoint_now()
-        elif time.monotonic() > self._next_checkpoint and not (self._checkpointer and self._checkpointer.is_alive()):
+            self.checkpoint()
+        elif time.monotonic() > self._next_checkpoint and not (self._copying and self._copying.is_alive()):
             self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
-            self._checkpointer = threading.Thread(target=self._checkpoint, name="crux-checkpoint")
-            self._checkpointer.start()
+            self._copying = threading.Thread(target=self._copy, name="crux-checkpoint")
+            self._copying.start()
 
-    def _checkpoint(self) -> None:
-        self._wal_bytes = checkpoint(self._path)
+    def _copy(self) -> None:
+        self._wal_bytes = self._checkpointer.run()
 
-    def checkpoint_now(self) -> None:
-        if self._checkpointer:
-            self._checkpointer.join()
-        checkpoint(self._path)
+    def checkpoint(self) -> None:
+        if self._copying:
+            self._copying.join()
+        self._checkpointer.run()
         self._wal_bytes = 0
 
     def close(self) -> None:
-        if self._checkpointer:
-            self._checkpointer.join()
+        # Even a file that was moved away gets all that was written to it.
+        self.checkpoint()
         if _identity(self._path) != self._identities[0]:
-            # A file that was moved away keeps what was written to it. Its WAL is found by name, though, and would
-            # corrupt whatever database now has that name.
-            with suppress(sqlite3.Error):
-                self.db.execute("PRAGMA wal_checkpoint(FULL)")
+            # Its WAL is found by name, and would corrupt whatever database now has that name.
             for file, identity in zip(files_of(self._path)[1:], self._identities[1:], strict=True):
                 if _identity(file) == identity:
                     with suppress(OSError):
                         file.unlink()
+        self._checkpointer.close()
         self.db.close()
 
 
@@ -136,11 +136,15 @@ class Writer:
 
     def submit(self, work: Callable[[Connection], T]) -> Future[T]:
         """Runs `work` in a transaction. The future is done only after the commit."""
-        return self._enqueue(_Job(work))
+        return self._enqueue(_Job(partial(self._commit, work)))
 
     def submit_batches(self, batches: Iterator[Batch], result: T, size: int) -> Future[T]:
         """Each batch is made without the write lock. The future has `result` once the last one is committed."""
         return self._enqueue(_Job(batches, result, size))
+
+    def empty_wal(self) -> Future[None]:
+        """Gives the WAL's space back, unless another process is in the middle of using it."""
+        return self._enqueue(_Job(self._empty_wal))
 
     @contextmanager
     def reader_first(self) -> Iterator[None]:
@@ -219,7 +223,7 @@ class Writer:
                 if callable(job.work):
                     self._write_together(ready)
                     ready = []
-                    job.future.set_result(self._commit(job.work))
+                    job.future.set_result(job.work())
                 else:
                     ready.append((job, self._write_all_but_last(job.work)))
             except Exception as error:
@@ -264,6 +268,13 @@ class Writer:
             self._close_database()
             raise StoreUnavailable(f"the database {self.path} was deleted or replaced during the write")
         return result
+
+    def _empty_wal(self) -> None:
+        database = self._database()
+        database.checkpoint()
+        # The first commit after a whole checkpoint cuts the WAL to this limit.
+        self._commit(partial(pragma, name="journal_size_limit = 0"))
+        self._close_database()
 
     def _database(self) -> _OpenDatabase:
         if self._open and not self._open.is_in_place():

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from msgspec.structs import asdict
+
 from crux_local.catalog.diff import Change
+from crux_local.store.call_queries import CallFilter
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import words
+from crux_local.views.call_list import list_calls, summarize_calls
 from crux_local.views.catalog import catalog
 from crux_local.views.drift import ToolChange, drift_feed
 from crux_local.views.reader import Reader
@@ -42,11 +46,41 @@ def runs(reader: Reader, wanted: RunFilter, limit: int) -> Brief:
     found = list_runs(reader, wanted, limit=min(limit, _MOST))
     return {
         "runs": [
-            {"id": r.id, "name": r.name, "status": r.status, "started": words.relative(r.started_at), "why": r.headline}
-            for r in found.runs
+            {
+                "id": each.id,
+                "name": each.name,
+                "status": each.status,
+                "started": words.relative(each.started_at),
+                "why": each.headline,
+                "matching_step": each.step and words.matched_step(each.step),
+            }
+            for each in found.runs
         ],
         "has_more": found.next is not None,
     }
+
+
+def calls(reader: Reader, wanted: CallFilter, limit: int) -> Brief:
+    found = list_calls(reader, wanted, limit=min(limit, _MOST))
+    return {
+        "calls": [
+            {
+                "run_id": each.run_id,
+                "server": each.server,
+                "tool": each.tool,
+                "status": each.status,
+                "cause": each.cause,
+                "started": words.relative(each.started_at),
+                "duration_ms": each.duration_ms,
+            }
+            for each in found.calls
+        ],
+        "has_more": found.next is not None,
+    }
+
+
+def call_summary(reader: Reader, wanted: CallFilter, sort: str, limit: int) -> Brief:
+    return asdict(summarize_calls(reader, wanted, sort, min(limit, _MOST))) | {"chart": None}
 
 
 def run(reader: Reader, id: str) -> Brief:

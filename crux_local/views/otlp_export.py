@@ -17,9 +17,10 @@ from crux_local.runs.tree import Node
 from crux_local.store import catalog_queries, listings, spans
 from crux_local.store.run_queries import RunFilter, RunRow
 from crux_local.store.shared import encode
+from crux_local.views.lists import LARGEST_PAGE
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import find_run
-from crux_local.views.run_list import LARGEST_PAGE, list_runs
+from crux_local.views.run_list import list_runs
 
 # A line is one request. This leaves room under the limit for the span that fills it.
 LINE_BYTES = REQUEST_BYTES // 2

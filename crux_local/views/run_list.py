@@ -17,9 +17,7 @@ from crux_local.store.run_queries import MatchedStep, RunFilter, RunQuery, RunRo
 from crux_local.store.step_queries import WENT_WRONG, Position
 from crux_local.views.charts import Bucket, Histogram, bucket_edges, histogram, histogram_of
 from crux_local.views.common import milliseconds, moment
-from crux_local.views.lists import LARGEST_PAGE as LARGEST_PAGE
-from crux_local.views.lists import PAGE as PAGE
-from crux_local.views.lists import check_choice, check_texts, paged, time_range
+from crux_local.views.lists import PAGE, check_choice, check_texts, paged, time_range
 from crux_local.views.reader import Reader
 
 # Counting the runs that match a step or a search takes too long beyond this many.
@@ -93,8 +91,8 @@ class RunList(Struct):
     previous: str | None
     # On the first page only.
     chart: Histogram | None
-    # Whether older runs match than the chart has.
-    chart_is_cut: bool
+    # Set if older runs match than the chart has: when the oldest that it has started.
+    chart_since: datetime | None
 
 
 def _check(wanted: RunFilter) -> None:
@@ -152,5 +150,5 @@ def list_runs(reader: Reader, wanted: RunFilter, cursor: str = "", limit: int = 
         next=page.next,
         previous=page.previous,
         chart=chart,
-        chart_is_cut=len(latest) > CHARTED_RUNS,
+        chart_since=moment(latest[CHARTED_RUNS - 1][0]) if len(latest) > CHARTED_RUNS else None,
     )

@@ -9,6 +9,7 @@ from crux_local.catalog.diff import Change
 from crux_local.runs.approvals import tally
 from crux_local.views.evidence import SinceItWorked
 from crux_local.views.run_approvals import ApprovalEvent, ApprovalView
+from crux_local.views.run_list import StepMatch
 from crux_local.views.run_steps import PhaseCell, StepView
 from crux_local.views.run_verdict import OtherProblem, VerdictView
 
@@ -25,6 +26,19 @@ _ENDED_BY = {"exited": "had already exited", "sigterm": "ended by SIGTERM", "sig
 
 def state_word(state: str) -> str:
     return _STATE_WORDS.get(state, state)
+
+
+def cause_word(cause: str | None) -> str:
+    return "no cause reported" if cause in (None, "unknown") else str(cause).replace("_", " ")
+
+
+def percent(share: float) -> str:
+    """Only none at all is 0%, and only all is 100%."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{100 * share:.1f}".removesuffix(".0") + "%"
 
 
 def counted(count: int, noun: str) -> str:
@@ -144,6 +158,18 @@ def verdict_lines(verdict: VerdictView, when: Callable[[datetime], str] = relati
         yield f"Change to {tool.name} ({tool.severity}): {what or tool.kind}."
     for warning in verdict.warnings:
         yield f"Warning: {warning.summary}. {warning.fix}"
+
+
+def matched_step(step: StepMatch) -> str:
+    """As in "call refund on orders: failed (timeout)"."""
+    subject = " on ".join(filter(None, (step.tool, step.server)))
+    if step.status == "ok":
+        outcome = f"ok in {duration(step.duration_ms)}" if step.duration_ms else "ok"
+    else:
+        outcome = "asked" if step.status == "pending" else state_word(step.status)
+    cause = f" ({cause_word(step.cause)})" if step.cause else ""
+    others = f", and {step.others:,} more" if step.others else ""
+    return " ".join(filter(None, (step.phase, subject))) + f": {outcome}{cause}{others}"
 
 
 def step_outcome(step: StepView) -> str:

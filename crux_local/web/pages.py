@@ -14,19 +14,24 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from crux_local.errors import CruxError
+from crux_local.store.call_queries import CallFilter
 from crux_local.store.database import StoreUnavailable
 from crux_local.store.run_queries import RunFilter, totals
+from crux_local.store.step_queries import causes_of_calls, server_names
+from crux_local.views.call_list import TOP, CallSummary, list_calls, summarize_calls
 from crux_local.views.catalog import catalog
 from crux_local.views.common import NotFound
 from crux_local.views.drift import drift_feed
+from crux_local.views.lists import LARGEST_PAGE, PAGE, BadFilter
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import run_detail
-from crux_local.views.run_list import PAGE, list_runs
+from crux_local.views.run_list import list_runs
 from crux_local.views.run_markdown import run_markdown
 from crux_local.views.server import server_detail
 from crux_local.views.shared_run import shared_run
 from crux_local.views.status import status
 from crux_local.views.tool import tool_detail
+from crux_local.views.words import cause_word
 from crux_local.web.links import TOOLS, name_in, with_query
 from crux_local.web.rediscovery import Rediscovery
 from crux_local.web.rendering import render, render_standalone
@@ -46,6 +51,7 @@ class Page:
     view: Any
     # What only the template needs.
     extras: dict[str, Any] = field(default_factory=dict)
+    status_code: int = 200
 
 
 Query = Callable[[Reader, Request], Page | Response]
@@ -66,6 +72,20 @@ def _texts(request: Request, *names: str) -> list[str]:
     return [request.query_params.get(name, "").strip() for name in names]
 
 
+def _place(request: Request) -> tuple[str, int]:
+    """The cursor and the limit of a list."""
+    return request.query_params.get("cursor", ""), _number(request, "limit", PAGE)
+
+
+def _call_filter(request: Request) -> CallFilter:
+    return CallFilter(*_texts(request, *CallFilter.__struct_fields__))
+
+
+def _call_summary(reader: Reader, request: Request) -> CallSummary:
+    top = _number(request, "top", LARGEST_PAGE if is_api(request) else TOP)
+    return summarize_calls(reader, _call_filter(request), request.query_params.get("sort", ""), top)
+
+
 class Pages:
     def __init__(self, site: Site, rediscovery: Rediscovery) -> None:
         self._site = site
@@ -73,6 +93,8 @@ class Pages:
         queries: dict[tuple[str, ...], Query] = {
             ("/", "/runs", "/runs/", "/api/runs"): self._runs,
             ("/runs/{id:path}", "/api/runs/{id:path}"): self._run,
+            ("/calls", "/calls/", "/api/calls"): self._calls,
+            ("/api/calls/summary",): lambda reader, request: Page("", _call_summary(reader, request)),
             ("/catalog", "/catalog/", "/api/catalog"): lambda reader, _: Page("catalog.html", catalog(reader)),
             ("/catalog/{place:path}", "/api/catalog/{place:path}"): self._server_or_tool,
             ("/drift", "/api/drift"): self._drift,
@@ -81,9 +103,9 @@ class Pages:
         }
         self.routes = [Route(path, partial(self._answer, each)) for paths, each in queries.items() for path in paths]
 
-    def respond(self, request: Request, page: Page, status_code: int = 200, version: str = "") -> Response:
+    def respond(self, request: Request, page: Page, version: str = "") -> Response:
         if is_api(request):
-            return Response(msgspec.json.encode(page.view), status_code, _UNCACHED, "application/json")
+            return Response(msgspec.json.encode(page.view), page.status_code, _UNCACHED, "application/json")
         query = dict(request.query_params)
         twin = "/api" + (quote(request.scope["path"].rstrip("/")) or "/runs")
         html = render(
@@ -99,11 +121,11 @@ class Pages:
             twin=with_query(twin, **query),
             **page.extras,
         )
-        return HTMLResponse(html, status_code, _UNCACHED)
+        return HTMLResponse(html, page.status_code, _UNCACHED)
 
     def explain(self, request: Request, error: CruxError, version: str = "") -> Response:
         code = 404 if isinstance(error, NotFound) else 503 if isinstance(error, StoreUnavailable) else 400
-        return self.respond(request, Page("error.html", {"error": str(error)}, {"code": code}), code, version)
+        return self.respond(request, Page("error.html", {"error": str(error)}, {"code": code}, code), version)
 
     async def _answer(self, query: Query, request: Request) -> Response:
         def work(reader: Reader) -> Response:
@@ -125,12 +147,29 @@ class Pages:
 
     def _runs(self, reader: Reader, request: Request) -> Page:
         wanted = RunFilter(*_texts(request, *RunFilter.__struct_fields__))
-        runs = list_runs(reader, wanted, request.query_params.get("cursor", ""), _number(request, "limit", PAGE))
+        runs = partial(list_runs, reader, wanted, *_place(request))
         if is_api(request):
-            return Page("", runs)
+            return Page("", runs())
         if not totals(reader.db)[0]:
             return self._setup(reader, request, is_empty_state=True)
-        return Page("runs.html", runs, {"servers": [reader.public_id(each) for each in reader.servers()]})
+        choices = {"servers": server_names(reader.db)}
+        try:
+            return Page("runs.html", runs(), choices | {"problem": None})
+        except BadFilter as problem:
+            return Page("runs.html", None, choices | {"problem": str(problem)}, 400)
+
+    def _calls(self, reader: Reader, request: Request) -> Page:
+        calls = partial(list_calls, reader, _call_filter(request), *_place(request))
+        if is_api(request):
+            return Page("", calls())
+        causes = {cause: cause_word(cause) for cause in causes_of_calls(reader.db)}
+        extras = {"servers": server_names(reader.db), "causes": causes, "problem": None, "summary": None}
+        try:
+            view = calls()
+            summary = None if view.previous else _call_summary(reader, request)
+            return Page("calls.html", view, extras | {"summary": summary})
+        except BadFilter as problem:
+            return Page("calls.html", None, extras | {"problem": str(problem)}, 400)
 
     def _run(self, reader: Reader, request: Request) -> Page | Response:
         id, (span, export) = name_in(request.path_params["id"]), _texts(request, "span", "export")

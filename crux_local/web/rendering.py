@@ -93,7 +93,6 @@ _environment.globals.update(
     # In the address of each static file, so that a browser never keeps an older release's.
     LAUNCH=token_hex(4),
     NOTHING_CHANGED=words.NOTHING_CHANGED, PHASES=PHASES,
-    PHASE_FILTERS=[*PHASES, *(f"{phase}:failed" for phase in PHASES)],
     catalog_graph=drawings.catalog_graph, phase_outcome=words.phase_outcome, run_url=links.run_url,
     server_url=links.server_url, side_by_side=side_by_side,
     step_outcome=words.step_outcome, timedelta=timedelta, tool_url=links.tool_url, with_query=links.with_query,

@@ -9,7 +9,7 @@ def test_every_page_passes_axe_and_fits(page, demo, scheme, width):
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 800})
     faults = []
-    for path in ["/", *runs, *catalog, "/drift", "/setup", "/nowhere"]:
+    for path in ["/", "/?server=docs&phase=call", "/calls", *runs, *catalog, "/drift", "/setup", "/nowhere"]:
         page.goto(demo.url + path)
         for violation in Axe().run(page).response["violations"]:
             faults += [(path, violation["id"], node["html"][:120]) for node in violation["nodes"][:2]]

@@ -22,6 +22,7 @@ from crux_local.privacy.settings import PrivacySettings
 from crux_local.store import run_queries
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import catalog, drift, otlp_export, run_detail, run_list
+from crux_local.views.lists import LARGEST_PAGE
 from crux_local.views.reader import Reader
 from crux_local.views.server import server_detail
 
@@ -389,7 +390,7 @@ class Local:
 
     def runs(self, **wanted):
         """Oldest first."""
-        found = self.view(run_list.list_runs, RunFilter(**wanted), limit=run_list.LARGEST_PAGE).runs
+        found = self.view(run_list.list_runs, RunFilter(**wanted), limit=LARGEST_PAGE).runs
         return sorted(found, key=lambda run: (run.started_at, run.id))
 
     def run(self, run_id=None, span=""):

@@ -1,0 +1,178 @@
+"""Finds calls across runs, and sums them up."""
+
+from collections import defaultdict
+
+import msgspec
+from msgspec import Struct
+
+from crux_local.store import search, spans
+from crux_local.store.database import Connection
+from crux_local.store.shared import IN_LIST, as_list
+from crux_local.store.step_queries import (
+    KIND_COLUMNS,
+    Position,
+    Sql,
+    StepKind,
+    TimeRange,
+    all_of,
+    are_few,
+    kind_conditions,
+    kinds_where,
+)
+
+# Up to this many are fetched and sorted. More are so common that walking back in time soon meets enough of them.
+_FEW_CALLS = 15_000
+_FEW_RUNS = 2000
+# A search reads the calls of its runs one by one, if those runs have no more spans than this.
+_SPANS_READ = 2000
+# What the Calls page shows of a call's kind.
+_KIND_TEXT = """lower(printf('%s %s %s %s %s %s', server, tool, remote_name, cause, kinds.status,
+                             iif(kinds.status = 'error', 'failed', '')))"""
+_decode_numbers = msgspec.json.Decoder(list[int]).decode
+
+
+class CallFilter(Struct, frozen=True):
+    """As a person typed it."""
+
+    server: str = ""
+    tool: str = ""
+    status: str = ""
+    cause: str = ""
+    q: str = ""
+    since: str = ""
+    until: str = ""
+
+
+class StoredCall(Struct, gc=False):
+    started: int
+    run: int
+    # Its place among the run's steps.
+    n: int
+    span_id: str
+    duration: int | None
+    kind: StepKind
+
+
+class KindTotals(Struct, gc=False):
+    kind: StepKind
+    first: int
+    last: int
+    # Of the calls that have ended.
+    durations: list[int]
+    # For each call, the bar of the chart in which it started.
+    bars: list[int]
+
+
+def _calls_that_hold(db: Connection, run: int, terms: list[str]) -> list[tuple[int, int, int]]:
+    """Takes a run that has every term. One that none of its calls has is about the run, and so holds of them all."""
+    query = f"""SELECT run_started, run_steps.n, span_id, {_KIND_TEXT} FROM runs
+                CROSS JOIN run_steps ON run_started = runs.started AND run = runs.n
+                CROSS JOIN step_kinds AS kinds ON kinds.id = kind WHERE runs.n = ? AND phase = 'call'"""
+    calls = db.execute(query, (run,)).fetchall()
+    reports = list(spans.details(db, run)) if calls else []
+    keys = {span.span_id: span.key for span, _ in reports}
+    wanted = {keys.get(span_id) for _, _, span_id, _ in calls}
+    texts: dict[str | None, str] = defaultdict(str)
+    for span, detail in reports:
+        if span.key in wanted:
+            texts[span.key] += " " + search.text_of_report(span, detail)
+    shown = {(started, run, n): f"{texts[keys.get(span_id)]} {kind}" for started, n, span_id, kind in calls}
+    left = set(shown)
+    for term in terms:
+        holders = {call for call, text in shown.items() if search.holds(text, term)}
+        left &= holders or left
+    return sorted(left)
+
+
+class CallQuery:
+    """The calls that match a filter and started in a time range."""
+
+    def __init__(self, db: Connection, wanted: CallFilter, during: TimeRange) -> None:
+        self._db = db
+        self._of_kind = kind_conditions(server=wanted.server, tool=wanted.tool, phase="call")
+        self._of_outcome = kind_conditions(outcome=wanted.status, cause=wanted.cause)
+        self._of_call: list[Sql] = [("run_steps.started >= ? AND run_steps.started < ?", [during.since, during.until])]
+        # Set where the search leaves so few that it is quickest to start from them.
+        self._found_by_search: Sql | None = None
+        if wanted.q:
+            self._search(search.terms(wanted.q))
+
+    def _search(self, terms: list[str]) -> None:
+        has_terms, values = search.condition(self._db, terms, "n")
+        runs = self._db.execute(f"SELECT n, span_count FROM runs WHERE {has_terms} LIMIT ?", [*values, _FEW_RUNS + 1])
+        span_counts = dict(runs)
+        if sum(span_counts.values()) <= _SPANS_READ:
+            calls = [call for run in span_counts for call in _calls_that_hold(self._db, run, terms)]
+            keys = ", ".join(f"json_extract(value, '$[{place}]')" for place in range(3))
+            self._found_by_search = (
+                f"(run_started, run, run_steps.n) IN (SELECT {keys} FROM json_each(?))",
+                [as_list(calls)],
+            )
+            return
+        # With too many to read, a term holds of the calls whose tool, server or outcome has it; or else of whole runs.
+        of_runs = []
+        for term in terms:
+            in_kind: Sql = (f"instr({_KIND_TEXT}, ?)", [search.folded(term)])
+            if are_few(self._db, kinds_where([*self._of_kind, in_kind]), 0):
+                of_runs.append(term)
+            else:
+                self._of_kind.append(in_kind)
+        if len(span_counts) <= _FEW_RUNS:
+            in_runs = f"(run_started, run) IN (SELECT started, n FROM runs WHERE n {IN_LIST})"
+            self._found_by_search = (in_runs, [as_list(span_counts)])
+        elif of_runs:
+            self._of_call.append(search.condition(self._db, of_runs, "+run"))
+
+    def _rows(self, of_kind: list[Sql], *, in_order_of_time: bool) -> Sql:
+        """What follows FROM."""
+        kinds, kind_values = kinds_where(of_kind)
+        if self._found_by_search:
+            where, values = all_of([self._found_by_search, (f"+kind IN ({kinds})", kind_values), *self._of_call])
+            return f"run_steps WHERE {where}", values
+        where, values = all_of([(f"kind IN ({kinds})", kind_values), self._of_call[0]])
+        by_kind = "run_steps INDEXED BY steps_by_kind WHERE"
+        if in_order_of_time and not are_few(self._db, (f"SELECT 1 FROM {by_kind} {where}", values), _FEW_CALLS):
+            where, values = all_of([(f"+kind IN ({kinds})", kind_values), *self._of_call])
+            return f"run_steps INDEXED BY steps_by_start WHERE {where}", values
+        where, values = all_of([(f"kind IN ({kinds})", kind_values), *self._of_call])
+        return f"{by_kind} {where}", values
+
+    def page(self, position: Position | None, limit: int) -> list[StoredCall]:
+        """Going away from the position, or else from the newest."""
+        rows, values = self._rows([*self._of_kind, *self._of_outcome], in_order_of_time=True)
+        direction = "ASC" if position and position.newer else "DESC"
+        if position:
+            rows += f" AND (started, run, n) {'>' if position.newer else '<'} (?, ?, ?)"
+            values = [*values, *position.key]
+        order = f"ORDER BY started {direction}, run {direction}, n {direction}"
+        query = f"""WITH page AS MATERIALIZED (SELECT run_started, run, n FROM {rows} {order} LIMIT ?)
+                    SELECT started, run, n, span_id, duration, {KIND_COLUMNS}
+                    FROM page CROSS JOIN run_steps USING (run_started, run, n)
+                    CROSS JOIN step_kinds AS kinds ON kinds.id = kind {order}"""
+        return [
+            StoredCall(started, run, n, span_id, duration, StepKind(*kind))
+            for started, run, n, span_id, duration, *kind in self._db.execute(query, [*values, limit])
+        ]
+
+    def extent(self) -> tuple[int, int] | None:
+        """When the first call and the last one started, whatever their outcome."""
+        rows, values = self._rows(self._of_kind, in_order_of_time=True)
+        # A call whose span has no times starts at 0, and is not drawn.
+        select = f"SELECT started FROM {rows} AND started > 0 ORDER BY started"
+        first, last = (self._db.execute(f"{select} {way} LIMIT 1", values).fetchone() for way in ("ASC", "DESC"))
+        return (first[0], last[0]) if first else None
+
+    def totals(self, chart_start: int, bar_width: int) -> list[KindTotals]:
+        """For each kind of call, whatever its outcome."""
+        rows, values = self._rows(self._of_kind, in_order_of_time=False)
+        # Lists in JSON come back far quicker than a row for each call.
+        query = f"""SELECT first, last, durations, bars, {KIND_COLUMNS} FROM (
+                        SELECT kind, min(started) AS first, max(started) AS last,
+                            json_group_array(duration) FILTER (WHERE duration IS NOT NULL) AS durations,
+                            json_group_array((started - ?) / ?) AS bars
+                        FROM {rows} GROUP BY kind
+                    ) CROSS JOIN step_kinds AS kinds ON kinds.id = kind"""
+        return [
+            KindTotals(StepKind(*kind), first, last, _decode_numbers(durations), _decode_numbers(bars))
+            for first, last, durations, bars, *kind in self._db.execute(query, [chart_start, bar_width, *values])
+        ]

@@ -1,0 +1,113 @@
+"""What is on a run's page is found."""
+
+import pytest
+
+from crux_local.privacy.settings import PrivacySettings
+from crux_local.store.call_queries import CallFilter
+from crux_local.store.retention import prune
+from crux_local.views.call_list import list_calls
+from tests.support.spans import CruxRun, Span, tool
+
+
+def found(local, query):
+    return [run.name for run in local.runs(q=query)]
+
+
+@pytest.fixture
+def shop(local):
+    refused = CruxRun("refused")
+    refused.connect("crm", error="HTTP 401 from the server")
+    denied = CruxRun("asked", start=100)
+    denied.discover("orders", [tool("process_refund")])
+    denied.approval("process_refund", "denied")
+    wide = Span("wide", {"http.response.status_code": 200, "gen_ai.request.model": "model-a-20250101"}, start=200)
+    children = [wide.child(f"part{n}") for n in range(30)]
+    children[-1].events = [("cacheMissed", 201, {"attempt": 3})]
+    scripts = ("Bestellüberprüfung", "数据库连接失败", "ΣΟΦΌΣ Straße", "पुस्तकालय खोज", "İSTANBUL")
+    local.send(*refused.otel(), *denied.otel(), wide, *children, *(Span(name, start=300) for name in scripts))
+    return local
+
+
+def test_words_of_the_verdict_the_steps_and_every_span(shop):
+    expected = {
+        "refused": ("failed", "401", "unauthorized", "could not connect", "CRM", "Authorization header"),
+        "asked": ("denied", "process_refund", "refund", "approval orders"),
+        "wide": ("part29", "missed", "model-a", "20250101", "http.response.status_code", "attempt=3"),
+        "Bestellüberprüfung": ("überprüfung", "ÜBERPRÜFUNG", "uberprufung", "u\u0308berpru\u0308fung"),
+        "数据库连接失败": ("连接", "败"),
+        "ΣΟΦΌΣ Straße": ("σοφός", "STRASSE"),
+        "पुस्तकालय खोज": ("पुस्तक",),
+        "İSTANBUL": ("istanbul",),
+    }
+    results = {query: found(shop, query) for queries in expected.values() for query in queries}
+    assert results == {query: [name] for name, queries in expected.items() for query in queries}
+
+
+def test_every_word_must_be_there_and_no_text_is_syntax(shop):
+    for query in ("refused part29", "40", '"', "%", "*", "a OR b", "NEAR(wide", "words:wide", "' OR 1 --", "=", "x="):
+        assert found(shop, query) == [], query
+    assert found(shop, '"wide" (part3) ·') == ["wide"]
+
+
+def test_any_id_or_its_start(local):
+    run = CruxRun()
+    run.discover("crm", [tool("search")])
+    call = run.call("crm", "search")
+    local.send(*run.otel(), Span("other"))
+    fingerprint = call.attributes["inputSchemaFingerprint"]
+    ids = (run.id, run.id[:12], run.trace.upper(), call.otel_id, call.id[:8], call.attributes["toolCallId"])
+    for query in (*ids, fingerprint, fingerprint[7:17], f"crux.span.id={call.id}"):
+        assert found(local, query) == ["support"], query
+
+
+@pytest.mark.parametrize("keep", [(), ("*",)])
+def test_a_key_and_its_whole_value_whether_kept_or_withheld(local, keep):
+    local.pipeline.privacy = PrivacySettings(keep=keep)
+    local.send(
+        Span("nine", {"order.id": "A-9", "tags": ["new", "gift wrap"], "paid": True}),
+        Span("ninety", {"order.id": "A-90", "cart.id": "A-9"}, start=1, resource={"tenant": "acme"}),
+    )
+    assert found(local, "order.id=A-9") == found(local, 'tags="gift wrap"') == found(local, "paid=true") == ["nine"]
+    assert found(local, "cart.id=A-9") == found(local, "tenant=acme order.id=A-90") == ["ninety"]
+    assert found(local, "A-9") == ["nine", "ninety"]
+    assert found(local, "order.id=A") == found(local, "paid=false") == []
+    assert (b"A-90" in local.stored_bytes()) == bool(keep)
+
+
+def test_captured_text_finds_the_run_and_the_one_call(new_local):
+    run = CruxRun()
+    run.discover("crm", [tool("search")])
+    run.call("crm", "search")
+    failed = run.call("crm", "search", status="error", error="division by Zero")
+    private, capturing = new_local(), new_local("errors")
+    for local in (private, capturing):
+        local.send(*run.otel())
+
+    def calls(query):
+        return [call.span_id for call in capturing.view(list_calls, CallFilter(q=query)).calls]
+
+    assert (found(private, "division zero"), found(capturing, "division zero")) == ([], ["support"])
+    assert calls("division zero") == calls("support failed") == [failed.otel_id]
+    assert len(calls("support")) == 2
+
+
+def test_a_part_that_hundreds_of_words_have(local):
+    local.send(*(Span(f"w{n}-lookup", start=n) for n in range(200)), Span("other"))
+    assert len(found(local, "lookup")) == 200
+    assert found(local, "lookup w199") == ["w199-lookup"]
+
+
+def test_words_follow_the_run_as_it_changes(local):
+    run = CruxRun()
+    [root] = run.otel()
+    local.send(root.child("early"))
+    assert found(local, "incomplete") == ["early"]
+    local.send(root)
+    assert (found(local, "incomplete"), found(local, "early")) == ([], ["support"])
+
+
+def test_no_word_of_a_pruned_run_stays_in_the_file(local):
+    for n in range(20):
+        local.send(Span(f"quokka{n}"))
+    prune(local.pipeline.writer, older_than=None, max_bytes=1)
+    assert b"uokka" not in local.stored_bytes()
