@@ -10,6 +10,7 @@ from rich.text import Text
 from crux_local import home
 from crux_local.cli import options
 from crux_local.cli.terminal import err, out, plain, print_json, state, table
+from crux_local.cli.tool_report import print_tool
 from crux_local.commands import Commands, quoted
 from crux_local.ingest.filing import catch_up
 from crux_local.store import evidence
@@ -19,6 +20,7 @@ from crux_local.views.catalog import Catalog, ServerSummary, catalog, check_can_
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 from crux_local.views.server import ServerDetail, server_detail
+from crux_local.views.tool import ToolDetail, tool_detail
 
 _SHOWN_WARNINGS = 3
 _DECLARED = {"no_longer": "no longer declared", "disabled": "disabled"}
@@ -26,14 +28,17 @@ _DECLARED = {"no_longer": "no longer declared", "disabled": "disabled"}
 
 @click.command("catalog")
 @click.argument("server", required=False)
+@click.argument("tool", required=False)
 @click.option("--forget", is_flag=True, help="Delete the history of a SERVER that is no longer declared. Runs stay.")
 @options.config
 @options.db
 @options.as_json
-def command(server: str | None, forget: bool, config: Path | None, db: Path | None, as_json: bool) -> None:
-    """List the servers that runs, the config and the source name; or show one server's tools."""
-    if forget and server is None:
-        raise click.UsageError("--forget needs the SERVER to forget.")
+def command(
+    server: str | None, tool: str | None, forget: bool, config: Path | None, db: Path | None, as_json: bool
+) -> None:
+    """List the servers that runs, the config and the source name; or show one server's tools, or one tool."""
+    if forget and (server is None or tool is not None):
+        raise click.UsageError("--forget needs the SERVER to forget, and takes no TOOL.")
     project = Project.load(config)
     project.index_source()
     database = home.database_path(db, config)
@@ -41,10 +46,12 @@ def command(server: str | None, forget: bool, config: Path | None, db: Path | No
         _forget(server, project, database, as_json)
         return
     with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
-        view = catalog(reader) if server is None else server_detail(reader, server)
+        view = _view(reader, server, tool)
     commands = Commands(database, project.config_path, project.root)
     if as_json:
         print_json(view)
+    elif isinstance(view, ToolDetail):
+        print_tool(view)
     elif isinstance(view, ServerDetail):
         _print_server(view, commands)
     elif view.servers:
@@ -55,6 +62,12 @@ def command(server: str | None, forget: bool, config: Path | None, db: Path | No
         out.print(plain(commands.complete_in(f"No servers in {database}. Try {advice}.")), soft_wrap=True)
     if project.lock_problem:
         err.print(plain(f"crux: {project.lock_problem}"), soft_wrap=True)
+
+
+def _view(reader: Reader, server: str | None, tool: str | None) -> Catalog | ServerDetail | ToolDetail:
+    if server is None:
+        return catalog(reader)
+    return server_detail(reader, server) if tool is None else tool_detail(reader, server, tool)
 
 
 def _forget(server: str, project: Project, database: Path, as_json: bool) -> None:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import click
 from rich.text import Text
 
-from crux_local.catalog.diff import Change, Harm, ListDiff, Severity, ToolEntry, harm_of, ranked_tools, word_diff
+from crux_local.catalog.diff import Change, Harm, ListDiff, Severity, ToolEntry, harm_of, ranked_tools
 from crux_local.catalog.diff.findings import WORST_FIRST
 from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, THRESHOLDS, failing, reaches
 from crux_local.cli.terminal import out, plain, state
-from crux_local.privacy.inert import code_point, decoded, markdown, one_line
+from crux_local.privacy.inert import code_point, markdown, one_line
 from crux_local.views import words
 
 _CONTEXT = 40
@@ -241,7 +241,7 @@ def _message(change: Change) -> str:
 
 def _passages(change: Change) -> Iterator[tuple[str, str]]:
     """The word diff on one line, with long unchanged stretches cut. New text is never cut."""
-    for op, text in word_diff(decoded(change.old or ""), decoded(change.new or "")):
+    for op, text in change.passages():
         line = one_line(f"<{text}>")[1:-1]
         if op != "equal" and text.isspace() and text != " ":  # on one line, all white space looks alike
             line = "".join(f"⟨{code_point(character)}⟩" for character in text[:8]) + "…" * (len(text) > 8)

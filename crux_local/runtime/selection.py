@@ -188,7 +188,10 @@ def without_collisions(server: str, listing: Listing, claims: Mapping[str, set[s
 
 def collision(server: str, rival: str, name: str) -> Diagnosis:
     summary = f"{server} and {rival} both expose {quoted(name)}"
-    fix = f"Set a different prefix on {server} or {rival}, {_LEAVE_OUT}."
+    fix = (
+        f"Set a different prefix on {server} or {rival} in a crux.toml, {_LEAVE_OUT}. "
+        "A client that puts the server's name before each tool's is not affected."
+    )
     return Diagnosis("discover", "name_collision", summary, fix, evidence={"other_server": rival})
 
 

@@ -19,6 +19,7 @@ from crux_local.views.consumers import clashes_of, consumers_of, hidden_from_all
 from crux_local.views.evidence import state_of
 from crux_local.views.history import history_of
 from crux_local.views.lock_status import LockState, server_lock
+from crux_local.views.portability import server_warnings
 from crux_local.views.reader import Reader
 
 ServerStatus = Literal["never_observed", "ok", "degraded", "failed"]
@@ -137,7 +138,7 @@ def _summary(reader: Reader, server: str) -> ServerSummary:
         hidden_count=sum(hidden_from_all(each) is not None for each in unoffered),
         token_cost=token_cost,
         lock=server_lock(reader, server).state,
-        warnings=_warnings(reader, server),
+        warnings=_warnings(reader, server) + server_warnings(reader, server),
     )
 
 

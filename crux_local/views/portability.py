@@ -4,12 +4,19 @@ This is worked out from the definitions when it is shown, and never stored, so t
 covers lists that any sender reported.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 
-from crux_local.catalog.definitions import ListedTool
+from crux_local.catalog.availability import ToolState
+from crux_local.catalog.definitions import Definition, ListedTool
 from crux_local.catalog.portability import Refusal, count_refusals, name_refusals, schema_refusals
+from crux_local.catalog.portability.rules import DEFAULT_MODES, Mode
 from crux_local.privacy.inert import one_line
 from crux_local.runs.diagnosis import Diagnosis
+from crux_local.store import listings
+from crux_local.views.consumers import Offer, offers_of
+from crux_local.views.evidence import state_of
+from crux_local.views.reader import Reader
 
 
 def portability_warnings(tools: Iterable[ListedTool]) -> list[Diagnosis]:
@@ -22,6 +29,49 @@ def portability_warnings(tools: Iterable[ListedTool]) -> list[Diagnosis]:
     return warnings
 
 
+def server_warnings(reader: Reader, server: str) -> list[Diagnosis]:
+    """For the tools that the server has now, and that some consumer offers to a model."""
+    offers = offers_of(reader, server)
+    offered: dict[str, list[Offer]] = {}
+    definition_ids: dict[str, str] = {}
+    for remote, tool in sorted(state_of(reader, server).tools.items()):
+        if tool.availability in ("active", "stale") and tool.listed and is_servers_own(tool):
+            offered[remote] = [offer for offer in offers[remote] if offer.state in ("offered", "unknown")]
+            if offered[remote] and tool.listed.has_schema:
+                definition_ids[remote] = tool.listed.definition
+
+    wanted = frozenset(definition_ids.values())
+    by_definition = reader.worked_out_once(("refusals", wanted), lambda: _schema_refusals_by_id(reader, wanted))
+    counts = Counter(offer.consumer for each in offered.values() for offer in each if offer.state == "offered")
+    warnings = [_warning(None, refusal) for refusal in count_refusals(max(counts.values(), default=0))]
+    for remote, its_offers in offered.items():
+        refusals = _name_refusals(its_offers, DEFAULT_MODES) + by_definition.get(definition_ids.get(remote, ""), [])
+        warnings += [_warning(remote, refusal) for refusal in refusals]
+    return warnings
+
+
+def is_servers_own(tool: ToolState) -> bool:
+    """A definition as a model was shown it has already been reshaped for that model's provider."""
+    return tool.scope != "glimpse"
+
+
+def tool_refusals(definition: Definition, offers: list[Offer], modes: tuple[Mode, ...]) -> list[Refusal]:
+    """For a tool's own page, which says so even of a tool that is hidden."""
+    return _name_refusals(offers, modes) + schema_refusals(definition.input_schema, modes)
+
+
+def _name_refusals(offers: list[Offer], modes: tuple[Mode, ...]) -> list[Refusal]:
+    names = dict.fromkeys(offer.name for offer in offers if offer.state == "offered")
+    return list(dict.fromkeys(refusal for name in names for refusal in name_refusals(name, modes)))
+
+
+def _schema_refusals_by_id(reader: Reader, definition_ids: frozenset[str]) -> dict[str, list[Refusal]]:
+    """Only for those that have any."""
+    definitions = listings.definitions(reader.db, definition_ids)
+    found = {id: schema_refusals(definition.input_schema) for id, definition in definitions.items()}
+    return {id: refusals for id, refusals in found.items() if refusals}
+
+
 def _warning(tool: str | None, refusal: Refusal) -> Diagnosis:
     evidence: dict[str, str | int] = {
         "path": refusal.path,
@@ -30,7 +80,7 @@ def _warning(tool: str | None, refusal: Refusal) -> Diagnosis:
         "source": refusal.sources[0],
     }
     if tool is None:
-        summary = f"its tools {refusal.problem}, so {refusal.refused_by} will refuse them"
+        summary = f"{refusal.refused_by} will refuse the whole list: its tools {refusal.problem}"
         return Diagnosis("discover", "not_portable", summary, fix=f"{refusal.fix}.", evidence=evidence)
     return Diagnosis(
         "discover",

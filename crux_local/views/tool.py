@@ -12,6 +12,8 @@ from crux_local.catalog.availability import ToolState
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import ToolDiff, diff_tools
 from crux_local.catalog.parameters import Parameter, parameters
+from crux_local.catalog.portability import Refusal
+from crux_local.catalog.portability.rules import DEFAULT_MODES, OPTIONAL_MODES
 from crux_local.store import listings, run_queries
 from crux_local.views.charts import Histogram, histogram, percentile
 from crux_local.views.common import NotFound, RunLink, milliseconds, moment
@@ -19,6 +21,7 @@ from crux_local.views.consumers import offers_of
 from crux_local.views.diffs import diff_of
 from crux_local.views.evidence import attempt_of, state_of
 from crux_local.views.history import history_of
+from crux_local.views.portability import is_servers_own, tool_refusals
 from crux_local.views.reader import Reader
 from crux_local.views.server import ToolSummary, tool_summary
 
@@ -74,6 +77,9 @@ class ToolDetail(ToolSummary):
     as_shown_to_model: bool
     parameters: list[Parameter]
     output_fields: list[Parameter]
+    # What model providers refuse of this version: by default, and only in a strict or an older mode.
+    refusals: list[Refusal]
+    mode_refusals: list[Refusal]
     versions: list[Version]
     comparison: Comparison | None
     # Of `versions`, which has the latest 50 and any that was asked for.
@@ -256,6 +262,7 @@ def tool_detail(
     renamed_from, renamed_to = _renames(reader, server, tool.remote)
     calls = run_queries.calls(reader.db, server, tool.remote, CHARTED_CALLS)
     links = reader.run_links([call.run for call in calls[:_SHOWN_CALLS]])
+    judged = definition if version or is_servers_own(tool) else None
     return ToolDetail(
         **asdict(summary),
         server=reader.public_id(server),
@@ -264,6 +271,8 @@ def tool_detail(
         as_shown_to_model=tool.scope == "glimpse" and summary.has_schema and not version,
         parameters=parameters(definition.input_schema) if definition else [],
         output_fields=parameters(definition.output_schema) if definition else [],
+        refusals=tool_refusals(judged, summary.offers, DEFAULT_MODES) if judged else [],
+        mode_refusals=tool_refusals(judged, summary.offers, OPTIONAL_MODES) if judged else [],
         versions=[by_number[number] for number in sorted(by_number)],
         version_count=versions.count,
         comparison=comparison,

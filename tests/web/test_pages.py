@@ -30,7 +30,9 @@ def test_every_link_in_the_demo_leads_somewhere(demo):
     pages = crawl(demo)
     for kind in ("/runs/", "/api/runs/", "/catalog/crm/tools/", "/api/catalog/crm", "/drift?change="):
         assert any(path.startswith(kind) for path in pages), kind
-    assert not any(re.search(r'(src|href|action)="(https?:)?//', page) for page in pages.values())
+    # Nothing is loaded from elsewhere. The only way out is a link to the source of a rule, which a person must follow.
+    outside = r'(src|href|action)="(https?:)?//(?![^"]*" rel="noreferrer">Source)'
+    assert not any(re.search(outside, page) for page in pages.values())
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

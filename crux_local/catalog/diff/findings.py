@@ -6,6 +6,9 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
+from crux_local.catalog.diff.words import Op, word_diff
+from crux_local.privacy.inert import decoded
+
 Severity = Literal["breaking", "risky", "compatible", "cosmetic"]
 Verdict = Literal["breaking", "compatible", "cosmetic", "unknown"]
 WORST_FIRST: tuple[Severity, ...] = get_args(Severity)
@@ -14,7 +17,7 @@ WORST_FIRST: tuple[Severity, ...] = get_args(Severity)
 class Change(Struct, frozen=True, omit_defaults=True):
     # `description`, `annotations.readOnlyHint`, `inputSchema.filter.tags[]`; a tool or rule for a list.
     path: str
-    # For `text`, `old` and `new` are strings or None, ready for `word_diff`.
+    # For `text`, `old` and `new` are strings or None.
     kind: str
     severity: Severity
     # A lower-case clause that reads on from the path. It may quote the server: escape it to show it.
@@ -25,6 +28,10 @@ class Change(Struct, frozen=True, omit_defaults=True):
     suspicious: bool = False
     # For `text`: what its invisible characters spell, where they spell anything.
     hidden: str | None = None
+
+    def passages(self) -> list[tuple[Op, str]]:
+        """For `text`: what was kept, deleted and inserted, for a person to read, with hidden messages spelled out."""
+        return word_diff(decoded(self.old or ""), decoded(self.new or ""))
 
 
 class ToolDiff(Struct, frozen=True):

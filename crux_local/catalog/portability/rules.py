@@ -15,9 +15,9 @@ MODE_NAMES: dict[Mode, str] = {
     "openai": "OpenAI",
     "anthropic": "Anthropic",
     "google": "Google",
-    "openai_strict": "OpenAI with strict: true",
-    "anthropic_strict": "Anthropic with strict: true",
-    "google_openapi": "Google's parameters field",
+    "openai_strict": "OpenAI (strict)",
+    "anthropic_strict": "Anthropic (strict)",
+    "google_openapi": "Google (parameters field)",
 }
 
 
