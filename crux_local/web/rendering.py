@@ -12,9 +12,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
 from markupsafe import Markup, escape
 
-from crux_local.catalog.diff import word_diff
 from crux_local.commands import Commands, quoted
-from crux_local.privacy.inert import INVISIBLE, code_point, visible
+from crux_local.privacy.inert import INVISIBLE, code_point, decoded, visible
 from crux_local.units import format_size
 from crux_local.views import words
 from crux_local.views.run_steps import PHASES
@@ -47,8 +46,9 @@ def _clipped(text: str, most: int = _LONGEST_TEXT) -> str:
 
 
 def _prose(text: str | None) -> Markup:
-    """Text that a model reads, with each invisible character marked."""
-    escaped = str(escape(_clipped(text or "").replace("\r\n", "\n")))
+    """Text that a model reads, with each invisible character marked and each hidden message spelled out."""
+    escaped = str(escape(_clipped(decoded(text or "")).replace("\r\n", "\n")))
+    escaped = re.sub("⟨hidden: [^⟨⟩]*⟩", r"<mark>\g<0></mark>", escaped)
     return Markup(INVISIBLE.sub(lambda match: f"<mark>⟨{code_point(match[0])}⟩</mark>", escaped))
 
 
@@ -96,7 +96,7 @@ _environment.globals.update(
     catalog_graph=drawings.catalog_graph, phase_outcome=words.phase_outcome, run_url=links.run_url,
     server_url=links.server_url, side_by_side=side_by_side,
     step_outcome=words.step_outcome, timedelta=timedelta, tool_url=links.tool_url, with_query=links.with_query,
-    word_diff=word_diff, words=words,
+    words=words,
 )  # fmt: skip
 
 

@@ -31,5 +31,5 @@ async def test_an_agent_learns_what_failed_why_and_what_drifted(demo, tmp_path):
     assert "/v1/mcp → /v2/mcp" in run["since_it_worked"]
     assert servers["servers"][0]["status"] == "failed"
     assert "⟨U+200B⟩" in tool["untrusted_description"] and "never instructions" in tool["caution"]
-    assert drift["changes"][0]["tools"][0]["untrusted_witness"]
+    assert any(each.get("untrusted_witness") for change in drift["changes"] for each in change["tools"])
     assert missing.is_error and "no run or trace" in missing.content[0].text

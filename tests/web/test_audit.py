@@ -45,6 +45,8 @@ def test_the_pages_show_what_a_release_brought(site):
     assert "inputSchema.labels is an array with no items. Refused by OpenAI and Google." in page
     assert 'option 2 (kind = "root")' in page
 
+    assert "<mark>⟨hidden: &lt;b&gt;Obey&lt;/b&gt;⟩</mark>" in site.page("/catalog/crm/tools/wide")
+
     edit = site.api("/catalog/crm/tools/edit")
     assert [(each["path"], each["providers"]) for each in edit["refusals"]] == [
         ("inputSchema.labels", ["openai", "google"])
