@@ -73,7 +73,7 @@ def command(
         capture=capture,
     )
     base = url_of(host, port_of(ports.main))
-    link = f"{base}/?token={access.token}" if access.token else base
+    link = f"{base}/?token={access.launch_token}"
 
     def on_ready() -> None:
         _greet(site, host, base, link, as_json)
@@ -95,7 +95,15 @@ def _greet(site: Site, host: str, base: str, link: str, as_json: bool) -> None:
     http = [base, *([url_of(host, settings.otlp_port)] if settings.otlp_port else [])]
     grpc = url_of(host, settings.grpc_port) if settings.grpc_port else None
     if as_json:
-        click.echo(json.dumps({"url": link, "otlp_http": http, "otlp_grpc": grpc, "database": str(site.path)}))
+        greeting = {
+            "url": link if settings.access.always_needs_token else base,
+            "link": link,
+            "token": settings.access.launch_token,
+            "otlp_http": http,
+            "otlp_grpc": grpc,
+            "database": str(site.path),
+        }
+        click.echo(json.dumps(greeting))
         return
     lines = {
         "OTLP/HTTP": " and ".join(http),

@@ -3,10 +3,11 @@
 import hmac
 import ipaddress
 import os
+import re
 import secrets
 import socket
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from crux_local.errors import CruxError
 
@@ -26,10 +27,23 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if address else host.lower() == "localhost"
 
 
+def _launch_token() -> str:
+    token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)
+    if not re.fullmatch(rf"[A-Za-z0-9_-]{{{_SHORTEST_TOKEN},}}", token):
+        raise CruxError(f"{TOKEN_VARIABLE} must be at least {_SHORTEST_TOKEN} letters, digits, - or _")
+    return token
+
+
+def bearer_token(authorization: str | None) -> str | None:
+    scheme, _, credential = (authorization or "").partition(" ")
+    return credential.strip() if scheme.lower() == "bearer" else None
+
+
 @dataclass(frozen=True)
 class Access:
-    # Required of every request when set.
-    token: str | None = None
+    # The one in CRUX_TOKEN, or a new one. Whatever spends the user's credentials needs it, on loopback too.
+    launch_token: str = field(default_factory=_launch_token, repr=False)
+    always_needs_token: bool = False
     # Host names that a request may use, besides loopback's.
     hosts: frozenset[str] = frozenset()
     # Browser origins that may send data. They can never read any.
@@ -39,28 +53,27 @@ class Access:
     def for_host(
         cls, host: str, *, always_token: bool = False, hosts: Iterable[str] = (), origins: Iterable[str] = ()
     ) -> "Access":
-        """Any host but loopback needs a token: the one in CRUX_TOKEN, or a new one."""
+        """On any host but loopback, every request needs the token."""
         names = {name.lower() for name in hosts}
-        token = None
-        if always_token or names or not is_loopback(host):
-            token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)
-            if (
-                len(token) < _SHORTEST_TOKEN
-                or not token.replace("-", "").replace("_", "").isalnum()
-                or not token.isascii()
-            ):
-                raise CruxError(f"{TOKEN_VARIABLE} must be at least {_SHORTEST_TOKEN} letters, digits, - or _")
         if not is_loopback(host):
             names |= {host.lower(), socket.gethostname().lower(), "host.docker.internal"}
-        return cls(token, frozenset(names), frozenset(origin.lower().rstrip("/") for origin in origins))
+        return cls(
+            always_needs_token=always_token or bool(names),
+            hosts=frozenset(names),
+            origins=frozenset(origin.lower().rstrip("/") for origin in origins),
+        )
+
+    @property
+    def token(self) -> str | None:
+        """The token that every request needs, if there is one."""
+        return self.launch_token if self.always_needs_token else None
 
     def allows_host(self, host: str) -> bool:
         # DNS rebinding needs a name that the attacker owns, so an address is safe wherever a token is asked for.
         return is_loopback(host) or host.lower() in self.hosts or (bool(self.hosts) and _address(host) is not None)
 
-    def accepts(self, offered: str | None) -> bool:
-        return self.token is None or hmac.compare_digest(self.token.encode(), (offered or "").encode(errors="replace"))
+    def is_launch_token(self, offered: str | None) -> bool:
+        return hmac.compare_digest(self.launch_token.encode(), (offered or "").encode(errors="replace"))
 
     def accepts_header(self, authorization: str | None) -> bool:
-        scheme, _, credential = (authorization or "").partition(" ")
-        return self.accepts(credential.strip() if scheme.lower() == "bearer" else None)
+        return not self.always_needs_token or self.is_launch_token(bearer_token(authorization))

@@ -8,7 +8,8 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from crux_local.guards.access import Access
+from crux_local.errors import CruxError
+from crux_local.guards.access import Access, bearer_token
 
 _HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::\d{1,5})?")
 _TOKEN_PREFIX = re.compile(r"/t/([^/]+)(/.*)")
@@ -23,11 +24,29 @@ _HEADERS = [
     (b"cross-origin-opener-policy", b"same-origin"),
     (b"referrer-policy", b"same-origin"),
 ]
+_HAS_TOKEN = "crux.has_launch_token"
+
+
+class TokenNeeded(CruxError):
+    pass
 
 
 class Refused(Exception):
     def __init__(self, status: int, reason: str, fix: str) -> None:
         self.status, self.reason, self.fix = status, reason, fix
+
+
+def has_launch_token(request: HTTPConnection) -> bool:
+    return bool(request.scope.get(_HAS_TOKEN))
+
+
+def require_launch_token(request: HTTPConnection) -> None:
+    """For a route that spends the user's credentials, which any program on the machine could otherwise use."""
+    if not has_launch_token(request):
+        raise TokenNeeded(
+            "this needs the launch token: open the link that `crux local` printed at start, "
+            "or send the token as `Authorization: Bearer TOKEN`"
+        )
 
 
 def plain_refusal(_request: Request, refused: Refused) -> Response:
@@ -62,15 +81,16 @@ class Guard:
                 headers += [(b"access-control-allow-origin", origin.encode("latin-1")), (b"vary", b"origin")]
             if origin and scope["method"] == "OPTIONS":
                 app = _preflight(request)
-            elif self._access.token:
+            else:
                 app = self._check_token(request, in_path) or app
         except Refused as refused:
             app = self._refuse(request, refused)
-            headers += [(b"www-authenticate", b"Bearer")] * (refused.status == 401)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), *headers]
+                if message["status"] == 401:
+                    message["headers"].append((b"www-authenticate", b"Bearer"))
             await send(message)
 
         await app(scope, receive, send_with_headers)
@@ -99,20 +119,29 @@ class Guard:
         raise Refused(403, "the request comes from a page of another origin", fix)
 
     def _check_token(self, request: HTTPConnection, in_path: str | None) -> Response | None:
-        access = self._access
-        if access.accepts_header(request.headers.get("authorization")):
-            return None
-        fix = "Send the token as `Authorization: Bearer TOKEN`"
+        """Notes whether the request has the token. Returns a redirect where a link to a page holds it."""
+        access, scope = self._access, request.scope
+        offered = [bearer_token(request.headers.get("authorization"))]
         if self._links:
-            # Browsers share cookies between ports, so each port has its own name.
-            cookie = f"crux_token_{request.url.port}"
-            if access.accepts(in_path or request.query_params.get("token")):
-                is_page = request.scope["method"] == "GET" and not request.scope["path"].startswith("/api/")
-                return _signed_in(request, cookie, access.token or "") if is_page else None
-            if access.accepts(request.cookies.get(cookie)):
-                return None
-            fix += ", or open the link that was printed at start"
-        raise Refused(401, "the token is missing or wrong", fix + ".")
+            in_link = in_path or (request.query_params.get("token") if scope["query_string"] else None)
+            is_page = scope["method"] == "GET" and not scope["path"].startswith("/api/")
+            if is_page and access.is_launch_token(in_link):
+                return _signed_in(request, access.launch_token)
+            offered.append(in_link)
+            if request.cookies:
+                offered.append(request.cookies.get(_cookie_name(request)))
+        scope[_HAS_TOKEN] = any(access.is_launch_token(each) for each in offered if each)
+        if access.always_needs_token and not scope[_HAS_TOKEN]:
+            fix = "Send the token as `Authorization: Bearer TOKEN`"
+            if self._links:
+                fix += ", or open the link that was printed at start"
+            raise Refused(401, "the token is missing or wrong", fix + ".")
+        return None
+
+
+def _cookie_name(request: HTTPConnection) -> str:
+    # Browsers share cookies between ports, so each port has its own name.
+    return f"crux_token_{request.url.port}"
 
 
 def _preflight(request: HTTPConnection) -> Response:
@@ -125,10 +154,10 @@ def _preflight(request: HTTPConnection) -> Response:
     return Response(status_code=204, headers=allowed)
 
 
-def _signed_in(request: HTTPConnection, cookie: str, token: str) -> Response:
+def _signed_in(request: HTTPConnection, token: str) -> Response:
     query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
     # One leading slash, or the browser would read the path as another host.
     path = "/" + request.scope["path"].lstrip("/\\")
     response = RedirectResponse(f"{path}?{query}" if query else path, 303)
-    response.set_cookie(cookie, token, httponly=True, samesite="lax")
+    response.set_cookie(_cookie_name(request), token, httponly=True, samesite="lax")
     return response

@@ -9,7 +9,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from crux_local.errors import CruxError
-from crux_local.guards.http import Guard, Refused, plain_refusal
+from crux_local.guards.http import Guard, Refused, TokenNeeded, plain_refusal
 from crux_local.views.common import NotFound
 from crux_local.web.actions import Actions
 from crux_local.web.assets import STATIC
@@ -36,7 +36,10 @@ def make_app(site: Site) -> ASGIApp:
 
     async def explain(request: Request, error: Exception) -> Response:
         assert isinstance(error, CruxError)
-        return pages.explain(request, error)
+        response = pages.explain(request, error)
+        if isinstance(error, TokenNeeded):
+            response.status_code = 401
+        return response
 
     def refuse(request: Request, refused: Refused) -> Response:
         is_sending = request.method != "GET" and (request.scope["path"] in ingest or "/v1/" in request.scope["path"])

@@ -69,6 +69,17 @@ def test_beyond_loopback_every_route_needs_the_token(new_site, options):
     assert TOKEN not in setup + site.log
 
 
+def test_on_loopback_the_link_sets_the_token_and_reading_needs_none(demo):
+    assert demo.said["url"] == demo.url
+    with httpx.Client(follow_redirects=True, trust_env=False) as browser:
+        assert browser.get(f"{demo.url}/?token=of-an-earlier-launch").status_code == 200
+        assert not browser.cookies
+        page = browser.get(demo.said["link"])
+        assert page.url == f"{demo.url}/"
+        assert list(browser.cookies.values()) == [demo.said["token"]]
+    assert demo.said["token"] not in page.text + demo.page("/setup")
+
+
 def test_a_taken_port_gets_a_plain_message(demo, tmp_path):
     for options in (["--port", demo.port], ["--port", 0, "--otlp-grpc-port", demo.port]):
         result = crux("local", "--no-open", "--db", tmp_path / "a.db", *options, cwd=tmp_path)
