@@ -6,12 +6,14 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.util.types import Attributes
 
@@ -21,8 +23,9 @@ from crux_local.ingest.wires.common import Receipt, new_span
 from crux_local.ingest.wires.otlp_protobuf import STATUSES
 from crux_local.privacy.capture import parse_capture
 from crux_local.privacy.settings import PrivacySettings
+from crux_local.runs.run import SILENCE_NS
 from crux_local.runs.spans import Detail, Event, Origin, Report
-from crux_local.runs.vocabulary import CAPTURE
+from crux_local.runs.vocabulary import CAPTURE, SESSION
 from crux_local.store.database import StoreLocked, StoreUnavailable
 
 logger = logging.getLogger(__name__)
@@ -31,6 +34,8 @@ BUFFERED_SPANS = 10_000
 _FLUSH_SECONDS = 0.2
 _SPANS_AT_ONCE = 500
 _CLOSING_SECONDS = 10
+# Most calls end sooner than this, and are then written only once.
+_RUNNING_AFTER_NS = 300_000_000
 
 
 def _encodable(value: Any) -> Any:
@@ -53,13 +58,44 @@ def _reports(spans: list[ReadableSpan], _receipt: Receipt) -> Iterator[Report]:
             f"{span.context.trace_id:032x}", f"{span.context.span_id:016x}", parent_id, _encodable(span.name),
             span.start_time or 0, span.end_time or 0, STATUSES.get(span.status.status_code.value, "unset"),
         )  # fmt: skip
+        if span.end_time is None:
+            now = time.time_ns()
+            head.status, head.part = "running", f"running-{now}"
+            # A root's end says when its run was last known to be alive.
+            head.end = now if SESSION in (span.attributes or {}) else None
         events = [Event(_encodable(event.name), event.timestamp, _plain(event.attributes)) for event in span.events]
         message = _encodable(span.status.description or "")
         yield Report(head, Detail(origin, _plain(span.attributes), span.kind.value + 1, message, events or None))
 
 
+@dataclass(slots=True)
+class _OpenSpan:
+    """A span of a client's session that has not ended."""
+
+    span: Span
+    root_id: int
+    # When it is next reported as running, in Unix nanoseconds. None for never.
+    due: int | None
+    reported_name: str | None = None
+
+
+def _snapshot(span: Span) -> ReadableSpan:
+    return ReadableSpan(
+        name=span.name,
+        context=span.context,
+        parent=span.parent,
+        resource=span.resource,
+        attributes=dict(span.attributes or {}),
+        kind=span.kind,
+        start_time=span.start_time,
+    )
+
+
 class Recorder(SpanProcessor):
-    """Ending a span never waits for the database. While that is locked or full, spans wait in a bounded buffer."""
+    """Ending a span never waits for the database. While that is locked or full, spans wait in a bounded buffer.
+
+    The spans of a client's session are also reported while they run, so that a call that hangs can be seen.
+    """
 
     def __init__(self, pipeline: Pipeline, service: str = "crux") -> None:
         self.dropped = 0
@@ -67,6 +103,7 @@ class Recorder(SpanProcessor):
         self._failure: StoreUnavailable | None = None
         self._pipeline = pipeline
         self._buffer: deque[ReadableSpan] = deque()
+        self._open: dict[int, _OpenSpan] = {}
         self._flushing = threading.Lock()
         self._closing = threading.Event()
         # The OTEL_ variables of the user's own app must not sample our evidence away, or cut a tool list short.
@@ -82,7 +119,19 @@ class Recorder(SpanProcessor):
         failure = self._failure
         return str(failure) if failure else None
 
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        span_id = span.get_span_context().span_id
+        parent = self._open.get(span.parent.span_id) if span.parent else None
+        if parent is not None or SESSION in (span.attributes or {}):
+            root_id = parent.root_id if parent else span_id
+            self._open[span_id] = _OpenSpan(span, root_id, due=time.time_ns() + _RUNNING_AFTER_NS)
+
     def on_end(self, span: ReadableSpan) -> None:
+        if span.context is not None:
+            self._open.pop(span.context.span_id, None)
+        self._keep(span)
+
+    def _keep(self, span: ReadableSpan) -> None:
         if len(self._buffer) < BUFFERED_SPANS:
             self._buffer.append(span)
         else:
@@ -110,7 +159,22 @@ class Recorder(SpanProcessor):
 
     def _run(self) -> None:
         while not self._closing.wait(_FLUSH_SECONDS):
+            self._report_running()
             self.force_flush()
+
+    def _report_running(self) -> None:
+        now = time.time_ns()
+        for span_id, each in self._open.copy().items():
+            if each.root_id not in self._open:
+                # It was abandoned, and its run has ended without it.
+                self._open.pop(span_id, None)
+                continue
+            is_renamed = each.reported_name not in (None, each.span.name)
+            if is_renamed or (each.due is not None and now >= each.due):
+                # A root is reported again and again, or a quiet session would be taken for one that has died.
+                each.due = now + SILENCE_NS // 2 if span_id == each.root_id else None
+                each.reported_name = each.span.name
+                self._keep(_snapshot(each.span))
 
     def _write(self, spans: list[ReadableSpan]) -> None:
         by_capture: dict[object, list[ReadableSpan]] = defaultdict(list)

@@ -113,12 +113,12 @@ crux: failurePhase finishReason implementation inputSchemaFingerprint late_for_s
 crux: operationId outcome outputSchemaFingerprint parentRunId phase previousSegmentId primitive.family primitive.name
 crux: project.id protocolVersion resultKind run.id run.previous_segment_id run.resume_reason run.root_primitive
 crux: run.suspend_reason severity sourceKind sourceSessionId span.id tool.call_id tool.model_output.type
-crux: toolListFingerprint transport triggeredBySpanId
+crux: session.id toolListFingerprint transport triggeredBySpanId
 error: kind phase
 """
 _CRUX_LABELS = """
 crux: definition.id exposedName gateway.client policyId prompt.id remoteName serverId serverName serverVersion
-crux: sourceId tool.name
+crux: client.name sourceId tool.name
 """
 
 # FastMCP, Logfire, pydantic-ai, Traceloop, OpenInference, Strands, Google ADK and the Vercel AI SDK.

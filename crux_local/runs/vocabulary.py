@@ -15,6 +15,9 @@ DIAGNOSIS = "crux.diagnosis"
 WARNINGS = "crux.warnings"
 # On a connect or approval span: the name of the run's root, which is sent only when the run ends.
 RUN_NAME = "crux.run.name"
+# On the root of a run of the tap or the gateway: an id that the runs of one session share, and the client's own name.
+SESSION = "crux.session.id"
+CLIENT = "crux.client.name"
 # On a request for approval: the Unix time, in seconds, after which it cannot be answered.
 EXPIRES_AT = "crux.approval.expiresAt"
 # The `crux.failurePhase` of a failed connect span that stands for the end of a connection which had worked.

@@ -110,6 +110,14 @@ class Run:
         step.set(attributes)
         return step
 
+    def request(
+        self, method: str, attributes: Mapping[str, Any], privacy: Privacy, started: int | None = None
+    ) -> "Step":
+        """A span for a request that belongs to no phase, such as `resources/read`."""
+        span = Step(self, None, privacy, method, started)
+        span.set({"mcp.method.name": method, **attributes})
+        return span
+
     def suspend(self) -> None:
         self.root.set_attributes({"crux.run.suspended": True, "crux.run.suspend_reason": "approval"})
 
@@ -133,13 +141,16 @@ class Run:
 class Step:
     """As a context manager it ends the span, and records an exception without its text."""
 
-    def __init__(self, run: Run, phase: Phase, privacy: Privacy, name: str, started: int | None):
+    def __init__(self, run: Run, phase: Phase | None, privacy: Privacy, name: str, started: int | None):
         self.id, self.phase, self.privacy = token_hex(8), phase, privacy
         self.capture = run.capture | privacy.capture
         self._run, self._failed = run, False
-        primitive = _PRIMITIVES[phase]
-        identity = {"crux.run.id": run.id, "crux.span.id": self.id, "crux.primitive.name": primitive}
-        identity["crux.primitive.family"] = primitive.partition(".")[0]
+        identity = {"crux.run.id": run.id, "crux.span.id": self.id}
+        if phase is not None:
+            primitive = _PRIMITIVES[phase]
+            identity["crux.primitive.name"] = primitive
+            identity["crux.primitive.family"] = primitive.partition(".")[0]
+            name = name or f"crux.{primitive}"
         if phase in ("connect", "approval"):
             identity[vocabulary.RUN_NAME] = run.name
         if self.capture:
@@ -149,7 +160,7 @@ class Step:
         same_trace = current.get_span_context().trace_id == run.root.get_span_context().trace_id
         nested = phase == "call" and same_trace and current is not run.caller
         parent = trace.set_span_in_context(current if nested else run.root)
-        self.span = run.tracer.start_span(name or f"crux.{primitive}", parent, attributes=identity, start_time=started)
+        self.span = run.tracer.start_span(name, parent, attributes=identity, start_time=started)
 
     def set(self, attributes: Mapping[str, Any]) -> None:
         self.span.set_attributes({key: value for key, value in attributes.items() if value is not None})
@@ -173,8 +184,11 @@ class Step:
 
     def fail(self, failure: Failure) -> Diagnosis:
         self._failed = True
-        diagnosis = failure.diagnosis(self.phase)
-        self.span.set_attribute(vocabulary.DIAGNOSIS, as_json(diagnosis))
+        diagnosis = failure.diagnosis(self.phase or "call")
+        if self.phase is None:
+            self.set({"rpc.response.status_code": failure.evidence.get("rpc_code")})
+        else:
+            self.span.set_attribute(vocabulary.DIAGNOSIS, as_json(diagnosis))
         self.span.set_status(StatusCode.ERROR, diagnosis.summary)
         if "errors" in self.capture:
             detail = self.privacy.scrubbed(failure.detail)

@@ -85,7 +85,10 @@ def _read_identity(report: Report) -> None:
     report.run_id = run_id = text(attributes.get("crux.run.id"))
     if run_id and (key := text(attributes.get("crux.span.id"))):
         span.key = key
-        span.part = span.wire if span.wire != "otlp" else "" if key == span.span_id else span.span_id
+        if span.wire != "otlp":
+            span.part = span.wire
+        elif key != span.span_id and span.status != "running":
+            span.part = span.span_id
     elif "crux.run.root_primitive" in attributes or "crux.run.resumed" in attributes:
         span.is_root = True  # even with the made-up parent that newer versions give it
     if span.status == "error":
