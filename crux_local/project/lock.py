@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from crux_local.catalog.definitions import LOCK_KEY, Definition
-from crux_local.catalog.diff import diff_tools
+from crux_local.catalog.diff import diff_tools, worst
 from crux_local.catalog.diff.documents import as_text
 from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, failing
 from crux_local.catalog.diff.normal_form import tidied
@@ -69,7 +69,7 @@ class Lock:
             return None
         # Paths and messages quote the server. This clause may reach a model, which must not read that.
         fields = dict.fromkeys(change.path.partition(".")[0].partition("[")[0] for change in changes)
-        return f"it differs from {LOCK_NAME} in {', '.join(fields)} ({changes[0].severity})"
+        return f"it differs from {LOCK_NAME} in {', '.join(fields)} ({worst(change.severity for change in changes)})"
 
     def text(self) -> str:
         servers = {

@@ -1,6 +1,7 @@
 """A JSON Schema as a document: its dialect, its subschemas and where its references lead."""
 
 import json
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -32,6 +33,7 @@ _DRAFT_2019 = _DRAFT_7 - {"dependencies"} | {
 _DRAFT_2020 = _DRAFT_2019 - {"additionalItems", "$recursiveRef"} | {"prefixItems", "$dynamicRef"}
 KEYWORDS = {4: _DRAFT_4, 6: _DRAFT_6, 7: _DRAFT_7, 2019: _DRAFT_2019, 2020: _DRAFT_2020}
 _DRAFT_NAMES = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019, "2020-12": 2020}
+_INDEX = re.compile("0|[1-9][0-9]{0,8}")
 
 # Unlike `==`, this tells `true` from `1`.
 as_text = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
@@ -107,9 +109,7 @@ class Document:
             return named.get(f"{resource}#{fragment}")
         found: Any = named.get(resource)
         for step in unquote(fragment).split("/")[1:]:
-            if isinstance(found, list):
-                found = {str(index): each for index, each in enumerate(found)}
-            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+            found = _member(found, step.replace("~1", "/").replace("~0", "~"))
         return found
 
     @cached_property
@@ -131,6 +131,12 @@ class Document:
             if base:
                 bases.update((id(child), base) for child in subschemas(schema))
         return bases, named
+
+
+def _member(container: Any, step: str) -> Any:
+    if isinstance(container, list) and _INDEX.fullmatch(step) and int(step) < len(container):
+        return container[int(step)]
+    return container.get(step) if isinstance(container, dict) else None
 
 
 def _join(base: str, reference: str) -> str:

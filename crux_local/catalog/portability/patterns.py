@@ -3,6 +3,7 @@
 import re
 import warnings
 from functools import lru_cache
+from importlib import import_module
 
 # One escape or one character class at a time, so that `\\p` and `[(?=]` are not mistaken for features.
 _TOKEN = re.compile(
@@ -15,8 +16,8 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-# Compiling takes time that grows faster than a pattern's length.
-_LONGEST_COMPILED = 2000
+# The parser finds the mistakes that compiling would. Compiling one wide character class can take milliseconds.
+_parser = import_module("re._parser")
 
 
 @lru_cache(maxsize=1024)
@@ -30,10 +31,10 @@ def features_of(pattern: str) -> dict[str, str]:
         elif token.lastgroup == "unicode_property" or (token.lastgroup and not is_in_class):
             found.setdefault(token.lastgroup, token[0][:40])
     # Python cannot compile these two either, but they are already named more exactly.
-    if found.keys().isdisjoint({"unicode_property", "lookaround"}) and len(pattern) <= _LONGEST_COMPILED:
+    if found.keys().isdisjoint({"unicode_property", "lookaround"}):
         try:
             with warnings.catch_warnings(action="ignore"):
-                re.compile(pattern)
+                _parser.parse(pattern)
         except re.error as error:
             found["unreadable"] = error.msg
         except (OverflowError, RecursionError, ValueError):
