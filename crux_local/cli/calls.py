@@ -55,6 +55,8 @@ def _print_list(found: CallList) -> None:
         status.pad_right(10 - len(status))
         facts = Text(f"{words.relative(call.started_at):>10}  {words.duration(call.duration_ms):>7}")
         subject = plain(call.tool or "not named", "bold") + Text(" on " if call.server else "") + plain(call.server)
+        if call.server_inferred or not call.is_mcp:
+            subject += Text(" (inferred)" if call.server_inferred else " (not known to be MCP)", "dim")
         cause = [plain(words.cause_word(call.cause))] if call.cause else []
         out.print(Text("  ").join([plain(call.run_id, "dim"), status, facts, subject, *cause]), soft_wrap=True)
     if found.next:

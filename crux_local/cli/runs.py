@@ -91,11 +91,13 @@ def _print_run(run: RunDetail) -> None:
         out.print(plain(line), soft_wrap=True)
 
     for row in run.phases:
-        cells = [plain((row.server or "not named") + " (self-reported)" * row.self_reported, "bold")]
+        cells = [plain(row.label, "bold")]
         for cell in row.phases:
             if outcome := words.phase_outcome(cell, row.phases, run.verdict.is_open):
                 cells.append(Text(f"{cell.phase} ") + state(cell.step.state if cell.step else "unknown", outcome))
         out.print(Text("\n" * (row is run.phases[0])) + Text("   ").join(cells), soft_wrap=True)
+        for note in row.notes:
+            out.print(plain(note, "dim"), soft_wrap=True)
 
     spans = table("AT", "TOOK", "SPAN")
     top = min(span.depth for span in run.spans)

@@ -21,7 +21,7 @@ from crux_local.limits import MIB, REQUEST_RUN_SPANS
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.privacy.settings import DEFAULT_PRIVACY, PrivacySettings
 from crux_local.runs.spans import Origin, Report
-from crux_local.store import evidence, listings
+from crux_local.store import evidence, inference, listings
 from crux_local.store.database import Connection
 from crux_local.store.listings import PackedListing
 from crux_local.store.writer import Writer
@@ -110,6 +110,8 @@ class _Batch:
         ]
         discoveries = [(evidence.NO_RUN, each) for each in (*self.discoveries, *named)]
         evidence.save(db, discoveries, {(evidence.NO_RUN, proof): at for proof, at in self.proofs.items()})
+        if discoveries or self.proofs:
+            inference.infer_servers(db)
         if self.reports:
             file_reports(db, self.reports)
 

@@ -76,9 +76,21 @@ class Step(Struct, gc=False):
         return "mcp" if stated == "mcp" else "local" if stated == "local" else "unknown"
 
     @property
+    def infer_by(self) -> str | None:
+        """The name by which the Catalog may know its server. None if that is settled, and empty if it has no tool."""
+        if self.server or self.tool_kind == "local":
+            return None
+        return (self.remote or self.tool or "") if self.inferred else self.tool
+
+    @property
     def is_unconfirmed(self) -> bool:
         """Whether it reads as ok only because no failure was reported, by a sender that does not report them all."""
         return self.status == "ok" and "unreported" in self.details
+
+
+def named_servers(steps: list[Step]) -> list[str]:
+    """A Crux runtime names no server on an approval or a call that reached none, but its run names them all."""
+    return sorted({step.server for step in steps if step.server})
 
 
 def step_of(node: Node, fact: Fact, phase: Phase) -> Step:

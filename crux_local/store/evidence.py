@@ -13,6 +13,7 @@ from crux_local.catalog.evidence import UPDATE, Discovery, Proof
 from crux_local.catalog.fingerprints import canonical_json
 from crux_local.runs.spans import REPORTED
 from crux_local.store.database import Connection
+from crux_local.store.inference import infer_servers
 from crux_local.store.listings import pack
 from crux_local.store.shared import IN_LIST, as_list, encode
 
@@ -128,6 +129,7 @@ def forget(db: Connection, server: str) -> None:
     for table in ("discoveries", "called_tools", "diffs"):
         db.execute(f"DELETE FROM {table} WHERE server = ?", (server,))
     _touch(db, {server})
+    infer_servers(db)
 
 
 def mark_reviewed(db: Connection, change: str, at: int, is_accepted: bool) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from itertools import pairwise
+from operator import itemgetter
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +15,7 @@ from crux_local.store.database import Connection
 from crux_local.store.shared import IN_LIST, as_list
 from crux_local.store.step_queries import (
     END_OF_TIME,
+    IS_INFERRED,
     KIND_COLUMNS,
     WENT_WRONG,
     Position,
@@ -77,6 +79,7 @@ class CallRow(Struct, gc=False):
     duration: int | None
     status: str
     span_id: str
+    is_inferred: int
 
 
 _SELECT = f"SELECT {', '.join(f'runs.{column}' for column in RunRow.__struct_fields__)} FROM runs"
@@ -228,20 +231,24 @@ def calls(
     only: str | None = None,
 ) -> list[CallRow]:
     """A tool's latest calls, newest first, with those that failed since it was not offered. `only` is a status."""
-    query = """SELECT id, status FROM step_kinds WHERE server = ? AND remote_name = ? AND is_self_reported = ?
-               AND phase = 'call' AND status = coalesce(?, status)"""
+    query = f"""SELECT id, status, {IS_INFERRED} FROM step_kinds WHERE server = ? AND remote_name = ?
+                AND is_self_reported = ? AND phase = 'call' AND status = coalesce(?, status)"""
     kinds = db.execute(query, (server_name(server), tool, server.startswith(REPORTED), only)).fetchall()
     latest = "started BETWEEN ? AND ? ORDER BY started DESC LIMIT ?"
-    found: list[tuple[int, int, int | None, str, str]] = []
-    for kind, status in kinds:
-        query = f"SELECT run, started, duration, ?, span_id FROM run_steps WHERE kind = ? AND {latest}"
-        found += db.execute(query, (status, kind, since, until, limit))
+    found: list[tuple[int, int, int | None, str, str, int]] = []
+    for kind, status, is_inferred in kinds:
+        query = f"SELECT run, started, duration, ?, span_id, ? FROM run_steps WHERE kind = ? AND {latest}"
+        found += db.execute(query, (status, is_inferred, kind, since, until, limit))
     if only in (None, "error"):
         query = f"""SELECT run, started, NULL, 'error', (
                         SELECT span_id FROM runs JOIN run_steps ON {_STEPS_OF_RUN}
                         WHERE runs.n = unoffered_calls.run AND run_steps.n = unoffered_calls.n
-                    ) FROM unoffered_calls
+                    ), 1 FROM unoffered_calls
                     WHERE server = ? AND remote_name = ? AND {latest}"""
-        found += db.execute(query, (server, tool, since, until, limit))
+        unoffered = db.execute(query, (server, tool, since, until, limit)).fetchall()
+        if unoffered:
+            # If the Catalog once had the tool, such a call is among the inferred ones too.
+            run_and_span = itemgetter(0, 4)
+            found = list({run_and_span(row): row for row in found + unoffered}.values())
     found.sort(key=lambda row: row[1], reverse=True)
     return [CallRow(*row) for row in found[:limit]]

@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import blake2b
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from crux_local.runs.run import Run
 from crux_local.runs.spans import REPORTED, Report, Span, server_name
+from crux_local.runs.steps import named_servers
 from crux_local.runs.verdict import verdict
 from crux_local.store import search, spans
 from crux_local.store.database import Connection
+from crux_local.store.inference import infer_servers
 from crux_local.store.shared import IN_LIST, as_list, encode
 
 
@@ -37,9 +40,11 @@ _SAVE_RUN = """
         report_count = ?9, is_behind = 0, revision = revision + 1
 """
 _SAVE_KIND = """
-    INSERT OR IGNORE INTO step_kinds VALUES (?, ?, ?, nullif(?, ''), ?, nullif(?, ''), nullif(?, ''), nullif(?, ''))
+    INSERT OR IGNORE INTO step_kinds
+    VALUES (?, ?, ?, nullif(?, ''), ?, nullif(?, ''), nullif(?, ''), nullif(?, ''), ?, ?, ?, 0)
 """
-_Kind = tuple[int, str, str, str, int, str, str, str]
+# A row of `step_kinds`.
+_Kind = tuple[int | str | None, ...]
 
 
 def find_or_number(db: Connection, ids: list[str], taken: int) -> list[StoredRun]:
@@ -58,10 +63,24 @@ def behind(db: Connection) -> list[StoredRun]:
     return [StoredRun(*row) for row in db.execute(f"{_SELECT} is_behind")]
 
 
+class _Unnamed(NamedTuple):
+    """The columns of a kind that matter only where the spans name no server."""
+
+    is_mcp: bool = True
+    infer_by: str | None = None
+    infer_among: str | None = None
+
+
+_NAMED = _Unnamed()
+
+
 @lru_cache(maxsize=8192)
-def _kind(phase: str, status: str, server: str | None, tool: str | None, remote: str | None, cause: str) -> _Kind:
+def _kind(
+    phase: str, status: str, server: str | None, tool: str | None, remote: str | None, cause: str, unnamed: _Unnamed
+) -> _Kind:
     server, tool = server or "", tool or ""
-    columns = (phase, status, server_name(server), int(server.startswith(REPORTED)), tool, remote or tool, cause)
+    is_self_reported = int(server.startswith(REPORTED))
+    columns = (phase, status, server_name(server), is_self_reported, tool, remote or tool, cause, *unnamed)
     return int.from_bytes(blake2b(encode(columns), digest_size=8).digest(), signed=True), *columns
 
 
@@ -86,9 +105,16 @@ def _save_steps(db: Connection, runs: list[AssembledRun]) -> None:
     unoffered: list[tuple[object, ...]] = []
     for each in runs:
         number, run = each.stored.n, each.run
+        among = None
         for n, step in enumerate(run.steps):
+            unnamed = _NAMED
+            if not step.server and step.inferred:
+                unnamed = _Unnamed(is_mcp=step.tool_kind == "mcp", infer_by=step.infer_by)
+            elif not step.server and step.tool:
+                among = among or as_list(named_servers(run.steps))
+                unnamed = _Unnamed(infer_by=step.infer_by, infer_among=among)
             cause = step.diagnosis.cause if step.diagnosis else ""
-            kind = _kind(step.phase, step.status, step.server, step.tool, step.remote, cause)
+            kind = _kind(step.phase, step.status, step.server, step.tool, step.remote, cause, unnamed)
             kinds.add(kind)
             duration = -1 if step.end is None else max(step.end - step.start, 0)
             steps.append((run.start, number, n, kind[0], step.start, duration, step.node.span.span_id))
@@ -119,6 +145,7 @@ def save(db: Connection, runs: list[AssembledRun]) -> None:
             spans.save_merged(db, stored.n, run.nodes, each.reports)
     db.executemany(_SAVE_RUN, rows)
     _save_steps(db, runs)
+    infer_servers(db)
     _count(db, len(runs) - len(known), sum(len(each.run.nodes) - each.stored.span_count for each in runs))
     search.save(db, words)
 

@@ -95,8 +95,16 @@ CREATE TABLE step_kinds (
     -- As the model was offered it, and as its server lists it.
     tool TEXT,
     remote_name TEXT,
-    cause TEXT
+    cause TEXT,
+    -- Unset for a framework's call with no sign of MCP.
+    is_mcp INTEGER NOT NULL,
+    -- Where the spans name no server, `store.inference` sets it and the remote name by this name of the tool. For a
+    -- step of a Crux runtime it chooses among the servers of the run, which are given in JSON.
+    infer_by TEXT,
+    infer_among TEXT,
+    is_decided INTEGER NOT NULL
 ) STRICT;
+CREATE INDEX step_kinds_to_infer ON step_kinds (is_decided) WHERE infer_by IS NOT NULL;
 CREATE INDEX step_kinds_by_tool ON step_kinds (server, remote_name);
 
 CREATE TABLE run_steps (
@@ -113,9 +121,9 @@ CREATE TABLE run_steps (
 CREATE INDEX steps_by_kind ON run_steps (kind, started, duration);
 CREATE INDEX steps_by_start ON run_steps (started, kind);
 
-CREATE VIEW steps (run_id, span_id, phase, status, server, tool, cause, started, ended, remote_name) AS
+CREATE VIEW steps (run_id, span_id, phase, status, server, tool, cause, started, ended, remote_name, is_inferred) AS
     SELECT runs.id, span_id, phase, kinds.status, server, tool, cause, run_steps.started, run_steps.started + duration,
-        remote_name
+        remote_name, infer_by IS NOT NULL AND server IS NOT NULL
     FROM run_steps JOIN runs ON runs.n = run AND runs.started = run_started JOIN step_kinds AS kinds ON kinds.id = kind;
 
 CREATE TABLE unoffered_calls (
@@ -191,6 +199,7 @@ CREATE TABLE discoveries (
     PRIMARY KEY (server, at, attempt)
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX discoveries_by_run ON discoveries (run) WHERE run != 0;
+CREATE INDEX discoveries_by_outcome ON discoveries (server, outcome, at);
 
 CREATE TABLE outcomes (
     -- Most discoveries repeat an earlier outcome, so each is stored once, as are listings and definitions.
@@ -214,6 +223,22 @@ CREATE TABLE called_tools (
     PRIMARY KEY (server, remote_name, tool, list_fingerprint, input_fingerprint, output_fingerprint, run)
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX called_tools_by_run ON called_tools (run) WHERE run != 0;
+
+CREATE TABLE tool_names (
+    -- Each name by which a server's tool may be called. It is kept only while some step names no server.
+    server TEXT NOT NULL,
+    name TEXT NOT NULL,
+    remote_name TEXT NOT NULL,
+    is_removed INTEGER NOT NULL,
+    PRIMARY KEY (server, name)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX tool_names_by_name ON tool_names (name);
+CREATE TABLE tool_name_sources (
+    -- The revision of each server that `tool_names` reflects, and a digest of what it was made from.
+    server TEXT PRIMARY KEY,
+    revision INTEGER NOT NULL,
+    evidence BLOB NOT NULL
+) STRICT, WITHOUT ROWID;
 
 CREATE TABLE reviews (
     -- A server can take the same steps more than once, so a change is named by its id and its time.

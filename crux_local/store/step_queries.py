@@ -37,9 +37,14 @@ class StepKind(Struct, frozen=True, gc=False):
     tool: str | None
     remote_name: str | None
     cause: str | None
+    # As SQLite gives them: whether the server is inferred, and whether there is any sign of MCP.
+    is_inferred: int
+    is_mcp: int
 
 
-KIND_COLUMNS = f"phase, kinds.status, iif(is_self_reported, '{REPORTED}' || server, server), tool, remote_name, cause"
+IS_INFERRED = "(infer_by IS NOT NULL AND server IS NOT NULL)"
+KIND_COLUMNS = f"""phase, kinds.status, iif(is_self_reported, '{REPORTED}' || server, server), tool, remote_name, cause,
+                   {IS_INFERRED}, is_mcp OR server IS NOT NULL"""
 
 
 def all_of(conditions: list[Sql]) -> Sql:

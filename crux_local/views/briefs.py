@@ -97,7 +97,7 @@ def run(reader: Reader, id: str) -> Brief:
         "since_it_worked": verdict.since_it_worked and words.since_it_worked(verdict.since_it_worked),
         "related_changes": [_tool_change(each.change) for each in verdict.changes + verdict.changed_during_run],
         "steps": [
-            " ".join(filter(None, (s.phase, s.server, s.tool, s.state))) + f": {words.step_outcome(s)}"
+            " ".join(filter(None, (s.phase, s.server_label, s.tool, s.state))) + f": {words.step_outcome(s)}"
             for s in telling[:_MOST]
         ],
         "some_steps_left_out": len(telling[:_MOST]) < len(found.steps) or len(found.spans) < found.span_count or None,

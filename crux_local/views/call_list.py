@@ -30,6 +30,8 @@ class ListedCall(Struct):
     cause: str | None
     started_at: datetime
     duration_ms: float | None
+    server_inferred: bool
+    is_mcp: bool
 
 
 class CallList(Struct):
@@ -100,6 +102,8 @@ def list_calls(reader: Reader, wanted: CallFilter, cursor: str = "", limit: int 
             cause=call.kind.cause,
             started_at=moment(call.started),
             duration_ms=None if call.duration is None else milliseconds(call.duration),
+            server_inferred=bool(call.kind.is_inferred),
+            is_mcp=bool(call.kind.is_mcp),
         )
 
     fetch = _query(reader, wanted).page

@@ -10,13 +10,13 @@ from crux_local.runs.captured import without_captured
 from crux_local.runs.details import merged_detail
 from crux_local.runs.spans import Link, ModelCall, server_name
 from crux_local.runs.steps import Step
+from crux_local.runs.tokens import Tokens
 from crux_local.runs.tree import Node
 from crux_local.store import run_queries, spans
 from crux_local.store.run_queries import RunRow
 from crux_local.views.common import NotFound, RunLink, milliseconds, moment
 from crux_local.views.evidence import state_of
 from crux_local.views.reader import Reader
-from crux_local.views.run_index import Tokens
 from crux_local.views.run_list import RunSummary
 from crux_local.views.run_steps import ServerRow, Steps, StepView
 from crux_local.views.run_verdict import VerdictView, verdict_of

@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 
-from crux_local.runs.diagnosis import Phase
 from crux_local.runs.run import Run
 from crux_local.runs.steps import Step
-from crux_local.runs.tokens import Tokens as Tokens
 from crux_local.runs.tokens import count_tokens
 from crux_local.runs.verdict import verdict
 
@@ -28,9 +26,12 @@ class RunIndex:
         # By the `id` of every node that traced the step.
         self.steps_of: dict[int, list[Step]] = defaultdict(list)
         # Steps that differ only in when they happened and how they went, each group in order of time.
-        self.alike: dict[tuple[Phase, str | None, str | None, bool], list[Step]] = defaultdict(list)
+        self.alike: dict[tuple[object, ...], list[Step]] = defaultdict(list)
         for step in run.steps:
-            self.alike[step.phase, step.server, step.tool, step.inferred].append(step)
+            # With no tool, only its connection can tell which server a step belongs to.
+            connection = None if step.server or step.tool else step.connection
+            traits = (step.phase, step.server, step.tool, step.remote, step.inferred, step.tool_kind, connection)
+            self.alike[traits].append(step)
             for node in (step.node, *step.inner):
                 self.steps_of[id(node)].append(step)
 

@@ -25,7 +25,7 @@ def _lines(run: RunDetail) -> Iterator[str]:
                 f"{words.state_word(s.state)}: {text}" if s and words.state_word(s.state) not in text else text
                 for s, text in outcomes
             ]
-            yield "| " + " | ".join(map(markdown, [row.server or "not named", *cells])) + " |"
+            yield "| " + " | ".join(map(markdown, [row.label, *cells])) + " |"
         yield ""
     facts = (f"{run.started_at:%Y-%m-%d %H:%M:%S} UTC", words.duration(run.duration_ms))
     yield f"Run {markdown(run.id)}, {', '.join(facts)}, {words.counted(run.span_count, 'span')}.\n"

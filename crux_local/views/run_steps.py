@@ -12,10 +12,10 @@ from crux_local.runs.spans import REPORTED, StepStatus
 from crux_local.runs.steps import Step
 from crux_local.store import run_queries
 from crux_local.views.common import RunLink, milliseconds, moment
-from crux_local.views.evidence import ServerState, state_of
 from crux_local.views.reader import Reader
 from crux_local.views.run_approvals import Approvals
 from crux_local.views.run_index import RunIndex
+from crux_local.views.run_servers import InferredServers, Undecided, notes_on
 
 # In the order in which they happen to one call.
 PHASES: tuple[Phase, ...] = ("connect", "discover", "policy", "approval", "call", "cleanup")
@@ -23,7 +23,10 @@ _WORST_FIRST = (
     *("invalid", "error", "denied", "blocked", "pending", "waiting", "unknown", "running"),
     *("expired", "answered", "approved", "ok"),
 )
-_INTERNAL = {"stage", "cause", "tool_answered", "took", "service", "fell_back", "probe", "run_name", "session"}
+_INTERNAL = {
+    *("stage", "cause", "tool_answered", "took", "service", "fell_back", "probe", "run_name"),
+    *("session", "tool_kind", "unreported"),
+}
 assert set(PHASES) == set(get_args(Phase)) and set(_WORST_FIRST) >= set(get_args(StepStatus))
 
 
@@ -49,6 +52,19 @@ class StepView(Struct, gc=False):
     other_run: RunLink | None = None
     # For a request, the status of the answer that counts.
     answer: str | None = None
+    # True when no span names the server, and it is the one that the Catalog knows to have the tool.
+    server_inferred: bool = False
+    # False for a framework's call with no sign of MCP, such as one to a local function.
+    is_mcp: bool = True
+    # True when it reads as ok, but its spans would not show every failure.
+    unconfirmed: bool = False
+
+    @property
+    def server_label(self) -> str | None:
+        """For plain text."""
+        if self.server_inferred:
+            return f"{self.server} (inferred)"
+        return self.server if self.is_mcp else "(not known to be MCP)"
 
 
 class PhaseCell(Struct):
@@ -66,22 +82,36 @@ class ServerRow(Struct):
     self_reported: bool
     in_catalog: bool
     phases: list[PhaseCell]
+    server_inferred: bool = False
+    is_mcp: bool = True
+    undecided: list[Undecided] = []
+
+    @property
+    def name(self) -> str:
+        return self.server or ("not named" if self.is_mcp else "not known to be MCP")
+
+    @property
+    def label(self) -> str:
+        """For plain text."""
+        return self.name + " (self-reported)" * self.self_reported + " (inferred)" * self.server_inferred
+
+    @property
+    def notes(self) -> list[str]:
+        return notes_on(self.undecided, is_mcp=self.is_mcp)
 
 
 class Steps:
     def __init__(self, reader: Reader, index: RunIndex, n: int) -> None:
         self._reader, self._index, self._n = reader, index, n
-        self._servers: list[tuple[str, ServerState]] | None = None
+        self._inferred = InferredServers(reader, index.run.steps)
         self.approvals = Approvals(reader, index, n)
 
     def server_of(self, step: Step) -> str | None:
-        """Crux names no server on an approval, or on a call that never reached one. The Catalog may know."""
-        if step.server or not step.tool or step.inferred:
-            return step.server
-        if self._servers is None:
-            named = {server for _, server, _, _ in self._index.alike if server and self._reader.knows(server)}
-            self._servers = [(server, state_of(self._reader, server)) for server in sorted(named, reverse=True)]
-        return next((server for server, state in self._servers if state.remote_of(step.tool) is not None), None)
+        return step.server or self._inferred.server_of(step)
+
+    def remote_of(self, step: Step) -> str | None:
+        tool = self._inferred.tool_of(step)
+        return tool.remote_name if tool else step.remote
 
     def state(self, step: Step) -> str:
         outcome = self.approvals.outcome(step)
@@ -104,7 +134,7 @@ class Steps:
             server=server and self._reader.public_id(server),
             tool=step.tool,
             diagnosis=step.diagnosis,
-            remote_name=step.remote,
+            remote_name=self.remote_of(step),
             self_reported=bool(server and server.startswith(REPORTED)),
             in_catalog=bool(server and self._reader.knows(server)),
             started_at=moment(step.start),
@@ -113,6 +143,9 @@ class Steps:
             warnings=step.fact.warnings,
             details=details | {"asks": True} if is_request else details,
             state=self.state(step),
+            server_inferred=server is not None and step.server is None,
+            is_mcp=server is not None or step.tool_kind == "mcp",
+            unconfirmed=step.is_unconfirmed,
         )
         history = self.approvals.history(step)
         if history:
@@ -126,18 +159,27 @@ class Steps:
         return view
 
     def by_server(self) -> list[ServerRow]:
-        grouped: dict[str | None, dict[Phase, list[Step]]] = {}
-        for steps in self._index.alike.values():
-            grouped.setdefault(self.server_of(steps[0]), {}).setdefault(steps[0].phase, []).extend(steps)
-        return [
-            ServerRow(
-                server and self._reader.public_id(server),
-                bool(server and server.startswith(REPORTED)),
-                bool(server and self._reader.knows(server)),
-                [self._cell(phase, phases.get(phase, [])) for phase in PHASES],
-            )
-            for server, phases in sorted(grouped.items(), key=lambda pair: pair[0] is None)
-        ]
+        grouped: dict[tuple[str | None, bool], list[list[Step]]] = {}
+        for alike in self._index.alike.values():
+            server = self.server_of(alike[0])
+            grouped.setdefault((server, server is not None or alike[0].tool_kind == "mcp"), []).append(alike)
+        rows = [self._row(server, is_mcp, groups) for (server, is_mcp), groups in grouped.items()]
+        return sorted(rows, key=lambda row: (row.server is None, not row.is_mcp))
+
+    def _row(self, server: str | None, is_mcp: bool, groups: list[list[Step]]) -> ServerRow:
+        phases: dict[Phase, list[Step]] = {phase: [] for phase in PHASES}
+        for alike in groups:
+            phases[alike[0].phase] += alike
+        firsts = [alike[0] for alike in groups]
+        return ServerRow(
+            server=server and self._reader.public_id(server),
+            self_reported=bool(server and server.startswith(REPORTED)),
+            in_catalog=bool(server and self._reader.knows(server)),
+            phases=[self._cell(phase, steps) for phase, steps in phases.items()],
+            server_inferred=server is not None and any(step.inferred and not step.server for step in firsts),
+            is_mcp=is_mcp,
+            undecided=[] if server else self._inferred.undecided(firsts),
+        )
 
     def _cell(self, phase: Phase, steps: list[Step]) -> PhaseCell:
         outcomes: list[Outcome | None] = []

@@ -99,9 +99,9 @@ def _explain_step(reader: Reader, n: int, steps: Steps, step: Step, server: str,
         if (state := state_of(reader, server)).is_failing:
             view.stale_tools = state.stale_count
     elif step.phase == "call" and step.tool:
-        known = state_of(reader, server).remote_of(step.tool) or step.tool
-        worked = run_queries.calls(reader.db, server, step.remote or known, 1, until=step.start, only="ok")
-        view.changes = _changes(reader, server, {step.remote or step.tool}, worked[0].at if worked else 0, step.start)
+        remote = steps.remote_of(step) or step.tool
+        worked = run_queries.calls(reader.db, server, remote, 1, until=step.start, only="ok")
+        view.changes = _changes(reader, server, {remote}, worked[0].at if worked else 0, step.start)
         view.tool_last_worked = moment(worked[0].at) if worked else None
     elif step.phase == "approval" and step.tool:
         history = steps.approvals.history(step)
@@ -113,14 +113,15 @@ def _explain_step(reader: Reader, n: int, steps: Steps, step: Step, server: str,
             view.differences = [Difference("tool list fingerprint", old, new)]
 
 
-def _changed_during(reader: Reader, index: RunIndex) -> list[RelatedChange]:
+def _changed_during(reader: Reader, index: RunIndex, steps: Steps) -> list[RelatedChange]:
     since: dict[str, int] = {}
     called: dict[str, set[str]] = {}
-    for step in (steps[0] for steps in index.alike.values()):
-        if step.server and step.phase in ("call", "discover"):
-            since.setdefault(step.server, step.start if step.phase == "call" else step.end or step.start)
-            called.setdefault(step.server, set()).update([step.tool] if step.tool else [])
-    discoveries = (step for (phase, *_), steps in index.alike.items() if phase == "discover" for step in steps)
+    for step in (alike[0] for alike in index.alike.values()):
+        server = steps.server_of(step)
+        if server and step.phase in ("call", "discover"):
+            since.setdefault(server, step.start if step.phase == "call" else step.end or step.start)
+            called.setdefault(server, set()).update([step.tool] if step.tool else [])
+    discoveries = (step for alike in index.alike.values() if alike[0].phase == "discover" for step in alike)
     own = frozenset(step.fact.ref for step in discoveries if step.fact.ref)
     return [
         change
@@ -178,6 +179,6 @@ def verdict_of(reader: Reader, index: RunIndex, n: int, steps: Steps) -> Verdict
     view.approvals, view.approvals_left_out = steps.approvals.views()
     if step and step.failed and (server := steps.server_of(step)) and reader.knows(server):
         _explain_step(reader, n, steps, step, server, view)
-    view.changed_during_run = _changed_during(reader, index)
+    view.changed_during_run = _changed_during(reader, index, steps)
     view.warnings = index.warnings[: 2 * _SHOWN_CHANGES]
     return view

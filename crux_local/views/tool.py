@@ -58,6 +58,7 @@ class Call(Struct):
     at: datetime
     duration_ms: float | None
     status: str
+    server_inferred: bool
 
 
 class Usage(Struct):
@@ -286,6 +287,7 @@ def tool_detail(
                 at=moment(call.at),
                 duration_ms=None if call.duration is None else milliseconds(call.duration),
                 status=call.status,
+                server_inferred=bool(call.is_inferred),
             )
             for call in calls[:_SHOWN_CALLS]
         ],

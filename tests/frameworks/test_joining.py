@@ -74,7 +74,7 @@ def test_a_long_graph_keeps_each_call_as_one_step(local):
     local.send(root)
     local.pipeline.close()
     assert local.totals() == (1, 601)
-    assert {step.details["tool_kind"] for step in local.run().steps} == {"mcp"}
+    assert {step.is_mcp for step in local.run().steps} == {True}
 
 
 def test_interleaved_connections_are_joined_by_their_session_ids(local):

@@ -36,8 +36,7 @@ def generated_run(random, n):
         if outcome == "approval":
             answer = random.choice(("approved", "denied", "token-mismatch"))
             for phase in ("request", answer):
-                approval = run.approval(SERVERS[server] + remote, phase, f"approval_{n}_{number}")
-                approval.attributes |= {"serverId": server, "remoteName": remote}
+                run.approval(SERVERS[server] + remote, phase, f"approval_{n}_{number}")
         elif outcome == "timeout":
             run.call(server, remote, status="error", error="timed out")
         else:

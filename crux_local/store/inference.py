@@ -1,0 +1,120 @@
+"""Gives a call whose spans name no server to the one server that the Catalog knows to have its tool.
+
+This only ever reads the Catalog, so an inference changes no schema, availability or drift. It is written to the kinds
+of step, which every list and count of calls goes by, and is made again whenever the Catalog's tools change.
+"""
+
+from collections.abc import Collection, Iterator
+from hashlib import blake2b
+
+import msgspec
+from msgspec import Struct
+
+from crux_local.runs.spans import REPORTED, server_name
+from crux_local.store import catalog_queries, listings
+from crux_local.store.database import Connection
+from crux_local.store.shared import encode
+
+
+class Candidate(Struct, frozen=True):
+    server: str
+    remote_name: str
+
+
+# These hop along an index from one value to the next, so they take no longer for a server with a long history.
+_LATEST_OF_EACH_OUTCOME = """
+    WITH RECURSIVE seen (n) AS (
+        SELECT min(outcome) FROM discoveries WHERE server = ?1 UNION ALL
+        SELECT (SELECT min(outcome) FROM discoveries WHERE server = ?1 AND outcome > n) FROM seen WHERE n IS NOT NULL
+    )
+    SELECT n FROM seen WHERE n IS NOT NULL
+    ORDER BY (SELECT max(at) FROM discoveries WHERE server = ?1 AND outcome = n), n
+"""
+_CALLED_TOOLS = """
+    WITH RECURSIVE called (names) AS (
+        VALUES ('["", ""]') UNION ALL
+        SELECT (
+            SELECT json_array(remote_name, tool) FROM called_tools
+            WHERE server = ?1 AND (remote_name, tool) > (json_extract(names, '$[0]'), json_extract(names, '$[1]'))
+            ORDER BY remote_name, tool LIMIT 1
+        ) FROM called WHERE names IS NOT NULL
+    )
+    SELECT json_group_array(json(names)) FROM called WHERE names != '["", ""]'
+"""
+_SET_SERVER = """
+    UPDATE step_kinds SET server = nullif(?, ''), is_self_reported = ?, remote_name = nullif(?, ''), is_decided = 1
+    WHERE id = ?
+"""
+
+
+def candidates(db: Connection, name: str, among: Collection[str] | None = None) -> list[Candidate]:
+    """The servers that a call by this name could have gone to.
+
+    One that no longer lists the tool counts only if none does. So does one that is known only by its own word, since
+    its spans would have named it, and it is often one of the user's servers under another name.
+    """
+    query = "SELECT server, remote_name, is_removed FROM tool_names WHERE name = ? ORDER BY server"
+    by_rank: dict[tuple[bool, bool], list[Candidate]] = {}
+    for server, remote_name, is_removed in db.execute(query, (name,)):
+        if among is None or server in among:
+            by_rank.setdefault((server.startswith(REPORTED), is_removed), []).append(Candidate(server, remote_name))
+    return by_rank[min(by_rank)] if by_rank else []
+
+
+def _names_of(db: Connection, server: str, outcomes: list[int], called: str) -> Iterator[tuple[str, str, bool]]:
+    """Each name that a tool may be called by, with its remote name and whether it was removed. Later ones win."""
+    exposed_as = {name: remote for remote, name in msgspec.json.decode(called, type=list[tuple[str, str]])}
+    is_removed = dict.fromkeys(exposed_as.values(), False)
+    # Frameworks add these when they are asked for a prefix.
+    prefixes = [form.format(server_name(server)) for form in ("{}_", "mcp_{}__", "mcp__{}__")]
+    for n in outcomes:
+        outcome = catalog_queries.outcome(db, n)
+        prefixes.append(outcome.connection.get("authored", {}).get("prefix", ""))
+        if outcome.listing is None:
+            continue
+        outline = listings.outline(db, outcome.listing.id)
+        if outline.scope == "whole" and outline.complete:
+            is_removed = dict.fromkeys(is_removed, True)
+        for entry in outline.entries:
+            exposed_as[entry.name] = entry.remote
+            is_removed[entry.remote] = False
+    for prefix in dict.fromkeys(prefixes):
+        for remote in is_removed:
+            yield prefix + remote, remote, is_removed[remote]
+    for name, remote in exposed_as.items():
+        yield name, remote, is_removed[remote]
+    for remote in is_removed:
+        yield remote, remote, is_removed[remote]
+
+
+def _update_names(db: Connection) -> bool:
+    """Brings `tool_names` up to date with the Catalog. Returns whether it changed."""
+    behind = """SELECT server, servers.revision, evidence
+                FROM servers LEFT JOIN tool_name_sources AS known USING (server)
+                WHERE servers.revision IS NOT known.revision"""
+    has_changed = False
+    for server, revision, known_evidence in db.execute(behind).fetchall():
+        outcomes = [n for (n,) in db.execute(_LATEST_OF_EACH_OUTCOME, (server,))]
+        (called,) = db.execute(_CALLED_TOOLS, (server,)).fetchone()
+        # Nearly every new revision only repeats a discovery or a call.
+        evidence = blake2b(encode([outcomes, called]), digest_size=16).digest()
+        db.execute("INSERT OR REPLACE INTO tool_name_sources VALUES (?, ?, ?)", (server, revision, evidence))
+        if evidence == known_evidence:
+            continue
+        names = {name: (server, name, *rest) for name, *rest in _names_of(db, server, outcomes, called)}
+        if set(names.values()) != set(db.execute("SELECT * FROM tool_names WHERE server = ?", (server,))):
+            db.execute("DELETE FROM tool_names WHERE server = ?", (server,))
+            db.executemany("INSERT INTO tool_names VALUES (?, ?, ?, ?)", names.values())
+            has_changed = True
+    return has_changed
+
+
+def infer_servers(db: Connection) -> None:
+    """To be called after any change to the steps or the Catalog. It costs next to nothing where there is none."""
+    select = "SELECT id, infer_by, infer_among FROM step_kinds WHERE infer_by IS NOT NULL"
+    if db.execute(f"{select} LIMIT 1").fetchone() is None:
+        return
+    for kind, name, among in db.execute(select if _update_names(db) else f"{select} AND is_decided = 0").fetchall():
+        found = candidates(db, name, msgspec.json.decode(among) if among else None)
+        server, remote_name = (found[0].server, found[0].remote_name) if len(found) == 1 else ("", name)
+        db.execute(_SET_SERVER, (server_name(server), server.startswith(REPORTED), remote_name, kind))

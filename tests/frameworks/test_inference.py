@@ -1,0 +1,111 @@
+"""Calls whose spans name no server, and the server that the Catalog knows to have their tool."""
+
+import json
+from functools import partial
+
+import pytest
+
+from crux_local.runs import vocabulary
+from crux_local.store import evidence, run_queries
+from tests.frameworks.recording.scenes import SCENES
+from tests.frameworks.test_captures import FRAMEWORKS, replay
+from tests.frameworks.test_conventions import FAILURE, agent, execute
+from tests.support.spans import CruxRun, index_update, sdk_request, tool
+
+LIBRARY = [tool(name) for name in ("find_book", "borrow_book", "last_incident", "rebuild_index")]
+WEATHER = [tool("forecast"), tool("radar")]
+
+
+def discover(local, server, tools, at=0):
+    """As `crux discover` reports it: with the whole list."""
+    listed = [
+        {"definition": {"name": each["name"], "input_schema": each["inputSchema"]}, "exposed_name": each["name"]}
+        for each in tools
+    ]
+    run = CruxRun("discover", start=at)
+    run.discover(server, tools).attributes[vocabulary.LISTING] = json.dumps({"tools": listed, "scope": "whole"})
+    local.send(*run.otel())
+
+
+def call(local, name, result="done", at=5000):
+    root = agent(start=at)
+    local.send(root, execute(root, name, result))
+    return root.trace
+
+
+def stored_calls(local):
+    query = "SELECT server, remote_name, status, is_inferred FROM steps WHERE phase = 'call' ORDER BY started"
+    return local.reader.db.execute(query).fetchall()
+
+
+@pytest.mark.parametrize("discovers_first", [True, False])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_each_call_goes_to_the_server_that_logged_it(local, framework, discovers_first):
+    def discover_both():
+        discover(local, "library", LIBRARY)
+        discover(local, "weather", WEATHER)
+
+    if discovers_first:
+        discover_both()
+    truth = replay(local, framework, "clean")
+    if not discovers_first:
+        discover_both()
+
+    logged = {(each["server"], each["tool"]) for each in truth["calls"]}
+    assert len(logged) == sum(map(len, SCENES["clean"]))
+    [listed] = local.runs(server="weather", tool="forecast")
+    run = local.run(listed.id)
+    calls = [step for step in run.steps if step.phase == "call"]
+    assert {(step.server, step.tool) for step in calls} == logged == {row[:2] for row in stored_calls(local)}
+    assert {step.server_inferred for step in calls if step.server} == {framework != "pydantic-ai"}
+    rows = {row.name for row in run.phases if any(cell.step and cell.phase == "call" for cell in row.phases)}
+    assert rows == {"library", "weather", "not known to be MCP"}
+
+
+def test_a_second_candidate_undoes_it_and_forgetting_that_restores_it(local):
+    run_id = call(local, "count")
+    assert local.run(run_id).phases[0].undecided[0].servers == []
+    discover(local, "stock", [tool("count")])
+    assert stored_calls(local) == [("stock", "count", "ok", 1)]
+
+    local.send_updates(index_update("billing", [tool("count")], 100))
+    assert stored_calls(local) == [(None, "count", "ok", 0)]
+    assert local.run(run_id).phases[0].undecided[0].servers == ["billing", "stock"]
+
+    local.pipeline.writer.submit(partial(evidence.forget, server="stock")).result()
+    assert (stored_calls(local), local.steps(run_id)) == ([("billing", "count", "ok", 1)], ["call ok billing count"])
+
+
+def test_it_changes_nothing_in_the_catalog_and_still_counts_for_the_tool(local):
+    discover(local, "stock", [tool("count"), tool("old")])
+    discover(local, "stock", [tool("count")], at=1000)
+    before = local.tools("stock"), [change.id for change in local.drift()]
+    call(local, "old")
+    call(local, "old", FAILURE, at=6000)
+    assert (local.tools("stock"), [change.id for change in local.drift()]) == before
+    assert [each.status for each in run_queries.calls(local.reader.db, "stock", "old", 10)] == ["error", "ok"]
+
+
+def test_a_tool_that_moved_goes_to_the_server_that_has_it_now(local):
+    discover(local, "stock", [tool("count")])
+    discover(local, "stock", [], at=1000)
+    discover(local, "depot", [tool("count")], at=1000)
+    assert local.steps(call(local, "count")) == ["call ok depot count"]
+
+
+def test_a_prefix_tells_two_servers_with_one_tool_apart(local):
+    discover(local, "stock", [tool("count")])
+    local.send_updates(index_update("billing", [tool("count")], 0, prefix="b_"))
+    call(local, "stock_count")
+    call(local, "b_count", at=6000)
+    assert stored_calls(local) == [("stock", "count", "ok", 1), ("billing", "count", "ok", 1)]
+
+
+def test_a_local_function_with_a_servers_tool_name_is_left_alone(local):
+    discover(local, "stock", [tool("count"), tool("add")])
+    root = agent(start=5000)
+    remote = execute(root, "count", "1")
+    local.send(root, remote, sdk_request("tools/call", 1, 5002, tool="count", under=remote))
+    local.send(execute(root, "add", "2", start=5100))
+    assert local.steps(root.trace) == ["call ok stock count", "call ok add"]
+    assert [row[0] for row in stored_calls(local)] == ["stock", None]
