@@ -3,7 +3,19 @@
 import sys
 from importlib import import_module
 
-NAMES = ("ingest", "peer", "pages", "serving", "kills", "discovery", "drift", "project_index", "runtime", "gateway")
+NAMES = (
+    "ingest",
+    "peer",
+    "pages",
+    "catalog",
+    "serving",
+    "kills",
+    "discovery",
+    "drift",
+    "project_index",
+    "runtime",
+    "gateway",
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark named {min(unknown)}. Choose from {', '.join(NAMES)}.")

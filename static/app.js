@@ -57,10 +57,14 @@ document.addEventListener("htmx:after:swap", () => {
   if (reply && latest && Number(latest.dataset.at) > Number(reply.dataset.at)) reply.remove();
 });
 
-// The second half of a double click would land on whatever has taken the button's place.
-document.addEventListener("click", (event) => {
-  if (event.detail > 1 && event.target.closest("[data-once]")) event.preventDefault();
-}, { capture: true });
+// The second half of a double click would land on whatever has taken the button's place, and take the focus too.
+let wasOnce = false;
+for (const name of ["mousedown", "click"]) {
+  document.addEventListener(name, (event) => {
+    if (event.detail <= 1) wasOnce = Boolean(event.target.closest("[data-once]"));
+    else if (wasOnce) event.preventDefault();
+  }, { capture: true });
+}
 
 document.addEventListener("click", async ({ target }) => {
   const button = target.closest("[data-copy]");

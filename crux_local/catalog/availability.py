@@ -9,7 +9,7 @@ from msgspec import Struct
 from crux_local.catalog.definitions import Scope
 from crux_local.catalog.evidence import Proof
 from crux_local.catalog.history import History
-from crux_local.catalog.observations import Listed, Observation
+from crux_local.catalog.observations import Finding, Listed, Observation
 from crux_local.catalog.outline import Entry
 
 Availability = Literal["active", "stale", "removed", "expected"]
@@ -105,24 +105,27 @@ def _removals(history: History) -> dict[tuple[int, str], set[str]]:
 
 def _still_telling(history: History, observations: list[Observation]) -> list[Observation]:
     """Those of the observations whose word on some tool no later one has replaced."""
-    removals = _removals(history)
-    shown: dict[object, set[str]] = defaultdict(set)
-    kinds_met: set[object] = set()
+    taking_away = {key: names for key, names in (history.dropped | _removals(history)).items() if names}
+    times = {at for at, _ in taking_away}
+    taken_away: set[str] = set()
+    shown: dict[object, set[str]] = {}
+    findings_met: set[Finding] = set()
     telling = []
     for observation in reversed(observations):
-        listed = observation.listed
-        if listed is None:
-            kind: object = (observation.failed, observation.outcome.fingerprint)
-            names: frozenset[str] = frozenset()
-        else:
-            kind = (listed.scope, listed.complete, observation.failed, observation.names_every_tool)
-            names = listed.names
-        takes_away = removals.get(observation.key) or history.dropped.get(observation.key) or frozenset[str]()
-        if kind not in kinds_met or not names <= shown[kind] or not takes_away <= shown["taken away"]:
+        found, is_telling = observation.found, False
+        if observation.at in times and not taken_away.issuperset(taking_away.get(observation.key, ())):
+            taken_away.update(taking_away[observation.key])
+            is_telling = True
+        if found not in findings_met:
+            findings_met.add(found)
+            listed = found.listed
+            of_list = (listed.scope, listed.complete, found.names_every_tool) if listed else found.outcome.fingerprint
+            kind, names = (found.failed, of_list), listed.names if listed else frozenset()
+            if kind not in shown or not names <= shown[kind]:
+                shown.setdefault(kind, set()).update(names)
+                is_telling = True
+        if is_telling:
             telling.append(observation)
-            kinds_met.add(kind)
-            shown[kind] |= names
-            shown["taken away"] |= takes_away
     return telling[::-1]
 
 

@@ -64,3 +64,8 @@ def definition_digest(definition: Definition) -> str:
     texts = [definition.title or "", definition.description or ""]
     whole = [*texts, definition.annotations or {}, *schemas, definition.meta_digest]
     return "sha256:" + sha256(as_text(whole).encode()).hexdigest()
+
+
+def entry_digest(definition: Definition) -> str:
+    """The shorter form that a stored listing has for each tool."""
+    return definition_digest(definition)[-24:]

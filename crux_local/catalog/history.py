@@ -13,8 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from crux_local.catalog.definitions import Definition, Scope
-from crux_local.catalog.digest import definition_digest
-from crux_local.catalog.observations import Listed, Observation
+from crux_local.catalog.digest import entry_digest
+from crux_local.catalog.observations import Finding, Listed, Observation
 from crux_local.catalog.outline import Entry
 from crux_local.catalog.selections import Names, Selections, Succession
 
@@ -39,10 +39,13 @@ class Parts(Struct, frozen=True):
     rest: object
 
     @classmethod
-    def of(cls, definition: Definition) -> "Parts":
+    def of(cls, definition: Definition, digest: str) -> "Parts":
         common = as_in_a_selection(definition)
         annotations = definition.annotations if common.annotations != definition.annotations else None
-        return cls(definition_digest(common), (definition.title, definition.meta_digest, annotations))
+        return cls(
+            digest if common == definition else entry_digest(common),
+            (definition.title, definition.meta_digest, annotations),
+        )
 
 
 class Version(Struct, eq=False):
@@ -98,6 +101,8 @@ class History(Struct, eq=False):
     versions: dict[str, list[Version]]
     # By the observation's key: tools that left every selection there, and that no whole listing vouches for.
     dropped: dict[tuple[int, str], Names]
+    # What has been found since anything was last learned, with the first time of each. Finding it again adds nothing.
+    settled: dict[Finding, int]
 
     def current(self, remote: str) -> Version | None:
         versions = self.versions.get(remote)
@@ -114,7 +119,7 @@ def _step(old: Version | None, new: Version | None) -> ToolStep:
 
 
 class _Replay:
-    def __init__(self, parts_of: Callable[[str], Parts], selections: Selections) -> None:
+    def __init__(self, parts_of: Callable[[Entry], Parts], selections: Selections) -> None:
         self._parts_of = parts_of
         self._selections = selections
         self.changes: list[ListChange] = []
@@ -189,7 +194,7 @@ class _Replay:
     def _agree(self, one: Entry, other: Entry) -> bool:
         if one.digest == other.digest:
             return True
-        return self._parts_of(one.definition).common == self._parts_of(other.definition).common
+        return self._parts_of(one).common == self._parts_of(other).common
 
     def _complete(self, version: Version, entry: Entry) -> None:
         """A whole listing has shown the rest of a version that only a selection had reported."""
@@ -197,7 +202,7 @@ class _Replay:
         arrival = self._arrivals.get(entry.remote)
         if arrival is None or arrival.old is None or arrival.old.scope != "whole":
             return
-        if self._parts_of(arrival.old.entry.definition).rest != self._parts_of(entry.definition).rest:
+        if self._parts_of(arrival.old.entry).rest != self._parts_of(entry).rest:
             # More changed than the selection showed, so an acceptance of that must not stand for this.
             arrival.identity += f">{entry.digest}"
 
@@ -231,10 +236,10 @@ class _Replay:
 def replay(
     server: str,
     observations: Iterable[Observation],
-    parts_of: Callable[[str], Parts],
+    parts_of: Callable[[Entry], Parts],
     taking_turns: set[frozenset[Names]],
 ) -> History:
-    """Takes observations oldest first, and a function of a definition's id.
+    """Takes observations oldest first.
 
     Replaying `History.observations` with the same `taking_turns` gives the same history again, so a caller that has
     new observations can pass those in place of all the old ones.
@@ -242,19 +247,22 @@ def replay(
     observations = list(observations)
     state = _Replay(parts_of, Selections(observations, taking_turns))
     kept: list[Observation] = []
-    # The outcomes seen since the last that taught us anything, each with its latest repeat.
-    repeats: dict[tuple[int, int], Observation | None] = {}
+    # The findings since the last that taught us anything, each with its latest repeat.
+    repeats: dict[Finding, Observation | None] = {}
+    settled: dict[Finding, int] = {}
     latest: dict[Scope, Observation] = {}
     for observation in observations:
-        listed = observation.comparable
-        if observation.outcome_key in repeats:
-            repeats[observation.outcome_key] = observation
+        listed = observation.found.comparable
+        if observation.found in repeats:
+            repeats[observation.found] = observation
         else:
             if listed is not None and state.observe(observation, listed, latest):
                 kept += filter(None, repeats.values())
                 repeats.clear()
+                settled.clear()
             kept.append(observation)
-            repeats[observation.outcome_key] = None
+            repeats[observation.found] = None
+            settled[observation.found] = observation.at
         if listed is not None:
             latest[listed.scope] = observation
     kept += filter(None, repeats.values())
@@ -264,4 +272,4 @@ def replay(
     for change in changes:
         steps = sorted((remote, step.identity) for remote, step in change.steps.items())
         change.id = blake2b(ascii((server, steps)).encode(), digest_size=8).hexdigest()
-    return History(kept, changes, dict(state.versions), state.dropped)
+    return History(kept, changes, dict(state.versions), state.dropped, settled)

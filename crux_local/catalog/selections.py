@@ -43,8 +43,9 @@ class Selections:
         self._taking_turns = taking_turns
         self._times: dict[Names, list[int]] = defaultdict(list)
         for observation in every:
-            if observation.listed is not None and observation.listed.scope == "selection":
-                self._times[observation.listed.names].append(observation.at)
+            listed = observation.found.listed
+            if listed is not None and listed.scope == "selection":
+                self._times[listed.names].append(observation.at)
 
     def follow(self, observation: Observation, listed: Listed) -> Succession | None:
         """None if the selection was already known just as it is."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from crux_local.catalog.diff import Severity
 from crux_local.store.database import Connection
@@ -12,6 +13,8 @@ class StoredDiff(Struct, frozen=True):
     server: str
     # Equal for changes that have the same diff.
     key: str
+    # Names the code that made it.
+    judge: str
     severity: Severity
     harm: int
     json: str
@@ -29,8 +32,8 @@ def json_of(db: Connection, server: str, key: str, judge: str) -> str | None:
     return str(row[0]) if row else None
 
 
-def save(db: Connection, diffs: Iterable[StoredDiff], judge: str) -> None:
+def save(db: Connection, diffs: Iterable[StoredDiff]) -> None:
     db.executemany(
         "INSERT OR REPLACE INTO diffs VALUES (?, ?, ?, ?, ?, ?)",
-        [(each.server, each.key, judge, each.severity, each.harm, each.json) for each in diffs],
+        map(astuple, diffs),
     )

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from crux_local.catalog.definitions import Definition, ListedTool, Listing, Scope
-from crux_local.catalog.digest import definition_digest
+from crux_local.catalog.digest import entry_digest
 from crux_local.catalog.outline import Entry, Outline
 from crux_local.runs.spans import ListingRef
 from crux_local.store.database import Connection
@@ -23,10 +23,6 @@ class PackedListing(Struct):
 
 def _content_id(json: bytes) -> str:
     return blake2b(json, digest_size=12).hexdigest()
-
-
-def entry_digest(definition: Definition) -> str:
-    return definition_digest(definition)[-24:]
 
 
 def pack(listing: Listing) -> PackedListing:

@@ -4,6 +4,7 @@ A search for witnesses is costly and its answer never changes, so a diff is kept
 page after a start then has only to read how bad each change is.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from hashlib import blake2b
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-import crux_local.catalog
+import crux_local
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import Harm, ListDiff, Severity, diff_lists, harm_of, ranked_tools
 from crux_local.catalog.history import ListChange, Version, as_in_a_selection
@@ -26,11 +27,13 @@ _LARGEST_STORED = 1_000_000
 @cache
 def judge_id() -> str:
     """A digest of the code and the rules that make diffs. After an upgrade, stored ones are made anew."""
-    digest = blake2b(digest_size=8)
-    for path in sorted(Path(crux_local.catalog.__file__).parent.rglob("*")):
-        if path.suffix in (".py", ".toml"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    package = Path(crux_local.__file__).parent
+    files = [*package.glob("catalog/**/*.*"), *package.glob("project/*.py"), *package.glob("runtime/*.py")]
+    return digest_of([path.read_bytes() for path in sorted(files) if path.suffix in (".py", ".toml")])
+
+
+def digest_of(value: object) -> str:
+    return blake2b(msgspec.msgpack.encode(value), digest_size=12).hexdigest()
 
 
 def definitions_of(reader: Reader, change: ListChange) -> tuple[list[Definition], list[Definition]]:
@@ -57,7 +60,7 @@ def _key_of(change: ListChange) -> str:
         (remote, [version and (version.entry.digest, version.scope) for version in (step.old, step.new)])
         for remote, step in sorted(change.steps.items())
     ]
-    return blake2b(ascii((sides, change.unchanged_count)).encode(), digest_size=12).hexdigest()
+    return digest_of((sides, change.unchanged_count))
 
 
 def _rank(diff: ListDiff) -> tuple[Severity, int]:
@@ -74,21 +77,31 @@ def _as_json(diff: ListDiff) -> str:
     return ""
 
 
-def _work_out(reader: Reader, server: str, change: ListChange, key: str) -> ListDiff:
-    if stored := diffs.json_of(reader.db, server, key, judge_id()):
-        return msgspec.json.decode(stored, type=ListDiff)
+def kept_diff(reader: Reader, server: str, key: str, work_out: Callable[[], ListDiff], basis: str = "") -> ListDiff:
+    """One diff is stored for each key. It holds for as long as the code and `basis` are the same."""
+
+    def read_or_work_out() -> ListDiff:
+        judge = judge_id() + basis
+        if stored := diffs.json_of(reader.db, server, key, judge):
+            return msgspec.json.decode(stored, type=ListDiff)
+        diff = work_out()
+        severity, harm = _rank(diff)
+        reader.unsaved_diffs[server, key] = StoredDiff(server, key, judge, severity, harm, json=_as_json(diff))
+        return diff
+
+    return reader.worked_out_once(("diff", server, key, basis), read_or_work_out)
+
+
+def _diff(reader: Reader, change: ListChange) -> ListDiff:
     before, after = definitions_of(reader, change)
     # The tools that did not change are not read. Only their number matters, and only if the list has grown or emptied.
     count = change.unchanged_count if len(after) > len(before) else min(change.unchanged_count, 1)
     others = [Definition(f"\0{number}") for number in range(count)]
-    diff = diff_lists(before + others, after + others)
-    reader.unsaved_diffs[server, key] = StoredDiff(server, key, *_rank(diff), _as_json(diff))
-    return diff
+    return diff_lists(before + others, after + others)
 
 
 def diff_of(reader: Reader, server: str, change: ListChange) -> ListDiff:
-    key = _key_of(change)
-    return reader.worked_out_once(("diff", server, key), lambda: _work_out(reader, server, change, key))
+    return kept_diff(reader, server, _key_of(change), lambda: _diff(reader, change))
 
 
 def rank_of(reader: Reader, server: str, change: ListChange) -> tuple[Severity, int]:

@@ -1,10 +1,13 @@
 """Reads a server's history from the database, and keeps it up without reading it all again."""
 
+from operator import attrgetter
+
 from msgspec.structs import replace
 
 from crux_local.catalog.evidence import UPDATE, Outcome
 from crux_local.catalog.history import History, Parts, replay
-from crux_local.catalog.observations import Listed, Observation
+from crux_local.catalog.observations import Finding, Listed, Observation
+from crux_local.catalog.outline import Entry
 from crux_local.catalog.selections import Names
 from crux_local.store import catalog_queries, listings
 from crux_local.views.reader import Reader
@@ -22,9 +25,9 @@ class _Loader:
     def __init__(self, reader: Reader, server: str) -> None:
         self._reader, self._server = reader, server
         self._revision: int | None = None
-        self._history = History([], [], {}, {})
+        self._history = History([], [], {}, {}, {})
         self._listed: dict[str, Listed] = {}
-        self._outcomes: dict[tuple[int, int], tuple[Outcome, Listed | None]] = {}
+        self._findings: dict[tuple[int, int], Finding] = {}
         self._start_again()
 
     def _start_again(self) -> None:
@@ -51,6 +54,8 @@ class _Loader:
         if any(each.listed is None and each.outcome.fingerprint in self._lists for each in self._older):
             self._start_again()
             newer = self._read_newer()
+        elif self._only_repeats(newer):
+            return replace(self._history, observations=self._older + newer)
 
         history = replay(self._server, self._older + newer, self._parts_of, self._taking_turns)
         if len(newer) > _RECENT:
@@ -60,10 +65,20 @@ class _Loader:
         recent = [each for each in newer if each.at > self._older_until]
         return replace(history, observations=self._older + recent)
 
+    def _only_repeats(self, newer: list[Observation]) -> bool:
+        """Whether the history stands as it is, which is so after nearly every run."""
+        known, settled = self._history.observations[len(self._older) :], self._history.settled
+        if not self._older or len(newer) > 2 * _RECENT:
+            return False
+        differing = set(known).symmetric_difference(newer)
+        return all(each.found in settled and each.at > settled[each.found] for each in differing)
+
     def _read_newer(self) -> list[Observation]:
         rows = catalog_queries.discoveries_after(self._reader.db, self._server, self._older_until)
-        for n in {n for _, _, n, _ in rows}:
+        numbers = sorted({n for _, _, n, _ in rows})
+        for n in numbers:
             self._note_list(n)
+        list_of = {n: self._list_of(n) for n in numbers}
         # Crux reports an attempt twice. Its spans know the run and the prompt, and its index update has the tools.
         updates = {attempt.removeprefix(UPDATE): (at, n) for at, attempt, n, _ in rows if attempt.startswith(UPDATE)}
         traced = {attempt for _, attempt, _, _ in rows if attempt in updates}
@@ -73,10 +88,9 @@ class _Loader:
                 updated_at, with_list = updates[attempt]
                 observations.append(self._observation(min(at, updated_at), attempt, run, (n, with_list)))
             elif not traced or attempt.removeprefix(UPDATE) not in traced:
-                with_list = self._lists.get(self._reader.outcome(n).fingerprint or "", n)
-                observations.append(self._observation(at, attempt, run, (n, with_list)))
+                observations.append(self._observation(at, attempt, run, (n, list_of[n])))
         if traced:
-            observations.sort(key=lambda each: each.key)
+            observations.sort(key=attrgetter("at", "attempt"))
         return observations
 
     def _note_list(self, n: int) -> None:
@@ -86,10 +100,15 @@ class _Loader:
         if outcome.listing.scope == "selection" or outcome.fingerprint not in self._lists:
             self._lists[outcome.fingerprint] = n
 
+    def _list_of(self, n: int) -> int:
+        outcome = self._reader.outcome(n)
+        return n if outcome.listing else self._lists.get(outcome.fingerprint or "", n)
+
     def _observation(self, at: int, attempt: str, run: int, key: tuple[int, int]) -> Observation:
-        if key not in self._outcomes:
-            self._outcomes[key] = self._join(*map(self._reader.outcome, key))
-        return Observation(at, attempt, run, key, *self._outcomes[key])
+        """`key` has the numbers of its own outcome, and of the one that has its list."""
+        if key not in self._findings:
+            self._findings[key] = Finding.of(*self._join(*map(self._reader.outcome, key)))
+        return Observation(at, attempt, run, self._findings[key])
 
     def _join(self, outcome: Outcome, with_list: Outcome) -> tuple[Outcome, Listed | None]:
         if outcome.listing:
@@ -105,11 +124,11 @@ class _Loader:
             self._listed[id] = Listed.of(self._reader.outline(id))
         return self._listed[id]
 
-    def _parts_of(self, definition: str) -> Parts:
+    def _parts_of(self, entry: Entry) -> Parts:
         def work_out() -> Parts:
-            return Parts.of(listings.definitions(self._reader.db, [definition])[definition])
+            return Parts.of(listings.definitions(self._reader.db, [entry.definition])[entry.definition], entry.digest)
 
-        return self._reader.worked_out_once(("parts", definition), work_out)
+        return self._reader.worked_out_once(("parts", entry.definition), work_out)
 
 
 def history_of(reader: Reader, server: str) -> History:

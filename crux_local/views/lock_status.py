@@ -15,6 +15,7 @@ from crux_local.privacy.digests import digests_differ, keyed_digest
 from crux_local.project.lock import Tools, in_lock_order
 from crux_local.store import listings
 from crux_local.views.consumers import hidden_from_all, is_clash, offers_of
+from crux_local.views.diffs import digest_of, kept_diff
 from crux_local.views.history import history_of
 from crux_local.views.reader import Reader
 
@@ -118,11 +119,11 @@ def _server_lock(reader: Reader, server: str) -> ServerLock:
     }
     has_failed = bool(failing_tools)
     if differing:
-        # A search for witnesses is costly, so it is done again only when one of the things compared has changed.
-        compared = tuple((remote, version and version.entry.definition) for remote, version in differing.items())
+        compared = [(remote, version and version.entry.definition) for remote, version in differing.items()]
+        hidden = [remote for remote, offers in offers_of(reader, server).items() if hidden_from_all(offers)]
         declared = reader.authorship.declarations.get(server)
-        key = ("check", server, reader.authorship.locked_at, compared, declared)
-        diff = reader.worked_out_once(key, lambda: _check(reader, server, locked, differing))
+        basis = digest_of((reader.authorship.locked_at, compared, declared, sorted(hidden)))
+        diff = kept_diff(reader, server, "lock", lambda: _check(reader, server, locked, differing), basis)
         has_failed |= fails(diff)
         failing_tools.update(diff.added, diff.removed)
         failing_tools.update(name for name, tool in diff.changed.items() if failing(tool.changes, DEFAULT_THRESHOLD))

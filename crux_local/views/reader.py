@@ -31,7 +31,7 @@ class Reader:
         self._authorship = authorship
         self.authorship = _NO_PROJECT
         self._revisions: dict[str, int] | None = None
-        self._by_server: dict[tuple[str, Hashable], tuple[Hashable, Any]] = {}
+        self._by_server: dict[tuple[str, Hashable], tuple[object, Any]] = {}
         self._kept: dict[tuple[str, str], Any] = {}
         # By server and key. A reader cannot write, so these wait for an owner that can.
         self.unsaved_diffs: dict[tuple[str, str], StoredDiff] = {}
@@ -112,12 +112,12 @@ class Reader:
                 return key
         raise NotFound(f"there is no server {public_id!r} in the Catalog")
 
-    def remembered(self, server: str, what: Hashable, work_out: Callable[[], T]) -> T:
-        """Kept until the server's discoveries or calls change, or the project's files do."""
-        revision = self.revisions.get(server)
+    def remembered(self, server: str, what: Hashable, work_out: Callable[[], T], basis: object = None) -> T:
+        """Kept until the project's files change, or its basis does: by default, the server's discoveries and calls."""
+        basis = self.revisions.get(server) if basis is None else basis
         kept = self._by_server.get((server, what))
-        if kept is None or kept[0] != revision:
-            kept = self._by_server[server, what] = (revision, work_out())
+        if kept is None or kept[0] != basis:
+            kept = self._by_server[server, what] = (basis, work_out())
         result: T = kept[1]
         return result
 

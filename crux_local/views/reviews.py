@@ -41,7 +41,9 @@ def _judge(reader: Reader, server: str) -> list[Judged]:
 
 def judged(reader: Reader, server: str) -> list[Judged]:
     """Newest first, without the changes in which only noise differs."""
-    return reader.remembered(server, "judged", lambda: _judge(reader, server))
+    # A discovery that changes nothing leaves the same list of changes.
+    changes = history_of(reader, server).changes
+    return reader.remembered(server, "judged", lambda: _judge(reader, server), basis=changes)
 
 
 class Reviews:

@@ -11,7 +11,7 @@ from crux_local.errors import CruxError
 from crux_local.store import diffs
 from crux_local.store.diffs import StoredDiff
 from crux_local.views.catalog import summary_of
-from crux_local.views.diffs import judge_id
+from crux_local.views.lock_status import server_lock
 from crux_local.views.reader import Reader
 from crux_local.views.reviews import judged
 from crux_local.web.rediscovery import Rediscovery
@@ -29,6 +29,7 @@ _IDLE_SECONDS = 1
 
 def _warm_server(server: str, is_viewed: bool, reader: Reader) -> None:
     judged(reader, server)
+    server_lock(reader, server)
     if is_viewed:
         summary_of(reader, server)
 
@@ -53,7 +54,7 @@ async def _keep_warm(site: Site) -> None:
                     await site.read(partial(_warm_server, server, is_viewed))
                 await site.count_unreviewed()
                 if new_diffs := await site.read(_take_unsaved_diffs):
-                    await site.write(partial(diffs.save, diffs=new_diffs, judge=judge_id()))
+                    await site.write(partial(diffs.save, diffs=new_diffs))
                 warmed_at, revisions = version, latest
         await asyncio.sleep(max(_WARM_SECONDS, min(10 * (time.monotonic() - began), 5)))
 
@@ -71,6 +72,8 @@ async def _when_it_holds_nobody_up(site: Site, job: Job) -> None:
     """After the first page, and for as long as nobody is looking, after the first burst of spans."""
     while True:
         await asyncio.sleep(_QUIET_SECONDS)
+        if site.is_making_first_page:
+            continue
         if site.last_viewed or time.monotonic() - site.pipeline.writer.last_submitted > _QUIET_SECONDS:
             break
     await job()

@@ -48,6 +48,7 @@ class Site:
         # Changes that await review, for the badge on every page. Kept up in the background.
         self.unreviewed: dict[Severity, int] = {}
         self.last_viewed = 0.0
+        self._has_made_a_page = False
         self._launch = secrets.token_hex(4)
         self._reader = Reader(self.path, lambda: project.authorship)
         self._reading = ThreadPoolExecutor(1, "crux-reader")
@@ -74,7 +75,14 @@ class Site:
             with self.pipeline.writer.reader_first(), self._reader.snapshot() as reader:
                 return query(reader)
 
-        return await asyncio.get_running_loop().run_in_executor(self._reading, on_reader_thread)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._reading, on_reader_thread)
+        finally:
+            self._has_made_a_page = self.last_viewed > 0
+
+    @property
+    def is_making_first_page(self) -> bool:
+        return self.last_viewed > 0 and not self._has_made_a_page
 
     async def write(self, work: Callable[[Connection], object]) -> None:
         await asyncio.wrap_future(self.pipeline.writer.submit(work))
