@@ -116,9 +116,9 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
         return answer(briefs.server, id, search)
 
     @tool
-    def describe_tool(server: str, name: str) -> str:
-        """A tool's description, parameters and error rate."""
-        return answer(briefs.tool, server, name)
+    def describe_tool(server: str, name: str, page: Annotated[int, Field(ge=1)] = 1) -> str:
+        """A tool's description, parameters and error rate, and whether a model provider refuses it."""
+        return answer(briefs.tool, server, name, page)
 
     @tool
     def list_drift(server: str = "", page: Annotated[int, Field(ge=1)] = 1) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from crux_local.catalog.diff import Change
+from crux_local.catalog.parameters import as_line
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import words
@@ -24,12 +25,16 @@ _RUN_WINDOW = 500
 
 
 def _changes(changes: list[Change]) -> list[Brief]:
-    return [
+    """The most harmful come first."""
+    telling = [each for each in changes if each.severity != "cosmetic"]
+    briefs: list[Brief] = [
         {"severity": each.severity, "untrusted_change": f"{each.path} {words.change(each)}"}
         | ({"untrusted_new_text": each.new} if each.kind == "text" else {})
-        for each in changes[:_MOST_CHANGES]
-        if each.severity != "cosmetic"
+        for each in telling[:_MOST_CHANGES]
     ]
+    if len(telling) > _MOST_CHANGES:
+        briefs.append({"less_harmful_changes_left_out": len(telling) - _MOST_CHANGES})
+    return briefs
 
 
 def _tool_change(tool: ToolChange) -> Brief:
@@ -124,23 +129,30 @@ def server(reader: Reader, id: str, search: str) -> Brief:
         "since_it_worked": found.since_it_worked and words.since_it_worked(found.since_it_worked),
         "declared_in": found.declaration and f"{found.declaration.file}:{found.declaration.line or 1}",
         "changes_to_review": found.unreviewed, "matching_tools": found.matching, "similar_names": found.similar_names,
+        "warning_count": len(found.warnings) or None,
+        "untrusted_warnings": [f"{each.cause}: {each.summary}" for each in found.warnings[:_MOST_CHANGES]] or None,
         "tools": [{"name": t.name, "availability": t.availability, "why_missing": t.why_missing} for t in found.tools],
     }  # fmt: skip
 
 
-def tool(reader: Reader, server: str, name: str) -> Brief:
+def tool(reader: Reader, server: str, name: str, page: int) -> Brief:
     found = tool_detail(reader, server, name)
     usage = found.usage
+    refusals = [f"{each.refused_by}: {each.path} {each.problem}. {each.fix}." for each in found.refusals]
     return {
-        "name": found.name, "remote_name": found.remote_name, "availability": found.availability,
-        "why_missing": found.why_missing, "versions": found.version_count, "used_by": found.used_by,
+        "name": found.name,
+        "remote_name": found.remote_name,
+        "availability": found.availability,
+        "why_missing": found.why_missing,
+        "versions": found.version_count,
+        "used_by": found.used_by,
         "untrusted_description": found.description,
-        "untrusted_parameters": [
-            " ".join(["." * p.depth + p.name, p.type, *["required"] * p.required, *p.rules, p.description or ""])
-            for p in found.parameters[:_MOST]
-        ],
+        "untrusted_parameters": [as_line(row) for row in found.parameters[(page - 1) * _MOST : page * _MOST]],
+        "next_page": page + 1 if len(found.parameters) > page * _MOST else None,
+        "refusal_count": len(refusals) or None,
+        "untrusted_refused_by": refusals[:_MOST_CHANGES] or None,
         "calls": usage and {"count": usage.chart.count, "failed": usage.chart.failures, "p95_ms": usage.p95_ms},
-    }  # fmt: skip
+    }
 
 
 def drift(reader: Reader, server: str, page: int) -> Brief:
