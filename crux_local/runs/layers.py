@@ -155,6 +155,7 @@ def merge_layers(nodes: list[Node], steps: list[Step]) -> list[Step]:
             _mark(call, "local")
     steps = _merge_detached(_merge_nested(nodes, steps))
 
+    listed.update(call.tool for call in calls if call.tool and call.tool_kind == "mcp")
     requests_are_traced = any(call.has_request for call in calls)
     for call in steps:
         if not call.is_framework_call or call.has_request:

@@ -15,6 +15,7 @@ from tests.support.spans import tool
 def test_six_mcp_calls_of_which_three_failed(local, framework):
     local.post(gzip.decompress((CORPUS / "frameworks" / f"{framework}.pb.gz").read_bytes()), "protobuf")
     [listed] = local.runs()
+    assert sum(step.is_mcp for step in local.run().steps if step.phase == "call") == 6
     discover(local, "orders", [tool("get_order"), tool("refund")])
     discover(local, "files", [tool("read_text_file")])
 

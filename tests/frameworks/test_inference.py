@@ -64,13 +64,15 @@ def test_each_call_goes_to_the_server_that_logged_it(local, framework, discovers
 
 def test_a_second_candidate_undoes_it_and_forgetting_that_restores_it(local):
     run_id = call(local, "count")
-    assert local.run(run_id).phases[0].undecided[0].servers == []
+    assert local.run(run_id).phases[0].notes == [
+        "No server in the Catalog has count. If an MCP server does, `crux discover` would settle which."
+    ]
     discover(local, "stock", [tool("count")])
     assert stored_calls(local) == [("stock", "count", "ok", 1)]
 
     local.send_updates(index_update("billing", [tool("count")], 100))
     assert stored_calls(local) == [(None, "count", "ok", 0)]
-    assert local.run(run_id).phases[0].undecided[0].servers == ["billing", "stock"]
+    assert local.run(run_id).phases[0].notes[0].startswith("count could be on billing or stock. `crux discover` would")
 
     local.pipeline.writer.submit(partial(evidence.forget, server="stock")).result()
     assert (stored_calls(local), local.steps(run_id)) == ([("billing", "count", "ok", 1)], ["call ok billing count"])

@@ -34,6 +34,7 @@ class _Result(Struct, gc=False):
     # LangChain's `ToolMessage`, whose fields may be inside `data`.
     status: Raw = _ABSENT
     data: Raw = _ABSENT
+    artifact: Raw = _ABSENT
     # LlamaIndex's `ToolOutput`, which holds what the tool returned.
     raw_output: Raw = _ABSENT
     # One block of MCP content, which is all that the OpenAI Agents SDK keeps.
@@ -81,7 +82,9 @@ def outcome_of(json: object, tool: str) -> Outcome:
         message = _envelope(result.data) or result
         failed = bytes(message.status) == b'"error"'
         is_lost = failed and f"MCP tool '{tool}' failed with ConnectionClosedError" in json
-        return Outcome(failed, is_mcp=is_lost, is_lost=is_lost)
+        # Its MCP clients put a result's structured content there.
+        has_mcp_artifact = bytes(message.artifact).startswith(b'{"structured_content"')
+        return Outcome(failed, is_mcp=is_lost or has_mcp_artifact, is_lost=is_lost)
     if result.raw_output and result.is_error is not None:
         return _mcp_outcome(_envelope(result.raw_output)) or Outcome(result.is_error)
     if result.type == "text" and result.text is not None:
