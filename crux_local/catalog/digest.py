@@ -5,8 +5,8 @@ from hashlib import sha256
 from typing import Any
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff.documents import KEYWORDS, Document, Schema, as_text, listed
 from crux_local.catalog.diff.normal_form import tidied
+from crux_local.catalog.documents import KEYWORDS, Document, Schema, as_text, listed
 
 _STANDARD_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/20[\d-]{5}/)?schema#?")
 _DRAFT_DEPENDENT = frozenset().union(*KEYWORDS.values()) - (KEYWORDS[7] & KEYWORDS[2020]) | {"$id", "$anchor"}

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 
 from crux_local.catalog.diff.proof.budget import Budget, Exhausted
-from crux_local.catalog.diff.wording import property_path
 from crux_local.catalog.values import Constraint, Union, Value
+from crux_local.catalog.wording import property_path
 
 # A definition is spelled out wherever it is used if that takes no more work than this, which is about 400 rows.
 _STEPS_WITH_REPEATS = 20_000

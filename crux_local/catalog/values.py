@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from crux_local.catalog.diff.documents import DEFINITIONS, REFERENCES, Document, Schema, as_text, listed
 from crux_local.catalog.diff.proof.budget import Budget
+from crux_local.catalog.documents import DEFINITIONS, REFERENCES, Document, Schema, as_text, listed
 
 _JSON_TYPES = {
     type(None): "null",

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from crux_local.catalog.definitions import LOCK_KEY, Definition
 from crux_local.catalog.diff import diff_tools, worst
-from crux_local.catalog.diff.documents import as_text
 from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, failing
 from crux_local.catalog.diff.normal_form import tidied
+from crux_local.catalog.documents import as_text
 from crux_local.errors import CruxError
 from crux_local.privacy.inert import INVISIBLE, one_line
 from crux_local.project.json_files import checked_tool, read_json

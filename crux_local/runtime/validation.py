@@ -8,11 +8,11 @@ import msgspec
 from jsonschema import Draft7Validator, ValidationError
 from jsonschema.exceptions import best_match
 
-from crux_local.catalog.diff.documents import Document
 from crux_local.catalog.diff.proof.budget import Budget
 from crux_local.catalog.diff.proof.evaluation import all_distinct, is_multiple
 from crux_local.catalog.diff.proof.patterns import is_readable
 from crux_local.catalog.diff.proof.validation import Keyword, Validator
+from crux_local.catalog.documents import Document
 
 # Arguments are the caller's, so their size may set the work. A result's size is up to the server.
 _ARGUMENT_STEPS, _STEPS_A_BYTE = 50_000, 200

@@ -12,9 +12,9 @@ from jsonschema.validators import validator_for
 
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import diff_lists, diff_tools, word_diff
-from crux_local.catalog.diff.documents import KEYWORDS
 from crux_local.catalog.diff.normal_form import tidied
 from crux_local.catalog.digest import definition_digest
+from crux_local.catalog.documents import KEYWORDS
 from tests.drift import generated
 
 

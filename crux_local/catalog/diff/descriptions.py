@@ -5,13 +5,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from crux_local.catalog.diff.documents import KEYWORDS, REFERENCES, as_text
 from crux_local.catalog.diff.findings import Change, Severity, Verdict
 from crux_local.catalog.diff.outline import Outline, paired_branches
 from crux_local.catalog.diff.proof.budget import Budget
 from crux_local.catalog.diff.proof.comparison import Comparison
 from crux_local.catalog.diff.texts import text_change
-from crux_local.catalog.diff.wording import enum_change, property_path, shown, transition, type_change
+from crux_local.catalog.documents import KEYWORDS, REFERENCES, as_text
+from crux_local.catalog.wording import enum_change, property_path, shown, transition, type_change
 
 _CONSTRAINTS = frozenset().union(*KEYWORDS.values()) - {"format"}
 # An outline does not look inside these. It holds a reference only if that leads nowhere.

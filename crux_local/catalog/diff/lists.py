@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from crux_local.catalog import portability
+from crux_local.catalog.portability import count_refusals
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.findings import (
     WORST_FIRST,
@@ -93,8 +93,8 @@ def _worst_diff(diffs: list[ToolDiff]) -> ToolDiff:
 
 
 def _list_findings(before: dict[str, list[Definition]], after: dict[str, list[Definition]]) -> Iterator[Change]:
-    known_rules = {refusal.rule for refusal in portability.count_refusals(len(before))}
-    for refusal in portability.count_refusals(len(after)):
+    known_rules = {refusal.rule for refusal in count_refusals(len(before))}
+    for refusal in count_refusals(len(after)):
         if refusal.rule not in known_rules:
             yield not_portable(refusal)
     for name, tools in sorted(after.items()):

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from crux_local.catalog.diff.documents import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS, as_text
+from crux_local.catalog.documents import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS, as_text
 
 _SETS = frozenset({"required", "enum", "type"})
 _BRANCHES = frozenset({"anyOf", "oneOf", "allOf"})

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from crux_local.catalog.diff.documents import Document, Schema, as_text, listed
+from crux_local.catalog.documents import Document, Schema, as_text, listed
 
 _COMBINATIONS = ("$ref", "allOf", "anyOf", "oneOf")
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from crux_local.catalog.diff.documents import DEFINITIONS, REFERENCES, Document, Schema, as_text, listed
 from crux_local.catalog.diff.normal_form import tidied
+from crux_local.catalog.documents import DEFINITIONS, REFERENCES, Document, Schema, as_text, listed
 
 _PLUMBING = DEFINITIONS | {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor"}
 _REST = {

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff.documents import as_text
 from crux_local.catalog.diff.findings import Rename
 from crux_local.catalog.diff.normal_form import tidied
+from crux_local.catalog.documents import as_text
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
 _FILLERS = frozenset({"a", "an", "the", "of", "to", "in", "for", "and", "or", "by", "with", "from"})

@@ -4,13 +4,13 @@ import json
 from typing import Any, NamedTuple
 
 from crux_local.catalog.diff.descriptions import Describer
-from crux_local.catalog.diff.documents import Document, as_text
 from crux_local.catalog.diff.findings import Change, Verdict
 from crux_local.catalog.diff.nullable import with_null_spelled_out
 from crux_local.catalog.diff.outline import Outline
 from crux_local.catalog.diff.proof.budget import Budget, Exhausted
 from crux_local.catalog.diff.proof.comparison import Comparison
 from crux_local.catalog.diff.texts import unreported_text
+from crux_local.catalog.documents import Document, as_text
 
 
 class SchemaDiff(NamedTuple):

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from crux_local.catalog import portability
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff.documents import Document, as_text
 from crux_local.catalog.diff.findings import Change, Severity, ToolDiff, worst, worst_first
-from crux_local.catalog.diff.places import places_in
 from crux_local.catalog.diff.proof.budget import Budget
 from crux_local.catalog.diff.renames import words_in
 from crux_local.catalog.diff.schemas import SchemaDiff, diff_schemas
 from crux_local.catalog.diff.texts import TEXT_KEYWORDS, text_change, unreported_text
-from crux_local.catalog.diff.wording import transition
+from crux_local.catalog.documents import Document, as_text
+from crux_local.catalog.places import places_in
+from crux_local.catalog.portability import Refusal, name_refusals, schema_refusals
+from crux_local.catalog.wording import transition
 from crux_local.privacy.digests import digests_differ
 
 # The value of each hint that promises safety. A hint that is absent has the other.
@@ -69,21 +69,21 @@ def review_new_tool(tool: Definition) -> ToolDiff:
     changes += _texts_in("outputSchema", tool.output_schema)
     changes += [change for change in text_change("name", "name", None, tool.name) if change.suspicious]
     # A prefix mends a bad first character, and the diff does not know whether there is one.
-    refusals = [refusal for refusal in portability.name_refusals(tool.name) if refusal.rule != "name_start"]
-    changes += map(not_portable, refusals + portability.schema_refusals(tool.input_schema))
+    refusals = [refusal for refusal in name_refusals(tool.name) if refusal.rule != "name_start"]
+    changes += map(not_portable, refusals + schema_refusals(tool.input_schema))
     if _may_run_code(tool):
         changes.append(Change("name", "runs_code", "risky", "suggests that it runs code or commands"))
     return ToolDiff(input="compatible", witness=None, changes=worst_first(changes), severity="risky")
 
 
-def not_portable(refusal: "portability.Refusal") -> Change:
+def not_portable(refusal: Refusal) -> Change:
     message = f"{refusal.problem}, which fails every request to {refusal.refused_by}"
     return Change(refusal.path, "not_portable", "risky", message, new=refusal)
 
 
 def _new_refusals(old: Any, new: Any, *, is_respelled: bool) -> Iterator[Change]:
-    refusals = portability.schema_refusals(new)
-    earlier = portability.schema_refusals(old) if refusals else []
+    refusals = schema_refusals(new)
+    earlier = schema_refusals(old) if refusals else []
     known = {(refusal.rule, refusal.path) for refusal in earlier}
     known_rules = {refusal.rule for refusal in earlier}
     for refusal in refusals:

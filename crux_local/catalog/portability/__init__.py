@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from crux_local.catalog.diff.documents import Document
-from crux_local.catalog.diff.places import places_in
+from crux_local.catalog.documents import Document
+from crux_local.catalog.places import places_in
 from crux_local.catalog.portability.checks import KEYWORD_CHECKS, SCHEMA_CHECKS, Fault
 from crux_local.catalog.portability.rules import DEFAULT_MODES, MODE_NAMES, Mode, Rule, rules_for
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
-from crux_local.catalog.diff.documents import DEFINITIONS, Document, Schema, listed
-from crux_local.catalog.diff.places import Link, Place, links_from, types_of
-from crux_local.catalog.diff.wording import property_path, shown
+from crux_local.catalog.documents import DEFINITIONS, Document, Schema, listed
 from crux_local.catalog.keywords import mistakes_in_2020_12
+from crux_local.catalog.places import Link, Place, links_from, types_of
 from crux_local.catalog.portability.patterns import features_of
 from crux_local.catalog.portability.rules import Rule
+from crux_local.catalog.wording import property_path, shown
 
 # With one of these, part of what a schema says is in another.
 _COMBINATIONS = ("$ref", "allOf", "anyOf", "oneOf")

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from crux_local.catalog.diff.documents import Document, Schema
 from crux_local.catalog.diff.findings import Verdict
 from crux_local.catalog.diff.proof.budget import Budget, Exhausted
 from crux_local.catalog.diff.proof.compiler import Compiler
@@ -11,6 +10,7 @@ from crux_local.catalog.diff.proof.facts import UNSURE, Found, Goals
 from crux_local.catalog.diff.proof.formulas import FALSE, KINDS, OBJECT, Formula, Formulas
 from crux_local.catalog.diff.proof.solver import Solver
 from crux_local.catalog.diff.proof.validation import accepts, property_names
+from crux_local.catalog.documents import Document, Schema
 
 _OBJECTS = ("object",)
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
-from crux_local.catalog.diff.documents import REFERENCES, Document, Schema, as_text, listed
 from crux_local.catalog.diff.proof.budget import Budget, Undecided
 from crux_local.catalog.diff.proof.formulas import (
     ARRAY,
@@ -18,6 +17,7 @@ from crux_local.catalog.diff.proof.formulas import (
     Formula,
     Formulas,
 )
+from crux_local.catalog.documents import REFERENCES, Document, Schema, as_text, listed
 
 TYPES = {name: frozenset({name}) for name in EVERY_KIND - {"fraction"}} | {"number": NUMBER}
 _SIZES = {

@@ -6,9 +6,9 @@ from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from crux_local.catalog.diff.documents import Document
 from crux_local.catalog.diff.proof.budget import Budget
 from crux_local.catalog.diff.proof.patterns import matches
+from crux_local.catalog.documents import Document
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError

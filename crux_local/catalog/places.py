@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from crux_local.catalog.diff.documents import (
+from crux_local.catalog.documents import (
     DEFINITIONS,
     HOLD_NAMED_SCHEMAS,
     HOLD_SCHEMAS,
@@ -12,7 +12,7 @@ from crux_local.catalog.diff.documents import (
     Schema,
     listed,
 )
-from crux_local.catalog.diff.wording import property_path
+from crux_local.catalog.wording import property_path
 
 _CONDITIONS = frozenset({"not", "if", "then", "else", "dependentSchemas", "dependencies"})
 _ITEMS = frozenset({"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"})

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from crux_local.catalog.diff.documents import as_text
+from crux_local.catalog.documents import as_text
 
 _PLAIN_NAME = re.compile(r"[\w$@-]+", re.ASCII)
 
