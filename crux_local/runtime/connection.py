@@ -12,6 +12,7 @@ from crux_local.privacy.secrets import mask_values
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis, Phase
 from crux_local.runtime.failure import Failure, SourceError, timed_out, unexpected
+from crux_local.runtime.relay import Relay
 from crux_local.runtime.selection import RawTool, without_collisions
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tasks import settled, uninterrupted
@@ -38,7 +39,7 @@ class Connection:
     transport: Transport
     session: "Session"
 
-    def __init__(self, source: Source, on_tools_changed: Callable[[], None] | None = None):
+    def __init__(self, source: Source, on_tools_changed: Callable[[], None] | None = None, relay: Relay | None = None):
         self.source = source
         self.privacy = Privacy(source.capture)
         self.connected = False
@@ -52,6 +53,7 @@ class Connection:
             "crux.implementation": "crux-python",
         }
         self._on_tools_changed = on_tools_changed
+        self._relay = relay
         self._needs_closing = False
 
     async def connect(self, run: Run, context: Any = None) -> None:
@@ -66,7 +68,7 @@ class Connection:
                     self.transport = await self._resolve(context)
                     shown = self.source.written or self.transport
                     self._describe(shown)
-                    self.session = session_class(self.transport, shown, self._on_tools_changed)
+                    self.session = session_class(self.transport, shown, self._on_tools_changed, self._relay)
                     private = frozenset(self.transport.private_values())
                     step.privacy = self.privacy = Privacy(self.source.capture, private, self.stderr)
                     self._needs_closing = True

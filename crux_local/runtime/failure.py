@@ -2,10 +2,14 @@
 
 from crux_local.errors import CruxError
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
+from crux_local.runtime.relay import RpcError
 
 
 class Failure(CruxError):
     """`summary`, `fix` and `evidence` are safe to keep. `detail` is outside text, kept only under capture."""
+
+    # The server's own error, where that is what went wrong. It is outside text, and is only passed on.
+    reply: RpcError | None = None
 
     def __init__(self, cause: Cause, summary: str, fix: str, *, detail: str = "", **evidence: str | int):
         super().__init__(summary)

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from crux_local import limits
+from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequired
 from crux_local.runtime.binding import Approvals, Subject
 from crux_local.runtime.decisions import Decisions
@@ -16,12 +17,13 @@ from crux_local.runtime.failure import Failure
 from crux_local.runtime.policy import Block, Middleware, Policy, Rewrite
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.tasks import settled
-from crux_local.runtime.tools import OnProgress, Tool, ToolCall, call_step, failed, unlisted_name
+from crux_local.runtime.tools import OnProgress, Send, Tool, ToolCall, call_step, failed, unlisted_name
 from crux_local.runtime.tracing import Privacy, Run
 
 logger = logging.getLogger(__name__)
 
 _ASK_THE_MODEL = "The server was not called. The model was told, and can try again."
+_DO_NOT_FIT = "the arguments do not fit the input schema"
 
 
 def _own_copy(arguments: Any) -> dict[str, Any]:
@@ -42,9 +44,12 @@ class _Passage:
     """One call on its way. It has a `result` once something has answered in the server's place."""
 
     def __init__(self, run: Run, tool: Tool | None, call: ToolCall, answer: Approval | None):
-        self.run, self.tool, self.call, self.answer = run, tool, call, answer
+        self.run, self.tool, self.answer = run, tool, answer
+        self.call = call if call.session_id else replace(call, session_id=run.id)
         self.result: ToolResult | None = None
         self.handled = False
+        self.was_rewritten = False
+        self.warning: Diagnosis | None = None
         self.asking: list[Policy] = []
         identity = tool.identity if tool else {"crux.tool.name": unlisted_name(call.name)}
         if not tool and answer:
@@ -70,6 +75,8 @@ class _Passage:
 class Governor:
     rules: Sequence[Policy | Middleware] = ()
     approvals: Approvals = field(default_factory=Approvals)
+    # Whether a mismatch with the tool's schemas fails the call. Otherwise it is a warning.
+    strict: bool = True
 
     async def call_all(
         self,
@@ -79,6 +86,7 @@ class Governor:
         *,
         scope: str | None = None,
         on_progress: OnProgress | None = None,
+        send: Send | None = None,
     ) -> list[ToolResult]:
         """Every call is judged before any is sent, so resuming a suspended turn repeats nothing.
 
@@ -97,7 +105,7 @@ class Governor:
             raise ApprovalRequired(requests)
         for passage in passages:
             await self._take_answer(passage)
-        return [await self._finish(passage, on_progress) for passage in passages]
+        return [await self._finish(passage, on_progress, send) for passage in passages]
 
     async def _judge(self, passage: _Passage, scope: str | None) -> None:
         tool, answer = passage.tool, passage.answer
@@ -119,6 +127,11 @@ class Governor:
         if passage.result:
             return
         flaw = tool.input_check.argument_flaw(passage.call.arguments)
+        # What a hook wrote is the author's own, and no client has been seen to get away with it.
+        if flaw and not self.strict and not passage.was_rewritten:
+            fix = "They were sent as they are, since a server may take more than its schema says."
+            passage.warning = Diagnosis("call", "schema_mismatch", f"{_DO_NOT_FIT}: {flaw.rule}", fix)
+            flaw = None
         if answer or not flaw:
             await self._apply_policies(passage, tool)
         if answer:  # first, since arguments that no longer fit mean that the schema has changed
@@ -127,7 +140,7 @@ class Governor:
             except ApprovalInvalid as error:
                 raise passage.invalid(error) from None
         if flaw and not passage.result:
-            summary = f"the arguments do not fit the input schema: {flaw.rule}"
+            summary = f"{_DO_NOT_FIT}: {flaw.rule}"
             passage.reject(Failure("tool_error", summary, _ASK_THE_MODEL, detail=flaw.message), told=flaw.message)
 
     async def _before(self, passage: _Passage) -> None:
@@ -139,7 +152,9 @@ class Governor:
                     case None:
                         pass
                     case Rewrite(arguments):
-                        passage.call = replace(passage.call, arguments=_own_copy(arguments))
+                        rewritten = _own_copy(arguments)
+                        passage.was_rewritten |= rewritten != passage.call.arguments
+                        passage.call = replace(passage.call, arguments=rewritten)
                         passage.decisions.hook(rule, "rewrite")
                     case Block(reason):
                         passage.result = refusal(reason)
@@ -186,11 +201,13 @@ class Governor:
             raise passage.invalid(ApprovalInvalid(answer.request, ["nonce"]))
         passage.decisions.answered(answer)
 
-    async def _finish(self, passage: _Passage, on_progress: OnProgress | None) -> ToolResult:
+    async def _finish(self, passage: _Passage, on_progress: OnProgress | None, send: Send | None) -> ToolResult:
         if passage.result and not passage.handled:
             return passage.result
         assert passage.tool is not None
-        result = passage.result or await passage.tool.call(passage.run, passage.call, on_progress)
+        result = passage.result or await passage.tool.call(
+            passage.run, passage.call, on_progress=on_progress, send=send, strict=self.strict, warning=passage.warning
+        )
         for rule in self.rules:
             if not (isinstance(rule, Middleware) and rule.after and rule.matches(passage.call.name)):
                 continue
@@ -203,6 +220,6 @@ class Governor:
                 passage.decisions.fault(rule, error, "tool.result")
                 return ToolResult.of("The tool ran, but its result was withheld: a check failed to run.", "blocked")
             if patched is not None and patched != result:
-                result = patched
+                result = replace(patched, duration_ms=result.duration_ms)
                 passage.decisions.hook(rule, "patch")
         return result

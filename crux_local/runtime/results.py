@@ -8,6 +8,7 @@ from typing import Any, Literal
 from crux_local import limits
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.failure import Failure, too_large
+from crux_local.runtime.relay import Json
 
 Outcome = Literal["ok", "error", "blocked", "denied"]
 Part = dict[str, Any]
@@ -29,6 +30,10 @@ class ToolResult:
     raw: Mapping[str, Any] = field(repr=False)
     outcome: Outcome = "ok"
     diagnosis: Diagnosis | None = None
+    # The JSON-RPC error that the server sent in place of a result. `raw` then describes it.
+    rpc_error: Json | None = field(default=None, repr=False, kw_only=True)
+    # How long the server took. None if it was not called.
+    duration_ms: float | None = field(default=None, compare=False, kw_only=True)
 
     @classmethod
     def of(
@@ -55,7 +60,7 @@ class ToolResult:
         raw = {**self.raw, "content": [part(each) for each in self.content]}
         if "structuredContent" in raw:
             raw["structuredContent"] = strings(raw["structuredContent"])
-        return replace(self, raw=raw)
+        return replace(self, raw=raw, rpc_error=strings(self.rpc_error))
 
     @property
     def content(self) -> list[Part]:
@@ -72,12 +77,21 @@ class ToolResult:
 
     @property
     def text(self) -> str:
-        return "\n".join(part["text"] for part in self.content if part["type"] == "text")
+        texts = []
+        for part in self.content if isinstance(self.content, list) else ():
+            match part:  # The gateway passes on a result whose parts are malformed.
+                case {"type": "text", "text": str(text)}:
+                    texts.append(text)
+        return "\n".join(texts)
+
+
+class InvalidResult(Failure):
+    pass
 
 
 def invalid_result(flaw: str, detail: str = "") -> Failure:
     fix = "The tool did run. Correct the result in the server."
-    return Failure("server_error", f"the server's result is invalid: {flaw}", fix, detail=detail)
+    return InvalidResult("server_error", f"the server's result is invalid: {flaw}", fix, detail=detail)
 
 
 def check_parts(raw: Mapping[str, Any]) -> None:

@@ -38,6 +38,8 @@ class Selection:
     globs: bool = False
     # What another client's config calls `allow`, `deny` and `require_approval`.
     written_as: tuple[str, str, str] | None = None
+    # True where the tools go to an MCP client, which adapts names to its model, and not straight to a model API.
+    for_client: bool = False
 
     @property
     def field_names(self) -> tuple[str, str, str]:
@@ -139,6 +141,8 @@ class Selection:
     def _name_problem(self, remote: Any) -> Diagnosis | None:
         if not remote or not isinstance(remote, str):
             return _problem("invalid_name", "a tool has no name", "Give every tool a name in the server.")
+        if self.for_client and (_BAD_CHARACTER.search(remote) or len(remote) > LONGEST_NAME):
+            return None  # The name is the server's own, so the client would get it without us too.
         name, fix = self.prefix + remote, "Rename it in the server"
         if bad := _BAD_CHARACTER.search(name):
             flaw = f"{'contains' if bad.start() else 'starts with'} {quoted(bad[0])}, which model APIs refuse"

@@ -1,13 +1,14 @@
 """A discovered tool, and one traced call to it."""
 
-import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any
 
+import anyio
 from opentelemetry.trace import set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -15,9 +16,11 @@ from crux_local.catalog.definitions import ListedTool, schema_fingerprint
 from crux_local.privacy.names import safe_span_name
 from crux_local.privacy.secrets import MASK, safe_path
 from crux_local.runs import vocabulary
+from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.connection import Discovery
 from crux_local.runtime.failure import Failure, timed_out
-from crux_local.runtime.results import ToolResult, check_parts, invalid_result
+from crux_local.runtime.relay import Json
+from crux_local.runtime.results import InvalidResult, ToolResult, check_parts, invalid_result
 from crux_local.runtime.tracing import Privacy, Run, Step
 
 if TYPE_CHECKING:
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
 
 # Progress so far, the total if known, and a message.
 OnProgress = Callable[[float, float | None, str | None], Awaitable[None]]
+# Sends a tool its arguments and the `_meta` of our trace, in place of the runtime's own way. Raises `Failure`.
+Send = Callable[["Tool", Json, Json], Awaitable[Json]]
 _COULD_NAME_A_TOOL = re.compile(r"[\w./:-]{0,128}")
 
 
@@ -38,6 +43,8 @@ class ToolCall:
     id: str
     # What was given to `Prompt.open`.
     context: Any = field(default=None, repr=False)
+    # The same for every call of one open prompt, or of one client's session with the gateway.
+    session_id: str | None = None
 
 
 def new_call_id() -> str:
@@ -67,7 +74,17 @@ def failed(step: Step, failure: Failure, told: str = "") -> ToolResult:
     step.set({"crux.isError": True, "crux.mcpErrorState": "error"})
     told = told or step.privacy.scrubbed(failure.detail)[:500]
     text = f"The call failed: {failure.summary}." + (f" {told}" if told else "")
-    return ToolResult.of(text, "error", step.fail(failure))
+    return replace(
+        ToolResult.of(text, "error", step.fail(failure)), rpc_error=failure.reply.as_json() if failure.reply else None
+    )
+
+
+def trace_context(step: Step) -> Json:
+    """The `_meta` that puts a traced server's spans under this step."""
+    # Not the global propagator, which would also hand the application's baggage to the server.
+    meta: Json = {}
+    TraceContextTextMapPropagator().inject(meta, set_span_in_context(step.span))
+    return meta
 
 
 class Tool:
@@ -121,45 +138,84 @@ class Tool:
             step.set({vocabulary.DISCOVERY_RUN: self._discovery.run_id})
         return step
 
-    async def call(self, run: Run, call: ToolCall, on_progress: OnProgress | None = None) -> ToolResult:
-        """Send the call, once, with no policy applied. Applications go through `Tools.call`."""
+    async def call(
+        self,
+        run: Run,
+        call: ToolCall,
+        *,
+        on_progress: OnProgress | None = None,
+        send: Send | None = None,
+        strict: bool = True,
+        warning: Diagnosis | None = None,
+    ) -> ToolResult:
+        """Send the call, once, with no policy applied. Applications go through `Tools.call`.
+
+        Unless `strict`, an invalid result is delivered, with a warning. `warning` is one about the arguments.
+        """
+        warnings = [warning] if warning else []
+        started = time.perf_counter()
         with self.step(run, call) as step:
             try:
-                result = ToolResult(await self._send(step, call, on_progress))
+                if send:
+                    raw = await send(self, call.arguments, trace_context(step))
+                else:
+                    raw = await self._send(call.arguments, trace_context(step), on_progress)
+                warnings += self._judge_result(raw, strict)
+                result = self._recorded(step, ToolResult(raw))
             except Failure as failure:
                 unanswered = failure.cause == "timeout" or self.connection.has_ended
-                return failed(step, failure, "It may or may not have run, and was not repeated." if unanswered else "")
+                result = failed(
+                    step, failure, "It may or may not have run, and was not repeated." if unanswered else ""
+                )
             finally:
-                step.warn(self.connection.new_warnings("call"))
-            shown = {key: result.raw[key] for key in ("content", "structuredContent") if key in result.raw}
-            step.payload(vocabulary.RESULT, vocabulary.RESULT_SHAPE, shown, self.definition.output_schema)
-            step.set({"crux.isError": result.is_error, "crux.mcpErrorState": "none"})
-            if not result.is_error:
-                return result
-            fix = "The model was given its message. Capture errors to keep that here too."
-            reported = Failure("tool_error", "the tool reported an error", fix, detail=result.text)
-            return ToolResult(result.raw, "error", step.fail(reported))
+                step.warn([*warnings, *self.connection.new_warnings("call")])
+        return replace(result, duration_ms=(time.perf_counter() - started) * 1000)
 
-    async def _send(self, step: Step, call: ToolCall, on_progress: OnProgress | None) -> dict[str, Any]:
-        # Not the global propagator, which would also hand the application's baggage to the server.
-        meta: dict[str, str] = {}
-        TraceContextTextMapPropagator().inject(meta, set_span_in_context(step.span))
+    async def _send(self, arguments: Json, meta: Json, on_progress: OnProgress | None) -> Json:
         seconds = self.connection.source.call_timeout_secs
-        try:
-            async with asyncio.timeout(seconds):
-                raw = await self.connection.session.call_tool(self.raw, call.arguments, meta, on_progress)
-        except TimeoutError:
-            raise timed_out("the result", seconds) from None
+
+        async def renew_and_report(progress: float, total: float | None, message: str | None) -> None:
+            assert on_progress is not None
+            if seconds is not None:
+                wait.deadline = anyio.current_time() + seconds
+            await on_progress(progress, total, message)
+
+        params = {"arguments": arguments, "_meta": meta}
+        with anyio.move_on_after(seconds) as wait:
+            raw = await self.connection.session.call_tool(self.raw, params, renew_and_report if on_progress else None)
+        if wait.cancelled_caught:
+            raise timed_out("the result", seconds)
         if raw.get("resultType", "complete") != "complete":
             fix = "Crux does not answer a server's questions. Pass what it needs as arguments."
             raise Failure("protocol_mismatch", "the server asked for more input in place of a result", fix)
-        check_parts(raw)
-        if self.definition.output_schema is not None and not raw.get("isError"):
-            if "structuredContent" not in raw:
-                raise invalid_result("it has no structured content, though the tool has an output schema")
-            if flaw := self.output_check.result_flaw(raw["structuredContent"]):
-                raise invalid_result(f"in the output schema, {flaw.rule}")
         return raw
+
+    def _judge_result(self, raw: Json, strict: bool) -> list[Diagnosis]:
+        """Gives warnings, or raises `Failure`."""
+        is_final = "task" not in raw and raw.get("resultType", "complete") == "complete"
+        try:
+            check_parts(raw)
+            if self.definition.output_schema is not None and is_final and not raw.get("isError"):
+                if "structuredContent" not in raw:
+                    raise invalid_result("it has no structured content, though the tool has an output schema")
+                if flaw := self.output_check.result_flaw(raw["structuredContent"]):
+                    raise invalid_result(f"in the output schema, {flaw.rule}")
+        except InvalidResult as invalid:
+            if strict:
+                raise
+            fix = "The result was passed on as it is, and a client may refuse it. Correct it in the server."
+            return [Diagnosis("call", "schema_mismatch", invalid.summary, fix)]
+        return []
+
+    def _recorded(self, step: Step, result: ToolResult) -> ToolResult:
+        shown = {key: result.raw[key] for key in ("content", "structuredContent") if key in result.raw}
+        step.payload(vocabulary.RESULT, vocabulary.RESULT_SHAPE, shown, self.definition.output_schema)
+        step.set({"crux.isError": result.is_error, "crux.mcpErrorState": "none"})
+        if not result.is_error:
+            return result
+        fix = "The model was given its message. Capture errors to keep that here too."
+        reported = Failure("tool_error", "the tool reported an error", fix, detail=result.text)
+        return ToolResult(result.raw, "error", step.fail(reported))
 
 
 def exposed_tools(discovery: Discovery) -> dict[str, Tool]:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from crux_local.privacy.inert import one_line
 from crux_local.runtime.failure import Failure, unexpected
+from crux_local.runtime.relay import RpcError
 from crux_local.runtime.wire.channel import message_too_deep, message_too_large
 from crux_local.runtime.wire.http import Refused
 
@@ -63,4 +64,6 @@ def _from_reply(error: MCPError, method: str) -> Failure:
     if code == types.INVALID_PARAMS and method == "tools/call":
         fix = "The tool may have changed since it was listed. Discover the server again and compare."
     summary = f"the server answered {method} with JSON-RPC error {code}"
-    return Failure("server_error", summary, fix, detail=error.message, rpc_code=code)
+    failure = Failure("server_error", summary, fix, detail=error.message, rpc_code=code)
+    failure.reply = RpcError(code, error.message, error.data)
+    return failure

@@ -23,6 +23,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from crux_local import limits
 from crux_local.runtime.failure import Failure, too_large
+from crux_local.runtime.relay import Client, Json, Relay, RpcError
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.transports import Fixture, Http, Stdio, Transport
 from crux_local.runtime.wire.channel import Channel, InProcess, message_too_deep
@@ -31,7 +32,8 @@ from crux_local.runtime.wire.http import Remote
 from crux_local.runtime.wire.rpc_failures import explained, malformed, protocol_mismatch
 
 CLOSE_SECS = 5
-_CLIENT = {"name": "crux-local", "version": version("crux-local")}
+_PROBE_SECS = 5
+OWN_CLIENT = Client(LATEST_HANDSHAKE_VERSION, {"name": "crux-local", "version": version("crux-local")})
 # The TypeScript client also accepts this draft, so servers that answer with it are still about.
 _HANDSHAKE_VERSIONS = ("2024-10-07", *HANDSHAKE_PROTOCOL_VERSIONS)
 
@@ -66,12 +68,33 @@ class _Untraced(JSONRPCDispatcher[Any]):
         await super().notify(method, _with_trace_context(params), opts, **more)
 
     on_end: Callable[[], None]
+    relay: Relay | None = None
 
     async def run(self, *handlers: Any, **options: Any) -> None:
+        if self.relay:
+            handlers = _relayed(self.relay, *handlers)
         try:
             await super().run(*handlers, **options)
         finally:
             self.on_end()
+
+
+def _relayed(relay: Relay, _own_answer: Any, own_notice: Any, own_intercept: Any) -> tuple[Any, ...]:
+    """The dispatcher's handlers, with the server's requests and notifications going to the relay as they were sent."""
+
+    async def answer(_context: object, method: str, params: Mapping[str, Any] | None) -> Json:
+        if method == "ping":
+            return {}
+        try:
+            return await relay.answer(method, dict(params or {}))
+        except RpcError as error:
+            raise MCPError(error.code, error.message, error.data) from None
+
+    def intercept(method: str, params: Mapping[str, Any] | None) -> bool:
+        relay.take_notification(method, dict(params or {}))
+        return bool(own_intercept(method, params))
+
+    return answer, own_notice, intercept
 
 
 def _channel(transport: Transport, shown: Transport) -> Channel:
@@ -95,17 +118,26 @@ def _bytes_in(page: dict[str, Any]) -> int:
 class Session:
     """The SDK's task groups live in a task of their own, so that they never wrap the application's code."""
 
-    def __init__(self, transport: Transport, shown: Transport, on_tools_changed: Callable[[], None] | None):
+    def __init__(
+        self,
+        transport: Transport,
+        shown: Transport,
+        on_tools_changed: Callable[[], None] | None,
+        relay: Relay | None = None,
+    ):
         self.channel = _channel(transport, shown)
         self.protocol_version: str | None = None
         self.server_info: dict[str, Any] = {}
-        self._capabilities: dict[str, Any] = {}
+        self.capabilities: dict[str, Any] = {}
+        self.instructions: object = None
+        self._relay = relay
+        self._client = relay.client if relay else OWN_CLIENT
         self._on_tools_changed = on_tools_changed
         self._scope = anyio.CancelScope()
         self._started = asyncio.Event()
 
     @property
-    def _modern(self) -> bool:
+    def is_modern(self) -> bool:
         return self.protocol_version in MODERN_PROTOCOL_VERSIONS
 
     async def open(self) -> None:
@@ -131,10 +163,11 @@ class Session:
                 async with self.channel.streams() as streams:
                     self._dispatcher = _Untraced(*streams)
                     self._dispatcher.on_end = self.channel.ended.set
+                    self._dispatcher.relay = self._relay
                     client = ClientSession(
                         dispatcher=self._dispatcher,
                         message_handler=self._notice,
-                        client_info=types.Implementation.model_validate(_CLIENT),
+                        client_info=types.Implementation.model_validate(OWN_CLIENT.info),
                     )
                     async with client, anyio.create_task_group() as tasks:
                         tasks.start_soon(self._begin, client)
@@ -154,13 +187,18 @@ class Session:
         except Exception as error:
             self.channel.fail(explained(error, "initialize"))
             return
-        if self._modern and self._on_tools_changed:
+        if self.is_modern and self._on_tools_changed:
             await self._listen(client)
         self._started.set()
 
     async def _negotiate(self, client: ClientSession) -> None:
+        wanted = self._client.protocol_version
+        if wanted in MODERN_PROTOCOL_VERSIONS:
+            if await self._accepts_modern_client(client):
+                return
+            wanted = LATEST_HANDSHAKE_VERSION
         # The handshake goes first: some older servers exit on `server/discover`, and others never answer it.
-        hello = {"protocolVersion": LATEST_HANDSHAKE_VERSION, "capabilities": {}, "clientInfo": _CLIENT}
+        hello = {"protocolVersion": wanted, "capabilities": self._client.capabilities, "clientInfo": self._client.info}
         try:
             reply = await self._dispatcher.send_raw_request("initialize", hello, {"cancel_on_abandon": False})
         except ConnectionClosedError:
@@ -186,7 +224,14 @@ class Session:
         )
         await client.send_notification(types.InitializedNotification())
         self.protocol_version, self.server_info = spoken, _object(reply.get("serverInfo"))
-        self._capabilities = _object(reply.get("capabilities"))
+        self.capabilities, self.instructions = _object(reply.get("capabilities")), reply.get("instructions")
+
+    async def _accepts_modern_client(self, client: ClientSession) -> bool:
+        """A server of both eras should speak the client's. Asking first is harmless only over Streamable HTTP."""
+        if isinstance(self.channel, Remote) and self.channel.transport.kind != "sse":
+            with suppress(Exception), anyio.move_on_after(_PROBE_SECS):
+                await self._discover(client, protocol_mismatch([]))
+        return self.is_modern
 
     async def _discover(self, client: ClientSession, refusal: Exception) -> None:
         try:
@@ -200,7 +245,7 @@ class Session:
         client.adopt(result)
         self.protocol_version = client.protocol_version
         self.server_info = _object(_object(reply.get("_meta")).get(types.SERVER_INFO_META_KEY))
-        self._capabilities = _object(reply.get("capabilities"))
+        self.capabilities, self.instructions = _object(reply.get("capabilities")), reply.get("instructions")
 
     async def _notice(self, message: IncomingMessage) -> None:
         if isinstance(message, types.ToolListChangedNotification) and self._on_tools_changed:
@@ -208,7 +253,7 @@ class Session:
 
     async def _listen(self, client: ClientSession) -> None:
         """Ask for change notices, which the newer era sends only on request. They reach `_notice`."""
-        while self._on_tools_changed and _object(self._capabilities.get("tools")).get("listChanged"):
+        while self._on_tools_changed and _object(self.capabilities.get("tools")).get("listChanged"):
             resuming = self._started.is_set()
             with suppress(Exception, SubscriptionLost), anyio.move_on_after(CLOSE_SECS) as until_accepted:
                 async with listen(client, tools_list_changed=True) as notices:
@@ -221,16 +266,30 @@ class Session:
             self._started.set()
             await anyio.sleep(CLOSE_SECS)
 
+    async def notify(self, method: str, params: Json) -> None:
+        assert self.protocol_version is not None
+        headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: self.protocol_version}
+        await self._dispatcher.notify(method, params or None, {"headers": headers})
+
+    async def request(self, method: str, params: Json) -> Json:
+        """Any request but a tool call. Cancelling this tells the server to stop."""
+        name = params.get(inbound.NAME_BEARING_METHODS.get(method, "taskId"))
+        if self.is_modern and isinstance(name, str):
+            return await self._request(
+                method, params, {"headers": {inbound.MCP_NAME_HEADER: inbound.encode_header_value(name)}}
+            )
+        return await self._request(method, params, {})
+
     async def _request(self, method: str, params: dict[str, Any], options: CallOptions) -> dict[str, Any]:
         """Sent past `ClientSession`, which would refuse a whole reply for one flaw and drop unknown fields."""
         assert self.protocol_version is not None
         headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: self.protocol_version, **options.get("headers", {})}
-        if self._modern:
+        if self.is_modern:
             headers[inbound.MCP_METHOD_HEADER] = method
             envelope = {
                 types.PROTOCOL_VERSION_META_KEY: self.protocol_version,
-                types.CLIENT_INFO_META_KEY: _CLIENT,
-                types.CLIENT_CAPABILITIES_META_KEY: {},
+                types.CLIENT_INFO_META_KEY: self._client.info,
+                types.CLIENT_CAPABILITIES_META_KEY: self._client.capabilities,
             }
             params = params | {"_meta": params.get("_meta", {}) | envelope}
         try:
@@ -247,7 +306,7 @@ class Session:
                 page = await self._request("tools/list", {"cursor": cursors[-1]} if cursors else {}, {})
             except Failure as failure:
                 unknown_method = failure.evidence.get("rpc_code") == types.METHOD_NOT_FOUND
-                if unknown_method and not cursors and "tools" not in self._capabilities:
+                if unknown_method and not cursors and "tools" not in self.capabilities:
                     return  # it offers only prompts or resources
                 raise
             if not isinstance(tools := page.get("tools"), list):
@@ -267,15 +326,13 @@ class Session:
 
     def schema_flaw(self, input_schema: Any) -> str | None:
         """A reason for which this protocol era requires clients to drop a tool."""
-        return inbound.find_invalid_x_mcp_header(input_schema) if self._modern else None
+        return inbound.find_invalid_x_mcp_header(input_schema) if self.is_modern else None
 
-    async def call_tool(
-        self, tool: RawTool, arguments: dict[str, Any], meta: dict[str, Any], on_progress: Any
-    ) -> dict[str, Any]:
-        """Cancelling this tells the server to stop."""
+    async def call_tool(self, tool: RawTool, params: Json, on_progress: Any = None) -> Json:
+        """`params` has all but the tool's name. Cancelling this tells the server to stop."""
+        arguments = params.get("arguments", {})
         options: CallOptions = {"on_progress": on_progress} if on_progress else {}
-        if self._modern and isinstance(self.channel, Remote):
+        if self.is_modern and isinstance(self.channel, Remote):
             mirrored = inbound.mcp_param_headers(inbound.x_mcp_header_map(tool["inputSchema"]), arguments)
             options["headers"] = {inbound.MCP_NAME_HEADER: inbound.encode_header_value(tool["name"]), **mirrored}
-        params = {"name": tool["name"], "arguments": arguments, "_meta": meta}
-        return await self._request("tools/call", params, options)
+        return await self._request("tools/call", {"name": tool["name"], **params}, options)
