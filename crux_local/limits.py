@@ -25,13 +25,14 @@ REJECTED_SPANS = 100_000
 SPAN_BYTES = 16 * MIB
 SPAN_ATTRIBUTES = 50_000
 SPAN_EVENTS = 50_000
-SPAN_LINKS = 50_000
+SPAN_LINKS = 10_000
 # The values of its attributes, with all that their arrays and maps hold.
 SPAN_VALUES = 250_000
 RESOURCE_BYTES = 2 * MIB
 
-# An index update, or the JSON in one attribute's text.
-JSON_VALUES = 500_000
+# The JSON in one attribute's text.
+JSON_VALUES = 250_000
+UPDATE_VALUES = 500_000
 # The different words of one run that a search can find.
 SEARCHED_WORDS = 500_000
 

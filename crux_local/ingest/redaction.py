@@ -22,6 +22,7 @@ from crux_local.runs.spans import (
     Detail,
     Event,
     Fact,
+    Link,
     Origin,
     Report,
     Span,
@@ -155,16 +156,19 @@ class ReportRedactor(Redactor):
             detail.captured += redacted.captured
             detail.withheld = _withheld(detail.withheld, redacted)
         for event in detail.events or ():
-            self._event(event)
+            event.name = _span_name(event.name)
+            self._event_or_link(event)
+        for link in detail.links or ():
+            self._event_or_link(link)
 
-    def _event(self, event: Event) -> None:
-        event.name = _span_name(event.name)
-        if event.withheld:
-            event.withheld = _with_safe_keys(event.withheld)
-        if not self.keeps_all(event.attributes):
-            redacted = self.attributes(event.attributes, _REASON if event_reason_needs_capture(event) else ())
-            event.attributes, event.captured = redacted.kept, redacted.captured
-            event.withheld = _withheld(event.withheld, redacted)
+    def _event_or_link(self, part: Event | Link) -> None:
+        if part.withheld:
+            part.withheld = _with_safe_keys(part.withheld)
+        if not self.keeps_all(part.attributes):
+            needs_capture = isinstance(part, Link) or event_reason_needs_capture(part)
+            redacted = self.attributes(part.attributes, _REASON if needs_capture else ())
+            part.attributes, part.captured = redacted.kept, redacted.captured
+            part.withheld = _withheld(part.withheld, redacted)
 
     def _text_ids(self, span: Span) -> None:
         safe = self.identifier

@@ -1,13 +1,15 @@
 """What in a report is captured text, and the report without it."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from crux_local.privacy.attributes import is_kept_by_default
 from crux_local.privacy.keys import rule_for
 from crux_local.runs import vocabulary
-from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event, Fact, Span, Withheld
+from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event, Fact, Link, Span, Withheld
+
+EventOrLink = TypeVar("EventOrLink", Event, Link)
 
 
 def span_reason_needs_capture(attributes: dict[str, Any]) -> bool:
@@ -36,15 +38,21 @@ def without_captured(detail: Detail) -> Detail:
     attributes, withheld = _withholding(detail.attributes, detail.withheld, detail.captured)
     resource, resource_withheld = _withholding(detail.origin.resource, detail.origin.withheld, detail.origin.captured)
     origin = replace(detail.origin, resource=resource, withheld=resource_withheld, captured=())
-    events = [_event_without_captured(event) for event in detail.events or ()]
     return replace(
-        detail, origin=origin, attributes=attributes, message="", events=events or None, withheld=withheld, captured=()
+        detail,
+        origin=origin,
+        attributes=attributes,
+        message="",
+        events=[_part_without_captured(event) for event in detail.events or ()] or None,
+        links=[_part_without_captured(link) for link in detail.links or ()] or None,
+        withheld=withheld,
+        captured=(),
     )
 
 
-def _event_without_captured(event: Event) -> Event:
-    attributes, withheld = _withholding(event.attributes, event.withheld, event.captured)
-    return replace(event, attributes=attributes, withheld=withheld, captured=())
+def _part_without_captured(part: EventOrLink) -> EventOrLink:
+    attributes, withheld = _withholding(part.attributes, part.withheld, part.captured)
+    return replace(part, attributes=attributes, withheld=withheld, captured=())
 
 
 def _withholding(
@@ -67,6 +75,8 @@ def mark_format_1(span: Span, detail: Detail) -> None:
     detail.captured = (*marked, STATUS_MESSAGE) if detail.message else marked
     for event in detail.events or ():
         event.captured = _beyond_default(event.attributes, reason_needs_capture=event_reason_needs_capture(event))
+    for link in detail.links or ():
+        link.captured = _beyond_default(link.attributes, reason_needs_capture=True)
     detail.origin.captured = _beyond_default(detail.origin.resource, reason_needs_capture=True)
 
 

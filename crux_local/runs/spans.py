@@ -120,9 +120,12 @@ class Event(Struct, array_like=True, gc=False):
     captured: tuple[str, ...] = ()
 
 
-class Link(Struct, frozen=True, array_like=True):
+class Link(Struct, array_like=True, gc=False):
     trace_id: str
     span_id: str
+    attributes: dict[str, Any] = {}
+    withheld: dict[str, Withheld] | None = None
+    captured: tuple[str, ...] = ()
 
 
 class Origin(Struct, omit_defaults=True, eq=False):

@@ -1,5 +1,6 @@
 """Reads request bodies within the limits, and bounds the memory that all of them take together."""
 
+import gc
 import gzip
 import io
 import threading
@@ -14,6 +15,7 @@ from crux_local.limits import MIB, REQUEST_BYTES
 
 # For all the requests that are being read or written at once. Small ones get through beside the largest.
 _BUDGET_BYTES = REQUEST_BYTES + 8 * MIB
+_LARGE_BYTES = 2 * MIB
 _GZIP_STEP_BYTES = 64 * 1024
 # Deflate can give a thousand bytes for one.
 _DEFLATE_STEP_BYTES = 4096
@@ -30,6 +32,7 @@ class Share:
     # HTTP's event loop and gRPC's threads draw on the same budget, since they use the same memory.
     _changed = threading.Condition()
     _held_by_all = 0
+    _large_one_ended = False
 
     def __init__(self) -> None:
         self.size = 0
@@ -38,6 +41,8 @@ class Share:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self.size > _LARGE_BYTES:
+            Share._large_one_ended = True
         self.resize(0)
 
     def resize(self, size: int, *, wait_seconds: float = 0) -> None:
@@ -52,6 +57,10 @@ class Share:
             self.size = size
             if growth < 0:
                 Share._changed.notify_all()
+        if size > _LARGE_BYTES and Share._large_one_ended:
+            # An error refers to the body through its traceback, in a cycle that the collector would leave for long.
+            Share._large_one_ended = False
+            gc.collect()
 
 
 def _inflated_parts(body: bytes, encoding: str) -> Iterator[bytes]:

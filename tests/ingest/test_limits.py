@@ -173,7 +173,9 @@ def test_the_limits_on_records():
 def test_the_limits_on_json_that_is_read_whole(local):
     with pytest.raises(BadRequest, match="500,000 JSON values"):
         local.pipeline.index_update(outsized.UPDATE["array items"](2 * MIB)).result()
-    assert "500,000 JSON values" in local.post(outsized.PROTOBUF["JSON in a listing"](2 * MIB), "protobuf").message()
+    assert "250,000 JSON values" in local.post(outsized.PROTOBUF["JSON in an export"](MIB), "protobuf").message()
+    local.post(outsized.PROTOBUF["JSON in a listing"](MIB), "protobuf")
+    assert [each.key for each in local.run().selected.withheld] == ["crux.mcp.listing"]
 
 
 def test_a_report_weighs_at_least_what_was_sent():

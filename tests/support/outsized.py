@@ -268,7 +268,7 @@ RECORDS = {
 UPDATE = {
     "array items": lambda size: update(b"[%s]" % fill_items(b"[]", size)),
     "one wide text": lambda size: update(b'"%s"' % wide(size)),
-    "at the limit: values": lambda size: update(b'{"enum":%s}' % nested_objects(limits.JSON_VALUES - 100)),
+    "at the limit: values": lambda size: update(b'{"enum":%s}' % nested_objects(limits.UPDATE_VALUES - 100)),
     "at the limit: wide text": lambda size: update(b'{"description":"%s"}' % wide(_ALMOST_A_SPAN)),
 }
 SNAPSHOT = {

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from crux_local.catalog.evidence import Discovery, Outcome, Proof
 from crux_local.ingest.dialects.reading import Findings
 from crux_local.ingest.wires.common import BadSpan, checked_time
+from crux_local.limits import JSON_VALUES, has_too_many_values
 from crux_local.privacy.keys import REASONS
 from crux_local.privacy.names import safe_key
 from crux_local.privacy.shapes import checked_shape, names_shape
@@ -45,6 +46,7 @@ class Exported(Struct, omit_defaults=True, gc=False):
     # As JSON, by id, on the first span of a request that needs each.
     listings: dict[str, str] = {}
     history: History | None = None
+    link_withheld: list[dict[str, Withheld] | None] = []
 
 
 _decode = msgspec.json.Decoder(Exported).decode
@@ -52,14 +54,20 @@ _decode = msgspec.json.Decoder(Exported).decode
 
 def read(report: Report, findings: Findings) -> list[Report]:
     try:
-        return _read(_decode(report.detail.attributes.pop(MARK)), report.detail, findings)
+        return _read(_decode(_within_limit(report.detail.attributes.pop(MARK))), report.detail, findings)
     except (ValueError, TypeError, RecursionError):
         raise BadSpan(_DAMAGED) from None
 
 
+def _within_limit(json: str) -> str:
+    if isinstance(json, str | bytes) and has_too_many_values(json):
+        raise BadSpan(f"{MARK} has more than the limit of {JSON_VALUES:,} JSON values")
+    return json
+
+
 def _read(exported: Exported, detail: Detail, findings: Findings) -> list[Report]:
     for listing_id, json in exported.listings.items():
-        findings.exported_listings[listing_id] = findings.add_listing(json)
+        findings.exported_listings[listing_id] = findings.add_listing(_within_limit(json))
     if exported.history:
         _read_history(exported.history, findings)
     for span in exported.reports:
@@ -69,6 +77,8 @@ def _read(exported: Exported, detail: Detail, findings: Findings) -> list[Report
     detail.withheld = _withheld(exported.withheld)
     for event, withheld in zip(detail.events or (), exported.event_withheld, strict=False):
         event.withheld = _withheld(withheld)
+    for link, withheld in zip(detail.links or (), exported.link_withheld, strict=False):
+        link.withheld = _withheld(withheld)
     # The attributes and events of all its reports were merged, so one of them takes the lot.
     return [
         Report(span, Detail(detail.origin, {}) if n else detail, exported.run_id, has_text_ids=True)

@@ -11,7 +11,7 @@ from crux_local.ingest.dialects.crux import STAGE_CAUSES
 from crux_local.ingest.wires import span_limits
 from crux_local.ingest.wires.common import BadRequest, checked_time, refusing
 from crux_local.ingest.wires.json_input import decode_json
-from crux_local.limits import JSON_VALUES, LISTING_TOOLS, check_nesting
+from crux_local.limits import LISTING_TOOLS, UPDATE_VALUES, check_nesting
 from crux_local.runs.causes import explain
 from crux_local.runs.spans import Clue
 
@@ -96,7 +96,7 @@ class Update(_Message):
 
 def decode_update(body: bytes) -> Update:
     with refusing("the update"):
-        span_limits.check_json(body, JSON_VALUES)
+        span_limits.check_json(body, UPDATE_VALUES)
     update = decode_json(body, Update, "a Project Index update")
     if update.operation == "replace" and update.definitions is None:
         raise BadRequest("a replace update needs definitions")

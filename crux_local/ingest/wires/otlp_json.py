@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from crux_local import limits
 from crux_local.ingest.wires import span_limits
-from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, checked_time, new_span, origin_of
+from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, add_event_fields, add_link_fields, add_span_fields, checked_time, new_span, origin_of
 from crux_local.ingest.wires.json_input import check_array_lengths, counted_array, decode_json, json_error
 from crux_local.ingest.wires.otlp_protobuf import STATUSES
 from crux_local.limits import NESTING, TooDeep
@@ -65,11 +65,15 @@ class _Event(_Message):
     name: str | None = None
     time_unix_nano: int | float | None = None
     attributes: list[_Pair] | None = None
+    dropped_attributes_count: int | None = None
 
 
 class _Link(_Message):
     trace_id: str = ""
     span_id: str = ""
+    trace_state: str | None = None
+    attributes: list[_Pair] | None = None
+    dropped_attributes_count: int | None = None
 
 
 class _Span(_Link):
@@ -78,9 +82,10 @@ class _Span(_Link):
     kind: int | str | None = None
     start_time_unix_nano: int | float | None = None
     end_time_unix_nano: int | float | None = None
-    attributes: list[_Pair] | None = None
     events: list[_Event] | None = None
+    dropped_events_count: int | None = None
     links: list[_Link] | None = None
+    dropped_links_count: int | None = None
     status: _Status | None = None
 
 
@@ -163,6 +168,16 @@ def _id(text: str, size: int, what: str) -> str:
     raise BadSpan(f"the {what} must be {2 * size} hex digits")
 
 
+def _event(given: _Event) -> Event:
+    attributes = add_event_fields(_attributes(given.attributes), given)
+    return Event(given.name or "", checked_time(given.time_unix_nano or 0), attributes)
+
+
+def _link(given: _Link) -> Link:
+    attributes = add_link_fields(_attributes(given.attributes), given)
+    return Link(_id(given.trace_id, 16, "link's trace id"), _id(given.span_id, 8, "link's span id"), attributes)
+
+
 def _without_long_attributes(encoded: Raw | bytes) -> tuple[bytes, dict[str, int]]:
     """The rest of a span, and the sizes of the attributes that were taken out, by key."""
     outline: Any = msgspec.json.decode(encoded, type=_SpanOutline)
@@ -197,19 +212,15 @@ def _report(encoded: Raw | bytes, origin: Origin, origin_weight: int) -> Report:
     parent_id = given.parent_span_id
     parent_id = _id(parent_id, 8, "parent span id") if parent_id and parent_id.strip("0") else None
     status = given.status or _Status()
-    detail = Detail(origin, _attributes(given.attributes), _enum(given.kind) % 6, status.message or "")
+    attributes = add_span_fields(_attributes(given.attributes), given)
+    detail = Detail(origin, attributes, _enum(given.kind) % 6, status.message or "")
     detail.withheld = withheld
     if given.events:
         span_limits.check_count("events", len(given.events))
-        detail.events = [
-            Event(e.name or "", checked_time(e.time_unix_nano or 0), _attributes(e.attributes)) for e in given.events
-        ]
+        detail.events = [_event(event) for event in given.events]
     if given.links:
         span_limits.check_count("links", len(given.links))
-        links = (link for link in given.links if link.trace_id and link.span_id)
-        detail.links = [
-            Link(_id(k.trace_id, 16, "link's trace id"), _id(k.span_id, 8, "link's span id")) for k in links
-        ]
+        detail.links = [_link(link) for link in given.links if link.trace_id and link.span_id]
     start, end = checked_time(given.start_time_unix_nano or 0), checked_time(given.end_time_unix_nano or 0)
     span = new_span(
         trace_id, span_id, parent_id, given.name or "", start, end, status=STATUSES.get(_enum(status.code), "unset")

@@ -16,7 +16,7 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from crux_local.ingest.wires import protobuf_layout, span_limits
-from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, checked_time, new_span, origin_of
+from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, add_event_fields, add_link_fields, add_span_fields, checked_time, new_span, origin_of
 from crux_local.ingest.wires.protobuf_layout import Bytes
 from crux_local.limits import RESOURCE_BYTES
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, SpanStatus
@@ -100,6 +100,16 @@ def _status(encoded: bytes) -> tuple[SpanStatus, str]:
     return STATUSES.get(status.code, "unset"), status.message
 
 
+def _event(given: Any) -> Event:
+    attributes = add_event_fields(dict(map(_attribute, given.attributes)), given)
+    return Event(given.name, checked_time(given.time_unix_nano), attributes)
+
+
+def _link(given: Any) -> Link:
+    attributes = add_link_fields(dict(map(_attribute, given.attributes)), given)
+    return Link(given.trace_id.hex(), given.span_id.hex(), attributes)
+
+
 def _report(encoded: Bytes, origin: Origin, origin_weight: int) -> Report:
     given = _parse_span(encoded)
     trace_id, span_id, parent_id = given.trace_id, given.span_id, given.parent_span_id
@@ -109,20 +119,16 @@ def _report(encoded: Bytes, origin: Origin, origin_weight: int) -> Report:
         raise BadSpan("the span id must be 8 bytes, not all zero")
     if parent_id and len(parent_id) != 8:
         raise BadSpan("the parent span id must be 8 bytes or empty")
-    detail = Detail(origin, dict(map(_attribute, given.attributes[:])), given.kind)
+    detail = Detail(origin, add_span_fields(dict(map(_attribute, given.attributes[:])), given), given.kind)
     status: SpanStatus = "unset"
     if encoded_status := given.status:
         status, detail.message = _PLAIN_STATUSES.get(encoded_status) or _status(encoded_status)
     if events := given.events:
         span_limits.check_count("events", len(events))
-        detail.events = [
-            Event(e.name, checked_time(e.time_unix_nano), dict(map(_attribute, e.attributes))) for e in events
-        ]
+        detail.events = [_event(event) for event in events]
     if links := given.links:
         span_limits.check_count("links", len(links))
-        detail.links = [
-            Link(k.trace_id.hex(), k.span_id.hex()) for k in links if len(k.trace_id) + len(k.span_id) == 24
-        ]
+        detail.links = [_link(link) for link in links if len(link.trace_id) == 16 and len(link.span_id) == 8]
     parent = parent_id.hex() if parent_id and parent_id != _NO_SPAN else None
     span = new_span(
         trace_id.hex(), span_id.hex(), parent, given.name, given.start_time_unix_nano, given.end_time_unix_nano, status
@@ -131,7 +137,7 @@ def _report(encoded: Bytes, origin: Origin, origin_weight: int) -> Report:
 
 
 def _large_report(encoded: Bytes, origin: Origin, origin_weight: int) -> Report:
-    withheld = None
+    withheld = {}
     try:
         protobuf_layout.check_counts(encoded)
     except span_limits.TooLarge as why:
@@ -139,7 +145,7 @@ def _large_report(encoded: Bytes, origin: Origin, origin_weight: int) -> Report:
         withheld = span_limits.left_out(sizes, why)
         protobuf_layout.check_counts(encoded)
     report = _report(encoded, origin, origin_weight)
-    report.detail.withheld = withheld
+    report.detail.withheld = withheld | (report.detail.withheld or {}) or None
     return report
 
 

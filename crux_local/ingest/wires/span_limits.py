@@ -56,7 +56,7 @@ def weigh(detail: Detail, size: int) -> int:
     if size > SURELY_WITHIN_BYTES:
         check_count("events", len(events))
         check_count("links", len(links))
-        check_count("attributes", len(detail.attributes) + sum(len(event.attributes) for event in events))
+        check_count("attributes", sum(len(each.attributes) for each in (detail, *events, *links)))
         _check_listing(detail)
     return size + _EVENT_WEIGHT * (len(events) + len(links))
 
@@ -65,7 +65,8 @@ def _check_listing(detail: Detail) -> None:
     """A tool list is held to the limit here, as the process's own lists come by no wire and have their own limits."""
     listing = detail.attributes.get(LISTING)
     if isinstance(listing, str) and limits.has_too_many_values(listing):
-        raise BadSpan(f"its tool list has more than the limit of {limits.JSON_VALUES:,} JSON values")
+        del detail.attributes[LISTING]
+        detail.withheld = (detail.withheld or {}) | {LISTING: Withheld("too_large", f"string({len(listing)})")}
 
 
 def left_out(sizes: dict[str, int], why: TooLarge) -> dict[str, Withheld]:

@@ -1,0 +1,60 @@
+"""Link attributes, trace state and dropped counts, as the official SDK sends them."""
+
+import json
+
+import pytest
+from google.protobuf.json_format import MessageToDict
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.trace import SpanLimits, TracerProvider
+from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, TraceFlags, TraceState, set_span_in_context
+
+from crux_local.privacy.settings import PrivacySettings
+from crux_local.views.otlp_export import chosen_runs, otlp_lines
+from crux_local.views.shared_run import shared_run
+from tests.support.spans import json_spans
+
+MARKER = "tulipzq"
+DROPPED = {"otel.dropped_attributes_count": 1, "otel.dropped_events_count": 2, "otel.dropped_links_count": 3}
+
+
+def context(number):
+    return SpanContext(number, number, True, TraceFlags(TraceFlags.SAMPLED), TraceState([("vendor", MARKER)]))
+
+
+def sdk_request():
+    limits = SpanLimits(max_span_attributes=1, max_events=1, max_links=1, max_event_attributes=1, max_link_attributes=2)
+    tracer = TracerProvider(span_limits=limits, shutdown_on_exit=False).get_tracer("app")
+    link = Link(context(2), {"first": 1, "messaging.system": "kafka", "order.note": MARKER})
+    parent = set_span_in_context(NonRecordingSpan(context(1)))
+    span = tracer.start_span("consume", parent, attributes={"a": 1, "b": 2}, links=[link] * 4)
+    for _ in range(3):
+        span.add_event("retry", {"a": 1, "b": 2})
+    span.end()
+    request = encode_spans([span])
+    # The Python exporter leaves out a link's trace state, which those of other languages send.
+    request.resource_spans[0].scope_spans[0].spans[0].links[0].trace_state = f"vendor={MARKER}"
+    return request
+
+
+def as_json(request):
+    document = MessageToDict(request)
+    [span], [given] = json_spans(document), request.resource_spans[0].scope_spans[0].spans
+    for sent, each in ((span, given), (span["links"][0], given.links[0])):
+        sent |= {"traceId": each.trace_id.hex(), "spanId": each.span_id.hex()}
+    span["parentSpanId"] = given.parent_span_id.hex()
+    return json.dumps(document).encode()
+
+
+@pytest.mark.parametrize("encoding", ["protobuf", "json"])
+def test_they_are_kept_and_redacted(local, encoding):
+    request = sdk_request()
+    local.post(request.SerializeToString() if encoding == "protobuf" else as_json(request), encoding)
+
+    opened = local.run().selected
+    [event], [link] = opened.events, opened.links
+    assert opened.attributes == {"b": 2} | DROPPED
+    assert [each.keep for each in opened.withheld] == ['keep = ["w3c.tracestate"]']
+    assert event.attributes == {"b": 2, "otel.dropped_attributes_count": 1}
+    assert link.attributes == {"messaging.system": "kafka", "otel.dropped_attributes_count": 1}
+    assert [each.key for each in link.withheld] == ["order.note", "w3c.tracestate"]
+    assert not any(MARKER.encode() in file.read_bytes() for file in local.path.parent.glob(f"{local.path.name}*"))
