@@ -1,8 +1,10 @@
 """Reads request bodies within the limits, and bounds the memory that all of them take together."""
 
+import ctypes
 import gc
 import gzip
 import io
+import platform
 import threading
 import zlib
 from collections.abc import AsyncIterator, Iterator
@@ -15,7 +17,7 @@ from crux_local.limits import MIB, REQUEST_BYTES
 
 # For all the requests that are being read or written at once. Small ones get through beside the largest.
 _BUDGET_BYTES = REQUEST_BYTES + 8 * MIB
-_LARGE_BYTES = 2 * MIB
+LARGE_BYTES = 4 * MIB
 _GZIP_STEP_BYTES = 64 * 1024
 # Deflate can give a thousand bytes for one.
 _DEFLATE_STEP_BYTES = 4096
@@ -24,6 +26,15 @@ _DEFLATE_STEP_BYTES = 4096
 def _too_large() -> Refused:
     reason = f"the body is over the limit of {REQUEST_BYTES // MIB} MiB a request, after inflating"
     return Refused(413, reason, "Send smaller batches: lower OTEL_BSP_MAX_EXPORT_BATCH_SIZE.")
+
+
+def free_memory() -> None:
+    """Gives back what a large request has left behind."""
+    # An error refers to the body through its traceback, in a cycle that the collector would leave for long.
+    gc.collect()
+    # Freed memory stays with the thread that used it, and each of gRPC's threads would keep a request's worth.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Share:
@@ -41,7 +52,7 @@ class Share:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.size > _LARGE_BYTES:
+        if self.size > LARGE_BYTES:
             Share._large_one_ended = True
         self.resize(0)
 
@@ -57,10 +68,9 @@ class Share:
             self.size = size
             if growth < 0:
                 Share._changed.notify_all()
-        if size > _LARGE_BYTES and Share._large_one_ended:
-            # An error refers to the body through its traceback, in a cycle that the collector would leave for long.
+        if size > LARGE_BYTES and Share._large_one_ended:
             Share._large_one_ended = False
-            gc.collect()
+            free_memory()
 
 
 def _inflated_parts(body: bytes, encoding: str) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from crux_local.guards.http import Refused
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.limits import REQUEST_BYTES
 from crux_local.web import otlp_replies
-from crux_local.web.bodies import Share
+from crux_local.web.bodies import LARGE_BYTES, Share, free_memory
 from crux_local.web.notices import Notices
 from crux_local.web.receiver import as_refusal, note_rejections
 
@@ -63,6 +63,9 @@ class GrpcReceiver:
                 if body is None:
                     raise Refused(400, "the call has no message that can be read", "Check the sender's batch size.")
                 share.resize(len(body))
+                if len(body) > LARGE_BYTES:
+                    # gRPC has made two other copies on the way.
+                    free_memory()
                 if signal != "traces":
                     self._notices.drop(signal)
                     return otlp_replies.success("protobuf")
