@@ -1,8 +1,10 @@
 """Requests that ask for as much memory as their size allows, written as bytes since no library would build them."""
 
 import json
+import re
 import struct
 from itertools import count
+from pathlib import Path
 
 from crux_local import limits
 from crux_local.limits import MIB
@@ -11,6 +13,18 @@ from tests.support.spans import iso, nanoseconds
 
 EMOJI = "\N{PILE OF POO}".encode()
 _ids = count(1)
+
+
+def cap_memory():
+    """For a process that is about to start, so that a fault ends it and not the machine."""
+    import resource  # Windows has no such module.
+
+    resource.setrlimit(resource.RLIMIT_DATA, (1024 * MIB, 1024 * MIB))
+
+
+def peak_megabytes(site):
+    status = Path(f"/proc/{site.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 // 10**6
 
 
 def varint(number):

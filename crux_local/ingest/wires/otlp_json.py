@@ -11,7 +11,17 @@ from msgspec import Raw, Struct
 
 from crux_local import limits
 from crux_local.ingest.wires import span_limits
-from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, add_event_fields, add_link_fields, add_span_fields, checked_time, new_span, origin_of
+from crux_local.ingest.wires.common import (
+    BadRequest,
+    BadSpan,
+    Receipt,
+    add_event_fields,
+    add_link_fields,
+    add_span_fields,
+    checked_time,
+    new_span,
+    origin_of,
+)
 from crux_local.ingest.wires.json_input import check_array_lengths, counted_array, decode_json, json_error
 from crux_local.ingest.wires.otlp_protobuf import STATUSES
 from crux_local.limits import NESTING, TooDeep

@@ -16,7 +16,17 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from crux_local.ingest.wires import protobuf_layout, span_limits
-from crux_local.ingest.wires.common import BadRequest, BadSpan, Receipt, add_event_fields, add_link_fields, add_span_fields, checked_time, new_span, origin_of
+from crux_local.ingest.wires.common import (
+    BadRequest,
+    BadSpan,
+    Receipt,
+    add_event_fields,
+    add_link_fields,
+    add_span_fields,
+    checked_time,
+    new_span,
+    origin_of,
+)
 from crux_local.ingest.wires.protobuf_layout import Bytes
 from crux_local.limits import RESOURCE_BYTES
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, SpanStatus
