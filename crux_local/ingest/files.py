@@ -1,5 +1,6 @@
 """Sends the requests in a file through the pipeline. A bad one is named, and the rest are kept."""
 
+import gc
 import gzip
 import io
 import zlib
@@ -125,4 +126,7 @@ def import_file(pipeline: Pipeline, name: str, file: BinaryIO) -> Imported:
                 raise
             except CruxError as error:
                 imported.note(f"{piece.place(str(error))}: {error}")
+        if any(len(piece.body or b"") > _GROUP_BYTES for piece in group):
+            # An error refers to its request through its traceback, in a cycle that the collector would leave for long.
+            gc.collect()
     return imported

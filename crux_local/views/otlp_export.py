@@ -9,7 +9,8 @@ from hashlib import blake2b
 from typing import Any
 
 from crux_local.ingest.dialects.exported import MARK, Exported, History
-from crux_local.limits import REQUEST_BYTES
+from crux_local.ingest.wires.common import DROPPED_ATTRIBUTES, DROPPED_EVENTS, DROPPED_LINKS, TRACE_STATE
+from crux_local.limits import REQUEST_BYTES, REQUEST_RUN_SPANS, SPAN_BYTES
 from crux_local.runs.details import merged_detail
 from crux_local.runs.run import assemble
 from crux_local.runs.spans import Detail, Origin, Span
@@ -24,7 +25,14 @@ from crux_local.views.run_list import list_runs
 
 # A line is one request. This leaves room under the limit for the span that fills it.
 LINE_BYTES = REQUEST_BYTES // 2
+_LINE_SPANS = REQUEST_RUN_SPANS // 2
+# Beyond this, listings travel in spans of their own. Escaping can double a listing's size twice over.
+_LISTING_BYTES_A_SPAN = SPAN_BYTES // 16
 _DISCOVERIES_A_SPAN = 10_000
+# The attributes that stand for fields of OTLP, with each field's name and type.
+_EVENT_FIELDS: dict[str, tuple[str, type]] = {DROPPED_ATTRIBUTES: ("droppedAttributesCount", int)}
+_LINK_FIELDS = _EVENT_FIELDS | {TRACE_STATE: ("traceState", str)}
+_SPAN_FIELDS = _LINK_FIELDS | {DROPPED_EVENTS: ("droppedEventsCount", int), DROPPED_LINKS: ("droppedLinksCount", int)}
 _STATUS_CODES = {"ok": 1, "suspended": 1, "error": 2, "blocked": 2}
 # ASCII only, so that no control character in a string reaches a terminal.
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
@@ -52,6 +60,13 @@ def _attributes(attributes: Json) -> list[Json]:
     return [{"key": key, "value": _value(value)} for key, value in attributes.items()]
 
 
+def _attributes_and_fields(attributes: Json, fields: dict[str, tuple[str, type]]) -> Json:
+    """Puts back into OTLP's own fields what came from them."""
+    moved = {key: name for key, (name, kind) in fields.items() if attributes.get(key) and type(attributes[key]) is kind}
+    rest = {key: value for key, value in attributes.items() if key not in moved}
+    return {name: attributes[key] for key, name in moved.items()} | {"attributes": _attributes(rest)}
+
+
 def _hex_id(given: str, size: int) -> str:
     """Crux's own wires have ids that OTLP cannot carry."""
     return given if len(given) == 2 * size and _is_hex(given) else blake2b(given.encode(), digest_size=size).hexdigest()
@@ -61,8 +76,12 @@ def _otlp_span(node: Node, detail: Detail, trace: str) -> Json:
     span = node.span
     parent = node.parent.span.span_id if node.parent else span.parent_id
     events = [
-        {"name": event.name, "timeUnixNano": str(event.at), "attributes": _attributes(event.attributes)}
+        {"name": event.name, "timeUnixNano": str(event.at)} | _attributes_and_fields(event.attributes, _EVENT_FIELDS)
         for event in detail.events or ()
+    ]
+    links = [
+        {"traceId": link.trace_id, "spanId": link.span_id} | _attributes_and_fields(link.attributes, _LINK_FIELDS)
+        for link in detail.links or ()
     ]
     fields = {
         "traceId": _hex_id(span.trace_id or trace, 16),
@@ -73,17 +92,17 @@ def _otlp_span(node: Node, detail: Detail, trace: str) -> Json:
         "startTimeUnixNano": str(node.start),
         "endTimeUnixNano": str(span.end or node.start),
         "events": events,
-        "links": [{"traceId": link.trace_id, "spanId": link.span_id} for link in detail.links or ()],
+        "links": links,
         "status": {"code": _STATUS_CODES.get(span.status, 0), "message": detail.message},
     }
-    return {name: value for name, value in fields.items() if value} | {"attributes": _attributes(detail.attributes)}
+    present = {name: value for name, value in fields.items() if value}
+    return present | _attributes_and_fields(detail.attributes, _SPAN_FIELDS)
 
 
-def _envelope(history: History) -> Json:
-    """A span to carry history for which no real one is left. Importing does not store it."""
-    at = str(max((attempts[0][0] for _, attempts in history.discoveries), default=1))
-    ids = {"traceId": _hex_id("catalog", 16), "spanId": _hex_id(f"{history.server} {at}", 8)}
-    return ids | {"name": "crux.catalog", "startTimeUnixNano": at, "endTimeUnixNano": at, "attributes": []}
+def _envelope(name: str, at: int = 1) -> Json:
+    """A span to carry what no real one can. Importing does not store it."""
+    ids = {"traceId": _hex_id("catalog", 16), "spanId": _hex_id(f"{name} {at}", 8)}
+    return ids | {"name": "crux.catalog", "startTimeUnixNano": str(at), "endTimeUnixNano": str(at), "attributes": []}
 
 
 class _Request:
@@ -91,6 +110,8 @@ class _Request:
 
     def __init__(self, reader: Reader) -> None:
         self.size = 0
+        # As the limit on spans of one run counts them.
+        self.span_count = 0
         self._db = reader.db
         self._resources: list[tuple[Origin, list[str]]] = []
         self._places: dict[bytes, int] = {}
@@ -108,10 +129,19 @@ class _Request:
         for ref in refs:
             if ref and self._listings.get(ref.id, math.inf) > place:
                 self._listings[ref.id] = place
-                exported.listings[ref.id] = encode(listings.whole(self._db, ref.id)).decode()
+                listing = encode(listings.whole(self._db, ref.id)).decode()
+                if len(listing) + sum(map(len, exported.listings.values())) <= _LISTING_BYTES_A_SPAN:
+                    exported.listings[ref.id] = listing
+                else:
+                    self._append(place, _envelope(ref.id), Exported(listings={ref.id: listing}))
+        self._append(place, span, exported)
+
+    def _append(self, place: int, span: Json, exported: Exported) -> None:
         span["attributes"].append({"key": MARK, "value": _value(encode(exported).decode())})
-        self._resources[place][1].append(text := _dumps(span))
+        text = _dumps(span)
+        self._resources[place][1].append(text)
         self.size += len(text)
+        self.span_count += sum(len(report.facts or ()) or 1 for report in exported.reports)
 
     def line(self) -> str:
         resources = (
@@ -155,6 +185,8 @@ class _Exporter:
             exported = Exported(row.id, [head for head, _ in reports], detail.withheld)
             if any(event.withheld for event in detail.events or ()):
                 exported.event_withheld = [event.withheld for event in detail.events or ()]
+            if any(link.withheld for link in detail.links or ()):
+                exported.link_withheld = [link.withheld for link in detail.links or ()]
             exported.history = self._histories.popleft() if self._histories else None
             yield detail.origin, _otlp_span(node, detail, trace), exported
 
@@ -163,7 +195,8 @@ class _Exporter:
         for row in self._rows:
             yield from self._run(row)
         for history in self._histories:
-            yield Origin("crux-local"), _envelope(history), Exported(history=history)
+            at = max((attempts[0][0] for _, attempts in history.discoveries), default=1)
+            yield Origin("crux-local"), _envelope(history.server, at), Exported(history=history)
 
 
 def _matching(reader: Reader, wanted: RunFilter) -> Iterator[str]:
@@ -184,7 +217,7 @@ def otlp_lines(reader: Reader, rows: list[RunRow], *, whole_catalog: bool = Fals
     """The runs, and the history of their servers or of all. There is one line unless the export is large."""
     request = _Request(reader)
     for origin, span, exported in _Exporter(reader, rows).spans(whole_catalog):
-        if request.size > LINE_BYTES:
+        if request.size > LINE_BYTES or request.span_count > _LINE_SPANS:
             yield request.line()
             request = _Request(reader)
         request.add(origin, span, exported)

@@ -16,12 +16,13 @@ from crux_local.ingest.wires.common import BadRequest, Receipt
 from crux_local.limits import MIB
 from crux_local.runs.spans import Origin
 from crux_local.surrogates import mended
+from crux_local.views import otlp_export
 from tests.support import outsized
 from tests.support.damage import ROUNDS, damaged_bytes
 from tests.support.outsized import attribute, field, items, json_request, json_span, numbered, request, span
-from tests.support.spans import Span, protobuf
+from tests.support.spans import Span, index_update, protobuf
 from tests.support.spans import otlp_json as as_otlp_json
-from tests.support.traffic import deliver, mixed_traffic, other_emitters
+from tests.support.traffic import TOOLS, deliver, mixed_traffic, other_emitters
 
 
 def decoded(wire, body):
@@ -158,6 +159,20 @@ def test_a_run_that_is_too_large_to_load_is_stored_as_any_other(new_local, monke
             words = sorted(sorted(text.split()) for (text,) in db.execute("SELECT words FROM search"))
         shown.append((rows, words))
     assert shown[0] == shown[1]
+
+
+def test_an_export_keeps_within_the_limits(new_local, monkeypatch):
+    monkeypatch.setattr(otlp_export, "_LINE_SPANS", 4)
+    monkeypatch.setattr(otlp_export, "_LISTING_BYTES_A_SPAN", 100)
+    local, copy = new_local(), new_local()
+    root = Span("long")
+    local.send(root, *(root.child() for _ in range(20)), *other_emitters())
+    local.send_updates(index_update("crm", TOOLS, 0), index_update("crm", TOOLS[:1], 10))
+    monkeypatch.setattr(pipeline, "REQUEST_RUN_SPANS", 8)
+    lines = local.export()
+    assert [copy.post(line.encode()).message() for line in lines] == [""] * len(lines)
+    assert "crux.catalog" in "".join(lines)
+    assert copy.everything() == local.everything()
 
 
 def test_the_limits_on_records():

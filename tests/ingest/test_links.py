@@ -9,7 +9,6 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, TraceFlags, TraceState, set_span_in_context
 
 from crux_local.privacy.settings import PrivacySettings
-from crux_local.views.otlp_export import chosen_runs, otlp_lines
 from crux_local.views.shared_run import shared_run
 from tests.support.spans import json_spans
 
@@ -58,3 +57,25 @@ def test_they_are_kept_and_redacted(local, encoding):
     assert link.attributes == {"messaging.system": "kafka", "otel.dropped_attributes_count": 1}
     assert [each.key for each in link.withheld] == ["order.note", "w3c.tracestate"]
     assert not any(MARKER.encode() in file.read_bytes() for file in local.path.parent.glob(f"{local.path.name}*"))
+
+
+@pytest.mark.parametrize("keep", [(), ("w3c.tracestate", "order.*")])
+def test_they_survive_export_and_import(new_local, keep):
+    local, copy = new_local(), new_local()
+    local.pipeline.privacy = copy.pipeline.privacy = PrivacySettings(keep=keep)
+    local.post(sdk_request().SerializeToString(), "protobuf")
+    [line] = local.export()
+    copy.post(line.encode())
+    assert copy.everything() == local.everything()
+
+    [span] = json_spans(json.loads(line))
+    assert [span[f"dropped{kind}Count"] for kind in ("Attributes", "Events", "Links")] == [1, 2, 3]
+    assert [each.get("traceState") for each in (span, *span["links"])] == [f"vendor={MARKER}" if keep else None] * 2
+
+
+def test_what_was_captured_in_a_link_is_not_shared(new_local):
+    local = new_local("payloads")
+    local.post(sdk_request().SerializeToString(), "protobuf")
+    run = local.run()
+    assert run.selected.links[0].attributes["order.note"] == MARKER
+    assert MARKER not in repr(local.view(shared_run, run.id))

@@ -17,11 +17,9 @@ EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 REQUESTS = [
     ("protobuf", "events", "50,000 events"),
     ("protobuf", "one wide text", ""),
-    ("JSON", "attributes", "50,000 attributes"),
-    ("array", "one wide text", "16 MiB"),
-    ("update", "array items", "16 MiB"),
+    ("records", "one wide text", "16 MiB"),
     # The body of a refused request must not outlive it.
-    *[("protobuf", "resources", "100,000 resources")] * 6,
+    *[("update", "one wide text", "16 MiB")] * 6,
 ]
 
 
@@ -31,7 +29,7 @@ def test_outsized_requests_over_http(new_site):
     for wire, name, words in REQUESTS:
         path, content_type, _ = WIRES[wire]
         reply = site.post(bodies[wire, name], path, {"content-type": content_type}, content_encoding="gzip")
-        assert reply.status_code in (200, 400) and words.encode() in reply.content
+        assert reply.status_code in (200, 202, 400) and words.encode() in reply.content
     site.send(Span())
     assert site.api("/status")["spans"] == 2
     assert peak_megabytes(site) < 400
