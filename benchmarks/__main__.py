@@ -10,6 +10,7 @@ NAMES = (
     "catalog",
     "serving",
     "kills",
+    "memory",
     "discovery",
     "drift",
     "project_index",

@@ -31,6 +31,7 @@ MakeReports = Callable[[Receipt], Iterable[Report]]
 # A large request is written in batches of about this size, so that its spans are never all in memory.
 _BATCH_SPANS = 2000
 _BATCH_BYTES = MIB
+_HEAVY_BATCH_BYTES = 2 * MIB
 # One stage over some spans, then the next, keeps both the stage's code and the spans in the processor's caches.
 _SPANS_A_PASS = 100
 
@@ -163,6 +164,11 @@ def _interpreted(
     return understood
 
 
+def _redact(reports: list[Report], redactor: ReportRedactor) -> None:
+    for report in reports:
+        redactor.report(report)
+
+
 def _batches(make: MakeReports, receipt: Receipt, redactor: ReportRedactor) -> Iterator[_Batch]:
     reports = iter(make(receipt))
     findings, sender = Findings(), _Sender(redactor)
@@ -174,13 +180,17 @@ def _batches(make: MakeReports, receipt: Receipt, redactor: ReportRedactor) -> I
             yield batch.take(findings, redactor)
             return
         taken = _interpreted(taken, sender, findings, receipt, run_sizes)
-        for report in taken:
-            redactor.report(report)
+        _redact(taken, redactor)
         batch.reports += taken
         batch_weight += weight
         if len(batch.reports) >= _BATCH_SPANS or batch_weight >= _BATCH_BYTES:
             yield batch.take(findings, redactor)
+            is_heavy = batch_weight >= _HEAVY_BATCH_BYTES
             batch, batch_weight = _Batch(), 0
+            if is_heavy:
+                # The writer holds each batch until it has the next. An empty one lets this one be written and freed.
+                taken.clear()
+                yield _Batch()
 
 
 def _update_batch(body: bytes, redactor: ReportRedactor) -> Iterator[_Batch]:

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from crux_local.runs.captured import without_captured
 from crux_local.runs.details import merged_detail
-from crux_local.runs.spans import Link, ModelCall, server_name
+from crux_local.runs.spans import ModelCall, server_name
 from crux_local.runs.steps import Step
 from crux_local.runs.tokens import Tokens
 from crux_local.runs.tree import Node
@@ -52,6 +52,13 @@ class EventView(Struct):
     withheld: list[WithheldView]
 
 
+class LinkView(Struct):
+    trace_id: str
+    span_id: str
+    attributes: dict[str, Any]
+    withheld: list[WithheldView]
+
+
 class OpenSpan(Struct):
     span: SpanView
     started_at: datetime | None
@@ -64,7 +71,7 @@ class OpenSpan(Struct):
     attributes: dict[str, Any]
     withheld: list[WithheldView]
     events: list[EventView]
-    links: list[Link]
+    links: list[LinkView]
     scope: str
     resource: dict[str, Any]
     resource_withheld: list[WithheldView]
@@ -137,10 +144,14 @@ class _Viewer:
             )
             for event in detail.events or ()
         ]
+        links = [
+            LinkView(link.trace_id, link.span_id, link.attributes, withheld_views(link.withheld))
+            for link in detail.links or ()
+        ]
         return OpenSpan(
             self.span(node), moment(node.start) if node.start else None, _KINDS[detail.kind % 6], detail.message,
             sorted({span.wire for span, _ in reports}), [self.steps.view(step) for step in steps],
-            catalogued, detail.attributes, withheld_views(detail.withheld), events, detail.links or [],
+            catalogued, detail.attributes, withheld_views(detail.withheld), events, links,
             detail.origin.scope, detail.origin.resource, withheld_views(detail.origin.withheld),
         )  # fmt: skip
 

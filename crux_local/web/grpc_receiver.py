@@ -11,7 +11,7 @@ from crux_local.errors import CruxError
 from crux_local.guards.access import Access
 from crux_local.guards.http import Refused
 from crux_local.ingest.pipeline import Pipeline
-from crux_local.limits import REQUEST_BYTES
+from crux_local.limits import MIB, REQUEST_BYTES
 from crux_local.web import otlp_replies
 from crux_local.web.bodies import LARGE_BYTES, Share, free_memory
 from crux_local.web.notices import Notices
@@ -26,8 +26,14 @@ _SERVICES = {"traces": "trace.v1.TraceService", "logs": "logs.v1.LogsService", "
 class GrpcReceiver:
     def __init__(self, pipeline: Pipeline, notices: Notices, access: Access) -> None:
         self._pipeline, self._notices, self._access = pipeline, notices, access
-        # By default gRPC would share a port that another collector holds, and take half of its spans.
-        options = [("grpc.max_receive_message_length", REQUEST_BYTES), ("grpc.so_reuseport", 0)]
+        options = [
+            ("grpc.max_receive_message_length", REQUEST_BYTES),
+            # By default gRPC would share a port that another collector holds, and take half of its spans.
+            ("grpc.so_reuseport", 0),
+            # Probing widens the window until a call that is still waiting for its turn can send its whole message.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", MIB),
+        ]
         # A unary call is a stream of one message. Taking it as a stream lets us choose when that message is read.
         handlers = [
             grpc.method_handlers_generic_handler(
