@@ -157,7 +157,7 @@ class _Layout:
     def _fold(self, value: Value, path: str, prefix: str) -> None:
         self._folded.add(value.identity)
         self.descriptions += value.descriptions
-        self.rules += [prefix + rule for rule in _rules(value)]
+        self.rules += [prefix + rule for rule in rules_of(value)]
         for each in value.properties:
             self._add(value, _Slot("property", each.name, property_path(path, each.name), each.value, each.required))
         for pattern, entry in value.other_properties:
@@ -186,7 +186,7 @@ class _Layout:
         else:
             self.rules.append(f"{prefix}{'exactly one' if union.is_exclusive else 'any'} of these options")
             for number, alternative in enumerate(union.alternatives, start=1):
-                name = f"option {group}{number}{_label(alternative)}"
+                name = f"option {group}{number}{alternative_label(alternative)}"
                 self._add(value, _Slot("alternative", name, path, alternative))
 
     def _can_fold(self, value: Value) -> bool:
@@ -206,7 +206,7 @@ def _is_bare(value: Value, levels: int = 1) -> bool:
     return value.items is None or (levels > 0 and value.items.choices is None and _is_bare(value.items, levels - 1))
 
 
-def _label(alternative: Value) -> str:
+def alternative_label(alternative: Value) -> str:
     """What tells an alternative from the others: a property with one possible value, or else its name."""
     for each in alternative.properties:
         if each.value.choices and len(each.value.choices) == 1:
@@ -266,7 +266,7 @@ def _grouped(type_text: str) -> str:
     return f"({type_text})" if needs_brackets and not is_one_array else type_text
 
 
-def _rules(value: Value) -> Iterator[str]:
+def rules_of(value: Value) -> Iterator[str]:
     if value.choices:
         yield _choices(value.choices)
     yield from filter(None, (_rule(constraint, value) for constraint in value.constraints))

@@ -108,6 +108,7 @@ _CRUX_WORDS = """
 crux: action approval.changed approval.expiresAt approval.requestRunId approvalId artifact.content_type
 crux: artifact.encoding artifact.kind
 crux: boundary capture cleanupStep connectSpanId contentType definition.kind definition.role deployment.id dialect
+crux: call.repeatsRunId call.repeatsSpanId
 crux: discoverSpanId discoveryRunId edge.from edge.to edge.type encoding environment errorCategory errorKind
 crux: failurePhase finishReason implementation inputSchemaFingerprint late_for_span manifest.id mcpErrorState mode
 crux: operationId outcome outputSchemaFingerprint parentRunId phase previousSegmentId primitive.family primitive.name

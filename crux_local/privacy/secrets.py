@@ -209,7 +209,9 @@ def _is_cursor_key(key: str) -> bool:
 def scrub_value(value: Any, known: Iterable[str] = ()) -> Any:
     """`scrub` through a JSON value, also masking what its keys mark as secret."""
     if isinstance(value, str):
-        return scrub(value, known)
+        text = scrub(value, known)
+        # A URL loses its user info and its fragment without a trace. Whoever repeats a call must see that it changed.
+        return text if text == value or MASK in text else text + MASK
     if isinstance(value, dict):
         return {scrub(str(key), known): _scrub_field(str(key), item, known) for key, item in value.items()}
     if isinstance(value, bytes):

@@ -18,6 +18,10 @@ RUN_NAME = "crux.run.name"
 # On the root of a run of the tap or the gateway: an id that the runs of one session share, and the client's own name.
 SESSION = "crux.session.id"
 CLIENT = "crux.client.name"
+# On the root of a run of `crux call` or of a page's form: true; and the run and the span of the call that it repeats.
+BY_HAND = "crux.call.byHand"
+REPEATS_RUN = "crux.call.repeatsRunId"
+REPEATS_SPAN = "crux.call.repeatsSpanId"
 # On a request for approval: the Unix time, in seconds, after which it cannot be answered.
 EXPIRES_AT = "crux.approval.expiresAt"
 # The `crux.failurePhase` of a failed connect span that stands for the end of a connection which had worked.

@@ -46,7 +46,7 @@ def _tracer(provider: TracerProvider) -> trace.Tracer:
 
 
 def _without_bulk(value: Any) -> Any:
-    """Even under capture, `_meta` is dropped and a binary part is kept as its size."""
+    """For a result. Even under capture, `_meta` is dropped and a binary part is kept as its size."""
     if isinstance(value, list):
         return [_without_bulk(each) for each in value]
     if not isinstance(value, dict):
@@ -176,7 +176,9 @@ class Step:
         described = result_shape(value, schema) if key == vocabulary.RESULT else shape(value, schema)
         self.span.set_attributes({shape_key: described, vocabulary.SHAPES_NAME_FIELDS: True})
         if "payloads" in self.capture:
-            self.span.set_attribute(key, as_json(scrub_value(_without_bulk(value), self.privacy.private_values)))
+            # Nothing is dropped from arguments without a mask in its place, since they may be sent again.
+            kept = _without_bulk(value) if key == vocabulary.RESULT else value
+            self.span.set_attribute(key, as_json(scrub_value(kept, self.privacy.private_values)))
 
     def warn(self, warnings: Sequence[Diagnosis]) -> None:
         if warnings:

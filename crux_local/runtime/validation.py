@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,6 +19,7 @@ from crux_local.catalog.documents import Document
 _ARGUMENT_STEPS, _STEPS_A_BYTE = 50_000, 200
 _RESULT_STEPS = 600_000
 _LONGEST_MESSAGE = 500
+_MOST_FLAWS = 50
 
 
 def _as_servers_mean(standard: dict[str, Keyword]) -> dict[str, Keyword]:
@@ -57,6 +59,34 @@ class Flaw(NamedTuple):
     message: str
 
 
+class ArgumentFlaw(msgspec.Struct, frozen=True):
+    """For a person who has the arguments before them."""
+
+    path: tuple[str | int, ...]
+    message: str
+
+
+def _placed(error: ValidationError) -> list[ArgumentFlaw]:
+    """A missing or an unknown key is a flaw of that key, and not of the object around it."""
+    path: tuple[str | int, ...] = tuple(error.absolute_path)
+    value: Any = error.instance
+    rule: Any = error.validator_value
+    schema: Any = error.schema
+    if error.validator == "required":
+        return [ArgumentFlaw((*path, name), "it is required") for name in rule if name not in value]
+    if error.validator == "additionalProperties" and "patternProperties" not in schema:
+        unknown = [key for key in value if key not in schema.get("properties", ())]
+        return [ArgumentFlaw((*path, key), "the schema has no such key") for key in unknown]
+    # Most messages begin by quoting the value, which can be long and is in view anyway.
+    quoted = f"{value!r} "
+    message = f"it {error.message.removeprefix(quoted)}" if error.message.startswith(quoted) else error.message
+    return [ArgumentFlaw(path, message[:_LONGEST_MESSAGE])]
+
+
+def _argument_budget(arguments: dict[str, Any]) -> Budget:
+    return Budget(_ARGUMENT_STEPS + _STEPS_A_BYTE * len(msgspec.json.encode(arguments)))
+
+
 class Check:
     def __init__(self, schema: Any):
         self._validator = Validator(Document(schema), _as_servers_mean)
@@ -64,9 +94,18 @@ class Check:
     def argument_flaw(self, arguments: dict[str, Any]) -> Flaw | None:
         """Policies count on this check, so arguments that cannot be checked have a flaw."""
         try:
-            return self._flaw(arguments, Budget(_ARGUMENT_STEPS + _STEPS_A_BYTE * len(msgspec.json.encode(arguments))))
+            return self._flaw(arguments, _argument_budget(arguments))
         except Exception as fault:  # a cycle of references, a runaway pattern, a malformed keyword
             return Flaw(f"the schema could not be applied ({type(fault).__name__})", "")
+
+    def argument_flaws(self, arguments: dict[str, Any]) -> list[ArgumentFlaw]:
+        """All of them, up to a limit, each at its place."""
+        try:
+            errors = list(islice(self._validator.errors(arguments, _argument_budget(arguments)), _MOST_FLAWS))
+            flaws = [flaw for error in errors for flaw in _placed(best_match([error]))]
+        except Exception as fault:
+            return [ArgumentFlaw((), f"the schema could not be applied ({type(fault).__name__})")]
+        return list(dict.fromkeys(flaws))[:_MOST_FLAWS]
 
     def result_flaw(self, result: Any) -> Flaw | None:
         """The tool has run, so a result is not thrown away for being too costly to check."""

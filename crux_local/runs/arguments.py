@@ -1,0 +1,140 @@
+"""Arguments that a person gives or repeats. Each is sent exactly as written, or not at all."""
+
+import json
+import re
+from decimal import Decimal
+from typing import Any, NoReturn
+
+from msgspec import Struct
+
+from crux_local import limits
+from crux_local.errors import CruxError
+from crux_local.privacy.secrets import MASK
+from crux_local.runs.call_values import Recorded
+
+Path = tuple[str | int, ...]
+
+# What we, Logfire, OpenInference and Crux put in place of a value, or of a part of one.
+_PLACEHOLDER = re.compile(rf"{MASK}|\[Scrubbed due to |__REDACTED__|\[url\]|\[redacted media\]|\[(?i:redacted)\]")
+# A double never needs more digits than this, so a number with more would lose some.
+_DIGITS_OF_A_DOUBLE = 17
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise CruxError(f"the arguments are not JSON, which has no {name}")
+
+
+def _exact_float(text: str) -> float:
+    number, written = float(text), Decimal(text)
+    significant = "".join(map(str, written.as_tuple().digits)).strip("0")
+    is_out_of_range = abs(number) == float("inf") or (number == 0 and written != 0)
+    if is_out_of_range or len(significant) > _DIGITS_OF_A_DOUBLE:
+        raise CruxError(f"the number {text[:60]} cannot be sent exactly. Use fewer digits, or send it as a string")
+    return number
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise CruxError(f"the key {key[:60]!r} is given twice")
+        found[key] = value
+    return found
+
+
+def parse_object(text: str | bytes, what: str = "the arguments") -> dict[str, Any]:
+    """Raises `CruxError` for anything but a JSON object that can be sent on unchanged."""
+    try:
+        value = json.loads(
+            text, parse_float=_exact_float, parse_constant=_refuse_constant, object_pairs_hook=_without_repeated_keys
+        )
+        limits.check_nesting(value)
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise CruxError(f"{what} must be valid Unicode, with no half of a surrogate pair") from None
+    except (RecursionError, limits.TooDeep):
+        raise CruxError(f"{what} must not be nested so deeply") from None
+    except (ValueError, ArithmeticError) as error:
+        raise CruxError(f"{what} must be JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise CruxError(f'{what} must be a JSON object, as in {{"city": "Oslo"}}')
+    return value
+
+
+def path_text(path: Path) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+
+
+def _is_placeholder(value: Any) -> bool:
+    if isinstance(value, dict):
+        return value.get("omitted") == "binary" and "encodedCharacters" in value
+    return isinstance(value, str) and _PLACEHOLDER.search(value) is not None
+
+
+def masked_paths(value: Any, path: Path = ()) -> list[Path]:
+    """Where a value, a part of one or a key was replaced before it was stored."""
+    if _is_placeholder(value) or (path and _is_placeholder(path[-1])):
+        return [path]
+    members: Any = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [found for key, member in members for found in masked_paths(member, (*path, key))]
+
+
+def _property_of(path: Path) -> Path:
+    """Leaving out an item would move those after it, so the whole array is left out."""
+    while path and isinstance(path[-1], int):
+        path = path[:-1]
+    return path
+
+
+def _without(value: Any, lost: set[Path], path: Path = ()) -> Any:
+    if isinstance(value, list):
+        return [_without(item, lost, (*path, index)) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {key: _without(item, lost, (*path, key)) for key, item in value.items() if (*path, key) not in lost}
+    return value
+
+
+def _fields_in(shape: str) -> list[str]:
+    """The names at the top of a shape such as `{id: string(4), filter: {tags: array(2)}}`."""
+    inside, replaced = shape[1:-1], 1
+    while replaced:
+        inside, replaced = re.subn(r"\{[^{}]*\}", "", inside)
+    names = (field.rpartition(": ")[0] for field in inside.split(", ")) if shape.startswith("{") else ()
+    return [name for name in names if name and MASK not in name]
+
+
+class Repeatable(Struct):
+    """What is left of a recorded call's arguments."""
+
+    # The values that are exactly as they were sent.
+    known: dict[str, Any]
+    # Where a value was sent and was not kept.
+    to_type: list[Path]
+    # False if no values were kept. `to_type` then has only the names that a shape gives.
+    has_values: bool
+
+    @classmethod
+    def of(cls, arguments: Recorded) -> "Repeatable":
+        lost = list(dict.fromkeys(map(_property_of, masked_paths(arguments.value))))
+        if not isinstance(arguments.value, dict) or () in lost:
+            return cls({}, [(name,) for name in _fields_in(arguments.shape or "")], has_values=False)
+        return cls(_without(arguments.value, set(lost)), lost, has_values=True)
+
+    def completed(self, given: dict[str, Any] | None) -> dict[str, Any]:
+        """The known arguments, with each given one in place of its namesake. Raises `CruxError` if some are lacking."""
+        if not self.has_values and given is None:
+            had = f" It had {', '.join(map(path_text, self.to_type))}." if self.to_type else ""
+            raise CruxError(f"the arguments of that call were not kept whole.{had} Give them with --args")
+        refuse_placeholders(given or {})
+        lacking = [path for path in self.to_type if path[0] not in (given or {})] if self.has_values else []
+        if lacking:
+            masked = ", ".join(map(path_text, lacking))
+            names = ", ".join(dict.fromkeys(str(path[0]) for path in lacking))
+            raise CruxError(f"{masked} was masked when that call was recorded. Give {names} with --args")
+        return self.known | (given or {})
+
+
+def refuse_placeholders(arguments: dict[str, Any]) -> None:
+    masked = masked_paths(arguments)
+    if masked:
+        raise CruxError(f"{', '.join(map(path_text, masked))} holds a mask, and not the value that was sent. Type that")

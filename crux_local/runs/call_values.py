@@ -1,0 +1,224 @@
+"""A call's arguments, result and error message, wherever its sender put them, or why they are not there."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from crux_local.runs import vocabulary
+from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event
+
+# Which end did not keep a value:
+#   `receiver`  it was sent, and the project did not capture it
+#   `app`       an app on our runtime did not send it
+#   `command`   one of our own commands, which follow the project's settings, did not capture it
+#   `crux_otel` Crux for TypeScript, whose OpenTelemetry export never has payloads
+#   `never`     an instrumentation that has no setting for it
+#   `sender`    any other sender
+Gap = Literal["receiver", "app", "command", "crux_otel", "never", "sender"]
+
+OWN_COMMAND_SCOPE = "crux-local"
+_RUNTIME_SCOPE = "crux_local.runtime"
+_SCOPES_WITHOUT_PAYLOADS = ("mcp-python-sdk", "fastmcp")
+_LLAMA_INDEX = "openinference.instrumentation.llama_index"
+# What OpenInference puts in place of a value that it was told to hide.
+_HIDDEN = "__REDACTED__"
+
+
+class Recorded(Struct):
+    """One value of a call. Where `gap` is set there is no value, and at most its shape."""
+
+    value: Any = None
+    gap: Gap | None = None
+    shape: str | None = None
+    # Whether it was too long, so that `value` is only the start of its text.
+    is_cut: bool = False
+
+
+class _Place(NamedTuple):
+    key: str
+    # The name of the event that has the key, or the kind of Crux's artifact. None for the span itself.
+    event: str | None = None
+    # The way from the sender's envelope to the value.
+    inside: tuple[str, ...] = ()
+    # Set for a key that means this only in one instrumentation.
+    scope: str | None = None
+
+
+# The places nearest to the wire come first, as a framework may change a value on its way.
+_ARGUMENTS = (
+    _Place("request", inside=("params", "arguments"), scope="logfire.mcp"),
+    _Place("traceloop.entity.input", inside=("arguments",)),
+    _Place(vocabulary.ARGUMENTS),
+    _Place("tool_arguments"),
+    _Place("ai.toolCall.args"),
+    _Place("ai.toolCall.input"),
+    _Place("gcp.vertex.agent.tool_call_args"),
+    _Place("input.value", inside=("kwargs",), scope=_LLAMA_INDEX),
+    _Place("input.value"),
+    _Place("content", event="gen_ai.tool.message"),
+    _Place("crux.preview", event="tool.args"),
+)
+_RESULT = (
+    _Place("response", scope="logfire.mcp"),
+    _Place("traceloop.entity.output", inside=("result",)),
+    _Place(vocabulary.RESULT),
+    _Place("tool_response"),
+    _Place("ai.toolCall.result"),
+    _Place("ai.toolCall.output"),
+    _Place("gcp.vertex.agent.tool_response"),
+    _Place("output.value", inside=("raw_output",), scope=_LLAMA_INDEX),
+    _Place("output.value"),
+    _Place("message", event="gen_ai.choice"),
+    _Place("crux.preview", event="tool.result"),
+)
+_MESSAGE = (_Place("exception.message"), _Place("exception.message", event="exception"), _Place("error.message"))
+
+
+def _holders(place: _Place, details: list[Detail]) -> Iterator[Detail | Event]:
+    for detail in details:
+        if place.scope not in (None, detail.origin.scope):
+            continue
+        if place.event is None:
+            yield detail
+            continue
+        for event in detail.events or ():
+            if place.event in (event.name, event.attributes.get("crux.artifact.kind")):
+                yield event
+
+
+def parsed_if_json(text: Any) -> Any:
+    """The object or array that the text spells, or else the text."""
+    if isinstance(text, str) and text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(text)
+    return text
+
+
+def _unwrapped(stored: Any, place: _Place) -> Recorded:
+    value = parsed_if_json(stored)
+    if isinstance(value, str):
+        is_broken_json = value.startswith(("{", '["', "[{")) and not value.rstrip().endswith(("}", "]"))
+        return Recorded(value, is_cut=is_broken_json or (value.endswith("…") and len(value) > 16_000))
+    for key in place.inside:
+        if not isinstance(value, dict) or key not in value:
+            # An envelope that is not as expected must not pass for the value itself.
+            return Recorded(stored)
+        value = value[key]
+    return Recorded(value)
+
+
+def _is_from_our_runtime(detail: Detail) -> bool:
+    return detail.origin.scope in (OWN_COMMAND_SCOPE, _RUNTIME_SCOPE)
+
+
+def _why_unsent(details: list[Detail], *, is_payload: bool) -> Gap:
+    scopes = {detail.origin.scope for detail in details}
+    if OWN_COMMAND_SCOPE in scopes:
+        return "command"
+    if _RUNTIME_SCOPE in scopes:
+        return "app"
+    if is_payload and any("crux.primitive.name" in detail.attributes for detail in details):
+        return "crux_otel"
+    return "never" if scopes.issubset(_SCOPES_WITHOUT_PAYLOADS) else "sender"
+
+
+def _find(places: tuple[_Place, ...], details: list[Detail]) -> Recorded | None:
+    """None if no place has the value, or a note that it was withheld."""
+    withheld = None
+    for place in places:
+        for holder in _holders(place, details):
+            stored = holder.attributes.get(place.key, _HIDDEN)
+            # Google ADK sends an empty object in place of what it hides.
+            if stored != _HIDDEN and not (place.key.startswith("gcp.") and stored == "{}"):
+                return _unwrapped(stored, place)
+            note = (holder.withheld or {}).get(place.key)
+            if note and withheld is None:
+                withheld = Recorded(gap="receiver", shape=None if place.inside else note.shape)
+    return withheld
+
+
+def _payload(places: tuple[_Place, ...], shape_key: str, details: list[Detail]) -> Recorded:
+    found = _find(places, details) or Recorded(gap=_why_unsent(details, is_payload=True))
+    for detail in details:
+        found.shape = detail.attributes.get(shape_key) or found.shape
+    return found
+
+
+def arguments_in(details: list[Detail]) -> Recorded:
+    """`details` has those of each span that traced the call."""
+    found = _payload(_ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, details)
+    is_ours = any(map(_is_from_our_runtime, details))
+    if found.gap and is_ours and found.shape == "{}":
+        return Recorded({}, shape=found.shape)
+    if found.gap is None and found.value is None:
+        found.value = {}
+    return found
+
+
+def result_in(details: list[Detail], *, failed: bool) -> Recorded | None:
+    """None for a call that failed without any sign of a result."""
+    found = _payload(_RESULT, vocabulary.RESULT_SHAPE, details)
+    was_never_there = found.gap not in (None, "receiver") and found.shape is None
+    return None if failed and was_never_there else found
+
+
+def message_in(details: list[Detail]) -> Recorded | None:
+    """The text of a failure. None where it is known that there was none."""
+    found = _find(_MESSAGE, details)
+    if found and found.gap is None:
+        return Recorded(found.value if isinstance(found.value, str) else msgspec.json.encode(found.value).decode())
+    # The status message of our own runtime only repeats the diagnosis.
+    others = [detail for detail in details if not _is_from_our_runtime(detail)]
+    for detail in others:
+        if detail.message:
+            return Recorded(detail.message)
+    if found or any(STATUS_MESSAGE in (detail.withheld or ()) for detail in others):
+        return Recorded(gap="receiver")
+    if any("errors" in str(detail.attributes.get(vocabulary.CAPTURE)) for detail in details):
+        return None
+    return Recorded(gap=_why_unsent(details, is_payload=False))
+
+
+class Result(Struct):
+    """A result in MCP's terms, whatever a framework wrapped it in."""
+
+    # Content parts, with MCP's field names.
+    content: list[dict[str, Any]]
+    structured: Any = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part["text"] for part in self.content if isinstance(part.get("text"), str))
+
+
+def _as_parts(value: Any) -> list[dict[str, Any]] | None:
+    if isinstance(value, str):
+        return [{"type": "text", "text": value}]
+    if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
+        return None
+    # Strands gives a text part no type.
+    parts = [{"type": "text", **part} if part.keys() == {"text"} else part for part in value]
+    kinds = ("text", "image", "audio", "resource", "resource_link")
+    return parts if all(part.get("type") in kinds for part in parts) else None
+
+
+def as_result(value: Any) -> Result:
+    if isinstance(value, dict) and value.get("type") == "tool":
+        # LangChain's `ToolMessage`.
+        message = value["data"] if isinstance(value.get("data"), dict) else value
+        artifact = message.get("artifact")
+        value = {"content": message.get("content"), **(artifact if isinstance(artifact, dict) else {})}
+        value["content"] = _as_parts(value["content"]) or value["content"]
+    if not isinstance(value, dict):
+        parts = _as_parts(value) if value else None
+        return Result(parts) if parts else Result([], value)
+    if value.get("type") == "text" and isinstance(value.get("text"), str):
+        return Result([value])
+    structured = value.get("structuredContent", value.get("structured_content"))
+    content = value.get("content", [] if structured is not None else None)
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        return Result(content, structured)
+    return Result([], value)
