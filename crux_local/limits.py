@@ -14,7 +14,7 @@ LISTING_TOOLS = 10_000
 # One request. Its size says little about its cost, since two bytes can ask for an object of a hundred.
 REQUEST_BYTES = 64 * MIB
 REQUEST_SPANS = 1_000_000
-# Of one run. Assembling a run takes up to 3 kB for each of its spans, or for each step where a span holds several.
+# Of one run, which is assembled in memory. A step takes more than a plain span, and counts as two.
 REQUEST_RUN_SPANS = 100_000
 REQUEST_RESOURCES = 100_000
 REQUEST_SCOPES = 100_000
@@ -27,11 +27,11 @@ SPAN_ATTRIBUTES = 50_000
 SPAN_EVENTS = 50_000
 SPAN_LINKS = 10_000
 # The values of its attributes, with all that their arrays and maps hold.
-SPAN_VALUES = 250_000
+SPAN_VALUES = 120_000
 RESOURCE_BYTES = 2 * MIB
 
 # The JSON in one attribute's text.
-JSON_VALUES = 250_000
+JSON_VALUES = 200_000
 UPDATE_VALUES = 500_000
 # The different words of one run that a search can find.
 SEARCHED_WORDS = 500_000

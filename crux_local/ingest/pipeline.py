@@ -138,9 +138,11 @@ def _count_towards_run(reports: list[Report], run_sizes: dict[int, int]) -> None
     for report in reports:
         # A hash takes less memory than an id, and a request can have a million.
         run = hash(report.run_id or report.span.trace_id)
-        size = run_sizes[run] = run_sizes.get(run, 0) + (len(report.span.facts or ()) or 1)
+        size = run_sizes[run] = run_sizes.get(run, 0) + (2 * len(report.span.facts or ()) or 1)
         if size > REQUEST_RUN_SPANS:
-            raise BadSpan(f"the request has more than the limit of {REQUEST_RUN_SPANS:,} spans of one run")
+            raise BadSpan(
+                f"the request has more than the limit of {REQUEST_RUN_SPANS:,} spans of one run, or half as many steps"
+            )
 
 
 def _interpreted(

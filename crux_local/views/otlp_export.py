@@ -141,7 +141,7 @@ class _Request:
         text = _dumps(span)
         self._resources[place][1].append(text)
         self.size += len(text)
-        self.span_count += sum(len(report.facts or ()) or 1 for report in exported.reports)
+        self.span_count += sum(2 * len(report.facts or ()) or 1 for report in exported.reports)
 
     def line(self) -> str:
         resources = (

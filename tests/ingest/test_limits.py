@@ -137,7 +137,10 @@ def test_the_limit_on_spans_of_one_run_costs_only_those_past_it(local, monkeypat
     monkeypatch.setattr(pipeline, "REQUEST_RUN_SPANS", 3)
     root = Span("long")
     receipt = local.post(protobuf([root, *(root.child() for _ in range(4)), Span("other")]), "protobuf")
-    assert receipt.message() == "2 rejected: the request has more than the limit of 3 spans of one run"
+    assert (
+        receipt.message()
+        == "2 rejected: the request has more than the limit of 3 spans of one run, or half as many steps"
+    )
     assert local.totals() == (2, 4)
 
 
@@ -168,7 +171,7 @@ def test_an_export_keeps_within_the_limits(new_local, monkeypatch):
     root = Span("long")
     local.send(root, *(root.child() for _ in range(20)), *other_emitters())
     local.send_updates(index_update("crm", TOOLS, 0), index_update("crm", TOOLS[:1], 10))
-    monkeypatch.setattr(pipeline, "REQUEST_RUN_SPANS", 8)
+    monkeypatch.setattr(pipeline, "REQUEST_RUN_SPANS", 10)
     lines = local.export()
     assert [copy.post(line.encode()).message() for line in lines] == [""] * len(lines)
     assert "crux.catalog" in "".join(lines)
@@ -182,13 +185,13 @@ def test_the_limits_on_records():
     with pytest.raises(crux_records.Rejected) as rejected:
         crux_records.report_of(record, Origin())
     assert rejected.value.record_id == json.loads(bytes(record))["recordId"]
-    assert rejected.value.message == "it has more than the limit of 250,000 JSON values"
+    assert rejected.value.message == "it has more than the limit of 120,000 JSON values"
 
 
 def test_the_limits_on_json_that_is_read_whole(local):
     with pytest.raises(BadRequest, match="500,000 JSON values"):
         local.pipeline.index_update(outsized.UPDATE["array items"](2 * MIB)).result()
-    assert "250,000 JSON values" in local.post(outsized.PROTOBUF["JSON in an export"](MIB), "protobuf").message()
+    assert "200,000 JSON values" in local.post(outsized.PROTOBUF["JSON in an export"](MIB), "protobuf").message()
     local.post(outsized.PROTOBUF["JSON in a listing"](MIB), "protobuf")
     assert [each.key for each in local.run().selected.withheld] == ["crux.mcp.listing"]
 

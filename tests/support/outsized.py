@@ -160,9 +160,9 @@ def many_words(number):
     return numbered(lambda n: text_attribute(b"k" + n, b"w%dx%s" % (number, n)), 100)
 
 
-def one_trace(fields_of, size):
+def one_trace(fields_of, size, most=limits.REQUEST_RUN_SPANS):
     """As many spans as are allowed, with their root last."""
-    number = min(size // len(span(fields_of(10**5) + field(4, bytes(8)))), limits.REQUEST_RUN_SPANS - 1)
+    number = min(size // len(span(fields_of(10**5) + field(4, bytes(8)))), most - 1)
     children = b"".join(span(fields_of(n) + field(4, b"rootroot"), trace=1) for n in range(number))
     return request(children + span(field(2, b"rootroot"), trace=1))
 
@@ -227,7 +227,7 @@ PROTOBUF = {
     ),
     "at the limit: spans": lambda size: request(b"".join(span() for _ in range(min(size // 56, limits.REQUEST_SPANS)))),
     "at the limit: one trace": lambda size: one_trace(lambda n: b"", size),
-    "at the limit: one trace of failed calls": lambda size: one_trace(failed_call, size),
+    "at the limit: one trace of failed calls": lambda size: one_trace(failed_call, size, limits.REQUEST_RUN_SPANS // 2),
     "at the limit: one trace of words": lambda size: one_trace(many_words, size),
     "at the limit: one trace of events": lambda size: one_trace(
         lambda n: field(11, b"") * limits.SPAN_EVENTS, size // 16
@@ -253,7 +253,8 @@ JSON = {
         json_attribute(b'{"stringValue":"\\ud83d%s"}' % wide(_ALMOST_A_SPAN)), size
     ),
     "at the limit: array items": lambda size: many_json(
-        json_attribute(b'{"arrayValue":{"values":[%s]}}' % items(b'{"kvlistValue":{}}', 499_000)), size
+        json_attribute(b'{"arrayValue":{"values":[%s]}}' % items(b'{"kvlistValue":{}}', 2 * limits.SPAN_VALUES - 100)),
+        size,
     ),
 }
 ARRAY = {
