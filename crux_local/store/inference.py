@@ -30,16 +30,20 @@ _LATEST_OF_EACH_OUTCOME = """
     SELECT n FROM seen WHERE n IS NOT NULL
     ORDER BY (SELECT max(at) FROM discoveries WHERE server = ?1 AND outcome = n), n
 """
+# Only a runtime's calls have a second name, and those have no row for each run. `!=` would read past the rest.
 _CALLED_TOOLS = """
-    WITH RECURSIVE called (names) AS (
-        VALUES ('["", ""]') UNION ALL
-        SELECT (
-            SELECT json_array(remote_name, tool) FROM called_tools
-            WHERE server = ?1 AND (remote_name, tool) > (json_extract(names, '$[0]'), json_extract(names, '$[1]'))
-            ORDER BY remote_name, tool LIMIT 1
-        ) FROM called WHERE names IS NOT NULL
+    WITH RECURSIVE called (name) AS (
+        SELECT min(remote_name) FROM called_tools WHERE server = ?1 UNION ALL
+        SELECT (SELECT min(remote_name) FROM called_tools WHERE server = ?1 AND remote_name > name)
+        FROM called WHERE name IS NOT NULL
     )
-    SELECT json_group_array(json(names)) FROM called WHERE names != '["", ""]'
+    SELECT json_group_array(json_array(name, tool)) FROM (
+        SELECT name, name AS tool FROM called WHERE name IS NOT NULL
+        UNION SELECT name, tool FROM called CROSS JOIN called_tools
+            ON server = ?1 AND remote_name = name AND tool < name
+        UNION SELECT name, tool FROM called CROSS JOIN called_tools
+            ON server = ?1 AND remote_name = name AND tool > name
+    )
 """
 _SET_SERVER = """
     UPDATE step_kinds SET server = nullif(?, ''), is_self_reported = ?, remote_name = nullif(?, ''), is_decided = 1
