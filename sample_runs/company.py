@@ -54,7 +54,7 @@ AGENTS = {
 # Agents that share a server each take their own selection from it.
 SELECTIONS = {
     ("draft-reply", "docs"): Selection(prefix="help_", allow=("search_docs",)),
-    ("draft-reply", "tickets"): Selection(allow=("get_ticket", "add_reply")),
+    ("draft-reply", "tickets"): Selection(deny=("search_tickets",)),
 }
 POLICIES = [
     tool_policy(id="watch-replies-v1", match="add_reply", action="report", reason="Writes to a ticket."),
@@ -131,7 +131,7 @@ class Company:
         model, servers, usual = AGENTS[agent]
         sources = [self.sources[id] for id in servers]
         use = [replace(each, selection=SELECTIONS.get((agent, each.id), each.selection)) for each in sources]
-        definition = prompt(id=agent, use=use, middleware=POLICIES)
+        definition = prompt(id=agent, use=use, middleware=POLICIES if "tickets" in servers else [])
         async with definition.open() as tools:
             transcript = json.dumps([tool.raw for tool in tools])
             for name, arguments in calls or [random.choice(usual)]:

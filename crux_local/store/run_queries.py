@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Collection
 from itertools import pairwise
 from operator import itemgetter
 
@@ -229,8 +230,12 @@ def calls(
     since: int = 0,
     until: int = END_OF_TIME,
     only: str | None = None,
+    gateway_names: Collection[str] = (),
 ) -> list[CallRow]:
-    """A tool's latest calls, newest first, with those that failed since it was not offered. `only` is a status."""
+    """A tool's latest calls, newest first, with those that failed since it was not offered.
+
+    `only` is a status, and `gateway_names` has what gateways call the tool.
+    """
     query = f"""SELECT id, status, {IS_INFERRED} FROM step_kinds WHERE server = ? AND remote_name = ?
                 AND is_self_reported = ? AND phase = 'call' AND status = coalesce(?, status)"""
     kinds = db.execute(query, (server_name(server), tool, server.startswith(REPORTED), only)).fetchall()
@@ -245,7 +250,8 @@ def calls(
                         WHERE runs.n = unoffered_calls.run AND run_steps.n = unoffered_calls.n
                     ), 1 FROM unoffered_calls
                     WHERE server = ? AND remote_name = ? AND {latest}"""
-        unoffered = db.execute(query, (server, tool, since, until, limit)).fetchall()
+        names = [(server, tool), *(("", name) for name in gateway_names)]
+        unoffered = [row for name in names for row in db.execute(query, (*name, since, until, limit))]
         if unoffered:
             # If the Catalog once had the tool, such a call is among the inferred ones too.
             run_and_span = itemgetter(0, 4)

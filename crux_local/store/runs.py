@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from crux_local.catalog.evidence import GATEWAY_SERVICE
 from crux_local.runs.run import Run
 from crux_local.runs.spans import REPORTED, Report, Span, server_name
 from crux_local.runs.steps import named_servers
@@ -94,6 +95,9 @@ def _unoffered_calls(run: Run) -> Iterator[tuple[int, str, str, int]]:
             prefixes[step.server] = step.tool.removesuffix(step.remote)
     for n, step in enumerate(run.steps):
         if step.phase == "call" and step.failed and step.tool and not step.server and not step.inferred:
+            if step.node.span.service == GATEWAY_SERVICE:
+                yield n, "", step.tool, step.start
+                continue
             for server, prefix in prefixes.items():
                 if step.tool.startswith(prefix):
                     yield n, server, step.tool.removeprefix(prefix), step.start

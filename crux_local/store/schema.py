@@ -128,6 +128,7 @@ CREATE VIEW steps (run_id, span_id, phase, status, server, tool, cause, started,
 
 CREATE TABLE unoffered_calls (
     -- A call to a tool that was not offered names no server. It is listed here for each one whose prefix fits.
+    -- A gateway's call is listed once, with no server and under the name that was called.
     run INTEGER NOT NULL,
     n INTEGER NOT NULL,
     server TEXT NOT NULL,

@@ -15,7 +15,7 @@ from crux_local.runs.diagnosis import TOOL_PROBLEMS, Diagnosis
 from crux_local.runs.spans import REPORTED
 from crux_local.views.authorship import Consumer
 from crux_local.views.common import moment
-from crux_local.views.consumers import clashes_of, consumers_of, hidden_from_all, offers_of
+from crux_local.views.consumers import clashes_of, consumers_of, hidden_from_all, offers_of, selectors_of
 from crux_local.views.evidence import state_of
 from crux_local.views.history import history_of
 from crux_local.views.lock_status import LockState, server_lock
@@ -80,6 +80,9 @@ def _declared(reader: Reader, server: str) -> Declared:
     if declarations:
         return "disabled" if all(each.not_started for each in declarations) else "yes"
     latest = state_of(reader, server).latest
+    if latest and latest.outcome.prompt in reader.authorship.known_prompts and not consumers_of(reader, server):
+        # The prompt that last used it is in the source, and no longer does.
+        return "no_longer"
     was_declared_in = latest.outcome.connection.get("authored", {}) if latest else {}
     # Format 1 did not name the file, but only crux.toml has rules that are globs.
     config = was_declared_in.get("config", CONFIG_NAME if was_declared_in.get("globs") else None)
@@ -88,17 +91,23 @@ def _declared(reader: Reader, server: str) -> Declared:
 
 
 def _warnings(reader: Reader, server: str) -> list[Diagnosis]:
-    state = state_of(reader, server)
-    success = state.last_success
-    if success is None:
-        return []
-    # What is wrong with a tool is said beside the tool, for each consumer.
-    warnings = [each for each in success.outcome.warnings if each.cause not in TOOL_PROBLEMS]
+    """Those of each consumer's latest discovery, but with the config's rules as they are now."""
     configured = reader.authorship.configured.get(server)
-    whole = next((each for each in reversed(history_of(reader, server).observations) if each.names_every_tool), None)
-    if configured and whole and whole.listed:
-        warnings = [each for each in warnings if each.cause != "rule_unmatched" or success.outcome.prompt]
-        warnings += configured.source.selection.idle_rules(whole.listed.names)
+    observations = history_of(reader, server).observations
+    whole = next((each.listed for each in reversed(observations) if each.names_every_tool), None)
+    warnings = configured.source.selection.idle_rules(whole.names) if configured and whole else []
+
+    last_success = state_of(reader, server).last_success
+    latest = [each.observations[-1] for each in selectors_of(reader, server) if each.observations]
+    for observation in (*filter(None, [last_success]), *latest):
+        for warning in observation.outcome.warnings:
+            if warning.cause == "rule_unmatched":
+                is_outdated = configured is not None and observation.outcome.prompt is None
+            else:
+                is_outdated = observation != last_success
+            # What is wrong with a tool is said beside the tool, for each consumer.
+            if warning.cause not in TOOL_PROBLEMS and not is_outdated and warning not in warnings:
+                warnings.append(warning)
     return warnings
 
 
@@ -149,9 +158,9 @@ def summary_of(reader: Reader, server: str) -> ServerSummary:
     return reader.remembered(server, key, lambda: _summary(reader, server))
 
 
-def _place(server: ServerSummary) -> tuple[bool, bool]:
+def _place(server: ServerSummary) -> tuple[bool, bool, bool]:
     is_set_aside = server.declared in ("no_longer", "disabled")
-    return is_set_aside, server.diagnosis is None and server.lock != "differs"
+    return is_set_aside, server.diagnosis is None, server.lock != "differs"
 
 
 def catalog(reader: Reader) -> Catalog:

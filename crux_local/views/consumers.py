@@ -172,6 +172,15 @@ def names_in_config(reader: Reader, server: str) -> dict[str, str]:
     return reader.remembered(server, "names in config", work_out)
 
 
+def _claims(reader: Reader) -> dict[str, list[str]]:
+    """Each name that the config exposes more than once, with the servers that have it."""
+    claims: dict[str, list[str]] = defaultdict(list)
+    for server in reader.authorship.configured:
+        for name in names_in_config(reader, server):
+            claims[name].append(server)
+    return {name: servers for name, servers in claims.items() if len(servers) > 1}
+
+
 def clashes_of(reader: Reader, server: str) -> dict[str, Diagnosis]:
     """By remote name. A clash is within one consumer, and marks both servers whichever was discovered last."""
     if server not in reader.authorship.configured:
@@ -179,12 +188,12 @@ def clashes_of(reader: Reader, server: str) -> dict[str, Diagnosis]:
     # A config has been read, so the runtime is already loaded.
     from crux_local.runtime.selection import collision
 
+    claims = reader.remembered("", "claims", lambda: _claims(reader), basis=reader.revisions)
     own = names_in_config(reader, server)
-    found = {}
-    for rival in sorted(reader.authorship.configured.keys() - {server}):
-        for name in own.keys() & names_in_config(reader, rival).keys():
-            found[own[name]] = collision(server, rival, name)
-    return found
+    return {
+        own[name]: collision(server, next(rival for rival in claims[name] if rival != server), name)
+        for name in sorted(own.keys() & claims.keys())
+    }
 
 
 def offers_of(reader: Reader, server: str) -> dict[str, list[Offer]]:

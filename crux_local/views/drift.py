@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from datetime import datetime
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -10,14 +11,14 @@ from msgspec import Struct
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import Change, Harm, Severity, ToolDiff, ToolEntry, ranked_tools
 from crux_local.catalog.diff.findings import WORST_FIRST
-from crux_local.catalog.history import ListChange, Version
+from crux_local.catalog.history import ListChange
 from crux_local.runs.vocabulary import Authored
 from crux_local.store import run_queries
 from crux_local.store.catalog_queries import END_OF_TIME
 from crux_local.views.common import IMPORTING, RunLink, moment
 from crux_local.views.consumers import Offer, hidden_from_all, offers_of, users_among, usual_name
 from crux_local.views.diffs import definitions_of, diff_of
-from crux_local.views.evidence import attempt_of, state_of
+from crux_local.views.evidence import attempt_of, gateway_names, state_of
 from crux_local.views.history import history_of
 from crux_local.views.lists import time_range
 from crux_local.views.lock_status import LockState, is_checked, server_lock
@@ -28,6 +29,10 @@ FEED_PAGE = 10
 SHOWN_TOOLS = 12
 _COUNTED_CALLS = 500
 _LINKED_CALLS = 3
+# The precision of a time in a link.
+_MICROSECOND = 1000
+
+CheckFailure = Literal["differs", "absent", "failed"]
 
 
 class CallLink(Struct):
@@ -41,7 +46,7 @@ class Impact(Struct):
     since: datetime
     # When the tool was next as it had been, if it has been.
     until: datetime | None
-    # Counts stop at 500, and the latest few of each are linked.
+    # Counts stop at 500, and the latest few of each are linked. A change that is asked for by id has every failed one.
     calls_before: int
     latest_before: list[CallLink]
     failed_since: int
@@ -99,8 +104,8 @@ class DriftFeed(Struct):
     reviewed_count: int
     page: int
     next_page: int | None
-    # The configured servers on which `crux check` fails, by how they stand with the lock.
-    failing_check: dict[str, LockState]
+    # The servers on which `crux check` fails, with the reason.
+    failing_check: dict[str, CheckFailure]
 
 
 def _last_listed(reader: Reader, server: str, change: ListChange, remote: str) -> int:
@@ -112,36 +117,45 @@ def _last_listed(reader: Reader, server: str, change: ListChange, remote: str) -
     return change.at
 
 
-def _impact(reader: Reader, server: str, change: ListChange, old: Version, severity: Severity) -> Impact | None:
-    remote = old.entry.remote
+def _impact(reader: Reader, server: str, change: ListChange, entry: ToolEntry, is_whole: bool) -> Impact | None:
+    remote = entry.former_name or entry.name
+    old = change.steps[remote].old
+    if old is None:
+        return None
+    calls = partial(run_queries.calls, reader.db, server, remote)
     since = change.at
-    if severity == "breaking":
+    if entry.severity == "breaking":
         # The server changed at some time before anyone listed it again, and calls can fail in between.
-        worked = run_queries.calls(reader.db, server, remote, 1, until=change.at, only="ok")
-        since = max([_last_listed(reader, server, change, remote), *(call.at + 1 for call in worked)])
+        worked = calls(limit=1, until=change.at, only="ok")
+        since = max([_last_listed(reader, server, change, remote), *(call.at + _MICROSECOND for call in worked)])
     later = history_of(reader, server).versions[remote][old.number :]
     until = next((each.first.at for each in later if each.entry.digest == old.entry.digest), None)
 
-    before = run_queries.calls(reader.db, server, remote, _COUNTED_CALLS, until=since - 1)
-    failed = run_queries.calls(reader.db, server, remote, _COUNTED_CALLS, since, until or END_OF_TIME, only="error")
+    before = calls(limit=_COUNTED_CALLS, until=since - 1)
+    failed = calls(
+        limit=_COUNTED_CALLS,
+        since=since,
+        until=until or END_OF_TIME,
+        only="error",
+        gateway_names=gateway_names(reader, server, remote),
+    )
     if not before and not failed:
         return None
-    runs = reader.run_links([call.run for call in before[:_LINKED_CALLS] + failed[:_LINKED_CALLS]])
-
-    def links(calls: list[run_queries.CallRow]) -> list[CallLink]:
-        return [CallLink(runs[call.run], call.span_id, moment(call.at)) for call in calls[:_LINKED_CALLS]]
-
+    linked_before, linked_failed = before[:_LINKED_CALLS], failed if is_whole else failed[:_LINKED_CALLS]
+    runs = reader.run_links([call.run for call in linked_before + linked_failed])
     return Impact(
         since=moment(since),
         until=moment(until) if until else None,
         calls_before=len(before),
-        latest_before=links(before),
+        latest_before=[CallLink(runs[call.run], call.span_id, moment(call.at)) for call in linked_before],
         failed_since=len(failed),
-        latest_failed=links(failed),
+        latest_failed=[CallLink(runs[call.run], call.span_id, moment(call.at)) for call in linked_failed],
     )
 
 
-def _tool_change(reader: Reader, server: str, change: ListChange, entry: ToolEntry) -> ToolChange:
+def _tool_change(
+    reader: Reader, server: str, change: ListChange, entry: ToolEntry, is_whole: bool = False
+) -> ToolChange:
     old, new = change.steps[entry.former_name or entry.name].old, change.steps[entry.name].new
     every_offer = offers_of(reader, server)
     offers = every_offer[entry.name]
@@ -163,7 +177,7 @@ def _tool_change(reader: Reader, server: str, change: ListChange, entry: ToolEnt
         new_version=new.number if new and new.has_definition else None,
         used_by=used_by,
         offers=offers,
-        impact=_impact(reader, server, change, old, entry.severity) if old else None,
+        impact=_impact(reader, server, change, entry, is_whole),
     )
 
 
@@ -197,15 +211,14 @@ def _findings(reader: Reader, server: str, change: ListChange) -> list[Change]:
     # A selection never held the tools that a rule hides.
     if not diff.removed or not change.observation.names_every_tool:
         return list(diff.findings)
-    written = [each.authored for each in reader.authorship.declarations.get(server, ())]
     about_rules: dict[tuple[str, str], Change] = {}
-    for authored in written or filter(None, [state_of(reader, server).authored]):
+    for authored in state_of(reader, server).written:
         if authored.allow or authored.deny or authored.require_approval:
             about_rules |= {(each.path, each.kind): each for each in _rule_findings(reader, change, authored)}
     return [*about_rules.values(), *diff.findings]
 
 
-def _event(reader: Reader, each: Judged, is_accepted: bool, most_tools: int | None) -> DriftEvent:
+def _event(reader: Reader, each: Judged, is_accepted: bool, is_whole: bool) -> DriftEvent:
     server, change = each.server, each.change
     before, after = (attempt_of(reader, server, seen) for seen in (change.previous, change.observation))
     old, new = (attempt.connection.get("reported_version") for attempt in (before, after))
@@ -213,6 +226,7 @@ def _event(reader: Reader, each: Judged, is_accepted: bool, most_tools: int | No
         old = new = None
     comes_or_goes = any(step.old is None or step.new is None for step in change.steps.values())
     ranked = ranked_tools(diff_of(reader, server, change))
+    shown = ranked if is_whole else ranked[:SHOWN_TOOLS]
     failing = server_lock(reader, server).failing if is_checked(reader, server) else frozenset()
     return DriftEvent(
         id=change.id,
@@ -229,7 +243,7 @@ def _event(reader: Reader, each: Judged, is_accepted: bool, most_tools: int | No
         old_reported_version=old,
         new_reported_version=new,
         findings=_findings(reader, server, change),
-        tools=[_tool_change(reader, server, change, entry) for entry in ranked[:most_tools]],
+        tools=[_tool_change(reader, server, change, entry, is_whole) for entry in shown],
         tool_count=len(ranked),
     )
 
@@ -239,9 +253,15 @@ def _urgency(each: Judged) -> tuple[bool, int, int]:
     return each.harm != Harm.SUSPICIOUS_TEXT, WORST_FIRST.index(each.severity), each.harm
 
 
-def _failing_check(reader: Reader, servers: Collection[str]) -> dict[str, LockState]:
-    states = {id: server_lock(reader, id).state for id in servers if is_checked(reader, id)}
-    return {id: state for id, state in states.items() if state == "differs" or state == "absent"}
+def _failing_check(reader: Reader, servers: Collection[str]) -> dict[str, CheckFailure]:
+    found: dict[str, CheckFailure] = {}
+    for server in (each for each in servers if is_checked(reader, each)):
+        state = server_lock(reader, server).state
+        if state == "differs" or state == "absent":
+            found[server] = state
+        elif state_of(reader, server).is_failing:
+            found[server] = "failed"
+    return found
 
 
 def drift_feed(
@@ -277,7 +297,7 @@ def drift_feed(
     page = min(page, last_page) if stop_at_last_page else page
     return DriftFeed(
         changes=[
-            _event(reader, each, reviews.is_accepted(each), most_tools=None if change else SHOWN_TOOLS)
+            _event(reader, each, reviews.is_accepted(each), is_whole=bool(change))
             for each in shown[(page - 1) * FEED_PAGE : page * FEED_PAGE]
         ],
         counts=count_by_severity(each for each, is_settled in every if not is_settled),

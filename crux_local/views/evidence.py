@@ -22,14 +22,19 @@ from crux_local.views.reader import Reader
 class ServerState(Struct):
     # By remote name.
     tools: dict[str, ToolState]
-    # As it is declared now, or else as the latest discovery reported it.
-    authored: Authored | None
+    # Each declaration as it is now; or else as each prompt last reported it, the latest first.
+    written: list[Authored]
     latest: Observation | None
     last_success: Observation | None
     # The time of the latest call of each kind that reached a tool.
     calls: dict[Proof, int]
     # Every prefix under which a consumer has offered its tools, or is declared to.
     prefixes: list[str]
+    gateway_prefixes: set[str]
+
+    @property
+    def authored(self) -> Authored | None:
+        return next(iter(self.written), None)
 
     @property
     def is_failing(self) -> bool:
@@ -70,31 +75,40 @@ def _work_out(reader: Reader, server: str) -> ServerState:
     history, calls = history_of(reader, server), catalog_queries.proofs(reader.db, server)
     tools = availability(history, calls)
     newest_first = history.observations[::-1]
+    findings = list(dict.fromkeys(each.found for each in newest_first))
 
     written = [each.authored for each in reader.authorship.declarations.get(server, ())]
     if not written:
-        reported = next(filter(None, (each.outcome.connection.get("authored") for each in newest_first)), None)
-        written = [msgspec.convert(reported, Authored)] if reported else []
+        reported: dict[str | None, object] = {}
+        for outcome in (each.outcome for each in findings if "authored" in each.outcome.connection):
+            reported.setdefault(outcome.prompt, outcome.connection["authored"])
+        written = [msgspec.convert(each, Authored) for each in reported.values()]
     for authored in written:
         for remote in authored.allow or ():
             is_pattern = authored.globs and not set(remote).isdisjoint("*?[{")
             if remote not in tools and not is_pattern:
                 tools[remote] = ToolState(remote, authored.prefix + remote, "expected")
 
-    prefixes = {each.listed.prefix or "" for each in newest_first if each.listed}
+    prefixes = {each.listed.prefix or "" for each in findings if each.listed}
     prefixes.update(tool.name.removesuffix(remote) for remote, tool in tools.items() if tool.name.endswith(remote))
     return ServerState(
         tools=tools,
-        authored=written[0] if written else None,
+        written=written,
         latest=next(iter(newest_first), None),
         last_success=next((each for each in newest_first if not each.failed), None),
         calls=calls,
         prefixes=sorted({"", *prefixes, *(authored.prefix for authored in written)}),
+        gateway_prefixes={each.listed.prefix or "" for each in findings if each.listed and each.outcome.by_gateway},
     )
 
 
 def state_of(reader: Reader, server: str) -> ServerState:
     return reader.remembered(server, "state", lambda: _work_out(reader, server))
+
+
+def gateway_names(reader: Reader, server: str, remote: str) -> list[str]:
+    """What gateways have called the tool. A call to it after it was removed has only such a name."""
+    return [prefix + remote for prefix in sorted(state_of(reader, server).gateway_prefixes)]
 
 
 def attempt_of(reader: Reader, server: str, discovery: DiscoveryRow | Observation) -> Attempt:

@@ -19,7 +19,7 @@ from crux_local.views.charts import Histogram, histogram, percentile
 from crux_local.views.common import NotFound, RunLink, milliseconds, moment
 from crux_local.views.consumers import offers_of
 from crux_local.views.diffs import diff_of
-from crux_local.views.evidence import attempt_of, state_of
+from crux_local.views.evidence import attempt_of, gateway_names, state_of
 from crux_local.views.history import history_of
 from crux_local.views.portability import is_servers_own, tool_refusals
 from crux_local.views.reader import Reader
@@ -261,7 +261,8 @@ def tool_detail(
         asked_for += [comparison.old, comparison.new]
     by_number = {each.number: each for each in asked_for + latest}
     renamed_from, renamed_to = _renames(reader, server, tool.remote)
-    calls = run_queries.calls(reader.db, server, tool.remote, CHARTED_CALLS)
+    aliases = gateway_names(reader, server, tool.remote) if tool.availability == "removed" else []
+    calls = run_queries.calls(reader.db, server, tool.remote, CHARTED_CALLS, gateway_names=aliases)
     links = reader.run_links([call.run for call in calls[:_SHOWN_CALLS]])
     judged = definition if version or is_servers_own(tool) else None
     return ToolDetail(

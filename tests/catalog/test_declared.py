@@ -89,6 +89,9 @@ def test_the_source_outranks_older_runs_and_survives_a_syntax_error(folder, loca
     assert "last good reading" in " ".join(folder.view(catalog).index_notes)
     (folder.path / "agent.ts").write_text("")
     assert len(folder.view(server_detail, "crm").declarations) == 1
+    (folder.path / "a.test.ts").unlink()
+    (folder.path / "agent.ts").write_text("import { prompt } from '@use-crux/core'\nprompt({ id: 'support', use: [] })")
+    assert folder.view(server_detail, "crm").declared == "no_longer"
 
 
 def test_why_a_tool_is_missing_goes_by_the_present_rule(folder):
