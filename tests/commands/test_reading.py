@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shutil
 
 import pytest
 from click.testing import CliRunner
 
 from crux_local.cli import main
+from crux_local.web.demo import DEMO_LOCK
 from tests.support.hostile import SERVER, hostile_runs
 from tests.support.site import crux
 
@@ -15,6 +17,7 @@ from tests.support.site import crux
 @pytest.fixture
 def run(demo, tmp_path, monkeypatch):
     (tmp_path / ".git").mkdir()
+    shutil.copy(DEMO_LOCK, tmp_path)
     monkeypatch.chdir(tmp_path)
     return lambda *words: CliRunner().invoke(main, [*words, "--db", demo.said["database"]])
 
