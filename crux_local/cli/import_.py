@@ -15,6 +15,7 @@ from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import one_line
 from crux_local.project.privacy import load_privacy
+from crux_local.store import search
 from crux_local.views.words import counted
 
 
@@ -62,6 +63,8 @@ def command(files: tuple[str, ...], db: Path | None, capture: Capture, as_json: 
         for name in files:
             results.append(_import(pipeline, name))
             _report(results[-1], as_json)
+    # Otherwise the first search would wait for all of this.
+    search.catch_up(pipeline.writer.path)
     if as_json:
         print_json({"spans": sum(each.spans for each in results), "files": results})
     if any(each.problem_count for each in results):

@@ -5,9 +5,8 @@ from operator import attrgetter
 
 from crux_local.catalog.evidence import Discovery, Proof, discoveries_in, proof_of
 from crux_local.ingest.placement import Placement
-from crux_local.limits import MIB
 from crux_local.runs.run import assemble
-from crux_local.runs.spans import Report
+from crux_local.runs.spans import Detail, Report, Span
 from crux_local.store import evidence, runs, spans
 from crux_local.store.database import Connection, transaction
 from crux_local.store.runs import AssembledRun, StoredRun
@@ -16,8 +15,8 @@ from crux_local.store.runs import AssembledRun, StoredRun
 # this many, and many more than the batch brings, is left for `catch_up`.
 _SMALL_RUN = 128
 _GROWTH = 2
-# How much of what is already stored one batch reads into memory. Decoded, it takes over ten times as much.
-_LOADED_BYTES = 2 * MIB
+# One batch can touch thousands of stored runs. They are saved whenever this many spans and steps are in memory.
+_ASSEMBLED_AT_ONCE = 10_000
 
 _identity = attrgetter("span.key", "span.part")
 _outline = attrgetter("span.parent_id", "span.name", "span.start", "span.end", "span.status")
@@ -26,36 +25,23 @@ _outline = attrgetter("span.parent_id", "span.name", "span.start", "span.end", "
 def file_reports(db: Connection, reports: list[Report]) -> None:
     placement = Placement(db, reports)
     new: dict[int, list[Report]] = {}
-    changed: list[tuple[StoredRun, list[Report]]] = []
-    changed_and_large: list[StoredRun] = []
-    room = _LOADED_BYTES
+    # Each with its spans, if those are all at hand.
+    changed: list[tuple[StoredRun, list[Span] | None]] = []
     for run_id in [*placement.arrivals, *sorted(placement.rearranged - placement.arrivals.keys())]:
         run, arrived = placement.runs[run_id], placement.arrivals[run_id]
         is_rearranged = run_id in placement.rearranged
-        is_long = run.report_count > _SMALL_RUN + _GROWTH * len(arrived) and spans.has_any(db, run.n)
-        size = spans.stored_size(db, run.n) if not is_long and (run.report_count or is_rearranged) else 0
-        if is_long or size > room:
-            stored_alike = spans.StoredReports(db, run.n).under({report.span.key for report in arrived})
-            new[run.n] = _without_repeats(arrived, stored_alike)
-            can_wait = (is_long or size > _LOADED_BYTES) and not _brings_root(run, arrived)
-            if can_wait and (new[run.n] or is_rearranged):
-                runs.estimate(db, run, [report.span for report in new[run.n]])
-            elif new[run.n] or is_rearranged:
-                changed_and_large.append(run)
+        has_stored = run.report_count > 0 or is_rearranged
+        stored = spans.details(db, run.n, {report.span.key for report in arrived}) if has_stored else ()
+        new[run.n] = _without_repeats(arrived, stored)
+        heads = [report.span for report in new[run.n]]
+        if not heads and not is_rearranged:
+            continue
+        if _can_wait(run, heads) and spans.has_any(db, run.n):
+            runs.estimate(db, run, heads)
         else:
-            room -= size
-            stored = [Report(span, detail) for span, detail in spans.details(db, run.n)] if size else []
-            new[run.n] = _without_repeats(arrived, stored)
-            if new[run.n] or is_rearranged:
-                changed.append((run, stored + new[run.n]))
+            changed.append((run, None if has_stored else heads))
     spans.insert(db, new, placement.trace_numbers, placement.loose)
-    emptied = [run for run, reports in changed if not reports]
-    assembled = [
-        AssembledRun(run, reports, assemble([report.span for report in reports])) for run, reports in changed if reports
-    ]
-    _derive(db, assembled, emptied)
-    for run in changed_and_large:
-        _derive_large(db, run)
+    _derive(db, changed)
 
 
 def catch_up(db: Connection) -> None:
@@ -63,33 +49,25 @@ def catch_up(db: Connection) -> None:
     # Looking first spares an idle process from taking the write lock.
     if runs.behind(db):
         with transaction(db):
-            for run in runs.behind(db):
-                _derive_large(db, run)
+            _derive(db, [(run, None) for run in runs.behind(db)])
 
 
-def _derive_large(db: Connection, run: StoredRun) -> None:
-    """Leaves the attributes and events of the run in the database, to be read one report at a time."""
-    heads = spans.heads(db, run.n)
-    if heads:
-        _derive(db, [AssembledRun(run, spans.StoredReports(db, run.n), assemble(heads))], [])
-    else:
-        _derive(db, [], [run])
+def _can_wait(run: StoredRun, arrived: list[Span]) -> bool:
+    if run.report_count <= _SMALL_RUN + _GROWTH * len(arrived):
+        return False
+    # The root gives a run its name and its status.
+    return not (run.status in ("incomplete", "running") and any(span.is_root for span in arrived))
 
 
-def _brings_root(run: StoredRun, arrived: list[Report]) -> bool:
-    """The root gives a run its name and its status, which should not wait."""
-    return run.status in ("incomplete", "running") and any(report.span.is_root for report in arrived)
-
-
-def _without_repeats(arrived: list[Report], stored: Iterable[Report]) -> list[Report]:
+def _without_repeats(arrived: list[Report], stored: Iterable[tuple[Span, Detail]]) -> list[Report]:
     """The first report with a key and a part stands. The sender of a different one is told."""
     if not stored and len(set(map(_identity, arrived))) == len(arrived):
         return arrived
     by_identity: dict[tuple[str, str], list[Report]] = {}
     for report in arrived:
         by_identity.setdefault(_identity(report), []).append(report)
-    for first in stored:
-        _tell_conflicts(first, by_identity.pop(_identity(first), ()))
+    for span, detail in stored:
+        _tell_conflicts(Report(span, detail), by_identity.pop((span.key, span.part), ()))
     for first, *repeats in by_identity.values():
         _tell_conflicts(first, repeats)
     return [first for first, *_ in by_identity.values()]
@@ -108,13 +86,27 @@ def _conflict(first: Report, second: Report) -> bool:
     return old != new or _outline(first) != _outline(second)
 
 
-def _derive(db: Connection, assembled: list[AssembledRun], emptied: list[StoredRun]) -> None:
-    known = [stored.n for stored in (*(each.stored for each in assembled), *emptied) if stored.report_count]
+def _derive(db: Connection, changed: list[tuple[StoredRun, list[Span] | None]]) -> None:
+    known = [stored.n for stored, _ in changed if stored.report_count]
     if known:
         evidence.withdraw(db, known)
-    if emptied:
-        runs.delete(db, [stored.n for stored in emptied])
+    assembled: list[AssembledRun] = []
+    size = 0
+    for stored, at_hand in changed:
+        heads = at_hand or spans.heads(db, stored.n)
+        if not heads:
+            runs.delete(db, [stored.n])
+            continue
+        run = assemble(heads)
+        assembled.append(AssembledRun(stored, len(heads), run))
+        size += len(heads) + len(run.steps)
+        if size > _ASSEMBLED_AT_ONCE:
+            _save(db, assembled)
+            assembled, size = [], 0
+    _save(db, assembled)
 
+
+def _save(db: Connection, assembled: list[AssembledRun]) -> None:
     discoveries: list[tuple[int, Discovery]] = []
     proofs: dict[tuple[int, Proof], int] = {}
     for each in assembled:

@@ -19,6 +19,7 @@ from crux_local.store.step_queries import (
     kind_conditions,
     kinds_where,
 )
+from crux_local.store.words import Words, folded
 
 # Up to this many are fetched and sorted. More are so common that walking back in time soon meets enough of them.
 _FEW_CALLS = 15_000
@@ -72,11 +73,11 @@ def _calls_that_hold(db: Connection, run: int, terms: list[str]) -> list[tuple[i
     reports = list(spans.details(db, run)) if calls else []
     keys = {span.span_id: span.key for span, _ in reports}
     wanted = {keys.get(span_id) for _, _, span_id, _ in calls}
-    texts: dict[str | None, str] = defaultdict(str)
+    words: dict[str | None, Words] = defaultdict(Words)
     for span, detail in reports:
         if span.key in wanted:
-            texts[span.key] += " " + search.text_of_report(span, detail)
-    shown = {(started, run, n): f"{texts[keys.get(span_id)]} {kind}" for started, n, span_id, kind in calls}
+            words[span.key].add_report(span, detail)
+    shown = {(started, run, n): f"{words[keys.get(span_id)].text()} {kind}" for started, n, span_id, kind in calls}
     left = set(shown)
     for term in terms:
         holders = {call for call, text in shown.items() if search.holds(text, term)}
@@ -112,7 +113,7 @@ class CallQuery:
         # With too many to read, a term holds of the calls whose tool, server or outcome has it; or else of whole runs.
         of_runs = []
         for term in terms:
-            in_kind: Sql = (f"instr({_KIND_TEXT}, ?)", [search.folded(term)])
+            in_kind: Sql = (f"instr({_KIND_TEXT}, ?)", [folded(term)])
             if are_few(self._db, kinds_where([*self._of_kind, in_kind]), 0):
                 of_runs.append(term)
             else:

@@ -18,13 +18,13 @@ from rich.progress import track
 from sqlite_utils import Database
 
 from crux_local.catalog.definitions import Definition
+from crux_local.catalog.digest import entry_digest
 from crux_local.privacy.inert import one_line
 from crux_local.runs.captured import mark_format_1
 from crux_local.runs.run import assemble
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, Span, Withheld
-from crux_local.store import runs, schema, spans, traces
+from crux_local.store import runs, schema, search, spans, traces
 from crux_local.store.database import LOCK_WAIT_SECONDS, Connection, StoreUnavailable, checkpoint, pragma, transaction
-from crux_local.store.listings import entry_digest
 from crux_local.store.runs import AssembledRun, StoredRun
 from crux_local.store.shared import IN_LIST, as_list, encode
 from crux_local.units import format_size
@@ -109,11 +109,12 @@ def _convert(db: Connection, old: _OldReports, step: list[StoredRun]) -> None:
     db.execute(f"DELETE FROM old_spans WHERE run {IN_LIST}", (as_list(by_run),))
     spans.insert(db, by_run, numbers, loose)
     assembled = [
-        AssembledRun(run, by_run[run.n], assemble([report.span for report in by_run[run.n]]))
+        AssembledRun(run, len(by_run[run.n]), assemble([report.span for report in by_run[run.n]]))
         for run in step
         if by_run[run.n]
     ]
     runs.save(db, assembled)
+    search.index_now(db)
 
 
 def _set_old_tables_aside(db: Connection) -> None:

@@ -1,4 +1,4 @@
-"""Writes what is derived from a run's reports: its row, its steps, its approvals and its words."""
+"""Writes what is derived from a run's reports: its row, its steps and its approvals."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from crux_local.catalog.evidence import GATEWAY_SERVICE
 from crux_local.runs.run import Run
-from crux_local.runs.spans import REPORTED, Report, Span, server_name
+from crux_local.runs.spans import REPORTED, Span, server_name
 from crux_local.runs.steps import named_servers
 from crux_local.runs.verdict import verdict
 from crux_local.store import search, spans
@@ -30,7 +30,7 @@ class StoredRun(Struct, gc=False):
 
 class AssembledRun(Struct, gc=False):
     stored: StoredRun
-    reports: list[Report] | spans.StoredReports
+    report_count: int
     run: Run
 
 
@@ -40,10 +40,7 @@ _SAVE_RUN = """
     SET name = ?3, status = ?4, started = ?5, ended = ?6, headline = nullif(?7, ''), span_count = ?8,
         report_count = ?9, is_behind = 0, revision = revision + 1
 """
-_SAVE_KIND = """
-    INSERT OR IGNORE INTO step_kinds
-    VALUES (?, ?, ?, nullif(?, ''), ?, nullif(?, ''), nullif(?, ''), nullif(?, ''), ?, ?, ?, 0)
-"""
+_KIND_ROW = "(?, ?, ?, nullif(?, ''), ?, nullif(?, ''), nullif(?, ''), nullif(?, ''), ?, ?, ?, 0)"
 # A row of `step_kinds`.
 _Kind = tuple[int | str | None, ...]
 
@@ -104,7 +101,7 @@ def _unoffered_calls(run: Run) -> Iterator[tuple[int, str, str, int]]:
 
 
 def _save_steps(db: Connection, runs: list[AssembledRun]) -> None:
-    kinds: set[_Kind] = set()
+    kinds: dict[object, _Kind] = {}
     steps, approvals = [], []
     unoffered: list[tuple[object, ...]] = []
     for each in runs:
@@ -119,7 +116,7 @@ def _save_steps(db: Connection, runs: list[AssembledRun]) -> None:
                 unnamed = _Unnamed(infer_by=step.infer_by, infer_among=among)
             cause = step.diagnosis.cause if step.diagnosis else ""
             kind = _kind(step.phase, step.status, step.server, step.tool, step.remote, cause, unnamed)
-            kinds.add(kind)
+            kinds[kind[0]] = kind
             duration = -1 if step.end is None else max(step.end - step.start, 0)
             steps.append((run.start, number, n, kind[0], step.start, duration, step.node.span.span_id))
             if step.phase == "approval" and step.fact.ref:
@@ -127,7 +124,10 @@ def _save_steps(db: Connection, runs: list[AssembledRun]) -> None:
                 approvals.append((number, n, step.fact.ref, step.tool, step.start, outcome, expires))
         if run.status == "error":
             unoffered += [(number, *call) for call in _unoffered_calls(run)]
-    db.executemany(_SAVE_KIND, kinds)
+    unknown = db.execute(
+        "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM step_kinds)", (as_list(kinds),)
+    )
+    db.executemany(f"INSERT INTO step_kinds VALUES {_KIND_ROW}", [kinds[kind_id] for (kind_id,) in unknown])
     db.executemany("INSERT INTO run_steps VALUES (?, ?, ?, ?, ?, nullif(?, -1), ?)", steps)
     db.executemany("INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?)", approvals)
     db.executemany("INSERT INTO unoffered_calls VALUES (?, ?, ?, ?, ?)", unoffered)
@@ -137,21 +137,20 @@ def save(db: Connection, runs: list[AssembledRun]) -> None:
     known = [each.stored.n for each in runs if each.stored.report_count]
     if known:
         _delete_steps(db, known)
-    rows, words = [], {}
+    rows = []
     for each in runs:
-        stored, run, report_count = each.stored, each.run, len(each.reports)
+        stored, run, report_count = each.stored, each.run, each.report_count
         headline = "" if run.status == "ok" else verdict(run).headline
         rows.append(
             (stored.n, stored.id, run.name, run.status, run.start, run.end, headline, len(run.nodes), report_count)
         )
-        words[stored.n] = search.words_of_run(run, headline, each.reports)
         if report_count > len(run.nodes) or stored.report_count > stored.span_count:
-            spans.save_merged(db, stored.n, run.nodes, each.reports)
+            spans.save_merged(db, stored.n, run.nodes)
     db.executemany(_SAVE_RUN, rows)
     _save_steps(db, runs)
     infer_servers(db)
     _count(db, len(runs) - len(known), sum(len(each.run.nodes) - each.stored.span_count for each in runs))
-    search.save(db, words)
+    search.queue(db, [each.stored.n for each in runs])
 
 
 def estimate(db: Connection, stored: StoredRun, arrived: list[Span]) -> None:

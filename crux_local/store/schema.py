@@ -16,7 +16,7 @@ CREATE TABLE runs (
     headline TEXT,
     span_count INTEGER NOT NULL,
     report_count INTEGER NOT NULL,
-    -- Set for the moment in which the row, the steps and the words of a large run are behind its reports.
+    -- Set for the moment in which the row and the steps of a large run are behind its reports.
     is_behind INTEGER NOT NULL DEFAULT 0,
     revision INTEGER NOT NULL DEFAULT 0
 ) STRICT;
@@ -27,6 +27,7 @@ CREATE TABLE traces (n INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE) STRICT;
 
 CREATE TABLE origins (
     n INTEGER PRIMARY KEY,
+    service TEXT,
     -- The resource and the instrumentation scope, which many spans share.
     json TEXT NOT NULL UNIQUE
 ) STRICT;
@@ -55,7 +56,8 @@ CREATE TABLE reports (
     detail TEXT NOT NULL
 ) STRICT;
 CREATE INDEX reports_by_run ON reports (run, key, origin);
-CREATE INDEX reports_by_span ON reports (trace, span_id) WHERE NOT is_loose;
+-- Within one trace, the end of an id is enough to go by.
+CREATE INDEX reports_by_span ON reports (trace, substr(span_id, -4)) WHERE NOT is_loose;
 CREATE INDEX loose_reports_by_parent ON reports (trace, parent_id) WHERE is_loose;
 
 CREATE TABLE merged_spans (
@@ -152,8 +154,14 @@ CREATE TABLE approvals (
 CREATE INDEX approvals_by_id ON approvals (approval, at);
 
 CREATE VIRTUAL TABLE search USING fts5 (
-    words, tokenize = "ascii tokenchars '_-='", detail = none, columnsize = 0
+    words, tokenize = "ascii tokenchars '_-='", content = '', detail = none, columnsize = 0
 );
+CREATE TABLE search_texts (
+    -- To take a row out of `search`, FTS5 must be told its words again. They are compressed with zlib.
+    run INTEGER PRIMARY KEY,
+    words BLOB NOT NULL
+) STRICT;
+CREATE TABLE search_queue (run INTEGER PRIMARY KEY) STRICT;
 CREATE TABLE search_words (
     -- Each word in `search` that is no id or number, so that a part of it can be found.
     word TEXT PRIMARY KEY

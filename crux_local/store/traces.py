@@ -45,7 +45,8 @@ def find_or_add(db: Connection, ids: Collection[str]) -> dict[str, StoredTrace]:
 
 def runs_of_owned(db: Connection, trace: int, span_ids: Iterable[str]) -> dict[str, int]:
     """The run of each of these spans that is stored and is not loose."""
-    query = f"SELECT span_id, run FROM reports WHERE trace = ? AND NOT is_loose AND span_id {IN_LIST}"
+    query = """SELECT span_id, run FROM json_each(?2) CROSS JOIN reports
+               WHERE trace = ?1 AND NOT is_loose AND substr(span_id, -4) = substr(value, -4) AND span_id = value"""
     return dict(db.execute(query, (trace, as_list(span_ids))))
 
 

@@ -86,6 +86,8 @@ SORTS: dict[str, Callable[[ToolFigures], Any]] = {
 def _query(reader: Reader, wanted: CallFilter) -> CallQuery:
     check_choice("status", wanted.status, get_args(StepStatus))
     check_texts(server=wanted.server, tool=wanted.tool, cause=wanted.cause, q=wanted.q)
+    if wanted.q:
+        reader.update_search_index()
     return CallQuery(reader.db, wanted, time_range(wanted.since, wanted.until))
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from crux_local.runs.run import SILENCE_NS, assemble
 from crux_local.runs.spans import REPORTED, server_name
-from crux_local.store import catalog_queries, listings, run_queries, spans
+from crux_local.store import catalog_queries, listings, run_queries, search, spans
 from crux_local.store.database import Connection, explained, open_for_reading, transaction
 from crux_local.store.diffs import StoredDiff
 from crux_local.store.run_queries import RunRow
@@ -67,6 +67,15 @@ class Reader:
         with closing(self), explained(self.path), transaction(self.db, "DEFERRED"):
             self._forget_if_replaced()
             yield self
+
+    def update_search_index(self, must_stop: Callable[[], bool] = lambda: False) -> bool:
+        """To be called first in a snapshot, which then begins again. False if it was stopped before the end."""
+        if not search.is_behind(self.db):
+            return True
+        self.db.rollback()
+        is_done = search.catch_up(self.path, must_stop)
+        self.db.execute("BEGIN")
+        return is_done
 
     def _forget_if_replaced(self) -> None:
         last_id, last_commits = self._last_read

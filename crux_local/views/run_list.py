@@ -130,6 +130,8 @@ def _chart_of_all(query: RunQuery, newest: int) -> Histogram | None:
 
 def list_runs(reader: Reader, wanted: RunFilter, cursor: str = "", limit: int = PAGE) -> RunList:
     _check(wanted)
+    if wanted.q:
+        reader.update_search_index()
     query = RunQuery(reader.db, wanted, time_range(wanted.since, wanted.until))
     latest: list[tuple[int, int, RunStatus]] = []
 

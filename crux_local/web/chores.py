@@ -25,6 +25,7 @@ _QUIET_SECONDS = 0.25
 _WARM_SECONDS = 0.25
 _VIEWER_SECONDS = 30
 _IDLE_SECONDS = 1
+_GAP_SECONDS = 0.05
 
 
 def _warm_server(server: str, is_viewed: bool, reader: Reader) -> None:
@@ -59,6 +60,26 @@ async def _keep_warm(site: Site) -> None:
         await asyncio.sleep(max(_WARM_SECONDS, min(10 * (time.monotonic() - began), 5)))
 
 
+async def _keep_search_current(site: Site, stop: threading.Event) -> None:
+    """Indexes new runs in the gaps between requests, so that a search seldom has to."""
+
+    def is_receiving() -> bool:
+        return time.monotonic() - site.pipeline.writer.last_submitted < _GAP_SECONDS
+
+    def must_stop() -> bool:
+        return site.reads_under_way > 1 or is_receiving() or stop.is_set()
+
+    indexed_at = None
+    while True:
+        version = site.evidence_version()
+        if version != indexed_at and not is_receiving():
+            # A search meets the same fault, and has someone to tell.
+            with suppress(CruxError):
+                if await site.read(lambda reader: reader.update_search_index(must_stop)):
+                    indexed_at = version
+        await asyncio.sleep(_QUIET_SECONDS)
+
+
 async def _repeat(site: Site, name: str, seconds: float, chore: Job) -> None:
     while True:
         try:
@@ -84,6 +105,7 @@ async def chores(site: Site, rediscovery: Rediscovery) -> AsyncIterator[None]:
     stop = threading.Event()
     preparations: list[Job] = [
         partial(_keep_warm, site),
+        partial(_keep_search_current, site, stop),
         partial(asyncio.to_thread, compile_templates),
         partial(asyncio.to_thread, site.project.index_source, stop),
     ]

@@ -48,6 +48,7 @@ class Site:
         # Changes that await review, for the badge on every page. Kept up in the background.
         self.unreviewed: dict[Severity, int] = {}
         self.last_viewed = 0.0
+        self.reads_under_way = 0
         self._has_made_a_page = False
         self._launch = secrets.token_hex(4)
         self._reader = Reader(self.path, lambda: project.authorship)
@@ -75,9 +76,11 @@ class Site:
             with self.pipeline.writer.reader_first(), self._reader.snapshot() as reader:
                 return query(reader)
 
+        self.reads_under_way += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(self._reading, on_reader_thread)
         finally:
+            self.reads_under_way -= 1
             self._has_made_a_page = self.last_viewed > 0
 
     @property

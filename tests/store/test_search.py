@@ -1,11 +1,17 @@
 """What is on a run's page is found."""
 
+import sqlite3
+import time
+from contextlib import closing
+
 import pytest
 
 from crux_local.privacy.settings import PrivacySettings
+from crux_local.store import search
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.retention import prune
 from crux_local.views.call_list import list_calls
+from tests.support.site import Site
 from tests.support.spans import CruxRun, Span, tool
 
 
@@ -109,5 +115,30 @@ def test_words_follow_the_run_as_it_changes(local):
 def test_no_word_of_a_pruned_run_stays_in_the_file(local):
     for n in range(20):
         local.send(Span(f"quokka{n}"))
+        assert len(found(local, "uokka")) == n + 1
     prune(local.pipeline.writer, older_than=None, max_bytes=1)
     assert b"uokka" not in local.stored_bytes()
+
+
+def test_crux_local_indexes_by_itself_between_requests(tmp_path):
+    with Site(tmp_path) as site, closing(sqlite3.connect(site.said["database"])) as db:
+        site.send(Span("quokka"))
+        deadline = time.monotonic() + 30
+        while not db.execute("SELECT rowid FROM search('quokka')").fetchall():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        assert not search.is_behind(db)
+
+
+def test_a_run_that_changes_while_it_is_indexed_is_indexed_again(local):
+    root = Span("first")
+    local.send(root)
+    late = [root.child("second")]
+
+    def send_once():
+        if late:
+            local.send(late.pop())
+        return False
+
+    search.catch_up(local.path, must_stop=send_once)
+    assert found(local, "second") == ["first"]

@@ -68,7 +68,7 @@ def test_the_catalog_keeps_its_history_and_nothing_else_is_left(crux, local):
     assert (done.exit_code, "the Catalog is never pruned" in done.stderr) == (1, True)
     assert history() == before and before[1]
     tables = ("runs", "spans", "traces", "cues", "joins", "steps", "step_kinds", "approvals", "origins")
-    tables += ("reports", "merged_spans", "search", "search_words")
+    tables += ("reports", "merged_spans", "search_texts", "search_queue", "search_words")
     assert [table for table in tables if local.reader.db.execute(f"SELECT 1 FROM {table}").fetchone()] == []
     assert local.totals() == (0, 0)
 

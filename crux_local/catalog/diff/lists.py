@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-from crux_local.catalog.portability import count_refusals
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.findings import (
     WORST_FIRST,
@@ -18,6 +17,7 @@ from crux_local.catalog.diff.findings import (
 from crux_local.catalog.diff.proof.budget import Budget
 from crux_local.catalog.diff.renames import likely_renames
 from crux_local.catalog.diff.tools import diff_tools, not_portable, review_new_tool
+from crux_local.catalog.portability import count_refusals
 
 # Every tool may take a few steps. The hard ones draw on a pool, so a list full of them still ends soon.
 _STEPS_EACH = 5_000
