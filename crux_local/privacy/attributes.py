@@ -116,7 +116,8 @@ def _whole(structure: Any) -> Any:
     if isinstance(structure, str):
         text = scrub(structure[: 2 * LONGEST_CAPTURED])
     else:
-        text = msgspec.json.encode(scrub_value(structure)).decode()
+        # A character takes at most four bytes. Decoding all of a large value would take four times its size again.
+        text = msgspec.json.encode(scrub_value(structure))[: 4 * (LONGEST_CAPTURED + 2)].decode(errors="ignore")
     return text if len(text) <= LONGEST_CAPTURED else text[:LONGEST_CAPTURED] + "…"
 
 
