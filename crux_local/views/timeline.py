@@ -5,10 +5,11 @@ from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from crux_local.catalog.availability import replay
 from crux_local.catalog.history import History
-from crux_local.catalog.observations import Observation
+from crux_local.catalog.observations import Finding, Observation
 from crux_local.views.common import RunLink, moment
 from crux_local.views.evidence import state_of
 from crux_local.views.history import history_of
@@ -35,8 +36,27 @@ class Timeline(Struct):
 def _drawn_from(history: History) -> int:
     """The time of the earliest event that can be among the columns."""
     events = {change.at for change in history.changes[-COLUMNS:]}
-    events.update(later.at for earlier, later in pairwise(history.observations) if earlier.failed != later.failed)
+    events.update(
+        later.at for earlier, later in pairwise(history.observations) if earlier.found.failed != later.found.failed
+    )
     return sorted(events)[-COLUMNS] if len(events) >= COLUMNS else 0
+
+
+def _without_repeats(history: History, start: int) -> History:
+    """From `start` on, leaves out each discovery that found what another has found since anything last happened."""
+    changed_at = {change.at for change in history.changes[-COLUMNS:]}
+    met: set[Finding] = set()
+    observations = []
+    for observation in history.observations:
+        found = observation.found
+        if observation.at >= start:
+            if found in met and observation.at not in changed_at:
+                continue
+            if observation.at in changed_at or found.comparable is None or any(not each.comparable for each in met):
+                met.clear()
+            met.add(found)
+        observations.append(observation)
+    return replace(history, observations=observations)
 
 
 def _cells(reader: Reader, server: str) -> tuple[list[Column], dict[str, list[Cell]]]:
@@ -50,7 +70,8 @@ def _cells(reader: Reader, server: str) -> tuple[list[Column], dict[str, list[Ce
     last_drawn: tuple[bool, dict[str, Cell]] | None = None
     # Where no list is reported, a call's fingerprint is the only sign that a schema changed.
     called_with: dict[str, str] = {}
-    for observation, tools in replay(history, state_of(reader, server).calls, in_full_from=start):
+    calls = state_of(reader, server).calls
+    for observation, tools in replay(_without_repeats(history, start), calls, in_full_from=start):
         if observation is None or observation.at < start:
             continue
         changed = set(changed_in.get(observation.key, ()))
