@@ -58,7 +58,8 @@ def _print_list(found: CallList) -> None:
         if call.server_inferred or not call.is_mcp:
             subject += Text(" (inferred)" if call.server_inferred else " (not known to be MCP)", "dim")
         cause = [plain(words.cause_word(call.cause))] if call.cause else []
-        out.print(Text("  ").join([plain(call.run_id, "dim"), status, facts, subject, *cause]), soft_wrap=True)
+        cells = [plain(call.run_id, "dim"), status, facts, subject, *cause, plain(f"span {call.span_id}", "dim")]
+        out.print(Text("  ").join(cells), soft_wrap=True)
     if found.next:
         out.print(plain(f"For older calls, add --cursor {found.next}", "dim"))
 

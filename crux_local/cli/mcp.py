@@ -102,8 +102,8 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
 
     @tool
     def explain_run(id: str) -> str:
-        """Why a run ended as it did: the cause, the fix, what changed since it last worked, and its steps."""
-        return answer(briefs.run, id)
+        """Why a run ended as it did: the cause, the fix, the failed call's values, what changed, and its steps."""
+        return answer(lambda reader: briefs.run(reader, id, project.privacy.capture))
 
     @tool
     def list_servers() -> str:

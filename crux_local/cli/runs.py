@@ -8,9 +8,11 @@ from rich.text import Text
 
 from crux_local import home
 from crux_local.cli import options
+from crux_local.cli.call_report import print_comparison, print_values
 from crux_local.cli.terminal import out, plain, print_json, state, table
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import words
+from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import RunDetail, run_detail
 from crux_local.views.run_list import RunList, list_runs
@@ -49,12 +51,17 @@ def command(
     **given: str,
 ) -> None:
     """List runs, newest first; or show the run with this run id or trace id."""
-    with closing(Reader(home.database_path(db, config))) as reader, reader.snapshot():
+    # A config that cannot be read only leaves a run without its advice on running a call again.
+    project = Project(home.project_root(config), config and config.absolute())
+    if id is not None:
+        project.read_again()
+    with closing(Reader(home.database_path(db, config), lambda: project.authorship)) as reader, reader.snapshot():
         wanted = RunFilter(**given)
         if id is None:
             view: RunList | RunDetail = list_runs(reader, wanted, cursor, limit)
         else:
-            view = run_detail(reader, id, window=None if as_json else _SHOWN_SPANS)
+            window = None if as_json else _SHOWN_SPANS
+            view = run_detail(reader, id, window=window, as_excerpt=True, capturing=project.privacy.capture)
     if as_json:
         print_json(view)
     elif isinstance(view, RunDetail):
@@ -87,8 +94,11 @@ def _print_run(run: RunDetail) -> None:
     out.print(Text("\n") + plain(f"{run.verdict.headline}.", "bold"), soft_wrap=True)
     if run.verdict.captured_reason:
         out.print(plain(f"Reason given: {run.verdict.captured_reason}"), soft_wrap=True)
+    print_values(run.values)
     for line in words.verdict_lines(run.verdict):
         out.print(plain(line), soft_wrap=True)
+    if run.comparison:
+        print_comparison(run.comparison)
 
     for row in run.phases:
         cells = [plain(row.label, "bold")]

@@ -17,7 +17,8 @@ from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event
 #   `crux_otel` Crux for TypeScript, whose OpenTelemetry export never has payloads
 #   `never`     an instrumentation that has no setting for it
 #   `sender`    any other sender
-Gap = Literal["receiver", "app", "command", "crux_otel", "never", "sender"]
+#   `too_large` it was left out to keep the span within the limits
+Gap = Literal["receiver", "app", "command", "crux_otel", "never", "sender", "too_large"]
 
 OWN_COMMAND_SCOPE = "crux-local"
 _RUNTIME_SCOPE = "crux_local.runtime"
@@ -136,7 +137,8 @@ def _find(places: tuple[_Place, ...], details: list[Detail]) -> Recorded | None:
                 return _unwrapped(stored, place)
             note = (holder.withheld or {}).get(place.key)
             if note and withheld is None:
-                withheld = Recorded(gap="receiver", shape=None if place.inside else note.shape)
+                gap: Gap = "too_large" if note.reason == "too_large" else "receiver"
+                withheld = Recorded(gap=gap, shape=None if place.inside else note.shape)
     return withheld
 
 
@@ -192,6 +194,9 @@ class Result(Struct):
     @property
     def text(self) -> str:
         return "\n".join(part["text"] for part in self.content if isinstance(part.get("text"), str))
+
+    def is_only(self, text: str | None) -> bool:
+        return self.structured is None and len(self.content) == 1 and self.text == text
 
 
 def _as_parts(value: Any) -> list[dict[str, Any]] | None:

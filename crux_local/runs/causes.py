@@ -3,6 +3,8 @@
 import re
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
 from crux_local.runs.spans import Clue
 
@@ -120,7 +122,16 @@ def _http_cause(status: int) -> Cause | None:
     return "server_error" if status >= 500 else "redirect" if 300 <= status < 400 else _HTTP_CAUSES.get(status)
 
 
-_CAPTURE_THE_MESSAGE = "Read the app's log, or record with `--capture errors,payloads` to keep the message."
+# No fix speaks of capture. Whether a message was kept, and what would keep it, is worked out where it is shown.
+CORRECT_THE_CALL = "Correct the arguments or the tool, as its message says."
+READ_THE_EXCEPTION = "The message of the exception says why."
+READ_THE_SERVERS_MESSAGE = "The server's message or its log says why."
+# Version 0.1.0 of the runtime wrote these, and they are in stored runs.
+_RELEASED_FIXES = {
+    "The model was given its message. Capture errors to keep that here too.": CORRECT_THE_CALL,
+    "Capture errors to keep the message of the exception.": READ_THE_EXCEPTION,
+    "Look at the server's logs, or capture errors to keep its message.": READ_THE_SERVERS_MESSAGE,
+}
 _PROBE = "Run `crux discover` on the server for the exact cause."
 _WORDS: dict[str, tuple[str, str]] = {
     "command_not_found": (
@@ -157,10 +168,7 @@ _WORDS: dict[str, tuple[str, str]] = {
         f"Filter that tool out, or fix its schema. {_PROBE}",
     ),
     "name_collision": ("two tools have the same name", "Give one of the servers a prefix."),
-    "tool_error": (
-        "the tool reported an error",
-        "Read the server's log, or record with `--capture errors,payloads` to keep the message.",
-    ),
+    "tool_error": ("the tool reported an error", CORRECT_THE_CALL),
 }
 # Crux names a stage where it gives no cause.
 _STAGES: dict[object, tuple[str, str]] = {
@@ -221,7 +229,7 @@ def explain(phase: Phase, clue: Clue, *, tool_answered: bool = False, is_mcp: bo
     if not is_mcp and not tool_answered and "stage" not in evidence:
         raised = str(evidence.get("exception", "")).rpartition(".")[2]
         summary = f"the tool raised {raised}" if raised else _WORDS["tool_error"][0]
-        return Diagnosis(phase, "tool_error", summary, _CAPTURE_THE_MESSAGE, evidence)
+        return Diagnosis(phase, "tool_error", summary, CORRECT_THE_CALL, evidence)
     cause = clue.cause
     stage = _STAGES.get(evidence.pop("stage", None))
     # What a tool says about its own upstream is not a fault of the connection to it.
@@ -243,3 +251,8 @@ def explain(phase: Phase, clue: Clue, *, tool_answered: bool = False, is_mcp: bo
     elif "rpc_code" in evidence:
         summary += f" (JSON-RPC {evidence['rpc_code']})"
     return Diagnosis(phase, cause, summary, fix, evidence)
+
+
+def with_current_fix(diagnosis: Diagnosis) -> Diagnosis:
+    fix = _RELEASED_FIXES.get(diagnosis.fix)
+    return replace(diagnosis, fix=fix) if fix else diagnosis

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from crux_local.runs.causes import with_current_fix
 from crux_local.runs.diagnosis import Diagnosis, Phase
 from crux_local.runs.spans import Fact, Layer, ListingRef, StepStatus
 from crux_local.runs.tree import Node
@@ -105,5 +106,5 @@ def step_of(node: Node, fact: Fact, phase: Phase) -> Step:
             status = _FROM_SPAN[span.status]
     return Step(
         phase, status or "unknown", fact.server, fact.tool, fact.remote, start, end, node, fact, details,
-        fact.diagnosis, fact.listing, fact.names, fact.request_id,
+        fact.diagnosis and with_current_fix(fact.diagnosis), fact.listing, fact.names, fact.request_id,
     )  # fmt: skip

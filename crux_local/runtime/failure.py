@@ -1,6 +1,7 @@
 """A diagnosis on its way up the stack."""
 
 from crux_local.errors import CruxError
+from crux_local.runs.causes import READ_THE_EXCEPTION
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
 from crux_local.runtime.relay import RpcError
 
@@ -21,8 +22,7 @@ class Failure(CruxError):
 
 def unexpected(doing: str, error: BaseException) -> Failure:
     name = type(error).__name__
-    fix = "Capture errors to keep the message of the exception."
-    return Failure("unknown", f"{doing} raised {name}", fix, detail=str(error), exception=name)
+    return Failure("unknown", f"{doing} raised {name}", READ_THE_EXCEPTION, detail=str(error), exception=name)
 
 
 def timed_out(waiting_for: str, seconds: float | None) -> Failure:

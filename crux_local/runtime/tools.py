@@ -16,6 +16,7 @@ from crux_local.catalog.definitions import ListedTool, schema_fingerprint
 from crux_local.privacy.names import safe_span_name
 from crux_local.privacy.secrets import MASK, safe_path
 from crux_local.runs import vocabulary
+from crux_local.runs.causes import CORRECT_THE_CALL
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.connection import Discovery
 from crux_local.runtime.failure import Failure, timed_out
@@ -213,8 +214,7 @@ class Tool:
         step.set({"crux.isError": result.is_error, "crux.mcpErrorState": "none"})
         if not result.is_error:
             return result
-        fix = "The model was given its message. Capture errors to keep that here too."
-        reported = Failure("tool_error", "the tool reported an error", fix, detail=result.text)
+        reported = Failure("tool_error", "the tool reported an error", CORRECT_THE_CALL, detail=result.text)
         return ToolResult(result.raw, "error", step.fail(reported))
 
 

@@ -2,18 +2,20 @@
 
 from typing import Any
 
+import msgspec
 from msgspec.structs import asdict
 
 from crux_local.catalog.diff import Change
 from crux_local.catalog.parameters import as_line
+from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.run_queries import RunFilter
-from crux_local.views import words
+from crux_local.views import call_words, words
 from crux_local.views.call_list import list_calls, summarize_calls
 from crux_local.views.catalog import catalog
 from crux_local.views.drift import ToolChange, drift_feed
 from crux_local.views.reader import Reader
-from crux_local.views.run_detail import run_detail
+from crux_local.views.run_detail import SpanValues, run_detail
 from crux_local.views.run_list import list_runs
 from crux_local.views.server import server_detail
 from crux_local.views.tool import tool_detail
@@ -71,6 +73,7 @@ def calls(reader: Reader, wanted: CallFilter, limit: int) -> Brief:
         "calls": [
             {
                 "run_id": each.run_id,
+                "span_id": each.span_id,
                 "server": each.server,
                 "tool": each.tool,
                 "status": each.status,
@@ -88,14 +91,32 @@ def call_summary(reader: Reader, wanted: CallFilter, sort: str, limit: int) -> B
     return asdict(summarize_calls(reader, wanted, sort, min(limit, _MOST))) | {"chart": None}
 
 
-def run(reader: Reader, id: str) -> Brief:
-    found = run_detail(reader, id, window=_RUN_WINDOW)
+def _values(values: SpanValues) -> Brief:
+    """Arguments and results are JSON text, so that a null stays and a large one can be cut."""
+    call = values.call
+    brief: Brief = {"untrusted_message": values.message and values.message.value}
+    if call is not None:
+        brief["span_id"] = call.span_id
+        for name, recorded in (("arguments", call.arguments), ("result", call.result)):
+            if recorded and recorded.gap:
+                brief[f"{name}_shape"] = recorded.shape
+            elif recorded:
+                brief[f"untrusted_{name}"] = msgspec.json.encode(recorded.value).decode()
+        brief["untrusted_schema_flaws"] = [call_words.flaw(each) for each in call.flaws[:_MOST_CHANGES]] or None
+        brief["run_again"] = [{"id": run.id, "status": run.status} for run in call.repeats[:_MOST_CHANGES]] or None
+    return brief | {"why_not_kept": values.advice or None}
+
+
+def run(reader: Reader, id: str, capturing: Capture = NO_CAPTURE) -> Brief:
+    found = run_detail(reader, id, window=_RUN_WINDOW, as_excerpt=True, capturing=capturing)
     verdict = found.verdict
     telling = found.steps if len(found.steps) <= _MOST else [step for step in found.steps if step.status != "ok"]
     return {
         "id": found.id, "name": found.name, "status": found.status, "started": words.relative(found.started_at),
         "verdict": verdict.headline, "ending": words.ending(verdict), "fix": verdict.fix,
         "untrusted_reason": verdict.captured_reason,
+        **_values(found.values),
+        "compared_with_the_call_it_repeats": found.comparison and found.comparison.headline,
         "also_went_wrong": [words.other_problem(problem) for problem in verdict.other_problems],
         "approvals": [words.approval_line(approval) for approval in verdict.approvals],
         "cause": verdict.step.diagnosis.cause if verdict.step and verdict.step.diagnosis else None,

@@ -6,6 +6,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from crux_local.privacy.capture import NO_CAPTURE, Capture
+from crux_local.runs.call_values import Recorded
 from crux_local.runs.captured import without_captured
 from crux_local.runs.details import merged_detail
 from crux_local.runs.spans import ModelCall, server_name
@@ -14,17 +16,21 @@ from crux_local.runs.tokens import Tokens
 from crux_local.runs.tree import Node
 from crux_local.store import run_queries, spans
 from crux_local.store.run_queries import RunRow
+from crux_local.views.call_comparison import CallComparison, compare_with_original
+from crux_local.views.call_detail import CallDetail, RunCalls
+from crux_local.views.call_words import capture_advice
 from crux_local.views.common import NotFound, RunLink, milliseconds, moment
 from crux_local.views.evidence import state_of
 from crux_local.views.reader import Reader
 from crux_local.views.run_list import RunSummary
-from crux_local.views.run_steps import ServerRow, Steps, StepView
+from crux_local.views.run_steps import ServerRow, StepView
 from crux_local.views.run_verdict import VerdictView, verdict_of
 from crux_local.views.withheld import WithheldView, withheld_views
 
 _KINDS = (None, "internal", "server", "client", "producer", "consumer")
 _RELATED_RUNS = 8
 _OPENED_STEPS = 50
+_FAILURES_IN_AN_EXCERPT = 50
 
 
 class SpanView(Struct, gc=False):
@@ -59,6 +65,16 @@ class LinkView(Struct):
     withheld: list[WithheldView]
 
 
+class SpanValues(Struct):
+    """What a person opens a span for."""
+
+    # The text of its failure. None where it did not fail, or is known to have had no text.
+    message: Recorded | None = None
+    call: CallDetail | None = None
+    # For what is missing of these: why, and what would keep it.
+    advice: list[str] = []
+
+
 class OpenSpan(Struct):
     span: SpanView
     started_at: datetime | None
@@ -75,6 +91,7 @@ class OpenSpan(Struct):
     scope: str
     resource: dict[str, Any]
     resource_withheld: list[WithheldView]
+    values: SpanValues
 
 
 class RunDetail(RunSummary):
@@ -94,6 +111,11 @@ class RunDetail(RunSummary):
     next_failure: str | None
     failure_count: int
     selected: OpenSpan
+    step_count: int
+    # Of the span that the verdict names, or else of the run's only call.
+    values: SpanValues
+    # For a run that repeats a call.
+    comparison: CallComparison | None
 
 
 def find_run(reader: Reader, run_id: str) -> RunRow:
@@ -103,10 +125,12 @@ def find_run(reader: Reader, run_id: str) -> RunRow:
 
 
 class _Viewer:
-    def __init__(self, reader: Reader, row: RunRow) -> None:
-        self.reader, self.row, self.index = reader, row, reader.run_index(row)
+    def __init__(self, reader: Reader, row: RunRow, capturing: Capture, *, with_captured: bool) -> None:
+        self.reader, self.row = reader, row
+        self._capturing, self._with_captured = capturing, with_captured
+        self.calls = RunCalls(reader, row, with_captured=with_captured)
+        self.index, self.steps = self.calls.index, self.calls.steps
         self.run = self.index.run
-        self.steps = Steps(reader, self.index, row.n)
 
     def steps_at(self, node: Node) -> list[Step]:
         """Those for which it is the outermost span."""
@@ -123,10 +147,23 @@ class _Viewer:
             subject if subject and subject not in span.name else None, span.service, span.model,
         )  # fmt: skip
 
-    def opened(self, node: Node, *, with_captured: bool = True) -> OpenSpan:
+    def values(self, node: Node) -> SpanValues:
+        step = self.calls.step_at(node)
+        if step is None:
+            found = SpanValues(self.calls.message_at(node))
+            wanted = {"message": found.message}
+        else:
+            call = self.calls.with_repeats(step) if self._with_captured else self.calls.view(step)
+            found = SpanValues(call.message, call)
+            wanted = {"message": call.message, "arguments": call.arguments, "result": call.result}
+        if self._with_captured:
+            found.advice = capture_advice(wanted, self._capturing)
+        return found
+
+    def opened(self, node: Node) -> OpenSpan:
         reports = list(spans.details(self.reader.db, self.row.n, node.keys))
         detail = merged_detail(reports)
-        if not with_captured:
+        if not self._with_captured:
             detail = without_captured(detail)
         steps = self.index.steps_of.get(id(node), [])[:_OPENED_STEPS]
         catalogued = [
@@ -149,27 +186,84 @@ class _Viewer:
             for link in detail.links or ()
         ]
         return OpenSpan(
-            self.span(node), moment(node.start) if node.start else None, _KINDS[detail.kind % 6], detail.message,
-            sorted({span.wire for span, _ in reports}), [self.steps.view(step) for step in steps],
-            catalogued, detail.attributes, withheld_views(detail.withheld), events, links,
-            detail.origin.scope, detail.origin.resource, withheld_views(detail.origin.withheld),
-        )  # fmt: skip
+            span=self.span(node),
+            started_at=moment(node.start) if node.start else None,
+            kind=_KINDS[detail.kind % 6],
+            message=detail.message,
+            wires=sorted({span.wire for span, _ in reports}),
+            steps=[self.steps.view(step) for step in steps],
+            catalogued=catalogued,
+            attributes=detail.attributes,
+            withheld=withheld_views(detail.withheld),
+            events=events,
+            links=links,
+            scope=detail.origin.scope,
+            resource=detail.origin.resource,
+            resource_withheld=withheld_views(detail.origin.withheld),
+            values=self.values(node),
+        )
+
+    def only_call(self) -> str | None:
+        """The key of its span."""
+        calls = [steps for (phase, *_), steps in self.index.alike.items() if phase == "call"]
+        return calls[0][0].node.span.key if len(calls) == 1 and len(calls[0]) == 1 else None
+
+    def excerpt(self, place: int, size: int, linked: set[str]) -> list[Node]:
+        """The spans around one, with the root, the first failures and those that have these keys."""
+        nodes = self.run.nodes
+        first = max(min(place - size // 2, len(nodes) - size), 0)
+        places = {0, *range(first, first + size), *self.index.failures[:_FAILURES_IN_AN_EXCERPT]}
+        return [node for n, node in enumerate(nodes) if n in places or node.span.key in linked]
+
+
+def _linked_spans(verdict: VerdictView, phases: list[ServerRow]) -> set[str]:
+    keys = {cell.step.span for row in phases for cell in row.phases if cell.step}
+    keys.update(problem.span for problem in verdict.other_problems)
+    return keys | {event.span for approval in verdict.approvals for event in approval.events if event.span}
 
 
 def open_spans(reader: Reader, run_id: str, keys: list[str], *, with_captured: bool = True) -> list[OpenSpan]:
-    viewer, wanted = _Viewer(reader, find_run(reader, run_id)), set(keys)
-    return [viewer.opened(node, with_captured=with_captured) for node in viewer.run.nodes if node.span.key in wanted]
+    viewer = _Viewer(reader, find_run(reader, run_id), NO_CAPTURE, with_captured=with_captured)
+    wanted = set(keys)
+    return [viewer.opened(node) for node in viewer.run.nodes if node.span.key in wanted]
 
 
-def run_detail(reader: Reader, run_id: str, span: str = "", window: int | None = None) -> RunDetail:
-    """With `window`, only that many spans around the selected one are given, and only their steps."""
-    viewer = _Viewer(reader, row := find_run(reader, run_id))
+def run_detail(
+    reader: Reader,
+    run_id: str,
+    span: str = "",
+    window: int | None = None,
+    *,
+    as_excerpt: bool = False,
+    capturing: Capture = NO_CAPTURE,
+    with_captured: bool = True,
+) -> RunDetail:
+    """With `window`, only that many spans are given, and only their steps.
+
+    They are the page of the waterfall that has the selected span. An excerpt is for a reader who cannot turn the page:
+    it has that span in its middle, and also every span that the verdict or the table of phases points to.
+    `capturing` is what the project captures now, on which the advice for a missing value depends.
+    """
+    row = find_run(reader, run_id)
+    viewer = _Viewer(reader, row, capturing, with_captured=with_captured)
     run = viewer.run
     verdict = verdict_of(reader, viewer.index, row.n, viewer.steps)
-    place = viewer.index.place_of(span or verdict.span)
-    first = 0 if window is None else place // window * window
-    nodes = run.nodes[first : None if window is None else first + window]
-    steps = run.steps if window is None else [step for node in nodes for step in viewer.steps_at(node)]
+    if not with_captured:
+        verdict.captured_reason = None
+    phases = viewer.steps.by_server()
+    main_place = viewer.index.place_of(verdict.span or viewer.only_call())
+    place = viewer.index.place_of(span) if span else main_place
+    first = 0 if window is None or as_excerpt else place // window * window
+    if window is None:
+        nodes = run.nodes
+    elif as_excerpt:
+        nodes = viewer.excerpt(place, window, _linked_spans(verdict, phases))
+    else:
+        nodes = run.nodes[first : first + window]
+    shown = set(map(id, nodes))
+    steps = [step for step in run.steps if id(step.node) in shown]
+    selected = viewer.opened(run.nodes[place])
+    last = len(run.nodes) if as_excerpt else first + len(nodes)
     failed = viewer.index.failures
     following = [n for n in failed if n > place] or [n for n in failed if n < place]
     traces = [trace for trace in {node.span.trace_id for node in nodes} if trace]
@@ -181,15 +275,18 @@ def run_detail(reader: Reader, run_id: str, span: str = "", window: int | None =
         **asdict(summary),
         service=run.service,
         verdict=verdict,
-        phases=viewer.steps.by_server(),
+        phases=phases,
         tokens=viewer.index.tokens,
         related=[RunLink.of(each) for each in run_queries.sharing_traces(reader.db, row.n, traces, _RELATED_RUNS)],
         steps=[viewer.steps.view(step) for step in steps],
         spans=[viewer.span(node) for node in nodes],
         spans_before=first,
         earlier=run.nodes[first - 1].span.key if first else None,
-        later=run.nodes[last].span.key if (last := first + len(nodes)) < len(run.nodes) else None,
+        later=run.nodes[last].span.key if last < len(run.nodes) else None,
         next_failure=run.nodes[following[0]].span.key if following else None,
         failure_count=len(failed),
-        selected=viewer.opened(run.nodes[place]),
+        selected=selected,
+        step_count=len(run.steps),
+        values=selected.values if place == main_place else viewer.values(run.nodes[main_place]),
+        comparison=compare_with_original(reader, viewer.calls) if with_captured else None,
     )

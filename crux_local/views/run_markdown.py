@@ -3,9 +3,33 @@
 from collections.abc import Iterator
 
 from crux_local.privacy.inert import markdown
-from crux_local.views import words
+from crux_local.views import call_words, words
 from crux_local.views.run_detail import RunDetail
 from crux_local.views.run_steps import PHASES
+
+# A bug report has room for about this many spans' steps.
+MARKDOWN_SPANS = 100
+
+
+def _steps(run: RunDetail) -> Iterator[str]:
+    if not run.steps:
+        return
+    yield "| at | step | server | tool | outcome | took |"
+    yield "|--:|---|---|---|---|--:|"
+    for step in sorted(run.steps, key=lambda step: step.started_at):
+        at = words.duration((step.started_at - run.started_at).total_seconds() * 1000)
+        cells = (
+            at,
+            step.phase,
+            step.server_label,
+            step.tool,
+            call_words.step_result(step),
+            words.duration(step.duration_ms),
+        )
+        yield "| " + " | ".join(markdown(cell or "–") for cell in cells) + " |"
+    yield ""
+    if len(run.steps) < run.step_count:
+        yield f"{len(run.steps):,} of {run.step_count:,} steps: those around the outcome, and the first failures.\n"
 
 
 def _lines(run: RunDetail) -> Iterator[str]:
@@ -27,6 +51,7 @@ def _lines(run: RunDetail) -> Iterator[str]:
             ]
             yield "| " + " | ".join(map(markdown, [row.label, *cells])) + " |"
         yield ""
+    yield from _steps(run)
     facts = (f"{run.started_at:%Y-%m-%d %H:%M:%S} UTC", words.duration(run.duration_ms))
     yield f"Run {markdown(run.id)}, {', '.join(facts)}, {words.counted(run.span_count, 'span')}.\n"
 

@@ -15,8 +15,5 @@ class SharedRun(Struct):
 
 def shared_run(reader: Reader, run_id: str) -> SharedRun:
     """Of a larger run, the thousand spans around the one that the verdict names."""
-    run = run_detail(reader, run_id, window=SHARED_SPANS)
-    opened = open_spans(reader, run_id, [span.key for span in run.spans], with_captured=False)
-    run.selected = next(each for each in opened if each.span.key == run.selected.span.key)
-    run.verdict.captured_reason = None
-    return SharedRun(run, opened)
+    run = run_detail(reader, run_id, window=SHARED_SPANS, as_excerpt=True, with_captured=False)
+    return SharedRun(run, open_spans(reader, run_id, [span.key for span in run.spans], with_captured=False))

@@ -1,4 +1,4 @@
-"""Two definitions of a tool, line against line."""
+"""Two texts, such as two definitions of a tool, line against line."""
 
 import json
 from difflib import SequenceMatcher
@@ -24,8 +24,11 @@ def _lines(definition: Definition) -> list[str]:
 
 
 def side_by_side(old: Definition, new: Definition) -> list[list[Line]] | None:
-    """Each changed stretch with some lines around it. None where the definitions are too long."""
-    before, after = _lines(old), _lines(new)
+    return compare_lines(_lines(old), _lines(new))
+
+
+def compare_lines(before: list[str], after: list[str]) -> list[list[Line]] | None:
+    """Each changed stretch with some lines around it. None where the texts are too long."""
     if max(len(before), len(after)) > MOST_LINES:
         return None
     return [

@@ -37,3 +37,8 @@ def server_url(id: str, **query: object) -> str:
 
 def tool_url(server: str, name: str, **query: object) -> str:
     return with_query(f"/catalog/{_part(server)}{TOOLS}{_part(name)}", **query)
+
+
+def repeat_url(run_id: str, span_id: str) -> str:
+    """The form that runs a recorded call again."""
+    return with_query("/call", run=run_id, span=span_id)

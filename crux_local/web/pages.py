@@ -26,7 +26,7 @@ from crux_local.views.lists import LARGEST_PAGE, PAGE, BadFilter
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import run_detail
 from crux_local.views.run_list import list_runs
-from crux_local.views.run_markdown import run_markdown
+from crux_local.views.run_markdown import MARKDOWN_SPANS, run_markdown
 from crux_local.views.server import server_detail
 from crux_local.views.shared_run import shared_run
 from crux_local.views.status import status
@@ -116,6 +116,7 @@ class Pages:
             version=version,
             unreviewed=self._site.unreviewed,
             refused=self._site.notices.count_recent(),
+            capturing=sorted(self._site.pipeline.privacy.capture),
             demo=self._site.settings.demo,
             project=self._site.project,
             twin=with_query(twin, **query),
@@ -180,8 +181,11 @@ class Pages:
             return HTMLResponse(render_standalone(shared), headers=_UNCACHED | saved)
         if export not in ("", "markdown"):
             raise CruxError("export must be html or markdown")
-        run = run_detail(reader, id, span, None if is_api(request) else WATERFALL_ROWS)
-        return PlainTextResponse(run_markdown(run), headers=_UNCACHED) if export else Page("run.html", run)
+        if export:
+            run = run_detail(reader, id, span, MARKDOWN_SPANS, as_excerpt=True, with_captured=False)
+            return PlainTextResponse(run_markdown(run), headers=_UNCACHED)
+        window = None if is_api(request) else WATERFALL_ROWS
+        return Page("run.html", run_detail(reader, id, span, window, capturing=self._site.pipeline.privacy.capture))
 
     def _server_or_tool(self, reader: Reader, request: Request) -> Page:
         place = request.path_params["place"]

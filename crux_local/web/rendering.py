@@ -1,5 +1,6 @@
 """Turns views into HTML. Every value is escaped, and its invisible characters are spelled out."""
 
+import base64
 import json
 import re
 from contextvars import ContextVar
@@ -14,13 +15,15 @@ from markupsafe import Markup, escape
 
 from crux_local.commands import Commands, quoted
 from crux_local.privacy.inert import INVISIBLE, code_point, decoded, visible
+from crux_local.runs.call_values import parsed_if_json
 from crux_local.units import format_size
-from crux_local.views import words
+from crux_local.views import call_words, words
 from crux_local.views.run_steps import PHASES
 from crux_local.views.shared_run import SharedRun
 from crux_local.views.side_by_side import side_by_side
 from crux_local.web import drawings, links
 from crux_local.web.assets import STATIC, TEMPLATES
+from crux_local.web.json_tree import json_tree
 
 _LONGEST_TEXT = 200_000
 _TONES = {
@@ -77,6 +80,14 @@ def _json(value: Any, indent: int | None = None) -> str:
     return _clipped(json.dumps(msgspec.to_builtins(value), indent=indent, ensure_ascii=False))
 
 
+def _is_base64(text: str) -> bool:
+    return len(text) % 4 == 0 and re.fullmatch(r"[A-Za-z0-9+/]*+={0,2}", text) is not None
+
+
+def _from_base64(text: str) -> str:
+    return base64.b64decode(text).decode(errors="replace")
+
+
 _environment = Environment(
     loader=FileSystemLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined, finalize=_finalize,
     trim_blocks=True, lstrip_blocks=True, auto_reload=False,
@@ -98,6 +109,14 @@ _environment.globals.update(
     step_outcome=words.step_outcome, timedelta=timedelta, tool_url=links.tool_url, with_query=links.with_query,
     words=words,
 )  # fmt: skip
+_environment.globals.update(
+    call_words=call_words,
+    from_base64=_from_base64,
+    is_base64=_is_base64,
+    json_tree=json_tree,
+    parsed_if_json=parsed_if_json,
+    repeat_url=links.repeat_url,
+)
 
 
 def render(template: str, commands: Commands | None = None, **context: Any) -> str:
@@ -111,7 +130,7 @@ def compile_templates() -> None:
 
 
 def render_standalone(shared: SharedRun) -> str:
-    styles = Markup((STATIC / "app.css").read_text("utf-8"))
+    styles = Markup("".join((STATIC / name).read_text("utf-8") for name in ("app.css", "call.css")))
     page = render("export.html", shared=shared, styles=styles, saved_at=datetime.now(UTC))
     # Links into this server would lead nowhere. Outside text cannot match, as its quotes are escaped.
     return re.sub(r' href="/[^"]*"', "", page)

@@ -10,6 +10,7 @@ from mcp_types.version import KNOWN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from crux_local.privacy.inert import one_line
+from crux_local.runs.causes import READ_THE_SERVERS_MESSAGE
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.relay import RpcError
 from crux_local.runtime.wire.channel import message_too_deep, message_too_large
@@ -60,7 +61,7 @@ def _from_reply(error: MCPError, method: str) -> Failure:
     if code == types.METHOD_NOT_FOUND and method == "initialize":
         fix = "Check that the command or URL is an MCP server, not another JSON-RPC service."
         return Failure("not_mcp", "the server does not know the MCP handshake", fix, rpc_code=code)
-    fix = "Look at the server's logs, or capture errors to keep its message."
+    fix = READ_THE_SERVERS_MESSAGE
     if code == types.INVALID_PARAMS and method == "tools/call":
         fix = "The tool may have changed since it was listed. Discover the server again and compare."
     summary = f"the server answered {method} with JSON-RPC error {code}"

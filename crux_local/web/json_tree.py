@@ -1,0 +1,73 @@
+"""A JSON value as HTML that can be read: a member a line, foldable, with text that keeps its lines."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from markupsafe import Markup
+
+from crux_local.privacy.inert import visible
+from crux_local.runs.arguments import Path
+from crux_local.views import call_words
+from crux_local.views.call_detail import Flaw
+
+# Past this many rows a browser gets slow, so what is left is indented text. Nothing is left out.
+_MOST_ROWS = 3000
+_DEEPEST = 24
+_LONGEST_ON_ONE_LINE = 60
+_MOST_MEMBERS_UNFOLDED = 50
+_LEVELS_UNFOLDED = 4
+
+
+def _json(value: Any, indent: int | None = None) -> str:
+    return visible(json.dumps(value, indent=indent, ensure_ascii=False))
+
+
+def _is_short_list(value: Any) -> bool:
+    if not isinstance(value, list) or len(value) > 20 or any(isinstance(item, dict | list) for item in value):
+        return False
+    return len(_json(value)) <= _LONGEST_ON_ONE_LINE
+
+
+class _Tree:
+    def __init__(self, flaws: Sequence[Flaw]) -> None:
+        self.unplaced = list(flaws)
+        self._rows_left = _MOST_ROWS
+
+    def _take_flaws(self, path: Path) -> Markup:
+        here = [flaw for flaw in self.unplaced if flaw.path == path]
+        self.unplaced = [flaw for flaw in self.unplaced if flaw.path != path]
+        return Markup().join(Markup('<span class="flaw">{}</span>').format(visible(flaw.message)) for flaw in here)
+
+    def _has_flaw_in(self, path: Path) -> bool:
+        return any(flaw.path[: len(path)] == path for flaw in self.unplaced)
+
+    def members(self, value: dict[str, Any] | list[Any], path: Path) -> Markup:
+        if len(value) > self._rows_left or len(path) > _DEEPEST:
+            return Markup("<pre>{}</pre>").format(_json(value, indent=2))
+        self._rows_left -= len(value)
+        pairs: Any = value.items() if isinstance(value, dict) else enumerate(value)
+        return Markup("<ul>{}</ul>").format(Markup().join(self._row(member, (*path, key)) for key, member in pairs))
+
+    def _row(self, value: Any, path: Path) -> Markup:
+        key = Markup('<span class="key">{}</span>').format(visible(str(path[-1])) or '""')
+        flaws = self._take_flaws(path)
+        has_flaw_inside = self._has_flaw_in(path)
+        if isinstance(value, dict | list) and value and (has_flaw_inside or not _is_short_list(value)):
+            size = f"{{{len(value):,}}}" if isinstance(value, dict) else f"[{len(value):,}]"
+            is_open = has_flaw_inside or (len(value) <= _MOST_MEMBERS_UNFOLDED and len(path) <= _LEVELS_UNFOLDED)
+            return Markup("<li><details{}><summary>{} {}{}</summary>{}</details></li>").format(
+                " open" if is_open else "", key, size, flaws, self.members(value, path)
+            )
+        text = f'"{visible(value)}"' if isinstance(value, str) else _json(value)
+        return Markup('<li class="leaf">{} <span class="value">{}</span>{}</li>').format(key, text, flaws)
+
+
+def json_tree(value: Any, flaws: Sequence[Flaw] = ()) -> Markup:
+    tree = _Tree(flaws)
+    has_members = isinstance(value, dict | list) and bool(value)
+    html = tree.members(value, ()) if has_members else Markup("<pre>{}</pre>").format(_json(value))
+    # These are about a key that is missing, or about the value as a whole.
+    for flaw in tree.unplaced:
+        html += Markup('<span class="flaw">{}</span>').format(visible(call_words.flaw(flaw)))
+    return Markup('<div class="json">{}</div>').format(html)
