@@ -6,6 +6,8 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus
 
+from crux_local.privacy.issued import issued_in
+
 MASK = "•••"
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
@@ -149,7 +151,8 @@ def _mask_assignments(text: str) -> str:
 
 
 def mask_values(text: str, known: Iterable[str]) -> str:
-    """Mask each known value, also where it was URL-encoded."""
+    """Mask each known value, also where it was URL-encoded, and any OAuth token that this process holds."""
+    known = [*known, *issued_in(text)]
     forms = {form for value in known if value for form in (value, quote(value, safe=""), quote_plus(value))}
     for form in sorted(forms, key=len, reverse=True):
         # A value as short as "1" is masked only where it stands alone, or nothing would be left to read.
@@ -163,7 +166,7 @@ def mask_tokens(text: str) -> str:
 
 def scrub(text: str, known: Iterable[str] = ()) -> str:
     """The text without the known values and without anything that looks like a secret."""
-    text = mask_values(text, known) if known else text
+    text = mask_values(text, known) if known or issued_in(text) else text
     if "://" in text:
         text = _URL.sub(lambda url: safe_url(url[0]), text)
     if "@" in text and ":" in text:

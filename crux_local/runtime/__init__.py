@@ -10,11 +10,11 @@ from crux_local.runtime.results import ToolResult
 from crux_local.runtime.sources import Source, mcp_source
 from crux_local.runtime.telemetry import export_to_crux_local
 from crux_local.runtime.tools import Tool, ToolCall
-from crux_local.runtime.transports import fixture, sse, stdio, streamable_http
+from crux_local.runtime.transports import OAuth, fixture, sse, stdio, streamable_http
 
 __all__ = [
     "Approval", "ApprovalInvalid", "ApprovalRequest", "ApprovalRequired", "Block", "FileLedger", "Ledger",
-    "Prompt", "Rewrite", "Source", "SourceError", "Tool", "ToolCall", "ToolResult", "Tools",
+    "OAuth", "Prompt", "Rewrite", "Source", "SourceError", "Tool", "ToolCall", "ToolResult", "Tools",
     "export_to_crux_local", "fixture", "mcp_source", "prompt", "sse", "stdio", "streamable_http",
     "tool_middleware", "tool_policy",
 ]  # fmt: skip

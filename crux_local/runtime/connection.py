@@ -11,11 +11,11 @@ from crux_local.privacy.inert import one_line
 from crux_local.privacy.secrets import mask_values
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis, Phase
-from crux_local.runtime.failure import Failure, SourceError, timed_out, unexpected
+from crux_local.runtime.failure import Failure, SourceError, timed_out
 from crux_local.runtime.relay import Relay
 from crux_local.runtime.selection import RawTool, without_collisions
 from crux_local.runtime.sources import Source
-from crux_local.runtime.tasks import settled, uninterrupted
+from crux_local.runtime.tasks import uninterrupted
 from crux_local.runtime.tracing import Privacy, Run, Step, as_json
 from crux_local.runtime.transports import Transport
 
@@ -65,7 +65,7 @@ class Connection:
                 self._describe(self.source.written)
             try:
                 async with asyncio.timeout(self.source.timeout_secs):
-                    self.transport = await self._resolve(context)
+                    self.transport = await self.source.resolve(context)
                     shown = self.source.written or self.transport
                     self._describe(shown)
                     self.session = session_class(self.transport, shown, self._on_tools_changed, self._relay)
@@ -89,21 +89,6 @@ class Connection:
     def _connect_step(self, run: Run) -> Step:
         authored = {vocabulary.AUTHORED: as_json(self.source.authored)}
         return run.step("connect", self.attributes | authored, self.privacy)
-
-    async def _resolve(self, context: Any) -> Transport:
-        transport = self.source.transport
-        if isinstance(transport, Transport):
-            return transport
-        try:
-            resolved = await settled(transport(context))
-        except Failure:
-            raise
-        except Exception as error:
-            raise unexpected("its transport function", error) from None
-        if not isinstance(resolved, Transport):
-            summary = f"its transport function returned a {type(resolved).__name__}"
-            raise Failure("unknown", summary, "Return stdio(...), streamable_http(...) or sse(...) from it.")
-        return resolved
 
     def _describe(self, transport: Transport) -> None:
         endpoint = transport.facts().get("endpoint")

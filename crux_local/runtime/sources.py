@@ -1,14 +1,16 @@
 """A server as its author describes it."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import NO_CAPTURE, Capture, parse_capture
 from crux_local.runs.vocabulary import Authored
+from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.selection import Selection
-from crux_local.runtime.transports import Transport
+from crux_local.runtime.tasks import settled
+from crux_local.runtime.transports import Http, Transport
 
 DEFAULT_TIMEOUT_SECS = 30.0
 
@@ -27,6 +29,26 @@ class Source:
     # For a server from a config file: its transport with references unexpanded.
     written: Transport | None = None
     config_name: str | None = None
+    # For a server from a config file: the `crux login` command that finds it there.
+    login_command: str | None = None
+
+    async def resolve(self, context: Any = None) -> Transport:
+        """The transport to use now. Raises `Failure`."""
+        transport = self.transport
+        if not isinstance(transport, Transport):
+            try:
+                transport = await settled(transport(context))
+            except Failure:
+                raise
+            except Exception as error:
+                raise unexpected("its transport function", error) from None
+        if not isinstance(transport, Transport):
+            summary = f"its transport function returned a {type(transport).__name__}"
+            raise Failure("unknown", summary, "Return stdio(...), streamable_http(...) or sse(...) from it.")
+        if isinstance(transport, Http):
+            shown = self.written if isinstance(self.written, Http) else transport
+            return replace(transport, login_command=self.login_command or shown.login_by_url(self.id))
+        return transport
 
     @property
     def authored(self) -> Authored:

@@ -5,18 +5,26 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 from urllib.parse import unquote
 
 from crux_local import home
 from crux_local.catalog.fingerprints import canonical_json
+from crux_local.commands import quoted
 from crux_local.errors import CruxError
 from crux_local.privacy.digests import keyed_digest
 from crux_local.privacy.secrets import MASK, is_secret_key, safe_path, safe_url, scrub
 
 Redirect = Literal["error", "follow"]
+Grant = Literal["authorization_code", "client_credentials"]
+
+# For an HTTP client. A proxy from the environment cannot reach this machine's servers, and would see their headers.
+LOOPBACK_MOUNTS: dict[str, None] = dict.fromkeys(["all://localhost", "all://127.0.0.1", "all://[::1]"])
 
 _FLAG_NAME = re.compile(r"--?[a-z][a-z-]{0,23}")
+_LOOPBACK_REDIRECT = re.compile(
+    r"http://(?:localhost|127\.0\.0\.1|\[::1\]):(?:[1-5]?\d{1,4}|6[0-4]\d{3})(?:/[\w./~-]*)?"
+)
 _SEPARATORS = re.compile(r"""[\s=:@&?,;"']+""")
 
 
@@ -60,6 +68,42 @@ class Stdio:
         return [self.command, self.args, self.cwd]
 
 
+@dataclass(frozen=True, repr=False, kw_only=True)
+class OAuth:
+    """How to sign in to a server. One that lets clients register themselves needs none of this."""
+
+    # Of an app that you registered with the provider.
+    client_id: str | None = None
+    client_secret: str | None = None
+    # The URL of your Client ID Metadata Document, for a provider that takes one in place of a registration.
+    client_metadata_url: str | None = None
+    # Where the browser comes back to: an http URL on this machine, with a port.
+    redirect_uri: str | None = None
+    # These three take the place of what the server's metadata says.
+    scopes: Sequence[str] | None = None
+    issuer: str | None = None
+    resource: str | None = None
+    # With `client_credentials`, no person signs in.
+    grant: Grant = "authorization_code"
+    # For a provider that supports PKCE and does not say so in its metadata.
+    assume_pkce: bool = False
+
+    def __post_init__(self) -> None:
+        if self.grant not in get_args(Grant):
+            raise CruxError('grant must be "authorization_code" or "client_credentials"')
+        if isinstance(self.scopes, str):
+            raise CruxError("scopes must be a list with one item for each scope, not one string")
+        if self.client_secret is not None and not self.client_id:
+            raise CruxError("client_secret needs a client_id")
+        if self.grant == "client_credentials" and not (self.client_id and self.client_secret and self.issuer):
+            raise CruxError(
+                "the client_credentials grant needs client_id, client_secret and issuer. "
+                "The issuer is the URL of the authorization server, and the secret is sent nowhere else"
+            )
+        if self.redirect_uri is not None and not _LOOPBACK_REDIRECT.fullmatch(self.redirect_uri):
+            raise CruxError("redirect_uri must be on this machine, with a port, as in http://127.0.0.1:8976/callback")
+
+
 @dataclass(frozen=True, repr=False)
 class Http:
     kind: Literal["streamable-http", "sse"]
@@ -69,6 +113,9 @@ class Http:
     substituted: tuple[str, ...] = ()
     # For a header that a config file fills in, where from: a variable or a file.
     header_origins: Mapping[str, str] = field(default_factory=dict)
+    oauth: OAuth = OAuth()
+    # What advice names when the server needs a sign-in. `Connection` fills it in.
+    login_command: str = "crux login NAME --url URL"
 
     def __post_init__(self) -> None:
         if self.redirect not in ("error", "follow"):
@@ -84,6 +131,15 @@ class Http:
         pairs = [(name, value) for name, _, value in (pair.partition("=") for pair in query.split("&"))]
         return (user[0][:-1], address.replace(user[0], "", 1), pairs) if user else ("", address, pairs)
 
+    def has_authorization(self) -> bool:
+        """Whether the config fills the Authorization header, which leaves no place for an OAuth token."""
+        return bool(self._split()[0]) or "authorization" in map(str.lower, self.headers)
+
+    def login_by_url(self, id: str) -> str:
+        """The command that signs in to this server where no config has it. It leaves a secret URL to the reader."""
+        is_safe = self.facts()["endpoint"] == self.url
+        return f"crux login {quoted([id, '--url', self.url if is_safe else 'URL'])}"
+
     def has_credential(self) -> bool:
         user, _, query = self._split()
         names = [*self.headers, *(name for name, _ in query)]
@@ -93,7 +149,8 @@ class Http:
         user, address, query = self._split()
         tokens = [segment for segment in address.split("/")[3:] if safe_path(segment) == MASK]
         in_url = [*user.split(":"), *(value or name for name, value in query), *tokens]
-        return _with_pieces([*in_url, *map(unquote, in_url), *self.headers.values(), *self.substituted])
+        configured = [*self.headers.values(), *self.substituted, self.oauth.client_secret or ""]
+        return _with_pieces([*in_url, *map(unquote, in_url), *configured])
 
     def destination(self) -> Any:
         _, address, query = self._split()
@@ -133,14 +190,21 @@ def stdio(
     return Stdio(str(command), tuple(map(str, args)), _texts("env", env), None if cwd is None else str(cwd))
 
 
-def streamable_http(*, url: str, headers: Mapping[str, str] | None = None, redirect: Redirect = "error") -> Http:
-    """A Streamable HTTP endpoint. Following a redirect to another origin drops `headers`."""
-    return Http("streamable-http", url, _texts("headers", headers), redirect)
+def streamable_http(
+    *, url: str, headers: Mapping[str, str] | None = None, redirect: Redirect = "error", oauth: OAuth | None = None
+) -> Http:
+    """A Streamable HTTP endpoint. Following a redirect to another origin drops `headers`.
+
+    Unless `headers` has an Authorization, it is sent the token that `crux login` saved for this URL.
+    """
+    return Http("streamable-http", url, _texts("headers", headers), redirect, oauth=oauth or OAuth())
 
 
-def sse(*, url: str, headers: Mapping[str, str] | None = None, redirect: Redirect = "error") -> Http:
+def sse(
+    *, url: str, headers: Mapping[str, str] | None = None, redirect: Redirect = "error", oauth: OAuth | None = None
+) -> Http:
     """An endpoint of the legacy HTTP+SSE transport."""
-    return Http("sse", url, _texts("headers", headers), redirect)
+    return Http("sse", url, _texts("headers", headers), redirect, oauth=oauth or OAuth())
 
 
 def fixture(server: Any, *, revision: str) -> Fixture:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from crux_local import home
+from crux_local.commands import quoted
 from crux_local.errors import CruxError
 from crux_local.project.config import clients, native
 from crux_local.project.config.files import Document
@@ -56,9 +57,26 @@ _FIRST_SERVER = f"""Describe a server in {home.CONFIG_NAME}:
   transport = {{ type = "stdio", command = "node", args = ["server.js"] }}"""
 
 
-def _declared_in(document: Document, servers: Iterable[Server]) -> tuple[Server, ...]:
+def _login_command(id: str, config: Path, root: Path) -> str:
+    """Advice is stored, so the path leaves out the folders above the project and the user's name."""
+    command = f"crux login {quoted([id])}"
+    if config.name == home.CONFIG_NAME:
+        return command
+    if config.is_relative_to(root):
+        return f"{command} --config {quoted([str(config.relative_to(root))])}"
+    if config.is_relative_to(Path.home()):
+        return f"{command} --config ~/{quoted([str(config.relative_to(Path.home()))])}"
+    return f"{command} --config {quoted([str(config)])}"
+
+
+def _declared_in(document: Document, servers: Iterable[Server], root: Path) -> tuple[Server, ...]:
     """A discovery records its config's name, by which the Catalog later knows a server that was taken out of it."""
-    return tuple(replace(each, source=replace(each.source, config_name=document.path.name)) for each in servers)
+    declared = []
+    for server in servers:
+        login_command = _login_command(server.id, document.path, root)
+        source = replace(server.source, config_name=document.path.name, login_command=login_command)
+        declared.append(replace(server, source=source))
+    return tuple(declared)
 
 
 def load_config(path: Path | None = None) -> Config:
@@ -68,8 +86,9 @@ def load_config(path: Path | None = None) -> Config:
         return Config((), None, root, found=clients.files_found(root))
     document = Document.read((path or root / home.CONFIG_NAME).absolute())
     if document.is_toml and "mcp_servers" not in document.data:
-        return Config(_declared_in(document, native.read_servers(document)), document.path, root, tables=document.data)
+        servers = _declared_in(document, native.read_servers(document), root)
+        return Config(servers, document.path, root, tables=document.data)
     entries = clients.read_servers(document, root)
-    servers = _declared_in(document, (entry for entry in entries if isinstance(entry, Server)))
+    servers = _declared_in(document, (entry for entry in entries if isinstance(entry, Server)), root)
     skipped = tuple(entry for entry in entries if isinstance(entry, Skipped))
     return Config(servers, document.path, root, skipped=skipped)

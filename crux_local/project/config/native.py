@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import parse_capture
@@ -18,7 +18,7 @@ from crux_local.runtime.failure import Failure
 from crux_local.runtime.patterns import glob
 from crux_local.runtime.selection import Selection
 from crux_local.runtime.sources import DEFAULT_TIMEOUT_SECS
-from crux_local.runtime.transports import Http, Redirect, Stdio
+from crux_local.runtime.transports import Grant, Http, OAuth, Redirect, Stdio
 
 Text = Annotated[str, Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
@@ -63,6 +63,19 @@ class _HttpEntry(Struct):
     headers: dict[str, Scalar] = {}
     auth_header: str | None = None
     redirect: Redirect = "error"
+    oauth: dict[str, Any] = {}
+
+
+class _OAuthEntry(Struct):
+    client_id: Text | None = None
+    client_secret: Text | None = None
+    client_metadata_url: Text | None = None
+    redirect_uri: Text | None = None
+    scopes: tuple[Annotated[str, Meta(pattern=r"^[!#-\[\]-~]+$")], ...] | None = None
+    issuer: Text | None = None
+    resource: Text | None = None
+    grant: Grant = "authorization_code"
+    assume_pkce: bool = False
 
 
 S = TypeVar("S", bound=Struct)
@@ -145,6 +158,8 @@ def _strictly(table: dict[str, Any], kind: type[S], place: Place, within: str = 
             advice = "It belongs to the server: move it above the transport's heading."
         elif kind is _Entry and key in _TRANSPORT_KEYS:
             advice = "It belongs under [mcp.servers.transport]."
+        elif kind is not _OAuthEntry and key in _OAuthEntry.__struct_fields__:
+            advice = "It belongs under [mcp.servers.transport.oauth]."
         elif close := get_close_matches(key, known, 1):
             advice = f"Did you mean {close[0]!r}?"
         else:
@@ -210,4 +225,9 @@ def _transport(table: dict[str, Any], place: Place) -> Stdio | Http:
     for key, text in [("url", remote.url), *headers.items()]:
         if foreign := re.search(r"\$\{(\w+)(?::-[^{}]*)?\}", text):
             raise place.error(f"{key} would be sent with a placeholder in it. Write {{env:{foreign[1]}}}.", key)
-    return Http("sse" if kind == "sse" else "streamable-http", remote.url, headers, remote.redirect)
+    settings = _strictly(remote.oauth, _OAuthEntry, place, "transport.oauth.")
+    try:
+        oauth = OAuth(**structs.asdict(settings))
+    except CruxError as error:
+        raise place.error(f"transport.oauth: {error}", "oauth") from None
+    return Http("sse" if kind == "sse" else "streamable-http", remote.url, headers, remote.redirect, oauth=oauth)

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from crux_local.errors import CruxError
 from crux_local.project.config.references import Expansion, Syntax, file_text, path_from
 from crux_local.runs.vocabulary import Authored
+from crux_local.runtime.failure import Failure
 from crux_local.runtime.sources import Source
-from crux_local.runtime.transports import Http, Stdio
+from crux_local.runtime.transports import Http, OAuth, Stdio
 
 Scalar = str | int | float | bool
 
@@ -77,13 +79,23 @@ class Template:
             written = replace(written, command=_without_defaults(written.command), env=env)
         return Source(id, self, written=written, **settings)
 
+    def url(self) -> str | None:
+        """A remote server's URL, with nothing else resolved. Raises `Failure`."""
+        if not isinstance(self.transport, Http):
+            return None
+        return Expansion(self.syntax)(self.transport.url, "url").strip()
+
     def __call__(self, context: object) -> Stdio | Http:
         expand, written = Expansion(self.syntax), self.transport
         if isinstance(written, Http):
             url = expand(written.url, "url").strip()
             headers = {name: expand(value, f"headers.{name}") for name, value in written.headers.items()}
             origins = {name: origin for name in headers if (origin := expand.origins.get(f"headers.{name}"))}
-            return replace(written, url=url, headers=headers, header_origins=origins, substituted=(*expand.values,))
+            oauth = _resolved_oauth(written.oauth, self.syntax)
+            substituted = tuple(expand.values)
+            return replace(
+                written, url=url, headers=headers, header_origins=origins, substituted=substituted, oauth=oauth
+            )
         command = expand(written.command, "command")
         args = tuple(expand(value, f"args[{index}]") for index, value in enumerate(written.args))
         env = {name: expand(value, f"env.{name}") for name, value in written.env.items()}
@@ -101,6 +113,20 @@ class Template:
         text = file_text(self.folder, expand(self.env_file, "envFile")).resolve("envFile")
         values = dotenv_values(stream=io.StringIO(text), interpolate=False)
         return {name: value for name, value in values.items() if value is not None}
+
+
+def _resolved_oauth(written: OAuth, syntax: Syntax) -> OAuth:
+    """Only the secret is private, so these are not among the substituted values, which are masked everywhere."""
+    expand = Expansion(syntax)
+    resolved: dict[str, Any] = {}
+    for name in ("client_id", "client_secret", "client_metadata_url", "issuer", "resource"):
+        text = getattr(written, name)
+        if text:
+            resolved[name] = expand(text, f"oauth.{name}").strip()
+    try:
+        return replace(written, **resolved)
+    except CruxError as error:
+        raise Failure("missing_variable", str(error), "A value in its oauth settings is empty. Set it.") from None
 
 
 def _without_defaults(text: str) -> str:

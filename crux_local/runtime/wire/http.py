@@ -15,7 +15,9 @@ from mcp_types import JSONRPCError
 
 from crux_local import limits
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.transports import Http
+from crux_local.runtime.oauth.refusals import look_for_metadata
+from crux_local.runtime.oauth.tokens import token_auth
+from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
 from crux_local.runtime.wire import http_failures as explain
 from crux_local.runtime.wire.channel import Channel, message_too_large
 from crux_local.surrogates import mended
@@ -80,8 +82,8 @@ class _Client(httpx2.AsyncClient):
             headers={name: value.strip() for name, value in channel.transport.headers.items()},
             timeout=None,  # each step has its own
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-            # A proxy from the environment cannot reach this machine's servers, and would see their headers.
-            mounts=dict.fromkeys(["all://localhost", "all://127.0.0.1", "all://[::1]"]),
+            mounts=LOOPBACK_MOUNTS,
+            auth=token_auth(channel.transport),
         )
         self._channel = channel
         self._legacy = channel.transport.kind == "sse"
@@ -134,6 +136,7 @@ class _Client(httpx2.AsyncClient):
         elif self._legacy or status not in (400, 404) or not _is_rpc_error(body):
             if first and not self._legacy and status in (400, 404, 405) and await self._serves_legacy_sse():
                 raise explain.legacy_sse()
+            await look_for_metadata(response, self._channel.transport)
             raise explain.status_failure(response, body, self._channel.transport, self._channel.endpoint)
         return _decoded(response, content=mended(body))
 
@@ -157,6 +160,9 @@ class _Client(httpx2.AsyncClient):
             response = await self._follow(request)
         except httpx2.RequestError as error:
             channel.cleanup_failure = explain.network_failure(error, channel.endpoint)
+            raise
+        except Failure as failure:
+            channel.cleanup_failure = failure
             raise
         await response.aclose()
         status = response.status_code

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import httpx2
 
-from crux_local.privacy.secrets import is_secret_key, mask_values, safe_url
+from crux_local.privacy.secrets import mask_values, safe_url
 from crux_local.runs.diagnosis import Cause
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http
@@ -44,10 +44,13 @@ def redirect_failure(response: httpx2.Response, to: httpx2.URL, transport: Http,
 
 
 def status_failure(response: httpx2.Response, body: bytes, transport: Http, endpoint: str) -> Failure:
+    from crux_local.runtime.oauth.refusals import refusal  # it imports the SDK
+
     status = response.status_code
     cause: Cause
-    if status == 401:
-        cause, (summary, fix) = "unauthorized", _unauthorized(response, transport)
+    refused = refusal(response, transport)
+    if refused:
+        cause, summary, fix = refused.cause, refused.summary, refused.fix
     elif status == 403:
         cause, summary = "forbidden", "the server refused access"
         fix = "Check the credential's scopes, and any rule on the server about addresses, hosts or origins."
@@ -67,24 +70,6 @@ def status_failure(response: httpx2.Response, body: bytes, transport: Http, endp
         fix = f'Check that url is the MCP endpoint, and whether the transport\'s type should be "{other}".'
     detail = body[: 16 * 1024].decode(errors="replace")
     return Failure(cause, f"{summary} (HTTP {status})", fix, detail=detail, http_status=status)
-
-
-def _unauthorized(response: httpx2.Response, transport: Http) -> tuple[str, str]:
-    oauth = "resource_metadata" in response.headers.get("www-authenticate", "")
-    if dropped := [name for name in transport.headers if name not in response.request.headers]:
-        summary = "the server it redirected to wants a credential"
-        return summary, f"{dropped[0]} is not sent to another origin. If you trust that one, put it in url."
-    if not transport.has_credential():
-        if oauth:
-            fix = "Crux does not sign in. Get an access token, and send it in an Authorization header."
-            return "the server needs an OAuth sign-in", fix
-        fix = 'Add one to its headers, as in Authorization = "Bearer <token>".'
-        return "the server wants a credential, and none is configured", fix
-    header = max(transport.headers, key=is_secret_key, default=None)
-    origin = transport.header_origins.get(header or "")
-    where = f"the {header} header" if header else "the credential in url"
-    fix = f"Check {where}{f', which comes from {origin}' if origin else ''}; it may have expired."
-    return "the server rejected the credential", fix + (" It takes OAuth access tokens." if oauth else "")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,0 +1,134 @@
+"""The SDK's OAuth client, set up for one server. Every request to a URL that a server supplied is made here."""
+
+import ipaddress
+from collections.abc import Callable
+from hashlib import sha256
+from typing import Any
+from urllib.parse import parse_qsl
+
+import httpx2
+from mcp.client.oauth import (
+    FileOAuthStore,
+    InMemoryOAuthStore,
+    OAuthApp,
+    OAuthError,
+    OAuthSteps,
+    OAuthStore,
+    RegisteredClient,
+    ServerSettings,
+    Tokens,
+    UserAuth,
+    client_credentials,
+)
+
+from crux_local.privacy.issued import remember_issued
+from crux_local.runtime.oauth.saved import Saved
+from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http, OAuth
+
+CLIENT_NAME = "Crux Local"
+_SECRET_FIELDS = ("code", "code_verifier", "refresh_token", "client_secret")
+# A token from client credentials can be asked for again at any time, so it is never written to disk.
+_UNSAVED_TOKENS = InMemoryOAuthStore()
+
+
+def is_safe_to_fetch(url: httpx2.URL) -> bool:
+    """HTTPS, or loopback. The SDK also takes any name under `.localhost`, which a resolver may send anywhere."""
+    if url.scheme == "https" or url.host == "localhost":
+        return True
+    try:
+        return ipaddress.ip_address(url.host).is_loopback
+    except ValueError:
+        return False
+
+
+def check_safe_to_fetch(url: httpx2.URL) -> None:
+    if not is_safe_to_fetch(url):
+        raise OAuthError(f"Refusing {url.scheme}://{url.host} because it is not HTTPS", reason="unsafe_url")
+
+
+class OAuthHttpClient(httpx2.AsyncClient):
+    """The SDK makes one for each request, and sends each hop of a redirect through `send`."""
+
+    def __init__(self) -> None:
+        super().__init__(mounts=LOOPBACK_MOUNTS)
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        check_safe_to_fetch(request.url)
+        # An authorization server's error may quote the request.
+        form = dict(parse_qsl((await request.aread()).decode(errors="replace")))
+        basic_credentials = request.headers.get("authorization", "").removeprefix("Basic ")
+        remember_issued(basic_credentials, *(form.get(name) for name in _SECRET_FIELDS))
+        return await super().send(request, **options)
+
+
+def remember_tokens(tokens: Tokens) -> None:
+    id_token = tokens.extra.get("id_token")
+    remember_issued(
+        tokens.access_token,
+        tokens.refresh_token,
+        id_token if isinstance(id_token, str) else None,
+        tokens.client.client_secret if tokens.client else None,
+    )
+
+
+def issuer_of_client(transport: Http) -> str | None:
+    """Where a pre-registered client belongs: as configured, or else where it first signed in.
+
+    A server that later names another authorization server therefore cannot have the client's secret sent there.
+    """
+    if transport.oauth.issuer:
+        return transport.oauth.issuer
+    sign_in = Saved(transport.url).sign_in()
+    return sign_in.issuer if sign_in and sign_in.client_id == transport.oauth.client_id else None
+
+
+def _settings(oauth: OAuth, client_issuer: str | None) -> ServerSettings:
+    client = None
+    if oauth.client_id and client_issuer:
+        client = RegisteredClient(issuer=client_issuer, client_id=oauth.client_id, client_secret=oauth.client_secret)
+    is_machine = oauth.grant == "client_credentials"
+    try:
+        return ServerSettings(
+            client=client,
+            issuer=oauth.issuer,
+            resource=oauth.resource,
+            grant=client_credentials if is_machine else None,
+            scopes=(oauth.scopes or ()) if is_machine else oauth.scopes,
+            allow_fixed_redirect_uri=bool(oauth.client_id or oauth.redirect_uri),
+            assume_pkce_support=oauth.assume_pkce,
+        )
+    except ValueError as error:
+        raise OAuthError(str(error), reason="invalid_settings") from None
+
+
+def user_auth(
+    transport: Http,
+    *,
+    client_issuer: str | None,
+    steps: OAuthSteps | None = None,
+    http_client: Callable[[], OAuthHttpClient] = OAuthHttpClient,
+) -> UserAuth:
+    """It has no way to open a browser: what needs a person raises `AuthorizationRequiredError`."""
+    oauth = transport.oauth
+    check_safe_to_fetch(httpx2.URL(transport.url))
+    store: OAuthStore
+    if oauth.grant == "client_credentials":
+        # A source with the wrong secret must not be given the token of a source with the right one.
+        store, user = _UNSAVED_TOKENS, sha256(str(oauth.client_secret).encode(errors="replace")).hexdigest()
+    else:
+        try:
+            store, user = FileOAuthStore(Saved(transport.url).folder(), encryption_key=None), "local"
+        except OSError as error:
+            raise OAuthError(str(error), reason="store_failed") from None
+    try:
+        app = OAuthApp(
+            CLIENT_NAME,
+            store=store,
+            client_metadata_url=oauth.client_metadata_url,
+            server_settings={transport.url: _settings(oauth, client_issuer)},
+            steps=steps,
+            http_client_factory=http_client,
+        )
+    except ValueError as error:
+        raise OAuthError(str(error), reason="invalid_settings") from None
+    return app.auth(transport.url, user_id=user)

@@ -1,0 +1,124 @@
+"""Explains a 401, or a 403 about a scope, by the credential that was sent: a configured one, a token, or none."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+import anyio
+import httpx2
+from mcp.client.oauth import Challenge
+
+from crux_local.privacy.secrets import is_secret_key
+from crux_local.runtime.failure import Failure
+from crux_local.runtime.oauth.saved import Saved
+from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
+
+# RFC 6749 allows more in a scope, but these are all that real ones hold, and they are inert wherever they are shown.
+_SCOPE = re.compile(r"[\w.:/@*+#-]{1,120}", re.ASCII)
+_SHOWN_SCOPES = 8
+_PROBE_SECS = 3
+_PROBE_BYTES = 256 * 1024
+
+
+async def look_for_metadata(response: httpx2.Response, transport: Http) -> None:
+    """A server may offer OAuth only at a well-known URL of its own origin. If so, that is saved as its challenge."""
+    challenge = Challenge.from_response(response, transport.url)
+    if challenge is None or challenge.resource_metadata_url or "authorization" in response.request.headers:
+        return
+    if transport.has_credential():
+        return
+    server = httpx2.URL(transport.url)
+    root = "/.well-known/oauth-protected-resource"
+    fields = {
+        root + server.path.rstrip("/"): b'"authorization_servers"',
+        root: b'"authorization_servers"',
+        # Servers of the 2025-03-26 revision are their own authorization server.
+        "/.well-known/oauth-authorization-server": b'"token_endpoint"',
+    }
+    with anyio.move_on_after(_PROBE_SECS), suppress(httpx2.HTTPError, httpx2.InvalidURL):
+        async with httpx2.AsyncClient(mounts=LOOPBACK_MOUNTS) as client:
+            for path, field in fields.items():
+                if field in await _start_of(client, server.copy_with(path=path, query=None, fragment=None)):
+                    Saved(transport.url).save_challenge(challenge.params, missing_scopes=())
+                    return
+
+
+async def _start_of(client: httpx2.AsyncClient, url: httpx2.URL) -> bytes:
+    body = b""
+    async with client.stream("GET", url, headers={"accept": "application/json"}) as response:
+        if response.is_success and "html" not in response.headers.get("content-type", ""):
+            async for chunk in response.aiter_bytes():
+                body += chunk
+                if len(body) > _PROBE_BYTES:
+                    break
+    return body
+
+
+def _listed(scopes: Sequence[str]) -> str:
+    shown = [scope for scope in scopes if _SCOPE.fullmatch(scope)][:_SHOWN_SCOPES]
+    if not shown:
+        return "a scope that it does not name"
+    names = ", ".join(shown) + (" and more" if len(shown) < len(scopes) else "")
+    return f"the scope {names}" if len(scopes) == 1 else f"the scopes {names}"
+
+
+def _configured_credential(transport: Http) -> str:
+    header = max(transport.headers, key=is_secret_key, default=None)
+    origin = transport.header_origins.get(header or "")
+    where = f"the {header} header" if header else "the credential in url"
+    return f"{where}, which comes from {origin}" if origin else where
+
+
+def _lacks_scope(scopes: Sequence[str], transport: Http, *, sent_token: bool) -> Failure:
+    summary = f"the server wants {_listed(scopes)}"
+    sign_in = Saved(transport.url).sign_in()
+    if transport.has_credential() and not sent_token:
+        fix = f"Put a credential that has it in {_configured_credential(transport)}."
+    elif transport.oauth.grant == "client_credentials":
+        fix = "Add it to scopes in the server's oauth settings, and have the provider allow it for this client."
+    elif sign_in and set(scopes) <= set(sign_in.requested_scopes):
+        if scopes:
+            was_granted = set(scopes) <= set(sign_in.granted_scopes)
+            summary += ", though that was granted" if was_granted else ", which was asked for and not granted"
+        fix = f"Ask the server's operator for access. Once you have it, run `{transport.login_command}`."
+    else:
+        fix = f"Run `{transport.login_command}`, which asks for it along with what you have."
+    return Failure("forbidden", summary, fix)
+
+
+def _unauthorized(challenge: Challenge, transport: Http, *, sent_token: bool) -> Failure:
+    oauth = transport.oauth
+    if transport.has_credential():
+        summary = "the server rejected the credential"
+        fix = f"Check {_configured_credential(transport)}; it may have expired."
+        if oauth.client_id and not (sent_token or transport.has_authorization()):
+            fix += f" Its config also has an OAuth client, which is not signed in. Run `{transport.login_command}`."
+    elif sent_token:
+        summary = "the server rejected an OAuth token that had just been issued for it"
+        fix = (
+            "The server and its authorization server disagree, most often about the token's audience. "
+            "Check url, and any resource or issuer in its oauth settings. "
+            f"If the provider has moved, run `{transport.login_command}`."
+        )
+    elif challenge.resource_metadata_url or oauth.client_id or oauth.issuer or Saved(transport.url).challenge():
+        summary, fix = "the server needs an OAuth sign-in", f"Run `{transport.login_command}`."
+    else:
+        summary = "the server wants a credential, and none is configured"
+        fix = 'Add one to its headers, as in Authorization = "Bearer <token>".'
+    return Failure("unauthorized", summary, fix)
+
+
+def refusal(response: httpx2.Response, transport: Http) -> Failure | None:
+    """None for a response that is not about the credential."""
+    challenge = Challenge.from_response(response, transport.url)
+    if challenge is None:
+        return None
+    request, server = response.request, httpx2.URL(transport.url)
+    if (request.url.scheme, request.url.netloc) != (server.scheme, server.netloc):
+        credential = next(iter(transport.headers), "A credential")
+        fix = f"{credential} is not sent to another origin. If you trust that one, put it in url."
+        return Failure("unauthorized", "the server it redirected to wants a credential", fix)
+    sent_token = "authorization" in request.headers and not transport.has_authorization()
+    if challenge.insufficient_scope:
+        return _lacks_scope(challenge.scopes, transport, sent_token=sent_token)
+    return _unauthorized(challenge, transport, sent_token=sent_token)

@@ -1,0 +1,92 @@
+"""Sends a server the token of its sign-in, and refreshes it. Everything that speaks HTTP to a server uses this."""
+
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING
+
+import httpx2
+
+from crux_local.privacy.issued import remember_issued
+from crux_local.runtime.oauth.saved import Saved, SignIn
+from crux_local.runtime.transports import Http
+
+if TYPE_CHECKING:
+    from mcp.client.oauth import UserAuth
+
+# The first retry may carry a token that another process has replaced in the meantime.
+_RETRIES = 2
+
+
+def token_auth(transport: Http) -> httpx2.Auth | None:
+    """The `auth` for an HTTP client. None where the config has its own Authorization, which goes first.
+
+    It never opens a browser, and imports the SDK only once there is a token to send. A request raises `Failure` if
+    the token has expired and cannot be renewed. A refusal by the server itself is returned as it came.
+    """
+    return None if transport.has_authorization() else _TokenAuth(transport)
+
+
+class _TokenAuth(httpx2.Auth):
+    def __init__(self, transport: Http):
+        self._transport = transport
+        self._saved = Saved(transport.url)
+        self._sign_in: SignIn | None = None
+        self._user_auth: UserAuth | None = None
+        self._latest_token: str | None = None
+
+    async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
+        server = httpx2.URL(self._transport.url)
+        if (request.url.scheme, request.url.netloc) != (server.scheme, server.netloc):
+            yield request
+            return
+        token = await self._token()
+        if token:
+            request.headers["Authorization"] = f"Bearer {token}"
+        response = yield request
+        for _ in range(_RETRIES):
+            if response.status_code != 401 or token is None:
+                break
+            token = await self._token(rejected=token)
+            if token is None:
+                break
+            request.headers["Authorization"] = f"Bearer {token}"
+            response = yield request
+        if response.status_code in (401, 403) and "www-authenticate" in response.headers:
+            self._save_challenge(response)
+
+    async def _token(self, rejected: str | None = None) -> str | None:
+        """It is looked up for each request, so that a process that is running follows `crux login` and `logout`."""
+        sign_in = self._saved.sign_in()
+        if sign_in is None and self._transport.oauth.grant != "client_credentials":
+            return None
+
+        from mcp.client.oauth import OAuthError
+
+        from crux_local.runtime.oauth import client, failures
+
+        try:
+            if self._user_auth is None or sign_in != self._sign_in:
+                self._user_auth = client.user_auth(
+                    self._transport, client_issuer=client.issuer_of_client(self._transport)
+                )
+                self._sign_in = sign_in
+            token = await self._user_auth.get_access_token(rejected_token=rejected)
+            if token != self._latest_token:
+                tokens = await self._user_auth.get_tokens()
+                if tokens:
+                    client.remember_tokens(tokens)
+                self._latest_token = token
+        except OAuthError as error:
+            if error.reason in ("token_rejected", "new_token_rejected"):
+                return None  # the server's own 401 says more
+            raise failures.renewal_failure(error, self._transport) from None
+        remember_issued(token)
+        return token
+
+    def _save_challenge(self, response: httpx2.Response) -> None:
+        from mcp.client.oauth import Challenge
+
+        challenge = Challenge.from_response(response, self._transport.url)
+        if challenge is None or self._transport.oauth.grant == "client_credentials":
+            return
+        if challenge.insufficient_scope or challenge.resource_metadata_url:
+            self._saved.save_challenge(challenge.params, challenge.scopes if challenge.insufficient_scope else ())
