@@ -13,6 +13,8 @@ TAKE_DATABASE = frozenset(
     {
         "local",
         "discover",
+        "login",
+        "logout",
         "runs",
         "calls",
         "catalog",
@@ -64,7 +66,9 @@ class Commands:
             options += ["--db", str(self.database)]
 
         completed = f"crux {name}{own} {quoted(options)}{separator}{server_command}"
-        uses_the_project = name in _USE_THE_LOCK or (name == "discover" and "--id" not in own.split())
+        uses_the_project = name in _USE_THE_LOCK or (
+            name in ("discover", "login", "logout") and {"--id", "--url"}.isdisjoint(own.split())
+        )
         if self.root and uses_the_project and not config_names_the_project:
             return f"cd {quoted([str(self.root)])} && {completed}"
         return completed

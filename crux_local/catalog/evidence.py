@@ -8,6 +8,7 @@ from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.run import Run
 from crux_local.runs.spans import ListingRef
 from crux_local.runs.steps import Step
+from crux_local.runs.vocabulary import SIGN_IN_STAGE
 
 # The details of a connect that "since it last worked" compares.
 CONNECTION_FACTS = (
@@ -82,7 +83,7 @@ def discoveries_in(run: Run) -> list[Discovery]:
             continue
         if step.phase == "connect":
             connects[server] = connects[step.fact.ref or server] = step
-            if step.failed:
+            if step.failed and step.details.get("stage") != SIGN_IN_STAGE:
                 found.append(_discovery(step, server, None, run.prompt))
         elif step.phase == "discover" and (step.failed or (step.status == "ok" and server not in offered)):
             found.append(_discovery(step, server, connects.get(step.fact.ref or server), run.prompt))

@@ -14,6 +14,8 @@ from crux_local.privacy.inert import visible
 COMMANDS = {
     "local": "Receive spans and show runs and the Catalog in a browser.",
     "discover": "Connect to servers, list their tools and explain any failure.",
+    "login": "Sign in to a server with OAuth.",
+    "logout": "Delete a server's OAuth tokens.",
     "runs": "List runs, or show one.",
     "calls": "List tool calls across runs, or sum them up.",
     "catalog": "List servers, or show one server's tools.",

@@ -11,13 +11,11 @@ from rich.table import Table
 
 from crux_local import home
 from crux_local.cli import options
-from crux_local.cli.discovering import Recorded, discover_and_record
+from crux_local.cli.discovering import Recorded, discover_and_record, unconfigured_server
 from crux_local.cli.explanation import explain
 from crux_local.cli.terminal import out, plain, print_json, state, table
 from crux_local.privacy.capture import Capture
 from crux_local.project.config import Server, load_config
-from crux_local.project.config.references import crux_syntax
-from crux_local.project.config.server import Template
 from crux_local.project.privacy import load_privacy
 from crux_local.runtime.transports import Http, Stdio
 
@@ -77,12 +75,10 @@ def command(
 
 
 def _one_off(id: str, url: str | None, words: tuple[str, ...]) -> Server:
-    if not id.strip() or not id.isprintable():
-        raise click.UsageError("--id needs a printable name.")
     if bool(url) == bool(words):
         raise click.UsageError("With --id, give either --url URL or -- COMMAND.")
     transport = Http("streamable-http", url) if url else Stdio(words[0], words[1:])
-    return Server(Template(transport, crux_syntax(Path.cwd()), Path.cwd()).source(id))
+    return unconfigured_server(id, transport)
 
 
 def _as_data(result: Recorded) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import click
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.table import Table
@@ -16,8 +17,11 @@ from crux_local.cli.signals import on_stop_signal
 from crux_local.cli.terminal import err, plain
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.settings import PrivacySettings
-from crux_local.project.config import Server
+from crux_local.project.config import Server, load_config
+from crux_local.project.config.references import crux_syntax
+from crux_local.project.config.server import Template
 from crux_local.project.discovery import Discovered, Stage, discover
+from crux_local.runtime.transports import Http, Stdio
 from crux_local.views.evidence import SinceItWorked, attempt_of, since_it_worked, state_of
 from crux_local.views.known_names import last_known_names
 from crux_local.views.portability import portability_warnings
@@ -29,6 +33,23 @@ class Recorded(Discovered):
     # Only for a server that failed, and that has worked before.
     since_it_worked: SinceItWorked | None = None
     stale_tools: int = 0
+
+
+def unconfigured_server(id: str, transport: Http | Stdio) -> Server:
+    """A server that is given on the command line."""
+    if not id.strip() or not id.isprintable():
+        raise click.UsageError("A server needs a printable name.")
+    return Server(Template(transport, crux_syntax(Path.cwd()), Path.cwd()).source(id))
+
+
+def named_server(name: str, config: Path | None, *, url: str | None, sse: bool) -> tuple[Server, Sequence[Server]]:
+    """The server, and all that are configured beside it."""
+    if url is not None:
+        return unconfigured_server(name, Http("sse" if sse else "streamable-http", url)), ()
+    if sse:
+        raise click.UsageError("--sse needs --url.")
+    project = load_config(config)
+    return project.select([name])[0], project.servers
 
 
 def discover_and_record(

@@ -47,11 +47,13 @@ class Discovered:
         return "degraded" if any(warning.cause in TOOL_PROBLEMS for warning in self.warnings) else "ok"
 
 
-class _Attempt:
-    def __init__(self, server: Server, provider: TracerProvider, capture: Capture):
+class Attempt:
+    """One server's discovery. `record` ends its run."""
+
+    def __init__(self, server: Server, run: Run):
         self.id = server.id
         self.started = self.finished = time.time_ns()
-        self.run = Run(f"discover {server.id}", provider, capture)
+        self.run = run
         self.connection = Connection(server.source)
         self.discovery: Discovery | None = None
         self.error: SourceError | None = None
@@ -70,6 +72,12 @@ class _Attempt:
             await self.connection.close(self.run)
             self.finished = time.time_ns()
         on_progress(self.id, "failed" if self.error else "listed")
+
+    def claims(self) -> dict[str, set[str]]:
+        """The names that the server exposes, if it has listed all its tools."""
+        if self.discovery and self.discovery.listing.complete:
+            return {self.id: exposed_names(self.discovery.listing)}
+        return {}
 
     def record(self, claims: Mapping[str, set[str]]) -> Discovered:
         discovery, error, noise = self.discovery, self.error, self.connection.noise
@@ -109,12 +117,12 @@ async def discover(
     any that is not listed now, so that a collision does not vanish when its other side is down or not named.
     """
     load_sdk()
-    attempts: dict[str, _Attempt] = {}
+    attempts: dict[str, Attempt] = {}
     turns = asyncio.Semaphore(MOST_AT_ONCE)
 
     async def attempt(server: Server) -> None:
         async with turns:
-            attempts[server.id] = _Attempt(server, provider, capture)
+            attempts[server.id] = Attempt(server, Run(f"discover {server.id}", provider, capture))
             await attempts[server.id].make(on_progress)
 
     try:
@@ -124,7 +132,6 @@ async def discover(
     finally:
         claims = dict(last_known or {})
         for each in attempts.values():
-            if each.discovery and each.discovery.listing.complete:
-                claims[each.id] = exposed_names(each.discovery.listing)
+            claims |= each.claims()
         results = {id: each.record(claims) for id, each in attempts.items()}
     return [results[server.id] for server in servers]

@@ -26,6 +26,15 @@ REPEATS_SPAN = "crux.call.repeatsSpanId"
 EXPIRES_AT = "crux.approval.expiresAt"
 # The `crux.failurePhase` of a failed connect span that stands for the end of a connection which had worked.
 CONNECTION_LOST_STAGE = "lost"
+# The `crux.failurePhase` of a connect span that stands for signing in, and that says nothing about the server's tools.
+SIGN_IN_STAGE = "sign-in"
+# On the spans of its stages. The client is `dynamic`, `pre_registered` or `metadata_document`.
+OAUTH_ISSUER = "crux.oauth.issuer"
+OAUTH_RESOURCE = "crux.oauth.resource"
+OAUTH_CLIENT = "crux.oauth.client"
+OAUTH_SCOPES = "crux.oauth.scopes"
+OAUTH_LIFETIME = "crux.oauth.lifetimeSeconds"
+OAUTH_RENEWABLE = "crux.oauth.renewable"
 # On a connect span, as JSON: an `Authored`.
 AUTHORED = "crux.mcp.authored"
 # On a discover span, failed or not, as JSON: a `catalog.definitions.Listing`.

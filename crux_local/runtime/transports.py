@@ -138,7 +138,8 @@ class Http:
     def login_by_url(self, id: str) -> str:
         """The command that signs in to this server where no config has it. It leaves a secret URL to the reader."""
         is_safe = self.facts()["endpoint"] == self.url
-        return f"crux login {quoted([id, '--url', self.url if is_safe else 'URL'])}"
+        words = [id, "--url", self.url if is_safe else "URL"]
+        return f"crux login {quoted(words)}" + (" --sse" if self.kind == "sse" else "")
 
     def has_credential(self) -> bool:
         user, _, query = self._split()

@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Callable
+from functools import partial
 from hashlib import sha256
 from typing import Any
 from urllib.parse import parse_qsl
@@ -23,6 +24,7 @@ from mcp.client.oauth import (
 
 from crux_local.privacy.issued import remember_issued
 from crux_local.runtime.oauth.saved import Saved
+from crux_local.runtime.oauth.tokens import is_same_origin
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http, OAuth
 
 CLIENT_NAME = "Crux Local"
@@ -49,11 +51,16 @@ def check_safe_to_fetch(url: httpx2.URL) -> None:
 class OAuthHttpClient(httpx2.AsyncClient):
     """The SDK makes one for each request, and sends each hop of a redirect through `send`."""
 
-    def __init__(self) -> None:
+    def __init__(self, transport: Http):
         super().__init__(mounts=LOOPBACK_MOUNTS)
+        self._server = transport
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         check_safe_to_fetch(request.url)
+        if is_same_origin(request.url, self._server):
+            # A proxy in front of the server may want these, on the metadata and the token endpoint too.
+            for name, value in self._server.headers.items():
+                request.headers.setdefault(name, value.strip())
         # An authorization server's error may quote the request.
         form = dict(parse_qsl((await request.aread()).decode(errors="replace")))
         basic_credentials = request.headers.get("authorization", "").removeprefix("Basic ")
@@ -106,7 +113,7 @@ def user_auth(
     *,
     client_issuer: str | None,
     steps: OAuthSteps | None = None,
-    http_client: Callable[[], OAuthHttpClient] = OAuthHttpClient,
+    http_client: Callable[[], OAuthHttpClient] | None = None,
 ) -> UserAuth:
     """It has no way to open a browser: what needs a person raises `AuthorizationRequiredError`."""
     oauth = transport.oauth
@@ -127,7 +134,7 @@ def user_auth(
             client_metadata_url=oauth.client_metadata_url,
             server_settings={transport.url: _settings(oauth, client_issuer)},
             steps=steps,
-            http_client_factory=http_client,
+            http_client_factory=http_client or partial(OAuthHttpClient, transport),
         )
     except ValueError as error:
         raise OAuthError(str(error), reason="invalid_settings") from None

@@ -11,6 +11,7 @@ from mcp.client.oauth import Challenge
 from crux_local.privacy.secrets import is_secret_key
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.oauth.saved import Saved
+from crux_local.runtime.oauth.tokens import is_same_origin
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
 
 # RFC 6749 allows more in a scope, but these are all that real ones hold, and they are inert wherever they are shown.
@@ -113,8 +114,8 @@ def refusal(response: httpx2.Response, transport: Http) -> Failure | None:
     challenge = Challenge.from_response(response, transport.url)
     if challenge is None:
         return None
-    request, server = response.request, httpx2.URL(transport.url)
-    if (request.url.scheme, request.url.netloc) != (server.scheme, server.netloc):
+    request = response.request
+    if not is_same_origin(request.url, transport):
         credential = next(iter(transport.headers), "A credential")
         fix = f"{credential} is not sent to another origin. If you trust that one, put it in url."
         return Failure("unauthorized", "the server it redirected to wants a credential", fix)

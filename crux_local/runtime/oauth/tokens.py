@@ -25,6 +25,11 @@ def token_auth(transport: Http) -> httpx2.Auth | None:
     return None if transport.has_authorization() else _TokenAuth(transport)
 
 
+def is_same_origin(url: httpx2.URL, transport: Http) -> bool:
+    server = httpx2.URL(transport.url)
+    return (url.scheme, url.netloc) == (server.scheme, server.netloc)
+
+
 class _TokenAuth(httpx2.Auth):
     def __init__(self, transport: Http):
         self._transport = transport
@@ -34,8 +39,7 @@ class _TokenAuth(httpx2.Auth):
         self._latest_token: str | None = None
 
     async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
-        server = httpx2.URL(self._transport.url)
-        if (request.url.scheme, request.url.netloc) != (server.scheme, server.netloc):
+        if not is_same_origin(request.url, self._transport):
             yield request
             return
         token = await self._token()

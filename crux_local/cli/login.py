@@ -1,0 +1,116 @@
+"""`crux login`."""
+
+import asyncio
+import sys
+import threading
+import webbrowser
+from contextlib import closing
+from pathlib import Path
+
+import click
+from rich.text import Text
+
+from crux_local import home
+from crux_local.cli import options
+from crux_local.cli.discovering import Recorded, named_server
+from crux_local.cli.explanation import explain
+from crux_local.cli.signals import on_stop_signal
+from crux_local.cli.terminal import err, out, plain, state
+from crux_local.commands import Commands
+from crux_local.ingest.recorder import recording
+from crux_local.privacy.capture import Capture
+from crux_local.project.discovery import Discovered
+from crux_local.project.privacy import load_privacy
+from crux_local.project.sign_in import sign_in_and_discover
+from crux_local.runtime.oauth.callback import Callback
+from crux_local.runtime.oauth.sign_in import Prompts
+from crux_local.views.known_names import last_known_names
+from crux_local.views.reader import Reader
+from crux_local.views.words import counted
+
+
+@click.command("login")
+@click.argument("name", metavar="SERVER")
+@click.option("--no-open", is_flag=True, help="Print the authorization URL, and wait, without opening a browser.")
+@options.url
+@options.sse
+@options.config
+@options.db
+@options.capture
+def command(
+    name: str, no_open: bool, url: str | None, sse: bool, config: Path | None, db: Path | None, capture: Capture
+) -> None:
+    """Sign in to a server with OAuth, list its tools, and record each step.
+
+    Every command then sends the token to that URL and renews it, until `crux logout`.
+    """
+    server, configured = named_server(name, config, url=url, sse=sse)
+    database, privacy = home.database_path(db, config), load_privacy(config, capture)
+    with closing(Reader(database)) as reader, reader.snapshot():
+        last_known = last_known_names(reader, configured)
+
+    async def sign_in() -> Discovered:
+        task = asyncio.current_task()
+        assert task is not None
+        on_stop_signal(task.cancel)
+        callback = Callback()
+        prompts = Prompts(
+            open_url=lambda address: _send_person_to(address, callback, open_browser=not no_open),
+            stage_done=lambda stage, found: _print_stage("ok", stage, found),
+        )
+        title = f"Signing in to {name} failed"
+        try:
+            result = await sign_in_and_discover(
+                server, provider, prompts=prompts, callback=callback, capture=privacy.capture, last_known=last_known
+            )
+            if result.diagnosis is None:
+                title = f"Signed in to {name}"
+            return result
+        finally:
+            await callback.close(title, "You can close this tab. Your terminal has the details.")
+
+    try:
+        with recording(database, privacy) as provider:
+            result = asyncio.run(sign_in())
+    except asyncio.CancelledError:
+        err.print("Interrupted.")
+        sys.exit(130)
+    _report(result, Commands(database) if db else None)
+    sys.exit(1 if result.diagnosis else 0)
+
+
+def _print_stage(status: str, stage: str, found: str) -> None:
+    err.print(state(status, stage) + Text(" " * (15 - len(stage))) + plain(found, "dim"), soft_wrap=True)
+
+
+def _send_person_to(url: str, callback: Callback, *, open_browser: bool) -> None:
+    err.print("\nOpening your browser. If it does not open, go to:" if open_browser else "\nOpen this in a browser:")
+    click.echo(url)
+    if open_browser:
+        # Some browsers do not return until they are closed.
+        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+    elif sys.stdin.isatty() and sys.platform != "win32":
+        err.print("If the browser is on another machine, it ends on a page that does not load. Paste its address here.")
+        asyncio.get_running_loop().add_reader(sys.stdin, _read_pasted, callback)
+    err.print()
+
+
+def _read_pasted(callback: Callback) -> None:
+    line = sys.stdin.readline()
+    if not line or callback.offer(line.strip()):
+        asyncio.get_running_loop().remove_reader(sys.stdin)
+    elif line.strip():
+        err.print("That is not the answer to this sign-in. Paste the whole address, with its code and state.")
+
+
+def _report(result: Discovered, commands: Commands | None) -> None:
+    diagnosis = result.diagnosis
+    if diagnosis is None:
+        _print_stage("ok", "first request", f"it lists {counted(len(result.listing.tools), 'tool')}")
+        out.print(plain(f"Signed in to {result.id}."), soft_wrap=True)
+    else:
+        _print_stage("failed", str(diagnosis.evidence.get("step", "first request")), "")
+        explain(Recorded(**vars(result)))
+        show_run = f"crux runs {result.run_id}"
+        show_run = commands.complete(show_run) if commands else show_run
+        out.print(Text("  Every request: ", "dim") + plain(show_run), soft_wrap=True)

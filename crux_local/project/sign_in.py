@@ -1,0 +1,78 @@
+"""Signing in to a configured server and making a first request, as one run; and signing out."""
+
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from opentelemetry.trace import TracerProvider
+
+from crux_local.errors import CruxError
+from crux_local.privacy.capture import Capture
+from crux_local.project.config import Server
+from crux_local.project.config.server import Template
+from crux_local.project.discovery import Attempt, Discovered
+from crux_local.runtime.failure import Failure, SourceError
+from crux_local.runtime.oauth.saved import Saved
+from crux_local.runtime.tracing import Run
+from crux_local.runtime.transports import Http
+
+if TYPE_CHECKING:
+    from crux_local.runtime.oauth.callback import Callback
+    from crux_local.runtime.oauth.sign_in import Prompts
+
+
+def _not_remote(server: Server) -> CruxError:
+    return CruxError(f"{server.id} is started as a command, and only a server with a url can be signed in to.")
+
+
+def saved_for(server: Server) -> Saved:
+    """Runs nothing that the config names. Raises `CruxError` if the server has no URL."""
+    template = server.source.transport
+    try:
+        url = template.url() if isinstance(template, Template) else None
+    except Failure as failure:
+        raise CruxError(f"{server.id}: {failure.summary}. {failure.fix}") from None
+    if url is None:
+        raise _not_remote(server)
+    return Saved(url)
+
+
+async def _remote_transport(server: Server) -> Http:
+    if not isinstance(server.source.written, Http):
+        raise _not_remote(server)
+    try:
+        transport = await server.source.resolve()
+    except Failure as failure:
+        raise CruxError(f"{server.id}: {failure.summary}. {failure.fix}") from None
+    assert isinstance(transport, Http)
+    if transport.has_authorization():
+        raise CruxError(
+            f"{server.id} has its own Authorization in its headers or url, which goes first. "
+            "Take that out of the config to sign in with OAuth."
+        )
+    return transport
+
+
+async def sign_in_and_discover(
+    server: Server,
+    provider: TracerProvider,
+    *,
+    prompts: "Prompts",
+    callback: "Callback",
+    capture: Capture,
+    last_known: Mapping[str, set[str]],
+) -> Discovered:
+    """A failure to sign in is in the result. Raises `CruxError` for a server that cannot use OAuth as configured."""
+    from crux_local.runtime.oauth.sign_in import sign_in
+
+    transport = await _remote_transport(server)
+    attempt = Attempt(server, Run(f"sign in {server.id}", provider, capture))
+    try:
+        await sign_in(server.source, transport, attempt.run, prompts, callback)
+        await attempt.make(on_progress=lambda server, stage: None)
+    except SourceError as error:
+        attempt.error = error
+    finally:
+        attempt.finished = time.time_ns()
+        result = attempt.record({**last_known, **attempt.claims()})
+    return result
