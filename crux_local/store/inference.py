@@ -11,9 +11,12 @@ import msgspec
 from msgspec import Struct
 
 from crux_local.runs.spans import REPORTED, server_name
+from crux_local.runs.steps import Step
 from crux_local.store import catalog_queries, listings
 from crux_local.store.database import Connection
 from crux_local.store.shared import encode
+
+_FIRST_TOOLS = 20
 
 
 class Candidate(Struct, frozen=True):
@@ -63,6 +66,22 @@ def candidates(db: Connection, name: str, among: Collection[str] | None = None) 
         if among is None or server in among:
             by_rank.setdefault((server.startswith(REPORTED), is_removed), []).append(Candidate(server, remote_name))
     return by_rank[min(by_rank)] if by_rank else []
+
+
+def first_tools(steps: list[Step]) -> dict[int | None, list[str]]:
+    """The first tools that each connection listed or called. Later requests are matched to it less surely."""
+    tools: dict[int | None, list[str]] = {}
+    for step in steps:
+        if step.connection is not None and not tools.get(step.connection):
+            tools[step.connection] = [step.infer_by] if step.infer_by else list(step.names[:_FIRST_TOOLS])
+    return tools
+
+
+def server_of_tools(db: Connection, names: list[str]) -> str | None:
+    """The server of a connection, by some of its tools. A tool that several servers have says nothing."""
+    found = (candidates(db, name) for name in names)
+    servers = {each[0].server for each in found if len(each) == 1}
+    return servers.pop() if len(servers) == 1 else None
 
 
 def _names_of(db: Connection, server: str, outcomes: list[int], called: str) -> Iterator[tuple[str, str, bool]]:
@@ -115,10 +134,14 @@ def _update_names(db: Connection) -> bool:
 
 def infer_servers(db: Connection) -> None:
     """To be called after any change to the steps or the Catalog. It costs next to nothing where there is none."""
-    select = "SELECT id, infer_by, infer_among FROM step_kinds WHERE infer_by IS NOT NULL"
+    select = "SELECT id, infer_by, infer_among, infer_with FROM step_kinds WHERE infer_by IS NOT NULL"
     if db.execute(f"{select} LIMIT 1").fetchone() is None:
         return
-    for kind, name, among in db.execute(select if _update_names(db) else f"{select} AND is_decided = 0").fetchall():
-        found = candidates(db, name, msgspec.json.decode(among) if among else None)
-        server, remote_name = (found[0].server, found[0].remote_name) if len(found) == 1 else ("", name)
+    kinds = db.execute(select if _update_names(db) else f"{select} AND is_decided = 0").fetchall()
+    for kind, name, among, tools in kinds:
+        if tools:
+            server, remote_name = server_of_tools(db, msgspec.json.decode(tools)) or "", ""
+        else:
+            found = candidates(db, name, msgspec.json.decode(among) if among else None)
+            server, remote_name = (found[0].server, found[0].remote_name) if len(found) == 1 else ("", name)
         db.execute(_SET_SERVER, (server_name(server), server.startswith(REPORTED), remote_name, kind))

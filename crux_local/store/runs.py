@@ -10,11 +10,11 @@ from msgspec import Struct
 from crux_local.catalog.evidence import GATEWAY_SERVICE
 from crux_local.runs.run import Run
 from crux_local.runs.spans import REPORTED, Span, server_name
-from crux_local.runs.steps import named_servers
+from crux_local.runs.steps import Step, named_servers
 from crux_local.runs.verdict import verdict
 from crux_local.store import search, spans
 from crux_local.store.database import Connection
-from crux_local.store.inference import infer_servers
+from crux_local.store.inference import first_tools, infer_servers
 from crux_local.store.shared import IN_LIST, as_list, encode
 
 
@@ -40,7 +40,7 @@ _SAVE_RUN = """
     SET name = ?3, status = ?4, started = ?5, ended = ?6, headline = nullif(?7, ''), span_count = ?8,
         report_count = ?9, is_behind = 0, revision = revision + 1
 """
-_KIND_ROW = "(?, ?, ?, nullif(?, ''), ?, nullif(?, ''), nullif(?, ''), nullif(?, ''), ?, ?, ?, 0)"
+_KIND_ROW = "(?, ?, ?, nullif(?, ''), ?, nullif(?, ''), nullif(?, ''), nullif(?, ''), ?, ?, ?, ?, 0)"
 # A row of `step_kinds`.
 _Kind = tuple[int | str | None, ...]
 
@@ -67,6 +67,7 @@ class _Unnamed(NamedTuple):
     is_mcp: bool = True
     infer_by: str | None = None
     infer_among: str | None = None
+    infer_with: str | None = None
 
 
 _NAMED = _Unnamed()
@@ -100,20 +101,29 @@ def _unoffered_calls(run: Run) -> Iterator[tuple[int, str, str, int]]:
                     yield n, server, step.tool.removeprefix(prefix), step.start
 
 
+def _unnamed(steps: list[Step]) -> list[_Unnamed]:
+    columns = [_NAMED] * len(steps)
+    without_server = [(n, step) for n, step in enumerate(steps) if not step.server]
+    if not without_server:
+        return columns
+    servers, tools = as_list(named_servers(steps)), first_tools(steps)
+    for n, step in without_server:
+        if step.inferred:
+            of_connection = tools.get(step.connection) if step.infer_by == "" and step.phase != "call" else None
+            infer_with = as_list(of_connection) if of_connection else None
+            columns[n] = _Unnamed(is_mcp=step.tool_kind == "mcp", infer_by=step.infer_by, infer_with=infer_with)
+        elif step.tool:
+            columns[n] = _Unnamed(infer_by=step.infer_by, infer_among=servers)
+    return columns
+
+
 def _save_steps(db: Connection, runs: list[AssembledRun]) -> None:
     kinds: dict[object, _Kind] = {}
     steps, approvals = [], []
     unoffered: list[tuple[object, ...]] = []
     for each in runs:
         number, run = each.stored.n, each.run
-        among = None
-        for n, step in enumerate(run.steps):
-            unnamed = _NAMED
-            if not step.server and step.inferred:
-                unnamed = _Unnamed(is_mcp=step.tool_kind == "mcp", infer_by=step.infer_by)
-            elif not step.server and step.tool:
-                among = among or as_list(named_servers(run.steps))
-                unnamed = _Unnamed(infer_by=step.infer_by, infer_among=among)
+        for n, (step, unnamed) in enumerate(zip(run.steps, _unnamed(run.steps), strict=True)):
             cause = step.diagnosis.cause if step.diagnosis else ""
             kind = _kind(step.phase, step.status, step.server, step.tool, step.remote, cause, unnamed)
             kinds[kind[0]] = kind

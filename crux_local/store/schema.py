@@ -101,9 +101,11 @@ CREATE TABLE step_kinds (
     -- Unset for a framework's call with no sign of MCP.
     is_mcp INTEGER NOT NULL,
     -- Where the spans name no server, `store.inference` sets it and the remote name by this name of the tool. For a
-    -- step of a Crux runtime it chooses among the servers of the run, which are given in JSON.
+    -- step of a Crux runtime it chooses among the servers of the run, which are given in JSON. A connect or a
+    -- discovery has no tool, and goes with the first tools of its connection, also in JSON.
     infer_by TEXT,
     infer_among TEXT,
+    infer_with TEXT,
     is_decided INTEGER NOT NULL
 ) STRICT;
 CREATE INDEX step_kinds_to_infer ON step_kinds (is_decided) WHERE infer_by IS NOT NULL;

@@ -9,7 +9,6 @@ from crux_local.store import inference
 from crux_local.store.inference import Candidate
 from crux_local.views.reader import Reader
 
-_LISTED_NAMES_ASKED = 20
 _SHOWN = 4
 
 
@@ -65,16 +64,8 @@ class InferredServers:
 
     @cached_property
     def _of_connections(self) -> dict[int | None, str | None]:
-        """Each goes by the first tools that it listed or called. Later requests are matched to it less surely."""
-        servers: dict[int | None, str | None] = {None: None}
-        for step in self._steps:
-            if step.connection in servers:
-                continue
-            names = [step.infer_by] if step.infer_by else step.names[:_LISTED_NAMES_ASKED]
-            if names:
-                found = {each.server for each in map(self._only, names) if each}
-                servers[step.connection] = found.pop() if len(found) == 1 else None
-        return servers
+        tools = inference.first_tools(self._steps)
+        return {connection: inference.server_of_tools(self._reader.db, names) for connection, names in tools.items()}
 
     def server_of(self, step: Step) -> str | None:
         if step.infer_by == "" and step.phase != "call":

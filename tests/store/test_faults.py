@@ -15,6 +15,7 @@ import pytest
 from crux_local.errors import CruxError
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.ingest.recorder import Recorder
+from crux_local.privacy.settings import PrivacySettings
 from crux_local.store import database, writer
 from crux_local.store.database import StoreUnavailable
 from crux_local.views.reader import Reader
@@ -202,6 +203,7 @@ def test_our_own_spans_wait_out_a_lock(local):
 
 
 def test_our_own_spans_survive_half_a_surrogate_pair(local):
+    local.pipeline.privacy = PrivacySettings(keep=("*",))
     recorder = Recorder(local.pipeline)
     recorder.provider.get_tracer("app").start_span("cut \ud83d", attributes={"\ud83d": ("\ud83d", "é")}).end()
     recorder.close()

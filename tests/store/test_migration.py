@@ -132,9 +132,11 @@ def documented(site):
         run = site.api(f"/runs/{listed['id']}")
         answers[run["id"]] = [
             pick(listed, "name", "status", "started_at", "duration_ms", "span_count"),
-            [pick(step, "phase", "status", "server", "tool") for step in run["steps"]],
+            [pick(step, "phase", "status", "tool") for step in run["steps"]],
+            # The release inferred no servers.
+            [None if step.get("server_inferred") else step["server"] for step in run["steps"]],
             [pick(span, "span_id", "parent_id", "name") for span in run["spans"]],
-            run["selected"]["attributes"],
+            site.api(f"/runs/{run['id']}", span=run["spans"][-1]["key"])["selected"]["attributes"],
         ]
     for server in site.api("/catalog")["servers"]:
         tools = site.api(f"/catalog/{server['id']}")["tools"]

@@ -17,7 +17,7 @@ from tests.support.traffic import deliver, mixed_traffic
 MANUAL = Path(__file__).parents[2] / "docs" / "database.md"
 
 
-@pytest.fixture(params=range(3))
+@pytest.fixture(params=range(6))
 def filled(local, request):
     random = Random(request.param)
     for wire, items in mixed_traffic(random).items():
