@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from crux_local.catalog.definitions import Scope
-from crux_local.catalog.evidence import Proof
+from crux_local.catalog.definitions import PARTIAL, Scope
+from crux_local.catalog.discoveries import CalledTool
 from crux_local.catalog.history import History
 from crux_local.catalog.observations import Finding, Listed, Observation
 from crux_local.catalog.outline import Entry
@@ -29,15 +29,15 @@ class ToolState(Struct, gc=False):
     # The latest listing entry. After an unknown list it may be out of date; `call` then has the fingerprints.
     listed: Entry | None = None
     scope: Scope | None = None
-    call: Proof | None = None
+    call: CalledTool | None = None
 
 
 class _Tools:
-    def __init__(self, history: History, calls: list[Proof]) -> None:
+    def __init__(self, history: History, calls: list[CalledTool]) -> None:
         self.by_remote: dict[str, ToolState] = {}
         self._dropped = history.dropped
         self._removals = _removals(history)
-        self._calls_by_list: dict[str, list[Proof]] = defaultdict(list)
+        self._calls_by_list: dict[str, list[CalledTool]] = defaultdict(list)
         for call in calls:
             self._calls_by_list[call.list_fingerprint].append(call)
 
@@ -51,7 +51,7 @@ class _Tools:
             for call in self._calls_by_list.get(observation.outcome.fingerprint or "none", ()):
                 self.called(observation.at, call)
 
-    def called(self, at: int, call: Proof) -> None:
+    def called(self, at: int, call: CalledTool) -> None:
         tool = self._shown(call.remote, call.tool, at)
         if call.input_fingerprint:
             tool.call = call
@@ -76,7 +76,7 @@ class _Tools:
             if known and not is_complete:
                 continue
             # What a model was shown is the least exact source, so it fills in for the others and never replaces them.
-            if known and listed.scope == "glimpse" and known.scope not in (None, "glimpse"):
+            if known and listed.scope == PARTIAL and known.scope not in (None, PARTIAL):
                 self._shown(remote, known.name, observation.at)
             else:
                 tool = self._shown(remote, entry.name, observation.at)
@@ -130,7 +130,7 @@ def _still_telling(history: History, observations: list[Observation]) -> list[Ob
 
 
 def replay(
-    history: History, calls: dict[Proof, int], in_full_from: int | None = None
+    history: History, calls: dict[CalledTool, int], in_full_from: int | None = None
 ) -> Iterator[tuple[Observation | None, dict[str, ToolState]]]:
     """The tools after each observation or call. `calls` has the time of the latest call of each kind.
 
@@ -143,11 +143,11 @@ def replay(
     tools = _Tools(history, ordered_calls)
 
     reported = {each.outcome.fingerprint for each in every}
-    events: list[tuple[int, Observation | Proof]] = [(each.at, each) for each in observations]
+    events: list[tuple[int, Observation | CalledTool]] = [(each.at, each) for each in observations]
     # A call that names a reported list says what that list held, and nothing about when.
     events += [(calls[call], call) for call in ordered_calls if call.list_fingerprint not in reported]
     for at, event in sorted(events, key=lambda pair: pair[0]):
-        if isinstance(event, Proof):
+        if isinstance(event, CalledTool):
             tools.called(at, event)
             yield None, tools.by_remote
         else:
@@ -155,7 +155,7 @@ def replay(
             yield event, tools.by_remote
 
 
-def availability(history: History, calls: dict[Proof, int]) -> dict[str, ToolState]:
+def availability(history: History, calls: dict[CalledTool, int]) -> dict[str, ToolState]:
     """The tools as they are now, by remote name."""
     last = deque(replay(history, calls), maxlen=1)
     tools = last[0][1] if last else {}

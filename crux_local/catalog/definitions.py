@@ -1,7 +1,7 @@
 """A tool as a server defines it, and a list of them as one discovery saw it."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -11,9 +11,11 @@ from crux_local.privacy.definitions import mask_schema, mask_text
 from crux_local.privacy.digests import keyed_digest
 from crux_local.runs.diagnosis import Diagnosis
 
-# The server's whole list; one producer's selection from it; or a glimpse, such as the tools shown to a
+# The server's whole list; one consumer's selection from it; or a partial one, such as the tools shown to a
 # model, which proves that they exist but is no basis for removal or drift.
 Scope = Literal["whole", "selection", "glimpse"]
+# Databases and exports have it under this word.
+PARTIAL: Final = "glimpse"
 _Fingerprint = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 
 # It keys the digest of `_meta` in the lock. It is public, so that every machine computes the same one.

@@ -4,8 +4,8 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from crux_local.catalog.definitions import Scope
-from crux_local.catalog.evidence import Outcome
+from crux_local.catalog.definitions import PARTIAL, Scope
+from crux_local.catalog.discoveries import Outcome
 from crux_local.catalog.outline import Entry, Outline
 
 
@@ -36,7 +36,7 @@ class Listed(Struct, eq=False):
 
     def exposed_only(self) -> "Listed":
         """What the fingerprint of a whole listing stands for: the exposed tools, and not all of their definitions."""
-        return Listed.of(Outline("glimpse", True, [entry for entry in self.entries.values() if entry.exposed]))
+        return Listed.of(Outline(PARTIAL, True, [entry for entry in self.entries.values() if entry.exposed]))
 
 
 class Finding(Struct, eq=False):
@@ -56,7 +56,7 @@ class Finding(Struct, eq=False):
     @classmethod
     def of(cls, outcome: Outcome, listed: Listed | None) -> "Finding":
         failed = outcome.kind == "failed"
-        comparable = listed if listed and listed.complete and not failed and listed.scope != "glimpse" else None
+        comparable = listed if listed and listed.complete and not failed and listed.scope != PARTIAL else None
         tool_count = len(listed.entries) if listed and listed.scope == "whole" else outcome.tool_count
         names_every_tool = comparable is not None and tool_count == len(comparable.entries)
         return cls(outcome, listed, failed, comparable, tool_count, names_every_tool)

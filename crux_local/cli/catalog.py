@@ -13,7 +13,7 @@ from crux_local.cli.terminal import err, out, plain, print_json, state, table
 from crux_local.cli.tool_report import print_tool
 from crux_local.commands import Commands, quoted
 from crux_local.ingest.filing import catch_up
-from crux_local.store import evidence
+from crux_local.store import catalog_writes
 from crux_local.store.writer import Writer
 from crux_local.views import words
 from crux_local.views.catalog import Catalog, ServerSummary, catalog, check_can_forget
@@ -74,7 +74,7 @@ def _forget(server: str, project: Project, database: Path, as_json: bool) -> Non
     with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
         key = check_can_forget(reader, server)
     with closing(Writer(database, catch_up)) as writer:
-        writer.submit(partial(evidence.forget, server=key)).result()
+        writer.submit(partial(catalog_writes.forget, server=key)).result()
     if as_json:
         print_json({"forgotten": server, "database": str(database)})
     else:

@@ -22,10 +22,10 @@ from crux_local.project.config.references import crux_syntax
 from crux_local.project.config.server import Template
 from crux_local.project.discovery import Discovered, Stage, discover
 from crux_local.runtime.transports import Http, Stdio
-from crux_local.views.evidence import SinceItWorked, attempt_of, since_it_worked, state_of
 from crux_local.views.known_names import last_known_names
 from crux_local.views.portability import portability_warnings
 from crux_local.views.reader import Reader
+from crux_local.views.server_state import SinceItWorked, attempt_of, since_it_worked, state_of
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from crux_local.cli.discovering import Recorded
 from crux_local.cli.terminal import out, plain
 from crux_local.privacy.inert import visible
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.views.evidence import SinceItWorked
+from crux_local.views.server_state import SinceItWorked
 from crux_local.views.words import since_it_worked
 
 # Warnings are grouped by their fix, so that many of one kind do not crowd out another kind.

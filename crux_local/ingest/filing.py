@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from operator import attrgetter
 
-from crux_local.catalog.evidence import Discovery, Proof, discoveries_in, proof_of
+from crux_local.catalog.discoveries import CalledTool, Discovery, called_tool_of, discoveries_in
 from crux_local.ingest.placement import Placement
 from crux_local.runs.run import assemble
 from crux_local.runs.spans import Detail, Report, Span
-from crux_local.store import evidence, runs, spans
+from crux_local.store import catalog_writes, runs, spans
 from crux_local.store.database import Connection, transaction
 from crux_local.store.runs import AssembledRun, StoredRun
 
@@ -89,7 +89,7 @@ def _conflict(first: Report, second: Report) -> bool:
 def _derive(db: Connection, changed: list[tuple[StoredRun, list[Span] | None]]) -> None:
     known = [stored.n for stored, _ in changed if stored.report_count]
     if known:
-        evidence.withdraw(db, known)
+        catalog_writes.withdraw(db, known)
     assembled: list[AssembledRun] = []
     size = 0
     for stored, at_hand in changed:
@@ -108,14 +108,14 @@ def _derive(db: Connection, changed: list[tuple[StoredRun, list[Span] | None]]) 
 
 def _save(db: Connection, assembled: list[AssembledRun]) -> None:
     discoveries: list[tuple[int, Discovery]] = []
-    proofs: dict[tuple[int, Proof], int] = {}
+    called_tools: dict[tuple[int, CalledTool], int] = {}
     for each in assembled:
         stored, run = each.stored, each.run
         discoveries += [(stored.n, discovery) for discovery in discoveries_in(run)]
         for step in run.steps:
-            proof = proof_of(step) if step.phase == "call" else None
-            if proof:
-                key = (stored.n if step.inferred else evidence.NO_RUN, proof)
-                proofs[key] = max(step.start, proofs.get(key, 0))
-    evidence.save(db, discoveries, proofs)
+            called = called_tool_of(step) if step.phase == "call" else None
+            if called:
+                key = (stored.n if step.inferred else catalog_writes.NO_RUN, called)
+                called_tools[key] = max(step.start, called_tools.get(key, 0))
+    catalog_writes.save(db, discoveries, called_tools)
     runs.save(db, assembled)

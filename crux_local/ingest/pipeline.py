@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from crux_local.catalog.evidence import Discovery, Proof
+from crux_local.catalog.discoveries import CalledTool, Discovery
 from crux_local.ingest.dialects import interpret
 from crux_local.ingest.dialects.reading import Findings, text
 from crux_local.ingest.filing import catch_up, file_reports
@@ -21,7 +21,7 @@ from crux_local.limits import MIB, REQUEST_RUN_SPANS
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.privacy.settings import DEFAULT_PRIVACY, PrivacySettings
 from crux_local.runs.spans import Origin, Report
-from crux_local.store import evidence, inference, listings
+from crux_local.store import catalog_writes, inference, listings
 from crux_local.store.database import Connection
 from crux_local.store.listings import PackedListing
 from crux_local.store.writer import Writer
@@ -83,13 +83,13 @@ class _Batch:
     discoveries: list[Discovery] = field(default_factory=list)
     # Those whose server is known only as Crux's Project Index spells it.
     discoveries_by_safe_id: list[Discovery] = field(default_factory=list)
-    proofs: dict[Proof, int] = field(default_factory=dict)
+    called_tools: dict[CalledTool, int] = field(default_factory=dict)
 
     def take(self, findings: Findings, redactor: ReportRedactor) -> "_Batch":
         self.listings |= findings.listings
         self.discoveries += map(redactor.discovery, findings.discoveries)
-        self.proofs |= {redactor.proof(proof): at for proof, at in findings.proofs.items()}
-        findings.listings, findings.discoveries, findings.proofs = {}, [], {}
+        self.called_tools |= {redactor.called(called): at for called, at in findings.called_tools.items()}
+        findings.listings, findings.discoveries, findings.called_tools = {}, [], {}
         return self
 
     def joined(self, others: list["_Batch"]) -> "_Batch":
@@ -100,18 +100,23 @@ class _Batch:
             whole.listings |= batch.listings
             whole.discoveries += batch.discoveries
             whole.discoveries_by_safe_id += batch.discoveries_by_safe_id
-            whole.proofs |= {proof: max(at, whole.proofs.get(proof, 0)) for proof, at in batch.proofs.items()}
+            whole.called_tools |= {
+                called: max(at, whole.called_tools.get(called, 0)) for called, at in batch.called_tools.items()
+            }
         return whole
 
     def write(self, db: Connection) -> None:
         for packed in self.listings.values():
             listings.save(db, packed)
         named = [
-            replace(each, server=evidence.server_for_safe_id(db, each.server)) for each in self.discoveries_by_safe_id
+            replace(each, server=catalog_writes.server_for_safe_id(db, each.server))
+            for each in self.discoveries_by_safe_id
         ]
-        discoveries = [(evidence.NO_RUN, each) for each in (*self.discoveries, *named)]
-        evidence.save(db, discoveries, {(evidence.NO_RUN, proof): at for proof, at in self.proofs.items()})
-        if discoveries or self.proofs:
+        discoveries = [(catalog_writes.NO_RUN, each) for each in (*self.discoveries, *named)]
+        catalog_writes.save(
+            db, discoveries, {(catalog_writes.NO_RUN, called): at for called, at in self.called_tools.items()}
+        )
+        if discoveries or self.called_tools:
             inference.infer_servers(db)
         if self.reports:
             file_reports(db, self.reports)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from crux_local.catalog.evidence import Discovery, Proof
+from crux_local.catalog.discoveries import CalledTool, Discovery
 from crux_local.home import local_key
 from crux_local.privacy import names
 from crux_local.privacy.attributes import LONGEST_CAPTURED, Redacted, Redactor
@@ -128,9 +128,15 @@ class ReportRedactor(Redactor):
         )
         return Discovery(self._server(discovery.server), discovery.at, self.identifier(discovery.attempt), outcome)
 
-    def proof(self, proof: Proof) -> Proof:
-        texts = (proof.remote, proof.tool, proof.list_fingerprint, proof.input_fingerprint, proof.output_fingerprint)
-        return Proof(self._server(proof.server), *map(_label, texts))
+    def called(self, called: CalledTool) -> CalledTool:
+        texts = (
+            called.remote,
+            called.tool,
+            called.list_fingerprint,
+            called.input_fingerprint,
+            called.output_fingerprint,
+        )
+        return CalledTool(self._server(called.server), *map(_label, texts))
 
     def identifier(self, text: str) -> str:
         """Masking would make different ids equal, so one that holds a secret or an address becomes a digest."""

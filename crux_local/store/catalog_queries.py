@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from crux_local.catalog.evidence import UPDATE, Outcome, Proof
+from crux_local.catalog.discoveries import UPDATE, CalledTool, Outcome
 from crux_local.store.database import Connection
 
 END_OF_TIME = 2**63 - 1
@@ -56,11 +56,11 @@ def checksum(db: Connection, server: str, until: int) -> tuple[int, ...]:
     return tuple(db.execute(query, (server, until)).fetchone())
 
 
-def proofs(db: Connection, server: str) -> dict[Proof, int]:
+def called_tools(db: Connection, server: str) -> dict[CalledTool, int]:
     """The time of the latest call of each kind."""
     columns = "remote_name, tool, list_fingerprint, input_fingerprint, output_fingerprint"
     rows = db.execute(f"SELECT {columns}, max(at) FROM called_tools WHERE server = ? GROUP BY {columns}", (server,))
-    return {Proof(server, *fields): at for *fields, at in rows}
+    return {CalledTool(server, *fields): at for *fields, at in rows}
 
 
 def recent(db: Connection, server: str, limit: int) -> list[DiscoveryRow]:

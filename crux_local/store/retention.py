@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from crux_local.store import evidence, runs, search, spans, traces
+from crux_local.store import catalog_writes, runs, search, spans, traces
 from crux_local.store.database import Connection, pragma, size_on_disk
 from crux_local.store.run_queries import totals
 from crux_local.store.writer import Writer
@@ -41,7 +41,7 @@ def _delete_oldest(db: Connection, ended_before: int, reports: int) -> list[int]
     chosen = oldest[: 1 + sum(total < reports for total in accumulate(row[2] for row in oldest))]
     numbers = [row[0] for row in chosen]
     if numbers:
-        evidence.detach(db, numbers)
+        catalog_writes.detach(db, numbers)
         traces.delete_if_empty(db, spans.delete(db, numbers))
         runs.delete(db, numbers)
     return [row[1] for row in chosen]

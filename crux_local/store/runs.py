@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from crux_local.catalog.evidence import GATEWAY_SERVICE
+from crux_local.catalog.discoveries import GATEWAY_SERVICE
 from crux_local.runs.run import Run
 from crux_local.runs.spans import REPORTED, Span, server_name
 from crux_local.runs.steps import Step, named_servers

@@ -18,10 +18,10 @@ from crux_local.runs.tree import Node
 from crux_local.store import inference, listings, repeats, run_queries, spans
 from crux_local.store.run_queries import RunRow
 from crux_local.views.common import IMPORTING, NotFound, RunLink
-from crux_local.views.evidence import state_of
 from crux_local.views.history import history_of
 from crux_local.views.reader import Reader
 from crux_local.views.run_steps import Steps
+from crux_local.views.server_state import state_of
 
 if TYPE_CHECKING:
     from crux_local.runtime.validation import Check

@@ -16,11 +16,11 @@ from crux_local.runs.spans import REPORTED
 from crux_local.views.authorship import Consumer
 from crux_local.views.common import moment
 from crux_local.views.consumers import clashes_of, consumers_of, hidden_from_all, offers_of, selectors_of
-from crux_local.views.evidence import state_of
 from crux_local.views.history import history_of
 from crux_local.views.lock_status import LockState, server_lock
 from crux_local.views.portability import server_warnings
 from crux_local.views.reader import Reader
+from crux_local.views.server_state import state_of
 
 ServerStatus = Literal["never_observed", "ok", "degraded", "failed"]
 # `no` is a server that only runs have shown. `disabled` is declared, and turned off there.

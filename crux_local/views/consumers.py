@@ -12,9 +12,9 @@ from crux_local.catalog.observations import Observation
 from crux_local.catalog.outline import Entry
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.views.authorship import Consumer, Use
-from crux_local.views.evidence import state_of
 from crux_local.views.history import history_of
 from crux_local.views.reader import Reader
+from crux_local.views.server_state import state_of
 
 NOT_SELECTED = "not in its selection"
 

@@ -18,12 +18,12 @@ from crux_local.store.catalog_queries import END_OF_TIME
 from crux_local.views.common import IMPORTING, RunLink, moment
 from crux_local.views.consumers import Offer, hidden_from_all, offers_of, users_among, usual_name
 from crux_local.views.diffs import definitions_of, diff_of
-from crux_local.views.evidence import attempt_of, gateway_names, state_of
 from crux_local.views.history import history_of
 from crux_local.views.lists import time_range
 from crux_local.views.lock_status import LockState, is_checked, server_lock
 from crux_local.views.reader import Reader
 from crux_local.views.reviews import Judged, Reviews, count_by_severity, judged
+from crux_local.views.server_state import attempt_of, gateway_names, state_of
 
 FEED_PAGE = 10
 SHOWN_TOOLS = 12

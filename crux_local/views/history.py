@@ -4,7 +4,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from crux_local.catalog.evidence import UPDATE, Outcome
+from crux_local.catalog.discoveries import UPDATE, Outcome
 from crux_local.catalog.history import History, Parts, replay
 from crux_local.catalog.observations import Finding, Listed, Observation
 from crux_local.catalog.outline import Entry

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from crux_local.project.config import Server
-from crux_local.views.evidence import state_of
 from crux_local.views.reader import Reader
+from crux_local.views.server_state import state_of
 
 
 def last_known_names(reader: Reader, servers: Sequence[Server]) -> dict[str, set[str]]:

@@ -164,13 +164,13 @@ class _Exporter:
         for server in sorted({each for each in servers if each and each in self._reader.revisions} - self._servers):
             self._servers.add(server)
             rows = [row for row in catalog_queries.recent(db, server, -1) if row.run not in self._numbers]
-            proofs = list(catalog_queries.proofs(db, server).items())
-            for first in range(0, max(len(rows), bool(proofs)), _DISCOVERIES_A_SPAN):
+            called_tools = list(catalog_queries.called_tools(db, server).items())
+            for first in range(0, max(len(rows), bool(called_tools)), _DISCOVERIES_A_SPAN):
                 attempts = defaultdict(list)
                 for row in rows[first : first + _DISCOVERIES_A_SPAN]:
                     attempts[row.outcome].append((row.at, row.attempt))
                 outcomes = [(self._reader.outcome(n), each) for n, each in attempts.items()]
-                self._histories.append(History(server, outcomes, [] if first else proofs))
+                self._histories.append(History(server, outcomes, [] if first else called_tools))
 
     def _run(self, row: RunRow) -> Iterator[tuple[Origin, Json, Exported]]:
         run = assemble(spans.heads(self._reader.db, row.n))

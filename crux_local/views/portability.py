@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Iterable
 
 from crux_local.catalog.availability import ToolState
-from crux_local.catalog.definitions import Definition, ListedTool
+from crux_local.catalog.definitions import PARTIAL, Definition, ListedTool
 from crux_local.catalog.portability import Refusal, count_refusals, name_refusals, schema_refusals
 from crux_local.catalog.portability.rules import DEFAULT_MODES, Mode
 from crux_local.privacy.inert import one_line
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.store import listings
 from crux_local.views.consumers import Offer, offers_of
-from crux_local.views.evidence import state_of
 from crux_local.views.reader import Reader
+from crux_local.views.server_state import state_of
 
 
 def portability_warnings(tools: Iterable[ListedTool]) -> list[Diagnosis]:
@@ -52,7 +52,7 @@ def server_warnings(reader: Reader, server: str) -> list[Diagnosis]:
 
 def is_servers_own(tool: ToolState) -> bool:
     """A definition as a model was shown it has already been reshaped for that model's provider."""
-    return tool.scope != "glimpse"
+    return tool.scope != PARTIAL
 
 
 def tool_refusals(definition: Definition, offers: list[Offer], modes: tuple[Mode, ...]) -> list[Refusal]:

@@ -20,11 +20,11 @@ from crux_local.views.call_comparison import CallComparison, compare_with_origin
 from crux_local.views.call_detail import CallDetail, RunCalls
 from crux_local.views.call_words import capture_advice
 from crux_local.views.common import NotFound, RunLink, milliseconds, moment
-from crux_local.views.evidence import state_of
 from crux_local.views.reader import Reader
 from crux_local.views.run_list import RunSummary
 from crux_local.views.run_steps import ServerRow, StepView
 from crux_local.views.run_verdict import VerdictView, verdict_of
+from crux_local.views.server_state import state_of
 from crux_local.views.withheld import WithheldView, withheld_views
 
 _KINDS = (None, "internal", "server", "client", "producer", "consumer")

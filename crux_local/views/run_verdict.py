@@ -6,7 +6,7 @@ from itertools import islice
 from msgspec import Struct
 
 from crux_local.catalog.comparison import Difference
-from crux_local.catalog.evidence import UPDATE
+from crux_local.catalog.discoveries import UPDATE
 from crux_local.runs.approvals import headline, standing
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.problems import Problem
@@ -15,11 +15,11 @@ from crux_local.runs.verdict import describe
 from crux_local.store import approvals, catalog_queries, run_queries
 from crux_local.views.common import moment
 from crux_local.views.drift import ToolChange, changes_between
-from crux_local.views.evidence import SinceItWorked, attempt_of, since_it_worked, state_of
 from crux_local.views.reader import Reader
 from crux_local.views.run_approvals import ApprovalView
 from crux_local.views.run_index import RunIndex
 from crux_local.views.run_steps import Steps, StepView
+from crux_local.views.server_state import SinceItWorked, attempt_of, since_it_worked, state_of
 
 _SHOWN_CHANGES = 5
 _SHOWN_PROBLEMS = 5

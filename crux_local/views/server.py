@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from crux_local.catalog.availability import Availability, StaleReason, ToolState
-from crux_local.catalog.definitions import Definition
+from crux_local.catalog.definitions import PARTIAL, Definition
 from crux_local.catalog.diff import Severity
 from crux_local.gateway.status import UpstreamStatus, running_gateways
 from crux_local.runs.diagnosis import Diagnosis
@@ -25,12 +25,12 @@ from crux_local.views.consumers import (
     users_among,
     usual_name,
 )
-from crux_local.views.evidence import Attempt, SinceItWorked, attempt_of, since_it_worked, state_of
 from crux_local.views.history import history_of
 from crux_local.views.lock_status import is_checked, server_lock
 from crux_local.views.missing import why_missing
 from crux_local.views.reader import Reader
 from crux_local.views.reviews import unreviewed
+from crux_local.views.server_state import Attempt, SinceItWorked, attempt_of, since_it_worked, state_of
 from crux_local.views.timeline import Timeline, timeline_of
 
 _SHOWN_ATTEMPTS = 8
@@ -103,7 +103,7 @@ def tool_summary(
     entry = tool.listed
     fingerprints: tuple[str | None, str | None] = (None, None)
     # A schema as a model was shown it is not the server's, so it has no fingerprint.
-    if entry and definition and tool.scope != "glimpse":
+    if entry and definition and tool.scope != PARTIAL:
         fingerprints = reader.worked_out_once(entry.definition, definition.fingerprints)
     has_schema = entry is not None and entry.has_schema
     if tool.call:

@@ -11,9 +11,9 @@ from crux_local.catalog.availability import replay
 from crux_local.catalog.history import History
 from crux_local.catalog.observations import Finding, Observation
 from crux_local.views.common import RunLink, moment
-from crux_local.views.evidence import state_of
 from crux_local.views.history import history_of
 from crux_local.views.reader import Reader
+from crux_local.views.server_state import state_of
 
 COLUMNS = 30
 ROWS = 40

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from crux_local.catalog import history
 from crux_local.catalog.availability import ToolState
-from crux_local.catalog.definitions import Definition
+from crux_local.catalog.definitions import PARTIAL, Definition
 from crux_local.catalog.diff import ToolDiff, diff_tools
 from crux_local.catalog.parameters import Parameter, parameters
 from crux_local.catalog.portability import Refusal
@@ -19,11 +19,11 @@ from crux_local.views.charts import Histogram, histogram, percentile
 from crux_local.views.common import NotFound, RunLink, milliseconds, moment
 from crux_local.views.consumers import offers_of
 from crux_local.views.diffs import diff_of
-from crux_local.views.evidence import attempt_of, gateway_names, state_of
 from crux_local.views.history import history_of
 from crux_local.views.portability import is_servers_own, tool_refusals
 from crux_local.views.reader import Reader
 from crux_local.views.server import ToolSummary, tool_summary
+from crux_local.views.server_state import attempt_of, gateway_names, state_of
 
 CHARTED_CALLS = 5000
 _SHOWN_CALLS = 10
@@ -270,7 +270,7 @@ def tool_detail(
         server=reader.public_id(server),
         version=shown,
         definition=definition,
-        as_shown_to_model=tool.scope == "glimpse" and summary.has_schema and not version,
+        as_shown_to_model=tool.scope == PARTIAL and summary.has_schema and not version,
         parameters=parameters(definition.input_schema) if definition else [],
         output_fields=parameters(definition.output_schema) if definition else [],
         refusals=tool_refusals(judged, summary.offers, DEFAULT_MODES) if judged else [],

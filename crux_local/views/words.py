@@ -7,11 +7,11 @@ from itertools import groupby
 from crux_local.catalog.comparison import Difference
 from crux_local.catalog.diff import Change
 from crux_local.runs.approvals import tally
-from crux_local.views.evidence import SinceItWorked
 from crux_local.views.run_approvals import ApprovalEvent, ApprovalView
 from crux_local.views.run_list import StepMatch
 from crux_local.views.run_steps import PhaseCell, StepView
 from crux_local.views.run_verdict import OtherProblem, VerdictView
+from crux_local.views.server_state import SinceItWorked
 
 # Values are never kept, so a rotated token or an edited variable cannot be seen.
 NOTHING_CHANGED = "Nothing recorded has changed; values are not compared."

@@ -13,7 +13,7 @@ from crux_local.guards.http import Guard, Refused, TokenNeeded, plain_refusal
 from crux_local.views.common import NotFound
 from crux_local.web.actions import Actions
 from crux_local.web.assets import STATIC
-from crux_local.web.chores import chores
+from crux_local.web.background import background_tasks
 from crux_local.web.mistakes import wrong_path
 from crux_local.web.pages import Pages
 from crux_local.web.receiver import Receiver
@@ -53,7 +53,7 @@ def make_app(site: Site) -> ASGIApp:
             Mount("/static", StaticFiles(directory=STATIC)),
         ],
         exception_handlers={HTTPException: unrouted, CruxError: explain},
-        lifespan=lambda _: chores(site, rediscovery),
+        lifespan=lambda _: background_tasks(site, rediscovery),
     )
     # An exporter does not follow a redirect. It gets the fix instead.
     app.router.redirect_slashes = False

@@ -8,8 +8,8 @@ import pytest
 from crux_local.catalog.availability import replay
 from crux_local.catalog.definitions import Listing
 from crux_local.runs import vocabulary
-from crux_local.views.evidence import state_of
 from crux_local.views.history import history_of
+from crux_local.views.server_state import state_of
 from tests.support.spans import CruxRun, listed_tools, tool
 
 

@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 
 from crux_local.ingest.pipeline import Pipeline
-from crux_local.views.evidence import state_of
 from crux_local.views.reader import Reader
+from crux_local.views.server_state import state_of
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = sorted((ROOT / "sample_runs").glob("*.json"))

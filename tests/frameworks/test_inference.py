@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from crux_local.runs import vocabulary
-from crux_local.store import evidence, run_queries
+from crux_local.store import catalog_writes, run_queries
 from tests.frameworks.recording.scenes import SCENES
 from tests.frameworks.test_captures import FRAMEWORKS, replay
 from tests.frameworks.test_conventions import FAILURE, agent, execute
@@ -74,7 +74,7 @@ def test_a_second_candidate_undoes_it_and_forgetting_that_restores_it(local):
     assert stored_calls(local) == [(None, "count", "ok", 0)]
     assert local.run(run_id).phases[0].notes[0].startswith("count could be on billing or stock. `crux discover` would")
 
-    local.pipeline.writer.submit(partial(evidence.forget, server="stock")).result()
+    local.pipeline.writer.submit(partial(catalog_writes.forget, server="stock")).result()
     assert (stored_calls(local), local.steps(run_id)) == ([("billing", "count", "ok", 1)], ["call ok billing count"])
 
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from crux_local.catalog.evidence import Discovery, Outcome, Proof
+from crux_local.catalog.discoveries import CalledTool, Discovery, Outcome
 from crux_local.ingest.dialects.reading import Findings
 from crux_local.ingest.wires.common import BadSpan, checked_time
 from crux_local.limits import JSON_VALUES, has_too_many_values
@@ -31,7 +31,7 @@ class History(Struct, omit_defaults=True):
     server: Annotated[str, Meta(min_length=1)]
     # Each outcome with the time and the id of its attempts.
     discoveries: list[tuple[Outcome, list[tuple[int, str]]]] = []
-    proofs: list[tuple[Proof, int]] = []
+    called_tools: list[tuple[CalledTool, int]] = msgspec.field(default_factory=list, name="proofs")
 
 
 class Exported(Struct, omit_defaults=True, gc=False):
@@ -127,4 +127,6 @@ def _read_history(history: History, findings: Findings) -> None:
     for given, attempts in history.discoveries:
         outcome = replace(given, listing=_listing(given.listing, findings), connection=_details(given.connection))
         findings.discoveries += [Discovery(history.server, checked_time(at), each, outcome) for at, each in attempts]
-    findings.proofs |= {replace(proof, server=history.server): checked_time(at) for proof, at in history.proofs}
+    findings.called_tools |= {
+        replace(called, server=history.server): checked_time(at) for called, at in history.called_tools
+    }

@@ -1,6 +1,6 @@
 """OpenInference, which traces LangGraph, LlamaIndex, the OpenAI Agents SDK and more. It never names a tool's server."""
 
-from crux_local.catalog.definitions import Definition
+from crux_local.catalog.definitions import PARTIAL, Definition
 from crux_local.ingest.dialects.reading import Findings, parsed, text
 from crux_local.ingest.dialects.results import note_tools
 from crux_local.ingest.dialects.tool_calls import note_call, outcome_of
@@ -31,4 +31,4 @@ def read(report: Report, findings: Findings) -> None:
         names = parsed(attributes.get("output.value"), list[str])
         if names:
             # These are the names after the agent's own filter.
-            note_tools(fact, [Definition(name) for name in names], "glimpse", findings)
+            note_tools(fact, [Definition(name) for name in names], PARTIAL, findings)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from crux_local.catalog.definitions import Definition
+from crux_local.catalog.definitions import PARTIAL, Definition
 from crux_local.ingest.dialects import frameworks, pauses
 from crux_local.ingest.dialects.reading import Findings, parsed
 from crux_local.ingest.dialects.results import note_tools
@@ -61,4 +61,4 @@ def read(report: Report, findings: Findings) -> None:
                 )
         span.facts = [Fact(server=server, layer="framework") for server in by_server] or None
         for fact, definitions in zip(span.facts or (), by_server.values(), strict=True):
-            note_tools(fact, definitions, "glimpse", findings)
+            note_tools(fact, definitions, PARTIAL, findings)

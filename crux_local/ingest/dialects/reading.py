@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from crux_local.catalog.definitions import Listing
-from crux_local.catalog.evidence import Discovery, Proof
+from crux_local.catalog.discoveries import CalledTool, Discovery
 from crux_local.ingest.redaction import safe_diagnosis
 from crux_local.limits import LISTING_TOOLS, TooDeep, check_nesting, has_too_many_values
 from crux_local.runs.spans import ListingRef
@@ -70,7 +70,7 @@ class Findings:
     def __init__(self) -> None:
         self.listings: dict[str, PackedListing] = {}
         self.discoveries: list[Discovery] = []
-        self.proofs: dict[Proof, int] = {}
+        self.called_tools: dict[CalledTool, int] = {}
         # The listings that an export has brought so far, by the ids that it gives them.
         self.exported_listings: dict[str, ListingRef | None] = {}
 

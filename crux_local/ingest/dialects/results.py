@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from crux_local.catalog.definitions import Definition, ListedTool, Listing, Scope
+from crux_local.catalog.definitions import PARTIAL, Definition, ListedTool, Listing, Scope
 from crux_local.home import local_key
 from crux_local.ingest.dialects.reading import Findings, parsed, text
 from crux_local.runs.spans import REPORTED, Fact
@@ -63,5 +63,5 @@ def read_listing(fact: Fact, request: object, result: object, findings: Findings
         isinstance(params, dict) and params.get("cursor") is not None
     )
     note_tools(
-        fact, definitions, "glimpse" if is_one_page_of_many or len(definitions) < len(page.tools) else "whole", findings
+        fact, definitions, PARTIAL if is_one_page_of_many or len(definitions) < len(page.tools) else "whole", findings
     )

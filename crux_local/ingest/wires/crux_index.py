@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from crux_local.catalog.definitions import Definition, ListedTool, Listing, list_fingerprint
-from crux_local.catalog.evidence import UPDATE, Discovery, Outcome
+from crux_local.catalog.discoveries import UPDATE, Discovery, Outcome
 from crux_local.ingest.dialects.crux import STAGE_CAUSES
 from crux_local.ingest.wires import span_limits
 from crux_local.ingest.wires.common import BadRequest, checked_time, refusing

@@ -1,4 +1,4 @@
-"""Writes the Catalog's evidence."""
+"""Writes the discoveries, calls and reviews from which the Catalog is built."""
 
 import re
 import time
@@ -9,7 +9,7 @@ from hashlib import sha256
 from msgspec.structs import astuple, replace
 
 from crux_local.catalog.definitions import Listing
-from crux_local.catalog.evidence import UPDATE, Discovery, Proof
+from crux_local.catalog.discoveries import UPDATE, CalledTool, Discovery
 from crux_local.catalog.fingerprints import canonical_json
 from crux_local.runs.spans import REPORTED
 from crux_local.store.database import Connection
@@ -72,9 +72,11 @@ def _no_later_than(now: int, discoveries: list[tuple[int, Discovery]]) -> list[t
     return [(run, replace(each, at=corrected.get(each.at, each.at))) for run, each in discoveries]
 
 
-def save(db: Connection, discoveries: list[tuple[int, Discovery]], proofs: dict[tuple[int, Proof], int]) -> None:
+def save(
+    db: Connection, discoveries: list[tuple[int, Discovery]], called_tools: dict[tuple[int, CalledTool], int]
+) -> None:
     """Takes each with the number of its run."""
-    servers = {each.server for _, each in discoveries} | {proof.server for _, proof in proofs}
+    servers = {each.server for _, each in discoveries} | {called.server for _, called in called_tools}
     if not servers:
         return
     now = time.time_ns()
@@ -90,7 +92,7 @@ def save(db: Connection, discoveries: list[tuple[int, Discovery]], proofs: dict[
     )
     db.executemany(
         "INSERT INTO called_tools VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET at = max(at, excluded.at)",
-        [(*astuple(proof), run, min(at, now)) for (run, proof), at in proofs.items()],
+        [(*astuple(called), run, min(at, now)) for (run, called), at in called_tools.items()],
     )
     _touch(db, servers | _claim_safe_ids(db, servers))
 
@@ -109,7 +111,7 @@ def withdraw(db: Connection, runs: Iterable[int]) -> None:
 
 
 def detach(db: Connection, runs: Iterable[int]) -> None:
-    """Keep the evidence of runs that are being deleted."""
+    """Keeps what the Catalog learned from runs that are being deleted."""
     numbers = as_list(runs)
     where = f"run {IN_LIST} AND run != 0"
     detached = db.execute(f"UPDATE discoveries SET run = 0 WHERE {where} RETURNING server", (numbers,))

@@ -80,10 +80,10 @@ async def _keep_search_current(site: Site, stop: threading.Event) -> None:
         await asyncio.sleep(_QUIET_SECONDS)
 
 
-async def _repeat(site: Site, name: str, seconds: float, chore: Job) -> None:
+async def _repeat(site: Site, name: str, seconds: float, job: Job) -> None:
     while True:
         try:
-            await chore()
+            await job()
         except CruxError as error:
             site.notices.refuse(name, "failed", str(error), "It will be tried again.")
         await asyncio.sleep(seconds)
@@ -101,7 +101,7 @@ async def _when_it_holds_nobody_up(site: Site, job: Job) -> None:
 
 
 @asynccontextmanager
-async def chores(site: Site, rediscovery: Rediscovery) -> AsyncIterator[None]:
+async def background_tasks(site: Site, rediscovery: Rediscovery) -> AsyncIterator[None]:
     stop = threading.Event()
     preparations: list[Job] = [
         partial(_keep_warm, site),

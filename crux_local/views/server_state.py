@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from crux_local.catalog.availability import ToolState, availability
 from crux_local.catalog.comparison import Difference, differences
-from crux_local.catalog.evidence import UPDATE, Proof
+from crux_local.catalog.discoveries import UPDATE, CalledTool
 from crux_local.catalog.observations import Observation
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.vocabulary import Authored
@@ -27,7 +27,7 @@ class ServerState(Struct):
     latest: Observation | None
     last_success: Observation | None
     # The time of the latest call of each kind that reached a tool.
-    calls: dict[Proof, int]
+    calls: dict[CalledTool, int]
     # Every prefix under which a consumer has offered its tools, or is declared to.
     prefixes: list[str]
     gateway_prefixes: set[str]
@@ -72,7 +72,7 @@ class SinceItWorked(Struct):
 
 
 def _work_out(reader: Reader, server: str) -> ServerState:
-    history, calls = history_of(reader, server), catalog_queries.proofs(reader.db, server)
+    history, calls = history_of(reader, server), catalog_queries.called_tools(reader.db, server)
     tools = availability(history, calls)
     newest_first = history.observations[::-1]
     findings = list(dict.fromkeys(each.found for each in newest_first))

@@ -1,4 +1,4 @@
-"""What the Catalog is built from: discoveries, and calls that prove a tool was there."""
+"""What the Catalog is built from: discoveries, and calls that show that a tool was there."""
 
 from typing import Any, Literal
 
@@ -48,7 +48,7 @@ class Discovery(Struct, gc=False):
     outcome: Outcome
 
 
-class Proof(Struct, frozen=True, array_like=True, gc=False):
+class CalledTool(Struct, frozen=True, array_like=True, gc=False):
     """A call that reached a tool."""
 
     server: str
@@ -95,17 +95,17 @@ def discoveries_in(run: Run) -> list[Discovery]:
     return found
 
 
-def proof_of(step: Step) -> Proof | None:
+def called_tool_of(step: Step) -> CalledTool | None:
     if not step.server or not step.tool:
         return None
     if step.inferred:
         # Other clients report an unknown tool like any failed one, so only success proves anything.
         # The outer name is left out, as it may be that of a local function around the request.
         remote = step.remote or step.tool
-        return Proof(step.server, remote, remote) if step.status == "ok" else None
+        return CalledTool(step.server, remote, remote) if step.status == "ok" else None
     if not step.remote:
         return None
     if not (details := step.details):
-        return Proof(step.server, step.remote, step.tool)
+        return CalledTool(step.server, step.remote, step.tool)
     fingerprints = (details.get(name, "") for name in ("list_fingerprint", "input_fingerprint", "output_fingerprint"))
-    return Proof(step.server, step.remote, step.tool, *fingerprints)
+    return CalledTool(step.server, step.remote, step.tool, *fingerprints)
