@@ -22,6 +22,7 @@ COMMANDS = {
     "diff": "Compare two saved tool lists or lock files.",
     "lock": "Write the servers' tool definitions to crux.lock.",
     "check": "Compare live servers with crux.lock.",
+    "tap": "Stand in for one server in an editor's config, and record what passes.",
     "gateway": "Serve the configured servers as one MCP server.",
     "status": "Show the connections of running gateways.",
     "import": "Read OTLP files into the database.",

@@ -152,6 +152,10 @@ class Recorder(SpanProcessor):
         """Raises `CruxError` if some spans could not be written."""
         self._closing.set()
         self._thread.join()
+        self.drain()
+
+    def drain(self) -> None:
+        """Writes what is buffered, waiting a while for a lock. Raises `CruxError` if that cannot be done."""
         deadline = time.monotonic() + _CLOSING_SECONDS
         while not self.force_flush():
             if time.monotonic() > deadline or not isinstance(self._failure, StoreLocked):

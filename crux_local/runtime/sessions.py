@@ -17,6 +17,8 @@ from crux_local.runs import vocabulary
 from crux_local.runtime.tracing import Run
 
 CALLS_A_RUN = 500
+# A client may also do nothing but read resources.
+_REQUESTS_A_RUN = 4 * CALLS_A_RUN
 IDLE_NS = 30 * 60 * 10**9
 _LONGEST_CLIENT_NAME = 64
 
@@ -33,6 +35,7 @@ class SessionRuns:
         # The run that takes new steps. The first step after a rollover starts another.
         self._current: Run | None = None
         self._calls = 0
+        self._requests = 0
         self._last_used = 0
         # Each run that has not ended, with the number of its steps that are under way.
         self._under_way: dict[Run, int] = {}
@@ -47,12 +50,13 @@ class SessionRuns:
         """The run for a step that starts. It stays open, even past a rollover, until it is given to `release`."""
         at = at or time.time_ns()
         self.end_if_idle(at)
-        if is_call and self._calls >= CALLS_A_RUN:
+        if (is_call and self._calls >= CALLS_A_RUN) or self._requests >= _REQUESTS_A_RUN:
             self._roll_over(at)
         if self._current is None:
             self._current = self._start(at)
         self._under_way[self._current] += 1
         self._calls += is_call
+        self._requests += 1
         self._last_used = at
         return self._current
 
@@ -103,7 +107,7 @@ class SessionRuns:
 
     def _roll_over(self, at: int) -> None:
         finished, self._current = self._current, None
-        self._calls = 0
+        self._calls = self._requests = 0
         if finished is not None:
             self._end_if_done(finished, at)
 

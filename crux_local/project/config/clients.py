@@ -15,6 +15,7 @@ from crux_local.project.config.entry_rules import EntryRules
 from crux_local.project.config.files import Document, Place
 from crux_local.project.config.references import NAMES_ONLY, Syntax, by_name, dollar_syntax
 from crux_local.project.config.server import Scalar, Server, Skipped, Template, as_text
+from crux_local.project.config.taps import without_tap
 from crux_local.runtime.sources import DEFAULT_TIMEOUT_SECS
 from crux_local.runtime.transports import Http, Stdio
 
@@ -79,7 +80,8 @@ def read_servers(document: Document, root: Path) -> tuple[Server | Skipped, ...]
     claude = ClaudeSettings.read(document, workspace) if is_claude_code else ClaudeSettings()
     switched_off = _switched_off(path, key, workspace)
     servers: list[Server | Skipped] = []
-    for name, table in {name: table for each in tables for name, table in each.items()}.items():
+    for name, written in {name: table for each in tables for name, table in each.items()}.items():
+        table = without_tap(written, is_codex=document.is_toml)
         spellings = "|".join(map(re.escape, {name, json.dumps(name)[1:-1]}))
         line = document.line_of(rf"""(?<![\w-])(?:{spellings})["']?\s*(?:[:=]\s*(?:\{{|$)|[\].])""", start)
         place = Place(document, line, f"server {name!r}")

@@ -7,7 +7,6 @@ when a grandchild holds a dead child's pipe.
 import asyncio
 import json
 import os
-import signal
 import sys
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
@@ -24,7 +23,7 @@ from crux_local import limits
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Stdio
 from crux_local.runtime.wire.channel import Channel, message_too_deep, message_too_large
-from crux_local.runtime.wire.launch import launch_failure, locate
+from crux_local.runtime.wire.launch import exit_failure, launch_failure, locate, stdout_noise
 from crux_local.runtime.wire.shutdown import shut_down, watchdog
 from crux_local.runtime.wire.stderr import StderrTail
 from crux_local.runtime.wire.streams import PipeStream, as_line
@@ -175,17 +174,7 @@ class Child(Channel, asyncio.SubprocessProtocol):
     def _report_exit(self) -> None:
         if self.ended.is_set():
             return
-        code = self._process.get_returncode()
-        fix = "Its stderr usually says why: `crux discover` shows it, and capturing errors keeps it."
-        if code is None:
-            self.fail(Failure("process_exited", "the process closed its stdout", fix))
-        elif code < 0:
-            name = next((each.name for each in signal.Signals if each == -code), str(-code))
-            self.fail(Failure("process_exited", f"the process was ended by {name}", fix, signal=name))
-        else:
-            if code == 0:
-                fix = "Check that the command starts an MCP server on stdio; some need an argument for that."
-            self.fail(Failure("process_exited", f"the process exited with code {code}", fix, exit_code=code))
+        self.fail(exit_failure(self._process.get_returncode()))
 
     def fail(self, failure: Failure) -> None:
         # The session ends when it has read what arrived before this, which may be a reply.
@@ -197,8 +186,4 @@ class Child(Channel, asyncio.SubprocessProtocol):
 
     def take_warning(self) -> Failure | None:
         sample, self._noise = self._noise, None
-        if sample is None:
-            return None
-        summary = "it printed text that is not an MCP message to stdout"
-        fix = "The text was skipped, but stricter clients break on it. Have the server log to stderr."
-        return Failure("stdout_noise", summary, fix, detail=sample)
+        return None if sample is None else stdout_noise(sample)

@@ -25,8 +25,6 @@ from crux_local.surrogates import mended
 _MOST_REDIRECTS = 5
 _PROBE_SECS = 2
 _ENDPOINT_EVENT = re.compile(rb"(?m)^event: ?endpoint\r?$")
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 
 
 class Refused(PerRequestError):
@@ -46,7 +44,7 @@ class Remote(Channel):
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[TransportStreams]:
-        self._check_settings()
+        explain.check_settings(self.transport)
         url, limit = self.transport.url, limits.MCP_MESSAGE_BYTES
         if self.transport.kind == "sse":
             factory: Any = lambda **_: _Client(self)  # noqa: E731
@@ -60,20 +58,6 @@ class Remote(Channel):
                 ) as streams,
             ):
                 yield streams
-
-    def _check_settings(self) -> None:
-        url = httpx2.URL()
-        with suppress(httpx2.InvalidURL):
-            url = httpx2.URL(self.transport.url)
-        if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-            fix = "Write it in full, as in https://example.com/mcp. Other schemes are not supported."
-            raise Failure("unknown", "its url is not a valid http or https URL", fix)
-        for name, value in self.transport.headers.items():
-            if not _HEADER_NAME.fullmatch(name):
-                raise Failure("unknown", "a header has an invalid name", "Remove spaces and colons from it.")
-            if not _HEADER_VALUE.fullmatch(value.strip()):
-                summary = f"the value of its {name} header holds a line break or a character beyond ASCII"
-                raise Failure("unknown", summary, "Correct the value; it was not sent.")
 
 
 class _Client(httpx2.AsyncClient):

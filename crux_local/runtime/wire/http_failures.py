@@ -1,9 +1,11 @@
 """What an HTTP status or a network error means for someone setting up a server."""
 
 import errno
+import re
 import socket
 import ssl
 from collections.abc import Iterator
+from contextlib import suppress
 
 import httpx2
 
@@ -11,6 +13,25 @@ from crux_local.privacy.secrets import mask_values, safe_url
 from crux_local.runs.diagnosis import Cause
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
+
+
+def check_settings(transport: Http) -> None:
+    """Raises `Failure` for a URL or a header that cannot be sent."""
+    url = httpx2.URL()
+    with suppress(httpx2.InvalidURL):
+        url = httpx2.URL(transport.url)
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+        fix = "Write it in full, as in https://example.com/mcp. Other schemes are not supported."
+        raise Failure("unknown", "its url is not a valid http or https URL", fix)
+    for name, value in transport.headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            raise Failure("unknown", "a header has an invalid name", "Remove spaces and colons from it.")
+        if not _HEADER_VALUE.fullmatch(value.strip()):
+            summary = f"the value of its {name} header holds a line break or a character beyond ASCII"
+            raise Failure("unknown", summary, "Correct the value; it was not sent.")
 
 
 def legacy_sse() -> Failure:

@@ -1,8 +1,9 @@
-"""Finds the program to start, and explains why one would not start."""
+"""Finds the program to start, and explains why one would not start, or has stopped."""
 
 import errno
 import os
 import shutil
+import signal
 from pathlib import Path
 
 from crux_local.privacy.secrets import scrub
@@ -58,3 +59,22 @@ def launch_failure(error: OSError, program: Path, name: str) -> Failure:
         summary = f'"{name}" could not be started ({os.strerror(error.errno or 0).lower()})'
         fix = "Check that it starts from a terminal, and this machine's limits on processes and open files."
     return Failure("not_executable", summary, fix, errno=code)
+
+
+def exit_failure(status: int | None) -> Failure:
+    """`status` is negative for a signal, and None for a process that has closed its stdout but still runs."""
+    fix = "Its stderr usually says why: `crux discover` shows it, and capturing errors keeps it."
+    if status is None:
+        return Failure("process_exited", "the process closed its stdout", fix)
+    if status < 0:
+        name = next((each.name for each in signal.Signals if each == -status), str(-status))
+        return Failure("process_exited", f"the process was ended by {name}", fix, signal=name)
+    if status == 0:
+        fix = "Check that the command starts an MCP server on stdio; some need an argument for that."
+    return Failure("process_exited", f"the process exited with code {status}", fix, exit_code=status)
+
+
+def stdout_noise(sample: str) -> Failure:
+    summary = "it printed text that is not an MCP message to stdout"
+    fix = "The text was skipped, but stricter clients break on it. Have the server log to stderr."
+    return Failure("stdout_noise", summary, fix, detail=sample)

@@ -13,8 +13,8 @@ _SHORTEST_PIECE = 6
 
 
 class StderrTail:
-    def __init__(self) -> None:
-        self._kept, self._was_cut = bytearray(), False
+    def __init__(self, *, was_cut: bool = False) -> None:
+        self._kept, self._was_cut = bytearray(), was_cut
 
     def add(self, data: bytes) -> None:
         self._kept += data

@@ -1,0 +1,212 @@
+"""Carries copies of the traffic from the relay to the recording process.
+
+The recording has a process of its own, so that no lock, huge message or fault there can hold up a message. The relay
+only ever appends to a list. This module imports little, because a server's start waits for it.
+"""
+
+import marshal
+import os
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import IO, Any, Literal
+
+# `client`, `server` and `stderr` come with bytes that were read from there. The rest come with:
+# `start`         the settings of the recording, as a dict
+# `client_left`   how the client ended the connection: `stdin`, or a signal such as `sigterm`
+# `server_left`   nothing. The server has closed its stdout or exited, so the client's leaving is no longer the cause.
+# `exit`          the server's exit status
+# `no_launch`     the errno with which the server could not be started
+# `token`         a credential that was sent to the server, and must be masked in what is captured
+# `failure`       the id of a request that got no answer over HTTP, and why, as the fields of a `Failure`
+# `closed`        how an HTTP session was ended, and the fields of a `Failure` if that failed
+# `gap`           nothing. It stands for copies that were dropped.
+Kind = Literal[
+    "client",
+    "server",
+    "stderr",
+    "start",
+    "client_left",
+    "server_left",
+    "exit",
+    "no_launch",
+    "token",
+    "failure",
+    "closed",
+    "gap",
+]
+# With its time, in Unix nanoseconds.
+Copy = tuple[Kind, int, Any]
+
+# How much may wait for the recording. Past it, copies are dropped and the traffic goes on.
+BACKLOG_BYTES = 32 * 1024 * 1024
+# About what Python needs for a copy, besides its bytes.
+_OVERHEAD_BYTES = 128
+_GATHER_SECONDS = 0.05
+# A recording that needs longer than this to finish does so after the tap has exited.
+_LINGER_SECONDS = 1.0
+
+
+class Copies:
+    """Any thread may add to it. No method raises, and only `finish` waits."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._lock = threading.Lock()
+        self._gathered: list[Copy] = [("start", time.time_ns(), settings)]
+        self._gathered_bytes = 0
+        self._backlog_bytes = 0
+        self._is_finished = False
+        self._has_news = threading.Event()
+        self._has_news.set()
+        # Compressed batches, and then None.
+        self._batches: SimpleQueue[bytes | None] = SimpleQueue()
+        self._recording_ended = threading.Event()
+
+    def start(self) -> None:
+        for work in (self._pack, self._deliver):
+            threading.Thread(target=work, daemon=True).start()
+
+    def add(self, kind: Kind, data: bytes) -> None:
+        size = len(data) + _OVERHEAD_BYTES
+        with self._lock:
+            if self._backlog_bytes + self._gathered_bytes + size <= BACKLOG_BYTES:
+                self._gathered.append((kind, time.time_ns(), data))
+                self._gathered_bytes += size
+            elif not self._gathered or self._gathered[-1][0] != "gap":
+                self._gathered.append(("gap", time.time_ns(), None))
+        if not self._has_news.is_set():
+            self._has_news.set()
+
+    def note(self, kind: Kind, value: Any) -> None:
+        """Adds something rare and small, which is never dropped."""
+        with self._lock:
+            self._gathered.append((kind, time.time_ns(), value))
+        self._has_news.set()
+
+    def finish(self) -> None:
+        with self._lock:
+            self._is_finished = True
+        self._has_news.set()
+        self._recording_ended.wait(_LINGER_SECONDS)
+
+    def _pack(self) -> None:
+        is_finished = False
+        while not is_finished:
+            self._has_news.wait()
+            self._has_news.clear()
+            with self._lock:
+                copies, self._gathered = self._gathered, []
+                size, self._gathered_bytes = self._gathered_bytes, 0
+                self._backlog_bytes += size
+                is_finished = self._is_finished
+            batch = _packed(copies)
+            del copies
+            with self._lock:
+                self._backlog_bytes += len(batch) - size
+            self._batches.put(batch)
+            if not self._is_finished:
+                time.sleep(_GATHER_SECONDS)
+        self._batches.put(None)
+
+    def _deliver(self) -> None:
+        try:
+            recording = _start_recording()
+            assert recording.stdin is not None
+            threading.Thread(target=self._pass_on_notices, args=(recording,), daemon=True).start()
+            for batch in iter(self._batches.get, None):
+                marshal.dump(batch, recording.stdin)
+                recording.stdin.flush()
+                with self._lock:
+                    self._backlog_bytes -= len(batch)
+            recording.stdin.close()
+        except OSError:
+            say("the recording has stopped. The server is not affected.")
+            self._recording_ended.set()
+            with self._lock:
+                # From here on there is no room for any copy.
+                self._backlog_bytes += BACKLOG_BYTES
+            for _ in iter(self._batches.get, None):
+                pass
+
+    def _pass_on_notices(self, recording: subprocess.Popen[bytes]) -> None:
+        """The recording cannot share our stderr, as a client waits for that to close."""
+        for line in recording.stdout or ():
+            say(line.decode(errors="replace").strip())
+        self._recording_ended.set()
+        recording.wait()
+
+
+def say(text: str) -> None:
+    """Writes to stderr, which editors keep in the server's log."""
+    with suppress(OSError):
+        os.write(2, f"crux tap: {text}\n".encode(errors="replace"))
+
+
+def _start_recording() -> subprocess.Popen[bytes]:
+    # The folder and the PYTHON variables that we were started with are meant for the server.
+    flags = ["-E", "-P"] if sys.flags.ignore_environment else ["-P"]
+    creation_flags = 0
+    if sys.platform == "win32":
+        creation_flags = subprocess.CREATE_NO_WINDOW | subprocess.BELOW_NORMAL_PRIORITY_CLASS
+    recording = subprocess.Popen(
+        [sys.executable, *flags, "-m", "crux_local.tap"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        # A client may end our whole process group, and that ending is worth recording.
+        start_new_session=True,
+        creationflags=creation_flags,
+    )
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, recording.pid, os.nice(0) + 10)
+    return recording
+
+
+class Inbox:
+    """The recording's side. It takes batches as fast as they come, so that they outlive a relay that exits."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self.relay_has_gone = threading.Event()
+        self._batches: SimpleQueue[bytes | None] = SimpleQueue()
+        # Each is counted by one thread only.
+        self._received_bytes = 0
+        self._taken_bytes = 0
+        threading.Thread(target=self._receive, args=(pipe,), daemon=True).start()
+
+    def _receive(self, pipe: IO[bytes]) -> None:
+        with suppress(EOFError):
+            while True:
+                batch = marshal.load(pipe)
+                if self._received_bytes - self._taken_bytes > BACKLOG_BYTES:
+                    notes = [copy for copy in _unpacked(batch) if not isinstance(copy[2], bytes)]
+                    batch = _packed([("gap", time.time_ns(), None), *notes])
+                self._received_bytes += len(batch)
+                self._batches.put(batch)
+        self.relay_has_gone.set()
+        self._batches.put(None)
+
+    def take(self, seconds: float | None = None) -> list[Copy] | None:
+        """The next copies, or none if the time passes first. None once the relay has gone and all are taken."""
+        try:
+            batch = self._batches.get(timeout=seconds)
+        except Empty:
+            return []
+        if batch is None:
+            return None
+        self._taken_bytes += len(batch)
+        return _unpacked(batch)
+
+
+def _packed(copies: list[Copy]) -> bytes:
+    """JSON-RPC shrinks to a tenth, so a burst of calls or a locked database costs little memory."""
+    return zlib.compress(marshal.dumps(copies), level=1)
+
+
+def _unpacked(batch: bytes) -> list[Copy]:
+    copies: list[Copy] = marshal.loads(zlib.decompress(batch))
+    return copies

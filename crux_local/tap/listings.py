@@ -1,0 +1,78 @@
+"""The tool list as the client saw it, gathered from the pages that it asked for."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from crux_local import home, limits
+from crux_local.catalog.definitions import Definition, ListedTool, Listing, list_fingerprint, schema_fingerprint
+from crux_local.privacy.inert import one_line
+from crux_local.runs import vocabulary
+from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runtime.schemas import schema_flaw
+from crux_local.runtime.tracing import Run, Step, as_json
+
+
+@dataclass(frozen=True)
+class KnownTool:
+    definition: Definition
+    # What each call to it says about the discovery that it relied on.
+    attributes: dict[str, Any]
+    run_id: str
+
+
+@dataclass
+class OpenListing:
+    run: Run
+    step: Step
+    # False if the client began in the middle, with a cursor that we did not see it get.
+    is_from_first_page: bool
+    # When the latest page came.
+    last_at: int
+    next_cursor: Any = None
+    page_count: int = 0
+    tools: dict[str, ListedTool] = field(default_factory=dict)
+    warnings: list[Diagnosis] = field(default_factory=list)
+
+    def add_page(self, tools: list[Any], at: int) -> None:
+        """The tap withholds nothing, so a flaw in a tool is only a warning."""
+        self.page_count += 1
+        self.last_at = at
+        for raw in tools:
+            if not isinstance(raw, dict):
+                continue
+            if limits.is_too_deep(raw):
+                flaw: str | None = f"it is {limits.TooDeep()}"
+                raw = {key: value for key, value in raw.items() if isinstance(value, str)}
+            else:
+                flaw = schema_flaw(raw)
+            definition = Definition.from_wire(raw, home.local_key())
+            self.tools.setdefault(definition.name, ListedTool(definition, definition.name))
+            if flaw:
+                summary = one_line(f'"{definition.name[:80]}" has an invalid schema: {flaw}')[:400]
+                fix = "Correct the schema in the server. Some clients refuse the whole list for one such tool."
+                self.warnings.append(Diagnosis("discover", "invalid_schema", summary, fix))
+
+    def record(self, *, is_complete: bool) -> dict[str, KnownTool]:
+        """Puts the list on the step, and returns its tools by name."""
+        is_complete = is_complete and self.is_from_first_page
+        listing = Listing(tuple(self.tools.values()), complete=is_complete)
+        fingerprint = list_fingerprint(listing.tools) if is_complete else None
+        self.step.set(
+            {
+                "crux.pageCount": self.page_count,
+                "crux.toolListFingerprint": fingerprint,
+                "crux.discoveredToolCount": len(self.tools),
+                "crux.exposedToolCount": len(self.tools),
+                vocabulary.LISTING: as_json(listing.without_credentials()),
+            }
+        )
+        known = {}
+        for name, tool in self.tools.items():
+            attributes = {
+                "crux.discoverSpanId": self.step.id,
+                "crux.toolListFingerprint": fingerprint,
+                "crux.inputSchemaFingerprint": schema_fingerprint(tool.definition.input_schema),
+                "crux.outputSchemaFingerprint": schema_fingerprint(tool.definition.output_schema),
+            }
+            known[name] = KnownTool(tool.definition, attributes, self.run.id)
+        return known

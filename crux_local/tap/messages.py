@@ -1,0 +1,100 @@
+"""Finds the JSON-RPC messages in one direction of a connection, whatever else is sent along with them."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from crux_local import limits
+from crux_local.surrogates import mended
+
+Message = dict[str, Any]
+
+# Decoded, a message takes several times its size. Of a longer one only the ends are read.
+LONGEST_READ = 8 * limits.MIB
+_END_BYTES = 512
+_LONGEST_NOISE = 4000
+_ID = rb'"id"\s*:\s*(-?\d{1,20}|"[^"\\]*")'
+_VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
+_METHOD = re.compile(rb'"method"\s*:\s*"([\w/]+)"')
+_TOOL = re.compile(rb'"params"\s*:\s*\{\s*"name"\s*:\s*"([\w./:-]+)"')
+# An id is taken only where it cannot be that of an inner object: before the first one, or after the last.
+_ID_AT_START = re.compile(rb"\s*\{[^{\[]*?" + _ID)
+_ID_AT_END = re.compile(_ID + rb"\s*(?:,\s*" + _VERSION + rb"\s*)?\}\s*\Z")
+_MESSAGE_START = re.compile(rb'\{\s*"(?:jsonrpc|result|id|method)"')
+# The key that marks a message of which only the id, the method and a tool's name are known.
+UNREAD = "crux/unread"
+
+
+class Messages:
+    def __init__(self, on_noise: Callable[[str], None] = lambda _: None) -> None:
+        self._on_noise = on_noise
+        self._line = bytearray()
+        self._is_cut = False
+        self._is_mid_line = False
+
+    def skip(self) -> None:
+        """Some bytes were lost, so the next ones may be the rest of a line."""
+        self._line.clear()
+        self._is_cut = False
+        self._is_mid_line = True
+
+    def read(self, data: bytes) -> list[Message]:
+        *endings, rest = data.split(b"\n")
+        found = []
+        for ending in endings:
+            line = bytes(self._line) + ending if self._line else ending
+            found += _outline(line) if self._is_cut else self._parse(line)
+            self._line.clear()
+            self._is_cut = self._is_mid_line = False
+        self._line += rest
+        if len(self._line) > LONGEST_READ:
+            del self._line[_END_BYTES:-_END_BYTES]
+            self._is_cut = True
+        return found
+
+    def _parse(self, line: bytes) -> list[Message]:
+        if not line.strip():
+            return []
+        if limits.has_too_many_values(line):
+            return _outline(line)
+        try:
+            found = _decoded(line)
+            if not found and not self._is_mid_line:
+                # Text printed without a newline ends up in front of the next message.
+                start = _MESSAGE_START.search(line, 1)
+                found = _decoded(line[start.start() :]) if start else []
+                noise = line[: start.start()] if start and found else line
+                self._on_noise(noise[:_LONGEST_NOISE].decode(errors="replace"))
+        except RecursionError:
+            return _outline(line)
+        return found
+
+
+def _decoded(line: bytes) -> list[Message]:
+    try:
+        value = msgspec.json.decode(line)
+    except ValueError:
+        # Clients read what a strict parser refuses: half a surrogate pair, bad UTF-8, a number too large for a float.
+        try:
+            value = json.loads(mended(line).decode(errors="replace"))
+        except ValueError:
+            return []
+    batch = value if isinstance(value, list) else [value]
+    return [each for each in batch if isinstance(each, dict) and ("jsonrpc" in each or "method" in each)]
+
+
+def _outline(line: bytes) -> list[Message]:
+    start, end = line[:_END_BYTES], line[-_END_BYTES:]
+    id = _ID_AT_START.match(start) or _ID_AT_END.search(end)
+    if id is None:
+        return []
+    text = id[1].decode(errors="replace")
+    message: Message = {"id": text[1:-1] if text.startswith('"') else int(text), UNREAD: True}
+    method = _METHOD.search(start[1:].partition(b"{")[0])
+    if method:
+        tool = _TOOL.search(start)
+        message |= {"method": method[1].decode(), "params": {"name": tool[1].decode()} if tool else {}}
+    return [message]

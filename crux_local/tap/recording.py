@@ -1,0 +1,236 @@
+"""The tap's second process. It reads copies of the traffic on stdin, and writes runs to the database.
+
+It may be as slow as it likes, since the relay never waits for it. What it prints, the relay passes to stderr.
+"""
+
+import errno
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from crux_local import home
+from crux_local.errors import CruxError
+from crux_local.ingest.recorder import Recorder, recorder
+from crux_local.privacy.capture import parse_capture
+from crux_local.privacy.inert import one_line
+from crux_local.privacy.secrets import is_secret_key
+from crux_local.privacy.settings import PrivacySettings
+from crux_local.project.privacy import load_privacy
+from crux_local.runtime.failure import Failure
+from crux_local.runtime.sessions import SessionRuns
+from crux_local.runtime.tracing import Privacy
+from crux_local.runtime.transports import Http, Stdio
+from crux_local.runtime.wire.launch import exit_failure, launch_failure, locate, stdout_noise
+from crux_local.runtime.wire.stderr import StderrTail
+from crux_local.tap.copies import Copy, Inbox
+from crux_local.tap.messages import Messages
+from crux_local.tap.observer import Cleanup, Observer
+
+SERVICE = "crux-tap"
+_TICK_SECONDS = 1.0
+_RETRY_SECONDS = 2.0
+# Spans take far more memory than the compressed copies that wait in the relay, so few are held at a time.
+_COPIES_A_WRITE = 500
+# Variables that every process is given. Their values are everyday words and paths, and not worth masking.
+_ORDINARY_VARIABLE = re.compile(r"(?:HOME|PATH|PWD|SHELL|TERM|TMPDIR|TE?MP|USER\w*|LOGNAME|LANG|LC_\w+|XDG_\w+|_)")
+_SHORTEST_PRIVATE_VALUE = 6
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `crux tap` was given."""
+
+    id: str
+    db: str | None
+    capture: str
+    state: str | None
+    command: list[str]
+    url: str | None
+    headers: dict[str, str]
+
+    @property
+    def database(self) -> Path:
+        return home.database_path(Path(self.db) if self.db else None)
+
+    def transport(self) -> Stdio | Http:
+        if self.url:
+            return Http("streamable-http", self.url, self.headers)
+        # Nothing tells which variables came from the server's entry, so any of them may be private.
+        private = {
+            name: value
+            for name, value in os.environ.items()
+            if is_secret_key(name) or (len(value) >= _SHORTEST_PRIVATE_VALUE and not _ORDINARY_VARIABLE.fullmatch(name))
+        }
+        return Stdio(self.command[0], tuple(self.command[1:]), private)
+
+    def privacy(self) -> PrivacySettings:
+        """An editor starts the tap in any folder, so the settings are those of the project that has the database."""
+        capture = parse_capture(self.capture)
+        folder = self.database.parent
+        config = folder.parent / home.CONFIG_NAME if folder.name == home.DATA_FOLDER else None
+        try:
+            return load_privacy(config, capture)
+        except CruxError as error:
+            _say(f"{error}. Recording with the default privacy settings.")
+            return PrivacySettings(capture)
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # The relay may have exited.
+        os.write(1, one_line(text).encode(errors="replace") + b"\n")
+
+
+def _failure(fields: dict[str, Any]) -> Failure:
+    return Failure(fields["cause"], fields["summary"], fields["fix"], detail=fields["detail"], **fields["evidence"])
+
+
+class _Connection:
+    """Gives each copy to the observer, and works out who ended the connection."""
+
+    def __init__(self, settings: Settings, privacy: PrivacySettings, recording: Recorder, started: int) -> None:
+        self._transport = settings.transport()
+        private_values = frozenset(self._transport.private_values())
+        self._stderr = StderrTail()
+        attributes = {
+            "crux.sourceKind": "mcp",
+            "crux.serverId": settings.id,
+            "crux.transport": self._transport.kind,
+            "crux.endpoint": self._transport.facts().get("endpoint"),
+        }
+        self.observer = Observer(
+            runs=SessionRuns(settings.id, recording.provider, privacy.capture),
+            attributes=attributes,
+            privacy=Privacy(privacy.capture, private_values, lambda: self._stderr.scrubbed(private_values)),
+            started=started,
+        )
+        self._messages = {
+            "client": Messages(),
+            "server": Messages(on_noise=lambda sample: self.observer.warn(stdout_noise(sample))),
+        }
+        self._cleanup: Cleanup | None = None
+        self._has_server_left = False
+        self._is_closed = False
+        self._has_faulted = False
+
+    def take(self, copy: Copy) -> None:
+        try:
+            self._take(copy)
+        except Exception as error:
+            # One message that we cannot handle must not cost the record of those that follow.
+            if not self._has_faulted:
+                _say(f"a message was passed on but not recorded: reading it raised {type(error).__name__}")
+            self._has_faulted = True
+
+    def _take(self, copy: Copy) -> None:
+        kind, at, value = copy
+        if self._is_closed:
+            return
+        if kind == "client" or kind == "server":
+            # Messages that were read together keep their order, a nanosecond apart.
+            for time_of_message, message in enumerate(self._messages[kind].read(value), start=at):
+                self.observer.see(kind, message, time_of_message)
+        elif kind == "stderr":
+            self._stderr.add(value)
+        elif kind == "gap":
+            for messages in self._messages.values():
+                messages.skip()
+            # Half a secret would not be recognised.
+            self._stderr = StderrTail(was_cut=True)
+            self.observer.lose_track(at)
+        elif kind == "token":
+            private_values = self.observer.privacy.private_values | {value}
+            self.observer.privacy = replace(self.observer.privacy, private_values=private_values)
+        elif kind == "failure":
+            self.observer.fail(value[0], _failure(value[1]), at)
+        elif kind == "client_left" and not self._has_server_left:
+            self._cleanup = Cleanup(self._cleanup.started if self._cleanup else at, step=value)
+        elif kind == "server_left":
+            self._has_server_left = True
+        elif kind == "exit":
+            self._close(self._ending(status=value, at=at), at)
+        elif kind == "no_launch":
+            self._close(self._launch_failure(value), at)
+        elif kind == "closed":
+            step, fields = value
+            started = self._cleanup.started if self._cleanup else at
+            self._close(Cleanup(started, step, _failure(fields) if fields else None), at)
+
+    def _ending(self, status: int, at: int) -> Failure | Cleanup:
+        if self._cleanup is None:
+            return exit_failure(status)
+        # A script closes stdin as soon as it has written its requests. That does not excuse a server that then fails.
+        was_signalled = self._cleanup.step != "stdin"
+        is_unfinished = self.observer.is_waiting or not self.observer.is_connected
+        if status != 0 and is_unfinished and not was_signalled:
+            return exit_failure(status)
+        return self._cleanup
+
+    def _launch_failure(self, code: int | None) -> Failure:
+        assert isinstance(self._transport, Stdio)
+        name = self._transport.facts()["executable"]
+        try:
+            program = locate(Stdio(self._transport.command), name, os.environ.get("PATH", os.defpath))
+        except Failure as failure:
+            return failure
+        return launch_failure(OSError(code or errno.EIO, ""), program, name)
+
+    def _close(self, ending: Failure | Cleanup, at: int) -> None:
+        self._is_closed = True
+        self.observer.close(ending, at)
+
+    def relay_has_gone(self, at: int) -> None:
+        """Unless it said how the connection ended, it was killed."""
+        if not self._is_closed:
+            self._close(Cleanup(self._cleanup.started if self._cleanup else at, step="sigkill"), at)
+
+
+class _Writing:
+    """While the database is away, what comes next waits as compressed copies, and not as spans."""
+
+    def __init__(self, recording: Recorder, inbox: Inbox) -> None:
+        self._recording = recording
+        self._inbox = inbox
+        self._reported: str | None = None
+
+    def catch_up(self) -> None:
+        """Raises `CruxError` if the connection is over and the database is still away."""
+        while not self._inbox.relay_has_gone.is_set():
+            if self._recording.force_flush():
+                return
+            if self._recording.trouble != self._reported:
+                self._reported = self._recording.trouble
+                _say(f"the recording is waiting, and the server is not affected: {self._reported}")
+            self._inbox.relay_has_gone.wait(_RETRY_SECONDS)
+        self._recording.drain()
+
+
+def record(inbox: Inbox) -> None:
+    copies = inbox.take()
+    if not copies:
+        return
+    _, started, fields = copies[0]
+    settings = Settings(**fields)
+    if settings.state:
+        os.environ["CRUX_STATE_DIR"] = settings.state
+    privacy = settings.privacy()
+    try:
+        with recorder(settings.database, privacy, SERVICE, lazy=True) as recording:
+            connection = _Connection(settings, privacy, recording, started)
+            writing = _Writing(recording, inbox)
+            while copies is not None:
+                for start in range(0, len(copies), _COPIES_A_WRITE):
+                    for copy in copies[start : start + _COPIES_A_WRITE]:
+                        connection.take(copy)
+                    writing.catch_up()
+                copies = inbox.take(_TICK_SECONDS)
+                if copies == []:
+                    connection.observer.pass_time(time.time_ns())
+            connection.relay_has_gone(time.time_ns())
+    except CruxError as error:
+        _say(str(error))

@@ -1,0 +1,398 @@
+"""Gives the client stdio, and passes its messages to and from a server on Streamable HTTP.
+
+The SDK's transport would parse each message and write it anew. Here a message is read only to choose its headers.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import httpx2
+
+from crux_local.errors import CruxError
+from crux_local.runtime.failure import Failure, unexpected
+from crux_local.runtime.oauth.tokens import token_auth
+from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
+from crux_local.runtime.wire import http_failures as explain
+from crux_local.tap.copies import Copies, say
+
+Message = dict[str, Any]
+
+_SESSION_ID = "mcp-session-id"
+_PROTOCOL_VERSION = "mcp-protocol-version"
+_VERSION_IN_META = "io.modelcontextprotocol/protocolVersion"
+_EVENT_STREAM = "text/event-stream"
+_INTERNAL_ERROR = -32603
+_MOST_REDIRECTS = 5
+_RECONNECT_SECONDS = 1.0
+_LONGEST_RECONNECT_SECONDS = 30.0
+# How long a notification may hold up the messages behind it, and how long answers are awaited once stdin has closed.
+_ORDER_SECONDS = 5.0
+_LAST_ANSWERS_SECONDS = 30.0
+_CLOSE_SECONDS = 1.0
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _parsed(text: bytes) -> Message:
+    """Empty for a batch, and for anything that is not JSON. The other side can say what it thinks of those."""
+    try:
+        return _object(json.loads(text))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _content_type(response: httpx2.Response) -> str:
+    return str(response.headers.get("content-type", "").partition(";")[0].strip().lower())
+
+
+def _as_fields(failure: Failure) -> dict[str, Any]:
+    return {name: getattr(failure, name) for name in ("cause", "summary", "fix", "detail", "evidence")}
+
+
+@dataclass
+class _Exchange:
+    """One message of the client's, and what has come of it."""
+
+    line: bytes
+    message: Message
+    is_answered: bool = False
+    # The answer to a handshake that the tap repeats is not for the client.
+    is_repeat: bool = False
+    # From the server's event stream: where to resume it, and after how long.
+    last_event_id: str = ""
+    retry_seconds: float = _RECONNECT_SECONDS
+
+    @property
+    def method(self) -> Any:
+        return self.message.get("method")
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return _object(self.message.get("params"))
+
+    @property
+    def stated_version(self) -> str | None:
+        """Since 2026-07-28 each request names its protocol, and there is no session."""
+        version = _object(self.params.get("_meta")).get(_VERSION_IN_META)
+        return version if isinstance(version, str) else None
+
+    @property
+    def awaits_answer(self) -> bool:
+        return "method" in self.message and "id" in self.message and not self.is_answered
+
+
+class _Remote:
+    def __init__(self, transport: Http, http: httpx2.AsyncClient, copies: Copies) -> None:
+        self._transport = transport
+        self._endpoint: str = transport.facts()["endpoint"]
+        self._http = http
+        self._copies = copies
+        self._session_headers: dict[str, str] = {}
+        # The client's own `initialize` and `initialized`, to repeat if the server forgets the session.
+        self._handshake: list[_Exchange] = []
+        self._renewing = asyncio.Lock()
+        self._input_schemas: dict[str, Any] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._requests: dict[asyncio.Task[None], _Exchange] = {}
+        self._listener: asyncio.Task[None] | None = None
+        self._authorization: str | None = None
+
+    async def send(self, line: bytes) -> None:
+        """Returns when the next message may follow."""
+        exchange = _Exchange(line, _parsed(line))
+        if exchange.method == "notifications/cancelled":
+            for task, request in self._requests.items():
+                if request.stated_version and request.message["id"] == exchange.params.get("requestId"):
+                    # In that protocol, hanging up is how a request is cancelled.
+                    task.cancel()
+                    return
+        if exchange.method == "initialize":
+            self._handshake = [exchange]
+        elif exchange.method == "notifications/initialized":
+            self._handshake[1:] = [exchange]
+
+        task = self._start(self._deliver(exchange))
+        if exchange.awaits_answer:
+            self._requests[task] = exchange
+            task.add_done_callback(self._requests.pop)
+        if exchange.method == "initialize" or not exchange.awaits_answer:
+            await asyncio.wait([task], timeout=_ORDER_SECONDS)
+
+    async def last_answers(self) -> None:
+        waiting = [task for task, each in self._requests.items() if each.method != "subscriptions/listen"]
+        if waiting:
+            await asyncio.wait(waiting, timeout=_LAST_ANSWERS_SECONDS)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if _SESSION_ID not in self._session_headers:
+            self._copies.note("closed", (None, None))
+            return
+        failure = None
+        try:
+            async with asyncio.timeout(_CLOSE_SECONDS), self._request("DELETE", self._session_headers) as response:
+                # With 404 it is gone already, and with 405 it is not for clients to end.
+                if response.is_error and response.status_code not in (404, 405):
+                    failure = explain.status_failure(response, b"", self._transport, self._endpoint)
+        except TimeoutError:
+            fix = "Nothing is left running here. The server keeps the session until it expires."
+            failure = Failure("timeout", "the server did not confirm the end of the session", fix)
+        except Failure as error:
+            failure = error
+        self._copies.note("closed", ("delete", failure and _as_fields(failure)))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _deliver(self, exchange: _Exchange) -> None:
+        try:
+            await self._post(exchange)
+            while exchange.awaits_answer and exchange.last_event_id:
+                await asyncio.sleep(exchange.retry_seconds)
+                if not await self._get_events(exchange):
+                    break
+            if exchange.awaits_answer:
+                fix = "Look at the server's logs. The request may or may not have run."
+                raise Failure("server_error", "the server ended its reply without an answer", fix)
+        except Exception as error:
+            failure = error if isinstance(error, Failure) else unexpected("the tap", error)
+            if not exchange.awaits_answer:
+                say(f"{failure.summary}. {failure.fix}")
+                return
+            # The client would have seen the HTTP failure itself. On stdio, only an error answer can tell it.
+            self._copies.note("failure", (exchange.message["id"], _as_fields(failure)))
+            told = {"code": _INTERNAL_ERROR, "message": f"crux tap: {failure.summary}. {failure.fix}"}
+            _write(json.dumps({"jsonrpc": "2.0", "id": exchange.message["id"], "error": told}).encode() + b"\n")
+
+    async def _post(self, exchange: _Exchange, *, may_renew: bool = True) -> None:
+        headers = {"accept": f"application/json, {_EVENT_STREAM}", "content-type": "application/json"}
+        if exchange.stated_version:
+            headers |= self._routing_headers(exchange)
+        elif exchange.method != "initialize":
+            headers |= self._session_headers
+        async with self._request("POST", headers, exchange.line) as response:
+            is_forgotten = response.status_code == 404 and _SESSION_ID in headers
+            if not is_forgotten:
+                await self._take_reply(exchange, response)
+        if is_forgotten:
+            if not may_renew:
+                raise explain.session_forgotten()
+            await self._renew_session(headers[_SESSION_ID])
+            await self._post(exchange, may_renew=False)
+        elif exchange.method == "notifications/initialized":
+            if self._listener is not None:
+                self._listener.cancel()
+            self._listener = self._start(self._listen())
+
+    def _routing_headers(self, exchange: _Exchange) -> dict[str, str]:
+        headers = {_PROTOCOL_VERSION: exchange.stated_version or "", "mcp-method": str(exchange.method)}
+        if not exchange.params.keys() & {"name", "uri", "taskId"}:
+            return headers
+        from mcp.shared import inbound  # It takes most of a second, so it waits until it is needed.
+
+        name = exchange.params.get(inbound.NAME_BEARING_METHODS.get(exchange.method, "taskId"))
+        if isinstance(name, str):
+            headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(name)
+            if exchange.method == "tools/call" and name in self._input_schemas:
+                mirrored = inbound.x_mcp_header_map(self._input_schemas[name])
+                headers |= inbound.mcp_param_headers(mirrored, _object(exchange.params.get("arguments")))
+        return headers
+
+    async def _renew_session(self, forgotten: str) -> None:
+        """A client on HTTP starts a new session when it gets 404. One on stdio cannot be told to."""
+        async with self._renewing:
+            if self._session_headers.get(_SESSION_ID) == forgotten:
+                for original in self._handshake:
+                    await self._post(_Exchange(original.line, original.message, is_repeat=True), may_renew=False)
+
+    async def _take_reply(self, exchange: _Exchange, response: httpx2.Response) -> None:
+        if exchange.method == "initialize" and response.is_success:
+            session = response.headers.get(_SESSION_ID)
+            self._session_headers = {_SESSION_ID: session} if session else {}
+        if response.is_success and _content_type(response) == _EVENT_STREAM:
+            await self._take_events(exchange, response)
+            return
+        body = await response.aread()
+        is_json = _content_type(response) == "application/json"
+        if response.is_error:
+            reply = _parsed(body)
+            is_answer = exchange.awaits_answer and "error" in reply and reply.get("id") == exchange.message["id"]
+            if response.status_code == 401:
+                from crux_local.runtime.oauth.refusals import look_for_metadata  # It imports the SDK.
+
+                await look_for_metadata(response, self._transport)
+            if not is_answer or response.status_code in (401, 403):
+                raise explain.status_failure(response, body, self._transport, self._endpoint)
+            self._pass_on(exchange, body)
+        elif is_json and body.strip() and (exchange.awaits_answer or not exchange.message):
+            self._pass_on(exchange, body)
+        elif exchange.awaits_answer and response.status_code == 202:
+            exchange.is_answered = True  # The answer will come on the stream that `_listen` reads.
+        elif exchange.awaits_answer:
+            raise explain.not_mcp(_content_type(response), legacy=False)
+
+    async def _take_events(self, exchange: _Exchange, response: httpx2.Response) -> None:
+        try:
+            async for event in httpx2.EventSource(response, max_event_size=None):
+                exchange.last_event_id = event.id or exchange.last_event_id
+                if event.retry is not None:
+                    exchange.retry_seconds = event.retry / 1000
+                if event.event == "endpoint":
+                    raise explain.legacy_sse()
+                if event.event == "message" and event.data.strip():
+                    self._pass_on(exchange, event.data.encode())
+                if exchange.is_answered and (exchange.method == "initialize" or exchange.last_event_id):
+                    return  # A server need not close such a stream.
+        except httpx2.RequestError:
+            if not exchange.last_event_id and not exchange.is_answered:
+                raise
+
+    async def _get_events(self, exchange: _Exchange) -> bool:
+        """Opens a stream of events, or resumes one. Returns whether the server offered it."""
+        headers = {"accept": _EVENT_STREAM, **self._session_headers}
+        if exchange.last_event_id:
+            headers["last-event-id"] = exchange.last_event_id
+        async with self._request("GET", headers) as response:
+            if not response.is_success or _content_type(response) != _EVENT_STREAM:
+                return False
+            await self._take_events(exchange, response)
+        return True
+
+    async def _listen(self) -> None:
+        """Reads what the server sends of its own accord, for as long as it offers that."""
+        stream = _Exchange(b"", {})
+        failures = 0
+        while True:
+            try:
+                if not await self._get_events(stream):
+                    return
+                failures = 0
+            except Failure:
+                failures = min(failures + 1, 8)
+            await asyncio.sleep(min(stream.retry_seconds * 2**failures, _LONGEST_RECONNECT_SECONDS))
+
+    def _pass_on(self, exchange: _Exchange, text: bytes) -> None:
+        reply = _parsed(text) if exchange.awaits_answer else {}
+        if reply and "method" not in reply and reply.get("id") == exchange.message["id"]:
+            exchange.is_answered = True
+            self._learn_from(exchange, _object(reply.get("result")))
+        if not exchange.is_repeat:
+            # In JSON a line break can only be white space, and on stdio it would end the message.
+            line = text.strip().replace(b"\r", b" ").replace(b"\n", b" ") + b"\n"
+            self._copies.add("server", line)
+            _write(line)
+
+    def _learn_from(self, exchange: _Exchange, result: dict[str, Any]) -> None:
+        if exchange.method == "initialize" and isinstance(result.get("protocolVersion"), str):
+            self._session_headers[_PROTOCOL_VERSION] = result["protocolVersion"]
+        elif exchange.method == "tools/list" and exchange.stated_version and isinstance(result.get("tools"), list):
+            for tool in map(_object, result["tools"]):
+                self._input_schemas[str(tool.get("name"))] = tool.get("inputSchema")
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, headers: dict[str, str], content: bytes | None = None
+    ) -> AsyncIterator[httpx2.Response]:
+        """Raises `Failure`, also for a network error while the reply is read."""
+        request = self._http.build_request(method, self._transport.url, headers=headers, content=content)
+        try:
+            for hops in range(_MOST_REDIRECTS + 1):
+                async with aclosing(await self._http.send(request, stream=True)) as response:
+                    self._keep_private(response.request.headers.get("authorization"))
+                    onward = response.next_request
+                    if onward is None:
+                        yield response
+                        return
+                # Another origin must not get the credentials.
+                is_same_origin = (onward.url.scheme, onward.url.netloc) == (request.url.scheme, request.url.netloc)
+                if not is_same_origin or onward.method != method or hops == _MOST_REDIRECTS:
+                    raise explain.redirect_failure(response, onward.url, self._transport, can_follow=False)
+                request = onward
+        except httpx2.RequestError as error:
+            raise explain.network_failure(error, self._endpoint) from None
+
+    def _keep_private(self, authorization: str | None) -> None:
+        if authorization and authorization != self._authorization:
+            self._authorization = authorization
+            self._copies.note("token", authorization.split()[-1])
+
+
+def _write(line: bytes) -> None:
+    # If the client has gone, its stdin closes too, and that ends the tap.
+    with suppress(OSError):
+        sys.stdout.buffer.write(line)
+        sys.stdout.buffer.flush()
+
+
+def _http_client(transport: Http) -> httpx2.AsyncClient:
+    return httpx2.AsyncClient(
+        headers={name: value.strip() for name, value in transport.headers.items()},
+        timeout=None,  # The client has its own.
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
+        mounts=LOOPBACK_MOUNTS,
+        auth=token_auth(transport),
+    )
+
+
+async def _relay(transport: Http, copies: Copies) -> None:
+    loop = asyncio.get_running_loop()
+    lines: asyncio.Queue[bytes | None] = asyncio.Queue()
+
+    def read_stdin() -> None:
+        """On a thread, since asyncio cannot read stdin on Windows."""
+        with suppress(OSError, RuntimeError):
+            for line in sys.stdin.buffer:
+                copies.add("client", line)
+                if line.strip():
+                    loop.call_soon_threadsafe(lines.put_nowait, line.strip())
+        copies.note("client_left", "stdin")
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(lines.put_nowait, None)
+
+    async def pass_messages(remote: _Remote) -> None:
+        while (line := await lines.get()) is not None:
+            await remote.send(line)
+        await remote.last_answers()
+
+    http = _http_client(transport)
+    remote = _Remote(transport, http, copies)
+    passing = asyncio.create_task(pass_messages(remote))
+
+    def stop(number: int, _frame: object) -> None:
+        loop.call_soon_threadsafe(copies.note, "client_left", signal.Signals(number).name.lower())
+        loop.call_soon_threadsafe(passing.cancel)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    threading.Thread(target=read_stdin, daemon=True).start()
+    await asyncio.wait([passing])
+    await remote.close()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def relay(transport: Http, copies: Copies) -> NoReturn:
+    """Raises `CruxError` for a URL or a header that cannot be sent."""
+    try:
+        explain.check_settings(transport)
+    except Failure as failure:
+        raise CruxError(f"the server cannot be reached: {failure.summary}. {failure.fix}") from None
+    copies.start()
+    asyncio.run(_relay(transport, copies))
+    copies.finish()
+    # The thread that reads stdin may still be waiting, and would hold up an ordinary exit.
+    os._exit(0)
