@@ -6,6 +6,7 @@ from importlib import import_module
 NAMES = (
     "ingest",
     "peer",
+    "release",
     "pages",
     "catalog",
     "serving",

@@ -124,8 +124,8 @@ def bare_loop(bodies: Sequence[bytes]) -> float:
 
 
 @contextmanager
-def empty_site() -> Iterator[Site]:
-    with TemporaryDirectory() as folder, Site(Path(folder), "--otlp-grpc-port", "0") as site:
+def empty_site(env: dict[str, str] | None = None) -> Iterator[Site]:
+    with TemporaryDirectory() as folder, Site(Path(folder), "--otlp-grpc-port", "0", env=env) as site:
         with grpc.insecure_channel(site.said["otlp_grpc"].removeprefix("http://")) as channel:
             grpc.channel_ready_future(channel).result(30)
         site.api("/status")
@@ -168,8 +168,8 @@ def post_at_once(site: Site, bodies: Sequence[bytes]) -> None:
                     waiting.unregister(key.data).data.close()
 
 
-def served(send: Callable[[Site], object]) -> float:
-    with empty_site() as site:
+def served(send: Callable[[Site], object], env: dict[str, str] | None = None) -> float:
+    with empty_site(env) as site:
         return timed(lambda: send(site))
 
 
@@ -193,7 +193,13 @@ def posted(bodies: list[bytes], headers: dict[str, str] = PROTOBUF, path: str = 
 def wires(spans: list[Span], bodies: list[bytes]) -> Iterator[tuple[str, str, str]]:
     records = take((run.records() for run in agent_runs(Random(2))), SPANS // 2)
     record_bodies = batches(records, RECORDS_A_BATCH, record_batch)
+
+    def post_and_search(site: Site) -> None:
+        post_all(site, bodies, PROTOBUF)
+        site.runs(q="billing")
+
     others = {
+        "Protobuf, until a search has answered": (SPANS, partial(served, post_and_search)),
         "OTLP JSON": (SPANS, posted(batches(spans, SPANS_A_BATCH, otlp_json), JSON)),
         "gRPC": (SPANS, partial(served, partial(call_all, bodies=bodies))),
         "Crux records": (len(records), posted(record_bodies, JSON, "/api/observability/records")),
@@ -228,10 +234,11 @@ def at_a_million(bodies: list[bytes]) -> Iterator[tuple[str, str, str]]:
         for part in (bodies[n * share : (n + 1) * share] for n in range(ROUNDS)):
             empty.append(posted(part)())
             full.append(timed(partial(post_all, site, part, PROTOBUF)))
+        site.http.get("/api/runs?q=billing", timeout=600).raise_for_status()  # waits for the search index
         stored, memory = site.api("/status")["spans"], psutil.Process(site.process.pid).memory_info().rss
         yield f"Protobuf at {stored:,} spans", f"{min(empty) / min(full):.2f} of the rate when empty", "0.8 of it"
         yield "Memory after all those", f"{memory / 1e6:.0f} MB", "150 MB"
-        yield "Disk, WAL included", f"{size_on_disk(Path(site.said['database'])) / stored:.0f} bytes a span", "700"
+        yield "Disk, WAL included", f"{size_on_disk(Path(site.said['database'])) / stored:.0f} bytes a span", "1,000"
 
 
 def measure() -> Iterator[tuple[str, str, str]]:

@@ -17,6 +17,7 @@ from random import Random
 import httpx
 import psutil
 
+from benchmarks.ingest import timed
 from benchmarks.million import SERVERS, fill, present_batches
 from tests.support.site import PROTOBUF, Site
 
@@ -45,6 +46,11 @@ def routes(site: Site) -> dict[str, Callable[[], str]]:
         "runs by phase": lambda: f"/runs?phase={random.choice(('call', 'approval', 'connect:failed'))}",
         "search": lambda: f"/runs?q={random.choice(('billing+flow', 'refused', f'tool_{server()}_'))}",
         "search, no match": lambda: f"/runs?q=nothing{server()}",
+        "search, two common words": lambda: "/runs?q=flow+stdio",
+        "search by key=value": lambda: f"/runs?q=crux.serverId%3Dserver-{server()}",
+        "runs by one step": lambda: f"/runs?server=server-{server() % 3}&tool=tool_{server() % 3}_3&phase=call:failed",
+        "runs in a range": lambda: f"/runs?since={random.randint(10, 29)}d&until={random.randint(1, 9)}d",
+        "calls of a tool": lambda: f"/calls?tool=tool_{server()}_6",
         "a run": lambda: f"/runs/{random.choice(runs)}",
         "catalog": lambda: "/catalog",
         "a server": lambda: f"/catalog/server-{server()}",
@@ -57,18 +63,18 @@ def routes(site: Site) -> dict[str, Callable[[], str]]:
     }
 
 
+def p95(site: Site, address: Callable[[], str]) -> float:
+    times = [1000 * timed(lambda: site.http.get(address()).raise_for_status()) for _ in range(SAMPLES)]
+    return statistics.quantiles(times, n=20, method="inclusive")[-1]
+
+
 def p95_of_each(site: Site) -> dict[str, float]:
-    found = {}
     addresses = routes(site)
-    choices = {prefix + name: (prefix.strip(), each) for prefix in ("", "/api ") for name, each in addresses.items()}
-    for name, (prefix, address) in (choices | {"/api status": ("/api", lambda: "/status")}).items():
-        times = []
-        for _ in range(SAMPLES):
-            began = time.perf_counter()
-            site.http.get(prefix + address()).raise_for_status()
-            times.append(1000 * (time.perf_counter() - began))
-        found[name] = statistics.quantiles(times, n=20, method="inclusive")[-1]
-    return found
+    addresses |= {f"/api {name}": lambda each=each: "/api" + each() for name, each in addresses.items()}
+    for query in ("", "status=error", "server=server-0", "q=billing", "since=9d&until=8d"):
+        addresses[f"/api calls {query}"] = lambda query=query: f"/api/calls?{query}"
+    addresses["/api status"] = lambda: "/api/status"
+    return {name: p95(site, address) for name, address in addresses.items()}
 
 
 def _send_without_pause(url: str, has_begun: Event) -> None:
@@ -107,6 +113,7 @@ def measure(kept: Path | None = None, each_route: bool = False) -> Iterator[tupl
         with Site(folder) as site:
             if not site.api("/status")["spans"]:
                 fill(site)
+            site.http.get("/api/runs?q=billing", timeout=600).raise_for_status()  # waits for the search index
         began = time.perf_counter()
         with Site(folder) as site:
             site.page("/")
@@ -115,6 +122,8 @@ def measure(kept: Path | None = None, each_route: bool = False) -> Iterator[tupl
             site.page("/drift")
             yield "First Drift page after a start, 800 changes", f"{time.perf_counter() - began:.2f} s", "–"
             yield from _rows("idle", p95_of_each(site), 50, each_route)
+            took = p95(site, lambda: "/calls")
+            yield "p95 of Calls with its summary of every call, at 1,000,000 spans", f"{took:.0f} ms", "250 ms"
             with full_ingest(site):
                 yield from _rows("under full ingest", p95_of_each(site), 200, each_route)
                 memory = psutil.Process(site.process.pid).memory_info().rss / 1e6

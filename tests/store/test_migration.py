@@ -6,22 +6,20 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import tarfile
 from collections import namedtuple
 from contextlib import ExitStack, closing
-from io import BytesIO
 from pathlib import Path
 from random import Random
 
 import pytest
 
 from crux_local.store.database import StoreUnavailable, open_for_reading, open_for_writing
+from tests.support.first_release import check_out, documented
 from tests.support.site import Site
 from tests.support.spans import CruxRun, Local, Span, index_update, protobuf, tool
 from tests.support.traffic import mixed_traffic, session
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "92040a0"
 
 
 @pytest.fixture
@@ -33,14 +31,8 @@ def old_file(tmp_path):
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """The environment in which `python -m crux_local` is the release."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=False)
-    if archive.returncode:
-        pytest.skip("this clone does not have the release in its history")
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return {"PYTHONPATH": str(folder)}
+    environment = check_out(tmp_path_factory.mktemp("release"))
+    return environment or pytest.skip("this clone does not have the release in its history")
 
 
 def contents(path):
@@ -121,27 +113,6 @@ def test_a_disk_that_fills_meanwhile_leaves_the_old_format(old_file):
     )
     assert (done.returncode, "the disk may be full" in done.stderr) == (2, True)
     assert old_file.read_bytes() == before
-
-
-def documented(site):
-    def pick(fields, *names):
-        return [fields[name] for name in names]
-
-    answers = {"status": pick(site.api("/status"), "spans", "runs", "servers")}
-    for listed in site.runs(limit=1000):
-        run = site.api(f"/runs/{listed['id']}")
-        answers[run["id"]] = [
-            pick(listed, "name", "status", "started_at", "duration_ms", "span_count"),
-            [pick(step, "phase", "status", "tool") for step in run["steps"]],
-            # The release inferred no servers.
-            [None if step.get("server_inferred") else step["server"] for step in run["steps"]],
-            [pick(span, "span_id", "parent_id", "name") for span in run["spans"]],
-            site.api(f"/runs/{run['id']}", span=run["spans"][-1]["key"])["selected"]["attributes"],
-        ]
-    for server in site.api("/catalog")["servers"]:
-        tools = site.api(f"/catalog/{server['id']}")["tools"]
-        answers[server["id"]] = [server["status"], [pick(t, "remote_name", "availability") for t in tools]]
-    return answers
 
 
 def test_it_answers_as_the_release_did_and_the_release_can_no_longer_write(tmp_path, release):
