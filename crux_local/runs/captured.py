@@ -6,7 +6,9 @@ from msgspec.structs import replace
 
 from crux_local.privacy.attributes import is_kept_by_default
 from crux_local.privacy.keys import rule_for
+from crux_local.privacy.shapes import LONGEST_SHAPE, shape
 from crux_local.runs import vocabulary
+from crux_local.runs.call_values import parsed_if_json
 from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event, Fact, Link, Span, Withheld
 
 EventOrLink = TypeVar("EventOrLink", Event, Link)
@@ -55,12 +57,17 @@ def _part_without_captured(part: EventOrLink) -> EventOrLink:
     return replace(part, attributes=attributes, withheld=withheld, captured=())
 
 
+def _withheld(key: str, attributes: dict[str, Any]) -> Withheld:
+    kept_shape = shape(parsed_if_json(attributes[key]))[:LONGEST_SHAPE] if key in attributes else None
+    return Withheld("error" if rule_for(key) == "error" else "payload", kept_shape)
+
+
 def _withholding(
     attributes: dict[str, Any], withheld: dict[str, Withheld] | None, captured: tuple[str, ...]
 ) -> tuple[dict[str, Any], dict[str, Withheld] | None]:
     if not captured:
         return attributes, withheld
-    more = {key: Withheld("error" if rule_for(key) == "error" else "payload") for key in captured}
+    more = {key: _withheld(key, attributes) for key in captured}
     return {key: value for key, value in attributes.items() if key not in more}, (withheld or {}) | more
 
 

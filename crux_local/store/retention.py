@@ -1,8 +1,9 @@
-"""Deletes old runs and gives their space back. The Catalog keeps its history."""
+"""Deletes old runs, or the captured values of all runs, and gives their space back. The Catalog keeps its history."""
 
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
 from datetime import timedelta
 from functools import partial
 from itertools import accumulate
@@ -11,9 +12,11 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from crux_local.runs.run import assemble
 from crux_local.store import catalog_writes, runs, search, spans, traces
-from crux_local.store.database import Connection, pragma, size_on_disk
+from crux_local.store.database import Connection, explained, open_for_writing, pragma, size_on_disk
 from crux_local.store.run_queries import totals
+from crux_local.store.shared import IN_LIST, as_list
 from crux_local.store.writer import Writer
 
 T = TypeVar("T")
@@ -24,6 +27,9 @@ _PAGES_A_STEP = 1000
 _FEW_SPANS = 20
 # The WAL and its index, which stay on disk while any process has the database open.
 _WAL_INDEX_BYTES = 128 * 1024
+# A WAL that has started again holds only the page or two of the commit that cut it short.
+_EMPTY_WAL_BYTES = 40 * 1024
+_WAL_SECONDS = 5
 
 
 class Pruned(Struct):
@@ -32,6 +38,10 @@ class Pruned(Struct):
     # With the WAL.
     bytes_before: int
     bytes_after: int
+    # How many runs lost captured values.
+    uncaptured_runs: int = 0
+    # Set if another process kept the WAL from being emptied, so that removed values may still be in it.
+    is_wal_in_use: bool = False
 
 
 def _delete_oldest(db: Connection, ended_before: int, reports: int) -> list[int]:
@@ -45,6 +55,20 @@ def _delete_oldest(db: Connection, ended_before: int, reports: int) -> list[int]
         traces.delete_if_empty(db, spans.delete(db, numbers))
         runs.delete(db, numbers)
     return [row[1] for row in chosen]
+
+
+def _remove_some_captured(db: Connection, after: int) -> tuple[int | None, set[int]]:
+    """What was derived from a report goes in the same transaction, so that stopping half way leaves nothing behind."""
+    last, changed = spans.remove_captured(db, after, _REPORTS_A_STEP)
+    numbers = sorted(changed)
+    listed = (as_list(numbers),)
+    search.delete(db, numbers)
+    search.queue(db, numbers)
+    db.execute(f"UPDATE runs SET revision = revision + 1 WHERE n {IN_LIST}", listed)
+    for (run,) in db.execute(f"SELECT DISTINCT run FROM merged_spans WHERE run {IN_LIST}", listed).fetchall():
+        db.execute("DELETE FROM merged_spans WHERE run = ?", (run,))
+        spans.save_merged(db, run, assemble(spans.heads(db, run)).nodes)
+    return last, changed
 
 
 def _excess_spans(db: Connection, max_bytes: int) -> int:
@@ -95,8 +119,36 @@ class _Pruning:
         self._delete_leftovers()
         return True
 
+    def remove_captured(self) -> None:
+        changed: set[int] = set()
+        last: int | None = 0
+        while last is not None:
+            last, more = self.step(partial(_remove_some_captured, after=last))
+            changed |= more
+        self.pruned.uncaptured_runs = len(changed)
+        # The rest is done even if nothing changed, which finishes an earlier attempt that was cut short.
+        self._delete_leftovers()
+        # When SQLite moves a row between pages, it can leave a copy in unused space. Only a rewrite clears that.
+        with explained(self._writer.path), closing(open_for_writing(self._writer.path)) as db:
+            db.execute("PRAGMA temp_store = FILE")  # The copy is as large as the database.
+            db.execute("VACUUM")
+
+    def empty_wal_for_certain(self) -> bool:
+        """A page that is being read holds the WAL for a moment, so this tries for a while."""
+        wal = self._writer.path.with_name(f"{self._writer.path.name}-wal")
+        deadline = time.monotonic() + _WAL_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                if wal.stat().st_size <= _EMPTY_WAL_BYTES:
+                    return True
+            except FileNotFoundError:
+                return True
+            time.sleep(0.05)
+            self._writer.empty_wal().result()
+        return False
+
     def _delete_leftovers(self) -> None:
-        """No word or name of a deleted run may stay in the file."""
+        """No word or name that was deleted may stay in the file."""
         self.step(spans.delete_unused_origins)
         self.step(runs.delete_unused_kinds)
         is_compacting = self.step(partial(search.compact, begins=True))
@@ -117,21 +169,26 @@ def prune(
     *,
     older_than: timedelta | None,
     max_bytes: int | None,
+    captured: bool = False,
     is_wanted: Callable[[], bool] = lambda: True,
 ) -> Pruned:
     """Deletes the runs that ended too long ago, then the oldest of the rest until the database fits.
 
-    `is_wanted` is asked before each few runs are deleted.
+    With `captured`, the runs that stay lose their captured values. `is_wanted` is asked before each few runs are deleted.
     """
     pruning = _Pruning(writer, is_wanted)
     if older_than is not None:
         cutoff = max(time.time_ns() - older_than // timedelta(microseconds=1) * 1000, 0)
         pruning.delete(cutoff, sys.maxsize)
+    if captured:
+        pruning.remove_captured()
     while max_bytes is not None:
         excess = pruning.step(partial(_excess_spans, max_bytes=max_bytes))
         # Spans differ in size, so going part of a long way at a time keeps from deleting too many.
         if not pruning.delete(sys.maxsize, excess if excess < _FEW_SPANS else excess * 3 // 4):
             break
     pruning.shrink()
+    if captured:
+        pruning.pruned.is_wal_in_use = not pruning.empty_wal_for_certain()
     pruning.pruned.bytes_after = size_on_disk(writer.path)
     return pruning.pruned

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from crux_local.runs.captured import without_captured
 from crux_local.runs.details import merged_detail
 from crux_local.runs.spans import Clue, Detail, Event, Fact, Link, ModelCall, Origin, Report, Span, Wire, Withheld
 from crux_local.runs.tree import Node
@@ -46,6 +47,7 @@ _decode_origin = msgspec.json.Decoder(Origin).decode
 _decode_detail = msgspec.json.Decoder(_Detail).decode
 _SPAN_COLUMNS = "traces.id, span_id, parent_id, name, started, ended, status, key, part, meaning, service"
 _OF_RUN = "FROM reports CROSS JOIN traces ON traces.n = trace CROSS JOIN origins ON origins.n = origin WHERE run = ?"
+_REWRITTEN = "origin, meaning, attributes, detail"
 # Python binds None several times more slowly than text or a number, so the statement makes the NULLs.
 _INSERT = """
     INSERT INTO reports
@@ -184,6 +186,69 @@ def save_merged(db: Connection, run: int, nodes: list[Node]) -> None:
         db.executemany("INSERT OR REPLACE INTO merged_spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
     # What is left has moved to another run.
     db.executemany("DELETE FROM merged_spans WHERE run = ? AND key = ?", [(run, key) for key in stored])
+
+
+def _remove_captured_from_origins(db: Connection) -> dict[int, tuple[int, bool]]:
+    """For each origin that has captured values: the number of one without, and whether its service was among them."""
+    replacements = {}
+    query = """SELECT n, service, json FROM origins WHERE instr(json, '"captured":')"""
+    for n, service, text in db.execute(query).fetchall():
+        origin = _decode_origin(text)
+        if origin.captured:
+            loses_service = "service.name" in origin.captured
+            clean = without_captured(Detail(origin, {})).origin
+            replacements[n] = _stored_origin(db, clean, None if loses_service else service)[0], loses_service
+    return replacements
+
+
+def remove_captured(db: Connection, after: int, count: int) -> tuple[int | None, set[int]]:
+    """Rewrites so many of the reports that come after this one, without their captured values.
+
+    Returns the number of the last of them, or None at the end; and the runs that changed.
+    """
+    origins = _remove_captured_from_origins(db)
+    last = db.execute("SELECT max(n) FROM (SELECT n FROM reports WHERE n > ? ORDER BY n LIMIT ?)", (after, count))
+    (last_number,) = last.fetchone()
+    # Events and links are arrays, in which the marks have no name to look for.
+    query = f"""
+        SELECT n FROM reports WHERE n > ? AND n <= ? AND (
+            origin {IN_LIST} OR instr(meaning, '"captured_reason":') OR instr(detail, '"captured":')
+            OR instr(detail, '"message":') OR instr(detail, '"events":') OR instr(detail, '"links":')
+        )
+    """
+    changed = set()
+    for (n,) in db.execute(query, (after, last_number, as_list(origins))).fetchall():
+        run, *stored = db.execute(f"SELECT run, {_REWRITTEN} FROM reports WHERE n = ?", (n,)).fetchone()
+        clean = _columns_without_captured(*stored, origins=origins)
+        if clean != tuple(stored):
+            db.execute(f"UPDATE reports SET ({_REWRITTEN}) = (?, ?, ?, ?) WHERE n = ?", (*clean, n))
+            changed.add(run)
+    return last_number, changed
+
+
+def _columns_without_captured(
+    origin: int, meaning_json: str, attributes: str, detail_json: str, *, origins: dict[int, tuple[int, bool]]
+) -> tuple[int, str, str, str]:
+    meaning, rest = _decode_meaning(meaning_json), _decode_detail(detail_json)
+    origin, loses_service = origins.get(origin, (origin, False))
+    if loses_service:
+        meaning.service = None
+    for fact in meaning.facts or ():
+        fact.captured_reason = None
+    detail = without_captured(
+        Detail(
+            origin=Origin(),
+            attributes=msgspec.json.decode(attributes),
+            events=rest.events,
+            links=rest.links,
+            withheld=rest.withheld,
+            captured=rest.captured,
+        )
+    )
+    clean = _Detail(kind=rest.kind, events=detail.events, links=detail.links, withheld=detail.withheld)
+    if rest.captured:
+        attributes = attributes_json(detail.attributes)
+    return origin, encode(meaning).decode(), attributes, encode(clean).decode()
 
 
 def delete(db: Connection, runs: list[int]) -> set[int]:
