@@ -122,7 +122,7 @@ document.addEventListener("pointerdown", (down) => {
 });
 
 document.addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select")) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select, textarea")) return;
   const step = { j: 1, k: -1 }[event.key];
   if (event.key === "/" && document.getElementById("search")) {
     event.preventDefault();

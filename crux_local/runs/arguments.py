@@ -120,17 +120,17 @@ class Repeatable(Struct):
             return cls({}, [(name,) for name in _fields_in(arguments.shape or "")], has_values=False)
         return cls(_without(arguments.value, set(lost)), lost, has_values=True)
 
-    def completed(self, given: dict[str, Any] | None) -> dict[str, Any]:
+    def completed(self, given: dict[str, Any] | None, *, given_by: str) -> dict[str, Any]:
         """The known arguments, with each given one in place of its namesake. Raises `CruxError` if some are lacking."""
         if not self.has_values and given is None:
             had = f" It had {', '.join(map(path_text, self.to_type))}." if self.to_type else ""
-            raise CruxError(f"the arguments of that call were not kept whole.{had} Give them with --args")
+            raise CruxError(f"the arguments of that call were not kept whole.{had} Give them in {given_by}")
         refuse_placeholders(given or {})
         lacking = [path for path in self.to_type if path[0] not in (given or {})] if self.has_values else []
         if lacking:
             masked = ", ".join(map(path_text, lacking))
             names = ", ".join(dict.fromkeys(str(path[0]) for path in lacking))
-            raise CruxError(f"{masked} was masked when that call was recorded. Give {names} with --args")
+            raise CruxError(f"{masked} was masked when that call was recorded. Give {names} in {given_by}")
         return self.known | (given or {})
 
 

@@ -166,8 +166,10 @@ class RunCalls:
         if step.status == "error":
             call.message = message_in(details)
             has_message = call.message is not None and call.message.gap is None
-            if not has_message and call.result and call.result.gap is None and call.result.value.text:
-                call.message = Recorded(call.result.value.text)
+            said = call.result.value.text if call.result and call.result.gap is None else ""
+            # Where the tool answered with an error, a framework's own message may be no more than a code.
+            if said and (step.details.get("tool_answered") or not has_message):
+                call.message = Recorded(said)
 
     def _remote_name(self, step: Step, server: str) -> str:
         tool = step.tool or ""
@@ -213,7 +215,7 @@ class RunCalls:
     def with_repeats(self, step: Step) -> CallDetail:
         call, db = self.view(step), self._reader.db
         numbers = []
-        for number, run_id in repeats.repeats_of(db, self._row.n, call.span_id):
+        for number, run_id in repeats.repeats_of(db, call.span_id):
             repeated = run_queries.find(db, run_id) if isinstance(run_id, str) else None
             if repeated and repeated.n == self._row.n:
                 numbers.append(number)
