@@ -9,13 +9,17 @@ from pathlib import Path
 
 CONFIG_NAME = "crux.toml"
 DATA_FOLDER = ".crux"
+DATABASE_NAME = "local.db"
 
 
 def project_root(config: Path | None = None) -> Path:
     """The folder of the `crux.toml` in use, else the nearest project upwards, else the current folder."""
     if config is not None and config.name == CONFIG_NAME:
         return config.absolute().parent
-    here = Path.cwd()
+    return project_around(Path.cwd())
+
+
+def project_around(here: Path) -> Path:
     for folder in (here, *here.parents):
         if any((folder / marker).exists() for marker in (DATA_FOLDER, CONFIG_NAME, ".git")):
             return folder
@@ -23,7 +27,7 @@ def project_root(config: Path | None = None) -> Path:
 
 
 def database_path(db: Path | None = None, config: Path | None = None) -> Path:
-    return db.absolute() if db else project_root(config) / DATA_FOLDER / "local.db"
+    return db.absolute() if db else project_root(config) / DATA_FOLDER / DATABASE_NAME
 
 
 def make_data_folder(folder: Path) -> None:

@@ -117,6 +117,13 @@ class ClaudeSettings:
             return None
         return f"it is not in allowedMcpServers in {files[0]}"
 
+    def why_not_tapped(self) -> str | None:
+        """A tap has another command than its server, and no URL."""
+        for path, settings in self.layers:
+            if any(rule.server_command or rule.server_url for rule in settings.allowed_mcp_servers or ()):
+                return f"allowedMcpServers in {path} goes by command or URL, and would not allow the tap"
+        return None
+
     def denied_tools(self, server: str) -> tuple[str, ...]:
         return _tools_of(server, [rule for each in self._permissions() for rule in each.deny])
 

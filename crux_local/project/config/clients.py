@@ -19,7 +19,7 @@ from crux_local.project.config.taps import without_tap
 from crux_local.runtime.sources import DEFAULT_TIMEOUT_SECS
 from crux_local.runtime.transports import Http, Stdio
 
-_DESKTOP = "claude_desktop_config.json"
+DESKTOP_FILE = "claude_desktop_config.json"
 _CLIENT_FOLDERS = (".cursor", ".vscode", ".codex")
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
@@ -53,7 +53,7 @@ def files_found(root: Path) -> tuple[Path, ...]:
     candidates = [
         *(root / name for name in (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", ".codex/config.toml")),
         *(user / name for name in (".claude.json", ".cursor/mcp.json", ".codex/config.toml")),
-        *(folder / name for folder in settings for name in (f"Claude/{_DESKTOP}", "Code/User/mcp.json")),
+        *(folder / name for folder in settings for name in (f"Claude/{DESKTOP_FILE}", "Code/User/mcp.json")),
     ]
     return tuple(path for path in dict.fromkeys(candidates) if os.access(path, os.R_OK))
 
@@ -71,8 +71,8 @@ def read_servers(document: Document, root: Path) -> tuple[Server | Skipped, ...]
     if not all(isinstance(table, dict) for table in tables):
         raise CruxError(f"{path}:{start}: {key} must map each server's name to its settings")
 
-    workspace = _workspace(path, root)
-    if document.is_toml or path.name == _DESKTOP:
+    workspace = workspace_of(path, root)
+    if document.is_toml or path.name == DESKTOP_FILE:
         syntax = NAMES_ONLY
     else:
         syntax = dollar_syntax(workspace, bare_names=key == "mcpServers" and path.parent.name != ".cursor")
@@ -134,7 +134,7 @@ def _off_in_codex(workspace: Path) -> dict[str, str]:
     return reasons
 
 
-def _workspace(path: Path, root: Path) -> Path:
+def workspace_of(path: Path, root: Path) -> Path:
     """The project that a file belongs to. A personal file serves whichever project is open."""
     folder = path.parent.parent if path.parent.name in _CLIENT_FOLDERS else path.parent
     return root if folder == Path.home() or path.parent.name in ("User", "Claude") else folder

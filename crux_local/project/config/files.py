@@ -38,7 +38,10 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> "Document":
-        text = read_text(path)
+        return cls.parse(path, read_text(path))
+
+    @classmethod
+    def parse(cls, path: Path, text: str) -> "Document":
         try:
             is_toml = path.suffix.lower() == ".toml"
             data = tomllib.loads(text) if is_toml else pyjson5.decode(text, limits.NESTING)
