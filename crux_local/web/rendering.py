@@ -5,6 +5,7 @@ import json
 import re
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
@@ -23,6 +24,7 @@ from crux_local.views.shared_run import SharedRun
 from crux_local.views.side_by_side import side_by_side
 from crux_local.web import drawings, links
 from crux_local.web.assets import STATIC, TEMPLATES
+from crux_local.web.compiled_templates import CompiledTemplates
 from crux_local.web.json_tree import json_tree
 
 _LONGEST_TEXT = 200_000
@@ -90,7 +92,7 @@ def _from_base64(text: str) -> str:
 
 _environment = Environment(
     loader=FileSystemLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined, finalize=_finalize,
-    trim_blocks=True, lstrip_blocks=True, auto_reload=False,
+    trim_blocks=True, lstrip_blocks=True, auto_reload=False, bytecode_cache=CompiledTemplates(Path(__file__)),
 )  # fmt: skip
 _environment.filters.update(
     advice=_advice, change=words.change, clipped=_clipped, command=_command, shell_words=quoted,
