@@ -123,7 +123,7 @@ def _print_server(server: ServerDetail, commands: Commands) -> None:
     if server.lock == "differs":
         lines.append(f"It differs from crux.lock, so `crux check` fails on {', '.join(server.failing_check) or 'it'}.")
     if server.used_by:
-        lines.append(f"Used by {', '.join(user.id for user in server.used_by)}.")
+        lines.append(f"Used by {', '.join(dict.fromkeys(user.id for user in server.used_by))}.")
     if server.unreviewed:
         lines.append(f"Changes to review: {', '.join(f'{n} {kind}' for kind, n in server.unreviewed.items())}.")
     for line in lines:
@@ -135,7 +135,8 @@ def _print_server(server: ServerDetail, commands: Commands) -> None:
     for tool in server.tools:
         fingerprint = words.short_fingerprint(tool.input_fingerprint) if tool.input_fingerprint else "–"
         shown = state(tool.availability, tool.availability + ", hidden" * bool(tool.hidden_by))
-        offered_to = ", ".join(each.consumer.id for each in tool.offers if each.consumer and each.state == "offered")
+        offered = (each.consumer.id for each in tool.offers if each.consumer and each.state == "offered")
+        offered_to = ", ".join(dict.fromkeys(offered))
         cells = [plain(tool.name), plain(tool.remote_name), shown, plain(fingerprint)]
         rows.add_row(*cells, *[plain(offered_to or "–")] * has_several)
         if tool.why_missing:

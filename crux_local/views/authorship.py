@@ -23,6 +23,7 @@ class Declaration(Struct, frozen=True):
     dynamic: tuple[str, ...] = ()
     # For a server that the config turns off: why nothing starts it, and what would change that.
     not_started: str | None = None
+    in_test: bool = False
 
 
 class Consumer(Struct, frozen=True):

@@ -77,7 +77,8 @@ def _work_out(reader: Reader, server: str) -> ServerState:
     newest_first = history.observations[::-1]
     findings = list(dict.fromkeys(each.found for each in newest_first))
 
-    written = [each.authored for each in reader.authorship.declarations.get(server, ())]
+    declarations = reader.authorship.declarations.get(server, ())
+    written = [each.authored for each in declarations if not each.in_test or declarations[0].in_test]
     if not written:
         reported: dict[str | None, object] = {}
         for outcome in (each.outcome for each in findings if "authored" in each.outcome.connection):

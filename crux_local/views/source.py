@@ -23,6 +23,10 @@ class Source(Struct, frozen=True):
     notes: tuple[str, ...] = ()
 
 
+def _is_test(file: str) -> bool:
+    return _TEST_FILE.search(file) is not None
+
+
 def _use(consumer: Consumer, source: "IndexedSource") -> Use:
     # The index has already loaded the runtime.
     from crux_local.runtime.selection import Selection
@@ -35,15 +39,21 @@ def _use(consumer: Consumer, source: "IndexedSource") -> Use:
 
 def source_of(snapshot: "Snapshot") -> Source:
     """What is in tests comes last, so that the app's own declaration is the one that stands for a server."""
-    sources = sorted(snapshot.sources, key=lambda each: _TEST_FILE.search(each.file) is not None)
-    prompts = sorted(snapshot.prompts, key=lambda each: _TEST_FILE.search(each.file) is not None)
+    sources = sorted(snapshot.sources, key=lambda each: _is_test(each.file))
+    prompts = sorted(snapshot.prompts, key=lambda each: _is_test(each.file))
     by_place = {(source.id, source.file, source.line): source for source in sources}
     uses = []
+    used_by_the_app = set()
     for prompt in prompts:
         consumer = Consumer(prompt.label, prompt.kind, prompt.file, prompt.line)
         for used in prompt.uses:
             source = by_place.get((used.id, used.file, used.line))
-            if used.kind == "server" and used.id and source:
+            if used.kind != "server" or not used.id or source is None:
+                continue
+            if not _is_test(prompt.file):
+                used_by_the_app.add(used.id)
+            # A test often has a prompt with a real one's id and other rules.
+            if not _is_test(prompt.file) or used.id not in used_by_the_app:
                 uses.append((used.id, _use(consumer, source)))
 
     notes = list(_notes(snapshot))
@@ -51,7 +61,10 @@ def source_of(snapshot: "Snapshot") -> Source:
         notes[_SHOWN_NOTES:] = [f"And {len(notes) - _SHOWN_NOTES} more."]
     return Source(
         declarations=tuple(
-            (each.id, Declaration(each.authored, each.file, each.line, "source", each.dynamic))
+            (
+                each.id,
+                Declaration(each.authored, each.file, each.line, "source", each.dynamic, in_test=_is_test(each.file)),
+            )
             for each in sources
             if each.id
         ),
@@ -59,7 +72,7 @@ def source_of(snapshot: "Snapshot") -> Source:
         known_prompts=frozenset(
             prompt.id
             for prompt in prompts
-            if prompt.id and "use" not in prompt.dynamic and not _TEST_FILE.search(prompt.file)
+            if prompt.id and "use" not in prompt.dynamic and not _is_test(prompt.file)
             if all(used.id for used in prompt.uses if used.kind == "server")
         ),
         notes=tuple(notes),

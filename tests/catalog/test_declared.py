@@ -74,7 +74,8 @@ def test_the_source_outranks_older_runs_and_survives_a_syntax_error(folder, loca
     folder.reader = Reader(local.path, lambda: folder.project.authorship)
     deliver(local, [by_runtime(BEFORE, 0, prompt="support", allow="c")])
     (folder.path / "agent.ts").write_text(SOURCE)
-    (folder.path / "a.test.ts").write_text(SOURCE.split("const writing")[0])
+    in_test = SOURCE.split("const writing")[0].replace("['a']", "['b', 'fake']")
+    (folder.path / "a.test.ts").write_text(in_test + "prompt({ id: 'support', use: [reading] })")
     server = folder.view(server_detail, "crm")
     places = [(each.file, each.line) for each in server.declarations]
     assert places == [("agent.ts", 4), ("agent.ts", 5), ("a.test.ts", 4)]
