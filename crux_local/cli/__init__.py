@@ -13,6 +13,8 @@ from crux_local.privacy.inert import visible
 # Help lives here so that `crux --help` imports no command.
 COMMANDS = {
     "local": "Receive spans and show runs and the Catalog in a browser.",
+    "attach": "Put taps into your editors' MCP configs, to record their calls.",
+    "detach": "Take the taps out again.",
     "discover": "Connect to servers, list their tools and explain any failure.",
     "login": "Sign in to a server with OAuth.",
     "logout": "Delete a server's OAuth tokens.",

@@ -1,0 +1,96 @@
+"""`crux attach`."""
+
+import subprocess
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import click
+from rich.text import Text
+
+from crux_local import home
+from crux_local.cli import attaching
+from crux_local.cli.attaching import Change, say, say_of_server
+from crux_local.cli.terminal import plain
+from crux_local.commands import quoted
+from crux_local.errors import CruxError
+from crux_local.project.attaching.plans import LAUNCHER, Plan, plan_attach
+from crux_local.project.attaching.saving import is_under_version_control
+
+
+@click.command("attach")
+@attaching.files
+@attaching.yes
+def command(files: tuple[Path, ...], yes: bool) -> None:
+    """Put a tap in front of each server in your editors' configs, so that `crux local` shows their calls.
+
+    Without FILE it finds the configs of Claude Code, Claude Desktop, Cursor, VS Code and Codex, both this project's and
+    your own. It shows the change and asks first. `crux detach` undoes it.
+    """
+    root = home.project_root()
+    change = Change(files, partial(plan_attach, root=root))
+    plans = [plan for plan in change.plans if plan.decisions]
+    if not plans and not change.has_failed:
+        where = ", ".join(map(str, files)) or f"the configs of Claude, Cursor, VS Code or Codex for {root}"
+        raise CruxError(f"found no MCP servers in {where}. Name a file that has some: crux attach FILE")
+    for plan in plans:
+        _show(plan)
+    if any(plan.has_changes for plan in plans):
+        _check_launcher()
+
+    done = change.apply(is_confirmed=yes)
+    kept = [plan for plan in plans if any(decision.action == "keep" for decision in plan.decisions)]
+    databases = dict.fromkeys(plan.database for plan in [*done, *kept] if plan.database)
+    if done:
+        for database in databases:
+            # The folder marks the project, so that `crux local` finds it from any folder within.
+            with suppress(OSError):
+                home.make_data_folder(database.parent)
+        say("")
+        say("Restart the editor, then run:")
+    elif not change.has_failed:
+        say("Nothing to change. To see the calls, run:" if databases else "Nothing to change.")
+    for database in databases if done or not change.has_failed else ():
+        is_default = database == home.database_path()
+        say(Text("  ") + plain(quoted(["crux", "local", *([] if is_default else ["--db", str(database)])]), "bold"))
+    if done:
+        say("The servers now start through this installation of Crux. Run `crux detach` before you remove it.", "dim")
+    sys.exit(2 if change.has_failed else 0)
+
+
+def _show(plan: Plan) -> None:
+    say(str(plan.path), "bold")
+    for decision in plan.decisions:
+        name, note = decision.name, decision.note
+        if decision.action == "attach":
+            joint = "--url" if "://" in note else "--"
+            say_of_server("+", "green", name, f"{note}  →  crux tap --id {quoted([name])} {joint} {note}", plan)
+        elif decision.action == "redirect" and note != str(plan.database):
+            say_of_server("~", "yellow", name, f"has a tap, which will no longer record in {note}", plan)
+        elif decision.action == "redirect":
+            say_of_server("~", "yellow", name, "has a tap, which will now be started by this installation", plan)
+        elif decision.action == "keep":
+            elsewhere = f", which records in {note}" if note and note != str(plan.database) else ""
+            say_of_server("✓", "green", name, f"has a tap already{elsewhere}", plan)
+        else:
+            say_of_server("–", "dim", name, f"is left alone: {note}.", plan)
+    if plan.has_changes:
+        say(Text("  ") + plain(f"Each tap is started as {quoted(LAUNCHER)}", "dim"))
+        say(Text("  ") + plain(f"and records in {plan.database}", "dim"))
+        if is_under_version_control(plan.path):
+            warning = "This file is under version control, and a tap names paths on this machine. Do not commit it so."
+            say(Text("  ! ", "yellow") + Text(warning))
+    say("")
+
+
+def _check_launcher() -> None:
+    """If an editor cannot start the tap, it has lost all of its servers."""
+    trial = subprocess.run([*LAUNCHER, "--help"], stdin=subprocess.DEVNULL, capture_output=True)
+    if trial.returncode != 0:
+        problem = f"an editor could not start the tap with {sys.executable}, which finds Crux only through this shell"
+        raise CruxError(f"{problem}. Install Crux with pipx or pip, and run this again.")
+    # This file marks a cache, such as the one from which uvx and `pipx run` start a program.
+    if any((folder / "CACHEDIR.TAG").exists() for folder in Path(sys.prefix).parents):
+        warning = "Crux is running from a cache, and the servers will not start once that is cleared. Install it first."
+        say(Text("! ", "yellow") + Text(warning))

@@ -1,0 +1,1 @@
+"""Puts taps into the configs of other clients, and takes them out."""

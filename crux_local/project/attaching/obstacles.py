@@ -1,0 +1,113 @@
+"""Why a server that works in its client might not work through a tap. In doubt, it is left alone."""
+
+import ipaddress
+import os
+import re
+from urllib.parse import urlsplit
+
+from crux_local.privacy.secrets import is_secret_key, safe_url
+from crux_local.project.config.taps import Entry, crux_command
+from crux_local.runtime.oauth.saved import Saved
+from crux_local.runtime.transports import Http
+
+_HTTP_TYPES = ("http", "streamable-http", "streamableHttp", "streamable_http")
+# Keys that ask the client for something that it does only for a server on HTTP.
+_SIGN_IN_KEYS = ("oauth", "auth", "scopes", "oauth_resource")
+_HEADER_KEYS = ("headersHelper", "http_headers_helper", "env_http_headers", "bearer_token", "requestInit")
+# Keys with which Codex starts the command on another machine.
+_ELSEWHERE_KEYS = ("experimental_environment", "environment_id")
+_REFERENCE = re.compile(r"\$\{[^{}]*\}")
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
+_PROBE_SECONDS = 2
+
+
+def obstacle(name: str, entry: Entry, *, is_desktop: bool) -> str | None:
+    """A lower-case clause, or None if nothing stands in the way."""
+    if _REFERENCE.search(name):
+        return "its name would be expanded as a reference"
+    if "url" in entry and "command" in entry:
+        return "it has both a command and a url"
+    if "url" in entry:
+        return "Claude Desktop starts only commands from this file" if is_desktop else _of_url(entry)
+    return _of_command(entry)
+
+
+def _of_command(entry: Entry) -> str | None:
+    command = entry["command"]
+    own = crux_command(entry)
+    if own is not None:
+        return "the gateway records its own calls" if own[0] == "gateway" else f"it is `crux {own[0]}` itself"
+    if entry.get("type", "stdio") not in ("stdio", "local"):
+        return "its type is not stdio"
+    if not isinstance(entry.get("args", []), list):
+        return "its args is not a list"
+    if isinstance(entry.get("dev"), dict) and entry["dev"].get("debug"):
+        return "VS Code's debugger needs to start the command itself"
+    for key in _ELSEWHERE_KEYS:
+        if entry.get(key, "local") != "local":
+            return f"its {key} starts it on another machine"
+    if command.startswith("~"):
+        return "the tap does not expand the ~ in its command. Write the full path"
+    # A path may have a space in it. Anything else with one is a whole command line.
+    is_path = os.path.lexists(command) or re.fullmatch(r"[A-Za-z]:[\\/].*\.(?:exe|cmd|bat)", command, re.IGNORECASE)
+    if not is_path and re.search(r"\s", _REFERENCE.sub("", command)):
+        return "its command has a space, and a tap does not split it. Put each argument in args"
+    return None
+
+
+def _of_url(entry: Entry) -> str | None:
+    url = entry["url"]
+    headers = entry.get("headers", entry.get("http_headers", {}))
+    if entry.get("type") == "sse" or ("type" not in entry and url.partition("?")[0].rstrip("/").endswith("/sse")):
+        return "it uses the legacy SSE transport"
+    if entry.get("type", "http") not in _HTTP_TYPES or not re.match(r"https?://|\$\{", url):
+        return "it does not use Streamable HTTP"
+    for key in _SIGN_IN_KEYS:
+        if key in entry:
+            return f"the client signs in to it, as its {key} says, and would not give the tap its token"
+    for key in _HEADER_KEYS:
+        if key in entry:
+            return f"the client works out its headers, by {key}"
+    for key in ("args", "env", "env_vars", "envFile", "cwd"):
+        if key in entry:
+            return f"it has both a url and {key}"
+    if not isinstance(headers, dict) or not all(map(_HEADER_NAME.fullmatch, headers)):
+        return "the name of one of its headers cannot be part of a variable's"
+    if _may_hold_a_credential(url):
+        return "its url may hold a credential, which every user of this machine could read among the tap's arguments"
+
+    if "bearer_token_env_var" in entry or any(is_secret_key(name) or "key" in name.lower() for name in headers):
+        return None
+    if Saved(url).sign_in() is not None:
+        return None
+    if not _is_loopback(url) or _asks_for_a_credential(url):
+        return "the client may sign in to it, and would not give the tap its token. After `crux login` it can be tapped"
+    return None
+
+
+def _may_hold_a_credential(url: str) -> bool:
+    if any(is_secret_key(reference[2:-1]) or "key" in reference.lower() for reference in _REFERENCE.findall(url)):
+        return True
+    address = _REFERENCE.sub("x", url).partition("?")[0]
+    return Http("streamable-http", url).has_credential() or ("://" in address and safe_url(address) != address)
+
+
+def _is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _asks_for_a_credential(url: str) -> bool:
+    """Only a server on this machine is asked. One that is not running is taken to need none."""
+    import httpx2
+
+    ping = {"jsonrpc": "2.0", "id": 0, "method": "ping"}
+    headers = {"accept": "application/json, text/event-stream"}
+    try:
+        with httpx2.stream("POST", url, json=ping, headers=headers, timeout=_PROBE_SECONDS, trust_env=False) as reply:
+            return reply.status_code in (401, 403)
+    except (httpx2.HTTPError, httpx2.InvalidURL):
+        return False
