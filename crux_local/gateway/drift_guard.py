@@ -22,19 +22,23 @@ class DriftGuard:
         self._version = self._version_on_disk()
         self.lock = read_lock(self.path)
 
-    def reload(self) -> bool:
-        """Whether there is a new lock. One that was deleted or broken, as by a merge, stays in force."""
-        if (version := self._version_on_disk()) == self._version:
-            return False
+    def reload(self) -> None:
+        """`lock` is replaced only if it has changed. One that was deleted or broken, as by a merge, stays in force."""
+        version = self._version_on_disk()
+        if version == self._version:
+            return
         self._version = version
         try:
             if (lock := read_lock(self.path)) is None:
                 raise CruxError(f"{self.path} is gone")
         except CruxError as error:
             logger.warning("%s. The gateway carries on with what it had read before.", str(error).rstrip("."))
-            return False
-        changed, self.lock = lock != self.lock, lock
-        return changed
+            return
+        if lock != self.lock:
+            self.lock = lock
+
+    def knows(self, server: str) -> bool:
+        return self.lock is None or server in self.lock.servers
 
     def problem(self, server: str, name: str, raw: RawTool) -> Diagnosis | None:
         objection = self.lock.objection(server, raw) if self.lock else None

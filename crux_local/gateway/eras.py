@@ -1,14 +1,33 @@
 """Puts a server's tools and results, of either protocol era, in the form that a client's era accepts."""
 
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 import mcp_types as types
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
+from crux_local.gateway.messages import as_object, without
 from crux_local.privacy.inert import one_line
+from crux_local.runtime.relay import Client, Json
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.tracing import as_json
+
+SERVER_INFO = {"name": "crux-gateway", "version": version("crux-local")}
+# In the newer era, the results of these must say how long they may be kept.
+_CACHEABLE = (
+    "server/discover",
+    "tools/list",
+    "prompts/list",
+    "resources/list",
+    "resources/templates/list",
+    "resources/read",
+)
+
+
+def is_modern(client: Client) -> bool:
+    return client.protocol_version in MODERN_PROTOCOL_VERSIONS
 
 
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,17 +64,27 @@ def tool_for(raw: RawTool, modern: bool) -> RawTool:
     return tool
 
 
-def result_for(raw: Mapping[str, Any], envelope: dict[str, Any], modern: bool) -> dict[str, Any]:
-    """`envelope` is the SDK's empty result for this client. What the server said of its own hop is left out."""
-    result = envelope | _without_nulls({key: value for key, value in raw.items() if key != "resultType"})
-    theirs = result.pop("_meta", None)
-    meta = dict(theirs) if isinstance(theirs, dict) else {}
-    meta.pop(types.SERVER_INFO_META_KEY, None)
-    if meta := meta | envelope.get("_meta", {}):
-        result["_meta"] = meta
+def tool_result_for(raw: Mapping[str, Any], modern: bool) -> Json:
+    result = _without_nulls(raw)
+    if "task" in result or result.get("resultType", "complete") != "complete":
+        return result
+    result.setdefault("content", [])
     if modern and "structuredContent" in raw:
         result["structuredContent"] = raw["structuredContent"]  # in this era, null is a value
     elif not isinstance(result.get("structuredContent", {}), dict):
         text = as_json(result.pop("structuredContent"))
         result["content"] = result["content"] or [{"type": "text", "text": text}]
+    return result
+
+
+def in_envelope(result: Json, method: str, modern: bool) -> Json:
+    """The result with the fields that the client's era asks of every one, and without the server's own."""
+    meta = without(as_object(result.get("_meta")), types.SERVER_INFO_META_KEY)
+    if not modern:
+        unknown = ("ttlMs", "cacheScope") if method in _CACHEABLE else ()
+        result = without(result, "_meta", "resultType", *unknown)
+        return result | {"_meta": meta} if meta else result
+    result = {"resultType": "complete", **result, "_meta": meta | {types.SERVER_INFO_META_KEY: SERVER_INFO}}
+    if method in _CACHEABLE and result["resultType"] == "complete":
+        return {"ttlMs": 0, "cacheScope": "private", **result}
     return result

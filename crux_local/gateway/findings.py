@@ -1,21 +1,43 @@
-"""Tells the log and Run Detail what a discovery found, and why a tool is kept from the client."""
+"""Finds the gateway's own reasons to withhold a tool, and tells the log and Run Detail what a discovery found."""
 
 import logging
 
-from crux_local.catalog.definitions import ListedTool
+from crux_local.catalog.definitions import ListedTool, Listing
+from crux_local.gateway import bridge
+from crux_local.gateway.drift_guard import DriftGuard
+from crux_local.gateway.eras import tool_flaw
 from crux_local.privacy.inert import one_line
 from crux_local.project.lock import LOCK_NAME
 from crux_local.project.rules import rule_findings
 from crux_local.runs import vocabulary
+from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.connection import Discovery
 from crux_local.runtime.decisions import Decisions
 from crux_local.runtime.policy import Policy
+from crux_local.runtime.selection import withholding
 from crux_local.runtime.tracing import Run
 
 logger = logging.getLogger(__name__)
 
 # The Catalog and `crux status` have them all.
 _MOST_REPORTED = 20
+
+
+def vetted(discovery: Discovery, guard: DriftGuard) -> Listing:
+    """Comparing changed schemas can take a moment, so run this off the event loop."""
+    server = discovery.connection.source.id
+
+    def problem(tool: ListedTool) -> Diagnosis | None:
+        name, raw = tool.exposed_name, discovery.raw_tools[tool.definition.name]
+        if name in bridge.INPUTS:
+            fix = f"Set a prefix on {server}, or leave the tool out with a filter."
+            return Diagnosis("discover", "name_collision", f'"{name}" is the name of a tool of the gateway', fix)
+        if flaw := tool_flaw(raw):
+            fix = "Correct the definition in the server, or leave the tool out with a filter."
+            return Diagnosis("discover", "invalid_schema", f'"{name}" has an invalid definition: {flaw}', fix)
+        return guard.problem(server, name, raw)
+
+    return withholding(discovery.listing, problem)
 
 
 def record_withheld(run: Run, discovery: Discovery, tool: ListedTool) -> None:

@@ -33,10 +33,11 @@ class HookAborted(CruxError):
 
 
 class Hooks:
-    """The hooks of one gateway."""
+    """The hooks, as they apply to the tools that one client is offered."""
 
-    def __init__(self, hooks: Sequence[Hook], timeout_secs: float):
-        self.runner = HookRunner(timeout_secs)
+    def __init__(self, hooks: Sequence[Hook], runner: HookRunner):
+        self._runner = runner
+        self.see_results = any(hook.event == "tool_result" for hook in hooks)
         self._written = [self._as_middleware(hook) for hook in hooks]
         # As they apply to the tools that the servers list now.
         self.middleware = self._written
@@ -65,7 +66,7 @@ class Hooks:
 
     async def _run(self, hook: Hook, call: ToolCall, *result: ToolResult) -> Any:
         """Whatever goes wrong is raised as an `Exception`, for which the governor blocks the call."""
-        outcome = await self.runner.run(hook, call.name, (call, *result))
+        outcome = await self._runner.run(hook, call.name, (call, *result))
         error = outcome.error
         if error is None:
             try:

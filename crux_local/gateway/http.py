@@ -1,22 +1,274 @@
 """Serves any number of clients over Streamable HTTP. The gateway lends out credentials, so all need the token."""
 
+import asyncio
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from secrets import token_hex
 
+import anyio
+import mcp_types as types
+import msgspec
 import uvicorn
-from mcp.server.lowlevel.server import Server
-from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from starlette.responses import PlainTextResponse
+from mcp.shared import inbound
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from crux_local import limits
+from crux_local.gateway.client_connection import ClientConnection
+from crux_local.gateway.messages import RequestId, as_id, as_object, decode, error_reply, too_long
+from crux_local.gateway.server import GatewayServer
 from crux_local.guards.access import Access
 from crux_local.guards.http import Guard
 from crux_local.guards.upgrades import Http11Protocol
+from crux_local.runtime.relay import Json, RpcError
+from crux_local.runtime.tasks import uninterrupted
 
 PATH = "/mcp"
+_SESSION_ID = "mcp-session-id"
+# An editor may sit idle for hours, and few clients start a new session by themselves.
+_SESSION_SECS = 24 * 3600
+_KEEP_ALIVE_SECS = 15
+# Notifications past this many are dropped while a client is not reading.
+_MOST_UNREAD = 10_000
+# The newer era gives these errors a status of their own, wherever they arise.
+_STATUS_OF = {types.METHOD_NOT_FOUND: 404, types.MISSING_REQUIRED_CLIENT_CAPABILITY: 400}
+
+
+class _Stream:
+    """The messages for one response. None ends it."""
+
+    def __init__(self) -> None:
+        self.messages: asyncio.Queue[Json | None] = asyncio.Queue()
+
+    def write(self, message: Json, _during: RequestId | None = None) -> None:
+        if "id" in message or self.messages.qsize() < _MOST_UNREAD:
+            self.messages.put_nowait(message)
+
+    def end(self, _task: object = None) -> None:
+        self.messages.put_nowait(None)
+
+    async def events(self, first: Json | None = None) -> AsyncIterator[bytes]:
+        yield _event(first) if first else b": open\n\n"
+        while True:
+            with anyio.move_on_after(_KEEP_ALIVE_SECS) as quiet:
+                message = await self.messages.get()
+            if quiet.cancelled_caught:
+                yield b": still here\n\n"
+            elif message is None:
+                return
+            else:
+                yield _event(message)
+
+
+class _HttpSession:
+    """A client of the older era, and the responses that are open to it."""
+
+    def __init__(self, server: GatewayServer):
+        self.connection = ClientConnection(server, self._write, is_remote=True)
+        # By the id of their request. The one that the client opened with GET has None.
+        self.streams: dict[RequestId | None, _Stream] = {}
+        self._unsent: deque[Json] = deque(maxlen=_MOST_UNREAD)
+
+    @contextmanager
+    def stream(self, id: RequestId | None) -> Iterator[_Stream]:
+        stream = self.streams[id] = _Stream()
+        while self._unsent:
+            stream.write(self._unsent.popleft())
+        try:
+            with self.connection.session.in_use() if self.connection.session else nullcontext():
+                yield stream
+        finally:
+            if self.streams.get(id) is stream:
+                del self.streams[id]
+
+    def _write(self, message: Json, during: RequestId | None) -> None:
+        if "method" not in message:
+            if during is not None and during in self.streams:
+                self.streams.pop(during).write(message)
+            return
+        # A client need not open a stream with GET, and a server that asks for roots still needs its answer.
+        stream = self.streams.get(during) or self.streams.get(None) or next(iter(self.streams.values()), None)
+        if stream:
+            stream.write(message)
+        else:
+            self._unsent.append(message)
+
+    async def close(self) -> None:
+        for stream in self.streams.values():
+            stream.end()
+        await self.connection.close()
+
+
+class _Endpoint:
+    def __init__(self, server: GatewayServer):
+        self._server = server
+        self.sessions: dict[str, _HttpSession] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive, send)
+        with suppress(ClientDisconnect):
+            response = await self._respond(request, send)
+            if response:
+                await response(scope, receive, send)
+
+    async def _respond(self, request: Request, send: Send) -> Response | None:
+        """None if the response has been sent, as a stream."""
+        if request.url.path.rstrip("/") != PATH:
+            return PlainTextResponse(f"The MCP endpoint is {PATH}\n", 404)
+        message = None
+        if request.method == "POST":
+            try:
+                message = decode(await _body(request))
+            except RpcError as error:
+                return _refusal(None, error, 413 if error.message == too_long().message else 400)
+        version = request.headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER)
+        is_modern = version is not None and version not in HANDSHAKE_PROTOCOL_VERSIONS
+        if message is not None and _SESSION_ID not in request.headers:
+            has_envelope = types.PROTOCOL_VERSION_META_KEY in as_object(as_object(message.get("params")).get("_meta"))
+            if message.get("method") == "initialize" and not has_envelope:
+                return await self._initialize(message)
+            if is_modern or has_envelope:
+                return await self._serve_alone(request, message, send)
+        if request.method not in ("POST", "GET", "DELETE") or (is_modern and message is None):
+            return Response(status_code=405, headers={"allow": "POST"})
+        if is_modern:
+            return _refusal(None, RpcError(types.INVALID_REQUEST, "a session does not have this protocol version"), 400)
+        return await self._serve_in_session(request, message, send)
+
+    async def _initialize(self, message: Json) -> Response:
+        await self._forget_old_sessions()
+        session, id = _HttpSession(self._server), as_id(message.get("id"))
+        if id is None:
+            return _refusal(None, RpcError(types.INVALID_REQUEST, "Invalid request"), 400)
+        with session.stream(id) as stream:
+            session.connection.receive(message)
+            reply = await stream.messages.get()
+        assert reply is not None
+        if "error" in reply:
+            await session.close()
+            return _json(reply, 400)
+        session_id = token_hex(16)
+        self.sessions[session_id] = session
+        return _json(reply, headers={_SESSION_ID: session_id})
+
+    async def _serve_in_session(self, request: Request, message: Json | None, send: Send) -> Response | None:
+        session_id = request.headers.get(_SESSION_ID)
+        if session_id is None:
+            return _refusal(None, RpcError(types.INVALID_REQUEST, "Mcp-Session-Id is missing: send `initialize`"), 400)
+        if session_id not in self.sessions:
+            return _refusal(None, RpcError(types.INVALID_REQUEST, "Session not found"), 404)
+        session = self.sessions[session_id]
+        if request.method == "DELETE":
+            await self.sessions.pop(session_id).close()
+            return Response()
+        id = as_id(message.get("id")) if message else None
+        if message is not None and (id is None or "method" not in message):
+            session.connection.receive(message)
+            return Response(status_code=202)
+        if id in session.streams:
+            if message is not None:
+                return _refusal(id, RpcError(types.INVALID_REQUEST, "a request with this id is under way"), 400)
+            session.streams[None].end()  # The client has lost that one, or it would not open another.
+        with session.stream(id) as stream:
+            if message is not None:
+                # In this era, losing the connection does not cancel the request.
+                task = session.connection.receive(message)
+                if task:
+                    task.add_done_callback(stream.end)
+                else:
+                    stream.end()
+            await _events(stream.events())(request.scope, request.receive, send)
+        return None
+
+    async def _serve_alone(self, request: Request, message: Json, send: Send) -> Response | None:
+        """A request of the newer era, which is cancelled when its connection closes."""
+        if "id" not in message:
+            return Response(status_code=202)
+        id = as_id(message["id"])
+        rejection = self._rejection(request, message)
+        if rejection:
+            return _refusal(id, RpcError(rejection.code, rejection.message, rejection.data), 400)
+        stream = _Stream()
+        connection = ClientConnection(self._server, stream.write, is_remote=True)
+        task = connection.receive(message)
+        if task is None:
+            return _refusal(id, RpcError(types.INVALID_REQUEST, "Invalid request"), 400)
+        task.add_done_callback(stream.end)
+        try:
+            first = await _first_message(stream, request)
+            if first and "method" not in first:
+                return _json(first, _STATUS_OF.get(as_object(first.get("error")).get("code", 0), 200))
+            await _events(stream.events(first))(request.scope, request.receive, send)
+            return None
+        finally:
+            await connection.close()
+
+    def _rejection(self, request: Request, message: Json) -> inbound.InboundLadderRejection | None:
+        """The newer era repeats parts of a request in its headers, and the two must agree."""
+        repeated = inbound.find_duplicated_routing_header(request.headers.items())
+        if repeated:
+            return inbound.InboundLadderRejection(types.HEADER_MISMATCH, f"{repeated} appears more than once")
+        route = inbound.classify_inbound_request(message, headers=request.headers)
+        if isinstance(route, inbound.InboundLadderRejection):
+            return route
+        if message.get("method") != "tools/call":
+            return None
+        name, arguments = str(message["params"].get("name")), as_object(message["params"].get("arguments"))
+        for session in self._server.sessions:
+            if session.side.is_shared and name in session.offer.tools and name not in session.offer.deferred:
+                schema = session.offer.tools[name].input_schema
+                return inbound.validate_mcp_param_headers(schema, arguments, request.headers)
+        return None
+
+    async def _forget_old_sessions(self) -> None:
+        for session_id, each in list(self.sessions.items()):
+            session = each.connection.session
+            if session and not session.is_in_use and time.monotonic() - session.last_used > _SESSION_SECS:
+                self.sessions.pop(session_id, None)
+                await each.close()
+
+
+async def _first_message(stream: _Stream, request: Request) -> Json | None:
+    """None if it takes so long that a stream has to start, to keep the connection open."""
+    first, leaving = asyncio.ensure_future(stream.messages.get()), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([first, leaving], timeout=_KEEP_ALIVE_SECS, return_when=asyncio.FIRST_COMPLETED)
+        if leaving.done() or (first.done() and first.result() is None):
+            raise ClientDisconnect
+        return first.result() if first.done() else None
+    finally:
+        first.cancel()
+        leaving.cancel()
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limits.MCP_MESSAGE_BYTES:
+            raise too_long()
+    return bytes(body)
+
+
+def _event(message: Json) -> bytes:
+    return b"event: message\ndata: " + msgspec.json.encode(message) + b"\n\n"
+
+
+def _events(events: AsyncIterator[bytes]) -> Response:
+    return StreamingResponse(events, media_type="text/event-stream", headers={"cache-control": "no-cache"})
+
+
+def _json(message: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(message), status, headers, "application/json")
+
+
+def _refusal(id: RequestId | None, error: RpcError, status: int) -> Response:
+    return _json(error_reply(id, error), status)
 
 
 class _Listener(uvicorn.Server):
@@ -26,21 +278,11 @@ class _Listener(uvicorn.Server):
         yield
 
 
-async def serve_http(server: Server[Any], sockets: list[socket.socket], access: Access) -> None:
+async def serve_http(server: GatewayServer, sockets: list[socket.socket], access: Access) -> None:
     """Until cancelled."""
-    # An editor may sit idle for hours, and few clients start a new session by themselves.
-    sessions = StreamableHTTPSessionManager(
-        server, max_request_body_size=limits.MCP_MESSAGE_BYTES, session_idle_timeout=24 * 3600
-    )
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"].rstrip("/") == PATH:
-            await sessions.handle_request(scope, receive, send)
-        else:
-            await PlainTextResponse(f"The MCP endpoint is {PATH}\n", 404)(scope, receive, send)
-
+    endpoint = _Endpoint(server)
     config = uvicorn.Config(
-        Guard(app, access),
+        Guard(endpoint, access),
         http=Http11Protocol,
         lifespan="off",
         ws="none",
@@ -48,5 +290,7 @@ async def serve_http(server: Server[Any], sockets: list[socket.socket], access: 
         access_log=False,
         proxy_headers=False,
     )
-    async with sessions.run():
+    try:
         await _Listener(config).serve(sockets)
+    finally:
+        await uninterrupted(*(session.close() for session in endpoint.sessions.values()))

@@ -16,7 +16,7 @@ class Pulse:
         self._event.set()
         self._event = asyncio.Event()
 
-    async def next(self, seconds: float) -> None:
+    async def next(self, seconds: float | None) -> None:
         event = self._event
         await self.until(event.is_set, seconds)
 

@@ -6,9 +6,8 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-from crux_local.gateway.offer import Offer
 from crux_local.gateway.server import GatewayServer
-from crux_local.gateway.status import GatewayStatus, StatusFile
+from crux_local.gateway.status import GatewayStatus, StatusFile, UpstreamStatus
 from crux_local.ingest.recorder import Recorder
 
 logger = logging.getLogger(__name__)
@@ -16,26 +15,25 @@ logger = logging.getLogger(__name__)
 _LOOK_EVERY_SECS = 0.5
 
 
-async def report_status(
-    database: Path, offer: Offer, server: GatewayServer, recorder: Recorder, skipped: dict[str, str]
-) -> None:
+async def report_status(database: Path, server: GatewayServer, recorder: Recorder, skipped: dict[str, str]) -> None:
     """Until cancelled."""
     started_at = datetime.now(UTC)
     trouble, has_warned_of_file = None, False
     with closing(StatusFile(database)) as file:
         while True:
+            offers = [session.offer for session in server.connected]
             status = GatewayStatus(
                 pid=os.getpid(),
                 started_at=started_at,
                 client=server.client,
-                plan=offer.plan,
-                deferred=len(offer.deferred),
+                plan=server.setup.plan,
+                deferred=len(offers[-1].deferred) if offers else 0,
                 dropped_spans=recorder.dropped,
                 trouble=recorder.trouble,
-                servers=offer.statuses,
+                servers=_statuses(server),
                 skipped=skipped,
-                warnings=offer.hooks.warnings,
-                stuck_hooks=offer.hooks.runner.stuck,
+                warnings=offers[-1].hooks.warnings if offers else [],
+                stuck_hooks=server.setup.hook_runner.stuck,
             )
             if status.trouble != trouble:
                 trouble = status.trouble
@@ -48,7 +46,16 @@ async def report_status(
                     place = database.parent
                     logger.warning("`crux status` may not show this gateway: %s: %s", place, error.strerror)
                 has_warned_of_file = True
-            await offer.pulse.next(_LOOK_EVERY_SECS)
+            await server.pulse.next(_LOOK_EVERY_SECS)
+
+
+def _statuses(server: GatewayServer) -> list[UpstreamStatus]:
+    """Each client has its own connection to a server. The one that is doing worst is shown, or else the latest."""
+    shown = {each.id: UpstreamStatus(each.id, "pending") for each in server.setup.servers}
+    statuses = [status for session in server.connected for status in session.offer.statuses]
+    for status in sorted(statuses, key=lambda each: each.diagnosis is not None):
+        shown[status.id] = status
+    return list(shown.values())
 
 
 def _log_recording(status: GatewayStatus) -> None:

@@ -1,130 +1,119 @@
-"""The MCP server that clients see. The SDK speaks the protocol, in both eras."""
+"""The gateway's sessions. Each client has its own, so that its roots and questions are never another's."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from functools import partial
-from importlib.metadata import version
-from typing import Any
+import asyncio
+import time
+from dataclasses import replace
 
-import anyio
-import mcp_types as types
-from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
-from mcp.server.lowlevel.server import NotificationOptions, Server
-from mcp.server.models import InitializationOptions
-from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
-from mcp_types.version import MODERN_PROTOCOL_VERSIONS
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+import msgspec
+from mcp_types.version import LATEST_HANDSHAKE_VERSION
+from opentelemetry.trace import TracerProvider
 
-from crux_local.gateway import approvals, bridge, eras
-from crux_local.gateway.calls import Caller, Calls
-from crux_local.gateway.offer import Offer
-from crux_local.gateway.refusals import PLAN_MODE
-from crux_local.privacy.inert import one_line
+from crux_local.gateway import eras
+from crux_local.gateway.features import TASKS_EXTENSION
+from crux_local.gateway.messages import as_object, without
+from crux_local.gateway.offer import Setup
+from crux_local.gateway.pulse import Pulse
+from crux_local.gateway.relay import ClientSide
+from crux_local.gateway.session import Session
+from crux_local.privacy.capture import Capture
 from crux_local.privacy.secrets import scrub
-from crux_local.runtime.approval import ApprovalRequired
-from crux_local.runtime.failure import Failure
+from crux_local.runtime.relay import Client
+from crux_local.runtime.sessions import SessionRuns
+from crux_local.runtime.tasks import uninterrupted
 
-Request = ServerRequestContext[Any, Any]
-
-
-async def _no_tools(_request: Request, _params: object) -> types.ListToolsResult:
-    return types.ListToolsResult(tools=[])
-
-
-async def _no_content(_request: Request, _params: object) -> types.CallToolResult:
-    return types.CallToolResult(content=[])
+# With no client for this long, the gateway connects by itself, so that `crux status` and the Catalog know its servers.
+_ALONE_AT_START_SECS, _ALONE_LATER_SECS = 0.5, 5
+# An HTTP client may leave without a word. Its servers are closed after this long, or to make room for another's.
+IDLE_SECS = 30 * 60
+MOST_CONNECTED = 16
 
 
-class GatewayServer(Server[Any]):
-    """The SDK drops the fields of a handler's result that it does not know, but leaves a middleware's alone.
-
-    So the handlers give empty results, for which the SDK checks the request and makes the era's envelope,
-    and `_fill` puts the content in.
-    """
-
-    def __init__(self, offer: Offer, calls: Calls, approval_secs: float):
-        self._bus = InMemorySubscriptionBus()
-        super().__init__(
-            "crux-gateway",
-            version=version("crux-local"),
-            instructions=PLAN_MODE if offer.plan else None,
-            lifespan=self._publishing_changes,
-            get_tool_input_schema=self._input_schema,
-            on_list_tools=_no_tools,
-            on_call_tool=_no_content,
-            on_subscriptions_listen=ListenHandler(self._bus),
-        )
-        self.middleware = [self._fill]
-        self.add_notification_handler("notifications/initialized", types.NotificationParams, self._notify_of_changes)
+class GatewayServer:
+    def __init__(self, setup: Setup, provider: TracerProvider, capture: Capture):
+        self.setup = setup
+        self.sessions: list[Session] = []
         # What the latest client calls itself.
         self.client: str | None = None
-        self._claimed_name: str | None = None
-        self._offer, self._calls, self._approval_secs = offer, calls, approval_secs
+        # It fires when a session starts, and when a server of any session changes.
+        self.pulse = Pulse()
+        self._provider, self._capture = provider, capture
+        self._own = self._new_session(ClientSide(Client(LATEST_HANDSHAKE_VERSION, eras.SERVER_INFO)))
+        self._own.last_used -= _ALONE_LATER_SECS - _ALONE_AT_START_SECS
+        # The newer era has no sessions, so there a client is known by what it says of itself.
+        self._by_description: dict[bytes, Session] = {}
 
-    def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
-        return super().create_initialization_options(NotificationOptions(tools_changed=True))
+    @property
+    def connected(self) -> list[Session]:
+        return [session for session in (self._own, *self.sessions) if session.is_connected]
 
-    @asynccontextmanager
-    async def _publishing_changes(self, _server: object) -> AsyncIterator[None]:
-        """For the newer era, whose clients subscribe."""
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._offer.announce_changes, partial(self._bus.publish, ToolsListChanged()))
-            yield
-            tasks.cancel_scope.cancel()
+    def open_session(self, side: ClientSide) -> Session:
+        session = self._new_session(replace(side, client=self._as_servers_see(side.client)))
+        name = side.client.info.get("name")
+        if isinstance(name, str):
+            session.runs.name_client(scrub(name[:256]))
+            self.client = session.runs.client
+        self.sessions.append(session)
+        self.pulse.fire()
+        return session
 
-    async def _notify_of_changes(self, request: Request, _params: object) -> None:
-        """For a client of the older era. The SDK cancels this when that client's session ends."""
-        await self._offer.announce_changes(request.session.send_tool_list_changed)
+    def session_like(self, client: Client, *, is_remote: bool) -> Session:
+        description = msgspec.json.encode([client.info, client.capabilities], order="sorted")
+        if self._by_description.get(description) not in self.sessions:
+            self._by_description[description] = self.open_session(ClientSide(client, is_remote=is_remote))
+        return self._by_description[description]
 
-    def _input_schema(self, name: str) -> dict[str, Any] | None:
-        tool = None if name in self._offer.deferred else self._offer.tools.get(name)
-        return tool.input_schema if tool else None
+    async def connect(self, session: Session) -> None:
+        if session.is_connected:
+            return
+        # Some servers cannot run twice, as when they open a port.
+        await self._own.disconnect()
+        self._own.runs.close()
+        idle = [each for each in self.connected if not each.is_in_use]
+        if idle and len(self.connected) >= MOST_CONNECTED:
+            await min(idle, key=lambda each: each.last_used).disconnect()
+        await session.connect()
+        self.pulse.fire()
 
-    def _note_client(self, request: Request) -> None:
-        if (hello := request.session.client_params) and hello.client_info.name != self._claimed_name:
-            self._claimed_name = hello.client_info.name
-            self.client = one_line(scrub(self._claimed_name[:256]))[:64]
-            self._offer.pulse.fire()
-
-    async def _fill(self, ctx: Request, call_next: CallNext) -> HandlerResult:
-        self._note_client(ctx)
-        envelope = await call_next(ctx)
-        if not isinstance(envelope, dict):  # a notification
-            return envelope
-        modern = ctx.protocol_version in MODERN_PROTOCOL_VERSIONS
-        if ctx.method == "tools/list":
-            return envelope | {"tools": [eras.tool_for(tool, modern) for tool in await self._offer.listing()]}
-        return await self._call(ctx, envelope, modern) if ctx.method == "tools/call" else envelope
-
-    async def _call(self, request: Request, envelope: dict[str, Any], modern: bool) -> dict[str, Any]:
-        params, caller = request.params or {}, self._caller(request, modern)
-        name, sent = _unwrapped(params["name"], params.get("arguments") or {})
-        if name in bridge.INPUTS:
-            return eras.result_for((await self._calls.use_bridge(name, sent, caller)).raw, envelope, modern)
-        answer, arguments = (modern and approvals.answer_in(params, sent)) or (None, sent)
+    async def close_session(self, session: Session) -> None:
         try:
-            result = await self._calls.call(name, arguments, caller, answer)
-        except ApprovalRequired as required:
-            return {"_meta": envelope["_meta"]} | approvals.input_required(required.request, sent)
-        return eras.result_for(result.raw, envelope, modern)
+            await uninterrupted(session.disconnect())
+        finally:
+            session.runs.close()
+            if session in self.sessions:
+                self.sessions.remove(session)
+            self._by_description = {key: each for key, each in self._by_description.items() if each is not session}
 
-    def _caller(self, request: Request, modern: bool) -> Caller:
-        session, meta = request.session, (request.params or {}).get("_meta") or {}
-        parent = meta.get("traceparent")
-        return Caller(
-            name=self.client if session.client_params else None,
-            trace=TraceContextTextMapPropagator().extract({"traceparent": parent}) if isinstance(parent, str) else None,
-            on_progress=session.report_progress if meta.get("progressToken") is not None else None,
-            used_bridge=(request.params or {}).get("name") == bridge.INVOKE,
-            can_ask=approvals.can_ask(session),
-            ask=None if modern else partial(approvals.ask, session, request.request_id, seconds=self._approval_secs),
-        )
+    async def close(self) -> None:
+        await uninterrupted(*(self.close_session(session) for session in (self._own, *self.sessions)))
 
+    async def look_after_sessions(self) -> None:
+        """Until cancelled."""
+        while True:
+            await asyncio.sleep(_ALONE_AT_START_SECS)
+            for session in [self._own, *self.sessions]:
+                session.runs.end_if_idle()
+                if session.side.is_shared and self._has_left(session):
+                    await self.close_session(session)
+                elif session.side.is_remote and self._has_left(session):
+                    await session.disconnect()
+            if any(session.is_connected or session.is_in_use for session in self.sessions):
+                self._own.last_used = time.monotonic()
+            elif time.monotonic() - self._own.last_used >= _ALONE_LATER_SECS:
+                await self._own.connect()
+                self.pulse.fire()
 
-def _unwrapped(name: str, arguments: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The call inside a sound `invoke_tool`, so that everything after this sees the real name."""
-    if name == bridge.INVOKE:
-        with suppress(Failure):
-            inner = bridge.checked(name, arguments)
-            return inner["name"], inner.get("args", {})
-    return name, arguments
+    def _has_left(self, session: Session) -> bool:
+        return not session.is_in_use and time.monotonic() - session.last_used > IDLE_SECS
+
+    def _new_session(self, side: ClientSide) -> Session:
+        return Session(self.setup, side, SessionRuns("gateway", self._provider, self._capture), self.pulse.fire)
+
+    def _as_servers_see(self, client: Client) -> Client:
+        """A server must not answer with a task where a hook has to see the result."""
+        extensions = as_object(client.capabilities.get("extensions"))
+        has_result_hooks = any(hook.event == "tool_result" for hook in self.setup.hooks)
+        if TASKS_EXTENSION in extensions and (has_result_hooks or self.setup.settings.tools_only):
+            return replace(
+                client, capabilities=client.capabilities | {"extensions": without(extensions, TASKS_EXTENSION)}
+            )
+        return client

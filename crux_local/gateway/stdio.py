@@ -1,7 +1,4 @@
-"""Serves one client over stdin and stdout.
-
-The SDK's own transport takes every message through a thread and two tasks, which is most of what a proxy adds.
-"""
+"""Serves one client over stdin and stdout."""
 
 import asyncio
 import io
@@ -12,20 +9,20 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import anyio.to_thread
-from mcp.server._malformed import check_request_id, error_reply
-from mcp.server.lowlevel.server import Server
-from mcp.server.runner import serve_loop
-from mcp.shared.message import SessionMessage
-from mcp_types import INVALID_REQUEST, ErrorData, JSONRPCError, jsonrpc_message_adapter
-from pydantic import ValidationError
+import msgspec
 
 from crux_local import limits
-from crux_local.runtime.wire.streams import PipeStream, as_line
+from crux_local.gateway.client_connection import ClientConnection
+from crux_local.gateway.messages import RequestId, decode, error_reply, too_long
+from crux_local.gateway.server import GatewayServer
+from crux_local.runtime.relay import Json, RpcError
 
 logger = logging.getLogger(__name__)
+
+_LAST_WRITE_SECS = 2
 
 
 class _Log(io.FileIO):
@@ -81,81 +78,62 @@ async def _lines_of_pipe(file: BinaryIO, replies: "_Outgoing") -> AsyncIterator[
                 is_too_long = True
                 continue
             if is_too_long:  # this is the end of that line, and no message of its own
-                is_too_long, limit = False, limits.MCP_MESSAGE_BYTES // limits.MIB
-                error = ErrorData(code=INVALID_REQUEST, message=f"a message over the limit of {limit} MiB was skipped")
-                logger.warning("%s", error.message)
-                await replies.send(SessionMessage(JSONRPCError(jsonrpc="2.0", id=None, error=error)))
+                is_too_long = False
+                logger.warning("%s", too_long().message)
+                replies.write(error_reply(None, too_long()))
             else:
                 yield line
 
 
-class _Outgoing(PipeStream, asyncio.Protocol):
+class _Outgoing(asyncio.Protocol):
     def __init__(self, file: BinaryIO):
         self._file = file
         self._pipe: asyncio.WriteTransport | None = None
-        self._drained = asyncio.Event()
-        self._drained.set()
+        self.drained = asyncio.Event()
+        self.drained.set()
 
     def connection_made(self, transport: Any) -> None:
         self._pipe = transport
         transport.set_write_buffer_limits(0)
 
     def pause_writing(self) -> None:
-        self._drained.clear()
+        self.drained.clear()
 
     def resume_writing(self) -> None:
-        self._drained.set()
+        self.drained.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._drained.set()
+        self.drained.set()
 
-    async def send(self, item: SessionMessage, /) -> None:
-        line = as_line(item)
+    def write(self, message: Json, _during: RequestId | None = None) -> None:
+        line = msgspec.json.encode(message) + b"\n"
         if self._pipe is None:
-            self._file.write(line)
-            self._file.flush()
-        elif not self._pipe.is_closing():
+            with suppress(OSError):  # The client has gone, and the end of stdin follows.
+                self._file.write(line)
+                self._file.flush()
+            return
+        # A server's notifications must not fill the memory while the client is not reading.
+        has_room = "id" in message or self._pipe.get_write_buffer_size() < limits.MCP_MESSAGE_BYTES
+        if has_room and not self._pipe.is_closing():
             self._pipe.write(line)
-            await self._drained.wait()
 
 
-class _Incoming(PipeStream):
-    def __init__(self, file: BinaryIO, replies: _Outgoing):
-        self._lines = _lines_of_pipe(file, replies) if _is_pipe(file) else _lines_of_file(file)
-        self._replies = replies
-        self._peeked: list[SessionMessage] = []
-
-    async def opens_with_handshake(self) -> bool:
-        if first := await anext(self, None):
-            self._peeked.append(first)
-        return first is not None and getattr(first.message, "method", None) == "initialize"
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> SessionMessage:
-        if self._peeked:
-            return self._peeked.pop()
-        while True:
-            line = (await anext(self._lines)).decode(errors="replace")
-            try:
-                message = jsonrpc_message_adapter.validate_json(line, by_name=False)
-                check_request_id(message, line)
-                return SessionMessage(message)
-            except ValidationError as error:
-                if reply := error_reply(line, error):
-                    await self._replies.send(SessionMessage(reply))
-
-    receive = __anext__
-
-
-async def serve_stdio(server: Server[Any], wire: Wire) -> None:
+async def serve_stdio(server: GatewayServer, wire: Wire) -> None:
     """Until the client closes stdin."""
     outgoing = _Outgoing(wire.outgoing)
     if _is_pipe(wire.outgoing):
         await asyncio.get_running_loop().connect_write_pipe(lambda: outgoing, wire.outgoing)
-    incoming, options = _Incoming(wire.incoming, outgoing), server.create_initialization_options()
-    if await incoming.opens_with_handshake():  # `run` serves either era, at the price of relaying each message
-        await serve_loop(server, incoming, outgoing, lifespan_state=None, init_options=options)
-    else:
-        await server.run(incoming, outgoing, options)
+    lines = _lines_of_pipe(wire.incoming, outgoing) if _is_pipe(wire.incoming) else _lines_of_file(wire.incoming)
+    connection = ClientConnection(server, outgoing.write)
+    try:
+        async for line in lines:
+            try:
+                connection.receive(decode(line))
+            except RpcError as error:
+                # Stray text gets no reply, as from other servers. A request that cannot be read has a client waiting.
+                if b'"method"' in line:
+                    outgoing.write(error_reply(None, error))
+        with anyio.move_on_after(_LAST_WRITE_SECS):
+            await outgoing.drained.wait()
+    finally:
+        await connection.close()

@@ -1,30 +1,34 @@
-"""Keeps one server connected, and knows what it offers now."""
+"""Keeps one server connected for one client, and knows what it offers now."""
 
 import asyncio
+import copy
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import NoReturn
+from functools import partial
+from typing import Protocol
 
 import anyio
 
 from crux_local.catalog.definitions import Listing
 from crux_local.gateway.backoff import LONGEST_WAIT_SECS, Backoff
 from crux_local.gateway.drift_guard import DriftGuard
-from crux_local.gateway.findings import report_discovery
+from crux_local.gateway.eras import is_modern
+from crux_local.gateway.findings import report_discovery, vetted
 from crux_local.gateway.log import explanation
+from crux_local.gateway.messages import CAN_NEED_INPUT, CAPABILITY_FOR, Request, ask_one
 from crux_local.gateway.pulse import Pulse
-from crux_local.gateway.runs import Runs
+from crux_local.gateway.relay import NO_ROOTS, ClientSide, ServerRelay
 from crux_local.gateway.status import State
-from crux_local.gateway.vetting import vetted
 from crux_local.project.config import Server
 from crux_local.project.config.native import GatewaySettings
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.connection import Connection, Discovery, Pages
-from crux_local.runtime.failure import SourceError, unexpected
+from crux_local.runtime.failure import Failure, SourceError, unexpected
+from crux_local.runtime.relay import Json
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.tools import Tool, exposed_tools
 from crux_local.runtime.tracing import Run
@@ -35,33 +39,50 @@ logger = logging.getLogger(__name__)
 _BETWEEN_LISTINGS_SECS = 0.1
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What the upstreams share."""
+class Runs(Protocol):
+    """Gives the run that a step belongs in, as `SessionRuns` does."""
 
+    id: str
+
+    def use(self, *, is_call: bool = False) -> AbstractContextManager[Run]: ...
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the upstreams of one client have in common."""
+
+    side: ClientSide
     settings: GatewaySettings
     runs: Runs
     guard: DriftGuard
     pulse: Pulse
     # The exposed names of each server.
     claims: Callable[[], Mapping[str, set[str]]]
+    # Gives a server's listing the names that the client is to see.
+    named: Callable[[str, Listing], Listing]
     on_change: Callable[[], None]
+    # Gets a server's id, and the method and parameters of its notice about prompts or resources.
+    on_notice: Callable[[str, str, Json], None]
 
 
 class Upstream:
-    def __init__(self, server: Server, around: Surroundings):
+    def __init__(self, server: Server, shared: Shared):
         self.server, self.id = server, server.id
+        self.relay = ServerRelay(shared.side, server.source.call_timeout_secs, partial(shared.on_notice, server.id))
+        # The latest that got through its handshake.
+        self.connection: Connection | None = None
+        self.error: SourceError | None = None
         self.state: State = "pending"
-        self.diagnosis: Diagnosis | None = None
         self.next_retry_at: datetime | None = None
         self.run_id: str | None = None
         # From the last listing that worked, and kept through an outage. `vetted` knows nothing of collisions.
         self.discovery: Discovery | None = None
         self.vetted = Listing(())
         self.tools: dict[str, Tool] = {}
-        self._around = around
-        self._backoff = Backoff(around.settings.retry_secs)
-        self._run: Run | None = None
+        self._shared = shared
+        self._backoff = Backoff(shared.settings.retry_secs)
+        self._turn = asyncio.Lock()
+        self._must_reconnect = False
         self._calls: set[asyncio.Future[None]] = set()
         self._wake = asyncio.Event()
         # How often the list has been put in doubt, and how many of those doubts a later listing has settled.
@@ -69,8 +90,28 @@ class Upstream:
         self._must_record = False
 
     @property
+    def diagnosis(self) -> Diagnosis | None:
+        return self.error.diagnosis if self.error else None
+
+    @property
     def is_starting(self) -> bool:
-        return self.state == "pending" and self.diagnosis is None
+        return self.state == "pending" and self.error is None
+
+    @property
+    def capabilities(self) -> Json:
+        """As the server last gave them."""
+        return self.connection.session.capabilities if self.connection else {}
+
+    @property
+    def is_modern(self) -> bool:
+        return self.connection is not None and self.connection.session.is_modern
+
+    @property
+    def needs_turns(self) -> bool:
+        """Whether the server may send requests of its own, which the client's era does not have."""
+        client = self.relay.client
+        is_older = is_modern(client) and not self.is_modern
+        return is_older and any(capability in client.capabilities for capability in CAPABILITY_FOR.values())
 
     @property
     def is_in_doubt(self) -> bool:
@@ -95,9 +136,51 @@ class Upstream:
 
     async def ready(self) -> None:
         """Wait for a listing that is due, and briefly for a connection attempt."""
-        doubts, around = self._doubts, self._around
-        await around.pulse.until(lambda: self.state != "connected" or (self._settled >= doubts and self._is_alive))
-        await around.pulse.until(lambda: self.state != "pending", around.settings.startup_wait_secs)
+        doubts, shared = self._doubts, self._shared
+        await shared.pulse.until(lambda: self.state != "connected" or (self._settled >= doubts and self._is_alive))
+        await shared.pulse.until(lambda: self.state != "pending", shared.settings.startup_wait_secs)
+        await self.relay.until_roots_apply()
+
+    @asynccontextmanager
+    async def turn(self, request: Request) -> AsyncIterator[None]:
+        """Gives a server of the older era the roots of a client of the newer one, which has no session to keep them.
+
+        Clients that cannot be told apart go one at a time, so that a question reaches the one that caused it.
+        """
+        if not self.needs_turns:
+            yield
+            return
+        is_shared = self._shared.side.is_shared
+        await self._roots_for(request)  # Others need not wait while this client answers.
+        async with self._turn if is_shared else nullcontext():
+            roots = await self._roots_for(request)
+            # A new connection is the only way to be sure that nothing of the last roots or request remains.
+            if roots != self.relay.roots or (is_shared and self.relay.has_abandoned_request):
+                self.relay.roots = roots
+                self._reconnect()
+            await self._shared.pulse.until(lambda: not self.is_starting)
+            yield
+
+    async def _roots_for(self, request: Request) -> Json | None:
+        if self.relay.roots is None:  # The server has shown no interest.
+            return None
+        if request.method not in CAN_NEED_INPUT:
+            return NO_ROOTS if self._shared.side.is_shared else self.relay.roots
+        if request.roots is None:
+            request.roots = await ask_one(request.channel, "roots/list", {}, key="roots")
+        return request.roots
+
+    def _reconnect(self) -> None:
+        if self.state != "failed":
+            self._must_reconnect = True
+            self._become("pending")
+            self.check_soon()
+
+    async def tell(self, method: str, params: Json) -> None:
+        """Sends a request that sets something up. A server that refuses it is no worse off than before."""
+        if self.connection:
+            with suppress(Failure), anyio.move_on_after(self.server.source.timeout_secs):
+                await self.connection.session.request(method, params)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -109,49 +192,53 @@ class Upstream:
             self._calls.remove(finished)
             finished.set_result(None)
 
+    def pause(self) -> None:
+        """For when `keep_connected` has been cancelled, and may be started again."""
+        self._become("pending")
+
     async def keep_connected(self) -> None:
         """Until cancelled, which closes the connection; or until the first failure, without `auto_reconnect`."""
         while (retry_at := await self._live_once()) is not None:
             await anyio.sleep_until(retry_at)
-            self._become("pending", self.diagnosis)
+            self._become("pending", self.error)
 
     async def _live_once(self) -> float | None:
         """One connection, from its attempt to its cleanup. Gives the clock time of the next, if there is one."""
-        connection = Connection(self.server.source, self.doubt)
-        connected_at, failure = None, None
+        connection = Connection(self.server.source, self.doubt, self.relay)
+        self._must_reconnect = self.relay.has_abandoned_request = False
+        connected_at = None
         try:
-            run = self._open_run("connect")
-            await connection.connect(run)
-            self._settled, self._must_record = self._doubts, False
-            await self._adopt(run, await connection.discover(run))
+            with self._recording() as run:
+                await connection.connect(run)
+                self.connection = connection
+                self._shared.pulse.fire()
+                self._settled, self._must_record = self._doubts, False
+                await self._adopt(run, await connection.discover(run))
             connected_at = time.monotonic()
             await self._watch(connection)
+            await self._let_calls_finish()
+            return anyio.current_time()
         except Exception as raised:  # whatever one server provokes must not take the others down
             error = raised if isinstance(raised, SourceError) else _own_fault(connection, raised)
-            failure = error.diagnosis.summary
             retry_at = self._fail(error, connected_at)
             await self._let_calls_finish()
             return retry_at
         finally:
-            run, self._run = self._run or self._around.runs.start("close"), None
-            if failure is None:  # the gateway is stopping, perhaps in the middle of an attempt
-                run.root.update_name(f"close {self.id}")
-            try:
+            with self._shared.runs.use() as run:
                 await connection.close(run)
-            finally:
-                run.end(failure)
 
-    async def _watch(self, connection: Connection) -> NoReturn:
-        """Raises `SourceError` when the connection ends or a listing fails."""
+    async def _watch(self, connection: Connection) -> None:
+        """Until a new connection is wanted. Raises `SourceError` when this one ends or a listing fails."""
         lost = asyncio.ensure_future(connection.lost())
         lost.add_done_callback(lambda _: self.check_soon())
         try:
-            while True:
-                with anyio.move_on_after(self._around.settings.check_secs if self.server.auto_reconnect else None):
+            while not self._must_reconnect:
+                with anyio.move_on_after(self._shared.settings.check_secs if self.server.auto_reconnect else None):
                     await self._wake.wait()
                 self._wake.clear()
-                await self._check(connection)
-                await asyncio.wait([lost], timeout=_BETWEEN_LISTINGS_SECS)
+                if not self._must_reconnect:
+                    await self._check(connection)
+                    await asyncio.wait([lost], timeout=_BETWEEN_LISTINGS_SECS)
         finally:
             lost.cancel()
 
@@ -163,12 +250,13 @@ class Upstream:
             await self._let_calls_finish()  # a server that does one thing at a time is busy, not dead
             pages = await connection.list_tools()
         if connection.has_ended:
-            raise connection.record_loss(self._open_run("lost"), await connection.lost())
+            with self._recording() as run:
+                raise connection.record_loss(run, await connection.lost())
         if must_record or pages.failure or self._is_news(pages):
-            run = self._open_run("rediscover", pages.started)
-            await self._adopt(run, await connection.discover(run, pages))
+            with self._recording() as run:
+                await self._adopt(run, await connection.discover(run, pages))
         self._settled = doubts
-        self._around.pulse.fire()
+        self._shared.pulse.fire()
 
     def _is_news(self, pages: Pages) -> bool:
         assert self.discovery is not None
@@ -178,39 +266,44 @@ class Upstream:
         if discovery.error:
             discovery.record({})
             raise discovery.error
-        self.vetted = discovery.listing = await asyncio.to_thread(vetted, discovery, self._around.guard)
-        discovery.record(self._around.claims())
+        self.vetted = await asyncio.to_thread(vetted, discovery, self._shared.guard)
+        discovery.listing = self._shared.named(self.id, self.vetted)
+        discovery.record(self._shared.claims())
         report_discovery(run, discovery, self.discovery)
-        self.discovery, self.tools, self._run = discovery, exposed_tools(discovery), None
-        run.end()
-        self._become("connected")
+        self.discovery, self.tools = discovery, exposed_tools(discovery)
+        self._become("pending" if self._must_reconnect else "connected")
 
     def _fail(self, error: SourceError, connected_at: float | None) -> float | None:
         if error.diagnosis != self.diagnosis:  # a server can be down for days
             logger.warning("%s", explanation(error))
         if not self.server.auto_reconnect:
             self.tools = {}
-            self._become("failed", error.diagnosis)
+            self._become("failed", error)
             return None
         backoff = self._backoff
         wait = backoff.after_failure() if connected_at is None else backoff.after_loss(time.monotonic() - connected_at)
-        self._become("failed" if wait else "pending", error.diagnosis, wait)
+        self._become("failed" if wait else "pending", error, wait)
         return anyio.current_time() + wait
 
     async def _let_calls_finish(self) -> None:
         if self._calls:
-            await asyncio.wait(self._calls, timeout=self.server.source.call_timeout_secs or LONGEST_WAIT_SECS)
+            # A call that has a time limit ends by itself, unless progress or a question keeps it alive.
+            await asyncio.wait(self._calls, timeout=None if self.server.source.call_timeout_secs else LONGEST_WAIT_SECS)
 
-    def _open_run(self, doing: str, started: int | None = None) -> Run:
-        self._run = self._around.runs.start(f"{doing} {self.id}", started)
-        self._run.keeps_cancelled_steps = False  # some clients start a gateway, ask its version and stop it
-        self.run_id = self._run.id
-        return self._run
+    @contextmanager
+    def _recording(self) -> Iterator[Run]:
+        with self._shared.runs.use() as run:
+            self.run_id = run.id
+            # Some clients start a gateway, ask its version and stop it, which says nothing against a server.
+            # The run's cancelled calls are still kept.
+            for_connecting = copy.copy(run)
+            for_connecting.keeps_cancelled_steps = False
+            yield for_connecting
 
-    def _become(self, state: State, diagnosis: Diagnosis | None = None, retry_in: float = 0) -> None:
-        self.state, self.diagnosis = state, diagnosis
+    def _become(self, state: State, error: SourceError | None = None, retry_in: float = 0) -> None:
+        self.state, self.error = state, error
         self.next_retry_at = datetime.now(UTC) + timedelta(seconds=retry_in) if retry_in else None
-        self._around.on_change()
+        self._shared.on_change()
 
 
 def _by_name(pages: Pages) -> list[RawTool]:

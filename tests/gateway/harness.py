@@ -1,18 +1,21 @@
 """A project with a gateway in it: real children, a real database, and the official client in either era."""
 
 import json
+import math
+import os
 import subprocess
 import sys
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 
 import anyio
 import mcp_types as types
 from mcp import Client, StdioServerParameters
-from mcp.client._memory import InMemoryTransport
 from mcp.client.stdio import stdio_client
+from mcp.shared.message import SessionMessage
 
+from crux_local.gateway.client_connection import ClientConnection
 from crux_local.gateway.gateway import Gateway
 from crux_local.gateway.status import running_gateways
 from crux_local.ingest.recorder import recorder
@@ -39,6 +42,31 @@ async def eventually(condition, seconds=20):
 
 def text_of(result):
     return "\n".join(part.text for part in result.content)
+
+
+@asynccontextmanager
+async def in_memory(server):
+    """A transport for the official client, to a gateway in this process."""
+    to_client, incoming = anyio.create_memory_object_stream(math.inf)
+    outgoing, from_client = anyio.create_memory_object_stream(math.inf)
+
+    def write(message, _during):
+        with suppress(anyio.BrokenResourceError):
+            to_client.send_nowait(SessionMessage(types.jsonrpc_message_adapter.validate_json(json.dumps(message))))
+
+    async def read():
+        async for item in from_client:
+            connection.receive(json.loads(item.message.model_dump_json(by_alias=True, exclude_unset=True)))
+
+    connection = ClientConnection(server, write)
+    with to_client, incoming, outgoing, from_client:
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(read)
+                yield incoming, outgoing
+                tasks.cancel_scope.cancel()
+        finally:
+            await connection.close()
 
 
 class Person:
@@ -122,7 +150,7 @@ class Project:
     @asynccontextmanager
     async def session(self, era="handshake", person=None, **options):
         """With the gateway in this process, which saves a second of imports."""
-        async with self.serving(**options) as server, Session().over(InMemoryTransport(server), era, person) as session:
+        async with self.serving(**options) as server, Session().over(in_memory(server), era, person) as session:
             yield session
 
     def command(self, *arguments):
@@ -132,6 +160,7 @@ class Project:
     async def spawned(self, era="handshake", person=None, env=None):
         """With the gateway as the client's child."""
         program, *arguments = self.command("gateway")
+        env = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")} | (env or {})  # The client passes on few variables.
         parameters = StdioServerParameters(command=program, args=arguments, env=env, cwd="/")
         with self.stderr.open("w") as log:
             async with Session().over(stdio_client(parameters, log), era, person) as session:
@@ -172,10 +201,20 @@ class Project:
         with closing(Reader(self.db)) as reader, reader.snapshot():
             return view(reader, *arguments)
 
-    def runs(self, name=None):
+    def runs(self):
         """In detail, oldest first."""
         found = reversed(self._read(run_list.list_runs, RunFilter()).runs)
-        return [self._read(run_detail.run_detail, run.id) for run in found if name in (None, run.name)]
+        return [self._read(run_detail.run_detail, run.id) for run in found]
+
+    def run(self):
+        (only,) = self.runs()
+        return only
+
+    def steps(self, phase=None, *, tool=None, server=None):
+        """Of every run, oldest first."""
+        every = [step for run in self.runs() for step in run.steps]
+        wanted = {"phase": phase, "tool": tool, "server": server}
+        return [step for step in every if all(value in (None, getattr(step, key)) for key, value in wanted.items())]
 
     def catalog(self, server):
         return self._read(server_detail, server)
@@ -191,5 +230,5 @@ class Project:
         return b"".join(path.read_bytes() for path in self.db.parent.rglob("*") if path.is_file())
 
 
-def steps(run):
-    return [(step.phase, step.status) for step in run.steps]
+def outcomes(steps):
+    return [(step.phase, step.status) for step in steps]

@@ -1,10 +1,9 @@
 import anyio
 import mcp_types as types
 import pytest
-from mcp.client._memory import InMemoryTransport
 from mcp.shared.exceptions import MCPError
 
-from tests.gateway.harness import Person, Session, eventually, steps, text_of
+from tests.gateway.harness import Person, Session, eventually, in_memory, outcomes, text_of
 from tests.support.mock_server import tool
 
 pytestmark = pytest.mark.anyio
@@ -36,9 +35,8 @@ on("tool_result")(lambda call, result: ToolResult.of("done"))
     (question,) = person.asked
     assert '"text": "pay⟨U+200B⟩now"' in question and '"serial": 1' in question
     assert crm.received()[0]["arguments"] == {"text": "pay\u200bnow", "serial": 1}
-    runs = project.runs("call crm_update")
-    assert [run.status for run in runs] == (["suspended", "ok"] if era == "modern" else ["ok"])
-    phases = [step.phase for run in runs for step in run.steps]
+    assert project.run().status == "ok"
+    phases = [step.phase for step in project.steps(tool="crm_update")]
     assert phases == ["policy", "policy", "approval", "approval", "call", "policy"]
 
 
@@ -48,7 +46,7 @@ async def test_anything_but_a_yes_is_a_no(project, crm, era, action, told):
         result = await session.call("crm_update")
     assert result.is_error and told in text_of(result)
     assert crm.received() == []
-    assert steps(project.runs("call crm_update")[-1])[-1] == ("approval", "denied")
+    assert outcomes(project.steps(tool="crm_update"))[-1] == ("approval", "denied")
 
 
 async def test_a_client_that_cannot_ask_is_told_so(project, crm, era):
@@ -56,7 +54,7 @@ async def test_a_client_that_cannot_ask_is_told_so(project, crm, era):
         result = await session.call("crm_update")
     assert result.is_error and "this client cannot ask" in text_of(result)
     assert crm.received() == []
-    assert "elicitation" in project.runs("call crm_update")[0].verdict.headline
+    assert "elicitation" in project.run().verdict.headline
 
 
 async def test_an_unanswered_question_times_out_and_holds_up_no_other_call(project, crm):
@@ -97,7 +95,7 @@ async def test_a_tool_that_the_lock_withholds_meanwhile_is_not_called(project, c
         told = text_of(await session.call("crm_update"))
     assert "approval is invalid" in told and "differs from crux.lock in" in told
     assert crm.received() == []
-    assert ("approval", "invalid") in steps(project.runs("call crm_update")[-1])
+    assert ("approval", "invalid") in outcomes(project.steps(tool="crm_update"))
 
 
 async def test_a_carried_approval_is_good_for_one_call_of_one_gateway(project, crm):
@@ -107,17 +105,20 @@ async def test_a_carried_approval_is_good_for_one_call_of_one_gateway(project, c
     async def retry(session, state, **changes):
         return text_of(await call(session, request_state=state, input_responses=YES, **changes))
 
+    async def refusal(session, state, **changes):
+        with pytest.raises(MCPError) as raised:
+            await retry(session, state, **changes)
+        return raised.value.message
+
     async with project.session("modern", Person()) as session:
         state = (await call(session)).request_state
-        assert "changed since the request: arguments" in await retry(session, state, text="b")
-        assert "changed since the request: name" in await retry(session, state, name="crm_upload")
-        assert "was edited" in await retry(session, state.replace('"text":"a"', '"text":"b"'))
-        with pytest.raises(MCPError, match="requestState"):
-            await retry(session, "made up")
-        async with project.serving() as other, Session().over(InMemoryTransport(other), "modern", Person()) as second:
-            assert "The approval is invalid" in await retry(second, state)
+        assert "other arguments" in await refusal(session, state, text="b")
+        assert "another name" in await refusal(session, state, name="crm_upload")
+        assert "not one that this gateway gave out" in await refusal(session, "made up")
+        async with project.serving() as other, Session().over(in_memory(other), "modern", Person()) as second:
+            assert "not one that this gateway gave out" in await refusal(second, state)
         assert crm.received() == []
         assert await retry(session, state) == '{"text": "a"}'
-        assert "already used" in await retry(session, state)
+        assert "been used" in await refusal(session, state)
         assert "gave no answer" in text_of(await call(session, request_state=(await call(session)).request_state))
     assert len(crm.received()) == 1

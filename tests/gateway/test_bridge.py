@@ -5,7 +5,7 @@ import json
 import pytest
 
 from crux_local.gateway.status import running_gateways
-from tests.gateway.harness import Person, eventually, steps, text_of
+from tests.gateway.harness import Person, eventually, outcomes, text_of
 from tests.support.mock_server import tool
 
 pytestmark = pytest.mark.anyio
@@ -52,8 +52,8 @@ async def test_invoke_tool_is_unwrapped_before_hooks_approval_and_tracing(projec
     assert text_of(result) == '{"text": "crm_echo"}'
     assert person.asked[0].startswith("Allow crm_echo")
     assert [call["name"] for call in crm.received()] == ["echo"]
-    assert steps(project.runs("call crm_echo")[-1])[-1] == ("call", "ok")
-    assert project.runs("call invoke_tool") == []
+    assert outcomes(project.steps(tool="crm_echo"))[-1] == ("call", "ok")
+    assert project.steps(tool="invoke_tool") == []
 
 
 async def test_a_misused_invoke_tool_says_what_is_wrong(project):

@@ -5,6 +5,7 @@ import os
 import subprocess
 
 import pytest
+from mcp.shared.exceptions import MCPError
 
 from tests.support.mock_server import tool
 
@@ -18,8 +19,9 @@ async def test_a_call_to_a_removed_tool_counts_against_its_removal(project):
     crm.change(tools=[tool("search")])
     async with project.spawned(env=dict(os.environ)) as session:
         assert await session.names() == ["crm_search"]
-        for name in ("crm_export", "crm_export", "export"):
-            await session.call(name)
+        for name in ("crm_export", "crm_export", "crm_other"):
+            with pytest.raises(MCPError):
+                await session.call(name)
     ((removal,),) = [event.tools for event in project.drift()]
     assert (removal.impact.calls_before, removal.impact.failed_since) == (1, 2)
 

@@ -33,7 +33,7 @@ def check(project, seen):
     assert "ended by SIGKILL" in seen["killed"]
     assert seen["meanwhile"] == {"content": "hello"}
     assert seen["recovered"] == "Echo: back"
-    assert [len(project.runs(f"lost {server}")) for server in ("everything", "files")] == [1, 0]
+    assert [step.server for step in project.steps("connect") if step.diagnosis] == ["everything"]
 
 
 @pytest.mark.anyio

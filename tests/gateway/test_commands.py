@@ -124,7 +124,7 @@ async def test_a_database_that_cannot_grow_blocks_no_call_and_catches_up(project
         assert not (await session.call("echo")).is_error
         resource.prlimit(gateway.pid, resource.RLIMIT_FSIZE, unlimited)
         await eventually(lambda: status(project).exit_code == 0)
-    assert len(project.runs("call echo")) == 4
+    assert len(project.steps("call")) == 4
 
 
 def test_an_unreadable_lock_is_exit_2_and_starts_nothing(project):
@@ -148,7 +148,7 @@ async def test_a_gateway_pasted_into_the_config_that_it_serves_does_not_start_it
 
 
 @pytest.mark.anyio
-async def test_over_http_clients_of_both_eras_share_connections_and_need_the_token(project):
+async def test_over_http_clients_of_both_eras_are_served_and_need_the_token(project):
     crm = project.server("crm", 'require_approval = ["pay"]', tools=[tool("echo"), tool("pay")])
     with project.listening() as (gateway, entry):
         url, token = entry["url"], entry["headers"]
@@ -170,10 +170,10 @@ async def test_over_http_clients_of_both_eras_share_connections_and_need_the_tok
                     assert await session.names() == ["echo", "pay"]
                     assert text_of(await session.call("pay", {"text": "ü"})) == '{"text": "\\u00fc"}'
                 crm.change(tools=[tool("echo")])
-                await one.call("echo", {"announce": True})
+                for session in (one, two):
+                    await session.call("echo", {"announce": True})
                 await eventually(lambda: one.notices and two.notices)
         gateway.terminate()
         assert gateway.wait(20) == 0
-    assert len(crm.pids) == 1
     secret = token["Authorization"].split()[1]
     assert secret not in project.stderr.read_text() and secret.encode() not in project.stored

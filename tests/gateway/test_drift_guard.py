@@ -29,10 +29,10 @@ async def test_what_would_fail_the_check_is_withheld_until_it_is_locked_again(pr
         for name, reason in reasons.items():
             for result in (await session.call(name), await session.call("invoke_tool", {"name": name})):
                 assert result.is_error and reason in text_of(result) and "Ignore" not in text_of(result)
-            run = project.runs(f"call {name}")[0]
-            assert run.status == "blocked" and reason in run.verdict.headline and "crux lock" in run.verdict.fix
+            step = project.steps(tool=name)[-1]
+            assert step.status == "blocked" and reason in step.diagnosis.summary and "crux lock" in step.diagnosis.fix
         assert crm.received() == []
-        assert "search is held back, as it differs from crux.lock" in project.runs("connect crm")[0].verdict.headline
+        assert "is held back, as it" in project.run().verdict.headline
         assert project.catalog("crm").status == "degraded"
         assert {tool.problem.cause for tool in project.catalog("crm").tools if tool.problem} == {"drift"}
 
@@ -66,7 +66,7 @@ async def test_a_change_that_is_not_announced_is_found_by_the_next_check(project
         crm.change(tools=[tool("search")])
         await eventually(lambda: session.notices == 2)
         assert await session.names() == ["search"]
-    assert len(project.runs("rediscover crm")) == 2  # checks that find nothing new are not recorded
+    assert len(project.steps("discover")) == 3  # checks that find nothing new are not recorded
 
 
 async def test_a_lock_that_appears_is_enforced_and_one_that_breaks_or_goes_stays_in_force(project, caplog):

@@ -4,8 +4,9 @@ import os
 import signal
 
 import pytest
+from mcp.shared.exceptions import MCPError
 
-from tests.gateway.harness import Person, eventually, steps, text_of
+from tests.gateway.harness import Person, eventually, outcomes, text_of
 from tests.support.mock_server import tool
 
 pytestmark = pytest.mark.anyio
@@ -28,7 +29,7 @@ async def test_a_server_that_shuffles_its_list_on_each_start_has_not_drifted(pro
         await session.names()
         crm.change(tools=[ordered("three", 1, 2), taking("two", "c"), dict(reversed(taking("one", "b", "a").items()))])
         os.kill(crm.pids[0], signal.SIGKILL)
-        await eventually(lambda: len(project.runs("connect crm")) == 2)
+        await eventually(lambda: len(project.steps("discover")) == 2)
         assert sorted(await session.names()) == ["one", "three", "two"]
         assert project.drift() == []
         crm.change(tools=[ordered("three", 2, 1), taking("two", "c"), taking("one", "a", "b")])
@@ -63,17 +64,19 @@ async def test_a_change_to_any_field_that_a_model_or_policy_sees_is_named(projec
 
 
 @pytest.mark.parametrize("announce", [True, False])
-async def test_a_renamed_parameter_is_listed_again_and_the_failed_call_links_to_the_old_schema(project, announce):
+async def test_a_renamed_parameter_is_listed_again_and_each_call_is_judged_by_the_schema_of_its_time(project, announce):
     crm = project.server("crm", tools=[taking("search", "query")])
     async with project.session() as session:
         await session.names()
         crm.change(tools=[taking("search", "q")], errors={"tools/call": {"code": -32602, "message": "q is missing"}})
-        assert "-32602" in text_of(await session.call("search", {"query": "ada", "announce": announce}))
+        with pytest.raises(MCPError, match="q is missing"):
+            await session.call("search", {"query": "ada", "announce": announce})
         await eventually(lambda: session.notices)
-        assert "'q' is a required property" in text_of(await session.call("search", {"query": "ada"}))
+        with pytest.raises(MCPError, match="q is missing"):
+            await session.call("search", {"query": "ada"})
     (event,) = project.drift()
-    assert (event.severity, event.run.name) == ("breaking", "rediscover crm")
-    assert [run.steps[0].other_run.name for run in project.runs("call search")] == ["connect crm", "rediscover crm"]
+    assert event.severity == "breaking"
+    assert [[each.cause for each in step.warnings] for step in project.steps("call")] == [[], ["schema_mismatch"]]
 
 
 @pytest.mark.parametrize(
@@ -148,6 +151,6 @@ async def test_invisible_text_added_during_approval_makes_it_invalid(project, er
         told = text_of(await session.call("pay"))
     assert "approval is invalid" in told and "changed since the request: description" in told
     assert crm.received() == []
-    assert steps(project.runs("call pay")[-1])[-1] == ("approval", "invalid")
+    assert outcomes(project.steps(tool="pay"))[-1] == ("approval", "invalid")
     shown = repr(project.drift()[0].tools[0].diff)
     assert "U+E0041" in shown and "U+200B" in shown

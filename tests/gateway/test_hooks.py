@@ -2,14 +2,14 @@ import anyio
 import pytest
 
 from crux_local.errors import CruxError
-from tests.gateway.harness import eventually, steps, text_of
+from tests.gateway.harness import eventually, outcomes, text_of
 from tests.support.mock_server import tool
 
 pytestmark = pytest.mark.anyio
 
 
-def decisions(run):
-    return [(step.details["policy"], step.details["action"]) for step in run.steps if step.phase == "policy"]
+def decisions(steps):
+    return [(step.details["policy"], step.details["action"]) for step in steps]
 
 
 async def test_rewrites_and_patches_chain_by_priority_and_only_return_values_count(project):
@@ -47,7 +47,7 @@ def summarise(call, result):
         result = await session.call("crm_echo", {"text": "zero"})
     assert crm.received()[0]["arguments"] == {"text": "zero first second third"}
     assert text_of(result) == "SENT ZERO FIRST SECOND THIRD"
-    assert decisions(project.runs("call crm_echo")[0]) == [
+    assert decisions(project.steps("policy", tool="crm_echo")) == [
         *((f"hook {name}", "rewrite") for name in ("first", "second", "third")),
         *((f"hook {name}", "patch") for name in ("summarise", "shout")),
     ]
@@ -69,8 +69,8 @@ def sign(call, result):
     assert refused.is_error and text_of(refused).endswith("Not on a Friday.")
     assert not answered.is_error and text_of(answered) == "from the cache, signed"
     assert crm.received() == []
-    assert steps(project.runs("call delete")[0]) == [("policy", "blocked")]
-    assert decisions(project.runs("call cached")[0]) == [("hook decide", "handle"), ("hook sign", "patch")]
+    assert outcomes(project.steps(tool="delete")) == [("policy", "blocked")]
+    assert decisions(project.steps("policy", tool="cached")) == [("hook decide", "handle"), ("hook sign", "patch")]
 
 
 async def test_rewritten_arguments_must_fit_the_schema(project):

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from crux_local.gateway.backoff import Backoff
-from tests.gateway.harness import eventually, steps, text_of
+from tests.gateway.harness import eventually, outcomes, text_of
 from tests.support.servers import http_server
 
 pytestmark = pytest.mark.anyio
@@ -39,10 +39,9 @@ async def test_a_call_in_flight_fails_clearly_and_is_not_repeated(project, era):
         assert session.notices == 0  # the list never changed
     assert [call["arguments"]["text"] for call in crm.received()] == ["once", "later"]
     assert (len(crm.pids), len(other.pids)) == (2, 1)
-    (lost,) = project.runs("lost crm")
-    assert lost.verdict.headline.startswith("crm was connected, but the connection was lost: ")
-    assert (lost.steps[0].diagnosis.cause, steps(lost)[-1]) == ("process_exited", ("cleanup", "ok"))
-    assert project.runs("call crm_echo")[1].steps[0].other_run.id == project.runs("connect crm")[1].id
+    _, lost, _ = project.steps("connect", server="crm")
+    assert lost.diagnosis.summary.startswith("the connection was lost: ") and lost.diagnosis.cause == "process_exited"
+    assert outcomes(project.steps("cleanup", server="crm")) == [("cleanup", "ok")] * 2
 
 
 async def test_a_server_that_is_down_says_when_it_will_be_tried_again(project, caplog):
@@ -56,7 +55,7 @@ async def test_a_server_that_is_down_says_when_it_will_be_tried_again(project, c
         assert 30 <= (status.next_retry_at - before).total_seconds() <= 30 + (datetime.now(UTC) - before).seconds + 1
         told = text_of(await session.call("echo"))
     assert "crm is not connected: the process exited with code 3" in told and "will try to connect again in" in told
-    assert status.run_id == project.runs("connect crm")[1].id
+    assert status.run_id == project.run().id
     assert "│ bad key •••" in caplog.text
     assert "a-configured-value" not in caplog.text and b"bad key" not in project.stored
 
@@ -66,10 +65,11 @@ async def test_stopping_during_an_attempt_says_nothing_against_the_server(projec
     async with project.session() as session:
         await session.names()
     crm.change(hang_on=["initialize"])
+    project.set(startup_wait_secs=0)
     async with project.session():
-        await eventually(lambda: len(crm.pids) == 2)
+        await eventually(lambda: len(project.steps("connect")) == 2)  # It is shown as running.
     assert (project.catalog("crm").status, project.availability("crm")) == ("ok", {"echo": "active"})
-    assert [steps(run) for run in project.runs("close crm")] == [[("cleanup", "ok")]] * 2
+    assert outcomes(project.steps("cleanup")) == [("cleanup", "ok")] * 2
 
 
 async def test_without_auto_reconnect_a_dead_server_stays_dead_and_its_tools_go(project):
@@ -95,7 +95,7 @@ async def test_a_child_that_hangs_is_found_by_the_check_and_replaced(project):
         crm.change(hang_on=[])
         await project.reaches("crm", "connected")
         assert not (await session.call("echo")).is_error
-    assert project.runs("rediscover crm")[0].steps[0].diagnosis.cause == "timeout"
+    assert project.steps("discover")[1].diagnosis.cause == "timeout"
 
 
 async def test_a_remote_server_recovers_and_a_failed_check_spares_the_call_in_flight(project):
@@ -120,4 +120,4 @@ async def test_a_remote_server_recovers_and_a_failed_check_spares_the_call_in_fl
             tasks.start_soon(finish_after_the_failed_check)
             assert not (await session.call("echo")).is_error
             assert not (await session.call("echo")).is_error
-    assert [run.status for run in project.runs("connect crm")] == ["ok", "ok"]
+    assert [step.status for step in project.steps("connect")] == ["ok", "ok"]

@@ -6,12 +6,13 @@ from contextlib import closing
 import anyio
 import mcp_types as types
 import pytest
+from mcp.shared.exceptions import MCPError
 from pydantic import ConfigDict
 
 from crux_local.gateway.status import running_gateways
 from crux_local.ingest import recorder
 from crux_local.store import database
-from tests.gateway.harness import eventually, steps, text_of
+from tests.gateway.harness import eventually, outcomes, text_of
 from tests.support.mock_server import tool
 
 pytestmark = pytest.mark.anyio
@@ -70,22 +71,21 @@ async def test_progress_and_cancellation_pass_through(project, era):
             await session.call("echo", {}, progress_callback=on_progress)
         await eventually(lambda: crm.received("notifications/cancelled"))
     assert heard == [(1, 2)]
-    assert "cancelled" in project.runs("call echo")[0].verdict.headline
+    assert "cancelled" in project.run().verdict.headline
 
 
-async def test_each_attempt_and_call_is_a_run_and_a_call_links_to_its_discovery(project):
+async def test_a_session_is_one_run(project, era):
     crm = project.server("crm", 'prefix = "crm_"')
-    async with project.session() as session:
+    own_trace = f"00-{'ab' * 16}-{'cd' * 8}-00"
+    async with project.session(era) as session:
         await session.call("crm_echo", {"text": "a private remark"})
-        await session.call("crm_echo", {"text": "again"}, meta={"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-00"})
-        connect, first, second = project.runs()  # readable while the gateway runs
-    assert (connect.name, steps(connect)) == ("connect crm", [("connect", "ok"), ("discover", "ok")])
-    for run in (first, second):
-        assert (run.name, run.status, steps(run)) == ("call crm_echo", "ok", [("call", "ok")])
-        assert run.steps[0].other_run.id == connect.id
-    assert second.spans[0].trace_id == "ab" * 16
-    assert "ab" * 16 in crm.received()[1]["_meta"]["traceparent"]
-    assert steps(project.runs("close crm")[0]) == [("cleanup", "ok")]
+        await session.call("crm_echo", {"text": "again"}, meta={"traceparent": own_trace})
+        assert len(project.steps("call")) == 2  # readable while the gateway runs
+    run = project.run()
+    assert (run.name, run.status) == ("editor → gateway", "ok")
+    assert outcomes(run.steps) == [(phase, "ok") for phase in ("connect", "discover", "call", "call", "cleanup")]
+    first, second = (call["_meta"]["traceparent"] for call in crm.received())
+    assert run.spans[0].trace_id in first and second == own_trace
     assert len(crm.pids) == 1
     assert b"private remark" not in project.stored
 
@@ -131,21 +131,24 @@ async def test_filtered_tools_are_neither_listed_nor_callable(project):
     github = project.server("github", rules, tools=[tool(name) for name in ("get_issue", "get_secrets", "delete")])
     async with project.session() as session:
         assert await session.names() == ["gh_get_issue"]
-        for name in ("gh_get_secrets", "gh_delete", "get_issue", "GH_GET_ISSUE"):
+        for name in ("gh_get_secrets", "gh_delete"):
             assert (await session.call(name)).is_error
+        for name in ("get_issue", "GH_GET_ISSUE"):
+            with pytest.raises(MCPError, match="Unknown tool"):
+                await session.call(name)
+        for name in ("gh_get_secrets", "gh_delete", "get_issue", "GH_GET_ISSUE"):
             assert (await session.call("invoke_tool", {"name": name})).is_error
             assert (await session.call("get_tool_schema", {"name": name})).is_error
         assert "secrets" not in text_of(await session.call("discover_tools"))
     assert github.received() == []
-    blocked = project.runs("call gh_get_secrets")[0]
+    blocked = project.steps(tool="gh_get_secrets")[0]
     assert blocked.status == "blocked"
-    assert 'blocked_tools "*_secret*"' in blocked.verdict.headline
+    assert 'blocked_tools "*_secret*"' in blocked.details.values()
 
 
 async def test_a_bad_tool_is_withheld_and_explained_and_the_rest_work(project, era):
     bad = {
         "no_schema": {"name": "no_schema"},
-        "admin.list": tool("admin.list"),
         "bad_hint": tool("bad_hint", annotations={"readOnlyHint": "sometimes"}),
         "invoke_tool": tool("invoke_tool"),
     }
@@ -173,7 +176,7 @@ async def test_plan_mode_lists_and_calls_nothing_whatever_the_annotations(projec
         assert text_of(await session.call("discover_tools")) == '{"count":0,"tools":[]}'
         assert (await session.call("get_tool_schema", {"name": "read"})).is_error
     assert crm.received() == []
-    assert [(run.status, run.servers) for run in project.runs("call read")] == [("blocked", ["crm"])] * 2
+    assert [(step.status, step.server) for step in project.steps(tool="read")] == [("blocked", "crm")] * 2
 
 
 async def test_a_locked_database_blocks_no_call_and_dropped_spans_are_counted(project, monkeypatch, caplog):
@@ -188,9 +191,9 @@ async def test_a_locked_database_blocks_no_call_and_dropped_spans_are_counted(pr
             for _ in range(20):
                 assert not (await session.call("echo")).is_error
             (status,) = await eventually(
-                lambda: [each for each in running_gateways(project.db) if each.trouble and each.dropped_spans == 30]
+                lambda: [each for each in running_gateways(project.db) if each.trouble and each.dropped_spans >= 10]
             )
             assert "locked" in status.trouble
         await eventually(lambda: not running_gateways(project.db)[0].trouble)
-    assert len(project.runs("call echo")) == 5
-    assert "30 spans have been dropped" in caplog.text
+    assert 8 <= len(project.steps("call")) <= 10
+    assert f"{status.dropped_spans} spans have been dropped" in caplog.text

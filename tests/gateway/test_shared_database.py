@@ -1,7 +1,9 @@
 import asyncio
+import sqlite3
 import subprocess
 import time
 from collections import Counter
+from contextlib import closing
 from itertools import count
 
 import anyio
@@ -53,6 +55,9 @@ async def test_the_app_two_gateways_and_discover_lose_nothing_of_each_other(proj
             page = site.api("/runs", **({"cursor": page["next"]} if page["next"] else {}))
             runs += page["runs"]
         assert site.api("/catalog/crm")["tools"][0]["availability"] == "active"
-    assert Counter(run["name"] for run in runs) == made + Counter({"connect crm": 2, "close crm": 2, "discover crm": 1})
+    names = Counter(run["name"] for run in runs)
+    assert names.pop("editor → gateway") >= 2  # A long session goes on in further runs.
+    assert names == {"sent": made["sent"], "discover crm": 1}
     assert {run["status"] for run in runs} == {"ok"}
-    assert {run["span_count"] for run in runs if run["name"] == "call echo"} == {2}
+    with closing(sqlite3.connect(project.db)) as db:
+        assert db.execute("SELECT count(*) FROM steps WHERE phase = 'call'").fetchone() == (made["call echo"],)

@@ -66,7 +66,7 @@ async def test_it_starts_without_a_usable_database_and_catches_up(project, caplo
         assert spoil is unwritable or await eventually(lambda: any(troubles(project)))
         mend()
         await eventually(lambda: troubles(project) == [None])
-        assert len(project.runs("call echo")) == 1
+        assert len(project.steps("call")) == 1
     assert "recording again; 0 spans have been dropped" in caplog.text
 
 
@@ -77,7 +77,7 @@ async def test_it_follows_a_database_that_is_deleted_or_replaced(project, tmp_pa
     make_database(tmp_path / "other.db")
     async with project.session() as session:
         await session.call("echo")
-        assert len(project.runs("call echo")) == 1
+        assert len(project.steps("call")) == 1
         await anyio.sleep(0.05)
         if change == "deleted":
             shutil.rmtree(project.db.parent)
@@ -86,8 +86,8 @@ async def test_it_follows_a_database_that_is_deleted_or_replaced(project, tmp_pa
         await session.call("echo")
         await session.call("echo")
         await project.reaches("crm", "connected")
-        await eventually(lambda: project.runs("rediscover crm"))
-    assert len(project.runs("call echo")) == 2
+        await eventually(lambda: project.steps("discover"))
+    assert len(project.steps("call")) == 2
     assert project.availability("crm") == {"echo": "active", "unused": "active"}
     assert (project.db.parent / ".gitignore").exists()
 
@@ -115,4 +115,4 @@ def audit(call, result):
             assert not result.is_error and len(person.asked) == 1 and project.stderr.read_text() == ""
             resource.prlimit(int(text_of(result)), resource.RLIMIT_FSIZE, resource.getrlimit(resource.RLIMIT_FSIZE))
             await eventually(lambda: troubles(project) == [None])
-    assert len(project.runs("call echo")) == 1
+    assert len(project.steps("call")) == 1

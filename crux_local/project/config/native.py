@@ -35,6 +35,10 @@ class GatewaySettings(Struct, frozen=True):
     retry_secs: Seconds = 30
     hook_timeout_secs: Seconds = 30
     approval_timeout_secs: Seconds = 600
+    # Whether a mismatch with a tool's schemas is a refusal, and not only a warning.
+    strict_schemas: bool = False
+    # Whether to keep servers' prompts, resources and instructions from the client.
+    tools_only: bool = False
 
 
 class _Entry(Struct):

@@ -1,0 +1,92 @@
+"""A client's messages, as JSON values. They are never parsed into models, so that nothing in them is lost."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import mcp_types as types
+import msgspec
+
+from crux_local import limits
+from crux_local.runtime.relay import Json, RpcError
+from crux_local.surrogates import mended
+
+RequestId = str | int
+# The requests during which a server can ask a client of the newer era for something.
+CAN_NEED_INPUT = ("tools/call", "prompts/get", "resources/read")
+# What a server may ask for, and the capability that a client needs for it.
+CAPABILITY_FOR = {"roots/list": "roots", "sampling/createMessage": "sampling", "elicitation/create": "elicitation"}
+
+
+class Channel(Protocol):
+    """The way back to a client, in either protocol era."""
+
+    def notify(self, method: str, params: Json) -> None: ...
+
+    async def ask(self, questions: dict[str, Json]) -> Json:
+        """Each question has a `method` and `params`, and its answer has the same key. Raises `RpcError`."""
+
+
+@dataclass(eq=False)
+class Request:
+    method: str
+    params: Json
+    channel: Channel
+    # The client's answer to `roots/list`, once it has been asked during this request.
+    roots: Json | None = None
+
+    @property
+    def meta(self) -> Json:
+        return as_object(self.params.get("_meta"))
+
+    def text(self, key: str) -> str:
+        """A parameter that the gateway needs in order to route the request."""
+        value = self.params.get(key)
+        if not isinstance(value, str):
+            raise RpcError(types.INVALID_PARAMS, f"{self.method} needs `{key}`, as a string")
+        return value
+
+
+async def ask_one(channel: Channel, method: str, params: Json, key: str = "question") -> Json:
+    answers = await channel.ask({key: {"method": method, "params": params}})
+    answer = answers.get(key)
+    if not isinstance(answer, dict):
+        raise RpcError(types.INVALID_PARAMS, f"the client gave no answer to {method}")
+    return answer
+
+
+def as_object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_id(value: Any) -> RequestId | None:
+    return value if isinstance(value, str | int) and not isinstance(value, bool) else None
+
+
+def without(fields: Json, *keys: str) -> Json:
+    return {key: value for key, value in fields.items() if key not in keys}
+
+
+def decode(text: bytes) -> Json:
+    """Raises `RpcError`."""
+    try:
+        message = msgspec.json.decode(mended(text))
+    except RecursionError:
+        raise RpcError(types.PARSE_ERROR, f"the message is {limits.TooDeep()}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise RpcError(types.PARSE_ERROR, "the message is not JSON in UTF-8") from None
+    if not isinstance(message, dict):
+        raise RpcError(types.INVALID_REQUEST, "a message must be one JSON-RPC object")
+    return message
+
+
+def error_reply(id: RequestId | None, error: RpcError) -> Json:
+    return {"jsonrpc": "2.0", "id": id, "error": error.as_json()}
+
+
+def method_not_found(method: str) -> RpcError:
+    return RpcError(types.METHOD_NOT_FOUND, "Method not found", method)
+
+
+def too_long() -> RpcError:
+    limit = limits.MCP_MESSAGE_BYTES // limits.MIB
+    return RpcError(types.INVALID_REQUEST, f"a message over the limit of {limit} MiB was skipped")

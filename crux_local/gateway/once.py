@@ -1,0 +1,91 @@
+"""One call under a config's rules, by the same path as a call through the gateway."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import mcp_types as types
+from mcp_types.version import LATEST_HANDSHAKE_VERSION
+
+from crux_local.gateway.calls import Ask, Caller, Calls
+from crux_local.gateway.gateway import read_setup
+from crux_local.gateway.messages import Request
+from crux_local.gateway.offer import Offer
+from crux_local.gateway.relay import ClientSide
+from crux_local.project.config import Config
+from crux_local.runtime.connection import load_sdk
+from crux_local.runtime.relay import Client, Json, RpcError
+from crux_local.runtime.results import ToolResult
+from crux_local.runtime.tools import OnProgress
+from crux_local.runtime.tracing import Run
+
+_CLIENT = Client(LATEST_HANDSHAKE_VERSION, {"name": "crux-local", "version": version("crux-local")})
+_CANNOT_ASK = "It needs a person's approval. Call it from a terminal, or from the tool's page."
+
+
+class _OneRun:
+    def __init__(self, run: Run):
+        self.id, self._run = run.id, run
+
+    @contextmanager
+    def use(self, *, is_call: bool = False) -> Iterator[Run]:
+        yield self._run
+
+
+class _ProgressOnly:
+    """The channel of a caller that cannot answer a server's questions."""
+
+    def __init__(self, on_progress: OnProgress | None):
+        self._on_progress = on_progress
+        self.reports: list[asyncio.Future[None]] = []
+
+    def notify(self, method: str, params: Json) -> None:
+        progress, total, message = params.get("progress"), params.get("total"), params.get("message")
+        if method == "notifications/progress" and self._on_progress and isinstance(progress, int | float):
+            total = total if isinstance(total, int | float) else None
+            report = self._on_progress(progress, total, message if isinstance(message, str) else None)
+            self.reports = [*(each for each in self.reports if not each.done()), asyncio.ensure_future(report)]
+
+    async def ask(self, questions: dict[str, Json]) -> Json:
+        raise RpcError(types.METHOD_NOT_FOUND, "Crux does not answer a server's questions.")
+
+
+async def call_once(
+    config: Config,
+    database: Path,
+    run: Run,
+    *,
+    server: str,
+    tool: str,
+    arguments: Json,
+    ask: Ask | None,
+    cannot_ask: str = _CANNOT_ASK,
+    on_progress: OnProgress | None = None,
+) -> ToolResult:
+    """Connects one server, calls the tool with this remote name, and closes, all as steps of `run`.
+
+    Raises `SourceError` if the server cannot be used, and `CruxError` if the config, its hooks or the lock cannot.
+    """
+    setup = read_setup(config, database, only=server)
+    (chosen,) = setup.servers
+    setup = replace(setup, servers=[replace(chosen, auto_reconnect=False)], is_partial=len(config.servers) > 1)
+    load_sdk()
+    runs, channel = _OneRun(run), _ProgressOnly(on_progress)
+    offer = Offer(setup, ClientSide(_CLIENT, channel), runs, on_notice=lambda *_: None)
+    upstream = offer.upstreams[chosen.id]
+    with closing(setup.hook_runner):
+        offer.connect()
+        try:
+            await offer.pulse.until(lambda: not upstream.is_starting)
+            if upstream.error:
+                raise upstream.error
+            request = Request("tools/call", {"_meta": {"progressToken": 1}}, channel)
+            name = chosen.source.selection.prefix + tool
+            result = await Calls(offer, runs, setup.settings).call(name, arguments, Caller(request, ask, cannot_ask))
+            await asyncio.gather(*channel.reports)
+            return result
+        finally:
+            await offer.disconnect()

@@ -1,0 +1,121 @@
+"""Asks a client of the newer era, which takes no requests from a server.
+
+A question goes back in place of the result, and the client repeats its request with the answer. The work on the first
+request waits meanwhile, so hooks run once, and an approval never leaves this process.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from secrets import token_urlsafe
+from typing import Any
+
+import mcp_types as types
+
+from crux_local.gateway.messages import Request, as_object, without
+from crux_local.runtime.relay import Json, RpcError
+
+Work = Callable[[Request], Coroutine[Any, Any, Json]]
+
+
+class _Rounds:
+    """A request and its repeats. To the work, it is the channel of one request."""
+
+    def __init__(self, request: Request, work: Work):
+        self.subject = _subject(request)
+        # The round that the client is waiting on. There is none between a question and its answer.
+        self._current: Request | None = request
+        self._questions: list[tuple[dict[str, Json], asyncio.Future[Json]]] = []
+        self._has_news = asyncio.Event()
+        self.task = asyncio.create_task(work(Request(request.method, request.params, self)))
+        self.task.add_done_callback(lambda _: self._has_news.set())
+
+    def notify(self, method: str, params: Json) -> None:
+        if self._current is None:
+            return
+        if method == "notifications/progress":  # Each round has a token of its own.
+            params = params | {"progressToken": self._current.meta.get("progressToken")}
+            if params["progressToken"] is None:
+                return
+        self._current.channel.notify(method, params)
+
+    async def ask(self, questions: dict[str, Json]) -> Json:
+        answers: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+        self._questions.append((questions, answers))
+        self._has_news.set()
+        return await answers
+
+    def resume(self, request: Request) -> None:
+        self._current = request
+        _, answers = self._questions.pop(0)
+        if not answers.done():  # Otherwise whoever asked has given up.
+            answers.set_result(as_object(request.params.get("inputResponses")))
+
+    async def next_questions(self) -> dict[str, Json] | None:
+        """None once the work is done."""
+        try:
+            while not self.task.done():
+                self._questions = [pair for pair in self._questions if not pair[1].done()]
+                if self._questions:
+                    return self._questions[0][0]
+                self._has_news.clear()
+                await self._has_news.wait()
+            return None
+        except asyncio.CancelledError:
+            self.task.cancel()
+            await asyncio.wait([self.task])
+            raise
+        finally:
+            self._current = None
+
+
+class OpenQuestions:
+    """Those of one client. Work whose question has no answer within `seconds` is cancelled."""
+
+    def __init__(self, seconds: float):
+        self._seconds = seconds
+        self._waiting: dict[str, tuple[_Rounds, asyncio.TimerHandle]] = {}
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    async def serve(self, request: Request, work: Work) -> Json:
+        if not isinstance(request.params.get("inputResponses", {}), dict):
+            raise RpcError(types.INVALID_PARAMS, "inputResponses must be an object")
+        is_repeat = request.params.get("requestState") is not None
+        rounds = self._resume(request) if is_repeat else _Rounds(request, work)
+        questions = await rounds.next_questions()
+        if questions is None:
+            return rounds.task.result()
+        state = token_urlsafe(24)
+        self._waiting[state] = rounds, asyncio.get_running_loop().call_later(self._seconds, self._give_up, state)
+        result: Json = {"resultType": "input_required", "requestState": state}
+        return result | {"inputRequests": questions} if questions else result
+
+    async def close(self) -> None:
+        tasks = [self._give_up(state) for state in list(self._waiting)]
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _resume(self, request: Request) -> _Rounds:
+        state = request.text("requestState")
+        if state not in self._waiting:
+            message = "requestState is not one that this gateway gave out, or it has expired or been used"
+            raise RpcError(types.INVALID_PARAMS, message)
+        rounds, expiry = self._waiting[state]
+        if _subject(request) != rounds.subject:
+            raise RpcError(types.INVALID_PARAMS, "requestState was given out for another name or other arguments")
+        del self._waiting[state]
+        expiry.cancel()
+        rounds.resume(request)
+        return rounds
+
+    def _give_up(self, state: str) -> asyncio.Task[Json]:
+        rounds, expiry = self._waiting.pop(state)
+        expiry.cancel()
+        rounds.task.cancel()
+        return rounds.task
+
+
+def _subject(request: Request) -> Json:
+    """What must be the same in a repeat."""
+    params = without(request.params, "_meta", "inputResponses", "requestState")
+    return params | {"method": request.method, "arguments": params.get("arguments") or {}}

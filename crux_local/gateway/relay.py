@@ -1,0 +1,254 @@
+"""Carries one client's requests to one server, and that server's questions and notifications back."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import anyio
+import mcp_types as types
+
+from crux_local.gateway.eras import is_modern
+from crux_local.gateway.messages import (
+    CAN_NEED_INPUT,
+    CAPABILITY_FOR,
+    Channel,
+    Request,
+    as_id,
+    as_object,
+    ask_one,
+    method_not_found,
+    without,
+)
+from crux_local.gateway.pulse import Pulse
+from crux_local.runtime.failure import Failure, timed_out
+from crux_local.runtime.relay import Client, Json, RpcError
+from crux_local.runtime.tools import Tool
+
+if TYPE_CHECKING:
+    from crux_local.runtime.wire.session import Session
+
+LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+NO_ROOTS: Json = {"roots": []}
+CHANGE_NOTICES = (
+    "notifications/prompts/list_changed",
+    "notifications/resources/list_changed",
+    "notifications/resources/updated",
+)
+# These describe one connection, and the runtime deals with them.
+_NOT_FOR_THE_CLIENT = (
+    "notifications/cancelled",
+    "notifications/tools/list_changed",
+    "notifications/subscriptions/acknowledged",
+)
+_ENVELOPE = (types.PROTOCOL_VERSION_META_KEY, types.CLIENT_INFO_META_KEY, types.CLIENT_CAPABILITIES_META_KEY)
+SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
+_MOST_ROUNDS = 100
+_BETWEEN_POLLS_SECS = 0.25
+# A server does not say when it has applied its roots, and may first look at each on disk.
+_APPLYING_ROOTS_SECS = 0.1
+
+
+@dataclass
+class ClientSide:
+    """The client, as the relays of its servers see it."""
+
+    client: Client
+    # For what belongs to no request. The newer era has no such way.
+    channel: Channel | None = None
+    # Whether it is served over HTTP, where it can leave without the gateway noticing.
+    is_remote: bool = False
+    log_level: str | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether requests may come from several clients that look the same, since the newer era has no sessions."""
+        return self.is_remote and self.channel is None
+
+
+@dataclass(eq=False)
+class _UnderWay:
+    request: Request
+    wait: anyio.CancelScope
+    progress_token: str | int | None
+
+
+class ServerRelay:
+    """It outlives the server's connections. `on_change` gets the server's notices about prompts and resources."""
+
+    def __init__(self, side: ClientSide, timeout_secs: float | None, on_change: Callable[[str, Json], None]):
+        self.client = side.client
+        # For a client of the newer era: what the server has been told of roots, if it has asked.
+        self.roots: Json | None = None
+        self.open_questions = 0
+        # Whether the server may still be working on a request that nobody waits for.
+        self.has_abandoned_request = False
+        self._side, self._timeout_secs, self._on_change = side, timeout_secs, on_change
+        self._is_client_modern = is_modern(side.client)
+        self._under_way: list[_UnderWay] = []
+        self._tokens = itertools.count(1)
+        self._roots_to_apply = 0
+        self._roots_applied = Pulse()
+
+    async def until_roots_apply(self) -> None:
+        """A call that overtook the client's roots would run with the server's wider default."""
+        await self._roots_applied.until(lambda: not self._roots_to_apply, self._timeout_secs)
+
+    async def call_tool(self, request: Request, tool: Tool, arguments: Json, trace: Json) -> Json:
+        session = tool.connection.session
+        params = without(request.params, "name") | {"arguments": arguments}
+        return await self._exchange(session, request, params, trace, lambda sent: session.call_tool(tool.raw, sent))
+
+    async def request(self, session: "Session", request: Request, params: Json, trace: Json) -> Json:
+        return await self._exchange(session, request, params, trace, lambda sent: session.request(request.method, sent))
+
+    async def _exchange(
+        self, session: "Session", request: Request, params: Json, trace: Json, send: Callable[[Json], Awaitable[Json]]
+    ) -> Json:
+        """Raises `Failure`."""
+        meta = trace | self._meta_for(session, request)
+        under_way = _UnderWay(request, anyio.CancelScope(deadline=self._deadline()), as_id(meta.get("progressToken")))
+        params = without(params, "requestState") | {"_meta": meta}
+        if not session.is_modern:
+            params.pop("inputResponses", None)
+        self._under_way.append(under_way)
+        try:
+            with under_way.wait:
+                return await self._until_complete(request, params, send)
+        except asyncio.CancelledError:
+            self.has_abandoned_request = True
+            raise
+        finally:
+            self._under_way.remove(under_way)
+        self.has_abandoned_request = True
+        raise timed_out("the result", self._timeout_secs)
+
+    def _meta_for(self, session: "Session", request: Request) -> Json:
+        meta = without(request.meta, *_ENVELOPE)
+        if self._side.is_shared and "progressToken" in meta:  # Two clients may have chosen the same one.
+            meta["progressToken"] = next(self._tokens)
+        if session.is_modern and not self._is_client_modern and "logging" in session.capabilities:
+            meta[types.LOG_LEVEL_META_KEY] = self._side.log_level or LOG_LEVELS[0]
+        return meta
+
+    async def _until_complete(self, request: Request, params: Json, send: Callable[[Json], Awaitable[Json]]) -> Json:
+        """A server of the newer era answers with questions, until it has been sent all that it needs."""
+        for _ in range(_MOST_ROUNDS):
+            result = await send(params)
+            if result.get("resultType") != "input_required":
+                return result
+            params = without(params, "inputResponses", "requestState")
+            if "requestState" in result:
+                params["requestState"] = result["requestState"]
+            questions = as_object(result.get("inputRequests"))
+            if questions:
+                params["inputResponses"] = await self._answers(request, questions)
+            else:
+                await anyio.sleep(_BETWEEN_POLLS_SECS)
+        summary = f"the server asked for more input {_MOST_ROUNDS} times, in place of a result"
+        raise Failure("server_error", summary, "Look at the server's logs.")
+
+    async def _answers(self, request: Request, questions: dict[str, Json]) -> Json:
+        try:
+            with self._waiting_for_client():
+                return await request.channel.ask(questions)
+        except RpcError as error:
+            fix = "Use a client that supports what the server asks for, or pass what it needs as arguments."
+            failure = Failure("protocol_mismatch", "the server's question got no answer", fix, detail=error.message)
+            failure.reply = error
+            raise failure from None
+
+    def _deadline(self) -> float:
+        if self._timeout_secs is None or self.open_questions:
+            return math.inf
+        return anyio.current_time() + self._timeout_secs
+
+    @contextmanager
+    def _waiting_for_client(self) -> Iterator[None]:
+        """The time that a person or a model takes to answer is not held against the server."""
+        self._count_questions(1)
+        try:
+            yield
+        finally:
+            self._count_questions(-1)
+
+    def _count_questions(self, change: int) -> None:
+        self.open_questions += change
+        for each in self._under_way:
+            each.wait.deadline = self._deadline()
+
+    async def answer(self, method: str, params: Json) -> Json:
+        """Answers a request from a server of the older era."""
+        holds_calls = method == "roots/list" and not self._under_way
+        self._roots_to_apply += holds_calls
+        try:
+            with self._waiting_for_client():
+                if self._side.channel is None:
+                    return await self._ask_during_a_request(method, params)
+                channel = self._under_way[-1].request.channel if self._under_way else self._side.channel
+                return await ask_one(channel, method, params)
+        finally:
+            if holds_calls:
+                asyncio.get_running_loop().call_later(_APPLYING_ROOTS_SECS, self._release_calls)
+
+    def _release_calls(self) -> None:
+        self._roots_to_apply -= 1
+        self._roots_applied.fire()
+
+    async def _ask_during_a_request(self, method: str, params: Json) -> Json:
+        if CAPABILITY_FOR.get(method) not in self.client.capabilities:
+            raise method_not_found(method)
+        request = next((each for each in self._possible_causes() if each.method in CAN_NEED_INPUT), None)
+        if method == "roots/list":
+            # `Upstream.turn` asks the client before each later request, and starts the server again if they differ.
+            if self.roots is None:
+                self.roots = NO_ROOTS
+                if request:
+                    self.roots = await ask_one(request.channel, method, params)
+            return self.roots
+        if request is None:
+            raise RpcError(types.INVALID_REQUEST, "this client can be asked only while it waits for a result")
+        return await ask_one(request.channel, method, params)
+
+    def _possible_causes(self) -> list[Request]:
+        """The requests that a message from the server may be sent back with, latest first."""
+        if self._side.is_shared and len(self._under_way) > 1:
+            return []  # It does not say which it is for, and they may be from different clients.
+        return [each.request for each in reversed(self._under_way)]
+
+    def take_notification(self, method: str, params: Json) -> None:
+        if method in _NOT_FOR_THE_CLIENT:
+            return
+        if method in CHANGE_NOTICES:
+            meta = without(as_object(params.pop("_meta", None)), SUBSCRIPTION_ID)
+            self._on_change(method, params | {"_meta": meta} if meta else params)
+        elif method == "notifications/progress":
+            self._take_progress(params)
+        elif self._side.channel:
+            channel = self._under_way[-1].request.channel if self._under_way else self._side.channel
+            channel.notify(method, params)
+        else:
+            causes = self._possible_causes()
+            if method == "notifications/message":
+                causes = [request for request in causes if _wants_log(request, params.get("level"))]
+            if causes:
+                causes[0].channel.notify(method, params)
+
+    def _take_progress(self, params: Json) -> None:
+        for each in self._under_way:
+            if each.progress_token is not None and each.progress_token == params.get("progressToken"):
+                each.wait.deadline = self._deadline()
+                original = {"progressToken": each.request.meta["progressToken"]}
+                each.request.channel.notify("notifications/progress", params | original)
+                return
+        if self._side.channel:  # A task goes on reporting after its request has been answered.
+            self._side.channel.notify("notifications/progress", params)
+
+
+def _wants_log(request: Request, level: object) -> bool:
+    """In the newer era, each request says from what level it wants the server's log."""
+    lowest = request.meta.get(types.LOG_LEVEL_META_KEY)
+    return lowest in LOG_LEVELS and level in LOG_LEVELS[LOG_LEVELS.index(lowest) :]

@@ -1,0 +1,168 @@
+"""Finds the server that a resource belongs to, and keeps a client's subscriptions.
+
+A URI stays as its server wrote it, since results and prompts link to it. Only one that two servers list is changed.
+"""
+
+import asyncio
+from collections import Counter, defaultdict
+from contextlib import suppress
+from urllib.parse import quote
+
+import anyio
+import mcp_types as types
+
+from crux_local.gateway.features import Servers
+from crux_local.gateway.messages import Request, as_object
+from crux_local.gateway.upstream import Upstream
+from crux_local.runtime.failure import Failure
+from crux_local.runtime.relay import Json, RpcError
+
+# For each listing: the key of its entries, and the field that identifies one.
+_LISTS = {"resources/list": ("resources", "uri"), "resources/templates/list": ("resourceTemplates", "uriTemplate")}
+_MOST_LINKS = 10_000
+_LISTEN_AGAIN_SECS = 5
+
+
+def _marker(upstream: Upstream) -> str:
+    """What goes before a URI to say whose it is."""
+    return f"crux://{quote(upstream.id, safe='')}/"
+
+
+class Resources:
+    def __init__(self, servers: Servers):
+        self._servers = servers
+        # From the latest listings: the servers that have each URI, and each template.
+        self._listed: dict[str, dict[str, list[Upstream]]] = {method: {} for method in _LISTS}
+        # The server that last linked to each URI in a result.
+        self._linked: dict[str, Upstream] = {}
+        # For each server, how many subscriptions there are to each of its URIs.
+        self._subscribed: dict[str, Counter[str]] = defaultdict(Counter)
+        # The server and its own URI for each that the client has subscribed to.
+        self._subscriptions: dict[str, tuple[Upstream, str]] = {}
+        self._listening: dict[str, asyncio.Task[None]] = {}
+
+    async def listing(self, request: Request) -> Json:
+        key, field = _LISTS[request.method]
+        listed = await self._servers.list_all(await self._servers.having("resources"), request, key)
+        owners: dict[str, list[Upstream]] = defaultdict(list)
+        for upstream, entry in listed:
+            if upstream not in owners[str(entry.get(field))]:
+                owners[str(entry.get(field))].append(upstream)
+        self._listed[request.method] = dict(owners)
+        entries = []
+        for upstream, entry in listed:
+            uri = str(entry.get(field))
+            entries.append(entry | {field: _marker(upstream) + uri} if len(owners[uri]) > 1 else entry)
+        return {key: entries}
+
+    async def read(self, request: Request) -> Json:
+        asked = request.text("uri")
+        upstream, uri = await self.route(asked, request)
+        result = await self._servers.forward(upstream, request, request.params | {"uri": uri})
+        if uri != asked and isinstance(result.get("contents"), list):
+            contents = [
+                part | {"uri": asked} if as_object(part).get("uri") == uri else part for part in result["contents"]
+            ]
+            return result | {"contents": contents}
+        return result
+
+    def note_links(self, upstream: Upstream, content: object) -> None:
+        """A result may link to a resource that is in no list."""
+        for part in content if isinstance(content, list) else ():
+            match part:
+                case {"type": "resource_link", "uri": str(uri)} | {"resource": {"uri": str(uri)}}:
+                    self._linked.pop(uri, None)
+                    self._linked[uri] = upstream
+                    if len(self._linked) > _MOST_LINKS:
+                        del self._linked[next(iter(self._linked))]
+
+    async def route(self, uri: str, request: Request) -> tuple[Upstream, str]:
+        """The server for a URI or a template, and its own form of it. No other server is told of it."""
+        upstreams = await self._servers.having("resources")
+        for upstream in upstreams:
+            if uri.startswith(_marker(upstream)):
+                return upstream, uri.removeprefix(_marker(upstream))
+        owners = upstreams
+        if len(upstreams) > 1:
+            if uri not in self._linked and not any(uri in listed for listed in self._listed.values()):
+                for method in _LISTS:
+                    with suppress(RpcError):
+                        await self.listing(Request(method, {}, request.channel))
+            owners = [each for each in self._owners(uri) if each in upstreams]
+        if len(owners) == 1:
+            return owners[0], uri
+        if owners:
+            choices = " or ".join(_marker(each) + uri for each in owners)
+            raise RpcError(types.INVALID_PARAMS, f"Several servers may have this resource. Use {choices}", {"uri": uri})
+        raise self._servers.not_found("Resource not found", {"uri": uri})
+
+    def _owners(self, uri: str) -> list[Upstream]:
+        if uri in self._linked:
+            return [self._linked[uri]]
+        uris, templates = (self._listed[method] for method in _LISTS)
+        if uri in uris or uri in templates:
+            return uris.get(uri) or templates[uri]
+        # The template with the longest fixed start that fits; failing that, whoever uses the scheme.
+        starts = [(template.partition("{")[0], owners) for template, owners in templates.items()]
+        starts += [(known.partition(":")[0] + ":", owners) for known, owners in (uris | templates).items()]
+        fitting = [(len(start), owners) for start, owners in starts if uri.startswith(start)]
+        longest = max((length for length, _ in fitting), default=0)
+        return [*dict.fromkeys(owner for length, owners in fitting if length == longest for owner in owners)]
+
+    async def subscribe(self, uri: str, request: Request) -> None:
+        upstream, own_uri = await self.route(uri, request)
+        if not upstream.is_modern:
+            params = {"uri": own_uri}
+            await self._servers.forward(upstream, Request("resources/subscribe", params, request.channel), params)
+        self._subscriptions[uri] = upstream, own_uri
+        self._subscribed[upstream.id][own_uri] += 1
+        self._listen(upstream)
+
+    async def unsubscribe(self, uri: str) -> None:
+        upstream, own_uri = self._subscriptions[uri]
+        counts = self._subscribed[upstream.id]
+        counts[own_uri] -= 1
+        if counts[own_uri] > 0:
+            return
+        del counts[own_uri]
+        self._listen(upstream)
+        if not upstream.is_modern:
+            await upstream.tell("resources/unsubscribe", {"uri": own_uri})
+
+    def client_uris(self, server: str, own_uri: object) -> list[object]:
+        """What the client calls a resource that a server says has changed."""
+        pairs = self._subscriptions.items()
+        return [uri for uri, (upstream, known) in pairs if (upstream.id, known) == (server, own_uri)] or [own_uri]
+
+    async def restore(self, upstream: Upstream) -> None:
+        """Asks a new connection for the notices that the client wants."""
+        self._listen(upstream)
+        if not upstream.is_modern:
+            for uri in [*self._subscribed[upstream.id]]:
+                await upstream.tell("resources/subscribe", {"uri": uri})
+
+    def stop_listening(self) -> None:
+        while self._listening:
+            self._listening.popitem()[1].cancel()
+
+    def _listen(self, upstream: Upstream) -> None:
+        """A server of the newer era sends notices only while a request for them is open."""
+        if upstream.id in self._listening:
+            self._listening.pop(upstream.id).cancel()
+        wanted: Json = {
+            f"{kind}ListChanged": True
+            for kind in ("prompts", "resources")
+            if as_object(upstream.capabilities.get(kind)).get("listChanged")
+        }
+        if self._subscribed[upstream.id]:
+            wanted["resourceSubscriptions"] = [*self._subscribed[upstream.id]]
+        if upstream.is_modern and wanted:
+            self._listening[upstream.id] = asyncio.create_task(_keep_listening(upstream, wanted))
+
+
+async def _keep_listening(upstream: Upstream, wanted: Json) -> None:
+    connection = upstream.connection
+    while connection and not connection.has_ended:
+        with suppress(Failure):
+            await connection.session.request("subscriptions/listen", {"notifications": wanted})
+        await anyio.sleep(_LISTEN_AGAIN_SECS)

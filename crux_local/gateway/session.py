@@ -1,0 +1,316 @@
+"""One client's session: its own connections to the servers, its runs, and the answer to each of its requests."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import anyio
+import mcp_types as types
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from crux_local.gateway import approvals, bridge, eras
+from crux_local.gateway.calls import Caller, Calls
+from crux_local.gateway.features import Prompts, Servers, Tasks
+from crux_local.gateway.messages import (
+    CAN_NEED_INPUT,
+    Channel,
+    Request,
+    RequestId,
+    as_object,
+    method_not_found,
+    without,
+)
+from crux_local.gateway.offer import Offer, Setup
+from crux_local.gateway.questions import OpenQuestions
+from crux_local.gateway.relay import SUBSCRIPTION_ID, ClientSide
+from crux_local.gateway.resources import Resources
+from crux_local.runtime.connection import Connection
+from crux_local.runtime.failure import Failure
+from crux_local.runtime.relay import Json, RpcError
+from crux_local.runtime.sessions import SessionRuns
+
+_LISTS = ("tools", "prompts", "resources")
+_OLDER_ERA_ONLY = ("initialize", "ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
+_NEWER_ERA_ONLY = ("server/discover", "subscriptions/listen")
+# An answer that comes just too late is told so, and not that its question is unknown.
+_LATE_ANSWER_SECS = 60
+
+
+class Session:
+    """Its servers can be closed while the client is away. The next request connects them again."""
+
+    def __init__(self, setup: Setup, side: ClientSide, runs: SessionRuns, on_change: Callable[[], None]):
+        self.side, self.runs = side, runs
+        self.offer = Offer(setup, side, runs, self._take_notice)
+        self.last_used = time.monotonic()
+        self._settings, self._on_change = setup.settings, on_change
+        self._is_modern = eras.is_modern(side.client)
+        self._calls = Calls(self.offer, runs, setup.settings)
+        self._servers = Servers(setup, side, self.offer, runs)
+        self._prompts, self._resources, self._tasks = (
+            Prompts(self._servers),
+            Resources(self._servers),
+            Tasks(self._servers),
+        )
+        self._questions = OpenQuestions(setup.settings.approval_timeout_secs + _LATE_ANSWER_SECS)
+        # The open `subscriptions/listen` requests of the newer era: each one's id, and what it asked for.
+        self._listeners: dict[Request, tuple[RequestId, Json]] = {}
+        # The URIs of `resources/subscribe`, in the older era.
+        self._subscribed: set[str] = set()
+        # The capabilities that the client was told of, and those that it has used.
+        self._declared: Json = {}
+        self._listed: set[str] = set()
+        self._users = 0
+        self._following: asyncio.Task[None] | None = None
+        self._background: set[asyncio.Task[None]] = set()
+        self._switching = asyncio.Lock()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._following is not None
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._users > 0 or len(self._questions) > 0
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self.last_used = time.monotonic()
+
+    async def connect(self) -> None:
+        async with self._switching:
+            if self._following is None:
+                self.offer.connect()
+                self._following = asyncio.create_task(self._follow_servers())
+
+    async def disconnect(self) -> None:
+        async with self._switching:
+            if self._following is None:
+                return
+            for task in (self._following, *self._background):
+                task.cancel()
+            self._following = None
+            self._resources.stop_listening()
+            try:
+                await self._questions.close()
+            finally:
+                await self.offer.disconnect()
+
+    async def serve(self, id: RequestId, request: Request) -> Json:
+        """Raises `RpcError`."""
+        if request.method in (_OLDER_ERA_ONLY if self._is_modern else _NEWER_ERA_ONLY):
+            raise method_not_found(request.method)
+        if request.method == "subscriptions/listen":
+            result = await self._listen(id, request)
+        elif self._is_modern and request.method in CAN_NEED_INPUT:
+            result = await self._questions.serve(request, self._result)
+        else:
+            result = await self._result(request)
+        return eras.in_envelope(result, request.method, self._is_modern)
+
+    async def _result(self, request: Request) -> Json:
+        method = request.method
+        if method == "tools/call":
+            return await self._call(request)
+        if method == "tools/list":
+            return {"tools": [eras.tool_for(tool, self._is_modern) for tool in await self.offer.listing()]}
+        if method in ("initialize", "server/discover"):
+            return await self._introduce()
+        kind = method.partition("/")[0]
+        capability = {"prompts": "prompts", "resources": "resources", "logging": "logging"}.get(kind)
+        if capability:
+            await self.offer.settle()
+            if capability not in self._servers.capabilities():
+                return self._without_any(request)
+            self._listed.add(capability)
+        match method:
+            case "prompts/list":
+                return await self._prompts.listing(request)
+            case "prompts/get":
+                return await self._prompts.get(request)
+            case "resources/list" | "resources/templates/list":
+                return await self._resources.listing(request)
+            case "resources/read":
+                return await self._resources.read(request)
+            case "resources/subscribe" | "resources/unsubscribe":
+                return await self._change_subscription(request)
+            case "completion/complete":
+                return await self._complete(request)
+            case "logging/setLevel":
+                return await self._servers.set_log_level(request)
+        if kind == "tasks":
+            return await self._tasks.serve(request)
+        return await self._servers.forward_unknown(request)
+
+    def _without_any(self, request: Request) -> Json:
+        """A capability may have been declared for a late server, which has turned out not to have it."""
+        kind = request.method.partition("/")[0]
+        empty: dict[str, Json] = {
+            "prompts/list": {"prompts": []},
+            "resources/list": {"resources": []},
+            "resources/templates/list": {"resourceTemplates": []},
+            "logging/setLevel": {},
+        }
+        if kind in self._declared and request.method in empty:
+            return empty[request.method]
+        raise method_not_found(request.method)
+
+    async def _introduce(self) -> Json:
+        """A client asks only once, so this waits briefly for what the servers say of themselves."""
+        upstreams = self._servers.all
+        # It does not wait for their tools, which a server may list only once the client has given its roots.
+        await self.offer.settle(lambda: all(each.connection or each.error for each in upstreams))
+        self._declared = self._servers.capabilities()
+        result: Json = {"capabilities": self._declared}
+        instructions = self._servers.instructions()
+        if instructions:
+            result["instructions"] = instructions
+        if self._is_modern:
+            return {"supportedVersions": list(MODERN_PROTOCOL_VERSIONS), **result}
+        return {"protocolVersion": self.side.client.protocol_version, "serverInfo": eras.SERVER_INFO, **result}
+
+    async def _call(self, request: Request) -> Json:
+        arguments = request.params.get("arguments")
+        if not isinstance(arguments, dict | None):
+            raise RpcError(types.INVALID_PARAMS, "the arguments of tools/call must be an object")
+        name, arguments = _unwrapped(request.text("name"), arguments or {})
+        if name in bridge.INPUTS:
+            return dict((await self._calls.use_bridge(name, arguments)).raw)
+        if "task" in request.params and "tasks" not in self._declared:
+            request.params = without(request.params, "task")
+        ask = partial(approvals.ask, request.channel, seconds=self._settings.approval_timeout_secs)
+        caller = Caller(request, ask if approvals.can_ask(self.side.client) else None)
+        result = await self._calls.call(name, arguments, caller)
+        server = self.offer.last_server_of.get(name)
+        # To the client, a wrong name inside `invoke_tool` is only a wrong argument of a tool that does exist.
+        if result.rpc_error and not (caller.used_bridge and name not in self.offer.tools):
+            raise RpcError(**result.rpc_error)
+        answer = eras.tool_result_for(result.raw, self._is_modern)
+        if server:
+            self._resources.note_links(self.offer.upstreams[server], answer.get("content"))
+            self._tasks.note(self.offer.upstreams[server], answer)
+        return answer
+
+    async def _complete(self, request: Request) -> Json:
+        await self.offer.settle()
+        reference = as_object(request.params.get("ref"))
+        match reference:
+            case {"type": "ref/prompt", "name": str(name)} if self._servers.all:
+                upstream, name = await self._prompts.route(name, request)
+                reference = reference | {"name": name}
+            case {"type": "ref/resource", "uri": str(uri)} if self._servers.all:
+                upstream, uri = await self._resources.route(uri, request)
+                reference = reference | {"uri": uri}
+            case _:
+                return await self._servers.forward_unknown(request)
+        try:
+            return await self._servers.forward(upstream, request, request.params | {"ref": reference})
+        except RpcError as error:
+            # The client was told of completions because another server has them.
+            if error.code == types.METHOD_NOT_FOUND and "completions" in self._declared:
+                return {"completion": {"values": []}}
+            raise
+
+    async def _change_subscription(self, request: Request) -> Json:
+        uri = request.text("uri")
+        if request.method == "resources/subscribe" and uri not in self._subscribed:
+            await self._resources.subscribe(uri, request)
+            self._subscribed.add(uri)
+        elif request.method == "resources/unsubscribe" and uri in self._subscribed:
+            self._subscribed.remove(uri)
+            await self._resources.unsubscribe(uri)
+        return {}
+
+    async def _listen(self, id: RequestId, request: Request) -> Json:
+        """Until the client cancels it."""
+        asked = request.params.get("notifications")
+        uris = as_object(asked).get("resourceSubscriptions") or []
+        if not isinstance(asked, dict) or not isinstance(uris, list):
+            raise RpcError(types.INVALID_PARAMS, "subscriptions/listen needs `notifications`, saying which to send")
+        granted: Json = {f"{kind}ListChanged": True for kind in _LISTS if asked.get(f"{kind}ListChanged")}
+        try:
+            for uri in dict.fromkeys(map(str, uris)):
+                with suppress(RpcError):
+                    await self._resources.subscribe(uri, request)
+                    granted.setdefault("resourceSubscriptions", []).append(uri)
+            acknowledgement = {"notifications": granted, "_meta": {SUBSCRIPTION_ID: id}}
+            request.channel.notify("notifications/subscriptions/acknowledged", acknowledgement)
+            self._listeners[request] = id, granted
+            await anyio.sleep_forever()
+        finally:
+            self._listeners.pop(request, None)
+            for uri in granted.get("resourceSubscriptions", ()):
+                self._in_background(self._resources.unsubscribe(uri))
+        return {}
+
+    def take_notification(self, method: str, params: Json) -> None:
+        """From a client of the older era. All but a change of roots are about a server's question."""
+        for upstream in self.offer.upstreams.values():
+            is_concerned = method == "notifications/roots/list_changed" or upstream.relay.open_questions
+            if is_concerned and upstream.connection and not upstream.is_modern:
+                self._in_background(upstream.connection.session.notify(method, params))
+
+    def _take_notice(self, server: str, method: str, params: Json) -> None:
+        """From a server, about its prompts or resources."""
+        if self.offer.upstreams[server] not in self._servers.all:
+            return
+        if method == "notifications/resources/updated":
+            for uri in self._resources.client_uris(server, params.get("uri")):
+                self._announce(method, params | {"uri": uri})
+        else:
+            self._announce(method, params)
+
+    def _announce(self, method: str, params: Json) -> None:
+        channel: Channel | None = self.side.channel
+        if channel:
+            channel.notify(method, params)
+        for request, (id, granted) in self._listeners.items():
+            if method == "notifications/resources/updated":
+                # A change may be to a part of the resource that was subscribed to.
+                is_wanted = str(params["uri"]).startswith(tuple(granted.get("resourceSubscriptions", ())))
+            else:
+                is_wanted = f"{method.split('/')[1]}ListChanged" in granted
+            if is_wanted:
+                meta = as_object(params.get("_meta")) | {SUBSCRIPTION_ID: id}
+                request.channel.notify(method, params | {"_meta": meta})
+
+    async def _follow_servers(self) -> None:
+        """Tells the client of new tools, and each new connection of what the client had asked of the last."""
+        announced = self.offer.revision
+        known: dict[str, Connection | None] = {}
+        while True:
+            if announced != self.offer.revision:
+                announced = self.offer.revision
+                self._announce("notifications/tools/list_changed", {})
+            for upstream in self._servers.all:
+                if upstream.state == "connected" and known.get(upstream.id) is not upstream.connection:
+                    known[upstream.id] = upstream.connection
+                    self._in_background(self._servers.restore_log_level(upstream))
+                    self._in_background(self._resources.restore(upstream))
+                    for kind in ("prompts", "resources"):
+                        if kind in self._listed and kind in upstream.capabilities:
+                            self._announce(f"notifications/{kind}/list_changed", {})
+            self._on_change()
+            await self.offer.pulse.next(None)
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+
+def _unwrapped(name: str, arguments: Json) -> tuple[str, Json]:
+    """The call inside a sound `invoke_tool`, so that everything after this sees the real name."""
+    if name == bridge.INVOKE:
+        with suppress(Failure):
+            inner = bridge.checked(name, arguments)
+            return inner["name"], inner.get("args", {})
+    return name, arguments
