@@ -38,6 +38,14 @@ def tally(outcomes: Sequence[Outcome]) -> str:
     return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in _ONE_REQUEST if outcome in counts)
 
 
+def outcome_words() -> dict[Outcome, str]:
+    """What a run that asked can come to say, for each outcome of one of its requests."""
+    words = {outcome: text.removeprefix("{}").replace("for approval", "") for outcome, text in _ONE_REQUEST.items()}
+    words["approved"] += " answered"
+    words["denied"] += " answered"
+    return words
+
+
 def headline(requests: Sequence[Request]) -> str:
     """For a suspended run that made these requests."""
     if not requests:

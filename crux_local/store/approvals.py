@@ -60,6 +60,9 @@ _OUTCOME = f"""coalesce(
 _REQUESTS_OF_RUN = "SELECT 1 FROM approvals AS request WHERE request.run = runs.n AND request.outcome = 'pending'"
 # A condition on a suspended row of `runs`. A run that was suspended for some other reason than approval waits too.
 IS_WAITING = f"(NOT EXISTS ({_REQUESTS_OF_RUN}) OR EXISTS ({_REQUESTS_OF_RUN} AND {_OUTCOME} = 'waiting'))"
+# The runs that made a request whose outcome is one of a list.
+RUNS_WITH_OUTCOMES = f"""SELECT request.run FROM approvals AS request
+                         WHERE request.outcome = 'pending' AND {_OUTCOME} {IN_LIST}"""
 
 
 def requests_of(db: Connection, runs: list[int]) -> dict[int, list[Request]]:

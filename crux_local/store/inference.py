@@ -4,6 +4,7 @@ This only ever reads the Catalog, so an inference changes no schema, availabilit
 of step, which every list and count of calls goes by, and is made again whenever the Catalog's tools change.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from hashlib import blake2b
 
@@ -78,10 +79,14 @@ def first_tools(steps: list[Step]) -> dict[int | None, list[str]]:
 
 
 def server_of_tools(db: Connection, names: list[str]) -> str | None:
-    """The server of a connection, by some of its tools. A tool that several servers have says nothing."""
-    found = (candidates(db, name) for name in names)
-    servers = {each[0].server for each in found if len(each) == 1}
-    return servers.pop() if len(servers) == 1 else None
+    """The server of a connection: the one that has the most of these tools, and more than half of them.
+
+    A server that the Catalog has never seen often shares a name or two, such as `search`, with one that it has.
+    """
+    counts = Counter(candidate.server for name in names for candidate in candidates(db, name))
+    most = max(counts.values(), default=0)
+    servers = [server for server, count in counts.items() if count == most]
+    return servers[0] if len(servers) == 1 and most > len(names) / 2 else None
 
 
 def _names_of(db: Connection, server: str, outcomes: list[int], called: str) -> Iterator[tuple[str, str, bool]]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from crux_local.home import local_key
 from crux_local.privacy.digests import value_digest
 from crux_local.runs.run import assemble
-from crux_local.store import spans
+from crux_local.store import late_words, spans
 from crux_local.store.database import Checkpointer, Connection, explained, open_for_writing, transaction
 from crux_local.store.shared import IN_LIST, as_list
 from crux_local.store.words import Words, cut, is_id, is_numbered, pair_word
@@ -203,16 +203,19 @@ def condition(db: Connection, wanted: list[str], column: str) -> tuple[str, list
             continue
         text = term.strip('"')
         parts = [list(_forms_of_word(db, word)) for word in cut(text)]
+        late_parts = [list(late_words.runs_with(db, word)) for word in cut(text)]
         if not parts:
             continue
         digest, named = f'"{_digest(text)}"', _named_by(db, text)
-        if not named and sum(map(len, parts)) <= _MOST_ALTERNATIVES:
+        if not named and not any(late_parts) and sum(map(len, parts)) <= _MOST_ALTERNATIVES:
             all_parts = " AND ".join("(" + " OR ".join(forms) + ")" for forms in parts)
             together.append(f"({all_parts} OR {digest})")
             continue
-        for forms in parts:
-            conditions.append(f"({matches_any} OR {column} {IN_LIST})")
+        for forms, late in zip(parts, late_parts, strict=True):
+            is_late = "".join(f" OR {column} IN ({query})" for query, _ in late)
+            conditions.append(f"({matches_any} OR {column} {IN_LIST}{is_late})")
             values += [as_list([*forms, digest]), as_list(named)]
+            values += [value for _, late_values in late for value in late_values]
     if together:
         conditions.append(matches)
         values.append(" AND ".join(together))

@@ -24,6 +24,7 @@ is_numbered = re.compile(r"=|[0-9a-f]{12}|-?[0-9]+$|(?:[^0-9]*+[0-9]){6}").match
 
 # What the pages call each outcome, besides its own name.
 OUTCOME_WORDS = {"error": "failed", "unknown": "not reported", "pending": "asked"}
+_APPROVED = "crux.approved"
 _REMEMBERED = 8000
 _LONGEST_REMEMBERED = 256
 # Statuses and small counts repeat. Larger numbers seldom do.
@@ -146,6 +147,10 @@ class Words:
         self._shown.update((run.name, run.status, OUTCOME_WORDS.get(run.status, ""), headline))
         for step in run.steps:
             self._add_step(step)
+        if run.status == "suspended":
+            # Its headline will count the answers, as in "2 approved, 1 denied".
+            requests = sum(step.phase == "approval" for step in run.steps)
+            self._shown.update(map(str, range(1, requests)))
 
     def _add_step(self, step: Step) -> None:
         shown = self._shown
@@ -167,6 +172,10 @@ class Words:
         self._shown.update((diagnosis.cause, diagnosis.summary, diagnosis.fix, *map(str, diagnosis.evidence.values())))
 
     def _add_attributes(self, attributes: dict[str, Any], withheld: dict[str, Withheld] | None) -> None:
+        if attributes.get(_APPROVED) is False:
+            # A search for "approved" must not find a request that waits, or that was denied, by this key alone.
+            self._shown.add((_APPROVED, False))
+            attributes = {key: value for key, value in attributes.items() if key != _APPROVED}
         try:
             self._shown.update(attributes, attributes.items())
         except TypeError:  # A list cannot be in a set.

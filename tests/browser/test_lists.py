@@ -75,3 +75,18 @@ def test_from_a_tools_failures_to_the_call_while_more_arrive(page, an_hour):
     page.locator("#calls .name").first.click()
     expect(page.get_by_role("heading", level=1)).to_contain_text("late")
     expect(page.locator("#spans [aria-current]")).to_contain_text("update")
+
+
+def test_long_names_leave_room_for_the_step_and_tell_servers_apart(page, site):
+    run = CruxRun("nightly-audit-" * 10)
+    for server in ("europe-west-property-system-1", "europe-west-property-system-2"):
+        run.discover(server, [tool("update")])
+        run.call(server, "update", status="error", error="timed out")
+    site.send(*run.otel())
+    page.goto(f"{site.url}/?outcome=wrong")
+    expect(page.locator("#runs .chip")).to_have_text(["europe-wes…tem-1", "europe-wes…tem-2"])
+
+    page.set_viewport_size({"width": 640, "height": 800})
+    cell, step = page.locator("#runs .main").bounding_box(), page.locator("#runs .matched").bounding_box()
+    assert step["x"] < cell["x"] + cell["width"] * 0.6
+    assert page.evaluate("document.documentElement.scrollWidth") == 640

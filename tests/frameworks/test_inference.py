@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from crux_local.runs import vocabulary
-from crux_local.store import catalog_writes, run_queries
+from crux_local.store import catalog_writes, inference, run_queries
 from tests.frameworks.recording.scenes import SCENES
 from tests.frameworks.test_captures import FRAMEWORKS, replay
 from tests.frameworks.test_conventions import FAILURE, agent, execute
@@ -111,3 +111,29 @@ def test_a_local_function_with_a_servers_tool_name_is_left_alone(local):
     local.send(execute(root, "add", "2", start=5100))
     assert local.steps(root.trace) == ["call ok stock count", "call ok add"]
     assert [row[0] for row in stored_calls(local)] == ["stock", None]
+
+
+def test_a_search_finds_a_run_by_its_inferred_server_for_as_long_as_that_holds(local):
+    run_id = call(local, "count")
+    call(local, "other", at=6000)
+
+    def found(query):
+        return [run.id for run in local.runs(q=f"agent {query}")]
+
+    assert found("count") == [run_id] and found("lager") == []
+    discover(local, "Großlager", [tool("count")])
+    assert found("GROSSLAGER") == found("lager count") == found("inferred") == [run_id]
+    assert found("lager other") == []
+    discover(local, "billing", [tool("count")], at=100)
+    assert found("lager") == found("inferred") == []
+
+
+def test_a_connection_is_not_given_to_a_server_that_only_shares_a_tool_with_it(local):
+    discover(local, "orders", [tool("get_order"), tool("refund"), tool("search")])
+    discover(local, "wiki", [tool("search"), tool("read")], at=100)
+    server_of = partial(inference.server_of_tools, local.reader.db)
+    call(local, "refund")
+    assert server_of(["order_meal", "get_order"]) is None
+    assert server_of(["search"]) is None
+    assert server_of(["get_order", "refund", "new_tool"]) == "orders"
+    assert server_of(["search", "read"]) == "wiki"

@@ -53,8 +53,8 @@ def test_a_whole_listing_removes_a_tool_and_shows_drift(local):
     )
     assert local.tools("stock") == {"count": "active", "login": "removed"}
     assert [(change.name, change.kind) for change in local.drift()[0].tools] == [
-        ("count", "changed"),
         ("login", "removed"),
+        ("count", "changed"),
     ]
 
 

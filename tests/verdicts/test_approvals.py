@@ -178,3 +178,19 @@ def test_outcomes_and_the_filter_agree_with_a_replay_when_ids_repeat(local, seed
     assert {id: [each.outcome for each in local.run(id).verdict.approvals] for id in expected} == expected
     waiting = {run.id for run in local.runs(status="waiting")}
     assert waiting == {id for id, outcomes in expected.items() if standing(outcomes) == "waiting"}
+
+
+async def test_a_run_that_asked_is_found_by_what_the_list_says_of_it_now(local, ask, resume):
+    def found(query):
+        return [run.approval for run in local.runs(status="suspended", q=query)]
+
+    a, b, c = await ask(TURN)
+    assert (found("waiting"), found("approved")) == (["waiting"], [])
+    await resume(TURN, [a.approve(), b.deny(), c.approve()])
+    [alone] = await ask(TURN[1:2])
+    await resume(TURN[1:2], [alone.approve()])
+
+    assert sorted(found("approved")) == ["answered", "approved"]
+    assert (found("denied"), found("waiting"), found("expired")) == (["answered"], [], [])
+    for run in local.runs(status="suspended"):
+        assert run.approval in found(f"{run.approval} {run.headline}")

@@ -35,6 +35,8 @@ async def test_a_run_that_goes_silent_stops_running_and_can_still_end(local, sup
             later = time.time_ns() + SILENCE_NS + 1
             patch.setattr(time, "time_ns", lambda: later)
             run, [listed] = local.run(), local.runs(status="incomplete")
+            assert local.runs(q=f"incomplete {WENT_SILENT}") == [listed]
+        assert local.runs(q="incomplete") == []
         assert listed.headline == WENT_SILENT
         assert (run.name, run.status, run.verdict.headline) == ("support", "incomplete", WENT_SILENT)
     assert local.run().status == "ok"
