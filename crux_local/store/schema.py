@@ -159,7 +159,7 @@ CREATE TABLE approvals (
 CREATE INDEX approvals_by_id ON approvals (approval, at);
 
 CREATE VIRTUAL TABLE search USING fts5 (
-    words, tokenize = "ascii tokenchars '_-='", content = '', detail = none, columnsize = 0
+    words, tokenize = "ascii tokenchars '_-='", content = '', detail = none
 );
 CREATE TABLE search_texts (
     -- To take a row out of `search`, FTS5 must be told its words again. They are compressed with zlib.

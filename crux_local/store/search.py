@@ -158,12 +158,17 @@ def _forms_of_pair(term: str) -> list[str] | None:
     return [*forms, value.rpartition(":")[2]] if is_id(value) else forms
 
 
+def _forms_of_whole(text: str) -> list[str]:
+    """The words that stand for all of this text: as a withheld value, and as the key of a false or zero value."""
+    return [_digest(text), pair_word(text, "")]
+
+
 def holds(text: str, term: str) -> bool:
     """Whether some folded words, such as those of one span, have all of a term."""
     forms = _forms_of_pair(term)
     if forms:
         return any(form in text for form in forms)
-    return _digest(term.strip('"')) in text or all(word in text for word in cut(term))
+    return any(form in text for form in _forms_of_whole(term.strip('"'))) or all(word in text for word in cut(term))
 
 
 def _forms_of_word(db: Connection, word: str) -> Iterator[str]:
@@ -206,15 +211,16 @@ def condition(db: Connection, wanted: list[str], column: str) -> tuple[str, list
         late_parts = [list(late_words.runs_with(db, word)) for word in cut(text)]
         if not parts:
             continue
-        digest, named = f'"{_digest(text)}"', _named_by(db, text)
+        named = _named_by(db, text)
+        whole = [f'"{form}"' for form in _forms_of_whole(text)]
         if not named and not any(late_parts) and sum(map(len, parts)) <= _MOST_ALTERNATIVES:
             all_parts = " AND ".join("(" + " OR ".join(forms) + ")" for forms in parts)
-            together.append(f"({all_parts} OR {digest})")
+            together.append("(" + " OR ".join([all_parts, *whole]) + ")")
             continue
         for forms, late in zip(parts, late_parts, strict=True):
             is_late = "".join(f" OR {column} IN ({query})" for query, _ in late)
             conditions.append(f"({matches_any} OR {column} {IN_LIST}{is_late})")
-            values += [as_list([*forms, digest]), as_list(named)]
+            values += [as_list([*forms, *whole]), as_list(named)]
             values += [value for _, late_values in late for value in late_values]
     if together:
         conditions.append(matches)

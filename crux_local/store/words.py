@@ -24,7 +24,8 @@ is_numbered = re.compile(r"=|[0-9a-f]{12}|-?[0-9]+$|(?:[^0-9]*+[0-9]){6}").match
 
 # What the pages call each outcome, besides its own name.
 OUTCOME_WORDS = {"error": "failed", "unknown": "not reported", "pending": "asked"}
-_APPROVED = "crux.approved"
+# The values by which an attribute says that what its key names did not happen.
+_NOTHING = (False, "none")
 _REMEMBERED = 8000
 _LONGEST_REMEMBERED = 256
 # Statuses and small counts repeat. Larger numbers seldom do.
@@ -172,12 +173,10 @@ class Words:
         self._shown.update((diagnosis.cause, diagnosis.summary, diagnosis.fix, *map(str, diagnosis.evidence.values())))
 
     def _add_attributes(self, attributes: dict[str, Any], withheld: dict[str, Withheld] | None) -> None:
-        if attributes.get(_APPROVED) is False:
-            # A search for "approved" must not find a request that waits, or that was denied, by this key alone.
-            self._shown.add((_APPROVED, False))
-            attributes = {key: value for key, value in attributes.items() if key != _APPROVED}
+        # "denied" must not find every run that has `deniedToolCount=0`, so such a key is found only whole.
+        self._shown.update([(key, "") if value in _NOTHING else key for key, value in attributes.items()])
         try:
-            self._shown.update(attributes, attributes.items())
+            self._shown.update(attributes.items())
         except TypeError:  # A list cannot be in a set.
             for key, value in attributes.items():
                 self.words.update(_value_words(key, value))

@@ -50,3 +50,11 @@ def test_the_manuals_queries_each_find_something(local):
     queries = re.findall(r"```sql\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
     with closing(sqlite3.connect(local.path)) as db:
         assert [bool(db.execute(query).fetchall()) for query in queries] == [True] * 4
+
+
+def test_a_tool_that_counts_every_table_can(filled):
+    """Datasette and `sqlite-utils tables --counts` do, and the search index is a table to them."""
+    filled.runs(q="anything")
+    with closing(sqlite_utils.Database(filled.path)) as db:
+        counts = {table.name: table.count for table in db.tables}
+    assert counts["search"] == counts["runs"] > 0

@@ -142,3 +142,13 @@ def test_a_run_that_changes_while_it_is_indexed_is_indexed_again(local):
 
     search.catch_up(local.path, must_stop=send_once)
     assert found(local, "second") == ["first"]
+
+
+def test_a_key_that_says_no_is_not_found_as_if_it_said_yes(local):
+    local.send(
+        Span("calm", {"deniedToolCount": 0, "crux.approved": False}),
+        Span("eventful", {"deniedToolCount": 2, "crux.approved": True}, start=1),
+    )
+    assert found(local, "denied") == found(local, "approved") == ["eventful"]
+    assert sorted(found(local, "deniedToolCount")) == sorted(found(local, "crux.approved")) == ["calm", "eventful"]
+    assert found(local, "deniedToolCount=0") == ["calm"]

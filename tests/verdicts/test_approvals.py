@@ -83,7 +83,7 @@ async def test_three_requests_of_one_turn_each_have_their_outcome_and_call(local
                 assert linked.attributes["crux.tool.call_id"] == approval.call_id
         assert len(re.findall("Approval for update", run_markdown(run))) == 3
     page = render_standalone(local.view(shared_run, resuming.id))
-    assert len(re.findall('<a href="#p-', re.search('id="approvals".*?</ul>', page, re.DOTALL)[0])) == 5
+    assert len(re.findall('<a href="#s-', re.search('id="approvals".*?</ul>', page, re.DOTALL)[0])) == 5
 
 
 async def test_resuming_wrongly_and_then_rightly_shows_every_attempt(local, ask, resume):
