@@ -7,8 +7,7 @@ import click
 from crux_local.cli import options
 from crux_local.cli.discovering import named_server
 from crux_local.cli.terminal import out, plain
-from crux_local.errors import CruxError
-from crux_local.project.sign_in import saved_for
+from crux_local.project.sign_in import sign_out
 
 
 @click.command("logout")
@@ -21,11 +20,7 @@ from crux_local.project.sign_in import saved_for
 def command(name: str, url: str | None, sse: bool, config: Path | None) -> None:
     """Delete a server's OAuth tokens from this machine. Commands that are running stop sending them."""
     server, _ = named_server(name, config, url=url, sse=sse)
-    try:
-        was_signed_in = saved_for(server).sign_out()
-    except OSError as error:
-        raise CruxError(f"the tokens of {name} could not be deleted: {error}") from None
-    if was_signed_in:
+    if sign_out(server):
         said = f"Signed out of {name}. To withdraw your consent as well, remove Crux Local in the provider's settings."
     else:
         said = f"You were not signed in to {name}."

@@ -37,6 +37,14 @@ def saved_for(server: Server) -> Saved:
     return Saved(url)
 
 
+def sign_out(server: Server) -> bool:
+    """Returns whether it was signed in to. Nothing is sent to any server."""
+    try:
+        return saved_for(server).sign_out()
+    except OSError as error:
+        raise CruxError(f"the tokens of {server.id} could not be deleted: {error}") from None
+
+
 async def _remote_transport(server: Server) -> Http:
     if not isinstance(server.source.written, Http):
         raise _not_remote(server)

@@ -1,5 +1,8 @@
 """Puts the routes together, behind the guard."""
 
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -18,12 +21,14 @@ from crux_local.web.mistakes import wrong_path
 from crux_local.web.pages import Pages
 from crux_local.web.receiver import Receiver
 from crux_local.web.rediscovery import Rediscovery
+from crux_local.web.sign_in import SignIns
 from crux_local.web.site import Site
 
 
 def make_app(site: Site) -> ASGIApp:
     rediscovery = Rediscovery(site)
     receiver, pages = Receiver(site.pipeline, site.notices), Pages(site, rediscovery)
+    sign_ins = SignIns(site, pages)
     ingest = {route.path for route in receiver.routes}
 
     async def unrouted(request: Request, error: Exception) -> Response:
@@ -45,15 +50,21 @@ def make_app(site: Site) -> ASGIApp:
         is_sending = request.method != "GET" and (request.scope["path"] in ingest or "/v1/" in request.scope["path"])
         return (receiver.refuse if is_sending else plain_refusal)(request, refused)
 
+    @asynccontextmanager
+    async def lifespan(_app: Starlette) -> AsyncIterator[None]:
+        async with background_tasks(site, rediscovery), aclosing(sign_ins):
+            yield
+
     app = Starlette(
         routes=[
             *receiver.routes,
             *pages.routes,
             *Actions(site, pages, rediscovery).routes,
+            *sign_ins.routes,
             Mount("/static", StaticFiles(directory=STATIC)),
         ],
         exception_handlers={HTTPException: unrouted, CruxError: explain},
-        lifespan=lambda _: background_tasks(site, rediscovery),
+        lifespan=lifespan,
     )
     # An exporter does not follow a redirect. It gets the fix instead.
     app.router.redirect_slashes = False

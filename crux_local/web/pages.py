@@ -14,6 +14,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from crux_local.errors import CruxError
+from crux_local.guards.http import has_launch_token
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.database import StoreUnavailable
 from crux_local.store.run_queries import RunFilter, totals
@@ -29,6 +30,7 @@ from crux_local.views.run_list import list_runs
 from crux_local.views.run_markdown import MARKDOWN_SPANS, run_markdown
 from crux_local.views.server import server_detail
 from crux_local.views.shared_run import shared_run
+from crux_local.views.sign_in import sign_in_state
 from crux_local.views.status import status
 from crux_local.views.tool import tool_detail
 from crux_local.views.words import cause_word
@@ -206,6 +208,8 @@ class Pages:
             "page": page,
             "has_more": server.matching > page * TOOL_ROWS,
             "can_rediscover": configured is not None,
+            "sign_in": sign_in_state(configured, server.diagnosis) if configured else None,
+            "has_launch_token": has_launch_token(request),
             "is_left_alone": configured is not None and self._rediscovery.is_left_alone(configured),
         }
         return Page("server.html", server, extras)

@@ -1,8 +1,8 @@
 """The `mcp` SDK's own authorization server and a server that it protects, on loopback, with faults to switch on."""
 
-import json
 import secrets
 import socket
+import ssl
 import threading
 import time
 from contextlib import contextmanager
@@ -22,6 +22,8 @@ from tests.support.servers import wait_until
 
 METADATA = "/.well-known/oauth-authorization-server"
 RESOURCE_METADATA = "/.well-known/oauth-protected-resource/mcp"
+# Loading certificates takes longer than the rest of a test, and nothing here uses them.
+_PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 _CONSENT = '<title>Consent</title><form method="post"><button name="answer" value="yes">Approve</button>\
 <button name="answer" value="no">Decline</button></form>'
 
@@ -62,7 +64,7 @@ class Provider:
         self.faults[path] = lambda request: JSONResponse(body, status)
 
     def change_metadata(self, path, **changes):
-        document = httpx.get(self.origin + path, trust_env=False).json()
+        document = httpx.get(self.origin + path, **_PLAIN_HTTP).json()
         self.fail(path, 200, document | changes)
 
     def toml(self, name="crm", oauth=""):
@@ -177,14 +179,8 @@ def _app(provider):
 
 def _step_up(provider, request):
     token = provider.access.get(request.headers.get("authorization", "").removeprefix("Bearer "))
-    if (
-        token
-        and "write" not in token.scopes
-        and request.data
-        and json.loads(request.data).get("method") == "tools/call"
-    ):
-        if json.loads(request.data)["params"]["name"] == "save":
-            return JSONResponse({}, 403, {"www-authenticate": 'Bearer error="insufficient_scope", scope="write"'})
+    if token and "write" not in token.scopes and b'"save"' in request.data:
+        return JSONResponse({}, 403, {"www-authenticate": 'Bearer error="insufficient_scope", scope="write"'})
     return None
 
 
@@ -210,6 +206,6 @@ def consent(url, answer="yes"):
         assert urlsplit(str(request.url)).hostname == "127.0.0.1"
 
     hooks = {"request": [stay_here]}
-    with httpx.Client(trust_env=False, follow_redirects=True, timeout=60, event_hooks=hooks) as browser:
+    with httpx.Client(follow_redirects=True, timeout=60, event_hooks=hooks, **_PLAIN_HTTP) as browser:
         page = browser.get(url)
         return browser.post(page.url, data={"answer": answer}) if page.url.path == "/consent" else page

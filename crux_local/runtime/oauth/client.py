@@ -33,18 +33,18 @@ _SECRET_FIELDS = ("code", "code_verifier", "refresh_token", "client_secret")
 _UNSAVED_TOKENS = InMemoryOAuthStore()
 
 
-def is_safe_to_fetch(url: httpx2.URL) -> bool:
+def _is_safe_to_fetch(url: httpx2.URL) -> bool:
     """HTTPS, or loopback. The SDK also takes any name under `.localhost`, which a resolver may send anywhere."""
-    if url.scheme == "https" or url.host == "localhost":
-        return True
+    if url.scheme != "http":
+        return url.scheme == "https"
     try:
-        return ipaddress.ip_address(url.host).is_loopback
+        return url.host == "localhost" or ipaddress.ip_address(url.host).is_loopback
     except ValueError:
         return False
 
 
 def check_safe_to_fetch(url: httpx2.URL) -> None:
-    if not is_safe_to_fetch(url):
+    if not _is_safe_to_fetch(url):
         raise OAuthError(f"Refusing {url.scheme}://{url.host} because it is not HTTPS", reason="unsafe_url")
 
 

@@ -86,6 +86,8 @@ class Saved:
         (self._path / _SIGN_IN).unlink(missing_ok=True)
         with suppress(FileNotFoundError):
             shutil.rmtree(self._path)
+        if was_signed_in:
+            self.save_challenge({}, missing_scopes=())  # so that the server's page still offers to sign in
         return was_signed_in
 
     def _read(self, name: str, kind: type[T]) -> T | None:

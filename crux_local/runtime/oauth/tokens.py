@@ -54,7 +54,9 @@ class _TokenAuth(httpx2.Auth):
                 break
             request.headers["Authorization"] = f"Bearer {token}"
             response = yield request
-        if response.status_code in (401, 403) and "www-authenticate" in response.headers:
+        # The refusal of a configured key is about that key, and must not be taken for a call to sign in.
+        is_about_oauth = "authorization" in request.headers or not self._transport.has_credential()
+        if is_about_oauth and response.status_code in (401, 403) and "www-authenticate" in response.headers:
             self._save_challenge(response)
 
     async def _token(self, rejected: str | None = None) -> str | None:

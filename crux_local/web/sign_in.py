@@ -1,0 +1,157 @@
+"""The Sign in and Sign out buttons. A request names a configured server, and nothing else."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+
+from crux_local.errors import CruxError
+from crux_local.guards.http import require_launch_token
+from crux_local.views.common import NotFound
+from crux_local.web.links import server_url, with_query
+from crux_local.web.pages import Page, Pages, is_api
+from crux_local.web.site import Site
+
+if TYPE_CHECKING:
+    from crux_local.project.config import Server
+    from crux_local.project.discovery import Discovered
+
+
+@dataclass
+class _Attempt:
+    """It is kept in memory only, so its page can show the error text that the run does not keep."""
+
+    id: str
+    # What each stage that succeeded has found.
+    stages: dict[str, str] = field(default_factory=dict)
+    authorization_url: str | None = None
+    result: "Discovered | None" = None
+    # Set once there is somewhere to send the browser, or the attempt has ended.
+    is_ready: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def send_browser_to(self, url: str) -> None:
+        self.authorization_url = url
+        self.is_ready.set()
+
+    def view(self) -> dict[str, Any]:
+        result = self.result
+        diagnosis = result.diagnosis if result else None
+        return {
+            "id": self.id,
+            "status": "waiting" if result is None else "failed" if diagnosis else "ok",
+            "stages": self.stages,
+            "failed_stage": diagnosis.evidence.get("step", "first request") if diagnosis else None,
+            "authorization_url": None if result else self.authorization_url,
+            "run_id": result.run_id if result else None,
+            "diagnosis": diagnosis,
+            "detail": result.detail if result else "",
+        }
+
+
+class SignIns:
+    def __init__(self, site: Site, pages: Pages) -> None:
+        self._site, self._pages = site, pages
+        self._attempts: dict[str, _Attempt] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._starting = asyncio.Lock()
+        handlers = [("/login", "POST", self._start), ("/login", "GET", self._show), ("/logout", "POST", self._sign_out)]
+        self.routes = [
+            Route(prefix + path, handler, methods=[method])
+            for path, method, handler in handlers
+            for prefix in ("", "/api")
+        ]
+
+    async def aclose(self) -> None:
+        for id in list(self._tasks):
+            await self._cancel(id)
+
+    async def _cancel(self, id: str) -> None:
+        task = self._tasks.pop(id, None)
+        self._attempts.pop(id, None)
+        if task and task.cancel():
+            await asyncio.wait([task])
+
+    async def _configured(self, request: Request) -> "Server":
+        require_launch_token(request)
+        await self._site.notice_edits()
+        id = request.query_params.get("server", "")
+        server = self._site.project.servers.get(id)
+        if server is None:
+            raise NotFound(f"{id!r} is not a server in the config")
+        return server
+
+    async def _start(self, request: Request) -> Response:
+        server = await self._configured(request)
+        attempt = _Attempt(server.id)
+        async with self._starting:
+            # The person has left the earlier attempt, which may hold the port that this one needs.
+            await self._cancel(server.id)
+            task = asyncio.create_task(self._sign_in(server, attempt, str(request.base_url).rstrip("/")))
+            task.add_done_callback(lambda _: attempt.is_ready.set())
+            self._tasks[server.id], self._attempts[server.id] = task, attempt
+        await attempt.is_ready.wait()
+        if task.cancelled():
+            raise CruxError("this sign-in was stopped, because another one began")
+        if task.done():
+            task.result()
+        if attempt.result and not is_api(request):
+            return RedirectResponse(_page_after(attempt), 303)
+        response = self._pages.respond(request, Page("sign_in.html", attempt.view()))
+        if attempt.authorization_url and not is_api(request):
+            # Our pages let a form lead only to our own origin, and a browser applies that to redirects too.
+            response.headers["refresh"] = f"0; url={attempt.authorization_url}"
+        return response
+
+    async def _show(self, request: Request) -> Response:
+        server = await self._configured(request)
+        attempt = self._attempts.get(server.id)
+        if attempt is not None:
+            return self._pages.respond(request, Page("sign_in.html", attempt.view()))
+        if is_api(request):
+            raise NotFound(f"no sign-in to {server.id!r} has been started here")
+        return RedirectResponse(server_url(server.id), 303)
+
+    async def _sign_out(self, request: Request) -> Response:
+        from crux_local.project.sign_in import sign_out
+
+        server = await self._configured(request)
+        await self._cancel(server.id)
+        await asyncio.to_thread(sign_out, server)
+        return Response(status_code=204) if is_api(request) else RedirectResponse(server_url(server.id), 303)
+
+    async def _sign_in(self, server: "Server", attempt: _Attempt, origin: str) -> None:
+        # Importing the SDK takes most of a second, in which spans must still arrive.
+        await asyncio.to_thread(import_module, "crux_local.runtime.oauth.sign_in")
+        from crux_local.ingest.recorder import Recorder
+        from crux_local.project.sign_in import sign_in_and_discover
+        from crux_local.runtime.oauth.callback import Callback
+        from crux_local.runtime.oauth.sign_in import Prompts
+        from crux_local.views.known_names import last_known_names
+
+        configured = list(self._site.project.servers.values())
+        last_known = await self._site.read(lambda reader: last_known_names(reader, configured))
+        recorder, callback = Recorder(self._site.pipeline), Callback()
+        try:
+            attempt.result = await sign_in_and_discover(
+                server,
+                recorder.provider,
+                prompts=Prompts(open_url=attempt.send_browser_to, stage_done=attempt.stages.__setitem__),
+                callback=callback,
+                capture=self._site.pipeline.privacy.capture,
+                last_known=last_known,
+            )
+        finally:
+            # The run is written first, so that the page which the browser lands on has it.
+            with suppress(CruxError):
+                await asyncio.to_thread(recorder.close)
+            await callback.close("Back to Crux Local", "You can close this tab.", origin + _page_after(attempt))
+
+
+def _page_after(attempt: _Attempt) -> str:
+    has_failed = attempt.result is not None and attempt.result.diagnosis is not None
+    return with_query("/login", server=attempt.id) if has_failed else server_url(attempt.id)
