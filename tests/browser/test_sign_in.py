@@ -59,7 +59,7 @@ def test_signing_in_with_each_step_failing_in_turn(page, new_site, provider, tmp
     expect(page.locator(".message")).to_contain_text("<b>too late</b>")
     assert Axe().run(page).response["violations"] == []
     page.get_by_role("link", name="Open the run").click()
-    expect(page.locator("#spans")).to_contain_text("POST /token → 400")
+    expect(page.locator("#spans")).to_contain_text("400 POST /token")
     page.go_back()
 
     provider.faults = {"/mcp": lambda request: JSONResponse({}, 401)}

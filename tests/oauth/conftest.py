@@ -32,10 +32,16 @@ def nothing_leaves_loopback(monkeypatch):
     assert stopped == []
 
 
-@pytest.fixture
-def provider():
+@pytest.fixture(scope="module")
+def shared_provider():
     with authorization_server() as running:
         yield running
+
+
+@pytest.fixture
+def provider(shared_provider):
+    shared_provider.reset()
+    return shared_provider
 
 
 class Project:

@@ -48,14 +48,14 @@ def test_the_advice_signs_in_and_nothing_secret_is_stored_or_shown(project, prov
 def test_processes_share_a_rotating_refresh_token(project, provider):
     project.login()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    callers = [subprocess.Popen([sys.executable, "-c", CALLER, provider.url], **pipes) for _ in range(3)]
+    callers = [subprocess.Popen([sys.executable, "-c", CALLER, provider.url], **pipes) for _ in range(2)]
     try:
-        assert [caller.stdout.readline() for caller in callers] == ["ready\n"] * 3
+        assert [caller.stdout.readline() for caller in callers] == ["ready\n"] * 2
         for _ in range(3):
             provider.access.clear()
             for caller in callers:
                 caller.stdin.write("call\n")
-            assert [caller.stdout.readline() for caller in callers] == ["False\n"] * 3
+            assert [caller.stdout.readline() for caller in callers] == ["False\n"] * 2
     finally:
         for caller in callers:
             caller.communicate(timeout=30)

@@ -4,6 +4,7 @@ import time
 import pytest
 from starlette.responses import JSONResponse
 
+from crux_local.ingest.redaction import safe_diagnosis
 from crux_local.project.sign_in import sign_out
 from crux_local.runs.vocabulary import RESULT
 from crux_local.runtime import OAuth, SourceError, mcp_source, prompt, streamable_http
@@ -108,6 +109,32 @@ def test_a_scope_that_a_configured_token_lacks_is_about_that_token(project, prov
     token = provider.issue("someone", ["read"], provider.url).access_token
     refused = call(project, provider, "save", headers={"Authorization": f"Bearer {token}"}).diagnosis
     assert "the scope write" in refused.summary and "Authorization header" in refused.fix and "login" not in refused.fix
+
+
+@pytest.mark.parametrize(
+    ("challenge", "summary"),
+    [
+        (
+            'Bearer scope="files:read https://example.com/files.write"',
+            "scopes files:read, https://example.com/files.write",
+        ),
+        ('Bearer error="insufficient_scope"', "a scope that it does not name"),
+        ('Bearer error=insufficient_scope, scope="`rm` <b> ok"', "the scopes ok and more"),
+        ('Bearer realm="api"', "refused access"),
+    ],
+)
+def test_a_403_is_explained_by_the_scope_that_it_names(project, provider, challenge, summary):
+    provider.faults["/mcp"] = lambda request: JSONResponse({}, 403, {"www-authenticate": challenge})
+    diagnosis = project.discover().diagnosis
+    assert diagnosis.cause == "forbidden" and summary in safe_diagnosis(diagnosis).summary
+
+
+def test_damaged_tokens_are_reported_and_the_advice_mends_them(project, provider):
+    project.login()
+    next(project.state.rglob("*.sqlite3")).write_bytes(b"not a database" * 100)
+    assert "run `crux logout crm`" in project.discover().diagnosis.fix
+    sign_out(project.server)
+    assert project.login().status == "ok"
 
 
 @pytest.mark.parametrize("published", [RESOURCE_METADATA, METADATA, None])

@@ -33,6 +33,9 @@ class Provider:
 
     def __init__(self, origin):
         self.origin, self.url = origin, f"{origin}/mcp"
+        self.reset()
+
+    def reset(self):
         self.lifetime = 3600
         self.gives_refresh_tokens = True
         self.withheld_scopes = set()

@@ -21,9 +21,19 @@ _PROBE_SECS = 3
 _PROBE_BYTES = 256 * 1024
 
 
+def challenge_of(response: httpx2.Response, transport: Http) -> Challenge | None:
+    """Unlike the SDK, this also reads a 403 that names a scope and leaves out `insufficient_scope`."""
+    if response.status_code != 403:
+        return Challenge.from_response(response, transport.url)
+    challenge = Challenge.from_response(httpx2.Response(401, headers=response.headers), transport.url)
+    if challenge is None or not (challenge.scopes or challenge.insufficient_scope):
+        return None
+    return Challenge(server_url=transport.url, params=challenge.params | {"error": "insufficient_scope"})
+
+
 async def look_for_metadata(response: httpx2.Response, transport: Http) -> None:
     """A server may offer OAuth only at a well-known URL of its own origin. If so, that is saved as its challenge."""
-    challenge = Challenge.from_response(response, transport.url)
+    challenge = challenge_of(response, transport)
     if challenge is None or challenge.resource_metadata_url or "authorization" in response.request.headers:
         return
     if transport.has_credential():
@@ -111,7 +121,7 @@ def _unauthorized(challenge: Challenge, transport: Http, *, sent_token: bool) ->
 
 def refusal(response: httpx2.Response, transport: Http) -> Failure | None:
     """None for a response that is not about the credential."""
-    challenge = Challenge.from_response(response, transport.url)
+    challenge = challenge_of(response, transport)
     if challenge is None:
         return None
     request = response.request

@@ -88,10 +88,13 @@ class _Stages(OAuthSteps):
         if self.current == "authorization":
             self.begin("token")  # the SDK checks the browser's answer and redeems its code in one step
         url = self._safe(str(request.url))
-        path = "/" + url.partition("://")[2].partition("/")[2]
-        span = self._start_span(f"{request.method} {path}", self._span, SpanKind.CLIENT)
+        span = self._start_span(self.name_of(request), self._span, SpanKind.CLIENT)
         span.set_attributes({"http.request.method": request.method, "url.full": url})
         return span
+
+    def name_of(self, request: httpx2.Request) -> str:
+        path = self._safe(str(request.url)).partition("://")[2].partition("/")[2]
+        return f"{request.method} /{path}"
 
     async def discover(self, ctx: StepContext, /) -> Discovery:
         if self._discovery is None:
@@ -152,7 +155,7 @@ class _TracedHttpClient(client.OAuthHttpClient):
         else:
             # A 401 or a 404 is how discovery finds its way, so no status makes this span an error.
             span.set_attribute("http.response.status_code", response.status_code)
-            span.update_name(f"{getattr(span, 'name', request.method)} → {response.status_code}")
+            span.update_name(f"{response.status_code} {self._stages.name_of(request)}")
             return response
         finally:
             span.end()

@@ -89,9 +89,9 @@ class _TokenAuth(httpx2.Auth):
         return token
 
     def _save_challenge(self, response: httpx2.Response) -> None:
-        from mcp.client.oauth import Challenge
+        from crux_local.runtime.oauth.refusals import challenge_of
 
-        challenge = Challenge.from_response(response, self._transport.url)
+        challenge = challenge_of(response, self._transport)
         if challenge is None or self._transport.oauth.grant == "client_credentials":
             return
         if challenge.insufficient_scope or challenge.resource_metadata_url:
