@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from crux_local.store import search, spans
 from crux_local.store.database import Connection
-from crux_local.store.shared import IN_LIST, as_list
+from crux_local.store.shared import as_list
 from crux_local.store.step_queries import (
     KIND_COLUMNS,
     Position,
@@ -29,6 +29,7 @@ _SPANS_READ = 2000
 # What the Calls page shows of a call's kind.
 _KIND_TEXT = """lower(printf('%s %s %s %s %s %s', server, tool, remote_name, cause, kinds.status,
                              iif(kinds.status = 'error', 'failed', '')))"""
+_FIRST_BAR = ord("0")
 _decode_numbers = msgspec.json.Decoder(list[int]).decode
 
 
@@ -60,8 +61,12 @@ class KindTotals(Struct, gc=False):
     last: int
     # Of the calls that have ended.
     durations: list[int]
-    # For each call, the bar of the chart in which it started.
-    bars: list[int]
+    # A character for each call: `bar_mark` of the chart's bar in which it started.
+    bars: str
+
+
+def bar_mark(bar: int) -> str:
+    return chr(_FIRST_BAR + bar)
 
 
 def _calls_that_hold(db: Connection, run: int, terms: list[str]) -> list[tuple[int, int, int]]:
@@ -92,8 +97,9 @@ class CallQuery:
         self._db = db
         self._of_kind = kind_conditions(server=wanted.server, tool=wanted.tool, phase="call")
         self._of_outcome = kind_conditions(outcome=wanted.status, cause=wanted.cause)
-        self._of_call: list[Sql] = [("run_steps.started >= ? AND run_steps.started < ?", [during.since, during.until])]
-        # Set where the search leaves so few that it is quickest to start from them.
+        self._of_call: list[Sql] = [("started >= ? AND started < ?", [during.since, during.until])]
+        self._unindexed_range: Sql = ("+started >= ? AND +started < ?", [during.since, during.until])
+        # The steps that a search leaves, where they are so few that it is quickest to start from them.
         self._found_by_search: Sql | None = None
         if wanted.q:
             self._search(search.terms(wanted.q))
@@ -105,10 +111,8 @@ class CallQuery:
         if sum(span_counts.values()) <= _SPANS_READ:
             calls = [call for run in span_counts for call in _calls_that_hold(self._db, run, terms)]
             keys = ", ".join(f"json_extract(value, '$[{place}]')" for place in range(3))
-            self._found_by_search = (
-                f"(run_started, run, run_steps.n) IN (SELECT {keys} FROM json_each(?))",
-                [as_list(calls)],
-            )
+            steps = f"json_each(?) CROSS JOIN run_steps ON (run_started, run, n) = ({keys})"
+            self._found_by_search = (steps, [as_list(calls)])
             return
         # With too many to read, a term holds of the calls whose tool, server or outcome has it; or else of whole runs.
         of_runs = []
@@ -119,8 +123,9 @@ class CallQuery:
             else:
                 self._of_kind.append(in_kind)
         if len(span_counts) <= _FEW_RUNS:
-            in_runs = f"(run_started, run) IN (SELECT started, n FROM runs WHERE n {IN_LIST})"
-            self._found_by_search = (in_runs, [as_list(span_counts)])
+            start_of_run = "SELECT runs.started FROM runs WHERE runs.n = value"
+            steps = f"json_each(?) CROSS JOIN run_steps ON run_started = ({start_of_run}) AND run = value"
+            self._found_by_search = (steps, [as_list(span_counts)])
         elif of_runs:
             self._of_call.append(search.condition(self._db, of_runs, "+run"))
 
@@ -128,8 +133,9 @@ class CallQuery:
         """What follows FROM."""
         kinds, kind_values = kinds_where(of_kind)
         if self._found_by_search:
-            where, values = all_of([self._found_by_search, (f"+kind IN ({kinds})", kind_values), *self._of_call])
-            return f"run_steps WHERE {where}", values
+            steps, found = self._found_by_search
+            where, values = all_of([(f"+kind IN ({kinds})", kind_values), self._unindexed_range])
+            return f"{steps} WHERE {where}", [*found, *values]
         where, values = all_of([(f"kind IN ({kinds})", kind_values), self._of_call[0]])
         by_kind = "run_steps INDEXED BY steps_by_kind WHERE"
         if in_order_of_time and not are_few(self._db, (f"SELECT 1 FROM {by_kind} {where}", values), _FEW_CALLS):
@@ -166,14 +172,14 @@ class CallQuery:
     def totals(self, chart_start: int, bar_width: int) -> list[KindTotals]:
         """For each kind of call, whatever its outcome."""
         rows, values = self._rows(self._of_kind, in_order_of_time=False)
-        # Lists in JSON come back far quicker than a row for each call.
+        # One value for each kind comes back far quicker than a row for each call.
         query = f"""SELECT first, last, durations, bars, {KIND_COLUMNS} FROM (
                         SELECT kind, min(started) AS first, max(started) AS last,
                             json_group_array(duration) FILTER (WHERE duration IS NOT NULL) AS durations,
-                            json_group_array((started - ?) / ?) AS bars
+                            group_concat(char({_FIRST_BAR} + iif(started, (started - ?) / ?, -1)), '') AS bars
                         FROM {rows} GROUP BY kind
                     ) CROSS JOIN step_kinds AS kinds ON kinds.id = kind"""
         return [
-            KindTotals(StepKind(*kind), first, last, _decode_numbers(durations), _decode_numbers(bars))
+            KindTotals(StepKind(*kind), first, last, _decode_numbers(durations), bars)
             for first, last, durations, bars, *kind in self._db.execute(query, [chart_start, bar_width, *values])
         ]

@@ -31,7 +31,9 @@ from crux_local.store.step_queries import (
 
 # Up to this many are fetched and sorted. More are so common that walking back in time soon meets enough of them.
 _FEW_STEPS = 15_000
-_FEW_RUNS = 8_000
+_FEW_RUNS = 15_000
+# A search looks among this many runs before it looks among all.
+_SEARCHED_FIRST = 10_000
 
 
 class RunRow(Struct, gc=False):
@@ -142,20 +144,34 @@ class RunQuery:
 
     def __init__(self, db: Connection, wanted: RunFilter, during: TimeRange) -> None:
         self._db, self._during = db, during
-        self._of_run: list[Sql] = []
-        if wanted.status:
-            self._of_run.append(_status_condition(wanted.status))
-        if wanted.q:
-            # The plus keeps SQLite on the index that is in order of time.
-            self._of_run.append(search.condition(db, search.terms(wanted.q), "+runs.n"))
+        self._of_status = [_status_condition(wanted.status)] if wanted.status else []
+        self._terms = search.terms(wanted.q)
         self._of_step = wanted.step_conditions()
         # Whether the index of runs alone can answer, and so can count all of them quickly.
         self.is_simple = not self._of_step and not wanted.q
 
     def page(self, position: Position | None, limit: int) -> list[tuple[int, int, RunStatus]]:
         """The start, number and status of each, going away from the position, or else from the newest."""
-        source, started, n, conditions = self._plan()
-        conditions.append((f"{started} >= ? AND {started} < ?", [self._during.since, self._during.until]))
+        if self._terms and position is None:
+            # Gathering every run that has a common word takes long, and the latest runs then hold enough of them.
+            query = """SELECT min(started), min(n), count(*) FROM (
+                           SELECT started, n FROM runs WHERE started >= ? AND started < ? ORDER BY started DESC LIMIT ?
+                       )"""
+            latest = self._db.execute(query, (self._during.since, self._during.until, _SEARCHED_FIRST))
+            oldest, lowest_run, count = latest.fetchone()
+            if count == _SEARCHED_FIRST:
+                found = self._page(position, limit, since=oldest + 1, lowest_run=lowest_run)
+                if len(found) == limit:
+                    return found
+        return self._page(position, limit, since=self._during.since, lowest_run=0)
+
+    def _page(
+        self, position: Position | None, limit: int, *, since: int, lowest_run: int
+    ) -> list[tuple[int, int, RunStatus]]:
+        # The plus keeps SQLite on the index that is in order of time.
+        of_search = [search.condition(self._db, self._terms, "+runs.n", lowest_run)] if self._terms else []
+        source, started, n, conditions = self._plan([*self._of_status, *of_search], since)
+        conditions.append((f"{started} >= ? AND {started} < ?", [since, self._during.until]))
         direction = "ASC" if position and position.newer else "DESC"
         if position:
             conditions.insert(0, (f"({started}, {n}) {'>' if position.newer else '<'} (?, ?)", [*position.key]))
@@ -168,25 +184,25 @@ class RunQuery:
         (found,) = self._db.execute(query, [*values, limit]).fetchone()
         return sorted(msgspec.json.decode(found, type=list[tuple[int, int, RunStatus]]), reverse=direction == "DESC")
 
-    def _plan(self) -> tuple[str, str, str, list[Sql]]:
+    def _plan(self, of_run: list[Sql], since: int) -> tuple[str, str, str, list[Sql]]:
         """The tables to read, their columns for a run's start and number, and the conditions."""
         runs = "runs INDEXED BY runs_by_start"
         if not self._of_step:
-            return runs, "runs.started", "runs.n", [*self._of_run]
+            return runs, "runs.started", "runs.n", [*of_run]
         kinds, values = kinds_where(self._of_step)
-        with_runs = " CROSS JOIN runs ON runs.n = run" if self._of_run else ""
+        with_runs = " CROSS JOIN runs ON runs.n = run" if of_run else ""
         if are_few(self._db, (f"SELECT 1 FROM run_steps WHERE kind IN ({kinds})", values), _FEW_STEPS):
             steps = f"run_steps INDEXED BY steps_by_kind{with_runs}"
-            return steps, "run_started", "run", [(f"kind IN ({kinds})", values), *self._of_run]
-        where, run_values = all_of(self._of_run)
-        if self._of_run and are_few(self._db, (f"SELECT 1 FROM {runs} WHERE {where}", run_values), _FEW_RUNS):
+            return steps, "run_started", "run", [(f"kind IN ({kinds})", values), *of_run]
+        where, run_values = all_of([*of_run, ("started >= ?", [since])])
+        if of_run and are_few(self._db, (f"SELECT 1 FROM {runs} WHERE {where}", run_values), _FEW_RUNS):
             has_step = f"EXISTS (SELECT 1 FROM run_steps WHERE {_STEPS_OF_RUN} AND +kind IN ({kinds}))"
-            return runs, "runs.started", "runs.n", [*self._of_run, (has_step, values)]
-        return f"run_steps{with_runs}", "run_started", "run", [(f"+kind IN ({kinds})", values), *self._of_run]
+            return runs, "runs.started", "runs.n", [*of_run, (has_step, values)]
+        return f"run_steps{with_runs}", "run_started", "run", [(f"+kind IN ({kinds})", values), *of_run]
 
     def counts(self, edges: list[int]) -> list[tuple[int, int]]:
         """How many runs started between each edge and the next, and how many of them failed. Needs `is_simple`."""
-        where, values = all_of(self._of_run)
+        where, values = all_of(self._of_status)
         query = f"""SELECT count(*), count(*) FILTER (WHERE status = 'error') FROM runs INDEXED BY runs_by_start
                     WHERE started >= ? AND started < ? AND {where}"""
         since, until = self._during.since, self._during.until

@@ -194,10 +194,14 @@ def _named_by(db: Connection, prefix: str) -> list[int]:
     return [n for (n,) in db.execute(query, (prefix,))]
 
 
-def condition(db: Connection, wanted: list[str], column: str) -> tuple[str, list[object]]:
-    """SQL that holds where `column` is the number of a run that has every one of these terms, and its values."""
-    matches = f"{column} IN (SELECT rowid FROM search WHERE search MATCH ?)"
-    matches_any = f"{column} IN (SELECT search.rowid FROM json_each(?) CROSS JOIN search WHERE search MATCH value)"
+def condition(db: Connection, wanted: list[str], column: str, lowest_run: int = 0) -> tuple[str, list[object]]:
+    """SQL that holds where `column` is the number of a run that has every one of these terms, and its values.
+
+    Runs with a number below `lowest_run` may be missed.
+    """
+    where = f"WHERE search.rowid >= {lowest_run:d} AND search MATCH"
+    matches = f"{column} IN (SELECT rowid FROM search {where} ?)"
+    matches_any = f"{column} IN (SELECT search.rowid FROM json_each(?) CROSS JOIN search {where} value)"
     # Terms that FTS5 can answer alone go into one query, which is far quicker than a query for each.
     together: list[str] = []
     conditions: list[str] = []

@@ -1,6 +1,6 @@
 """Calls across runs: the list of them, and what they add up to for each tool."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, get_args
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from crux_local.runs.spans import StepStatus, server_name
 from crux_local.store import run_queries
-from crux_local.store.call_queries import CallFilter, CallQuery, KindTotals, StoredCall
+from crux_local.store.call_queries import CallFilter, CallQuery, KindTotals, StoredCall, bar_mark
 from crux_local.views.charts import BUCKETS, Bucket, Histogram, bucket_edges, histogram_of, percentile
 from crux_local.views.common import milliseconds, moment
 from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, paged, time_range
@@ -147,12 +147,13 @@ def _failure_groups(server: str | None, tool: str | None, kinds: list[KindTotals
 
 
 def _chart(edges: list[int], kinds: list[KindTotals], wanted: CallFilter) -> Histogram | None:
-    counts, failures = Counter[int](), Counter[int]()
-    for each in kinds:
-        if wanted.status in ("", each.kind.status) and wanted.cause in ("", each.kind.cause):
-            counts.update(each.bars)
-            failures.update(each.bars if each.kind.status == "error" else ())
-    chart = histogram_of(edges, [Bucket(counts[bar], failures[bar]) for bar in range(BUCKETS)])
+    drawn = [
+        each for each in kinds if wanted.status in ("", each.kind.status) and wanted.cause in ("", each.kind.cause)
+    ]
+    calls = "".join(each.bars for each in drawn)
+    failures = "".join(each.bars for each in drawn if each.kind.status == "error")
+    marks = map(bar_mark, range(BUCKETS))
+    chart = histogram_of(edges, [Bucket(calls.count(mark), failures.count(mark)) for mark in marks])
     return chart if chart.count else None
 
 

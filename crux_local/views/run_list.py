@@ -17,11 +17,11 @@ from crux_local.store.run_queries import MatchedStep, RunFilter, RunQuery, RunRo
 from crux_local.store.step_queries import WENT_WRONG, Position
 from crux_local.views.charts import Bucket, Histogram, bucket_edges, histogram, histogram_of
 from crux_local.views.common import milliseconds, moment
-from crux_local.views.lists import PAGE, check_choice, check_texts, paged, time_range
+from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, paged, time_range
 from crux_local.views.reader import Reader
 
-# Counting the runs that match a step or a search takes too long beyond this many.
-CHARTED_RUNS = 2000
+# Counting many more of the runs that match a step or a search would take too long.
+CHARTED_RUNS = LARGEST_PAGE
 STATUSES = (*get_args(RunStatus), "waiting")
 OUTCOMES = (WENT_WRONG, *get_args(StepStatus))
 

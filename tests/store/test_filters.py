@@ -12,6 +12,7 @@ import pytest
 from crux_local.store import call_queries, run_queries
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.run_queries import RunFilter
+from crux_local.views import run_list
 from crux_local.views.call_list import list_calls, summarize_calls
 from crux_local.views.run_list import list_runs
 from tests.support.spans import BEGINNING, CruxRun, Local, tool
@@ -64,6 +65,7 @@ def every_plan(request, monkeypatch):
     """A large database is queried in other ways than a small one."""
     if request.param != "few":
         monkeypatch.setattr(run_queries, "_FEW_STEPS", 0)
+        monkeypatch.setattr(run_queries, "_SEARCHED_FIRST", 30)
         monkeypatch.setattr(call_queries, "_FEW_CALLS", 0)
         monkeypatch.setattr(call_queries, "_SPANS_READ", 0)
     if request.param == "many of both":
@@ -143,6 +145,16 @@ def test_runs(history, every_plan):
             assert run.step.others == len(steps) - 1
         found_some += bool(found)
     assert found_some > 100
+
+
+def test_a_common_word_is_first_looked_for_among_the_latest_runs(history, monkeypatch):
+    local, runs = history
+    monkeypatch.setattr(run_queries, "_SEARCHED_FIRST", 41)
+    monkeypatch.setattr(run_list, "CHARTED_RUNS", 5)
+    found = local.view(list_runs, RunFilter(q="billing"), limit=5)
+    expected = [run for run in runs if run.name == "billing"][:5]
+    assert [run.id for run in found.runs] == [run.id for run in expected]
+    assert found.chart_since == expected[-1].started_at
 
 
 def test_calls_and_their_figures(history, every_plan):
