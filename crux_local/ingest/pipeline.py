@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from crux_local.catalog.discoveries import CalledTool, Discovery
+from crux_local.home import local_key
 from crux_local.ingest.dialects import interpret
 from crux_local.ingest.dialects.reading import Findings, text
 from crux_local.ingest.filing import catch_up, file_reports
@@ -19,6 +20,7 @@ from crux_local.ingest.wires import crux_array, crux_index, crux_records, otlp_j
 from crux_local.ingest.wires.common import BadSpan, Receipt, refusing
 from crux_local.limits import MIB, REQUEST_RUN_SPANS
 from crux_local.privacy.capture import NO_CAPTURE, Capture
+from crux_local.privacy.digests import value_digest
 from crux_local.privacy.settings import DEFAULT_PRIVACY, PrivacySettings
 from crux_local.runs.spans import Origin, Report
 from crux_local.store import catalog_writes, inference, listings
@@ -55,7 +57,9 @@ def _process_of(resource: dict[str, Any]) -> str | None:
         return None
     # Forked workers share an instance id, and containers share pids.
     host = resource.get("container.id") or resource.get("host.name") or ""
-    return f"{instance or (resource.get('service.name'), host)}:{pid or ''}"
+    # A host's name is not stored, since a laptop is named after its owner.
+    place = value_digest(local_key(), f"{resource.get('service.name')} {host}")
+    return f"{instance or place}:{pid or ''}"
 
 
 class _Sender:

@@ -13,6 +13,7 @@ from crux_local.privacy.digests import keyed_digest
 from crux_local.privacy.names import LONGEST_NAME
 from crux_local.privacy.secrets import safe_url, scrub
 from crux_local.privacy.settings import PrivacySettings
+from crux_local.privacy.statements import query_summary
 from crux_local.runs import vocabulary
 from crux_local.runs.captured import event_reason_needs_capture, set_reason_apart, span_reason_needs_capture
 from crux_local.runs.diagnosis import Diagnosis
@@ -33,13 +34,30 @@ from crux_local.runs.spans import (
 _LONGEST_ADVICE = 2000
 _REASON = (vocabulary.REASON,)
 _REQUEST_ADDRESSES = ("url.path", "url.full", "http.target", "http.url")
+_NAMING_A_TABLE = ("db.query.summary", "db.collection.name", "db.sql.table")
 # The same few names come again and again.
 _remembered_span_name = lru_cache(maxsize=4096)(names.safe_span_name)
+_remembered_event_name = lru_cache(maxsize=4096)(names.safe_event_name)
+_remembered_summary = lru_cache(maxsize=1024)(query_summary)
 _remembered_label = lru_cache(maxsize=4096)(names.safe_label)
 
 
 def _span_name(text: str) -> str:
     return _remembered_span_name(text) if len(text) <= LONGEST_NAME else names.safe_span_name(text)
+
+
+def _event_name(text: str) -> str:
+    return _remembered_event_name(text) if len(text) <= LONGEST_NAME else names.safe_event_name(text)
+
+
+def _name_of_span(name: str, detail: Detail) -> str:
+    """A server names its span after the route. The route's author wrote it, so `/users/invite` names nobody."""
+    safe = _span_name(name)
+    if safe == name:
+        return safe
+    method, _, path = name.partition(" ")
+    is_route = path == detail.attributes.get("http.route") and "http.route" not in detail.captured
+    return f"{_span_name(method)} {path}" if is_route else safe
 
 
 def _label(text: str) -> str:
@@ -86,6 +104,16 @@ def _mask_route_parameters(attributes: dict[str, Any]) -> None:
             attributes[key] = names.without_parameters(address[:LONGEST_CAPTURED], route[:LONGEST_NAME])
 
 
+def _add_query_summary(attributes: dict[str, Any]) -> None:
+    """Many instrumentations name the table only in the SQL, which is withheld."""
+    statement = attributes.get("db.query.text") or attributes.get("db.statement")
+    if type(statement) is not str or not attributes.keys().isdisjoint(_NAMING_A_TABLE):
+        return
+    summary = _remembered_summary(statement) if len(statement) <= LONGEST_NAME else query_summary(statement)
+    if summary:
+        attributes["db.query.summary"] = summary
+
+
 class ReportRedactor(Redactor):
     def __init__(self, settings: PrivacySettings) -> None:
         super().__init__(settings, local_key())
@@ -95,7 +123,7 @@ class ReportRedactor(Redactor):
         if span.facts:
             self._facts(span.facts, detail.attributes)
         self._detail(detail)
-        span.name = _span_name(span.name)
+        span.name = _name_of_span(span.name, detail)
         if report.run_id and not (report.run_id in plain and span.key in plain):
             report.run_id, span.key = self.identifier(report.run_id), self.identifier(span.key)
         if report.has_text_ids:
@@ -151,6 +179,7 @@ class ReportRedactor(Redactor):
         if not self.keeps_all(attributes):
             if "http.route" in attributes:
                 _mask_route_parameters(attributes)
+            _add_query_summary(attributes)
             needs_capture = vocabulary.REASON in attributes and span_reason_needs_capture(attributes)
             trust_shapes = attributes.get(vocabulary.SHAPES_NAME_FIELDS) is True
             redacted = self.attributes(attributes, _REASON if needs_capture else (), trust_shapes=trust_shapes)
@@ -162,7 +191,7 @@ class ReportRedactor(Redactor):
             detail.captured += redacted.captured
             detail.withheld = _withheld(detail.withheld, redacted)
         for event in detail.events or ():
-            event.name = _span_name(event.name)
+            event.name = _event_name(event.name)
             self._event_or_link(event)
         for link in detail.links or ():
             self._event_or_link(link)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Container
 from contextlib import suppress
 from itertools import filterfalse
+from math import inf, isfinite
 from typing import Any, NamedTuple, get_args
 
 import msgspec
@@ -11,7 +12,7 @@ import msgspec
 from crux_local.limits import has_too_many_values, is_too_deep
 from crux_local.privacy import names
 from crux_local.privacy.digests import value_digest
-from crux_local.privacy.keys import REASONS, Reason, Rule, rule_for
+from crux_local.privacy.keys import REASONS, Reason, Rule, number_limit, rule_for
 from crux_local.privacy.names import LONGEST_NAME
 from crux_local.privacy.safe_keys import Form
 from crux_local.privacy.secrets import MASK, TOKEN_PREFIX, query_names, scrub, scrub_value
@@ -22,11 +23,12 @@ LONGEST_CAPTURED = 16_384
 _LONGEST_LIST = 32
 _MOST_WORDS = 8
 _REMEMBERED = 8000
-_SCALARS = {int, float, bool, type(None)}
+_NUMBERS = {int, float}
+_SCALARS = {*_NUMBERS, bool, type(None)}
 _FORMS = frozenset(get_args(Form))
 # Most values are ids and short words. Text of this form cannot hold anything that `names.safe_label` masks.
 is_plain_word = re.compile(
-    rf"(?!{TOKEN_PREFIX}|eyJ)(?:(?:sha256:|mcp:)?[a-z0-9_.-]{{0,100}}+|[\w.-]{{0,31}}+)", re.ASCII
+    rf"(?!{TOKEN_PREFIX}|eyJ|\d{{3}}-\d)(?:(?:sha256:|mcp:)?[a-z0-9_.-]{{0,100}}+|[\w.-]{{0,31}}+)", re.ASCII
 ).fullmatch
 _is_name_in_parts = re.compile(r"\w[\w.:/-]{0,99}+", re.ASCII).fullmatch
 _starts_like_json = re.compile(r"\s*+[{\[]").match
@@ -99,10 +101,15 @@ def _in_form(form: Rule, text: str) -> str | None:
         case "summary":
             return names.safe_span_name(text)
         case "file":
-            return names.safe_file(text)
+            return names.safe_label(text)
     # Of all names only a user agent runs to this many words, and that has slashes in it.
     is_sentence = text.count(" ") >= _MOST_WORDS and "/" not in text
     return None if is_sentence else names.safe_label(text)
+
+
+def _is_personal_number(key: str, value: Any) -> bool:
+    is_number = type(value) is int or (type(value) is float and isfinite(value))
+    return is_number and abs(value) >= number_limit(key)
 
 
 def _numbered(key: str, number: int) -> str:
@@ -129,9 +136,9 @@ class Redactor:
         self._digest_key = digest_key
         # The stored form of each key, and its rule.
         self._keys: dict[str, tuple[str, Rule]] = {}
-        # The keys under which a plain word is kept as it is, and those under which a number is.
+        # The keys under which a plain word is kept as it is, and how large a number may be under each key.
         self._word_keys: set[str] = set()
-        self._number_keys: set[str] = set()
+        self._number_limits: dict[str, float] = {}
         self.plain_words: set[str | None] = {None}
         # What became of short texts that were not simply kept, by key, rule and text.
         self._judged: dict[tuple[str, Rule, str], Any] = {}
@@ -139,7 +146,7 @@ class Redactor:
     def keeps_all(self, given: dict[str, Any]) -> bool:
         """A quick way to learn that `attributes` would change nothing. It may say no when in doubt."""
         for key in filterfalse(self._word_keys.__contains__, given):
-            if key not in self._number_keys or type(given[key]) not in _SCALARS:
+            if not self._keeps_scalar(key, given[key]):
                 return False
         try:
             for value in filterfalse(self.plain_words.__contains__, given.values()):
@@ -148,6 +155,11 @@ class Redactor:
         except TypeError:  # A list or an object cannot be looked up.
             return False
         return True
+
+    def _keeps_scalar(self, key: str, value: Any) -> bool:
+        if type(value) in _NUMBERS:
+            return bool(abs(value) < self._number_limits.get(key, 0))
+        return type(value) in _SCALARS and key in self._number_limits
 
     def is_plain(self, text: str) -> bool:
         """Whether the text is one word with nothing in it to mask."""
@@ -171,7 +183,7 @@ class Redactor:
             is_kept_as_it_is = (
                 key in self._word_keys and self.is_plain(value)
                 if type(value) is str
-                else key in self._number_keys and type(value) in _SCALARS
+                else self._keeps_scalar(key, value)
             )
             if is_kept_as_it_is:
                 kept[key] = value
@@ -199,14 +211,14 @@ class Redactor:
         if self.settings.keeps(key):
             stored_key = names.without_secrets(key)
         if len(self._keys) > _REMEMBERED:
-            for remembered in (self._keys, self._word_keys, self._number_keys):
+            for remembered in (self._keys, self._word_keys, self._number_limits):
                 remembered.clear()
         self._keys[key] = stored_key, rule
         if stored_key == key:
             if rule in ("word", "label") or (rule == "unknown_key" and self.settings.keeps(key)):
                 self._word_keys.add(key)
             if rule in _FORMS or rule in ("unknown_key", "count"):
-                self._number_keys.add(key)
+                self._number_limits[key] = inf if self.settings.keeps(key) else number_limit(key)
         return stored_key, rule
 
     def _remembered(self, key: str, rule: Rule, value: Any) -> Any:
@@ -268,29 +280,29 @@ class Redactor:
 
     def _under_unknown_key(self, key: str, value: Any) -> Any:
         if type(value) in _SCALARS:
-            return value
-        if _is_short_text(value):
+            scrubbed = value
+            can_be_personal = _is_personal_number(key, value)
+        elif _is_short_text(value):
             scrubbed = value if is_plain_word(value) else scrub(value)
             if scrubbed == MASK:
                 return Withholding("secret")
             # The database holds JSON, in which a number that is not finite is written as a word.
-            has_text = value not in ("", "NaN", "Infinity", "-Infinity")
+            can_be_personal = value not in ("", "NaN", "Infinity", "-Infinity")
         elif _is_short_list(value):
             scrubbed = scrub_value(value)
-            has_text = any(type(item) is str for item in value)
+            can_be_personal = any(type(item) is str or _is_personal_number(key, item) for item in value)
         else:
             return self._captured_or_shape(key, "unrecognised", value)
-        if not has_text or (self.settings.keep and self.settings.keeps(key)):
+        if not can_be_personal or (self.settings.keep and self.settings.keeps(key)):
             return scrubbed
         if "payloads" in self.settings.capture:
             return Captured(scrubbed)
         # A digest of a secret would confirm a guess at it.
         return Withholding("unknown_key", shape(value), self._digest(value) if scrubbed == value else None)
 
-    def _digest(self, value: str | list[Any]) -> str:
-        if isinstance(value, str):
-            return value_digest(self._digest_key, value)
-        return " ".join(value_digest(self._digest_key, item) for item in value if type(item) is str)
+    def _digest(self, value: Any) -> str:
+        items = value if type(value) is list else [value]
+        return " ".join(value_digest(self._digest_key, str(item)) for item in items)
 
     def _captured_or_shape(self, key: str, reason: Reason, value: Any) -> Any:
         structure = _structure(value)

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from math import inf
 from typing import Literal, NamedTuple
 
 from crux_local.privacy.capture import CaptureKind
@@ -33,7 +34,7 @@ class Explanation(NamedTuple):
 
 
 REASONS: dict[str, Explanation] = {
-    "unknown_key": Explanation("Text under a key that is not known to be safe can be personal.", "payloads"),
+    "unknown_key": Explanation("A value under a key that is not known to be safe can be personal.", "payloads"),
     "unrecognised": Explanation("A long, multi-line or JSON value can hold anything.", "payloads"),
     "payload": Explanation("Arguments, results and prompts can hold personal data.", "payloads"),
     "error": Explanation("Error text often quotes credentials and data.", "errors"),
@@ -76,6 +77,30 @@ _RULES: list[tuple[Rule, str]] = [
 _COMPILED = [(rule, re.compile(pattern)) for rule, pattern in _RULES]
 _INDEX = re.compile(r"(?<=\.)\d{1,4}(?=\.)")
 _META = re.compile(r"(?:^|\.)_meta(?:\.|$)")
+
+# Nine digits are enough for a phone, card or social security number.
+_LONG_NUMBER = 100_000_000
+_NAMES_OR_LOCATES_A_PERSON = re.compile(
+    r"\b(?:user|enduser|customer|patient|member|employee|person|account|card)(?: (?:id|number))?$"
+    r"|\b(?:phone|mobile|msisdn|passport|zip|zipcode|postcode|postal code|dob|birthday|birthdate|birth)(?: number)?$"
+    r"|\b(?:lat|latitude|lon|lng|longitude)$"
+)
+_IS_A_MEASURE = re.compile(
+    r"\b(?:time|timestamp|ts|at|created|epoch|deadline|expires|reset|duration|elapsed|latency|timeout|ttl"
+    r"|ns|us|ms|nanos?|micros|millis|(?:nano|micro|milli)?seconds|secs"
+    r"|bytes|size|length|memory|heap|rss|offset|count|total|limit|max|tokens|rows|seed|thread id)\b"
+)
+
+
+@lru_cache(maxsize=8000)
+def number_limit(key: str) -> float:
+    """Numbers nearer to zero than this are kept under the key. Others are withheld, as text is."""
+    if rule_for(key) != "unknown_key":
+        return inf
+    words = words_of(key.replace(".", " "))
+    if _NAMES_OR_LOCATES_A_PERSON.search(words):
+        return 0
+    return inf if _IS_A_MEASURE.search(words) else _LONG_NUMBER
 
 
 @lru_cache(maxsize=8000)

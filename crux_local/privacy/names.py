@@ -15,6 +15,13 @@ _IP_ADDRESS = re.compile(
 )
 # Nine digits or more, as in a phone, card or social security number. A date, or a model's version, is not that.
 _LONG_NUMBER = re.compile(r"(?<![\w.-])(?!\d{4}-\d\d-\d\d(?!\d))[+(]?\d(?:[ ()-]{0,2}\d){8,}+")
+# Dots join the parts of a version too, so only the grouping of a phone number counts.
+_DOTTED_PHONE = re.compile(r"(?<![\w.])(?:\+?\d{1,3}\.)?\d{3}\.\d{3}\.\d{4}(?!\w|\.\d)")
+# An id can be any run of digits, so this takes only what is written as a phone or social security number.
+_is_personal_number = re.compile(r"(?:\w++:)?\+\d[\d ()-]{8,}+|\d{3}-\d{2,3}-\d{4}").fullmatch
+_MAC_ADDRESS = re.compile(r"(?<![\w:])(?:[\da-fA-F]{2}:){5}[\da-fA-F]{2}(?![\w:])")
+# Within a log message: capitalised words in a row, as in a person's name or a street, and a number such as a code.
+_NAMED_IN_MESSAGE = re.compile(r"\b[A-Z][a-z]++(?: [A-Z][a-z]++)++\b|(?<= )\d{6,}+(?![\w-]|\.\d)")
 # A quote inside a word is an apostrophe. A literal that was cut short runs to the end.
 _LITERAL = re.compile(
     r"""(?:(?<!\w)|(?<=\b[ENXbrux]))(['"`]).*?(?:\1(?![\w'"`])|$)|\u201c.*?(?:\u201d|$)|\u2018.*?(?:\u2019(?!\w)|$)"""
@@ -34,14 +41,18 @@ _PATH = re.compile(
 )
 # In a URL, what follows one of these names a person, unless it is a small number or a common word.
 _PERSON = re.compile(
-    r"(/(?:u|users?|people|customers?|members?|patients?|profiles?)/)(?!(?:me|\d{1,6})(?:[/?]|$))([^/?]++)"
+    r"(/(?:u|[Uu]sers?|people|customers?|members?|patients?|profiles?|employees?|home(?=/[^/?]++/))/|/~)"
+    r"(?!(?:me|\d{1,6})(?:[/?]|$))([^/?]++)"
 )
+_COMMON_PAGES = FIELD_WORDS | {"login", "logout", "signin", "signup", "register", "profile", "settings", "dashboard"}
 _ENCODED_SEGMENT = re.compile(r"(?<=/)[^/?%]*+%[^/?]*+")
-_HOME = re.compile(r"(?<![^\s(=/])(?:/home|/Users|[A-Za-z]:[\\/]Users)[\\/][^\\/]++")
+_HOME = re.compile(r"(?<![^\s(=/:])(?:(?:/var|/usr)?/home|(?:/mnt/[a-z])?/Users|[A-Za-z]:[\\/]Users)[\\/][^\\/]++")
+_starts_with_method = re.compile(r"(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) /").match
 # A parameter of a route, as in `{id}`, `:id`, `<int:id>`, `[id]` and `*rest`.
 _PARAMETER = re.compile(r"[{:<\[*]")
 _KEY_DATA = re.compile(r"[^.]*?(?:\s|\d{5}|\d{3}-\d)[^.]*+")
 # Most names hold none of the above, and these say so far more quickly.
+_reads_as_a_sentence = re.compile(r" [a-z]").search
 _has_digit = re.compile(r"\d").search
 _has_quote = re.compile("['\"`$\u201c\u2018]").search
 _has_nine_digits = re.compile(r"\d(?:[ ()-]{0,2}\d){8}").search
@@ -60,20 +71,33 @@ def _masked_ip(match: re.Match[str]) -> str:
     return match[0] if address.is_loopback or address.is_unspecified else MASK
 
 
+def _masked_person(match: re.Match[str]) -> str:
+    is_nobody = match[2].lower() in _COMMON_PAGES or _PARAMETER.match(match[2])
+    return match[0] if is_nobody else match[1] + MASK
+
+
+def _without_home(text: str) -> str:
+    """A home folder carries its owner's name. In `GET /home/news` there is no folder."""
+    may_have_one = ("home" in text or "Users" in text) and not _starts_with_method(text)
+    return _HOME.sub("~", text) if may_have_one else text
+
+
 def _masked_path(match: re.Match[str]) -> str:
     method, space, path = match[0].rpartition(" ")
-    return method + space + safe_path(path)
+    return method + space + _PERSON.sub(_masked_person, safe_path(path))
 
 
 def _without_ids(text: str) -> str:
     if _has_long_word(text):
         text = _RANDOM_ID.sub(MASK, text)
     if text.count(".") >= 3 or text.count(":") >= 2:
-        text = _IP_ADDRESS.sub(_masked_ip, text)
+        text = _MAC_ADDRESS.sub(MASK, _IP_ADDRESS.sub(_masked_ip, text))
     return text
 
 
 def _without_long_numbers(text: str) -> str:
+    if text.count(".") >= 2:
+        text = _DOTTED_PHONE.sub(MASK, text)
     return _LONG_NUMBER.sub(MASK, text) if _has_nine_digits(text) else text
 
 
@@ -88,8 +112,9 @@ def without_secrets(text: str) -> str:
 
 
 def safe_label(text: str) -> str:
-    """The name of a service, a tool or a model: one short line without secrets or e-mail addresses."""
-    return _without_emails(_first_line(text))[:LONGEST_NAME]
+    """The name of a service, a tool or a model: one short line without secrets, addresses or a home folder."""
+    label = _without_home(_without_emails(_first_line(text)))
+    return MASK if _is_personal_number(label) else label[:LONGEST_NAME]
 
 
 def safe_sentences(text: str) -> str:
@@ -104,13 +129,18 @@ def safe_span_name(text: str) -> str:
         name = _LITERAL.sub(lambda literal: f"{literal[1]}{MASK}{literal[1]}" if literal[1] else MASK, name)
     if "=" in name:
         name = _ASSIGNED.sub(MASK, name)
-    if "home" in name or "Users" in name:
-        name = _HOME.sub("~", name)
+    name = _without_home(name)
     if "/" in name:
         name = _PATH.sub(_masked_path, name)
     if _has_digit(name):
         name = _without_long_numbers(_without_ids(name))
     return name[:LONGEST_NAME]
+
+
+def safe_event_name(text: str) -> str:
+    """A bridge from a logging library names each event with its whole message."""
+    name = safe_span_name(text)
+    return _NAMED_IN_MESSAGE.sub(MASK, name) if _reads_as_a_sentence(name) else name
 
 
 def safe_key(key: str) -> str:
@@ -128,21 +158,16 @@ def safe_address(url: str) -> str:
     address = scrub(address) if "=" in address.partition("?")[0] else mask_tokens(address)
     if "%" in address:
         address = _ENCODED_SEGMENT.sub(MASK, address)
-    address = _PERSON.sub(lambda match: match[0] if match[2] in FIELD_WORDS else match[1] + MASK, address)
     if address.startswith("file:"):
         address = _HOME.sub("/~", address)
+    address = _PERSON.sub(_masked_person, address)
     return _without_long_numbers(_without_emails(address))[:LONGEST_NAME]
 
 
 def safe_route(route: str) -> str:
     """Its author wrote its words, but a sender that knows no route may put the request's own path in its place."""
-    segments = safe_label(route).split("/")
+    segments = _without_emails(_first_line(route))[:LONGEST_NAME].split("/")
     return "/".join(safe_span_name(f"/{each}")[1:] if _has_digit(each) else each for each in segments)
-
-
-def safe_file(path: str) -> str:
-    """A home folder carries its owner's name."""
-    return _HOME.sub("~", safe_label(path))
 
 
 def without_parameters(address: str, route: str) -> str:

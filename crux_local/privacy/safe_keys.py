@@ -5,6 +5,7 @@ A line gives a namespace, a colon, and keys within it. `#` stands for the index 
 Keys that identify a person or a device, or that hold what a person wrote, are left out on purpose. Among them are
 `user.*`, `enduser.*`, `session.id`, `client.address`, `network.peer.address`, `host.ip`, `device.id`, `geo.*`,
 `process.owner`, `file.path`, `aws.s3.key`, `mcp.resource.uri`, `messaging.kafka.message.key` and labels of any kind.
+So is `host.name`, since a laptop is named after its owner.
 """
 
 from typing import Literal
@@ -50,7 +51,7 @@ gen_ai: openai.request.service_tier openai.response.service_tier openai.response
 gen_ai: output.type request.encoding_formats response.finish_reasons response.id token.type tool.call.id tool.type
 graphql: operation.name operation.type
 heroku: app.id release.commit release.creation_timestamp
-host: arch image.id image.name image.version name type
+host: arch image.id image.name image.version type
 http: connection.state flavor host method request.method request.method_original scheme server_name
 jsonrpc: protocol.version request.id
 k8s: cluster.name cluster.uid container.name cronjob.name cronjob.uid daemonset.name daemonset.uid deployment.name
@@ -70,7 +71,7 @@ opentracing: ref_type
 os: build_id type
 otel: component.name component.type event.name library.name library.version scope.name scope.version status_code
 peer: service
-process: creation.time executable.name exit.time runtime.version
+process: creation.time exit.time runtime.version
 rpc: connect_rpc.error_code grpc.status_code jsonrpc.request_id jsonrpc.version message.type method method_original
 rpc: response.status_code service system system.name
 server: address
@@ -109,6 +110,7 @@ crux: action approval.changed approval.expiresAt approval.requestRunId approvalI
 crux: artifact.encoding artifact.kind
 crux: boundary capture cleanupStep connectSpanId contentType definition.kind definition.role deployment.id dialect
 crux: call.repeatsRunId call.repeatsSpanId
+crux: oauth.client oauth.scopes
 crux: discoverSpanId discoveryRunId edge.from edge.to edge.type encoding environment errorCategory errorKind
 crux: failurePhase finishReason implementation inputSchemaFingerprint late_for_span manifest.id mcpErrorState mode
 crux: operationId outcome outputSchemaFingerprint parentRunId phase previousSegmentId primitive.family primitive.name
@@ -174,7 +176,7 @@ http: path target
 url: path
 """
 _URLS = """
-crux: endpoint
+crux: endpoint oauth.issuer oauth.resource
 http: url
 url: full original
 """
@@ -183,7 +185,7 @@ _FILES = """
 code: file.path filepath
 crux: definition.source.file
 db: name namespace
-process: executable.path
+process: executable.name executable.path
 """
 
 

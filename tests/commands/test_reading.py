@@ -56,7 +56,7 @@ def test_outside_text_cannot_act_on_the_terminal(site, monkeypatch):
     for words in (["runs"], ["runs", after.id], ["runs", after.id, "--markdown"], ["catalog"], ["catalog", SERVER]):
         for options in ([], ["--json"]):
             result = CliRunner().invoke(main, [*words, *options], color=True)
-            assert result.exit_code == 0 and "red" in result.stdout
+            assert result.exit_code == 0 and "<script>alert(1)" in result.stdout.replace("\\", "")
             assert not re.search("[\x1b\x07\u202e]", result.stdout)
 
 

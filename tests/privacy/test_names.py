@@ -2,7 +2,14 @@
 
 import pytest
 
-from crux_local.privacy.names import safe_address, safe_file, safe_key, safe_span_name, without_parameters
+from crux_local.privacy.names import (
+    safe_address,
+    safe_event_name,
+    safe_key,
+    safe_label,
+    safe_span_name,
+    without_parameters,
+)
 
 ORDINARY = [
     "GET /orders/{id}",
@@ -12,6 +19,9 @@ ORDINARY = [
     "GET ^articles/(?P<article_slug>[-\\w]+)/$",
     "GET /blog/[...articleSlug]",
     "GET /auth/callback",
+    "GET /home/news",
+    "POST /users/login",
+    "upgrade to 120.0.6099",
     "POST /api/auth/sign-in-with-email",
     "GET /api/k8s-cluster-nodes",
     "GET /api/Orders/GetAllOrdersByCustomerID",
@@ -64,6 +74,12 @@ def test_an_ordinary_name_is_kept(name):
         ("POST /bot123456789:AA" + "Hq_x" * 8 + "/send", "POST /•••/send"),
         ("job 0b9e6c1e-5d1c-4a35-9d6f-1f0a8e2b7c44", "job •••"),
         ("redeem d41d8cd98f00b204e9800998ecf8427e", "redeem •••"),
+        ("GET /patients/ada.lovelace/visits", "GET /patients/•••/visits"),
+        ("GET /files/home/ada/tax.pdf", "GET /files/home/•••/tax.pdf"),
+        ("GET /~ada/notes", "GET /~•••/notes"),
+        ("call 415.555.0134", "call •••"),
+        ("paired 3c:22:fb:aa:10:9e", "paired •••"),
+        ("read /mnt/c/Users/ada/notes.txt", "read ~/notes.txt"),
         ("read /home/ada/notes.txt", "read ~/notes.txt"),
     ],
 )
@@ -100,9 +116,15 @@ def test_personal_data_in_a_url_is_masked(url, kept):
     assert (safe_address(url), safe_address(kept)) == (kept, kept)
 
 
+def test_a_log_message_loses_full_names_and_codes():
+    assert safe_event_name("Sent code 771234 to Ada Lovelace") == "Sent code ••• to •••"
+    ordinary = ["Failed to reach Redis after 30000 ms", "First Token Stream Event", "gen_ai.choice"]
+    assert [safe_event_name(name) for name in ordinary] == ordinary
+
+
 def test_a_home_folder_loses_its_owner():
     paths = ["/Users/Ada Lovelace/app/main.py", "C:\\Users\\ada\\app.exe", "/srv/home/app.py"]
-    assert [safe_file(path) for path in paths] == ["~/app/main.py", "~\\app.exe", "/srv/home/app.py"]
+    assert [safe_label(path) for path in paths] == ["~/app/main.py", "~\\app.exe", "/srv/home/app.py"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,9 @@
 
 import json
 import re
+import sqlite3
+import zlib
+from contextlib import closing
 from random import Random
 from string import ascii_lowercase
 
@@ -91,10 +94,20 @@ class Planter:
         return tool("lookup", schema, description=f"Reads postgres://app:{MARK}@db/shop.")
 
 
+def search_index(site):
+    """The words are compressed, so a look at the file's bytes would miss them."""
+    # A search brings the index up to date.
+    site.runs(q="anything")
+    with closing(sqlite3.connect(site.folder / ".crux" / "local.db")) as db:
+        texts = [zlib.decompress(words).decode() for (words,) in db.execute("SELECT words FROM search_texts")]
+    assert len(texts) >= len(site.runs())
+    return " ".join(texts)
+
+
 def all_that_is_kept(site):
     """By where it was found."""
-    kept = {"log": site.log, "crux export": crux("export", cwd=site.folder).stdout}
-    paths = ["/", "/catalog", "/drift", "/setup", "/api/runs", "/api/setup"]
+    kept = {"log": site.log, "crux export": crux("export", cwd=site.folder).stdout, "search": search_index(site)}
+    paths = ["/", "/calls", "/catalog", "/drift", "/setup", "/api/runs", "/api/calls", "/api/setup"]
     for run in site.runs():
         paths += [f"/runs/{run['id']}{query}" for query in ("", "?export=html", "?export=markdown")]
         paths += [f"/api/runs/{run['id']}?span={span['key']}" for span in site.api(f"/runs/{run['id']}")["spans"]]

@@ -61,6 +61,39 @@ def test_ordinary_traces_stay_useful(local):
     assert opened(local, ORDINARY_TRACES).attributes == ORDINARY_TRACES
 
 
+def test_a_route_stays_in_the_name_of_its_span(local):
+    routed, unrouted = Span("GET /users/invite", {"http.route": "/users/invite"}), Span("GET /users/tulip")
+    local.send(routed, unrouted)
+    names = [local.run(span.trace).selected.span.name for span in (routed, unrouted)]
+    assert names == ["GET /users/invite", "GET /users/•••"]
+
+
+def test_a_number_that_can_identify_a_person_is_withheld_and_still_found(site):
+    personal = {"to": 4155550134, "paid.with": 5555555555554444.0, "cc": [4155550135], "user.id": 7, "geo.lat": 37.77}
+    measures = {"retries": 3, "user.count": 7, "sentAt": 1798000000000, "heap.used_bytes": 2**32, "user": True}
+    # The second span meets keys that are already known, and so takes the quick way.
+    spans = [Span(attributes=measures | {"to": 1}), Span(attributes=measures | {"to": 4155550134})]
+    spans.append(Span(attributes=personal | measures))
+    site.send(*spans)
+    for span in spans[1:]:
+        assert site.api(f"/runs/{span.trace}", span=span.id)["selected"]["attributes"] == measures
+    assert {run["id"] for run in site.runs(q="to=4155550134")} == {span.trace for span in spans[1:]}
+    assert b"41555501" not in site.stored_bytes()
+
+
+def test_what_an_sdk_says_of_its_machine_names_nobody(local):
+    program = "/Users/tulip/venv/bin/python"
+    resource = {
+        "service.name": f"unknown_service:{program}",
+        "process.executable.name": program,
+        "host.name": "tulips-MacBook.local",
+        "process.pid": 7,
+    }
+    attributes = {"gen_ai.request.model": "/home/tulip/small.gguf", "gen_ai.conversation.id": "whatsapp:+14155550134"}
+    local.send(Span(attributes=attributes | {"messaging.destination.name": "415-555-0134"}, resource=resource))
+    assert [text for text in (b"tulip", b"4155550134", b"555-0134") if text in local.stored_bytes()] == []
+
+
 def test_personal_and_unknown_keys_keep_no_text(local):
     assert opened(local, dict.fromkeys(PERSONAL, "tulip")).attributes == {}
     assert b"tulip" not in local.stored_bytes()
@@ -86,6 +119,9 @@ def test_every_attribute_of_our_runtime_is_accounted_for():
         vocabulary.ARGUMENTS_SHAPE,
         vocabulary.RESULT_SHAPE,
         vocabulary.STDERR,
+        vocabulary.BY_HAND,
+        vocabulary.OAUTH_LIFETIME,
+        vocabulary.OAUTH_RENEWABLE,
         vocabulary.REASON_IS_AUTHORED,
         vocabulary.SHAPES_NAME_FIELDS,
     }
@@ -98,8 +134,11 @@ def test_only_text_without_a_secret_gets_a_digest_and_it_survives_an_export(new_
     opened(first, {"order.id": "A-9", "order.tags": ["red", 3, "sale"], **secrets})
     second.post(first.export()[0].encode())
 
-    digest = {text: value_digest(local_key(), text) for text in ("A-9", "red", "sale")}
-    expected = {"order.id": digest["A-9"], "order.tags": f"{digest['red']} {digest['sale']}"} | dict.fromkeys(secrets)
+    digest = {text: value_digest(local_key(), text) for text in ("A-9", "red", "3", "sale")}
+    expected = {
+        "order.id": digest["A-9"],
+        "order.tags": f"{digest['red']} {digest['3']} {digest['sale']}",
+    } | dict.fromkeys(secrets)
     assert digests(first) == digests(second) == expected
 
 

@@ -15,7 +15,8 @@ import pytest
 
 from crux_local.store.database import StoreUnavailable, open_for_reading, open_for_writing
 from tests.support.first_release import check_out, documented
-from tests.support.site import Site
+from tests.support.servers import Mock
+from tests.support.site import Site, crux
 from tests.support.spans import CruxRun, Local, Span, index_update, protobuf, tool
 from tests.support.traffic import mixed_traffic, session
 
@@ -142,3 +143,20 @@ def test_it_answers_as_the_release_did_and_the_release_can_no_longer_write(tmp_p
             # A client whose first requests were stored in format 1 goes on in the same run.
             new.send(requests[3])
             assert new.api(f"/runs/{requests[3].trace}")["span_count"] == 4
+
+
+def test_a_lock_of_the_release_with_a_credential_still_passes_and_can_lose_it(tmp_path, release):
+    schema = {"type": "object", "properties": {"api_key": {"type": "string", "default": "tulip-tulip"}}}
+    leaky = {"name": "query", "description": "Reads postgres://app:tulip@db/shop.", "inputSchema": schema}
+    (tmp_path / "crux.toml").write_text(Mock(tmp_path, tools=[leaky]).toml("crm"))
+    lock = tmp_path / "crux.lock"
+    assert crux("lock", cwd=tmp_path, env=os.environ | release).returncode == 0
+    assert lock.read_text().count("tulip") == 3
+
+    checked = crux("check", "--fail-on", "compatible", cwd=tmp_path)
+    assert checked.returncode == 0
+    assert "tulip" not in checked.stdout + checked.stderr
+
+    assert crux("lock", cwd=tmp_path).returncode == 0
+    assert "tulip" not in lock.read_text()
+    assert crux("check", "--fail-on", "compatible", cwd=tmp_path).returncode == 0

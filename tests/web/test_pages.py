@@ -238,7 +238,7 @@ def test_an_export_leaves_out_what_was_captured(new_site):
     assert site.page(f"/runs/{span.trace}").count("private words") >= 4
     saved = site.http.get(f"/runs/{span.trace}?export=html")
     assert saved.headers["content-disposition"] == f'attachment; filename="crux-{span.trace}.html"'
-    assert "lookup failed" in saved.text and not re.search(r'(href|src)="[^#]|<script', saved.text)
+    assert "The run ended with an error" in saved.text and not re.search(r'(href|src)="[^#]|<script', saved.text)
     assert "private words" not in saved.text + site.page(f"/runs/{span.trace}?export=markdown")
 
 
