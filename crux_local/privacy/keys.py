@@ -88,7 +88,7 @@ _NAMES_OR_LOCATES_A_PERSON = re.compile(
 _IS_A_MEASURE = re.compile(
     r"\b(?:time|timestamp|ts|at|created|epoch|deadline|expires|reset|duration|elapsed|latency|timeout|ttl"
     r"|ns|us|ms|nanos?|micros|millis|(?:nano|micro|milli)?seconds|secs"
-    r"|bytes|size|length|memory|heap|rss|offset|count|total|limit|max|tokens|rows|seed|thread id)\b"
+    r"|bytes|sizes?|lengths?|memory|heap|rss|offsets?|counts?|total|limit|max|tokens|rows|seed|thread id)\b"
 )
 
 

@@ -101,8 +101,8 @@ def test_nanoseconds_are_exact_as_strings_or_numbers(local, spell):
     ],
 )  # fmt: skip
 def test_json_spellings_of_a_value(local, value, kept):
-    assert not post_altered(local, [Span()], attributes=[{"key": "n", "value": value}]).rejected
-    assert repr(local.run().selected.attributes) == repr({"n": kept})
+    assert not post_altered(local, [Span()], attributes=[{"key": "size", "value": value}]).rejected
+    assert repr(local.run().selected.attributes) == repr({"size": kept})
 
 
 def test_unknown_fields_nulls_and_enum_names_are_accepted(local):
