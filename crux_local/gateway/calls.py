@@ -105,7 +105,7 @@ class Calls:
             with tool.step(run, call) as step:
                 return failed(step, bridge.not_deferred(call.name))
         governor = self._governor(caller, answer)
-        sent_back = None
+        sent_back: Json | None = None
 
         async def send(tool: Tool, arguments: Json, trace: Json) -> Json:
             nonlocal sent_back
@@ -119,7 +119,11 @@ class Calls:
             return _invalid(invalid.why)
         if result.diagnosis and result.diagnosis.cause != "tool_error":
             upstream.check_soon()  # the server may be down, or the tool may have changed
-        return result if result.raw is sent_back else fitted(tool, result)
+        if result.raw is sent_back:
+            return result
+        # A hook is not to blame for a mismatch that was already in the server's result.
+        was_mismatched = sent_back and tool.output_check.result_flaw(sent_back.get("structuredContent"))
+        return result if was_mismatched and "structuredContent" in result.raw else fitted(tool, result)
 
     def _governor(self, caller: Caller, answer: Approval | None) -> Governor:
         hooks, policies = self._offer.hooks.middleware, self._policies

@@ -69,11 +69,11 @@ def without(fields: Json, *keys: str) -> Json:
 def decode(text: bytes) -> Json:
     """Raises `RpcError`."""
     try:
-        message = msgspec.json.decode(mended(text))
+        message = msgspec.json.decode(mended(text).decode(errors="replace"))
     except RecursionError:
         raise RpcError(types.PARSE_ERROR, f"the message is {limits.TooDeep()}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        raise RpcError(types.PARSE_ERROR, "the message is not JSON in UTF-8") from None
+    except msgspec.DecodeError:
+        raise RpcError(types.PARSE_ERROR, "the message is not JSON") from None
     if not isinstance(message, dict):
         raise RpcError(types.INVALID_REQUEST, "a message must be one JSON-RPC object")
     return message

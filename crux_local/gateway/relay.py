@@ -48,7 +48,8 @@ _ENVELOPE = (types.PROTOCOL_VERSION_META_KEY, types.CLIENT_INFO_META_KEY, types.
 SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 _MOST_ROUNDS = 100
 _BETWEEN_POLLS_SECS = 0.25
-# A server does not say when it has applied its roots, and may first look at each on disk.
+_SENDING_ROOTS_SECS = 0.01
+# A server may look at each root on disk before it applies them.
 _APPLYING_ROOTS_SECS = 0.1
 
 
@@ -79,7 +80,14 @@ class _UnderWay:
 class ServerRelay:
     """It outlives the server's connections. `on_change` gets the server's notices about prompts and resources."""
 
-    def __init__(self, side: ClientSide, timeout_secs: float | None, on_change: Callable[[str, Json], None]):
+    def __init__(
+        self,
+        side: ClientSide,
+        *,
+        timeout_secs: float | None,
+        on_change: Callable[[str, Json], None],
+        ping: Callable[[], Awaitable[None]],
+    ):
         self.client = side.client
         # For a client of the newer era: what the server has been told of roots, if it has asked.
         self.roots: Json | None = None
@@ -92,6 +100,8 @@ class ServerRelay:
         self._tokens = itertools.count(1)
         self._roots_to_apply = 0
         self._roots_applied = Pulse()
+        self._ping = ping
+        self._releasing: set[asyncio.Task[None]] = set()
 
     async def until_roots_apply(self) -> None:
         """A call that overtook the client's roots would run with the server's wider default."""
@@ -192,11 +202,19 @@ class ServerRelay:
                 return await ask_one(channel, method, params)
         finally:
             if holds_calls:
-                asyncio.get_running_loop().call_later(_APPLYING_ROOTS_SECS, self._release_calls)
+                task = asyncio.create_task(self._release_calls())
+                self._releasing.add(task)
+                task.add_done_callback(self._releasing.discard)
 
-    def _release_calls(self) -> None:
-        self._roots_to_apply -= 1
-        self._roots_applied.fire()
+    async def _release_calls(self) -> None:
+        """A server does not say when it has applied its roots. A ping shows that it has at least read them."""
+        try:
+            await anyio.sleep(_SENDING_ROOTS_SECS)
+            await self._ping()
+            await anyio.sleep(_APPLYING_ROOTS_SECS)
+        finally:
+            self._roots_to_apply -= 1
+            self._roots_applied.fire()
 
     async def _ask_during_a_request(self, method: str, params: Json) -> Json:
         if CAPABILITY_FOR.get(method) not in self.client.capabilities:

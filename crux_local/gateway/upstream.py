@@ -68,7 +68,12 @@ class Shared:
 class Upstream:
     def __init__(self, server: Server, shared: Shared):
         self.server, self.id = server, server.id
-        self.relay = ServerRelay(shared.side, server.source.call_timeout_secs, partial(shared.on_notice, server.id))
+        self.relay = ServerRelay(
+            shared.side,
+            timeout_secs=server.source.call_timeout_secs,
+            on_change=partial(shared.on_notice, server.id),
+            ping=partial(self.tell, "ping", {}),
+        )
         # The latest that got through its handshake.
         self.connection: Connection | None = None
         self.error: SourceError | None = None
@@ -177,7 +182,7 @@ class Upstream:
             self.check_soon()
 
     async def tell(self, method: str, params: Json) -> None:
-        """Sends a request that sets something up. A server that refuses it is no worse off than before."""
+        """Sends a request of the gateway's own, whose reply or failure makes no difference."""
         if self.connection:
             with suppress(Failure), anyio.move_on_after(self.server.source.timeout_secs):
                 await self.connection.session.request(method, params)

@@ -84,15 +84,17 @@ class Person:
 class Session:
     """The official client, with the change notices that it has had."""
 
-    def __init__(self):
-        self.notices = 0
+    def __init__(self, **callbacks):
+        self.notices, self.notifications, self._callbacks = 0, [], callbacks
 
     async def _notice(self, message):
+        self.notifications.append(message)
         self.notices += isinstance(message, types.ToolListChangedNotification)
 
     @asynccontextmanager
     async def over(self, transport, era="handshake", person=None):
         options = {"mode": ERAS[era], "message_handler": self._notice, "elicitation_callback": person, "cache": None}
+        options |= self._callbacks
         async with Client(transport, client_info=types.Implementation(name="editor", version="1"), **options) as client:
             self.client, self.call = client, client.call_tool
             if era == "handshake":
@@ -116,6 +118,9 @@ class Project:
         mock.args[1] = str(Path(__file__).with_name("live_server.py"))
         self.add(mock.toml(name, rules, transport))
         return mock
+
+    def asking_server(self, name, era, rules=""):
+        self.launch(name, [sys.executable, str(Path(__file__).with_name("asking_server.py")), name, era], rules)
 
     def launch(self, name, command, rules=""):
         launch = f"command = {json.dumps(command[0])}, args = {json.dumps(command[1:])}"
@@ -148,9 +153,12 @@ class Project:
                 yield server
 
     @asynccontextmanager
-    async def session(self, era="handshake", person=None, **options):
+    async def session(self, era="handshake", person=None, callbacks=None, **options):
         """With the gateway in this process, which saves a second of imports."""
-        async with self.serving(**options) as server, Session().over(in_memory(server), era, person) as session:
+        async with (
+            self.serving(**options) as server,
+            Session(**callbacks or {}).over(in_memory(server), era, person) as session,
+        ):
             yield session
 
     def command(self, *arguments):

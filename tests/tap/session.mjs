@@ -82,7 +82,8 @@ const scripts = {
     await attempt(client.complete({ ref, argument: { name: 'department', value: 'E' } }))
   },
   async filesystem() {
-    await until(() => stderr.includes('Updated allowed directories'))
+    // The gateway keeps a server's stderr, and itself holds calls until the roots apply.
+    await until(() => stderr.includes('Updated allowed directories') || stderr.includes('crux gateway'))
     await client.listTools()
     await call('list_allowed_directories')
     await call('read_text_file', { path: `${settings.root}/inside.txt` })

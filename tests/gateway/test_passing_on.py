@@ -1,0 +1,234 @@
+"""All that is not a tool call goes through too, between a client and servers of either era."""
+
+import json
+import os
+import signal
+from contextlib import asynccontextmanager
+
+import anyio
+import mcp_types as types
+import pytest
+from mcp.shared.exceptions import MCPError
+
+from tests.gateway.harness import ERAS, Person, eventually, text_of
+from tests.support.mock_server import tool
+
+pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::mcp.shared.exceptions.MCPDeprecationWarning")]
+
+FORM = {"mode": "form", "message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
+ELICIT = {"question": {"method": "elicitation/create", "params": FORM}}
+SAMPLE = {"question": {"method": "sampling/createMessage", "params": {"messages": [], "maxTokens": 1}}}
+
+
+@pytest.fixture(params=ERAS)
+def server_era(request):
+    return request.param
+
+
+async def seen_by(session, server, arguments=None, **options):
+    return json.loads(text_of(await session.call(server, arguments, **options)))
+
+
+async def sample(_context, _params):
+    return types.CreateMessageResult(role="assistant", model="m", content=types.TextContent(text="sampled"))
+
+
+def notifications(session, kind):
+    return [each.params for each in session.notifications if isinstance(each, kind)]
+
+
+async def test_a_server_is_told_of_just_the_clients_capabilities_and_gets_its_meta(project, era, server_era):
+    project.asking_server("a", server_era)
+    async with project.session(era) as session:
+        assert (await seen_by(session, "a"))["capabilities"] == {}
+    async with project.session(era, Person()) as session:
+        seen = await seen_by(session, "a", meta={"example.com/tenant": 7})
+    assert list(seen["capabilities"]) == ["elicitation"]
+    assert seen["meta"]["example.com/tenant"] == 7
+    assert ("io.modelcontextprotocol/protocolVersion" in seen["meta"]) == (server_era == "modern")
+
+
+async def test_questions_reach_the_client_after_one_approval_and_one_run_of_the_hooks(project, era, server_era):
+    project.asking_server("a", server_era, 'require_approval = ["a"]')
+    project.hooks('@on("pre_tool_call")\ndef mark(call):\n    return Rewrite(call.arguments | {"marked": True})')
+    person = Person()
+    async with project.session(era, person, {"sampling_callback": sample}) as session:
+        assert (await seen_by(session, "a", ELICIT))["action"] == "accept"
+        assert (await seen_by(session, "a", SAMPLE))["content"]["text"] == "sampled"
+    assert [question.split()[0] for question in person.asked] == ["Allow", "Sure?", "Allow"]
+    assert [step.status for step in project.steps("call")] == ["ok", "ok"]
+    assert [step.details["action"] for step in project.steps("policy")].count("rewrite") == 2
+
+
+async def test_progress_and_a_slow_person_do_not_use_up_the_timeout(project, era):
+    project.asking_server("a", "handshake", "timeout_secs = 1")
+    heard = []
+
+    async def slow(_context, _params):
+        await anyio.sleep(1.2)
+        return types.ElicitResult(action="decline")
+
+    async def on_progress(progress, *_):
+        heard.append(progress)
+
+    async with project.session(era, slow) as session:
+        assert not (await session.call("a", {"steps": 7}, progress_callback=on_progress)).is_error
+        assert (await seen_by(session, "a", ELICIT))["action"] == "decline"
+    assert heard == list(range(7))
+
+
+async def test_prompts_resources_and_instructions_of_two_servers_are_told_apart(project, era):
+    project.asking_server("a", "handshake")
+    project.asking_server("b", "modern")
+    project.asking_server("c", "handshake", 'prefix = "see_"')
+    async with project.session(era) as session:
+        client = session.client
+
+        async def reader_of(uri):
+            (content,) = (await client.read_resource(uri)).contents
+            assert content.uri == uri
+            return content.text
+
+        async def completed(reference):
+            return (await client.complete(reference, {"name": "id", "value": ""})).completion.values
+
+        assert all(f"Use {name} with care." in client.instructions for name in "abc")
+        assert "start with see_" in client.instructions
+
+        # A client may use a name that it has kept, without listing first.
+        assert (await client.get_prompt("b_review")).messages[0].content.text == "b review"
+        names = [each.name for each in (await client.list_prompts()).prompts]
+        assert names == ["a_review", "only_a", "b_review", "only_b", "see_review", "see_only_c"]
+        assert await completed(types.PromptReference(name="see_review")) == ["c", "review"]
+        with pytest.raises(MCPError, match="Unknown prompt"):
+            await client.get_prompt("review")
+
+        assert [await reader_of(uri) for uri in ("notes://b", "notes://c/12")] == ["b", "c"]
+        uris = [each.uri for each in (await client.list_resources()).resources]
+        assert [await reader_of(uri) for uri in uris] == list("aabbcc")
+        assert uris[:2] == ["notes://a", "crux://a/notes://index"]
+        assert await completed(types.ResourceTemplateReference(uri="notes://b/{id}")) == ["b", "notes://b/{id}"]
+        with pytest.raises(MCPError, match="Use crux://a/notes://index or crux://b/"):
+            await reader_of("notes://index")
+        with pytest.raises(MCPError, match="Resource not found"):
+            await reader_of("report://9")
+        await session.call("b", {"link": "report://9"})
+        assert await reader_of("report://9") == "b"
+    assert "resources/read" in [span.name for span in project.run().spans]
+
+
+@asynccontextmanager
+async def subscribed(session, era, uri):
+    if era == "modern":
+        async with session.client.listen(resource_subscriptions=[uri]):
+            yield
+    else:
+        await session.client.subscribe_resource(uri)
+        yield
+        await session.client.unsubscribe_resource(uri)
+
+
+async def test_a_subscription_outlives_a_restart_of_its_server_and_then_ends(project, era, server_era):
+    project.asking_server("a", server_era)
+
+    async def until_server_has(uris):
+        with anyio.fail_after(20):
+            while True:
+                result = await session.call("a")
+                if not result.is_error and json.loads(text_of(result))["subscribed"] == uris:
+                    return json.loads(text_of(result))["pid"]
+                await anyio.sleep(0.02)
+
+    async with project.session(era) as session:
+        async with subscribed(session, era, "notes://a"):
+            os.kill(await until_server_has(["notes://a"]), signal.SIGKILL)
+            await eventually(lambda: len(project.steps("discover")) == 2)
+            await until_server_has(["notes://a"])
+            await session.call("a", {"touch": "notes://a"})
+            (update,) = await eventually(lambda: notifications(session, types.ResourceUpdatedNotification))
+        assert update.uri == "notes://a"
+        await until_server_has([])
+
+
+async def test_the_log_is_passed_on_from_the_level_that_the_client_asks_for(project, era, server_era):
+    project.asking_server("a", server_era)
+    async with project.session(era) as session:
+        for level in ("error", "info"):
+            if era == "handshake":
+                await session.client.set_logging_level(level)
+            meta = {types.LOG_LEVEL_META_KEY: level} if era == "modern" else None
+            await session.call("a", {"log": f"asked for {level}"}, meta=meta)
+        logged = await eventually(lambda: notifications(session, types.LoggingMessageNotification))
+    assert [each.data for each in logged] == ["asked for info"]
+    assert b"asked for" not in project.stored
+
+
+@pytest.mark.parametrize("why", ["tools_only", "not in the lock"])
+async def test_nothing_else_is_passed_on_where_the_user_says_so(project, why):
+    project.server("crm", tools=[tool("echo")])
+    if why == "tools_only":
+        project.set(tools_only=True)
+    else:
+        project.lock()
+    project.asking_server("a", "handshake")
+    async with project.session() as session:
+        assert session.client.instructions is None and session.client.server_capabilities.resources is None
+        with pytest.raises(MCPError, match="Method not found"):
+            await session.client.read_resource("notes://a")
+
+
+async def test_a_servers_error_arrives_whole_unless_a_hook_changes_it(project, era):
+    error = {"code": -32042, "message": "no room for ada", "data": {"guest": "ada", "free": 0}}
+    project.server("crm", tools=[tool("book"), tool("masked")], errors={"tools/call": error})
+    project.hooks(
+        'on("tool_result", pattern="masked")(lambda _, result: result.map_text(lambda t: t.replace("ada", "x")))'
+    )
+    masked = {"code": -32042, "message": "no room for x", "data": {"guest": "x", "free": 0}}
+    async with project.session(era) as session:
+        for name, expected in (("book", error), ("masked", masked)):
+            with pytest.raises(MCPError) as raised:
+                await session.call(name)
+            assert raised.value.error.model_dump() == expected
+    assert [step.diagnosis.evidence for step in project.steps("call")] == [{"rpc_code": -32042}] * 2
+    assert b"no room" not in project.stored
+
+
+async def test_a_tool_that_vanished_is_not_blamed_on_another_server(project):
+    crm = project.server("crm", tools=[tool("echo"), tool("old")])
+    project.launch("absent", ["no-such-program"])
+    async with project.session() as session:
+        await session.names()
+        crm.change(tools=[tool("echo")])
+        await session.call("echo", {"announce": True})
+        for name, reason in (("old", "crm no longer lists it"), ("never", "no tool of this name")):
+            with pytest.raises(MCPError, match=reason) as raised:
+                await session.call(name)
+            assert raised.value.code == -32602 and "absent" not in raised.value.message
+
+
+async def test_an_editors_file_means_what_it_does_in_the_editor(project):
+    work = project.server("work", tools=[tool("search"), tool("admin.users.list")])
+    home = project.server("home", tools=[tool("search")])
+    entries = {"work": work, "my home": home}
+    project.config = project.folder / "mcp.json"
+    servers = {name: {"command": mock.command, "args": mock.args} for name, mock in entries.items()}
+    project.config.write_text(json.dumps({"mcpServers": servers}))
+    async with project.session() as session:
+        assert await session.names() == ["work_search", "admin.users.list", "my_home_search"]
+        for name in await session.names():
+            assert not (await session.call(name, {"text": name})).is_error
+    assert [call["name"] for call in work.received()] == ["search", "admin.users.list"]
+    assert [call["arguments"]["text"] for call in home.received()] == ["my_home_search"]
+    assert project.catalog("work").status == "ok"
+
+
+async def test_hooks_get_the_session_and_how_long_the_call_took(project):
+    project.server("crm")
+    project.hooks('on("tool_result")(lambda call, result: ToolResult.of(f"{call.session_id} {result.duration_ms}"))')
+    told = []
+    for _ in range(2):
+        async with project.session() as session:
+            told += [text_of(await session.call("echo")).split() for _ in range(2)]
+    first, again, second, _ = (session_id for session_id, _ in told)
+    assert first == again != second
+    assert all(float(duration) > 0 for _, duration in told)
