@@ -91,9 +91,9 @@ def gateway(folder: Path, settings: str = "") -> list[str | Path]:
     return ["-m", "crux_local", "gateway", "--config", folder / "crux.toml"]
 
 
-def recorded_runs(folder: Path) -> int:
+def recorded_calls(folder: Path) -> int:
     with closing(sqlite3.connect(folder / ".crux/local.db")) as db:
-        return int(db.execute("SELECT count(*) FROM runs").fetchone()[0])
+        return int(db.execute("SELECT count(*) FROM steps WHERE phase = 'call'").fetchone()[0])
 
 
 def latency(folder: Path) -> Iterator[tuple[str, str, str]]:
@@ -111,9 +111,9 @@ def latency(folder: Path) -> Iterator[tuple[str, str, str]]:
                 times[name] += [client.call_ms() for _ in range(CALLS_A_ROUND)]
     times = {name: each[CALLS_A_ROUND:] for name, each in times.items()}  # the first round warms up
     added = {name: statistics.median(each) - statistics.median(times["direct"]) for name, each in times.items()}
-    assert recorded_runs(folder / "plain") > (ROUNDS + 1) * CALLS_A_ROUND
+    assert recorded_calls(folder / "plain") == (ROUNDS + 1) * CALLS_A_ROUND
     proxy = added["FastMCP proxy"]
-    for name, target in zip(list(commands)[2:], ("at most 50%", "–"), strict=True):
+    for name, target in zip(list(commands)[2:], ("at most 33%", "–"), strict=True):
         measured = f"{added[name]:.2f} ms, {added[name] / proxy:.0%} of the {proxy:.2f} ms that FastMCP's proxy adds"
         yield f"Added to a call by {name}, recording", measured, target
 
@@ -125,7 +125,7 @@ def memory(folder: Path) -> tuple[str, str, str]:
             for _ in range(calls):
                 client.call_ms()
             sizes.append(psutil.Process(client.process.pid).memory_info().rss / 1e6)
-    assert recorded_runs(folder / "long") > MANY_CALLS
+    assert recorded_calls(folder / "long") == MANY_CALLS
     return (
         f"Gateway memory after {MANY_CALLS // 5:,} and {MANY_CALLS:,} calls",
         "{:.0f} and {:.0f} MB".format(*sizes),

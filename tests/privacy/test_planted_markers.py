@@ -10,6 +10,7 @@ from string import ascii_lowercase
 
 import grpc
 import pytest
+from mcp.shared.exceptions import MCPError
 
 from tests.support.mock_server import tool
 from tests.support.site import JSON, Site, crux
@@ -177,9 +178,10 @@ def guard(call):
         assert (await session.call("guarded", planter.map())).is_error
         assert (await session.call("guarded", {"fail": planter.text()})).is_error
         for name in (planter.address(), planter.token(), f"ask Ada {MARK}"):
-            assert (await session.call(name, planter.map())).is_error
+            with pytest.raises(MCPError, match="Unknown tool"):
+                await session.call(name, planter.map())
 
     with Site(project.folder) as site:
-        assert len(site.runs()) > 16
+        assert len(project.steps("call")) == 14
         kept = all_that_is_kept(site) | {"lock": project.lock_file.read_text(), "gateway": project.stderr.read_text()}
     assert markers_in(kept) == {}
