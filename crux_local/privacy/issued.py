@@ -24,3 +24,8 @@ def remember_issued(*secrets: str | None) -> None:
 def issued_in(text: str) -> list[str]:
     """Those that the text holds."""
     return [secret for secret in list(_secrets) if secret in text] if _secrets else []
+
+
+def all_issued() -> list[str]:
+    """For a process that hands its messages to another one to be recorded."""
+    return list(_secrets)
