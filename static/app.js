@@ -122,6 +122,11 @@ document.addEventListener("pointerdown", (down) => {
 });
 
 document.addEventListener("keydown", (event) => {
+  if (event.key === "ArrowDown" && event.target.id === "search" && !event.isComposing) {
+    event.preventDefault();
+    document.querySelector("[data-rows] a.name")?.focus();
+    return;
+  }
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select, textarea")) return;
   const step = { j: 1, k: -1 }[event.key];
   if (event.key === "/" && document.getElementById("search")) {

@@ -7,8 +7,10 @@ from msgspec import Struct
 
 from crux_local.store import search, spans
 from crux_local.store.database import Connection
+from crux_local.store.late_words import IS_NOT_MCP, NOT_MCP
 from crux_local.store.shared import as_list
 from crux_local.store.step_queries import (
+    IS_INFERRED,
     KIND_COLUMNS,
     Position,
     Sql,
@@ -27,8 +29,11 @@ _FEW_RUNS = 2000
 # A search reads the calls of its runs one by one, if those runs have no more spans than this.
 _SPANS_READ = 2000
 # What the Calls page shows of a call's kind.
-_KIND_TEXT = """lower(printf('%s %s %s %s %s %s', server, tool, remote_name, cause, kinds.status,
-                             iif(kinds.status = 'error', 'failed', '')))"""
+_KIND_TEXT = f"""lower(printf('%s %s %s %s %s %s %s %s', server, tool, remote_name, cause, kinds.status,
+                              iif(kinds.status = 'error', 'failed', ''), iif({IS_INFERRED}, 'inferred', ''),
+                              iif({IS_NOT_MCP}, '{NOT_MCP}', '')))"""
+# A run that has one of these does not lend it to its calls, which may have gone well.
+_OUTCOMES = ("failed", "blocked", "denied")
 _FIRST_BAR = ord("0")
 _decode_numbers = msgspec.json.Decoder(list[int]).decode
 
@@ -86,7 +91,8 @@ def _calls_that_hold(db: Connection, run: int, terms: list[str]) -> list[tuple[i
     left = set(shown)
     for term in terms:
         holders = {call for call, text in shown.items() if search.holds(text, term)}
-        left &= holders or left
+        if holders or folded(term) in _OUTCOMES:
+            left &= holders
     return sorted(left)
 
 
@@ -118,7 +124,7 @@ class CallQuery:
         of_runs = []
         for term in terms:
             in_kind: Sql = (f"instr({_KIND_TEXT}, ?)", [folded(term)])
-            if are_few(self._db, kinds_where([*self._of_kind, in_kind]), 0):
+            if folded(term) not in _OUTCOMES and are_few(self._db, kinds_where([*self._of_kind, in_kind]), 0):
                 of_runs.append(term)
             else:
                 self._of_kind.append(in_kind)

@@ -16,6 +16,9 @@ from crux_local.store.shared import IN_LIST, as_list
 from crux_local.store.step_queries import IS_INFERRED, Sql
 from crux_local.store.words import cut
 
+NOT_MCP = "not known to be MCP"
+IS_NOT_MCP = "(NOT is_mcp AND server IS NULL)"
+
 
 def _has(text: str, word: str) -> bool:
     """As in the index, a number or a single Latin letter must be whole."""
@@ -30,6 +33,9 @@ def runs_with(db: Connection, word: str) -> Iterator[Sql]:
     for server, kinds in inferred.fetchall():
         if word == "inferred" or _has(server, word):
             yield f"SELECT run FROM run_steps WHERE kind {IN_LIST}", [kinds]
+
+    if word in cut(NOT_MCP):
+        yield f"SELECT run FROM run_steps WHERE kind IN (SELECT id FROM step_kinds WHERE {IS_NOT_MCP})", []
 
     outcomes = [outcome for outcome, text in outcome_words().items() if _has(text, word)]
     if outcomes:

@@ -7,6 +7,7 @@ from typing import Any
 from zlib import crc32
 
 from crux_local.limits import SEARCHED_WORDS
+from crux_local.runs.call_values import parsed_if_json
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.run import Run
 from crux_local.runs.spans import Detail, Origin, Span, Withheld, server_name
@@ -33,6 +34,7 @@ _LARGEST_REMEMBERED = 600
 # Names and attributes are cut into words when this many have gathered.
 _CUT_AT_ONCE = 2000
 _ORIGINS_HELD = 8
+_MOST_FIELDS = 100
 
 
 def folded(text: str) -> str:
@@ -127,6 +129,8 @@ class Words:
         self.ids.add(span.span_id)
         self._shown.add(span.name)
         self._add_attributes(detail.attributes, detail.withheld)
+        for key in detail.captured:
+            self._add_fields(parsed_if_json(detail.attributes.get(key)))
         if detail.message:
             self._shown.add(detail.message)
         for event in detail.events or ():
@@ -171,6 +175,12 @@ class Words:
 
     def _add_diagnosis(self, diagnosis: Diagnosis) -> None:
         self._shown.update((diagnosis.cause, diagnosis.summary, diagnosis.fix, *map(str, diagnosis.evidence.values())))
+
+    def _add_fields(self, captured: object) -> None:
+        """A page shows captured arguments as keys with values, so `key=value` finds them too."""
+        if isinstance(captured, dict):
+            fields = [(key, value) for key, value in captured.items() if isinstance(value, str | int | float)]
+            self.ids.update(pair_word(key, str(value)) for key, value in fields[:_MOST_FIELDS])
 
     def _add_attributes(self, attributes: dict[str, Any], withheld: dict[str, Withheld] | None) -> None:
         # "denied" must not find every run that has `deniedToolCount=0`, so such a key is found only whole.

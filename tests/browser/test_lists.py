@@ -59,6 +59,8 @@ def test_a_filter_that_cannot_be_used_leaves_the_filters_in_place(page, an_hour)
     expect(page.get_by_label("Search")).to_be_focused()
     page.get_by_label("Search").fill("minute 7")
     expect(page.locator("#runs .name")).to_have_text(["minute 7"])
+    page.keyboard.press("ArrowDown")
+    expect(page.locator("#runs .name")).to_be_focused()
 
 
 def test_from_a_tools_failures_to_the_call_while_more_arrive(page, an_hour):

@@ -123,7 +123,8 @@ def test_a_search_finds_a_run_by_its_inferred_server_for_as_long_as_that_holds(l
     assert found("count") == [run_id] and found("lager") == []
     discover(local, "Großlager", [tool("count")])
     assert found("GROSSLAGER") == found("lager count") == found("inferred") == [run_id]
-    assert found("lager other") == []
+    assert found("lager other") == found("count not known to be MCP") == []
+    assert len(found("other not known to be MCP")) == 1
     discover(local, "billing", [tool("count")], at=100)
     assert found("lager") == found("inferred") == []
 

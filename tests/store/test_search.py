@@ -152,3 +152,28 @@ def test_a_key_that_says_no_is_not_found_as_if_it_said_yes(local):
     assert found(local, "denied") == found(local, "approved") == ["eventful"]
     assert sorted(found(local, "deniedToolCount")) == sorted(found(local, "crux.approved")) == ["calm", "eventful"]
     assert found(local, "deniedToolCount=0") == ["calm"]
+
+
+def test_a_captured_argument_is_found_as_a_key_and_value(new_local):
+    local, root = new_local("payloads"), Span("agent")
+    call = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "book"}
+    arguments = ('{"room": "A 7", "nights": 2}', '{"room": "B", "nights": 7}')
+    local.send(root, *(root.child("book", {**call, "gen_ai.tool.call.arguments": each}) for each in arguments))
+
+    def calls(query):
+        return [call.span_id for call in local.view(list_calls, CallFilter(q=query)).calls]
+
+    assert (len(calls('room="a 7"')), len(calls("nights=7")), calls("room=7")) == (1, 1, [])
+    assert calls('room="a 7"') != calls("nights=7")
+
+
+@pytest.mark.parametrize("spans_read", [2000, 0])
+def test_a_call_that_went_well_is_not_found_by_the_outcome_of_its_run(local, monkeypatch, spans_read):
+    monkeypatch.setattr("crux_local.store.call_queries._SPANS_READ", spans_read)
+    run = CruxRun()
+    run.discover("crm", [tool("search"), tool("update")])
+    run.call("crm", "search")
+    run.approval("update", "denied")
+    local.send(*run.otel())
+    assert found(local, "denied") == ["support"]
+    assert [len(local.view(list_calls, CallFilter(q=query)).calls) for query in ("denied", "support")] == [0, 1]
