@@ -98,7 +98,7 @@ class Attempt:
             diagnosis=error.diagnosis if error else None,
             warnings=(noise, *problems) if noise else tuple(problems),
             detail=error.detail if error else "",
-            stderr=self.connection.privacy.stderr() if error else "",
+            stderr=error.stderr if error else "",
             stdout_sample=self.connection.noise_sample,
         )
 

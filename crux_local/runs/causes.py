@@ -6,6 +6,7 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
+from crux_local.runs.error_codes import HTTP_STATUSES
 from crux_local.runs.spans import Clue
 
 _READ_CHARACTERS = 2000
@@ -39,7 +40,9 @@ CONNECTION_CLOSED = "connection closed"
 _SAYS_CLOSED = re.compile(
     r"(?:^|Error\('|Error: |execution failed: |-32000: |'error': ')Connection closed(?: ?$|'| Conn)"
 )
-_HTTP_CAUSES: dict[int, Cause] = {401: "unauthorized", 403: "forbidden", 404: "not_found", 429: "server_error"}
+_HTTP_CAUSES: dict[int, Cause] = {401: "unauthorized", 404: "not_found"}
+# The JSON-RPC error that comes with it says more.
+_TOO_VAGUE = (400,)
 # Version 1 of the official Python SDK gives its own timeout the code 408.
 _RPC_CAUSES: dict[int, Cause] = {-32001: "timeout", 408: "timeout", -32022: "protocol_mismatch"}
 _ERRNO_CAUSES: dict[str, Cause] = {
@@ -119,6 +122,8 @@ def _refused_version(text: str) -> Cause | None:
 
 
 def _http_cause(status: int) -> Cause | None:
+    if status in HTTP_STATUSES and status not in _TOO_VAGUE:
+        return HTTP_STATUSES[status].cause
     return "server_error" if status >= 500 else "redirect" if 300 <= status < 400 else _HTTP_CAUSES.get(status)
 
 
@@ -207,7 +212,6 @@ _REFUSED_CALLS: dict[object, tuple[str, str]] = {
     -32601: ("the server does not know that tool or method", _CHANGED),
     -32602: ("the server refused the tool's name or arguments", _CHANGED),
 }
-_RATE_LIMITED = ("the server is limiting the rate of requests", "Wait and try again, or check the account's quota.")
 
 
 def _is_the_tools_error(clue: Clue) -> bool:
@@ -240,10 +244,11 @@ def explain(phase: Phase, clue: Clue, *, tool_answered: bool = False, is_mcp: bo
         _PROBE if phase in ("connect", "discover") else _WORDS["server_error"][1],
     )
     summary, fix = _WORDS.get(cause) or stage or unknown
+    status_meaning = HTTP_STATUSES.get(int(evidence.get("http_status", 0)))
     if cause == "tool_error":
         summary, fix = _REFUSED_CALLS.get(evidence.get("rpc_code"), (summary, fix))
-    elif evidence.get("http_status") == 429:
-        summary, fix = _RATE_LIMITED
+    elif status_meaning and status_meaning.cause == cause and evidence["http_status"] != 403:
+        _, summary, fix = status_meaning
     elif cause == "unknown" and not stage and "rpc_code" in evidence:
         summary = "the request was answered with an error"
     if "http_status" in evidence and cause != "tool_error":

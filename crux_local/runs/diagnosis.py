@@ -10,10 +10,10 @@ Cause = Literal[
     "stdout_noise", "timeout", "connection_refused", "dns", "tls", "unauthorized", "forbidden", "not_found",
     "redirect", "legacy_sse", "not_mcp", "protocol_mismatch", "server_error", "message_too_large",
     "pagination_loop", "invalid_schema", "invalid_name", "name_collision", "tool_error", "drift", "unknown",
-    "rule_unmatched", "not_portable", "schema_mismatch",
+    "rule_unmatched", "not_portable", "schema_mismatch", "bad_request", "needs_tasks",
 ]  # fmt: skip
 # Warnings that make a server `degraded`.
-TOOL_PROBLEMS: frozenset[Cause] = frozenset({"invalid_schema", "invalid_name", "name_collision"})
+TOOL_PROBLEMS: frozenset[Cause] = frozenset({"invalid_schema", "invalid_name", "name_collision", "needs_tasks"})
 
 
 class Diagnosis(Struct, frozen=True, omit_defaults=True):

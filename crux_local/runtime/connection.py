@@ -6,21 +6,33 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from crux_local.catalog.definitions import Listing, list_fingerprint
+from crux_local.catalog.definitions import ListedTool, Listing, list_fingerprint
 from crux_local.privacy.inert import one_line
-from crux_local.privacy.secrets import mask_values
+from crux_local.privacy.secrets import mask_values, scrub
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis, Phase
 from crux_local.runtime.failure import Failure, SourceError, timed_out
+from crux_local.runtime.patterns import quoted
 from crux_local.runtime.relay import Relay
-from crux_local.runtime.selection import RawTool, without_collisions
+from crux_local.runtime.selection import RawTool, withholding, without_collisions
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tasks import uninterrupted
 from crux_local.runtime.tracing import Privacy, Run, Step, as_json
-from crux_local.runtime.transports import Transport
+from crux_local.runtime.transports import Http, Stdio, Transport
 
 if TYPE_CHECKING:
     from crux_local.runtime.wire.session import Session
+
+_MOST_FORGOTTEN = 4
+
+
+def requires_task(tool: RawTool) -> bool:
+    execution = tool.get("execution")
+    return isinstance(execution, dict) and execution.get("taskSupport") == "required"
+
+
+def _contract(tool: RawTool) -> RawTool:
+    return {key: value for key, value in tool.items() if key not in ("_meta", "icons")}
 
 
 def load_sdk() -> type["Session"]:
@@ -55,6 +67,11 @@ class Connection:
         self._on_tools_changed = on_tools_changed
         self._relay = relay
         self._needs_closing = False
+        self._renewing = asyncio.Lock()
+        # Sessions that the server forgot. Each stays open until `close`, for any call that it still has in flight.
+        self._forgotten: list[Session] = []
+        # What the server listed when its session was last renewed, by remote name.
+        self._relisted: dict[str, RawTool] | None = None
 
     async def connect(self, run: Run, context: Any = None) -> None:
         """Raises `SourceError`."""
@@ -73,7 +90,7 @@ class Connection:
                     step.privacy = self.privacy = Privacy(self.source.capture, private, self.stderr)
                     self._needs_closing = True
                     with step.as_current():
-                        await self.session.open()
+                        await self.session.open(self.source.timeout_secs)
             except Failure as failure:
                 raise self._connect_failed(step, failure) from None
             except TimeoutError:
@@ -96,11 +113,25 @@ class Connection:
 
     def _connect_failed(self, step: Step, failure: Failure) -> SourceError:
         step.set({"crux.failurePhase": "connect" if self._needs_closing else "transport-configuration"})
+        if self._needs_closing and isinstance(self.transport, Http):
+            failure.fix = " ".join([failure.fix, *self.transport.caveats])
         return self.error(step.fail(failure), failure)
 
     def error(self, diagnosis: Diagnosis, failure: Failure | None = None) -> SourceError:
-        detail = self.privacy.scrubbed(failure.detail) if failure else ""
-        return SourceError(self.source.id, diagnosis, detail, self.privacy.stderr())
+        """Its text is for the person whose config this is, and is never kept, so it may show their paths."""
+        private = self.privacy.private_values
+        stderr = ""
+        if hasattr(self, "session"):
+            if isinstance(self.transport, Stdio):
+                private = frozenset(self.transport.private_values(paths_are_private=False))
+            stderr = self.session.channel.stderr_tail(private)
+        detail = ""
+        if failure and failure.as_configured:
+            secrets = self.transport.substituted if isinstance(self.transport, Stdio) else ()
+            detail = scrub(failure.as_configured, secrets)
+        elif failure:
+            detail = self.privacy.scrubbed(failure.detail)
+        return SourceError(self.source.id, diagnosis, detail, stderr)
 
     def reported(self) -> dict[str, str | None]:
         """What the server says of itself, as span attributes. It is untrusted."""
@@ -155,6 +186,7 @@ class Connection:
         failure = pages.failure
         judged = self.source.selection.apply(pages.tools, self.session.schema_flaw)
         listing = Listing(tuple(tool for tool, _ in judged.values()), complete=failure is None)
+        listing = withholding(listing, lambda tool: self._task_problem(tool, judged[tool.definition.name][1]))
         step.set({"crux.pageCount": pages.count, "crux.failurePhase": failure and "discover"})
         return Discovery(
             connection=self,
@@ -168,6 +200,47 @@ class Connection:
             step=step,
             finished_at=time.time_ns(),
         )
+
+    def _task_problem(self, tool: ListedTool, raw: RawTool) -> Diagnosis | None:
+        """A client that is relayed may be able to do what the runtime cannot."""
+        if self._relay or not requires_task(raw) or self.session.runs_calls_as_tasks:
+            return None
+        name = quoted(tool.definition.name)
+        summary = f"{name} can be called only as a task, and the server offers no tasks that Crux can use"
+        fix = "Have the server make its taskSupport optional, or leave the tool out with a filter."
+        return Diagnosis("discover", "needs_tasks", summary, fix)
+
+    async def session_for(self, tool: RawTool) -> "Session":
+        """The session to call a tool in: a new one, if a remote server has dropped the last. Raises `Failure`."""
+        async with self._renewing:
+            is_lost = self.session.is_forgotten or self.has_ended
+            if is_lost and self._needs_closing and isinstance(self.transport, Http) and not self._relay:
+                await self._renew(self.transport)
+        # Policies and approvals were about the tool as it was listed, and a restart is when a server changes.
+        if self._relisted is not None and _contract(self._relisted.get(tool["name"], {})) != _contract(tool):
+            summary = "the server restarted, and this tool is no longer as it was listed"
+            raise Failure("drift", summary, "Open the prompt again, to get the tools as they are now.").before_sending()
+        return self.session
+
+    async def _renew(self, transport: Http) -> None:
+        session = load_sdk()(transport, self.source.written or transport, self._on_tools_changed)
+        unused: Session | None = session
+        try:
+            async with asyncio.timeout(self.source.timeout_secs):
+                await session.open(self.source.timeout_secs)
+                tools = [tool async for page in session.tool_pages() for tool in page]
+            if self._needs_closing:
+                self._relisted = {str(tool.get("name")): tool for tool in tools}
+                self._forgotten.append(self.session)
+                self.session = session
+                unused = self._forgotten.pop(0) if len(self._forgotten) > _MOST_FORGOTTEN else None
+        except Failure as failure:
+            raise failure.before_sending() from None
+        except TimeoutError:
+            raise timed_out("a new session", self.source.timeout_secs).before_sending() from None
+        finally:
+            if unused:
+                await uninterrupted(unused.close())
 
     @property
     def has_ended(self) -> bool:
@@ -194,7 +267,7 @@ class Connection:
 
     async def _close(self, run: Run) -> None:
         started = time.time_ns()
-        await self.session.close()
+        await asyncio.gather(self.session.close(), *(session.close() for session in self._forgotten))
         channel = self.session.channel
         if not self.connected and channel.cleanup_step is None:
             return  # nothing had been opened

@@ -11,10 +11,20 @@ class Failure(CruxError):
 
     # The server's own error, where that is what went wrong. It is outside text, and is only passed on.
     reply: RpcError | None = None
+    # Whether the request was never sent, or was refused before anything was done.
+    did_not_run = False
+    # Part of the person's own config, which helps them see a mistake. It is shown with `detail`, and never kept.
+    as_configured = ""
 
     def __init__(self, cause: Cause, summary: str, fix: str, *, detail: str = "", **evidence: str | int):
         super().__init__(summary)
         self.cause, self.summary, self.fix, self.detail, self.evidence = cause, summary, fix, detail, evidence
+
+    def before_sending(self) -> "Failure":
+        """This failure of a connection, as a request meets it that is made afterwards."""
+        later = Failure(self.cause, self.summary, self.fix, detail=self.detail)
+        later.evidence, later.did_not_run = self.evidence, True
+        return later
 
     def diagnosis(self, phase: Phase) -> Diagnosis:
         return Diagnosis(phase, self.cause, self.summary, self.fix, self.evidence)

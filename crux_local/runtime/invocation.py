@@ -132,8 +132,7 @@ class Tools:
             if error:
                 raise error
             discovery = discoveries[id]
-            if problem := next((tool.problem for tool in discovery.listing.tools if tool.problem), None):
-                raise discovery.connection.error(problem)
+            _refuse_faulty_tools(discovery)
             self._tools |= exposed_tools(discovery)
             rules = discovery.connection.source.selection
             absent = (name for name in rules.allow or () if name not in discovery.raw_tools and not rules.globs)
@@ -173,6 +172,18 @@ class Tools:
         private_values = frozenset(value for each in self._connections for value in each.privacy.private_values)
         self.run.record_exception(failure, Privacy(private_values=private_values))
         self.run.end(_safe_summary(failure))
+
+
+def _refuse_faulty_tools(discovery: Discovery) -> None:
+    """Raises `SourceError`, except for a tool that the protocol has a client leave out while it uses the others."""
+    connection = discovery.connection
+    for tool in discovery.listing.tools:
+        if tool.problem is None:
+            continue
+        has_bad_header = connection.session.schema_flaw(tool.definition.input_schema) is not None
+        if tool.problem.cause != "needs_tasks" and not has_bad_header:
+            raise connection.error(tool.problem)
+        _warn_once(f"{connection.source.id}: {tool.problem.summary}. It is left out. {tool.problem.fix}")
 
 
 @lru_cache(maxsize=1024)

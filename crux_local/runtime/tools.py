@@ -1,8 +1,10 @@
 """A discovered tool, and one traced call to it."""
 
+import asyncio
 import re
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from secrets import token_hex
@@ -18,7 +20,7 @@ from crux_local.privacy.secrets import MASK, safe_path
 from crux_local.runs import vocabulary
 from crux_local.runs.causes import CORRECT_THE_CALL
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runtime.connection import Discovery
+from crux_local.runtime.connection import Discovery, requires_task
 from crux_local.runtime.failure import Failure, timed_out
 from crux_local.runtime.relay import Json
 from crux_local.runtime.results import InvalidResult, ToolResult, check_parts, invalid_result
@@ -26,11 +28,14 @@ from crux_local.runtime.tracing import Privacy, Run, Step
 
 if TYPE_CHECKING:
     from crux_local.runtime.validation import Check
+    from crux_local.runtime.wire.session import Session
 
 # Progress so far, the total if known, and a message.
 OnProgress = Callable[[float, float | None, str | None], Awaitable[None]]
 # Sends a tool its arguments and the `_meta` of our trace, in place of the runtime's own way. Raises `Failure`.
 Send = Callable[["Tool", Json, Json], Awaitable[Json]]
+_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 0.05, 1.0
+_CANCEL_SECS = 1
 _COULD_NAME_A_TOOL = re.compile(r"[\w./:-]{0,128}")
 
 
@@ -86,6 +91,19 @@ def trace_context(step: Step) -> Json:
     meta: Json = {}
     TraceContextTextMapPropagator().inject(meta, set_span_in_context(step.span))
     return meta
+
+
+async def _task_result(session: "Session", task_id: str) -> Json:
+    """The server holds this request until the task ends. A task outlives it, and so has to be cancelled by name."""
+    try:
+        return await session.request("tasks/result", {"taskId": task_id})
+    except Failure as failure:
+        failure.did_not_run = False  # The task had started.
+        raise
+    except asyncio.CancelledError:
+        with anyio.move_on_after(_CANCEL_SECS, shield=True), suppress(Failure):
+            await session.request("tasks/cancel", {"taskId": task_id})
+        raise
 
 
 class Tool:
@@ -164,13 +182,24 @@ class Tool:
                 warnings += self._judge_result(raw, strict)
                 result = self._recorded(step, ToolResult(raw))
             except Failure as failure:
-                unanswered = failure.cause == "timeout" or self.connection.has_ended
-                result = failed(
-                    step, failure, "It may or may not have run, and was not repeated." if unanswered else ""
-                )
+                result = failed(step, failure, self._whether_it_ran(failure, step))
             finally:
                 step.warn([*warnings, *self.connection.new_warnings("call")])
         return replace(result, duration_ms=(time.perf_counter() - started) * 1000)
+
+    def _whether_it_ran(self, failure: Failure, step: Step) -> str:
+        """What the model is told, so that it knows whether the call is safe to repeat."""
+        if failure.did_not_run:
+            verdict = "It did not run."
+        elif failure.reply is None and (
+            failure.cause == "timeout"
+            or self.connection.has_ended
+            or not failure.evidence.keys().isdisjoint(("http_status", "exception"))
+        ):
+            verdict = "It may or may not have run, and was not repeated."
+        else:
+            return ""
+        return f"{verdict} {step.privacy.scrubbed(failure.detail)[:500]}".strip()
 
     async def _send(self, arguments: Json, meta: Json, on_progress: OnProgress | None) -> Json:
         seconds = self.connection.source.call_timeout_secs
@@ -183,13 +212,46 @@ class Tool:
 
         params = {"arguments": arguments, "_meta": meta}
         with anyio.move_on_after(seconds) as wait:
-            raw = await self.connection.session.call_tool(self.raw, params, renew_and_report if on_progress else None)
+            raw = await self._until_complete(params, renew_and_report if on_progress else None)
         if wait.cancelled_caught:
             raise timed_out("the result", seconds)
-        if raw.get("resultType", "complete") != "complete":
-            fix = "Crux does not answer a server's questions. Pass what it needs as arguments."
-            raise Failure("protocol_mismatch", "the server asked for more input in place of a result", fix)
         return raw
+
+    async def _until_complete(self, params: Json, on_progress: OnProgress | None) -> Json:
+        """A server may answer with only a state, which it wants back in order to go on with the same call."""
+        raw = await self._send_once(params, on_progress)
+        pause = _FIRST_PAUSE_SECS
+        while raw.get("resultType", "complete") != "complete":
+            if raw.get("inputRequests") or not isinstance(raw.get("requestState"), str):
+                fix = "Crux does not answer a server's questions. Pass what it needs as arguments."
+                raise Failure("protocol_mismatch", "the server asked for more input in place of a result", fix)
+            await anyio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECS)
+            try:
+                raw = await self._send_once(params | {"requestState": raw["requestState"]}, on_progress)
+            except Failure as failure:
+                failure.did_not_run = False  # Its first part did.
+                raise
+        return raw
+
+    async def _send_once(self, params: Json, on_progress: OnProgress | None) -> Json:
+        """A request that is refused for a forgotten session has not run, so it goes again in a new one."""
+        session = await self.connection.session_for(self.raw)
+        try:
+            return await self._call_in(session, params, on_progress)
+        except Failure as failure:
+            if not (failure.did_not_run and session.is_forgotten):
+                raise
+        return await self._call_in(await self.connection.session_for(self.raw), params, on_progress)
+
+    async def _call_in(self, session: "Session", params: Json, on_progress: OnProgress | None) -> Json:
+        if not (requires_task(self.raw) and session.runs_calls_as_tasks):
+            return await session.call_tool(self.raw, params, on_progress)
+        reply = await session.call_tool(self.raw, params | {"task": {}}, on_progress)
+        match reply:
+            case {"task": {"taskId": str(task_id)}}:
+                return await _task_result(session, task_id)
+        return reply
 
     def _judge_result(self, raw: Json, strict: bool) -> list[Diagnosis]:
         """Gives warnings, or raises `Failure`."""

@@ -26,6 +26,44 @@ _LOOPBACK_REDIRECT = re.compile(
     r"http://(?:localhost|127\.0\.0\.1|\[::1\]):(?:[1-5]?\d{1,4}|6[0-4]\d{3})(?:/[\w./~-]*)?"
 )
 _SEPARATORS = re.compile(r"""[\s=:@&?,;"']+""")
+_SCRIPT = re.compile(r"[\w ./@~-]+\.(?:py|[cm]?[jt]s|sh|rb|php|jar|dll|go|csproj)")
+BASIC_VARIABLES = ("HOME", "LOGNAME", "PATH", "SHELL", "TERM", "USER")
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+# Without these, a launcher such as npx or uvx cannot download a server from behind a company's proxy.
+_PASSED_ON = (
+    *BASIC_VARIABLES,
+    *_PROXY_VARIABLES,
+    *map(str.lower, _PROXY_VARIABLES),
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "NODE_USE_ENV_PROXY",
+    "NODE_USE_SYSTEM_CA",
+    "UV_NATIVE_TLS",
+    "UV_SYSTEM_CERTS",
+)
+
+
+def variables_named(names: Iterable[str]) -> dict[str, str]:
+    """Those of them that are set."""
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _may_be_secret(name: str, value: str) -> bool:
+    """For an inherited variable. To mask every one would hide the folders and common words in a server's errors."""
+    if name in BASIC_VARIABLES or len(value) < 8 or _is_path(value.partition(os.pathsep)[0]):
+        return False
+    return is_secret_key(name) or "KEY" in name.upper() or "@" in value or len(value) >= 16
+
+
+def _is_path(text: str) -> bool:
+    """A token can begin with a slash too, so an absolute path has to begin with a folder that exists."""
+    if _SCRIPT.fullmatch(text) or text.startswith(("./", "../", "~/")):
+        return True
+    top_folder = re.match(r"/[^/]+", text)
+    return top_folder is not None and os.path.isdir(top_folder[0])  # noqa: PTH112 - never raises
 
 
 def _with_pieces(values: Iterable[str]) -> set[str]:
@@ -47,6 +85,8 @@ class Stdio:
     cwd: str | None = None
     # The values that references in a config file stood for.
     substituted: tuple[str, ...] = ()
+    # What another client would pass on from its own environment. None for Crux's short list.
+    inherited: Mapping[str, str] | None = None
 
     def facts(self) -> dict[str, Any]:
         """Fields of `Authored`."""
@@ -59,9 +99,17 @@ class Stdio:
             "variable_names": tuple(sorted(self.env)),
         }
 
-    def private_values(self) -> set[str]:
-        arguments = (argument for argument in self.args if not _FLAG_NAME.fullmatch(argument))
-        return _with_pieces([*arguments, *self.env.values(), *self.substituted])
+    def environment(self) -> dict[str, str]:
+        inherited = variables_named(_PASSED_ON) if self.inherited is None else self.inherited
+        return {**inherited, **self.env}
+
+    def private_values(self, *, paths_are_private: bool = True) -> set[str]:
+        """A person's own terminal may show the paths among the arguments, since a mistyped one is a common fault."""
+        arguments = [argument for argument in self.args if not _FLAG_NAME.fullmatch(argument)]
+        if not paths_are_private:
+            arguments = [argument for argument in arguments if not _is_path(argument)]
+        inherited = [value for name, value in self.environment().items() if _may_be_secret(name, value)]
+        return _with_pieces([*arguments, *self.env.values(), *self.substituted, *inherited])
 
     def destination(self) -> Any:
         """Where calls go, without credentials that may rotate."""
@@ -116,6 +164,10 @@ class Http:
     oauth: OAuth = OAuth()
     # What advice names when the server needs a sign-in. `Connection` fills it in.
     login_command: str = "crux login NAME --url URL"
+    # Whether a server that turns out to speak the other HTTP transport is connected with that one.
+    tries_both_kinds: bool = False
+    # Sentences about what its config asks for and did not get. They are added to the fix if connecting fails.
+    caveats: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.redirect not in ("error", "follow"):

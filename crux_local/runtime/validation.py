@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -52,6 +53,17 @@ def _as_servers_mean(standard: dict[str, Keyword]) -> dict[str, Keyword]:
     return {"pattern": pattern, "type": type_, "items": items, "multipleOf": multiple_of, "uniqueItems": unique_items}
 
 
+def _with_defaults(standard: dict[str, Keyword]) -> dict[str, Keyword]:
+    """Zod and others list a parameter that has a default as required, and the server fills it in all the same."""
+
+    def required(validator: Any, names: Any, value: Any, schema: Any) -> Any:
+        properties = schema.get("properties", {})
+        defaulted = {name for name, each in properties.items() if isinstance(each, dict) and "default" in each}
+        return standard["required"](validator, [name for name in names if name not in defaulted], value, schema)
+
+    return _as_servers_mean(standard) | {"required": required}
+
+
 class Flaw(NamedTuple):
     # The rule that the value breaks, which is safe to keep.
     rule: str
@@ -89,12 +101,20 @@ def _argument_budget(arguments: dict[str, Any]) -> Budget:
 
 class Check:
     def __init__(self, schema: Any):
-        self._validator = Validator(Document(schema), _as_servers_mean)
+        self._document = Document(schema)
+        self._validator = Validator(self._document, _as_servers_mean)
+
+    @cached_property
+    def _validator_with_defaults(self) -> Validator:
+        return Validator(self._document, _with_defaults)
 
     def argument_flaw(self, arguments: dict[str, Any]) -> Flaw | None:
         """Policies count on this check, so arguments that cannot be checked have a flaw."""
         try:
-            return self._flaw(arguments, _argument_budget(arguments))
+            # The schema as it is written goes first, since under `oneOf` or `not` the looser reading can refuse more.
+            if _flaw(self._validator, arguments, _argument_budget(arguments)) is None:
+                return None
+            return _flaw(self._validator_with_defaults, arguments, _argument_budget(arguments))
         except Exception as fault:  # a cycle of references, a runaway pattern, a malformed keyword
             return Flaw(f"the schema could not be applied ({type(fault).__name__})", "")
 
@@ -110,12 +130,14 @@ class Check:
     def result_flaw(self, result: Any) -> Flaw | None:
         """The tool has run, so a result is not thrown away for being too costly to check."""
         try:
-            return self._flaw(result, Budget(_RESULT_STEPS))
+            return _flaw(self._validator, result, Budget(_RESULT_STEPS))
         except Exception:
             return None
 
-    def _flaw(self, value: Any, budget: Budget) -> Flaw | None:
-        if (error := best_match(self._validator.errors(value, budget))) is None:
-            return None
-        place = "/".join(map(str, error.absolute_schema_path))[:200] or "the schema"
-        return Flaw(f"{place} is not met", f"{error.json_path}: {error.message}"[:_LONGEST_MESSAGE])
+
+def _flaw(validator: Validator, value: Any, budget: Budget) -> Flaw | None:
+    error = best_match(validator.errors(value, budget))
+    if error is None:
+        return None
+    place = "/".join(map(str, error.absolute_schema_path))[:200] or "the schema"
+    return Flaw(f"{place} is not met", f"{error.json_path}: {error.message}"[:_LONGEST_MESSAGE])

@@ -119,7 +119,9 @@ def test_statuses_are_told_apart(discover_one, recorded, status, challenge, head
         result = discover_one(streamable_http(url=server.url, headers=headers))
     assert (result.diagnosis.cause, result.diagnosis.evidence) == (cause, {"http_status": status})
     assert expected in result.diagnosis.summary
-    assert [request.path for request in server.requests if "/.well-known/" not in request.path] == ["/mcp"]
+    # A filter in front of an older server may forbid only the probe, so the handshake is tried too.
+    sent = [request.body["method"] for request in server.requests if "/.well-known/" not in request.path]
+    assert sent == (["server/discover", "initialize"] if status == 403 else ["server/discover"])
     assert TOKEN not in recorded.text + result.detail
 
 

@@ -198,4 +198,4 @@ async def test_an_http_failure_belongs_to_its_own_call(support):
                 *(tools.call("crm_search", {"text": text}) for text in ("401", "200", "503"))
             )
     assert [result.diagnosis and result.diagnosis.cause for result in results] == ["unauthorized", None, "server_error"]
-    assert server.requests[-1].headers["mcp-name"] == "search"
+    assert [each.headers["mcp-name"] for each in server.requests if each.body][-1] == "search"

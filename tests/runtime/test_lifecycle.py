@@ -201,7 +201,7 @@ async def test_the_newer_era_is_asked_for_change_notices(tmp_path):
     connection = Connection(mcp_source(id="crm", transport=mock.transport()), changed.set)
     try:
         await connection.connect(run)
-        await connection.session.call_tool(tool("echo"), {"announce": True}, {}, None)
+        await connection.session.call_tool(tool("echo"), {"arguments": {"announce": True}})
         await asyncio.wait_for(changed.wait(), 10)
     finally:
         await connection.close(run)

@@ -37,6 +37,10 @@ class Channel(ABC):
         self.failure = self.failure or failure
         self.ended.set()
 
+    def has_unread_input(self) -> bool:
+        """Whether a child has yet to read what it was sent, or ended without reading it."""
+        return False
+
     def stderr_tail(self, private_values: Collection[str]) -> str:
         return ""
 

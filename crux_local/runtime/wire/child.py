@@ -15,7 +15,7 @@ from typing import Any
 
 import anyio
 from mcp.client._transport import TransportStreams
-from mcp.client.stdio import StdioServerParameters, get_default_environment, stdio_client
+from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.shared.message import SessionMessage
 from mcp_types import JSONRPCMessage, jsonrpc_message_adapter
 
@@ -23,7 +23,7 @@ from crux_local import limits
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Stdio
 from crux_local.runtime.wire.channel import Channel, message_too_deep, message_too_large
-from crux_local.runtime.wire.launch import exit_failure, launch_failure, locate, stdout_noise
+from crux_local.runtime.wire.launch import environment_advice, exit_failure, launch_failure, locate, stdout_noise
 from crux_local.runtime.wire.shutdown import shut_down, watchdog
 from crux_local.runtime.wire.stderr import StderrTail
 from crux_local.runtime.wire.streams import PipeStream, as_line
@@ -64,13 +64,16 @@ class Child(Channel, asyncio.SubprocessProtocol):
         self._noise: str | None = None
         self._open_pipes = {STDOUT, STDERR}
         self._exited = asyncio.Event()
+        # A second handle on the child's stdin, by which to see what is left in the pipe even after it has exited.
+        self._stdin_handle: int | None = None
+        self._left_input_unread = True
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[TransportStreams]:
         transport = self._transport
         if sys.platform == "win32":  # no process groups there; the SDK uses a Job Object
             parameters = StdioServerParameters(
-                command=transport.command, args=list(transport.args), env=dict(transport.env), cwd=transport.cwd
+                command=transport.command, args=list(transport.args), env=transport.environment(), cwd=transport.cwd
             )
             with open(os.devnull, "w") as nowhere:  # noqa: PTH123
                 async with stdio_client(parameters, nowhere) as streams:
@@ -80,17 +83,21 @@ class Child(Channel, asyncio.SubprocessProtocol):
         with self._inbox, incoming:
             with anyio.CancelScope(shield=True):
                 await self._start()
+            stdin: Any = self._process.get_pipe_transport(STDIN)
             with watchdog(self._process.get_pid()):
                 try:
-                    yield incoming, _Stdin(self._process.get_pipe_transport(STDIN))
+                    if not stdin.is_closing():
+                        self._stdin_handle = os.dup(stdin.get_extra_info("pipe").fileno())
+                    yield incoming, _Stdin(stdin)
                 finally:
+                    self._release_stdin_handle()
                     with anyio.CancelScope(shield=True):
                         self.ended.set()
                         self.cleanup_step, self.cleanup_failure = await shut_down(self._process, self._exited)
 
     async def _start(self) -> None:
         transport = self._transport
-        env = get_default_environment() | dict(transport.env)
+        env = transport.environment()
         if "\0" in "".join([transport.command, transport.cwd or "", *transport.args, *env, *env.values()]):
             summary = "its command, arguments or environment hold a NUL character"
             raise Failure("not_executable", summary, "Remove it. A file saved as UTF-16 is the usual source.")
@@ -104,6 +111,22 @@ class Child(Channel, asyncio.SubprocessProtocol):
         except UnicodeEncodeError as error:
             summary = f"its command, arguments or environment hold a character that {error.encoding} cannot encode"
             raise Failure("not_executable", summary, "Remove it, or run Crux in a UTF-8 locale.") from None
+
+    def has_unread_input(self) -> bool:
+        if self._stdin_handle is None:
+            return self._left_input_unread
+        import fcntl  # Windows has neither.
+        import termios
+
+        # Linux answers the first for a pipe's writing end, and macOS the second.
+        waiting = fcntl.ioctl(self._stdin_handle, termios.FIONREAD, bytes(4))
+        return any(waiting) or os.fstat(self._stdin_handle).st_size > 0
+
+    def _release_stdin_handle(self) -> None:
+        if self._stdin_handle is not None:
+            self._left_input_unread = self.has_unread_input()
+            os.close(self._stdin_handle)
+            self._stdin_handle = None
 
     def connection_made(self, transport: Any) -> None:
         self._process = transport
@@ -174,7 +197,9 @@ class Child(Channel, asyncio.SubprocessProtocol):
     def _report_exit(self) -> None:
         if self.ended.is_set():
             return
-        self.fail(exit_failure(self._process.get_returncode()))
+        failure = exit_failure(self._process.get_returncode())
+        failure.fix += environment_advice(self._transport, self._stderr.scrubbed(()))
+        self.fail(failure)
 
     def fail(self, failure: Failure) -> None:
         # The session ends when it has read what arrived before this, which may be a reply.

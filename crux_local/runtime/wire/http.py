@@ -11,6 +11,7 @@ from mcp.client._transport import TransportStreams
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared._per_request_error import PerRequestError
+from mcp.shared.inbound import MCP_METHOD_HEADER
 from mcp_types import JSONRPCError
 
 from crux_local import limits
@@ -89,7 +90,10 @@ class _Client(httpx2.AsyncClient):
     async def _follow(self, request: httpx2.Request) -> httpx2.Response:
         transport = self._channel.transport
         for hops in range(_MOST_REDIRECTS + 1):
-            response = await super().send(request, stream=True, follow_redirects=False)
+            try:
+                response = await super().send(request, stream=True, follow_redirects=False)
+            except Failure as no_token:
+                raise no_token.before_sending() from None
             if (onward := response.next_request) is None:
                 break
             await response.aclose()
@@ -111,14 +115,16 @@ class _Client(httpx2.AsyncClient):
             return _decoded(response, stream=_Events(response, self._channel, first and not self._legacy))
         body = await _read(response)
         expects_reply = status not in (202, 204) if not self._legacy else request.method == "GET"
+        is_in_session = not first and (self._legacy or MCP_SESSION_ID in request.headers)
         if response.is_success:
             if first and expects_reply and (self._legacy or kind != "application/json"):
                 raise explain.not_mcp(kind, self._legacy)
-        elif status == 404 and not first and (self._legacy or MCP_SESSION_ID in request.headers):
-            self._channel.fail(explain.session_forgotten())
-            raise explain.session_forgotten()
+        elif is_in_session and explain.is_session_forgotten(status, body):
+            raise explain.session_forgotten(status)
         elif self._legacy or status not in (400, 404) or not _is_rpc_error(body):
-            if first and not self._legacy and status in (400, 404, 405) and await self._serves_legacy_sse():
+            # A refused probe is followed by the handshake, which is soon enough to look for the other transport.
+            is_handshake = first and not self._legacy and MCP_METHOD_HEADER not in request.headers
+            if is_handshake and status in (400, 404, 405) and await self._serves_legacy_sse():
                 raise explain.legacy_sse()
             await look_for_metadata(response, self._channel.transport)
             raise explain.status_failure(response, body, self._channel.transport, self._channel.endpoint)

@@ -10,7 +10,7 @@ from contextlib import suppress
 import httpx2
 
 from crux_local.privacy.secrets import mask_values, safe_url
-from crux_local.runs.diagnosis import Cause
+from crux_local.runs.error_codes import HTTP_STATUSES, Meaning
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http
 
@@ -34,15 +34,39 @@ def check_settings(transport: Http) -> None:
             raise Failure("unknown", summary, "Correct the value; it was not sent.")
 
 
+_NO_SESSION = re.compile(
+    rb"(?:no valid|invalid|unknown|expired)(?: or missing)? session|session(?: id)? (?:not found|expired)"
+    rb"|server not initialized|no transport found",
+    re.IGNORECASE,
+)
+_BAD_HOST = re.compile(rb"invalid host|host (?:header )?(?:is )?not allowed|allowedHosts", re.IGNORECASE)
+# With any other status from 500 up, a proxy may have passed the request on. So it may with these two below 500.
+_REFUSING_SERVER_ERRORS = (501, 505, 511, 521, 522, 523, 525, 526, 530)
+_UNCERTAIN_CLIENT_ERRORS = (424, 499)
+
+
 def legacy_sse() -> Failure:
     fix = 'Set the transport\'s type to "sse", or use its Streamable HTTP URL if it has one, often /mcp.'
     return Failure("legacy_sse", "this is a legacy SSE-only server", fix)
 
 
-def session_forgotten() -> Failure:
-    summary = "the server no longer knows this session (HTTP 404), though the path is right"
+class SessionForgotten(Failure):
+    did_not_run = True
+
+    def for_other_requests(self) -> Failure:
+        """A request that was already in flight may have run before the server forgot."""
+        return Failure(self.cause, self.summary, self.fix, http_status=self.evidence["http_status"])
+
+
+def session_forgotten(status: int = 404) -> SessionForgotten:
+    summary = f"the server no longer knows this session (HTTP {status}), though the path is right"
     fix = "It restarted, or another replica answered. Connect again; behind a balancer, use sticky sessions."
-    return Failure("not_found", summary, fix, http_status=404)
+    return SessionForgotten("not_found", summary, fix, http_status=status)
+
+
+def is_session_forgotten(status: int, body: bytes) -> bool:
+    """For a request in a session. The specification says 404, but the TypeScript SDK's examples answer 400."""
+    return status == 404 or (status == 400 and _NO_SESSION.search(body[:1024]) is not None)
 
 
 def not_mcp(content_type: str, legacy: bool) -> Failure:
@@ -61,36 +85,49 @@ def redirect_failure(response: httpx2.Response, to: httpx2.URL, transport: Http,
     else:
         fix += ". Redirects that loop, leave https or turn a POST into a GET are never followed."
     summary = f"the server redirected to {target} (HTTP {response.status_code})"
-    return Failure("redirect", summary, fix, http_status=response.status_code)
+    failure = Failure("redirect", summary, fix, http_status=response.status_code)
+    failure.did_not_run = response.status_code != 303  # That one points to the outcome of a request.
+    return failure
 
 
 def status_failure(response: httpx2.Response, body: bytes, transport: Http, endpoint: str) -> Failure:
     from crux_local.runtime.oauth.refusals import refusal  # it imports the SDK
 
     status = response.status_code
-    cause: Cause
     refused = refusal(response, transport)
-    if refused:
-        cause, summary, fix = refused.cause, refused.summary, refused.fix
-    elif status == 403:
-        cause, summary = "forbidden", "the server refused access"
-        fix = "Check the credential's scopes, and any rule on the server about addresses, hosts or origins."
-    elif status in (404, 410):
-        cause, summary = "not_found", f"there is nothing at {endpoint}"
-        fix = "Check the path in url. Most servers use /mcp, and a trailing slash can matter."
-    elif status == 413:
-        cause, summary, fix = "message_too_large", "the server found the request too large", "Send less."
-    elif status == 429:
-        cause, summary, fix = "server_error", "the server is limiting requests", "Wait, then try again."
-    elif status >= 500:
-        cause, summary = "server_error", "the server failed"
-        fix = "Look at its logs, and those of any proxy in front of it, then try again."
-    else:
-        cause, summary = "not_mcp", "the URL did not accept an MCP request"
-        other = "http" if transport.kind == "sse" else "sse"
-        fix = f'Check that url is the MCP endpoint, and whether the transport\'s type should be "{other}".'
+    cause, summary, fix = (
+        (refused.cause, refused.summary, refused.fix) if refused else _meaning(response, body, endpoint)
+    )
+    wait = response.headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]{1,6}", wait):
+        fix = f"It asks for a wait of {int(wait)} s. {fix}"
     detail = body[: 16 * 1024].decode(errors="replace")
-    return Failure(cause, f"{summary} (HTTP {status})", fix, detail=detail, http_status=status)
+    failure = Failure(cause, f"{summary} (HTTP {status})", fix, detail=detail, http_status=status)
+    failure.did_not_run = status not in _UNCERTAIN_CLIENT_ERRORS if status < 500 else status in _REFUSING_SERVER_ERRORS
+    return failure
+
+
+def _meaning(response: httpx2.Response, body: bytes, endpoint: str) -> Meaning:
+    status = response.status_code
+    if response.headers.get("cf-mitigated") == "challenge":
+        fix = "Have the server's operator exempt the MCP endpoint from that check."
+        return Meaning("forbidden", "Cloudflare answered with a check that only a browser can pass", fix)
+    if status in (400, 403) and _BAD_HOST.search(body[:1024]):
+        return HTTP_STATUSES[421]
+    if status == 400 and b"plain HTTP request was sent to HTTPS port" in body[:1024]:
+        return HTTP_STATUSES[497]
+    if status == 404:
+        fix = "Check the path in url. Most servers use /mcp, and a trailing slash can matter."
+        return Meaning("not_found", f"there is nothing at {endpoint}", fix)
+    if status in (400, 405) and response.request.method == "GET":
+        fix = 'Check that url is the MCP endpoint, and whether the transport\'s type should be "http".'
+        return Meaning("not_mcp", "the URL does not serve the legacy SSE transport", fix)
+    if status in HTTP_STATUSES:
+        return HTTP_STATUSES[status]
+    if status >= 500:
+        fix = "Look at its logs, and those of any proxy in front of it, then try again."
+        return Meaning("server_error", "the server failed", fix)
+    return Meaning("not_mcp", "the URL did not accept an MCP request", "Check that url is the MCP endpoint.")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -100,6 +137,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def network_failure(error: Exception, endpoint: str) -> Failure:
+    failure = _network_failure(error, endpoint)
+    failure.did_not_run = isinstance(error, httpx2.ConnectError | httpx2.ProxyError)
+    return failure
+
+
+def _network_failure(error: Exception, endpoint: str) -> Failure:
     host = endpoint.partition("://")[2].partition("/")[0] or endpoint
     for cause in _causes(error):
         if isinstance(cause, ssl.SSLError):
@@ -117,6 +160,8 @@ def network_failure(error: Exception, endpoint: str) -> Failure:
     name = type(error).__name__
     if isinstance(error, httpx2.ProxyError):
         summary, fix = "the proxy refused the connection", "Check HTTPS_PROXY and NO_PROXY."
+        if str(error).startswith("407"):
+            _, summary, fix = HTTP_STATUSES[407]
         return Failure("connection_refused", summary, fix, detail=str(error), exception=name)
     fix = "Look at the server's logs, and check the port and whether url should start with http or https."
     return Failure("server_error", f"the connection to {host} broke off", fix, detail=str(error), exception=name)

@@ -2,20 +2,28 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
 
-from crux_local.privacy.secrets import scrub
+from crux_local.privacy.secrets import MASK, scrub
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Stdio
+
+# A flag, a package or a path. Anything else on a command line may be a secret.
+_PLAIN_WORD = re.compile(r"--?[a-z][a-z-]*|[a-z]{1,12}|@?[a-z.~]*(?:[/.@-][a-z]{1,16})+")
+_VARIABLE_NAME = re.compile(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b")
+_MOST_NAMED = 5
 
 
 def locate(transport: Stdio, name: str, search_path: str) -> Path:
     """`name` is the command in a form that is safe to show."""
     if transport.cwd is not None and not os.path.isdir(transport.cwd):  # noqa: PTH112 - never raises
         fix = "Create the folder, or correct cwd. In a config file it is relative to the project."
-        raise Failure("cwd_not_found", "its working directory does not exist", fix, errno="ENOENT")
+        failure = Failure("cwd_not_found", "its working directory does not exist", fix, errno="ENOENT")
+        failure.as_configured = f"cwd: {transport.cwd}"
+        raise failure
     command, here = transport.command, Path(transport.cwd or ".").absolute()
     if os.sep in command:
         if os.access(here / command, os.F_OK):
@@ -29,11 +37,19 @@ def locate(transport: Stdio, name: str, search_path: str) -> Path:
         inherited = ", ".join(dict.fromkeys(search_path.split(os.pathsep)))
         searched = "the PATH in its env" if "PATH" in transport.env else inherited
         fix = f"Install it, or give its absolute path in command (`which {name}`). Searched {searched}."
+    summary = f'the command "{name}" was not found'
+    as_configured = f"command: {here / command}" if os.sep in command else ""
     if command != command.strip():
-        fix = "Remove the white space around it in command."
+        summary, fix = f'the command "{name}" has white space around it', "Remove the white space around it in command."
     elif " " in command:
-        fix = f"There is no shell, so put only the program in command and each argument in args. {fix}"
-    raise Failure("command_not_found", f'the command "{name}" was not found', fix, errno="ENOENT")
+        summary = f'no program is named "{name} …", with the spaces and all that follows them in command'
+        fix = "There is no shell, so put only the program in command and each argument in args."
+        program, *arguments = command.split()
+        words = [word if _PLAIN_WORD.fullmatch(word) else MASK for word in arguments]
+        as_configured = " ".join(["command:", program if "=" not in program else name, *words])
+    failure = Failure("command_not_found", summary, fix, errno="ENOENT")
+    failure.as_configured = as_configured
+    raise failure
 
 
 def launch_failure(error: OSError, program: Path, name: str) -> Failure:
@@ -72,6 +88,19 @@ def exit_failure(status: int | None) -> Failure:
     if status == 0:
         fix = "Check that the command starts an MCP server on stdio; some need an argument for that."
     return Failure("process_exited", f"the process exited with code {status}", fix, exit_code=status)
+
+
+def environment_advice(transport: Stdio, stderr: str) -> str:
+    """To add to the fix for an exit, if the child was not given variables that are set here."""
+    withheld = os.environ.keys() - transport.environment().keys()
+    named = [name for name in dict.fromkeys(_VARIABLE_NAME.findall(stderr)) if name in withheld][:_MOST_NAMED]
+    if named:
+        return f" It mentions {', '.join(named)}, which your environment has and it was not given. Add that to its env."
+    if transport.inherited is None:
+        return " Of your environment it gets only the basics, and proxy and certificate settings; add the rest to env."
+    if any(not name.startswith("CRUX_") for name in withheld):
+        return " As in its own client, it gets only part of your environment; add what it needs to env."
+    return ""
 
 
 def stdout_noise(sample: str) -> Failure:

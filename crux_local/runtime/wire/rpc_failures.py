@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from crux_local.privacy.inert import one_line
 from crux_local.runs.causes import READ_THE_SERVERS_MESSAGE
+from crux_local.runs.error_codes import RPC_CODES
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.relay import RpcError
 from crux_local.runtime.wire.channel import message_too_deep, message_too_large
@@ -61,10 +62,13 @@ def _from_reply(error: MCPError, method: str) -> Failure:
     if code == types.METHOD_NOT_FOUND and method == "initialize":
         fix = "Check that the command or URL is an MCP server, not another JSON-RPC service."
         return Failure("not_mcp", "the server does not know the MCP handshake", fix, rpc_code=code)
-    fix = READ_THE_SERVERS_MESSAGE
+    summary, fix = f"the server answered {method} with JSON-RPC error {code}", READ_THE_SERVERS_MESSAGE
+    meaning = RPC_CODES.get(code)
+    if meaning:
+        summary, fix = f"{summary}: {meaning.summary}", meaning.fix
     if code == types.INVALID_PARAMS and method == "tools/call":
         fix = "The tool may have changed since it was listed. Discover the server again and compare."
-    summary = f"the server answered {method} with JSON-RPC error {code}"
     failure = Failure("server_error", summary, fix, detail=error.message, rpc_code=code)
+    failure.did_not_run = meaning is not None and meaning.is_refusal
     failure.reply = RpcError(code, error.message, error.data)
     return failure

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -13,88 +16,35 @@ import msgspec
 from mcp.client.session import ClientSession, IncomingMessage
 from mcp.client.subscriptions import SubscriptionLost, listen
 from mcp.shared import inbound
-from mcp.shared._otel import SendSpan
 from mcp.shared.dispatcher import CallOptions
-from mcp.shared.exceptions import ConnectionClosedError, MCPError
-from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
-from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, MODERN_PROTOCOL_VERSIONS
-from opentelemetry.trace import INVALID_SPAN
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from mcp.shared.exceptions import ConnectionClosedError
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from crux_local import limits
 from crux_local.runtime.failure import Failure, too_large
-from crux_local.runtime.relay import Client, Json, Relay, RpcError
+from crux_local.runtime.relay import Client, Json, Relay
 from crux_local.runtime.selection import RawTool
+from crux_local.runtime.tasks import uninterrupted
 from crux_local.runtime.transports import Fixture, Http, Stdio, Transport
 from crux_local.runtime.wire.channel import Channel, InProcess, message_too_deep
 from crux_local.runtime.wire.child import Child
-from crux_local.runtime.wire.http import Remote
-from crux_local.runtime.wire.rpc_failures import explained, malformed, protocol_mismatch
+from crux_local.runtime.wire.dispatcher import Dispatcher
+from crux_local.runtime.wire.http import Refused, Remote
+from crux_local.runtime.wire.http_failures import SessionForgotten
+from crux_local.runtime.wire.negotiation import Agreement, Negotiation, ProbeIgnored, as_object, envelope
+from crux_local.runtime.wire.rpc_failures import explained, malformed
 
 CLOSE_SECS = 5
-_PROBE_SECS = 5
-OWN_CLIENT = Client(LATEST_HANDSHAKE_VERSION, {"name": "crux-local", "version": version("crux-local")})
-# The TypeScript client also accepts this draft, so servers that answer with it are still about.
-_HANDSHAKE_VERSIONS = ("2024-10-07", *HANDSHAKE_PROTOCOL_VERSIONS)
+_PROBE_SECS = 1.5
+_ACKNOWLEDGE_SECS = 0.5
+_WRONG_TRANSPORT = ("not_mcp", "bad_request", "not_found")
+OWN_CLIENT = Client(MODERN_PROTOCOL_VERSIONS[-1], {"name": "crux-local", "version": version("crux-local")})
+# The destinations of servers that exit or fall silent at `server/discover`. A process finds that out once for each.
+_hurt_by_probe: set[str] = set()
 
 # The SDK logs reply bodies. Without a handler, Python would print them to the terminal.
 for _logger in ("mcp", "client"):
     logging.getLogger(_logger).addHandler(logging.NullHandler())
-
-
-def _with_trace_context(params: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """A server that is traced would otherwise start a trace, and so a run, for each message that it gets."""
-    # Not the global propagator, which would also hand the application's baggage to the server.
-    context: dict[str, str] = {}
-    TraceContextTextMapPropagator().inject(context)
-    if not context:
-        return params
-    params = params or {}
-    return {**params, "_meta": context | params.get("_meta", {})}
-
-
-class _Untraced(JSONRPCDispatcher[Any]):
-    """The SDK's own spans repeat ours and carry a server's error text, so it is given a span that is not kept."""
-
-    async def send_raw_request(
-        self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None, **more: Any
-    ) -> dict[str, Any]:
-        quiet: CallOptions = {**(opts or {}), "_span": SendSpan(INVALID_SPAN)}
-        return await super().send_raw_request(method, _with_trace_context(params), quiet, **more)
-
-    async def notify(
-        self, method: str, params: Mapping[str, Any] | None, opts: CallOptions | None = None, **more: Any
-    ) -> None:
-        await super().notify(method, _with_trace_context(params), opts, **more)
-
-    on_end: Callable[[], None]
-    relay: Relay | None = None
-
-    async def run(self, *handlers: Any, **options: Any) -> None:
-        if self.relay:
-            handlers = _relayed(self.relay, *handlers)
-        try:
-            await super().run(*handlers, **options)
-        finally:
-            self.on_end()
-
-
-def _relayed(relay: Relay, _own_answer: Any, own_notice: Any, own_intercept: Any) -> tuple[Any, ...]:
-    """The dispatcher's handlers, with the server's requests and notifications going to the relay as they were sent."""
-
-    async def answer(_context: object, method: str, params: Mapping[str, Any] | None) -> Json:
-        if method == "ping":
-            return {}
-        try:
-            return await relay.answer(method, dict(params or {}))
-        except RpcError as error:
-            raise MCPError(error.code, error.message, error.data) from None
-
-    def intercept(method: str, params: Mapping[str, Any] | None) -> bool:
-        relay.take_notification(method, dict(params or {}))
-        return bool(own_intercept(method, params))
-
-    return answer, own_notice, intercept
 
 
 def _channel(transport: Transport, shown: Transport) -> Channel:
@@ -104,8 +54,13 @@ def _channel(transport: Transport, shown: Transport) -> Channel:
     return Child(server, shown.facts()["executable"]) if isinstance(server, Stdio) else InProcess(server)
 
 
-def _object(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
+def _other_transport(transport: Transport, failure: Failure) -> Http | None:
+    """The HTTP transport to try next, for a server whose own client would try both."""
+    if not isinstance(transport, Http) or not transport.tries_both_kinds:
+        return None
+    if transport.kind == "sse":
+        return replace(transport, kind="streamable-http") if failure.cause in _WRONG_TRANSPORT else None
+    return replace(transport, kind="sse") if failure.cause == "legacy_sse" else None
 
 
 def _bytes_in(page: dict[str, Any]) -> int:
@@ -126,25 +81,89 @@ class Session:
         relay: Relay | None = None,
     ):
         self.channel = _channel(transport, shown)
-        self.protocol_version: str | None = None
-        self.server_info: dict[str, Any] = {}
-        self.capabilities: dict[str, Any] = {}
-        self.instructions: object = None
+        self._transport, self._shown = transport, shown
+        # Whether the server has said that it no longer knows this session.
+        self.is_forgotten = False
+        self._agreement = Agreement()
         self._relay = relay
         self._client = relay.client if relay else OWN_CLIENT
         self._on_tools_changed = on_tools_changed
-        self._scope = anyio.CancelScope()
-        self._started = asyncio.Event()
+        # How long the probe may go unanswered. None once it is answered, or if there is to be none.
+        self._probe_secs: float | None = None
+
+    @property
+    def protocol_version(self) -> str | None:
+        return self._agreement.protocol_version
+
+    @property
+    def server_info(self) -> Json:
+        return self._agreement.server_info
+
+    @property
+    def capabilities(self) -> Json:
+        return self._agreement.capabilities
+
+    @property
+    def instructions(self) -> object:
+        return self._agreement.instructions
 
     @property
     def is_modern(self) -> bool:
         return self.protocol_version in MODERN_PROTOCOL_VERSIONS
 
-    async def open(self) -> None:
+    async def open(self, timeout_secs: float | None = None) -> None:
+        """The caller enforces `timeout_secs`. It is given so that a probe leaves time for the handshake."""
+        probe_secs = min(_PROBE_SECS, timeout_secs / 4) if timeout_secs else _PROBE_SECS
+        try:
+            await self._open_in_either_era(probe_secs)
+        except Failure as failure:
+            other = _other_transport(self._transport, failure)
+            if other is None:
+                raise
+            self._transport = other
+            await self._replace_channel()
+            try:
+                await self._open_in_either_era(probe_secs)
+            except Failure as second:
+                raise (failure if second.cause in _WRONG_TRANSPORT else second) from None
+
+    async def _open_in_either_era(self, probe_secs: float) -> None:
+        destination = repr(self._transport.destination())
+        self._probe_secs = probe_secs if self._can_probe() and destination not in _hurt_by_probe else None
+        try:
+            await self._start()
+            return
+        except Failure as failure:
+            is_silent = isinstance(failure, ProbeIgnored)
+            # A child that ended without reading the probe would have ended anyway.
+            died_of_it = self._probe_secs and failure.cause == "process_exited" and not self.channel.has_unread_input()
+            if not (is_silent or died_of_it):
+                raise
+        await self._replace_channel()
+        self._probe_secs = None
+        started = time.monotonic()
+        await self._start()
+        # A server that is as slow to answer the handshake may have nothing against the probe.
+        if not is_silent or time.monotonic() - started < probe_secs:
+            _hurt_by_probe.add(destination)
+
+    def _can_probe(self) -> bool:
+        if self._client.protocol_version not in MODERN_PROTOCOL_VERSIONS:
+            return False
+        # On Windows the SDK runs the child, and does not say whether it has started or why it ended.
+        return self._transport.kind != "sse" and not (sys.platform == "win32" and isinstance(self.channel, Child))
+
+    async def _start(self) -> None:
+        self._scope = anyio.CancelScope()
+        self._started = asyncio.Event()
         self._holder = asyncio.create_task(self._hold(), name="crux connection")
         await self._started.wait()
         if self.channel.failure and self.protocol_version is None:
             raise self.channel.failure
+
+    async def _replace_channel(self) -> None:
+        await uninterrupted(self.close())
+        self.channel = _channel(self._transport, self._shown)
 
     async def close(self) -> None:
         if not self._started.is_set():
@@ -161,7 +180,7 @@ class Session:
         try:
             with self._scope:
                 async with self.channel.streams() as streams:
-                    self._dispatcher = _Untraced(*streams)
+                    self._dispatcher = Dispatcher(*streams)
                     self._dispatcher.on_end = self.channel.ended.set
                     self._dispatcher.relay = self._relay
                     client = ClientSession(
@@ -188,64 +207,16 @@ class Session:
             self.channel.fail(explained(error, "initialize"))
             return
         if self.is_modern and self._on_tools_changed:
+            # Some servers never acknowledge the subscription, which is no reason to hold up the connection.
+            asyncio.get_running_loop().call_later(_ACKNOWLEDGE_SECS, self._started.set)
             await self._listen(client)
         self._started.set()
 
     async def _negotiate(self, client: ClientSession) -> None:
-        wanted = self._client.protocol_version
-        if wanted in MODERN_PROTOCOL_VERSIONS:
-            if await self._accepts_modern_client(client):
-                return
-            wanted = LATEST_HANDSHAKE_VERSION
-        # The handshake goes first: some older servers exit on `server/discover`, and others never answer it.
-        hello = {"protocolVersion": wanted, "capabilities": self._client.capabilities, "clientInfo": self._client.info}
-        try:
-            reply = await self._dispatcher.send_raw_request("initialize", hello, {"cancel_on_abandon": False})
-        except ConnectionClosedError:
-            raise
-        except MCPError as refusal:
-            await self._discover(client, refusal)
-            return
-        spoken = reply.get("protocolVersion")
-        if not isinstance(spoken, str):
-            raise malformed("the reply to initialize")
-        if spoken in MODERN_PROTOCOL_VERSIONS:
-            await self._discover(client, protocol_mismatch([spoken]))
-            return
-        if spoken not in _HANDSHAKE_VERSIONS:
-            raise protocol_mismatch([spoken])
-        # The SDK's `initialize` refuses a reply with any field missing. It needs only the version.
-        client.adopt(
-            types.InitializeResult(
-                protocol_version=max(spoken, HANDSHAKE_PROTOCOL_VERSIONS[0]),
-                capabilities=types.ServerCapabilities(),
-                server_info=types.Implementation(name="", version=""),
-            )
-        )
-        await client.send_notification(types.InitializedNotification())
-        self.protocol_version, self.server_info = spoken, _object(reply.get("serverInfo"))
-        self.capabilities, self.instructions = _object(reply.get("capabilities")), reply.get("instructions")
-
-    async def _accepts_modern_client(self, client: ClientSession) -> bool:
-        """A server of both eras should speak the client's. Asking first is harmless only over Streamable HTTP."""
-        if isinstance(self.channel, Remote) and self.channel.transport.kind != "sse":
-            with suppress(Exception), anyio.move_on_after(_PROBE_SECS):
-                await self._discover(client, protocol_mismatch([]))
-        return self.is_modern
-
-    async def _discover(self, client: ClientSession, refusal: Exception) -> None:
-        try:
-            reply = await client.send_discover(MODERN_PROTOCOL_VERSIONS[-1])
-        except MCPError as error:
-            # Unless this error is about versions, the server is of the older era and the first one says more.
-            raise (error if error.code == types.UNSUPPORTED_PROTOCOL_VERSION else refusal) from None
-        result = types.DiscoverResult.model_validate(reply)
-        if not set(result.supported_versions) & set(MODERN_PROTOCOL_VERSIONS):
-            raise protocol_mismatch(result.supported_versions)
-        client.adopt(result)
-        self.protocol_version = client.protocol_version
-        self.server_info = _object(_object(reply.get("_meta")).get(types.SERVER_INFO_META_KEY))
-        self.capabilities, self.instructions = _object(reply.get("capabilities")), reply.get("instructions")
+        negotiation = Negotiation(self._client, self.channel, self._dispatcher, client)
+        agreement = await negotiation.probe(self._probe_secs) if self._probe_secs else None
+        self._probe_secs = None
+        self._agreement = agreement or await negotiation.handshake()
 
     async def _notice(self, message: IncomingMessage) -> None:
         if isinstance(message, types.ToolListChangedNotification) and self._on_tools_changed:
@@ -253,7 +224,7 @@ class Session:
 
     async def _listen(self, client: ClientSession) -> None:
         """Ask for change notices, which the newer era sends only on request. They reach `_notice`."""
-        while self._on_tools_changed and _object(self.capabilities.get("tools")).get("listChanged"):
+        while self._on_tools_changed and as_object(self.capabilities.get("tools")).get("listChanged"):
             resuming = self._started.is_set()
             with suppress(Exception, SubscriptionLost), anyio.move_on_after(CLOSE_SECS) as until_accepted:
                 async with listen(client, tools_list_changed=True) as notices:
@@ -286,14 +257,17 @@ class Session:
         headers = {inbound.MCP_PROTOCOL_VERSION_HEADER: self.protocol_version, **options.get("headers", {})}
         if self.is_modern:
             headers[inbound.MCP_METHOD_HEADER] = method
-            envelope = {
-                types.PROTOCOL_VERSION_META_KEY: self.protocol_version,
-                types.CLIENT_INFO_META_KEY: self._client.info,
-                types.CLIENT_CAPABILITIES_META_KEY: self._client.capabilities,
-            }
-            params = params | {"_meta": params.get("_meta", {}) | envelope}
+            params = params | {"_meta": params.get("_meta", {}) | envelope(self._client, self.protocol_version)}
+        if self.channel.failure:
+            raise self.channel.failure.before_sending()
         try:
             return await self._dispatcher.send_raw_request(method, params, {**options, "headers": headers})
+        except Refused as refused:
+            if isinstance(refused.failure, SessionForgotten):
+                self.is_forgotten = True
+                if self._relay:  # Its owner connects again, and restores what its client had set up.
+                    self.channel.fail(refused.failure.for_other_requests())
+            raise refused.failure from None
         except Exception as error:
             raise self.channel.failure or explained(error, method) from None
 
@@ -316,7 +290,7 @@ class Session:
             is_paged = (cursor := page.get("nextCursor")) is not None or cursors
             if is_paged and (size := size + _bytes_in(page)) > limits.MCP_MESSAGE_BYTES:
                 raise too_large(f"its pages add up to over the limit of {limits.MCP_MESSAGE_BYTES // limits.MIB} MiB")
-            yield [_object(tool) for tool in tools]
+            yield [as_object(tool) for tool in tools]
             if cursor is None:
                 return
             if cursor in cursors:
@@ -327,6 +301,14 @@ class Session:
     def schema_flaw(self, input_schema: Any) -> str | None:
         """A reason for which this protocol era requires clients to drop a tool."""
         return inbound.find_invalid_x_mcp_header(input_schema) if self.is_modern else None
+
+    @property
+    def runs_calls_as_tasks(self) -> bool:
+        """In the newer era, tasks are an extension that Crux does not speak."""
+        match self.capabilities:
+            case {"tasks": {"requests": {"tools": {"call": dict()}}}}:
+                return not self.is_modern
+        return False
 
     async def call_tool(self, tool: RawTool, params: Json, on_progress: Any = None) -> Json:
         """`params` has all but the tool's name. Cancelling this tells the server to stop."""
