@@ -61,16 +61,17 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
 
     @tool
     def list_runs(
-        status: RunStatus | Literal[""] = "",
+        status: RunStatus | Literal["", "waiting"] = "",
         server: str = "",
         tool: str = "",
+        outcome: Annotated[StepStatus | Literal[""], Field(description="Of the step with that server and tool.")] = "",
         search: _Search = "",
         since: _Moment = "",
         until: _Moment = "",
         limit: _Limit = 10,
     ) -> str:
         """The latest runs, each with why it was not ok. For what failed, give status "error"."""
-        wanted = RunFilter(status=status, server=server, tool=tool, q=search, since=since, until=until)
+        wanted = RunFilter(status=status, server=server, tool=tool, outcome=outcome, q=search, since=since, until=until)
         return answer(briefs.runs, wanted, limit)
 
     @tool

@@ -75,6 +75,8 @@ def calls(reader: Reader, wanted: CallFilter, limit: int) -> Brief:
                 "run_id": each.run_id,
                 "span_id": each.span_id,
                 "server": each.server,
+                "server_inferred": each.server_inferred,
+                "is_mcp": each.is_mcp,
                 "tool": each.tool,
                 "status": each.status,
                 "cause": each.cause,

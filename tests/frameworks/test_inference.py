@@ -5,8 +5,10 @@ from functools import partial
 
 import pytest
 
+from crux_local.cli.mcp import make_server
 from crux_local.runs import vocabulary
 from crux_local.store import catalog_writes, inference, run_queries
+from crux_local.views.project import Project
 from tests.frameworks.recording.scenes import SCENES
 from tests.frameworks.test_captures import FRAMEWORKS, replay
 from tests.frameworks.test_conventions import FAILURE, agent, execute
@@ -138,3 +140,21 @@ def test_a_connection_is_not_given_to_a_server_that_only_shares_a_tool_with_it(l
     assert server_of(["search"]) is None
     assert server_of(["get_order", "refund", "new_tool"]) == "orders"
     assert server_of(["search", "read"]) == "wiki"
+
+
+@pytest.mark.anyio
+async def test_a_coding_agent_is_told_what_is_inferred_and_can_ask_for_one_steps_outcome(local, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    discover(local, "stock", [tool("count")])
+    failed = call(local, "count", FAILURE)
+    call(local, "count", at=6000)
+    call(local, "add", at=7000)
+    server = make_server(local.path, Project.load(None))
+
+    async def ask(name, **arguments):
+        return json.loads((await server.call_tool(name, arguments)).content[0].text)
+
+    labels = [(each["server_inferred"], each["is_mcp"]) for each in (await ask("list_calls"))["calls"]]
+    assert labels == [(False, False), (True, True), (True, True)]
+    assert [run["id"] for run in (await ask("list_runs", tool="count", outcome="error"))["runs"]] == [failed]
+    assert (await ask("list_runs", status="waiting"))["runs"] == []
