@@ -16,11 +16,13 @@ TAKE_DATABASE = frozenset(
         "login",
         "logout",
         "runs",
+        "call",
         "calls",
         "catalog",
         "lock",
         "check",
         "gateway",
+        "tap",
         "status",
         "import",
         "export",
@@ -28,9 +30,9 @@ TAKE_DATABASE = frozenset(
         "mcp",
     }
 )
-TAKE_CONFIG = TAKE_DATABASE - {"import", "export", "prune"}
+TAKE_CONFIG = TAKE_DATABASE - {"import", "export", "prune", "tap"}
 # These find crux.lock in the project, which is the current folder unless the config is a crux.toml.
-_USE_THE_LOCK = frozenset({"lock", "check", "local", "catalog"})
+_USE_THE_LOCK = frozenset({"lock", "check", "call", "local", "catalog"})
 _COMMAND = re.compile(r"crux ([a-z]+)( .*)?")
 
 

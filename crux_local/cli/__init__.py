@@ -20,6 +20,7 @@ COMMANDS = {
     "logout": "Delete a server's OAuth tokens.",
     "runs": "List runs, or show one.",
     "calls": "List tool calls across runs, or sum them up.",
+    "call": "Call one tool, or repeat a recorded call.",
     "catalog": "List servers, or show one server's tools.",
     "diff": "Compare two saved tool lists or lock files.",
     "lock": "Write the servers' tool definitions to crux.lock.",

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from difflib import get_close_matches
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,10 +18,11 @@ from crux_local.gateway.offer import Offer
 from crux_local.gateway.relay import ClientSide
 from crux_local.project.config import Config
 from crux_local.runtime.connection import load_sdk
+from crux_local.runtime.failure import Failure
 from crux_local.runtime.relay import Client, Json, RpcError
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.tools import OnProgress
-from crux_local.runtime.tracing import Run
+from crux_local.runtime.tools import OnProgress, ToolCall, call_step, failed, new_call_id, unlisted_name
+from crux_local.runtime.tracing import Privacy, Run
 
 _CLIENT = Client(LATEST_HANDSHAKE_VERSION, {"name": "crux-local", "version": version("crux-local")})
 _CANNOT_ASK = "It needs a person's approval. Call it from a terminal, or from the tool's page."
@@ -53,6 +55,13 @@ class _ProgressOnly:
         raise RpcError(types.METHOD_NOT_FOUND, "Crux does not answer a server's questions.")
 
 
+def _refuse_unlisted(run: Run, call: ToolCall, listed: list[str]) -> ToolResult:
+    similar = get_close_matches(call.name, listed, 1)
+    fix = f"Did you mean {similar[0]}?" if similar else "`crux catalog` shows the tools of each server."
+    with call_step(run, call, {"crux.tool.name": unlisted_name(call.name)}, Privacy()) as step:
+        return failed(step, Failure("tool_error", "the server lists no tool of this name", fix))
+
+
 async def call_once(
     config: Config,
     database: Path,
@@ -65,7 +74,7 @@ async def call_once(
     cannot_ask: str = _CANNOT_ASK,
     on_progress: OnProgress | None = None,
 ) -> ToolResult:
-    """Connects one server, calls the tool with this remote name, and closes, all as steps of `run`.
+    """Connects one server, calls the tool with this remote or prefixed name, and closes, all as steps of `run`.
 
     Raises `SourceError` if the server cannot be used, and `CruxError` if the config, its hooks or the lock cannot.
     """
@@ -83,7 +92,11 @@ async def call_once(
             if upstream.error:
                 raise upstream.error
             request = Request("tools/call", {"_meta": {"progressToken": 1}}, channel)
-            name = chosen.source.selection.prefix + tool
+            assert upstream.discovery is not None
+            names = {each.definition.name: each.exposed_name for each in upstream.discovery.listing.tools}
+            name = names.get(tool, tool)
+            if name not in names.values():
+                return _refuse_unlisted(run, ToolCall(tool, arguments, new_call_id()), list(names))
             result = await Calls(offer, runs, setup.settings).call(name, arguments, Caller(request, ask, cannot_ask))
             await asyncio.gather(*channel.reports)
             return result

@@ -17,6 +17,7 @@ from crux_local.views.common import NotFound
 from crux_local.web.actions import Actions
 from crux_local.web.assets import STATIC
 from crux_local.web.background import background_tasks
+from crux_local.web.calling import Calling
 from crux_local.web.mistakes import wrong_path
 from crux_local.web.pages import Pages
 from crux_local.web.receiver import Receiver
@@ -29,6 +30,7 @@ def make_app(site: Site) -> ASGIApp:
     rediscovery = Rediscovery(site)
     receiver, pages = Receiver(site.pipeline, site.notices), Pages(site, rediscovery)
     sign_ins = SignIns(site, pages)
+    calling = Calling(site, pages)
     ingest = {route.path for route in receiver.routes}
 
     async def unrouted(request: Request, error: Exception) -> Response:
@@ -52,7 +54,7 @@ def make_app(site: Site) -> ASGIApp:
 
     @asynccontextmanager
     async def lifespan(_app: Starlette) -> AsyncIterator[None]:
-        async with background_tasks(site, rediscovery), aclosing(sign_ins):
+        async with background_tasks(site, rediscovery), aclosing(sign_ins), aclosing(calling):
             yield
 
     app = Starlette(
@@ -61,6 +63,7 @@ def make_app(site: Site) -> ASGIApp:
             *pages.routes,
             *Actions(site, pages, rediscovery).routes,
             *sign_ins.routes,
+            *calling.routes,
             Mount("/static", StaticFiles(directory=STATIC)),
         ],
         exception_handlers={HTTPException: unrouted, CruxError: explain},

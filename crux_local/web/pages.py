@@ -19,6 +19,8 @@ from crux_local.store.call_queries import CallFilter
 from crux_local.store.database import StoreUnavailable
 from crux_local.store.run_queries import RunFilter, totals
 from crux_local.store.step_queries import causes_of_calls, server_names
+from crux_local.views.call_detail import Target
+from crux_local.views.call_form import call_form
 from crux_local.views.call_list import TOP, CallSummary, list_calls, summarize_calls
 from crux_local.views.catalog import catalog
 from crux_local.views.common import NotFound
@@ -198,7 +200,10 @@ class Pages:
         id = name_in(place[:end])
         if end < len(place):
             name, choices = name_in(place[end + len(TOOLS) :]), _texts(request, "version", "old", "new")
-            return Page("tool.html", tool_detail(reader, id, name, *choices))
+            tool = tool_detail(reader, id, name, *choices)
+            can_call = id in reader.authorship.configured and not is_api(request)
+            form = call_form(reader, Target(id, tool.remote_name)) if can_call else None
+            return Page("tool.html", tool, {"form": form, "has_token": has_launch_token(request)})
         page = _number(request, "page", 1)
         is_whole = is_api(request) and "page" not in request.query_params
         rows = slice(None) if is_whole else slice((page - 1) * TOOL_ROWS, page * TOOL_ROWS)

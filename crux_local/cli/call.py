@@ -1,0 +1,163 @@
+"""`crux call`."""
+
+import asyncio
+import json
+import os
+import sys
+import threading
+from contextlib import closing, redirect_stdout, suppress
+from pathlib import Path
+
+import click
+from rich.text import Text
+
+from crux_local import home
+from crux_local.cli import options
+from crux_local.cli.call_report import print_comparison, result_text
+from crux_local.cli.signals import on_stop_signal
+from crux_local.cli.terminal import err, plain, print_json, state
+from crux_local.errors import CruxError
+from crux_local.gateway.by_hand import Answer, CallRequest, call_by_hand
+from crux_local.ingest.recorder import Recorder, recorder
+from crux_local.privacy.capture import Capture
+from crux_local.privacy.inert import one_line, visible
+from crux_local.project.config import Config, load_config
+from crux_local.runs.arguments import parse_object
+from crux_local.runtime.approval import Approval, ApprovalRequest
+from crux_local.views import words
+from crux_local.views.call_form import to_repeat
+from crux_local.views.call_outcome import CallOutcome
+from crux_local.views.project import Project
+from crux_local.views.reader import Reader
+
+_INTERRUPTED = 130
+
+
+@click.command("call")
+@click.argument("server", required=False)
+@click.argument("tool", required=False)
+@click.option("--from", "span", metavar="SPAN_ID", help="Repeat this recorded call. `crux calls` lists the ids.")
+@click.option("--args", "text", metavar="JSON", help="The arguments. With --from, each replaces the recorded one.")
+@options.config
+@options.db
+@options.capture
+@options.as_json
+def command(
+    server: str | None,
+    tool: str | None,
+    span: str | None,
+    text: str | None,
+    config: Path | None,
+    db: Path | None,
+    capture: Capture,
+    as_json: bool,
+) -> None:
+    """Call one tool under the config's filters, hooks, approvals and lock, and record the call.
+
+    \b
+      crux call orders refund --args '{"order_id": "ORD-1"}'
+      crux call --from 5b8efff798038103 --args '{"amount": 5}'
+
+    The result goes to stdout. The exit status is 1 if the call fails or is blocked.
+    """
+    is_named_once = server is None if span else tool is not None
+    if not is_named_once:
+        raise click.UsageError("Give either SERVER and TOOL, or --from SPAN_ID.")
+    given = None if text is None else parse_object(text, "--args")
+    loaded, project = load_config(config), Project.load(config)
+    database = home.database_path(db, config)
+    reader = Reader(database, lambda: project.authorship)
+    if span:
+        run_id, _, span_id = span.rpartition("/")
+        with closing(reader), reader.snapshot():
+            original, target, repeatable = to_repeat(reader, span_id, run_id)
+        arguments = repeatable.completed(given, given_by="--args")
+        request = CallRequest(target.server, target.tool, arguments, (original.run.id, original.span_id))
+    else:
+        request = CallRequest(server or "", tool or "", given or {})
+    loaded.select([request.server])
+
+    privacy = project.privacy.also_capturing(capture)
+    answer, not_recorded = None, None
+    try:
+        # What a hook prints must not pass for the result.
+        with recorder(database, privacy, lazy=True) as recording, redirect_stdout(sys.stderr):
+            answer = asyncio.run(_call(request, loaded, database, recording, privacy.capture))
+    except CruxError as error:
+        if answer is None:
+            raise
+        not_recorded = str(error)  # The tool has run, so its result is shown all the same.
+
+    outcome = CallOutcome.of(request, answer)
+    outcome.not_recorded = not_recorded
+    if not_recorded is None:
+        with closing(reader), reader.snapshot():
+            outcome.add_stored_facts(reader, answer.run_id)
+    if as_json:
+        print_json(outcome)
+    else:
+        _print_outcome(outcome)
+    sys.exit({"ok": 0, "cancelled": _INTERRUPTED}.get(outcome.status, 1))
+
+
+async def _call(request: CallRequest, config: Config, database: Path, recording: Recorder, capture: Capture) -> Answer:
+    task = asyncio.current_task()
+    assert task is not None
+    on_stop_signal(task.cancel)
+    return await call_by_hand(
+        request,
+        config=config,
+        database=database,
+        provider=recording.provider,
+        capture=capture,
+        ask=_ask if sys.stdin.isatty() else None,
+        on_progress=_show_progress,
+    )
+
+
+async def _ask(request: ApprovalRequest) -> Approval:
+    arguments = visible(json.dumps(request.arguments, indent=2, ensure_ascii=False))
+    question = f"Allow {one_line(request.tool)} on {one_line(request.server)} to run with these arguments? [y/N] "
+    click.echo(f"{arguments}\n{question}", err=True, nl=False)
+    loop = asyncio.get_running_loop()
+    lines: asyncio.Queue[bytes] = asyncio.Queue()
+
+    def read_answer() -> None:
+        line = os.read(sys.stdin.fileno(), 1024)
+        with suppress(RuntimeError):  # The loop has closed if the call was interrupted meanwhile.
+            loop.call_soon_threadsafe(lines.put_nowait, line)
+
+    # A thread of the loop's own would keep Ctrl-C from ending the command.
+    threading.Thread(target=read_answer, daemon=True).start()
+    return request.approve() if (await lines.get()).strip().lower() in (b"y", b"yes") else request.deny()
+
+
+async def _show_progress(done: float, total: float | None, message: str | None) -> None:
+    if err.is_terminal:
+        count = f"{done:g} of {total:g}" if total else f"{done:g}"
+        err.print(plain(f"… {count} {message or ''}", "dim"))
+
+
+def _print_outcome(outcome: CallOutcome) -> None:
+    """The result alone is on stdout, so that it can be piped."""
+    facts = [words.state_word(outcome.status)]
+    if outcome.duration_ms is not None:
+        facts.append(words.duration(outcome.duration_ms))
+    if outcome.run_id:
+        facts.append(outcome.run_id + (f", span {outcome.span_id}" if outcome.span_id else ""))
+    subject = state(outcome.status, f"{outcome.tool} on {outcome.server}")
+    err.print(Text(" · ").join([subject, *map(plain, facts)]), soft_wrap=True)
+    result = outcome.readable_result
+    if result:
+        click.echo(result_text(result))
+    for text in filter(None, (outcome.detail, outcome.stderr)):
+        err.print(Text(visible(text.strip()), "dim"), soft_wrap=True)
+    if outcome.diagnosis:
+        err.print(plain(f"{words.sentence(outcome.diagnosis.summary)} {outcome.diagnosis.fix}"), soft_wrap=True)
+    for warning in outcome.warnings:
+        err.print(plain(f"! {words.sentence(warning.summary)} {warning.fix}", "yellow"), soft_wrap=True)
+    if outcome.not_recorded:
+        err.print(plain(f"! {outcome.not_recorded}", "yellow"), soft_wrap=True)
+    if outcome.comparison:
+        with redirect_stdout(sys.stderr):
+            print_comparison(outcome.comparison)

@@ -1,0 +1,83 @@
+"""A call that a person makes with `crux call` or from a page, as a run of its own."""
+
+import asyncio
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from crux_local.runs import vocabulary
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+    from crux_local.gateway.calls import Ask
+    from crux_local.privacy.capture import Capture
+    from crux_local.project.config import Config
+    from crux_local.runtime.failure import SourceError
+    from crux_local.runtime.results import ToolResult
+    from crux_local.runtime.tools import OnProgress
+
+
+@dataclass(frozen=True)
+class CallRequest:
+    server: str
+    tool: str
+    arguments: dict[str, Any] = field(repr=False)
+    # The ids of the run and the span of the call that it repeats.
+    repeats: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """With neither a result nor an error, the call was cancelled."""
+
+    run_id: str
+    result: "ToolResult | None" = None
+    error: "SourceError | None" = None
+
+
+async def call_by_hand(
+    request: CallRequest,
+    *,
+    config: "Config",
+    database: Path,
+    provider: "TracerProvider",
+    capture: "Capture",
+    ask: "Ask | None",
+    on_progress: "OnProgress | None",
+) -> Answer:
+    """Cancelling this tells the server to stop, closes it, and still gives an answer.
+
+    Raises `CruxError`, and records nothing, if the config, its hooks or the lock cannot be used.
+    """
+    # These load the MCP SDK, which `crux local` starts without.
+    from crux_local.gateway.once import call_once
+    from crux_local.runtime.failure import SourceError
+    from crux_local.runtime.tools import unlisted_name
+    from crux_local.runtime.tracing import Run
+
+    attributes: dict[str, Any] = {vocabulary.BY_HAND: True}
+    if request.repeats:
+        attributes[vocabulary.REPEATS_RUN], attributes[vocabulary.REPEATS_SPAN] = request.repeats
+    # The database indexes repeats by this form of name.
+    name = f"call {unlisted_name(request.tool)}{' again' if request.repeats else ''}"
+    run = Run(name, provider, capture, attributes)
+    try:
+        result = await call_once(
+            config,
+            database,
+            run,
+            server=request.server,
+            tool=request.tool,
+            arguments=request.arguments,
+            ask=ask,
+            on_progress=on_progress,
+        )
+    except SourceError as error:
+        run.end(f"{error.server}: {error.diagnosis.summary}")
+        return Answer(run.id, error=error)
+    except asyncio.CancelledError:
+        run.end("it was cancelled")
+        return Answer(run.id)
+    run.end()
+    return Answer(run.id, result=result)

@@ -1,0 +1,109 @@
+"""The form that calls a tool: its fields, and what it begins with when it repeats a call."""
+
+import json
+from secrets import token_hex
+
+from msgspec import Struct, field, to_builtins
+
+from crux_local.catalog.form import Field, form_fields
+from crux_local.errors import CruxError
+from crux_local.privacy.inert import INVISIBLE
+from crux_local.runs.arguments import Path, Repeatable, parse_object, path_text
+from crux_local.runs.call_values import Recorded
+from crux_local.store import listings
+from crux_local.views.call_detail import CallDetail, Flaw, Target, find_call, flaws_in
+from crux_local.views.common import NotFound
+from crux_local.views.reader import Reader
+from crux_local.views.server_state import state_of
+
+
+class CallForm(Struct):
+    target: Target
+    # The first is for the arguments as a whole.
+    fields: list[Field]
+    has_schema: bool
+    in_catalog: bool
+    # As JSON.
+    arguments: str = "{}"
+    # The call that it repeats, and what that sent which was not kept.
+    original: CallDetail | None = None
+    to_type: list[Path] = []
+    has_values: bool = True
+    # Sending the form twice with this id makes one call.
+    id: str = field(default_factory=lambda: token_hex(12))
+
+    @property
+    def fields_json(self) -> str:
+        return json.dumps(to_builtins(self.fields), separators=(",", ":"))
+
+    @property
+    def to_type_json(self) -> str:
+        return json.dumps(self.to_type)
+
+    @property
+    def names_to_type(self) -> list[str]:
+        return [path_text(path) for path in self.to_type]
+
+    @property
+    def arguments_to_edit(self) -> str:
+        """The same JSON, with each invisible character as an escape. A carriage return is only ever white space."""
+        return INVISIBLE.sub(lambda match: json.dumps(match[0])[1:-1], self.arguments.replace("\r", ""))
+
+
+class ArgumentCheck(Struct):
+    flaws: list[Flaw] = []
+    # Why the text cannot be sent at all.
+    problem: str | None = None
+
+
+def _remote_name(reader: Reader, target: Target) -> str | None:
+    return state_of(reader, target.server).remote_of(target.tool) if reader.knows(target.server) else None
+
+
+def _latest_definition(reader: Reader, target: Target) -> str | None:
+    remote = _remote_name(reader, target)
+    listed = None if remote is None else state_of(reader, target.server).tools[remote].listed
+    return listed.definition if listed else None
+
+
+def call_form(reader: Reader, target: Target) -> CallForm:
+    if target.server not in reader.authorship.configured:
+        raise NotFound(f"{target.server!r} is not a server in the config, so its tools cannot be called from here")
+    definition = _latest_definition(reader, target)
+
+    def read_schema() -> tuple[list[Field], bool]:
+        schema = listings.definitions(reader.db, [definition])[definition].input_schema if definition else None
+        return form_fields(schema), schema is not None
+
+    fields, has_schema = reader.worked_out_once(("form", definition), read_schema)
+    return CallForm(target, fields, has_schema, in_catalog=_remote_name(reader, target) is not None)
+
+
+def to_repeat(reader: Reader, span: str, run_id: str = "") -> tuple[CallDetail, Target, Repeatable]:
+    original = find_call(reader, span, run_id)
+    if original.target is None:
+        why = (
+            f"its server, {original.server!r}, is not in the config"
+            if original.server
+            else "its spans name no server, and no single server of the config is known to have its tool. "
+            "`crux discover` would tell"
+        )
+        raise CruxError(f"that call cannot be run again: {why}")
+    return original, original.target, Repeatable.of(original.arguments or Recorded())
+
+
+def repeat_form(reader: Reader, span: str, run_id: str) -> CallForm:
+    original, target, repeatable = to_repeat(reader, span, run_id)
+    form = call_form(reader, target)
+    form.original, form.to_type, form.has_values = original, repeatable.to_type, repeatable.has_values
+    form.arguments = json.dumps(repeatable.known, indent=2, ensure_ascii=False)
+    return form
+
+
+def check_arguments(reader: Reader, target: Target, text: str) -> ArgumentCheck:
+    try:
+        arguments = parse_object(text)
+    except CruxError as error:
+        return ArgumentCheck(problem=str(error))
+    definition = _latest_definition(reader, target)
+    return ArgumentCheck(flaws_in(reader, definition, arguments) if definition else [])

@@ -1,0 +1,190 @@
+"""`crux call` and `POST /api/call`."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from click.testing import CliRunner
+
+from crux_local.cli import main
+from tests.support.mock_server import tool
+from tests.support.servers import Mock, wait_until
+from tests.support.site import CRUX, Site
+from tests.support.spans import Span
+
+FAILURE = {"content": [{"type": "text", "text": "division by zero"}], "isError": True}
+RULES = 'prefix = "crm_"\nblocked_tools = ["drop"]\nrequire_approval = ["update"]'
+HOOKS = """
+from crux_local.gateway.hooks import Block, on
+
+print("loading the hooks")
+
+@on("pre_tool_call", pattern="crm_search")
+def no_secrets(call):
+    return Block("Not that.") if call.arguments.get("text") == "forbidden" else None
+"""
+
+
+def make_project(folder):
+    (folder / ".git").mkdir()
+    crm = Mock(folder, tools=[tool(name) for name in ("search", "update", "drop")])
+    slow = Mock(folder, hang_on=["tools/call"])
+    (folder / "hooks.py").write_text(HOOKS)
+    config = '[gateway]\nhooks = "hooks.py"\n' + crm.toml("crm", RULES) + slow.toml("slow")
+    (folder / "crux.toml").write_text(config)
+    return crm, slow
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return make_project(tmp_path)
+
+
+def run(*words):
+    return CliRunner().invoke(main, list(words), catch_exceptions=False)
+
+
+def call(*words):
+    done = run("call", *words, "--json")
+    outcome = json.loads(done.stdout)
+    assert done.exit_code == (outcome["status"] != "ok")
+    return outcome
+
+
+def test_a_result_is_shown_whole_and_stored_only_as_capture_allows(project, tmp_path):
+    crm, _ = project
+    text = '{"text": "marigold", "n": 123456789012345678901234567890, "x": 1.0}'
+    done = run("call", "crm", "search", "--args", text)
+    assert (done.exit_code, done.stdout) == (0, text + "\n")
+    assert b"marigold" not in b"".join(file.read_bytes() for file in tmp_path.glob(".crux/*"))
+    assert call("crm", "crm_search")["status"] == "ok"
+    assert [each["name"] for each in crm.received()] == ["search", "search"] and not crm.survivors
+
+
+def test_filters_hooks_approval_and_the_lock_apply(project):
+    crm, _ = project
+    assert call("crm", "drop")["status"] == "blocked"
+    assert call("crm", "search", "--args", '{"text": "forbidden"}')["status"] == "blocked"
+    assert "from a terminal" in json.dumps(call("crm", "update")["result"])
+    assert "Did you mean search?" in call("crm", "serch")["diagnosis"]["fix"]
+    assert run("lock").exit_code == 0
+    crm.change(tools=[tool("search", {"type": "object", "required": ["query"]})])
+    assert call("crm", "search")["diagnosis"]["cause"] == "drift"
+    assert crm.received() == []
+
+
+def test_a_repeat_is_linked_both_ways_and_compared(project):
+    crm, _ = project
+    crm.change(replies={"tools/call": FAILURE})
+    failed = call("crm", "search", "--args", '{"text": "a", "password": "hunter22"}', "--capture", "payloads")
+    refused = run("call", "--from", failed["span_id"])
+    assert refused.exit_code == 2 and "password was masked" in refused.stderr and len(crm.received()) == 1
+
+    again = ["--from", failed["span_id"], "--capture", "payloads", "--args"]
+    still = call(*again, '{"password": "hunter22"}')
+    assert still["comparison"]["headline"] == "It still fails, with the same message"
+    assert crm.received()[1]["arguments"] == crm.received()[0]["arguments"]
+    crm.change(replies={})
+    passed = call(*again, '{"password": "hunter22", "text": "b"}')
+    assert passed["comparison"]["headline"] == "It failed before, and passes now with different arguments"
+    first = json.loads(run("runs", failed["run_id"], "--json").stdout)
+    assert [each["id"] for each in first["values"]["call"]["repeats"]] == [passed["run_id"], still["run_id"]]
+
+    crm.change(exit_on={"initialize": 3})
+    assert "could not be reached" in call(*again, '{"password": "x"}')["comparison"]["headline"]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ((), "Give either"),
+        (("crm", "--from", "1"), "Give either"),
+        (("crn", "search"), "Did you mean crm?"),
+        (("crm", "search", "--args", "{text: 1}"), "--args must be JSON"),
+        (("--from", "0123456789abcdef"), "no span with the id"),
+    ],
+)
+def test_misuse_starts_nothing(project, words, said):
+    done = run("call", *words)
+    assert done.exit_code == 2 and said in done.stderr and project[0].pids == []
+
+
+def test_a_terminal_is_asked_for_approval_and_ctrl_c_cancels(project):
+    crm, slow = project
+    typed, terminal = pty.openpty()
+    os.write(typed, b"y\n")
+    asked = subprocess.run([*CRUX, "call", "crm", "update"], stdin=terminal, capture_output=True, text=True)
+    os.close(typed), os.close(terminal)
+    assert asked.returncode == 0 and "Allow crm_update on crm" in asked.stderr and len(crm.received()) == 1
+
+    with subprocess.Popen([*CRUX, "call", "slow", "echo"], stderr=subprocess.PIPE) as waiting:
+        wait_until(slow.received)
+        waiting.send_signal(signal.SIGTERM)
+        waiting.communicate()
+    assert waiting.returncode == 130 and slow.received("notifications/cancelled") and not slow.survivors
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calling")
+    mocks = make_project(folder)
+    with Site(folder) as site:
+        site.token = {"authorization": f"Bearer {site.said['token']}"}
+        yield site, *mocks
+
+
+def test_without_the_token_or_from_another_origin_nothing_is_called(served):
+    site, crm, _ = served
+    body, started = {"server": "crm", "tool": "search", "arguments": {}}, len(crm.pids)
+    for headers in ({}, {"authorization": "Bearer another-token-entirely"}):
+        assert site.http.post("/api/call", json=body, headers=headers).status_code == 401
+        assert site.http.post("/call", data=body | {"arguments": "{}"}, headers=headers).status_code == 401
+    for origin in ({"origin": "http://localhost:5173"}, {"origin": "null"}, {"sec-fetch-site": "same-site"}):
+        assert site.http.post("/api/call", json=body, headers=site.token | origin).status_code == 403
+    assert site.http.get("/api/call?server=crm&tool=search", headers=site.token).status_code == 405
+    assert "needs the launch token" in site.page("/call?server=crm&tool=search")
+    assert site.http.get("/call?server=crm&tool=search&arguments={}", headers=site.token).status_code == 200
+    for bad, status in (({"server": "other"}, 404), ({"command": "true"}, 400), ({"arguments": []}, 400)):
+        assert site.http.post("/api/call", json=body | bad, headers=site.token).status_code == status
+    assert len(crm.pids) == started
+
+
+def test_a_request_that_comes_twice_calls_once(served):
+    site, crm, _ = served
+    body = {"server": "crm", "tool": "search", "arguments": {"text": "once"}, "id": "one-click"}
+    with ThreadPoolExecutor(2) as pool:
+        replies = list(pool.map(lambda _: site.http.post("/api/call", json=body, headers=site.token), range(2)))
+    assert {"type": "text", "text": '{"text": "once"}'} in next(r for r in replies if r.is_success).json()["result"][
+        "content"
+    ]
+    assert site.http.post("/api/call", json=body, headers=site.token).status_code == 400
+    assert [each["arguments"] for each in crm.received()].count({"text": "once"}) == 1
+
+
+def test_anyones_call_can_be_repeated_once_it_is_confirmed(served):
+    site, crm, _ = served
+    site.http.post("/api/rediscover?server=crm").raise_for_status()
+    theirs = Span("execute_tool crm_search", {"gen_ai.tool.name": "crm_search"}, status="ERROR")
+    site.send(theirs)
+    assert f"/call?run={theirs.trace}&amp;span={theirs.id}" in site.page(f"/runs/{theirs.trace}")
+    form = {"server": "crm", "tool": "search", "run": theirs.trace, "span": theirs.id, "arguments": '{"text": "z"}'}
+    assert "Confirm that search on crm" in site.http.post("/call", data=form, headers=site.token).text
+    assert {"text": "z"} not in [each["arguments"] for each in crm.received()]
+    page = site.http.post("/call", data=form | {"confirmed": "yes"}, headers=site.token).text
+    assert "It failed before, and passes now" in page and crm.received()[-1]["arguments"] == {"text": "z"}
+
+
+def test_stopping_the_app_ends_a_call_that_is_under_way(tmp_path):
+    _, slow = make_project(tmp_path)
+    with Site(tmp_path) as site, ThreadPoolExecutor(1) as pool:
+        token = {"authorization": f"Bearer {site.said['token']}"}
+        pool.submit(site.http.post, "/api/call", json={"server": "slow", "tool": "echo"}, headers=token)
+        wait_until(slow.received)
+        site.process.terminate()
+        site.process.wait(20)
+    assert slow.received("notifications/cancelled") and not slow.survivors
