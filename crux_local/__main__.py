@@ -1,3 +1,19 @@
-from crux_local.cli import main
+"""Starts `crux`."""
 
-main()
+import sys
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["tap"]:
+        # An editor runs a tap for each of its servers, so this goes round the other commands and what they import.
+        from crux_local.tap.command import run
+
+        run(sys.argv[2:])
+
+    from crux_local import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

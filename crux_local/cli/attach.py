@@ -10,11 +10,12 @@ import click
 from rich.text import Text
 
 from crux_local import home
-from crux_local.cli import attaching
+from crux_local.cli import attaching, options
 from crux_local.cli.attaching import Change, say, say_of_server
 from crux_local.cli.terminal import plain
 from crux_local.commands import quoted
 from crux_local.errors import CruxError
+from crux_local.privacy.capture import Capture
 from crux_local.project.attaching.plans import LAUNCHER, Plan, plan_attach
 from crux_local.project.attaching.saving import is_under_version_control
 
@@ -22,20 +23,22 @@ from crux_local.project.attaching.saving import is_under_version_control
 @click.command("attach")
 @attaching.files
 @attaching.yes
-def command(files: tuple[Path, ...], yes: bool) -> None:
+@options.db
+@options.capture
+def command(files: tuple[Path, ...], yes: bool, db: Path | None, capture: Capture) -> None:
     """Put a tap in front of each server in your editors' configs, so that `crux local` shows their calls.
 
     Without FILE it finds the configs of Claude Code, Claude Desktop, Cursor, VS Code and Codex, both this project's and
     your own. It shows the change and asks first. `crux detach` undoes it.
     """
     root = home.project_root()
-    change = Change(files, partial(plan_attach, root=root))
+    change = Change(files, partial(plan_attach, root=root, database=db and db.absolute(), capture=capture))
     plans = [plan for plan in change.plans if plan.decisions]
     if not plans and not change.has_failed:
         where = ", ".join(map(str, files)) or f"the configs of Claude, Cursor, VS Code or Codex for {root}"
         raise CruxError(f"found no MCP servers in {where}. Name a file that has some: crux attach FILE")
     for plan in plans:
-        _show(plan)
+        _show(plan, capture)
     if any(plan.has_changes for plan in plans):
         _check_launcher()
 
@@ -59,7 +62,7 @@ def command(files: tuple[Path, ...], yes: bool) -> None:
     sys.exit(2 if change.has_failed else 0)
 
 
-def _show(plan: Plan) -> None:
+def _show(plan: Plan, capture: Capture) -> None:
     say(str(plan.path), "bold")
     for decision in plan.decisions:
         name, note = decision.name, decision.note
@@ -69,7 +72,7 @@ def _show(plan: Plan) -> None:
         elif decision.action == "redirect" and note != str(plan.database):
             say_of_server("~", "yellow", name, f"has a tap, which will no longer record in {note}", plan)
         elif decision.action == "redirect":
-            say_of_server("~", "yellow", name, "has a tap, which will now be started by this installation", plan)
+            say_of_server("~", "yellow", name, "has a tap, which is brought up to date", plan)
         elif decision.action == "keep":
             elsewhere = f", which records in {note}" if note and note != str(plan.database) else ""
             say_of_server("✓", "green", name, f"has a tap already{elsewhere}", plan)
@@ -78,6 +81,8 @@ def _show(plan: Plan) -> None:
     if plan.has_changes:
         say(Text("  ") + plain(f"Each tap is started as {quoted(LAUNCHER)}", "dim"))
         say(Text("  ") + plain(f"and records in {plan.database}", "dim"))
+        if capture:
+            say(Text("  ! ", "yellow") + Text(f"It also keeps {' and '.join(sorted(capture))}, until `crux detach`."))
         if is_under_version_control(plan.path):
             warning = "This file is under version control, and a tap names paths on this machine. Do not commit it so."
             say(Text("  ! ", "yellow") + Text(warning))

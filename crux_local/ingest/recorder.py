@@ -15,16 +15,16 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from opentelemetry.trace import StatusCode
 from opentelemetry.util.types import Attributes
 
 from crux_local.errors import CruxError
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.ingest.wires.common import Receipt, new_span
-from crux_local.ingest.wires.otlp_protobuf import STATUSES
 from crux_local.privacy.capture import parse_capture
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.runs.run import SILENCE_NS
-from crux_local.runs.spans import Detail, Event, Origin, Report
+from crux_local.runs.spans import Detail, Event, Origin, Report, SpanStatus
 from crux_local.runs.vocabulary import CAPTURE, SESSION
 from crux_local.store.database import StoreLocked, StoreUnavailable
 
@@ -36,6 +36,7 @@ _SPANS_AT_ONCE = 500
 _CLOSING_SECONDS = 10
 # Most calls end sooner than this, and are then written only once.
 _RUNNING_AFTER_NS = 300_000_000
+_STATUSES: dict[StatusCode, SpanStatus] = {StatusCode.UNSET: "unset", StatusCode.OK: "ok", StatusCode.ERROR: "error"}
 
 
 def _encodable(value: Any) -> Any:
@@ -56,7 +57,7 @@ def _reports(spans: list[ReadableSpan], _receipt: Receipt) -> Iterator[Report]:
         parent_id = f"{span.parent.span_id:016x}" if span.parent else None
         head = new_span(
             f"{span.context.trace_id:032x}", f"{span.context.span_id:016x}", parent_id, _encodable(span.name),
-            span.start_time or 0, span.end_time or 0, STATUSES.get(span.status.status_code.value, "unset"),
+            span.start_time or 0, span.end_time or 0, _STATUSES[span.status.status_code],
         )  # fmt: skip
         if span.end_time is None:
             now = time.time_ns()
@@ -101,7 +102,7 @@ class Recorder(SpanProcessor):
         self.dropped = 0
         # Why the latest write failed, until one succeeds.
         self._failure: StoreUnavailable | None = None
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._buffer: deque[ReadableSpan] = deque()
         self._open: dict[int, _OpenSpan] = {}
         self._flushing = threading.Lock()
@@ -186,7 +187,7 @@ class Recorder(SpanProcessor):
             by_capture[(span.attributes or {}).get(CAPTURE, "")].append(span)
         for kinds, alike in by_capture.items():
             try:
-                self._pipeline.reports(partial(_reports, alike), also=parse_capture(str(kinds))).result()
+                self.pipeline.reports(partial(_reports, alike), also=parse_capture(str(kinds))).result()
             except StoreUnavailable:
                 raise
             except Exception as error:

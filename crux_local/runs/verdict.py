@@ -4,7 +4,7 @@ A headline is stored and exported, so it never holds captured text.
 """
 
 import textwrap
-from http.client import responses
+from http import HTTPStatus
 
 from msgspec import Struct
 
@@ -18,6 +18,7 @@ from crux_local.runs.steps import LOST_CONNECTION, TOOL_ERROR, Step
 from crux_local.runs.tree import Node
 from crux_local.runs.vocabulary import CONNECTION_LOST_STAGE
 
+_HTTP_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 WENT_SILENT = f"The run never reported its end, and has been silent for over {SILENCE_MINUTES} minutes"
 _LONGEST_REASON = 240
 _COULD_NOT = {
@@ -95,7 +96,7 @@ def _failed_span(problem: Problem) -> str:
     else:
         text = f"{subject} failed with {problem.exception}" if problem.exception else f"{subject} failed"
     if problem.http_status:
-        status = f"HTTP {problem.http_status} {responses.get(problem.http_status, '')}"
+        status = f"HTTP {problem.http_status} {_HTTP_PHRASES.get(problem.http_status, '')}"
         return f"{text} ({status.strip()})"
     if problem.cause != "unknown":
         return f"{text}: {explain('connect', Clue(problem.cause)).summary}"

@@ -18,6 +18,8 @@ RUN_NAME = "crux.run.name"
 # On the root of a run of the tap or the gateway: an id that the runs of one session share, and the client's own name.
 SESSION = "crux.session.id"
 CLIENT = "crux.client.name"
+# The `service.name` of what a tap records.
+TAP_SERVICE = "crux-tap"
 # On the root of a run of `crux call` or of a page's form: true; and the run and the span of the call that it repeats.
 BY_HAND = "crux.call.byHand"
 REPEATS_RUN = "crux.call.repeatsRunId"

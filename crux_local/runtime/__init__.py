@@ -1,16 +1,20 @@
 """Governed MCP tools for Python applications."""
 
-from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
-from crux_local.runtime.failure import SourceError
-from crux_local.runtime.invocation import Tools
-from crux_local.runtime.ledger import FileLedger, Ledger
-from crux_local.runtime.policy import Block, Rewrite, tool_middleware, tool_policy
-from crux_local.runtime.prompts import Prompt, prompt
-from crux_local.runtime.results import ToolResult
-from crux_local.runtime.sources import Source, mcp_source
-from crux_local.runtime.telemetry import export_to_crux_local
-from crux_local.runtime.tools import Tool, ToolCall
-from crux_local.runtime.transports import OAuth, fixture, sse, stdio, streamable_http
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
+    from crux_local.runtime.failure import SourceError
+    from crux_local.runtime.invocation import Tools
+    from crux_local.runtime.ledger import FileLedger, Ledger
+    from crux_local.runtime.policy import Block, Rewrite, tool_middleware, tool_policy
+    from crux_local.runtime.prompts import Prompt, prompt
+    from crux_local.runtime.results import ToolResult
+    from crux_local.runtime.sources import Source, mcp_source
+    from crux_local.runtime.telemetry import export_to_crux_local
+    from crux_local.runtime.tools import Tool, ToolCall
+    from crux_local.runtime.transports import OAuth, fixture, sse, stdio, streamable_http
 
 __all__ = [
     "Approval", "ApprovalInvalid", "ApprovalRequest", "ApprovalRequired", "Block", "FileLedger", "Ledger",
@@ -18,3 +22,22 @@ __all__ = [
     "export_to_crux_local", "fixture", "mcp_source", "prompt", "sse", "stdio", "streamable_http",
     "tool_middleware", "tool_policy",
 ]  # fmt: skip
+
+_MODULES = (
+    "approval", "failure", "invocation", "ledger", "policy", "prompts", "results", "sources", "telemetry", "tools",
+    "transports",
+)  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """Imports a public name at its first use. The tap needs only the tracing, and runs once for each server."""
+    if name in __all__:
+        for module in _MODULES:
+            names = vars(import_module(f"{__name__}.{module}"))
+            if name in names:
+                return names[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -152,6 +152,12 @@ def open_for_writing(path: Path) -> Connection:
     return db
 
 
+def limit_memory(size: int) -> None:
+    """Keeps all of this process's connections to about this many bytes, by caching fewer pages."""
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.execute(f"PRAGMA soft_heap_limit = {size}")
+
+
 def open_for_reading(path: Path) -> Connection:
     """A missing database reads as an empty one, and is not created."""
     try:

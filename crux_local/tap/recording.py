@@ -22,21 +22,24 @@ from crux_local.privacy.inert import one_line
 from crux_local.privacy.secrets import is_secret_key
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.privacy import load_privacy
+from crux_local.runs.vocabulary import TAP_SERVICE
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.sessions import SessionRuns
 from crux_local.runtime.tracing import Privacy
 from crux_local.runtime.transports import Http, Stdio
 from crux_local.runtime.wire.launch import exit_failure, launch_failure, locate, stdout_noise
 from crux_local.runtime.wire.stderr import StderrTail
+from crux_local.store.database import limit_memory
 from crux_local.tap.copies import Copy, Inbox
 from crux_local.tap.messages import Messages
 from crux_local.tap.observer import Cleanup, Observer
 
-SERVICE = "crux-tap"
+# An editor runs a tap for each of its servers, all day.
+_SQLITE_BYTES = 1_000_000
 _TICK_SECONDS = 1.0
 _RETRY_SECONDS = 2.0
 # Spans take far more memory than the compressed copies that wait in the relay, so few are held at a time.
-_COPIES_A_WRITE = 500
+_COPIES_A_WRITE = 250
 # Variables that every process is given. Their values are everyday words and paths, and not worth masking.
 _ORDINARY_VARIABLE = re.compile(r"(?:HOME|PATH|PWD|SHELL|TERM|TMPDIR|TE?MP|USER\w*|LOGNAME|LANG|LC_\w+|XDG_\w+|_)")
 _SHORTEST_PRIVATE_VALUE = 6
@@ -69,16 +72,32 @@ class Settings:
         }
         return Stdio(self.command[0], tuple(self.command[1:]), private)
 
-    def privacy(self) -> PrivacySettings:
-        """An editor starts the tap in any folder, so the settings are those of the project that has the database."""
-        capture = parse_capture(self.capture)
-        folder = self.database.parent
-        config = folder.parent / home.CONFIG_NAME if folder.name == home.DATA_FOLDER else None
-        try:
-            return load_privacy(config, capture)
-        except CruxError as error:
-            _say(f"{error}. Recording with the default privacy settings.")
-            return PrivacySettings(capture)
+
+class _ProjectPrivacy:
+    """An editor starts the tap in any folder, so the settings are those of the project that has the database."""
+
+    def __init__(self, settings: Settings) -> None:
+        folder = settings.database.parent
+        root = folder.parent if folder.name == home.DATA_FOLDER else home.project_root()
+        self._config = root / home.CONFIG_NAME
+        self._capture = parse_capture(settings.capture)
+        self._stamp: tuple[int, int, int] | None = None
+        self._settings = PrivacySettings(self._capture)
+
+    def current(self) -> PrivacySettings:
+        """A tap runs for days, and capture has to stop when a person turns it off."""
+        stamp = None
+        with suppress(OSError):
+            status = self._config.stat()
+            stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
+        if stamp != self._stamp:
+            self._stamp = stamp
+            try:
+                self._settings = load_privacy(self._config, self._capture) if stamp else PrivacySettings(self._capture)
+            except CruxError as error:
+                _say(f"recording with the default privacy settings: {error}")
+                self._settings = PrivacySettings(self._capture)
+        return self._settings
 
 
 def _say(text: str) -> None:
@@ -93,7 +112,7 @@ def _failure(fields: dict[str, Any]) -> Failure:
 class _Connection:
     """Gives each copy to the observer, and works out who ended the connection."""
 
-    def __init__(self, settings: Settings, privacy: PrivacySettings, recording: Recorder, started: int) -> None:
+    def __init__(self, settings: Settings, recording: Recorder, started: int) -> None:
         self._transport = settings.transport()
         private_values = frozenset(self._transport.private_values())
         self._stderr = StderrTail()
@@ -104,9 +123,9 @@ class _Connection:
             "crux.endpoint": self._transport.facts().get("endpoint"),
         }
         self.observer = Observer(
-            runs=SessionRuns(settings.id, recording.provider, privacy.capture),
+            runs=SessionRuns(settings.id, recording.provider),
             attributes=attributes,
-            privacy=Privacy(privacy.capture, private_values, lambda: self._stderr.scrubbed(private_values)),
+            privacy=Privacy(private_values=private_values, stderr=lambda: self._stderr.scrubbed(private_values)),
             started=started,
         )
         self._messages = {
@@ -218,12 +237,15 @@ def record(inbox: Inbox) -> None:
     settings = Settings(**fields)
     if settings.state:
         os.environ["CRUX_STATE_DIR"] = settings.state
-    privacy = settings.privacy()
+    limit_memory(_SQLITE_BYTES)
+    privacy = _ProjectPrivacy(settings)
     try:
-        with recorder(settings.database, privacy, SERVICE, lazy=True) as recording:
-            connection = _Connection(settings, privacy, recording, started)
+        with recorder(settings.database, privacy.current(), TAP_SERVICE, lazy=True) as recording:
+            connection = _Connection(settings, recording, started)
             writing = _Writing(recording, inbox)
             while copies is not None:
+                recording.pipeline.privacy = privacy.current()
+                connection.observer.privacy = replace(connection.observer.privacy, capture=privacy.current().capture)
                 for start in range(0, len(copies), _COPIES_A_WRITE):
                     for copy in copies[start : start + _COPIES_A_WRITE]:
                         connection.take(copy)

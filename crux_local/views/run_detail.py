@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from crux_local.catalog.discoveries import GATEWAY_SERVICE
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.runs.call_values import Recorded
 from crux_local.runs.captured import without_captured
@@ -14,6 +15,7 @@ from crux_local.runs.spans import ModelCall, server_name
 from crux_local.runs.steps import Step
 from crux_local.runs.tokens import Tokens
 from crux_local.runs.tree import Node
+from crux_local.runs.vocabulary import CLIENT, TAP_SERVICE
 from crux_local.store import run_queries, spans
 from crux_local.store.run_queries import RunRow
 from crux_local.views.call_comparison import CallComparison, compare_with_original
@@ -116,6 +118,8 @@ class RunDetail(RunSummary):
     values: SpanValues
     # For a run that repeats a call.
     comparison: CallComparison | None
+    # For a session with the tap or the gateway: what the editor calls itself.
+    client: str | None
 
 
 def find_run(reader: Reader, run_id: str) -> RunRow:
@@ -159,6 +163,13 @@ class _Viewer:
         if self._with_captured:
             found.advice = capture_advice(wanted, self._capturing)
         return found
+
+    def client(self) -> str | None:
+        if self.run.root is None or self.run.service not in (TAP_SERVICE, GATEWAY_SERVICE):
+            return None
+        detail = merged_detail(list(spans.details(self.reader.db, self.row.n, self.run.root.keys)))
+        name = detail.attributes.get(CLIENT)
+        return name if isinstance(name, str) else None
 
     def opened(self, node: Node) -> OpenSpan:
         reports = list(spans.details(self.reader.db, self.row.n, node.keys))
@@ -289,4 +300,5 @@ def run_detail(
         step_count=len(run.steps),
         values=selected.values if place == main_place else viewer.values(run.nodes[main_place]),
         comparison=compare_with_original(reader, viewer.calls) if with_captured else None,
+        client=viewer.client(),
     )

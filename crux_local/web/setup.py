@@ -42,13 +42,33 @@ class Setup(Struct):
     problems: list[str]
 
 
-def _gateway_entry(site: Site) -> str:
-    path = site.project.config_path or (site.project.root or home.project_root()) / home.CONFIG_NAME
-    database = [] if site.settings.demo else ["--db", str(site.path)]
+def _capture_option(site: Site) -> list[str]:
+    """What `crux local` was started with. The settings in crux.toml reach every command by themselves."""
+    capture = site.settings.capture
+    return ["--capture", ",".join(sorted(capture))] if capture else []
+
+
+def _editor_snippet(site: Site) -> Snippet:
+    root = site.project.root
+    if site.settings.demo or root is None:
+        note = "Run this in your project, restart the editor, and then start Crux Local there, without the demo."
+        return Snippet("editor", "An editor or desktop app", note, "crux attach")
+    is_default = site.path == root / home.DATA_FOLDER / home.DATABASE_NAME
+    attach = ["crux", "attach", *([] if is_default else ["--db", str(site.path)]), *_capture_option(site)]
+    note = "Run this and restart the editor. It asks before it edits the config of Claude, Cursor, VS Code or Codex."
+    return Snippet("editor", "An editor or desktop app", note, f"cd {quoted([str(root)])} && {quoted(attach)}")
+
+
+def _gateway_snippets(site: Site) -> list[Snippet]:
+    """Only for the servers of a crux.toml. Given a client's config, the gateway would find its own entry there."""
+    config = site.project.config
+    if site.settings.demo or config is None or not (config.tables and config.servers):
+        return []
     # A desktop app has neither our PATH nor our working folder.
-    args = ["-m", "crux_local", "gateway", "--config", str(path), *database]
+    args = ["-m", "crux_local", "gateway", "--config", str(config.path), "--db", str(site.path), *_capture_option(site)]
     entry = {"mcpServers": {"crux": {"command": sys.executable, "args": "ARGS"}}}
-    return json.dumps(entry, indent=2).replace('"ARGS"', json.dumps(args))
+    note = "To filter or approve an editor's calls to this project's servers, put this in its config in their place."
+    return [Snippet("gateway", "The gateway", note, json.dumps(entry, indent=2).replace('"ARGS"', json.dumps(args)))]
 
 
 def _discover_commands(site: Site) -> str:
@@ -68,6 +88,7 @@ def _snippets(site: Site, base: str) -> list[Snippet]:
     server_url = f"`{base}/t/${{process.env.CRUX_TOKEN}}`" if has_token else f"'{base}'"
     token = ', token=os.environ["CRUX_TOKEN"]' * has_token
     return [
+        _editor_snippet(site),
         Snippet(
             "discover", "Check a server now",
             "Connects, lists the tools and explains any failure. It reads Claude, Cursor, VS Code and Codex files too.",
@@ -86,11 +107,7 @@ def _snippets(site: Site, base: str) -> list[Snippet]:
             "python", "The Python runtime", "For an app that has no OpenTelemetry of its own.",
             f'from crux_local.runtime import export_to_crux_local\n\nexport_to_crux_local("{base}"{token})',
         ),
-        Snippet(
-            "gateway", "An editor or desktop app",
-            "Describe your servers in crux.toml, then put this in the client's MCP config in their place.",
-            _gateway_entry(site),
-        ),
+        *_gateway_snippets(site),
     ]  # fmt: skip
 
 

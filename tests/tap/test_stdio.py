@@ -71,6 +71,18 @@ def test_a_session_is_one_run_and_keeps_no_payload(taps, tmp_path):
     assert {each["name"] for each in json.loads(catalog)["tools"]} == {"echo", "admin.users.list"}
 
 
+def test_capture_stops_when_it_is_turned_off(taps, tmp_path):
+    (taps.project / "crux.toml").write_text('[privacy]\ncapture = ["payloads"]')
+    client = taps.of_mock(Mock(tmp_path)).connect()
+    client.call(text="Tycho")
+    taps.expect_steps("connect ok", "discover ok", "call ok echo")
+    (taps.project / "crux.toml").write_text("[privacy")
+    client.call(text="Brahe")
+    client.close()
+    stored = taps.stored_text()
+    assert ("Tycho" in stored, "Brahe" in stored) == (True, False)
+
+
 def test_capture_is_that_of_the_project_that_has_the_database(taps, tmp_path):
     (taps.project / "crux.toml").write_text('[privacy]\ncapture = ["errors", "payloads"]')
     mock = Mock(tmp_path, stderr="starting with {env[DB_LOGIN]}", exit_on={"ping": 3})

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 from crux_local.project.attaching.layout import Extent, KeyPath, Layout, Member
 from crux_local.project.config.taps import HEADER_VARIABLE, Entry, Tap
@@ -47,9 +48,9 @@ class EntryText:
     path: KeyPath
     entry: Entry
 
-    def attach(self, launcher: list[str], options: list[str]) -> list[Edit]:
+    def attach(self, launcher: list[str], options: dict[str, str]) -> list[Edit]:
         """`launcher` starts `crux tap`, and `options` follow it."""
-        program, *words = map(_quoted, [*launcher, *options])
+        program, *words = map(_quoted, [*launcher, *chain.from_iterable(options.items())])
         if "url" in self.entry:
             return self._attach_to_url(program, words)
         command = self._member("command")
@@ -89,13 +90,20 @@ class EntryText:
             self._adding_after("url", "args", f"[{arguments}]"),
         ]
 
-    def redirect(self, tap: Tap, program: str, database: str) -> list[Edit]:
-        """Points a tap that `attach` wrote at another Python or database."""
+    def redirect(self, tap: Tap, program: str, options: dict[str, str]) -> list[Edit]:
+        """Gives a tap that `attach` wrote another Python, or these options. Its other options stay."""
         edits = []
         if self.entry["command"] != program:
             edits.append(_replacing(self._member("command").value, _quoted(program)))
-        if tap.value("--db") != database:
-            edits.append(_replacing(self._member("args", tap.options["--db"][1]).value, _quoted(database)))
+        for name, value in options.items():
+            if name not in tap.options:
+                end = self._member("args", tap.options["--db"][1]).value.end
+                edits.append(Edit(end, end, f", {_quoted(name)}, {_quoted(value)}"))
+            elif tap.value(name) != value:
+                position = tap.options[name][1]
+                is_joined = self.entry["args"][position] != tap.value(name)
+                word = f"{name}={value}" if is_joined else value
+                edits.append(_replacing(self._member("args", position).value, _quoted(word)))
         return edits
 
     def detach(self, tap: Tap) -> list[Edit]:

@@ -23,8 +23,8 @@ _PROBE_SECONDS = 2
 
 def obstacle(name: str, entry: Entry, *, is_desktop: bool) -> str | None:
     """A lower-case clause, or None if nothing stands in the way."""
-    if _REFERENCE.search(name):
-        return "its name would be expanded as a reference"
+    if _REFERENCE.search(name) or name.startswith("-"):
+        return "among the tap's arguments, its name would be taken for a reference or an option"
     if "url" in entry and "command" in entry:
         return "it has both a command and a url"
     if "url" in entry:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from crux_local import home
 from crux_local.errors import CruxError
+from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.project.attaching.edits import Edit, EntryText, edited
 from crux_local.project.attaching.layout import KeyPath, layout_of
 from crux_local.project.attaching.obstacles import obstacle
@@ -110,21 +111,14 @@ def _cannot_edit(path: Path) -> CruxError:
     )
 
 
-def databases_of_taps(path: Path) -> set[str]:
-    """Where the taps in a file record. Raises `CruxError`."""
-    document = _read(path)
-    taps = map(tap_in, _entries(document.data).values()) if document else ()
-    return {tap.value("--db") or "" for tap in taps if tap} - {""}
-
-
-def plan_attach(path: Path, root: Path) -> Plan:
+def plan_attach(path: Path, root: Path, *, database: Path | None = None, capture: Capture = NO_CAPTURE) -> Plan:
     """`root` is the current project. Raises `CruxError`."""
     document = _read(path)
     if document is None:
         return Plan(path, "", "")
     if document.is_toml and "mcp" in document.data:
         raise CruxError(f"{path} is Crux's own config. Name the config of an editor, or none to find them.")
-    database = database_for(path, root)
+    database = database or database_for(path, root)
     plan = Plan(path, document.text, document.text, database)
     entries = _entries(document.data, project=root)
     if not entries:
@@ -133,6 +127,7 @@ def plan_attach(path: Path, root: Path) -> Plan:
     is_claude_code = path.name in (claude_code.PROJECT_FILE, claude_code.USER_FILE)
     claude = ClaudeSettings.read(document, clients.workspace_of(path, root)) if is_claude_code else ClaudeSettings()
 
+    options = _options(database, capture)
     edits: list[Edit] = []
     for each in _texts(document, entries):
         name, tap = str(each.path[-1]), tap_in(each.entry)
@@ -140,7 +135,7 @@ def plan_attach(path: Path, root: Path) -> Plan:
         if server is None:
             continue
         if tap is not None:
-            redirection = each.redirect(tap, LAUNCHER[0], str(database)) if _is_ours(each.entry, tap) else []
+            redirection = each.redirect(tap, LAUNCHER[0], options) if _is_ours(each.entry, tap) else []
             edits += redirection
             plan.decisions.append(Decision(name, "redirect" if redirection else "keep", tap.value("--db") or ""))
         elif isinstance(server, Skipped):
@@ -150,7 +145,7 @@ def plan_attach(path: Path, root: Path) -> Plan:
             reason = reason or obstacle(name, each.entry, is_desktop=path.name == clients.DESKTOP_FILE)
             plan.decisions.append(Decision(name, "leave" if reason else "attach", reason or _shown(server)))
             if reason is None:
-                edits += each.attach(LAUNCHER, _options(name, database))
+                edits += each.attach(LAUNCHER, {"--id": name, **options})
     plan.new_text = edited(document.text, edits)
     if edits:
         _check_same_servers(document, plan.new_text)
@@ -159,15 +154,16 @@ def plan_attach(path: Path, root: Path) -> Plan:
 
 def _is_ours(entry: Entry, tap: Tap) -> bool:
     """A tap that a person wrote is never changed."""
-    has_database = "--db" in tap.options and entry["args"][tap.options["--db"][1] - 1] == "--db"
-    return has_database and bool(entry["args"][: len(LAUNCHER) - 1] == LAUNCHER[1:])
+    return "--db" in tap.options and bool(entry["args"][: len(LAUNCHER) - 1] == LAUNCHER[1:])
 
 
-def _options(name: str, database: Path) -> list[str]:
-    options = ["--id", name, "--db", str(database)]
+def _options(database: Path, capture: Capture) -> dict[str, str]:
+    options = {"--db": str(database)}
+    if capture:
+        options["--capture"] = ",".join(sorted(capture))
     # An editor may not have these variables, and the tap would then miss the user's sign-ins and digest key.
     if os.environ.get("CRUX_STATE_DIR") or os.environ.get("XDG_STATE_HOME"):
-        options += ["--state", str(home.state_folder().absolute())]
+        options["--state"] = str(home.state_folder().absolute())
     return options
 
 
