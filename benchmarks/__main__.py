@@ -16,7 +16,7 @@ NAMES = (
     "drift",
     "project_index",
     "runtime",
-    "gateway",
+    "gateway", "tap",
 )
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

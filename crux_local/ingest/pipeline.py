@@ -16,7 +16,7 @@ from crux_local.ingest.dialects import interpret
 from crux_local.ingest.dialects.reading import Findings, text
 from crux_local.ingest.filing import catch_up, file_reports
 from crux_local.ingest.redaction import ReportRedactor
-from crux_local.ingest.wires import crux_array, crux_index, crux_records, otlp_json, otlp_protobuf
+from crux_local.ingest.wires import crux_array, crux_index, crux_records
 from crux_local.ingest.wires.common import BadSpan, Receipt, refusing
 from crux_local.limits import MIB, REQUEST_RUN_SPANS
 from crux_local.privacy.capture import NO_CAPTURE, Capture
@@ -231,6 +231,9 @@ class Pipeline:
 
     def traces(self, body: bytes, encoding: Encoding) -> Future[Receipt]:
         """OTLP, or Crux's JSON array."""
+        # Protobuf takes 4 MB of memory, which a process that records only its own spans can do without.
+        from crux_local.ingest.wires import otlp_json, otlp_protobuf
+
         is_array = body[:64].lstrip(b" \t\r\n\xef\xbb\xbf").startswith(b"[")
         wire = otlp_protobuf if encoding == "protobuf" else crux_array if is_array else otlp_json
         return self.reports(lambda receipt: wire.decode(body, receipt), len(body))

@@ -187,3 +187,9 @@ def without_parameters(address: str, route: str) -> str:
         if segment and segment not in parts and not is_small_number:
             segments[place] = MASK
     return "/".join(segments) + question_mark + query
+
+
+def unlisted_name(name: str) -> str:
+    """A name that matches no tool is whatever the model wrote. This form of it is safe to keep."""
+    could_name_a_tool = re.fullmatch(r"[\w./:-]{0,128}", name)
+    return safe_path(safe_span_name(name)) if could_name_a_tool else MASK

@@ -3,6 +3,7 @@
 from typing import Any
 
 from crux_local.privacy.inert import one_line
+from crux_local.runs.causes import CORRECT_THE_CALL
 from crux_local.runtime.failure import Failure
 from crux_local.tap.messages import LONGEST_READ
 
@@ -39,8 +40,7 @@ def tool_reported_error(result: dict[str, Any]) -> Failure:
     content = result.get("content")
     parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
     text = "\n".join(part["text"] for part in parts if isinstance(part.get("text"), str))
-    fix = "The client was given its message. Capture errors to keep that here too."
-    return Failure("tool_error", "the tool reported an error", fix, detail=text)
+    return Failure("tool_error", "the tool reported an error", CORRECT_THE_CALL, detail=text)
 
 
 def cancelled(reason: Any, seconds: float) -> Failure:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from crux_local.privacy.inert import one_line
+from crux_local.privacy.names import unlisted_name
 from crux_local.privacy.secrets import mask_values
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Phase
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.sessions import SessionRuns
-from crux_local.runtime.tools import unlisted_name
 from crux_local.runtime.tracing import Privacy, Run, Step
 from crux_local.tap import failures
 from crux_local.tap.listings import KnownTool, OpenListing

@@ -19,6 +19,7 @@ from crux_local.errors import CruxError
 from crux_local.ingest.recorder import Recorder, recorder
 from crux_local.privacy.capture import parse_capture
 from crux_local.privacy.inert import one_line
+from crux_local.privacy.issued import remember_issued
 from crux_local.privacy.secrets import is_secret_key
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.privacy import load_privacy
@@ -163,8 +164,7 @@ class _Connection:
             self._stderr = StderrTail(was_cut=True)
             self.observer.lose_track(at)
         elif kind == "token":
-            private_values = self.observer.privacy.private_values | {value}
-            self.observer.privacy = replace(self.observer.privacy, private_values=private_values)
+            remember_issued(value)
         elif kind == "failure":
             self.observer.fail(value[0], _failure(value[1]), at)
         elif kind == "client_left" and not self._has_server_left:

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import httpx2
 
 from crux_local.errors import CruxError
+from crux_local.privacy.issued import all_issued
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.oauth.tokens import token_auth
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
@@ -328,7 +329,8 @@ class _Remote:
     def _keep_private(self, authorization: str | None) -> None:
         if authorization and authorization != self._authorization:
             self._authorization = authorization
-            self._copies.note("token", authorization.split()[-1])
+            for token in [*all_issued(), *authorization.split()[-1:]]:
+                self._copies.note("token", token)
 
 
 def _write(line: bytes) -> None:

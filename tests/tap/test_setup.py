@@ -30,7 +30,8 @@ def test_the_attach_command_records_in_the_database_on_the_page(taps, tmp_path):
     entry = {"command": mock.command, "args": mock.args}
     config.write_text(json.dumps({"mcpServers": {"files": entry, "more": entry}}))
     taps.database = tmp_path / "other.db"
-    env = {"HOME": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    env = {name: os.environ[name] for name in ("PYTHONPATH", "CRUX_STATE_DIR") if name in os.environ}
+    env |= {"HOME": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
     with Site(taps.project, "--config", ".mcp.json", "--db", taps.database, "--capture", "payloads") as site:
         # A gateway for that file would be pasted into it, and start itself.
