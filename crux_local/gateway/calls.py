@@ -10,6 +10,7 @@ from crux_local.gateway.messages import Request
 from crux_local.gateway.offer import Offer
 from crux_local.gateway.refusals import refuse, refuse_for_outage
 from crux_local.gateway.upstream import Runs
+from crux_local.privacy.names import unlisted_name
 from crux_local.project.config.native import GatewaySettings
 from crux_local.runs import vocabulary
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
@@ -21,7 +22,7 @@ from crux_local.runtime.ledger import MemoryLedger
 from crux_local.runtime.policy import approval_policies
 from crux_local.runtime.relay import Json
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.tools import Tool, ToolCall, call_step, failed, new_call_id, unlisted_name
+from crux_local.runtime.tools import Tool, ToolCall, call_step, failed, new_call_id
 from crux_local.runtime.tracing import Privacy, Run, as_json
 
 Ask = Callable[[ApprovalRequest], Awaitable[Approval]]

@@ -9,6 +9,7 @@ from crux_local.gateway.findings import record_withheld
 from crux_local.gateway.offer import Offer, with_server
 from crux_local.gateway.upstream import Upstream
 from crux_local.privacy.inert import one_line
+from crux_local.privacy.names import unlisted_name
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.decisions import Decisions
 from crux_local.runtime.failure import Failure
@@ -16,7 +17,7 @@ from crux_local.runtime.governor import refusal
 from crux_local.runtime.policy import Policy
 from crux_local.runtime.relay import RpcError
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.tools import Tool, ToolCall, call_step, failed, unlisted_name
+from crux_local.runtime.tools import Tool, ToolCall, call_step, failed
 from crux_local.runtime.tracing import Privacy, Run
 
 PLAN_MODE = "The gateway is in plan mode, so no server's tools can be used."

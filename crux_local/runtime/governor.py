@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from crux_local import limits
+from crux_local.privacy.names import unlisted_name
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequired
 from crux_local.runtime.binding import Approvals, Subject
@@ -17,7 +18,7 @@ from crux_local.runtime.failure import Failure
 from crux_local.runtime.policy import Block, Middleware, Policy, Rewrite
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.tasks import settled
-from crux_local.runtime.tools import OnProgress, Send, Tool, ToolCall, call_step, failed, unlisted_name
+from crux_local.runtime.tools import OnProgress, Send, Tool, ToolCall, call_step, failed
 from crux_local.runtime.tracing import Privacy, Run
 
 logger = logging.getLogger(__name__)

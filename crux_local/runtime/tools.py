@@ -1,7 +1,6 @@
 """A discovered tool, and one traced call to it."""
 
 import asyncio
-import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -15,8 +14,6 @@ from opentelemetry.trace import set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from crux_local.catalog.definitions import ListedTool, schema_fingerprint
-from crux_local.privacy.names import safe_span_name
-from crux_local.privacy.secrets import MASK, safe_path
 from crux_local.runs import vocabulary
 from crux_local.runs.causes import CORRECT_THE_CALL
 from crux_local.runs.diagnosis import Diagnosis
@@ -36,7 +33,6 @@ OnProgress = Callable[[float, float | None, str | None], Awaitable[None]]
 Send = Callable[["Tool", Json, Json], Awaitable[Json]]
 _FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 0.05, 1.0
 _CANCEL_SECS = 1
-_COULD_NAME_A_TOOL = re.compile(r"[\w./:-]{0,128}")
 
 
 @dataclass(frozen=True)
@@ -61,11 +57,6 @@ def _check(schema: Any) -> "Check":
     from crux_local.runtime.validation import Check  # jsonschema is slow to import
 
     return Check(schema)
-
-
-def unlisted_name(name: str) -> str:
-    """A name that matches no tool is whatever the model wrote. This form of it is safe to keep."""
-    return safe_path(safe_span_name(name)) if _COULD_NAME_A_TOOL.fullmatch(name) else MASK
 
 
 def call_step(run: Run, call: ToolCall, attributes: dict[str, Any], privacy: Privacy, schema: Any = None) -> Step:

@@ -57,8 +57,8 @@ def test_options_go_before_a_server_s_own_command():
 def test_every_command_that_takes_the_options_is_known():
     for option, known in (("--db", commands.TAKE_DATABASE), ("--config", commands.TAKE_CONFIG)):
         taking = {name for name in COMMANDS if any(option in each.opts for each in main.get_command(None, name).params)}
-        # `crux diff` compares two files, and no page shows it.
-        assert taking - {"diff"} == known
+        # `crux diff` compares two files, and no page shows it. Setup completes `crux attach` in its own way.
+        assert taking - {"diff", "attach"} == known
 
 
 def test_no_template_writes_a_command_out_as_it_is():
