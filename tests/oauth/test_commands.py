@@ -40,7 +40,7 @@ def test_the_advice_signs_in_and_nothing_secret_is_stored_or_shown(project, prov
     provider.access.clear()
     assert crux("lock", "--config", ".mcp.json", cwd=folder).returncode == 0 and provider.refreshes == 1
     stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
-    assert b"registration" in stored
+    assert f'"crux.oauth.issuer":"{provider.origin}"'.encode() in stored and b'"crux.oauth.scopes":["read"]' in stored
     assert [secret for secret in provider.secrets if secret.encode() in stored or secret in said + page.text] == []
     assert "Signed out of crm" in crux("logout", "crm", "--url", provider.url, cwd=folder).stdout
 

@@ -10,7 +10,7 @@ from crux_local.runtime.oauth.saved import Saved, SignIn
 from crux_local.runtime.transports import Http
 
 if TYPE_CHECKING:
-    from mcp.client.oauth import UserAuth
+    from mcp.client.oauth import Tokens, UserAuth
 
 # The first retry may carry a token that another process has replaced in the meantime.
 _RETRIES = 2
@@ -36,7 +36,8 @@ class _TokenAuth(httpx2.Auth):
         self._saved = Saved(transport.url)
         self._sign_in: SignIn | None = None
         self._user_auth: UserAuth | None = None
-        self._latest_token: str | None = None
+        # Reading them from the store for each request would double what a call costs this process.
+        self._tokens: Tokens | None = None
 
     async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
         if not is_same_origin(request.url, self._transport):
@@ -60,32 +61,39 @@ class _TokenAuth(httpx2.Auth):
             self._save_challenge(response)
 
     async def _token(self, rejected: str | None = None) -> str | None:
-        """It is looked up for each request, so that a process that is running follows `crux login` and `logout`."""
+        """The sign-in is read for each request, so that a running process follows `crux login` and `logout`."""
         sign_in = self._saved.sign_in()
         if sign_in is None and self._transport.oauth.grant != "client_credentials":
             return None
+        if sign_in != self._sign_in:
+            self._sign_in, self._user_auth, self._tokens = sign_in, None, None
+        tokens = self._tokens
+        if tokens is None or tokens.expires_soon or tokens.access_token == rejected:
+            return await self._load_or_renew(rejected)
+        remember_issued(tokens.access_token)
+        return tokens.access_token
 
+    async def _load_or_renew(self, rejected: str | None) -> str | None:
+        """The SDK renews under a lock in the store, unless another process has done so already."""
         from mcp.client.oauth import OAuthError
 
         from crux_local.runtime.oauth import client, failures
 
+        transport = self._transport
         try:
-            if self._user_auth is None or sign_in != self._sign_in:
-                self._user_auth = client.user_auth(
-                    self._transport, client_issuer=client.issuer_of_client(self._transport)
-                )
-                self._sign_in = sign_in
-            token = await self._user_auth.get_access_token(rejected_token=rejected)
-            if token != self._latest_token:
-                tokens = await self._user_auth.get_tokens()
-                if tokens:
-                    client.remember_tokens(tokens)
-                self._latest_token = token
+            auth = self._user_auth or client.user_auth(transport, client_issuer=client.issuer_of_client(transport))
+            self._user_auth = auth
+            token = await auth.get_access_token(rejected_token=rejected)
+            tokens = await auth.get_tokens()
         except OAuthError as error:
+            self._tokens = None
             if error.reason in ("token_rejected", "new_token_rejected"):
                 return None  # the server's own 401 says more
-            raise failures.renewal_failure(error, self._transport) from None
+            raise failures.renewal_failure(error, transport) from None
         remember_issued(token)
+        if tokens:
+            client.remember_tokens(tokens)
+        self._tokens = tokens
         return token
 
     def _save_challenge(self, response: httpx2.Response) -> None:
