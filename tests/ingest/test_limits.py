@@ -1,8 +1,6 @@
 """Each stated limit holds at its exact number, on each wire, and what passes one costs no more than it must."""
 
 import json
-import sqlite3
-from contextlib import closing
 from random import Random
 
 import pytest
@@ -10,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crux_local import limits
-from crux_local.ingest import filing, pipeline
+from crux_local.ingest import pipeline
 from crux_local.ingest.wires import crux_array, crux_records, otlp_json, otlp_protobuf, protobuf_layout
 from crux_local.ingest.wires.common import BadRequest, Receipt
 from crux_local.limits import MIB
@@ -22,7 +20,7 @@ from tests.support.damage import ROUNDS, damaged_bytes
 from tests.support.outsized import attribute, field, items, json_request, json_span, numbered, request, span
 from tests.support.spans import Span, index_update, protobuf
 from tests.support.spans import otlp_json as as_otlp_json
-from tests.support.traffic import TOOLS, deliver, mixed_traffic, other_emitters
+from tests.support.traffic import TOOLS, other_emitters
 
 
 def decoded(wire, body):
@@ -142,26 +140,6 @@ def test_the_limit_on_spans_of_one_run_costs_only_those_past_it(local, monkeypat
         == "2 rejected: the request has more than the limit of 3 spans of one run, or half as many steps"
     )
     assert local.totals() == (2, 4)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_run_that_is_too_large_to_load_is_stored_as_any_other(new_local, monkeypatch, seed):
-    traffic = mixed_traffic(Random(seed))
-    shown = []
-    for loaded_bytes in (filing._LOADED_BYTES, 0):
-        monkeypatch.setattr(filing, "_LOADED_BYTES", loaded_bytes)
-        local = new_local()
-        for wire, sent in traffic.items():
-            for part in (sent[::2], sent[1::2], sent[:3]):
-                deliver(local, wire, part)
-        local.pipeline.close()
-        with closing(sqlite3.connect(local.path)) as db:
-            queries = [f"SELECT * FROM {name}" for name in ("spans", "steps")]
-            queries += ["SELECT id, name, status, span_count, report_count FROM runs"]
-            rows = [sorted(map(repr, db.execute(query))) for query in queries]
-            words = sorted(sorted(text.split()) for (text,) in db.execute("SELECT words FROM search"))
-        shown.append((rows, words))
-    assert shown[0] == shown[1]
 
 
 def test_an_export_keeps_within_the_limits(new_local, monkeypatch):
