@@ -25,7 +25,7 @@ from crux_local.store.words import Words, folded
 
 # Up to this many are fetched and sorted. More are so common that walking back in time soon meets enough of them.
 _FEW_CALLS = 15_000
-_FEW_RUNS = 2000
+_FEW_RUNS = 10_000
 # A search reads the calls of its runs one by one, if those runs have no more spans than this.
 _SPANS_READ = 2000
 # What the Calls page shows of a call's kind.
@@ -128,7 +128,7 @@ class CallQuery:
                 of_runs.append(term)
             else:
                 self._of_kind.append(in_kind)
-        if len(span_counts) <= _FEW_RUNS:
+        if of_runs and len(span_counts) <= _FEW_RUNS:
             start_of_run = "SELECT runs.started FROM runs WHERE runs.n = value"
             steps = f"json_each(?) CROSS JOIN run_steps ON run_started = ({start_of_run}) AND run = value"
             self._found_by_search = (steps, [as_list(span_counts)])
