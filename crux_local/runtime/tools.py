@@ -70,6 +70,9 @@ def failed(step: Step, failure: Failure, told: str = "") -> ToolResult:
     """Record a failure, and put it as a result that the model can act on."""
     step.set({"crux.isError": True, "crux.mcpErrorState": "error"})
     told = told or step.privacy.scrubbed(failure.detail)[:500]
+    if failure.cause in ("unauthorized", "forbidden"):
+        # Only a person can mend these, and behind a gateway they see nothing but what the model tells them.
+        told = f"{failure.fix} {told}".strip()
     text = f"The call failed: {failure.summary}." + (f" {told}" if told else "")
     return replace(
         ToolResult.of(text, "error", step.fail(failure)), rpc_error=failure.reply.as_json() if failure.reply else None

@@ -40,7 +40,7 @@ def test_an_open_connection_outlives_its_token_and_follows_a_sign_out(project, p
     assert not any(result.is_error for result in results)
     assert (provider.refreshes, provider.reuses) == (1, 0)
     assert "you sent ••• and may renew it with •••" in project.recorded.values("tool.call", RESULT)[5]
-    assert signed_out.diagnosis.fix == f"Run `crux login crm --url {provider.url}`."
+    assert f"Run `crux login crm --url {provider.url}`." in signed_out.text
 
 
 def test_a_token_is_renewed_before_it_expires(project, provider, monkeypatch):
