@@ -84,7 +84,7 @@ def _show(plan: Plan, capture: Capture) -> None:
         if capture:
             say(Text("  ! ", "yellow") + Text(f"It also keeps {' and '.join(sorted(capture))}, until `crux detach`."))
         if is_under_version_control(plan.path):
-            warning = "This file is under version control, and a tap names paths on this machine. Do not commit it so."
+            warning = "This file is under version control. Do not commit the taps, which name paths on this machine."
             say(Text("  ! ", "yellow") + Text(warning))
     say("")
 

@@ -153,6 +153,15 @@ def _suspended(run: Run) -> Verdict:
     return Verdict(f"{who} asked for approval", step=requests[0], node=requests[0].node)
 
 
+def _running(run: Run) -> Verdict:
+    """The step that has waited longest is the one that may be hung."""
+    waiting = [step for step in run.steps if step.status == "running" and step.phase in ("connect", "call")]
+    if not waiting:
+        return Verdict("The run has not ended yet")
+    step = waiting[0]
+    return Verdict(f"{step.tool or _who(step)} has not answered yet", step=step, node=step.node)
+
+
 def _incomplete(run: Run) -> Verdict:
     if run.went_silent:
         fix = "See whether the app was killed, or exited before flushing its spans. It may also be only waiting."
@@ -194,7 +203,7 @@ def verdict(run: Run) -> Verdict:
     if run.status == "suspended":
         return _suspended(run)
     if run.status == "running":
-        return Verdict("The run has not ended yet")
+        return _running(run)
     if run.status == "blocked":
         return Verdict("The run was blocked")
     return _incomplete(run)

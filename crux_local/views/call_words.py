@@ -57,7 +57,7 @@ def _how_to_keep(gap: Gap, names: list[str], capturing: Capture) -> str:
         case "command":
             return (
                 f"The command that made this run did not capture {what}. With {setting}, the next one will. "
-                "A gateway or a tap reads that when it starts."
+                "A tap follows that at once, and a gateway reads it when it starts."
             )
         case "app":
             variable = f"CRUX_CAPTURE={','.join(sorted(needed | capturing))}"

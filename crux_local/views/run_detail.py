@@ -143,10 +143,12 @@ class _Viewer:
     def span(self, node: Node) -> SpanView:
         span, step = node.span, next((each for each in self.steps_at(node) if each.fact.at is None), None)
         subject = step and (step.tool or server_name(step.server or ""))
+        # A running span's end is only when it was last heard of.
+        end = None if span.status == "running" else span.end
         return SpanView(
             span.span_id, node.parent.span.span_id if node.parent else span.parent_id, span.name or "span not received",
             span.key, span.trace_id, node.depth, milliseconds(max(node.start - self.run.start, 0)),
-            milliseconds(span.end - span.start) if span.start and span.end else None,
+            milliseconds(end - span.start) if span.start and end else None,
             self.steps.state(step) if step else span.status, step.phase if step else None,
             subject if subject and subject not in span.name else None, span.service, span.model,
         )  # fmt: skip

@@ -72,8 +72,9 @@ FILES = {"command": "npx", "args": ["-y", "server", "--token", "opensesame"], "e
 def home(tmp_path, taps, monkeypatch):
     folder = tmp_path / "home"
     folder.mkdir()
-    for name in ("APPDATA", "XDG_CONFIG_HOME", "CODEX_HOME", "CLAUDE_CONFIG_DIR"):
+    for name in ("APPDATA", "XDG_CONFIG_HOME", "CODEX_HOME", "CLAUDE_CONFIG_DIR", "HTTPS_PROXY", "ALL_PROXY"):
         monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.lower(), raising=False)
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(folder))
     (taps.project / ".crux").mkdir()
@@ -223,6 +224,13 @@ def test_a_server_that_would_not_work_is_left_alone(entry, reason):
     assert reason in output
     assert "opensesame" not in output
     assert entries(path) == {"odd": entry}
+
+
+def test_a_url_behind_a_proxy_is_left_alone_in_codex(monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.invalid")
+    path = write(".codex/config.toml", CODEX_TABLES)
+    assert "HTTPS_PROXY" in crux("attach", "--yes")
+    assert ["url" in entry for entry in entries(path).values()] == [False, True, False]
 
 
 def test_a_local_server_is_tapped_unless_it_wants_a_sign_in():

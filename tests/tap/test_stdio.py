@@ -14,6 +14,8 @@ import pytest
 
 from crux_local.tap.messages import LONGEST_READ
 from crux_local.tap.stdio import batch_command_line
+from crux_local.views.reader import Reader
+from crux_local.views.run_detail import run_detail
 from tests.support.mock_server import tool
 from tests.support.servers import Mock, wait_until
 
@@ -69,6 +71,17 @@ def test_a_session_is_one_run_and_keeps_no_payload(taps, tmp_path):
     crux = [sys.executable, "-m", "crux_local", "catalog", "files", "--json"]
     catalog = subprocess.run(crux, cwd=taps.project, capture_output=True, check=True).stdout
     assert {each["name"] for each in json.loads(catalog)["tools"]} == {"echo", "admin.users.list"}
+
+
+def test_a_refused_probe_is_no_failure_and_the_verdict_names_a_hung_call(taps, tmp_path):
+    client = taps.of_mock(Mock(tmp_path, hang_on=["tools/call"]))
+    assert client.request("server/discover")["error"]
+    client.connect().ask("tools/call", name="echo")
+    taps.expect_steps("connect ok", "discover ok", "call running echo")
+    with closing(Reader(taps.database)) as reader, reader.snapshot():
+        run = run_detail(reader, taps.rows("SELECT id FROM runs")[0][0])
+    assert (run.status, run.verdict.headline) == ("running", "echo has not answered yet")
+    assert run.spans[0].duration_ms is None
 
 
 def test_capture_stops_when_it_is_turned_off(taps, tmp_path):

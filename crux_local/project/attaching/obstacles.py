@@ -3,9 +3,12 @@
 import ipaddress
 import os
 import re
+from pathlib import Path
 from urllib.parse import urlsplit
 
+from crux_local.commands import quoted
 from crux_local.privacy.secrets import is_secret_key, safe_url
+from crux_local.project.config.clients import DESKTOP_FILE
 from crux_local.project.config.taps import Entry, crux_command
 from crux_local.runtime.oauth.saved import Saved
 from crux_local.runtime.transports import Http
@@ -16,19 +19,22 @@ _SIGN_IN_KEYS = ("oauth", "auth", "scopes", "oauth_resource")
 _HEADER_KEYS = ("headersHelper", "http_headers_helper", "env_http_headers", "bearer_token", "requestInit")
 # Keys with which Codex starts the command on another machine.
 _ELSEWHERE_KEYS = ("experimental_environment", "environment_id")
+_NETWORK_VARIABLES = ("HTTPS_PROXY", "ALL_PROXY")
 _REFERENCE = re.compile(r"\$\{[^{}]*\}")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _PROBE_SECONDS = 2
 
 
-def obstacle(name: str, entry: Entry, *, is_desktop: bool) -> str | None:
+def obstacle(name: str, entry: Entry, file: Path) -> str | None:
     """A lower-case clause, or None if nothing stands in the way."""
     if _REFERENCE.search(name) or name.startswith("-"):
         return "among the tap's arguments, its name would be taken for a reference or an option"
     if "url" in entry and "command" in entry:
         return "it has both a command and a url"
+    if "url" in entry and file.name == DESKTOP_FILE:
+        return "Claude Desktop starts only commands from this file"
     if "url" in entry:
-        return "Claude Desktop starts only commands from this file" if is_desktop else _of_url(entry)
+        return _of_url(entry) or _of_network(entry, file) or _of_sign_in(name, entry, file)
     return _of_command(entry)
 
 
@@ -75,13 +81,27 @@ def _of_url(entry: Entry) -> str | None:
         return "the name of one of its headers cannot be part of a variable's"
     if _may_hold_a_credential(url):
         return "its url may hold a credential, which every user of this machine could read among the tap's arguments"
+    return None
 
-    if "bearer_token_env_var" in entry or any(is_secret_key(name) or "key" in name.lower() for name in headers):
+
+def _of_network(entry: Entry, file: Path) -> str | None:
+    is_codex = file.suffix.lower() == ".toml"
+    needed = [name for name in _NETWORK_VARIABLES if os.environ.get(name) or os.environ.get(name.lower())]
+    if is_codex and needed and not _is_loopback(entry["url"]):
+        return f"it may be reached through {needed[0]}, which Codex does not pass to a command"
+    return None
+
+
+def _of_sign_in(name: str, entry: Entry, file: Path) -> str | None:
+    url = entry["url"]
+    headers = entry.get("headers", entry.get("http_headers", {}))
+    if "bearer_token_env_var" in entry or any(is_secret_key(each) or "key" in each.lower() for each in headers):
         return None
     if Saved(url).sign_in() is not None:
         return None
     if not _is_loopback(url) or _asks_for_a_credential(url):
-        return "the client may sign in to it, and would not give the tap its token. After `crux login` it can be tapped"
+        login = quoted(["crux", "login", name, "--config", str(file)])
+        return f"the client may sign in to it, and keeps its token to itself. To tap it, first run `{login}`"
     return None
 
 

@@ -142,7 +142,7 @@ def plan_attach(path: Path, root: Path, *, database: Path | None = None, capture
             plan.decisions.append(Decision(name, "leave", server.reason))
         else:
             reason = claude.why_not_tapped()
-            reason = reason or obstacle(name, each.entry, is_desktop=path.name == clients.DESKTOP_FILE)
+            reason = reason or obstacle(name, each.entry, path)
             plan.decisions.append(Decision(name, "leave" if reason else "attach", reason or _shown(server)))
             if reason is None:
                 edits += each.attach(LAUNCHER, {"--id": name, **options})
