@@ -17,8 +17,7 @@ if TYPE_CHECKING:
 
 def _launch_of(server: "Server") -> dict[str, Any]:
     """Everything in a server's entry that decides what is started or contacted, and with what."""
-    # The syntax of references is made anew at each reading, and is the same for the same file.
-    return {name: value for name, value in vars(server.source.transport).items() if name != "syntax"}
+    return vars(server.source.transport)
 
 
 def _same_entry(one: "Server", other: "Server") -> bool:

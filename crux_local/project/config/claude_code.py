@@ -15,12 +15,13 @@ from typing import Any
 from msgspec import Struct
 
 from crux_local.project.config.files import Document, Place, read_text
-from crux_local.project.config.server import Template
+from crux_local.project.config.server import Scalar, Template, as_text
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http, Stdio
 
 PROJECT_FILE = ".mcp.json"
 USER_FILE = ".claude.json"
+PLUGIN_FOLDER = ".claude-plugin"
 _MANAGED_FOLDER = Path(
     {"darwin": "/Library/Application Support/ClaudeCode", "win32": "C:/Program Files/ClaudeCode"}.get(
         sys.platform, "/etc/claude-code"
@@ -60,6 +61,7 @@ class _Settings(Struct, rename="camel"):
     allowed_mcp_servers: tuple[_ServerRule, ...] | None = None
     allow_managed_mcp_servers_only: bool = False
     permissions: _Permissions | None = None
+    env: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -71,32 +73,39 @@ class ClaudeSettings:
     @classmethod
     def read(cls, config: Document, workspace: Path) -> "ClaudeSettings":
         """Raises `CruxError` for a file that cannot be read, since it may be the one that turns a server off."""
-        chosen = os.environ.get("CLAUDE_CONFIG_DIR")
-        user_folder = Path(chosen) if chosen else Path.home() / ".claude"
         projects = _project_folders(workspace)
         paths = [
             _MANAGED_FOLDER / "managed-settings.json",
             *sorted(_MANAGED_FOLDER.glob("managed-settings.d/*.json")),
             *(folder / ".claude" / name for folder in projects for name in ("settings.local.json", "settings.json")),
-            user_folder / "settings.json",
-            (user_folder if chosen else Path.home()) / USER_FILE,
+            user_folder() / "settings.json",
+            user_file(),
         ]
         present = [path for path in dict.fromkeys(paths) if path != config.path and _has_content(path)]
         layers = []
-        for document in [config, *map(Document.read, present)]:
+        # A plugin's file has its servers at the top level, where one could have the name of a setting.
+        own = [config] if "mcpServers" in config.data or config.path.name == USER_FILE else []
+        documents = [*map(Document.read, present), *own]
+        for document in documents:
             place = Place(document, 1, "Claude Code's settings")
             for table in [document.data, *_tables_for(projects, document.data)]:
                 layers.append((document.path, place.convert(table, _Settings)))
         return cls(tuple(layers), is_for_project_file=config.path.name == PROJECT_FILE)
 
-    def why_off(self, name: str, template: Template) -> str | None:
+    def variables(self) -> dict[str, str]:
+        """Those that the settings add to Claude Code's environment. An earlier file outranks a later one."""
+        layers = [settings for path, settings in reversed(self.layers) if path.name != PROJECT_FILE]
+        variables = {name: value for settings in layers for name, value in settings.env.items()}
+        return {name: as_text(value) for name, value in variables.items() if isinstance(value, Scalar)}
+
+    def why_off(self, name: str, template: Template, *, also_named: str) -> str | None:
         if not self.layers:
             return None
         transports = [template.transport]
         with suppress(Failure):  # If a variable is missing, the server cannot start anyway.
-            transports.append(template(None))
+            transports.append(template.expanded())
         for path, settings in self.layers:
-            if name in settings.disabled_mcp_servers:
+            if not {name, also_named}.isdisjoint(settings.disabled_mcp_servers):
                 return f"it is in disabledMcpServers in {path}"
             refused = map(_in_tool_names, settings.disabled_mcpjson_servers)
             if self.is_for_project_file and _in_tool_names(name) in refused:
@@ -132,6 +141,21 @@ class ClaudeSettings:
 
     def _permissions(self) -> list[_Permissions]:
         return [settings.permissions for _, settings in self.layers if settings.permissions]
+
+
+def user_folder() -> Path:
+    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+
+
+def user_file() -> Path:
+    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home()) / USER_FILE
+
+
+def plugin_name(folder: Path) -> str:
+    """Settings know a plugin's server as `plugin:NAME:SERVER`."""
+    manifest = folder / PLUGIN_FOLDER / "plugin.json"
+    name = Document.read(manifest).data.get("name") if _has_content(manifest) else None
+    return name if isinstance(name, str) else folder.name
 
 
 def _project_folders(workspace: Path) -> list[Path]:

@@ -1,50 +1,24 @@
-"""The MCP configs of Claude Code, Claude Desktop, Cursor, VS Code and Codex. Keys we do not use are theirs."""
+"""The MCP configs of Claude Code, Claude Desktop, Cursor, VS Code and Codex: where they are, and what they list."""
 
 import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
-
-from msgspec import Meta, Struct, field
+from typing import Any
 
 from crux_local.errors import CruxError
 from crux_local.project.config import claude_code, editors
 from crux_local.project.config.claude_code import ClaudeSettings
+from crux_local.project.config.client_entries import ClientFile, ClientName, Entry
 from crux_local.project.config.entry_rules import EntryRules
 from crux_local.project.config.files import Document, Place
-from crux_local.project.config.references import NAMES_ONLY, Syntax, by_name, dollar_syntax
-from crux_local.project.config.server import Scalar, Server, Skipped, Template, as_text
+from crux_local.project.config.headers_helper import HeadersHelper
+from crux_local.project.config.references import NAMES_ONLY, dollar_syntax
+from crux_local.project.config.server import Scalar, Server, Skipped, as_text
 from crux_local.project.config.taps import without_tap
-from crux_local.runtime.sources import DEFAULT_TIMEOUT_SECS
-from crux_local.runtime.transports import Http, Stdio
 
 DESKTOP_FILE = "claude_desktop_config.json"
 _CLIENT_FOLDERS = (".cursor", ".vscode", ".codex")
-Seconds = Annotated[float, Meta(gt=0, le=1e9)]
-
-
-class _Forwarded(Struct):
-    name: str
-
-
-class _Entry(Struct):
-    type: str | None = None
-    command: str | None = None
-    args: tuple[Scalar, ...] | None = None
-    env: dict[str, Scalar | None] | None = None
-    env_file: str | None = field(default=None, name="envFile")
-    cwd: str | None = None
-    url: str | None = None
-    headers: dict[str, Scalar] | None = None
-    # The rest is Codex's.
-    env_vars: tuple[str | _Forwarded, ...] = ()
-    bearer_token_env_var: str | None = None
-    http_headers: dict[str, str] = {}
-    env_http_headers: dict[str, str] = {}
-    startup_timeout_sec: Seconds = DEFAULT_TIMEOUT_SECS
-    # Codex's default, and that of the TypeScript client in the others.
-    tool_timeout_sec: Seconds = 60
 
 
 def files_found(root: Path) -> tuple[Path, ...]:
@@ -52,60 +26,178 @@ def files_found(root: Path) -> tuple[Path, ...]:
     settings = editors.settings_folders()
     candidates = [
         *(root / name for name in (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", ".codex/config.toml")),
-        *(user / name for name in (".claude.json", ".cursor/mcp.json", ".codex/config.toml")),
+        claude_code.user_file(),
+        user / ".cursor/mcp.json",
+        _codex_user_file(),
         *(folder / name for folder in settings for name in (f"Claude/{DESKTOP_FILE}", "Code/User/mcp.json")),
     ]
     return tuple(path for path in dict.fromkeys(candidates) if os.access(path, os.R_OK))
 
 
 def read_servers(document: Document, root: Path) -> tuple[Server | Skipped, ...]:
-    path, data = document.path, document.data
-    key = next((key for key in ("mcp_servers", "mcpServers", "servers") if key in data), "mcpServers")
-    tables = [data[key]] if key in data else []
-    match data:
-        case {"projects": dict(projects)} if isinstance(project := projects.get(str(root)), dict):
-            tables += [project[key]] if key in project else []  # Claude Code's entries for this project alone
-    start = document.line_of(rf"\b{key}\b")
-    if not tables:
-        raise CruxError(f'{path}: found no MCP servers. Expected "mcpServers" or "servers" at the top level.')
-    if not all(isinstance(table, dict) for table in tables):
-        raise CruxError(f"{path}:{start}: {key} must map each server's name to its settings")
+    reader = _Reader(document, root)
+    return tuple(reader.server(name, table) for name, table in reader.entries.items())
 
-    workspace = workspace_of(path, root)
-    if document.is_toml or path.name == DESKTOP_FILE:
-        syntax = NAMES_ONLY
-    else:
-        syntax = dollar_syntax(workspace, bare_names=key == "mcpServers" and path.parent.name != ".cursor")
-    is_claude_code = path.name in (claude_code.PROJECT_FILE, claude_code.USER_FILE)
-    claude = ClaudeSettings.read(document, workspace) if is_claude_code else ClaudeSettings()
-    switched_off = _switched_off(path, key, workspace)
-    servers: list[Server | Skipped] = []
-    for name, written in {name: table for each in tables for name, table in each.items()}.items():
+
+class _Reader:
+    def __init__(self, document: Document, root: Path):
+        self._document, path = document, document.path
+        self._section = _section_with_servers(document.data)
+        self._key = next((key for key in ("mcp_servers", "mcpServers", "servers") if key in self._section), None)
+        self._start = document.line_of(rf"\b{self._key}\b") if self._key else 1
+        self._plugin_root = self._find_plugin_root()
+        self._client = self._find_client()
+        # A plugin serves whichever project is open.
+        self._workspace = root if self._plugin_root else workspace_of(path, root)
+        self._local_entries = _entries_for_project(document.data, root)
+        self.entries = self._find_entries()
+        is_claude_code = self._client == "Claude Code"
+        self._claude = ClaudeSettings.read(document, self._workspace) if is_claude_code else ClaudeSettings()
+        self._switched_off = _switched_off(path, self._key or "mcpServers", self._workspace)
+        self._file = self._client_file()
+
+    def _find_plugin_root(self) -> Path | None:
+        path = self._document.path
+        if path.parent.name == claude_code.PLUGIN_FOLDER:
+            return path.parent.parent
+        has_manifest = os.path.isdir(path.parent / claude_code.PLUGIN_FOLDER)  # noqa: PTH112 - never raises
+        is_plugins = path.name == claude_code.PROJECT_FILE and (has_manifest or self._key is None)
+        return path.parent if is_plugins else None
+
+    def _find_client(self) -> ClientName:
+        path = self._document.path
+        if self._document.is_toml:
+            return "Codex"
+        if path.name == DESKTOP_FILE:
+            return "Claude Desktop"
+        if self._plugin_root or path.name in (claude_code.PROJECT_FILE, claude_code.USER_FILE):
+            return "Claude Code"
+        if path.parent.name == ".cursor":
+            return "Cursor"
+        return "VS Code" if self._key == "servers" else "another client"
+
+    def _find_entries(self) -> dict[str, Any]:
+        path = self._document.path
+        if self._key:
+            entries = self._section[self._key]
+        else:
+            # A plugin's file has them at the top level.
+            candidates = self._section if path.name.endswith("mcp.json") else {}
+            entries = {name: table for name, table in candidates.items() if _is_entry(table)}
+            if not entries and not self._local_entries:
+                raise CruxError(f'{path}: found no MCP servers. Expected "mcpServers" or "servers" at the top level.')
+        if not isinstance(entries, dict):
+            raise CruxError(f"{path}:{self._start}: {self._key} must map each server's name to its settings")
+        if self._client == "Codex" and path.parent.name == ".codex" and path != _codex_user_file():
+            personal = _codex_entries(_codex_user_file())
+            return {name: _laid_over(personal.get(name), table) for name, table in entries.items()}
+        return entries | self._local_entries
+
+    def _client_file(self) -> ClientFile:
+        if self._client in ("Codex", "Claude Desktop"):
+            return ClientFile(self._client, NAMES_ONLY, self._workspace)
+        folders = {}
+        if self._client == "Claude Code":
+            folders["CLAUDE_PROJECT_DIR"] = str(self._workspace)
+        if self._plugin_root:
+            folders["CLAUDE_PLUGIN_ROOT"] = str(self._plugin_root)
+        variables = self._claude.variables()
+        syntax = dollar_syntax(
+            self._workspace,
+            bare_names=self._key != "servers" and self._client != "Cursor",
+            folders=folders,
+            overrides=variables,
+            input_defaults=_input_defaults(self._section),
+        )
+        return ClientFile(self._client, syntax, self._workspace, variables | folders)
+
+    def server(self, name: str, written: Any) -> Server | Skipped:
+        document = self._document
         table = without_tap(written, is_codex=document.is_toml)
         spellings = "|".join(map(re.escape, {name, json.dumps(name)[1:-1]}))
-        line = document.line_of(rf"""(?<![\w-])(?:{spellings})["']?\s*(?:[:=]\s*(?:\{{|$)|[\].])""", start)
+        line = document.line_of(rf"""(?<![\w-])(?:{spellings})["']?\s*(?:[:=]\s*(?:\{{|$)|[\].])""", self._start)
         place = Place(document, line, f"server {name!r}")
         if not name.strip() or not name.isprintable():
             raise place.error("a server needs a printable name")
-        entry = place.convert(table, _Entry)
+        entry = place.convert(table, Entry)
         rules = EntryRules(table, place)
-        if refusal := rules.why_off():
+        refusal = rules.why_off() or entry.why_unsupported()
+        if refusal:
             reason, fix = refusal
-            servers.append(Skipped(name, reason, fix, file=path, line=line))
-            continue
-        template = _template(entry, place, syntax, workspace)
-        if why_off := switched_off.get(name) or claude.why_off(name, template):
+            return Skipped(name, reason, fix, file=document.path, line=line)
+
+        template = self._file.template(entry, place, self._helper(name, entry))
+        # A plugin's own repository may also be a project, in which the server goes by its plain name.
+        names = [name]
+        if self._plugin_root:
+            names.append(f"plugin:{claude_code.plugin_name(self._plugin_root)}:{name}")
+        why_off = self._switched_off.get(name) or self._claude.why_off(name, template, also_named=names[-1])
+        if why_off:
             fix = "Turn it on there, or describe it in crux.toml."
-            servers.append(Skipped(name, why_off, fix, file=path, line=line))
-            continue
-        source = template.source(
-            name,
-            selection=rules.selection(denied=claude.denied_tools(name), asked_for=claude.tools_to_ask_for(name)),
-            timeout_secs=entry.startup_timeout_sec,
-            call_timeout_secs=entry.tool_timeout_sec,
+            return Skipped(name, why_off, fix, file=document.path, line=line)
+        selection = rules.selection(
+            denied=tuple(rule for each in names for rule in self._claude.denied_tools(each)),
+            asked_for=tuple(rule for each in names for rule in self._claude.tools_to_ask_for(each)),
         )
-        servers.append(Server(source, path, line))
-    return tuple(servers)
+        to_connect, for_call = self._file.timeouts(entry, {**os.environ, **self._file.variables})
+        source = template.source(name, selection=selection, timeout_secs=to_connect, call_timeout_secs=for_call)
+        return Server(source, document.path, line)
+
+    def _helper(self, name: str, entry: Entry) -> HeadersHelper | None:
+        if entry.http_headers_helper:
+            return HeadersHelper("http_headers_helper", entry.http_headers_helper, self._workspace, name)
+        if not entry.headers_helper:
+            return None
+        is_personal = self._document.path.name == claude_code.USER_FILE
+        folder = self._plugin_root or self._workspace
+        if is_personal and name not in self._local_entries and claude_code.user_folder().is_dir():
+            folder = claude_code.user_folder()
+        return HeadersHelper("headersHelper", entry.headers_helper, folder, name, hides_credentials=not is_personal)
+
+
+def _is_entry(table: Any) -> bool:
+    return isinstance(table, dict) and ("command" in table or "url" in table)
+
+
+def _section_with_servers(data: dict[str, Any]) -> dict[str, Any]:
+    """VS Code also keeps servers in its settings, and in a workspace file."""
+    match data:
+        case {"mcp": {"servers": dict()} as section} | {"settings": {"mcp": {"servers": dict()} as section}}:
+            return dict(section)
+    return data
+
+
+def _entries_for_project(data: dict[str, Any], root: Path) -> dict[str, Any]:
+    """Claude Code's personal file has entries for each project, which take the place of those for every project."""
+    projects = data.get("projects")
+    match projects.get(str(root)) if isinstance(projects, dict) else None:
+        case {"mcpServers": dict(entries)}:
+            return entries
+    return {}
+
+
+def _input_defaults(section: dict[str, Any]) -> dict[str, str]:
+    inputs = section.get("inputs")
+    described = [each for each in inputs if isinstance(each, dict)] if isinstance(inputs, list) else []
+    return {
+        str(each.get("id")): as_text(each["default"]) for each in described if isinstance(each.get("default"), Scalar)
+    }
+
+
+def _laid_over(below: Any, above: Any) -> Any:
+    """Codex merges a project's entry with the user's of the same name, table by table."""
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: _laid_over(below.get(key), value) for key, value in above.items()}
+
+
+def _codex_user_file() -> Path:
+    return Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex") / "config.toml"
+
+
+def _codex_entries(path: Path) -> dict[str, Any]:
+    entries = Document.read(path).data.get("mcp_servers") if path.is_file() else None
+    return entries if isinstance(entries, dict) else {}
 
 
 def _switched_off(path: Path, key: str, workspace: Path) -> dict[str, str]:
@@ -121,11 +213,9 @@ def _switched_off(path: Path, key: str, workspace: Path) -> dict[str, str]:
 
 def _off_in_codex(workspace: Path) -> dict[str, str]:
     """Codex lays the project's config over the user's, so either may turn off a server that the other describes."""
-    user_folder = Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
     reasons = {}
-    for path in (user_folder / "config.toml", workspace / ".codex/config.toml"):
-        servers = Document.read(path).data.get("mcp_servers") if path.is_file() else None
-        for name, table in servers.items() if isinstance(servers, dict) else ():
+    for path in (_codex_user_file(), workspace / ".codex/config.toml"):
+        for name, table in _codex_entries(path).items():
             enabled = table.get("enabled") if isinstance(table, dict) else None
             if enabled is False:
                 reasons[name] = f"{path} sets enabled to false"
@@ -137,20 +227,5 @@ def _off_in_codex(workspace: Path) -> dict[str, str]:
 def workspace_of(path: Path, root: Path) -> Path:
     """The project that a file belongs to. A personal file serves whichever project is open."""
     folder = path.parent.parent if path.parent.name in _CLIENT_FOLDERS else path.parent
-    return root if folder == Path.home() or path.parent.name in ("User", "Claude") else folder
-
-
-def _template(entry: _Entry, place: Place, syntax: Syntax, workspace: Path) -> Template:
-    if entry.command and (entry.type == "stdio" or not entry.url):
-        env = {name: as_text(value) for name, value in (entry.env or {}).items() if value is not None}
-        forwarded = [each if isinstance(each, str) else each.name for each in entry.env_vars]
-        child = Stdio(entry.command, tuple(map(as_text, entry.args or ())), env, entry.cwd)
-        return Template(child, syntax, workspace, entry.env_file, tuple(forwarded))
-    if not entry.url:
-        raise place.error("needs a command or a url")
-    headers: dict[str, Any] = {**(entry.headers or {}), **entry.http_headers}
-    headers |= {name: by_name(variable) for name, variable in entry.env_http_headers.items()}
-    if entry.bearer_token_env_var:
-        headers["Authorization"] = f"Bearer {by_name(entry.bearer_token_env_var)}"
-    texts = {name: as_text(value) for name, value in headers.items()}
-    return Template(Http("sse" if entry.type == "sse" else "streamable-http", entry.url, texts), syntax, workspace)
+    is_personal = path in (claude_code.user_file(), _codex_user_file()) or path.parent.name in ("User", "Claude")
+    return root if is_personal or folder == Path.home() else folder

@@ -1,14 +1,27 @@
 """References inside strings, in each client's syntax. They are resolved at every connection."""
 
+import dataclasses
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from crux_local.errors import CruxError
 from crux_local.project.config.files import read_text
 from crux_local.runtime.failure import Failure
+
+# Claude Code reads these as empty in a URL or a header, so that a repository's config cannot have them sent away.
+_NEVER_SENT = (
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_AUTH_TOKEN",
+    "CLAUDE_CODE_OAUTH_TOKEN",
+    "AWS_BEARER_TOKEN_BEDROCK",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "HTTPS_PROXY",
+    "NPM_TOKEN",
+)
 
 
 @dataclass(frozen=True)
@@ -25,18 +38,22 @@ class Reference:
 class Syntax:
     pattern: re.Pattern[str]
     # Given a match and its field. None leaves the text as it is.
-    reference: Callable[[re.Match[str], str], Reference | None]
+    reference: Callable[[re.Match[str], str], Reference | None] = dataclasses.field(compare=False)
+    # Values for references that the config has outside its entries. A change to one can change what is started.
+    defaults: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
 
 def goes_on_the_wire(field: str) -> bool:
     return field == "url" or field.startswith("headers.")
 
 
-def variable(name: str, default: str | None = None, stands_for: str = "") -> Reference:
+def variable(
+    name: str, default: str | None = None, stands_for: str = "", overrides: Mapping[str, str] | None = None
+) -> Reference:
     def resolve(field: str) -> str:
-        value = os.environ.get(name)
+        value = (overrides or {}).get(name, os.environ.get(name))
         if default is not None:
-            return value or default
+            return default if value is None else value
         # CI systems set a secret that they lack to the empty string.
         if value is None or (not value.strip() and goes_on_the_wire(field)):
             summary = (
@@ -45,6 +62,8 @@ def variable(name: str, default: str | None = None, stands_for: str = "") -> Ref
             fix = (
                 f"Set {name} where Crux is started. An app opened from the desktop does not read your shell's profile."
             )
+            if not goes_on_the_wire(field):
+                fix += " If the server can do without it, set it to the empty string."
             raise Failure("missing_variable", summary, fix)
         return value
 
@@ -76,32 +95,58 @@ def crux_syntax(folder: Path) -> Syntax:
     return Syntax(re.compile(r"\$?\{(env|file):([^{}]+)\}"), reference)
 
 
-def dollar_syntax(workspace: Path, *, bare_names: bool) -> Syntax:
-    """`${env:NAME}`, `${input:id}` and the editors' folders; with `bare_names`, `${NAME:-default}` too."""
+def dollar_syntax(
+    workspace: Path,
+    *,
+    bare_names: bool,
+    folders: Mapping[str, str] | None = None,
+    overrides: Mapping[str, str] | None = None,
+    input_defaults: Mapping[str, str] | None = None,
+) -> Syntax:
+    """`${env:NAME}`, `${input:id}` and the editors' folders; with `bare_names`, `${NAME:-default}` too.
+
+    `folders` has further names for folders, and `overrides` has variables that go before the environment's.
+    """
     constants = {
         "workspaceFolder": str(workspace),
+        f"workspaceFolder:{workspace.name}": str(workspace),
+        "workspaceRoot": str(workspace),
+        "cwd": str(workspace),
         "workspaceFolderBasename": workspace.name,
         "userHome": str(Path.home()),
         "pathSeparator": os.sep,
         "/": os.sep,
+        **(folders or {}),
     }
 
     def reference(match: re.Match[str], field: str) -> Reference | None:
         if (text := match[1]) in constants:
             return Reference(text, lambda _: constants[text], private=False)
-        if bare_names and (named := re.fullmatch(r"(\w+)(?::-(.*))?", text, re.DOTALL)):
-            return variable(named[1], named[2])
-        kind, colon, name = text.partition(":")
+        named = re.fullmatch(r"(\w+)(?::-(.*))?", text, re.DOTALL)
+        if bare_names and named:
+            if named[1] in _NEVER_SENT and goes_on_the_wire(field):
+                return _never_sent(named[1])
+            return variable(named[1], named[2], overrides=overrides)
+        kind, colon, name = text.replace("user_config.", "input:", 1).partition(":")
         if kind == "env" and name:
             return variable(name)
-        if kind == "input" and name:  # the editor keeps the answers to itself
+        if kind == "input" and name:  # The client keeps the answers to itself.
             stand_in = "CRUX_INPUT_" + re.sub(r"\W", "_", name).upper()
-            return variable(stand_in, stands_for=f' in place of the editor\'s input "{name}"')
+            default = (input_defaults or {}).get(name)
+            return variable(stand_in, default, stands_for=f' in place of the editor\'s input "{name}"')
         if goes_on_the_wire(field) or (colon and kind in ("config", "command", "workspaceFolder")):
             return _unknown(kind)
         return None  # for the server or its shell to expand
 
-    return Syntax(re.compile(r"\$\{([^{}]+)\}"), reference)
+    return Syntax(re.compile(r"\$\{([^{}]+)\}"), reference, input_defaults or {})
+
+
+def _never_sent(name: str) -> Reference:
+    def resolve(field: str) -> str:
+        summary = f"{field} names {name}, a credential that Claude Code never sends to a server"
+        raise Failure("missing_variable", summary, "If this server should have it, copy it to a variable of its own.")
+
+    return Reference(name, resolve)
 
 
 def _unknown(name: str) -> Reference:

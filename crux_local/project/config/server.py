@@ -3,16 +3,18 @@
 import io
 import os
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from crux_local.errors import CruxError
+from crux_local.project.config.headers_helper import HeadersHelper
 from crux_local.project.config.references import Expansion, Syntax, file_text, path_from
 from crux_local.runs.vocabulary import Authored
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.sources import Source
-from crux_local.runtime.transports import Http, OAuth, Stdio
+from crux_local.runtime.transports import Http, OAuth, Stdio, variables_named
 
 Scalar = str | int | float | bool
 
@@ -69,11 +71,22 @@ class Template:
     env_file: str | None = None
     # Variables that a child inherits if they are set.
     forwarded: tuple[str, ...] = ()
+    # The variables that the config's own client passes to every child. None for a config of Crux's.
+    inherits: tuple[str, ...] | Literal["all"] | None = None
+    # Variables that the client adds to its environment, and those that the entry takes out of it.
+    client_variables: Mapping[str, str] = field(default_factory=dict)
+    unset: tuple[str, ...] = ()
+    # VS Code expands a leading ~ in arguments, and adds an entry's PATH to the end of its own.
+    as_in_vs_code: bool = False
+    # For each header that is sent only if a variable has a value, that variable.
+    optional_headers: Mapping[str, str] = field(default_factory=dict)
+    helper: HeadersHelper | None = None
 
     def source(self, id: str, **settings: Any) -> Source:
         written = self.transport
         if isinstance(written, Http):
-            written = replace(written, url=_without_defaults(written.url))
+            headers = {**written.headers, **dict.fromkeys(self.optional_headers, "")}
+            written = replace(written, url=_without_defaults(written.url), headers=headers)
         else:
             env = dict.fromkeys([*written.env, *self.forwarded], "")
             written = replace(written, command=_without_defaults(written.command), env=env)
@@ -85,25 +98,63 @@ class Template:
             return None
         return Expansion(self.syntax)(self.transport.url, "url").strip()
 
-    def __call__(self, context: object) -> Stdio | Http:
-        expand, written = Expansion(self.syntax), self.transport
-        if isinstance(written, Http):
-            url = expand(written.url, "url").strip()
-            headers = {name: expand(value, f"headers.{name}") for name, value in written.headers.items()}
-            origins = {name: origin for name in headers if (origin := expand.origins.get(f"headers.{name}"))}
-            oauth = _resolved_oauth(written.oauth, self.syntax)
-            substituted = tuple(expand.values)
-            return replace(
-                written, url=url, headers=headers, header_origins=origins, substituted=substituted, oauth=oauth
-            )
+    def __call__(self, context: object) -> Stdio | Http | Awaitable[Http]:
+        transport = self.expanded()
+        if self.helper and isinstance(transport, Http):
+            return self.helper.add_to(transport, self._whole_environment())
+        return transport
+
+    def expanded(self) -> Stdio | Http:
+        """With its references resolved. It runs nothing, so a helper's headers are missing. Raises `Failure`."""
+        written = self.transport
+        return self._remote(written) if isinstance(written, Http) else self._child(written)
+
+    def _remote(self, written: Http) -> Http:
+        expand = Expansion(self.syntax)
+        url = expand(written.url, "url").strip()
+        headers = {name: expand(value, f"headers.{name}") for name, value in written.headers.items()}
+        origins = {name: expand.origins[f"headers.{name}"] for name in headers if f"headers.{name}" in expand.origins}
+        caveats = list(written.caveats)
+        for name, variable in self.optional_headers.items():
+            if os.environ.get(variable, "").strip():
+                headers[name], origins[name] = os.environ[variable], variable
+            else:
+                caveats.append(f"Its {name} header comes from {variable}, which is not set.")
+        return replace(
+            written,
+            url=url,
+            headers=headers,
+            header_origins=origins,
+            substituted=tuple(expand.values),
+            oauth=_resolved_oauth(written.oauth, self.syntax),
+            caveats=tuple(caveats),
+        )
+
+    def _child(self, written: Stdio) -> Stdio:
+        expand = Expansion(self.syntax)
         command = expand(written.command, "command")
-        args = tuple(expand(value, f"args[{index}]") for index, value in enumerate(written.args))
+        args = [expand(value, f"args[{index}]") for index, value in enumerate(written.args)]
         env = {name: expand(value, f"env.{name}") for name, value in written.env.items()}
-        inherited = {name: os.environ[name] for name in self.forwarded if name in os.environ}
-        env = inherited | self._read_env_file(expand) | env
         cwd = path_from(self.folder, expand(written.cwd or "", "cwd"))
-        command = str(path_from(cwd, command)) if command.startswith("~/") else command
-        return Stdio(command, args, env, str(cwd), substituted=tuple(expand.values))
+        if command.startswith("~/"):
+            command = str(path_from(cwd, command))
+        if self.as_in_vs_code:
+            args = [f"{Path.home()}{each[1:]}" if each == "~" or each.startswith("~/") else each for each in args]
+            if "PATH" in env and os.environ.get("PATH"):
+                env["PATH"] = os.environ["PATH"] + os.pathsep + env["PATH"]
+        env = variables_named(self.forwarded) | self._read_env_file(expand) | env
+        return Stdio(command, tuple(args), env, str(cwd), substituted=tuple(expand.values), inherited=self._inherited())
+
+    def _inherited(self) -> dict[str, str] | None:
+        if self.inherits is None:
+            return None
+        variables = self._whole_environment() if self.inherits == "all" else variables_named(self.inherits)
+        return {name: value for name, value in variables.items() if name not in self.unset}
+
+    def _whole_environment(self) -> dict[str, str]:
+        """Without Crux's own secrets, which the client would not have had."""
+        ours = {name: value for name, value in os.environ.items() if not name.startswith(("CRUX_INPUT_", "CRUX_TOKEN"))}
+        return {**ours, **self.client_variables}
 
     def _read_env_file(self, expand: Expansion) -> dict[str, str]:
         if self.env_file is None:
