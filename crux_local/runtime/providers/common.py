@@ -8,6 +8,14 @@ from typing import Any
 from crux_local.runtime.results import Part, ToolResult
 
 WEB_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+PDF = "application/pdf"
+# Other spellings that servers use.
+_STANDARD_TYPES = {
+    "image/jpg": "image/jpeg",
+    "audio/mp3": "audio/mpeg",
+    "audio/x-wav": "audio/wav",
+    "audio/wave": "audio/wav",
+}
 
 
 @dataclass(frozen=True)
@@ -43,4 +51,6 @@ def _convert(part: Part, accepted: Container[str]) -> str | Media:
             return f"[{uri}]\n{text}"
         case _:
             return f"[{part['type']} content cannot be shown to this model]"
-    return Media(mime_type, data) if mime_type in accepted else f"[{what} ({mime_type}) cannot be shown to this model]"
+    standard = mime_type.partition(";")[0].strip().lower()
+    standard = _STANDARD_TYPES.get(standard, standard)
+    return Media(standard, data) if standard in accepted else f"[{what} ({mime_type}) cannot be shown to this model]"

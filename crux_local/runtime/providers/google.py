@@ -5,23 +5,30 @@ from collections.abc import Iterable
 from typing import Any
 
 from crux_local.runtime import Approval, ToolCall, ToolResult, Tools
-from crux_local.runtime.providers.common import Media, as_dict, parts_of
+from crux_local.runtime.providers.common import PDF, Media, as_dict, parts_of
+from crux_local.runtime.providers.offers import call_all, offered
 
-_ACCEPTED = ("image/png", "image/jpeg", "image/webp", "application/pdf", "audio/wav", "audio/mp3", "audio/ogg")
+_ACCEPTED = (
+    PDF,
+    *(f"image/{kind}" for kind in ("png", "jpeg", "webp", "heic", "heif")),
+    *(f"audio/{kind}" for kind in ("wav", "mpeg", "aiff", "aac", "ogg", "flac")),
+)
 
 
 def specs(tools: Tools) -> list[Any]:
     """For `tools` in the config. `parameters_json_schema` takes JSON Schema, which `parameters` does not."""
     declarations = [
-        {"name": tool.name, "description": tool.description, "parameters_json_schema": tool.input_schema}
-        for tool in tools
+        {"name": tool.name, "description": tool.description, "parameters_json_schema": schema}
+        for tool, schema in offered(tools, "google")
     ]
     return [{"function_declarations": declarations}] if declarations else []
 
 
 async def respond(tools: Tools, content: Any, approvals: Iterable[Approval] = ()) -> list[Any]:
     """Run the function calls of a candidate's content. Gives the contents to append: none if it made no call."""
-    asked = [part["function_call"] for part in as_dict(content).get("parts") or () if part.get("function_call")]
+    # A candidate has no content when it was blocked, or ran out of tokens while thinking.
+    parts = map(as_dict, as_dict(content or {}).get("parts") or ())
+    asked = [as_dict(part["function_call"]) for part in parts if part.get("function_call")]
     # A call may have no id. Its position is the same when the turn is resumed.
     calls = [
         ToolCall(each["name"], each.get("args") or {}, each.get("id") or f"call_{index}")
@@ -29,7 +36,7 @@ async def respond(tools: Tools, content: Any, approvals: Iterable[Approval] = ()
     ]
     responses: list[Any] = []
     attachments: list[Any] = []
-    for each, result in zip(asked, await tools.call_all(calls, approvals), strict=True):
+    for each, result in zip(asked, await call_all(tools, calls, approvals, "google"), strict=True):
         identity = {key: each[key] for key in ("id", "name") if each.get(key)}
         responses.append({"function_response": identity | {"response": _response(result, attachments)}})
     return [{"role": "user", "parts": responses + attachments}] if responses else []

@@ -7,15 +7,16 @@ from typing import Any
 
 from crux_local.runtime import Approval, Tool, ToolCall, Tools
 from crux_local.runtime.providers.common import WEB_IMAGES, Media, as_dict, parts_of
+from crux_local.runtime.providers.offers import call_all, offered
 
 
 def specs(tools: Tools) -> list[Any]:
     """For `tools=`."""
-    return [{"type": "function", "function": function_of(tool)} for tool in tools]
+    return [{"type": "function", "function": function_of(tool, schema)} for tool, schema in offered(tools, "openai")]
 
 
-def function_of(tool: Tool) -> dict[str, Any]:
-    parameters = {"properties": {}, **tool.input_schema}  # the API refuses an object schema without them
+def function_of(tool: Tool, schema: dict[str, Any]) -> dict[str, Any]:
+    parameters = {"properties": {}, **schema}  # the API refuses an object schema without them
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
@@ -36,7 +37,7 @@ async def respond(tools: Tools, message: Any, approvals: Iterable[Approval] = ()
     calls = [call_of(each["function"], each["id"]) for each in requested if each.get("function")]
     messages: list[Any] = []
     images: list[Any] = []
-    for call, result in zip(calls, await tools.call_all(calls, approvals), strict=True):
+    for call, result in zip(calls, await call_all(tools, calls, approvals, "openai"), strict=True):
         texts = []
         for part in parts_of(result, WEB_IMAGES):
             if isinstance(part, Media):  # a tool message holds only text

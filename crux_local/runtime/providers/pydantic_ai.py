@@ -18,12 +18,14 @@ from pydantic_ai import (
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 
+from crux_local.catalog.portability.rules import DEFAULT_MODES, Mode
 from crux_local.runtime import Approval, ApprovalRequest, ApprovalRequired, Prompt, Tools
-from crux_local.runtime.providers.common import WEB_IMAGES, Media, parts_of
+from crux_local.runtime.providers.common import PDF, WEB_IMAGES, Media, parts_of
+from crux_local.runtime.providers.offers import offered, shape_of
 
 _REQUEST = "crux_approval_request"
 _DENIAL = "crux_denial"
-_ACCEPTED = (*WEB_IMAGES, "application/pdf", "audio/wav", "audio/mpeg")
+_ACCEPTED = (*WEB_IMAGES, PDF, "audio/wav", "audio/mpeg")
 _UNCHECKED = SchemaValidator(core_schema.any_schema())  # `Tools.call` checks them
 
 
@@ -66,20 +68,19 @@ class PromptToolset(AbstractToolset[Any]):
         return {
             tool.name: ToolsetTool(
                 toolset=self,
-                tool_def=ToolDefinition(
-                    name=tool.name, description=tool.description, parameters_json_schema=tool.input_schema
-                ),
+                tool_def=ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=schema),
                 max_retries=ctx.max_retries,
                 args_validator=_UNCHECKED,
             )
-            for tool in self._tools
+            for tool, schema in offered(self._tools, *_modes(ctx))
         }
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
+        arguments = shape_of(self._tools[name], *_modes(ctx)).original_arguments(tool_args)
         try:
-            result = await self._tools.call(name, tool_args, call_id=ctx.tool_call_id, approval=_approval(ctx))
+            result = await self._tools.call(name, arguments, call_id=ctx.tool_call_id, approval=_approval(ctx))
         except ApprovalRequired as suspended:
             metadata = {_REQUEST: suspended.request.to_json(), "reason": suspended.request.reason}
             raise exceptions.ApprovalRequired(metadata) from None
@@ -104,6 +105,12 @@ def answer(requests: DeferredToolRequests, decisions: Mapping[str, bool | str]) 
         else:
             results.approvals[call_id] = ToolDenied(reason) if reason else decision is True
     return results
+
+
+def _modes(ctx: RunContext[Any]) -> tuple[Mode, ...]:
+    """Any provider may be behind a model of another name, such as a router or a list of fallbacks."""
+    system = ctx.model.system.partition("-")[0]
+    return tuple(mode for mode in DEFAULT_MODES if mode == system) or DEFAULT_MODES
 
 
 def _approval(ctx: RunContext[Any]) -> Approval | None:

@@ -1,0 +1,121 @@
+"""A tool that a provider would refuse is reshaped or left out, and never fails the request."""
+
+import json
+
+import pytest
+from jsonschema import Draft202012Validator
+from pydantic_ai import Agent
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
+
+from crux_local.catalog.portability import schema_refusals
+from crux_local.catalog.portability.reshaping import reshaped
+from crux_local.catalog.portability.rules import DEFAULT_MODES
+from crux_local.runtime import tool_policy
+from crux_local.runtime.providers import anthropic, google, openai, openai_responses
+from crux_local.runtime.providers.pydantic_ai import PromptToolset
+from crux_local.runtime.validation import Check
+from tests.support.mock_server import tool
+
+pytestmark = pytest.mark.anyio
+
+TEXT = {"type": "string"}
+
+
+def having(**properties):
+    return {"type": "object", "properties": properties}
+
+
+EITHER = {"type": "object", "anyOf": [having(id=TEXT) | {"required": ["id"]}, having(n={}) | {"required": ["n"]}]}
+BRACKETS = having(**{"filter[a]": TEXT, "filter_a": TEXT}) | {"required": ["filter[a]"]}
+SCHEMAS = [
+    (EITHER, [{"id": "a"}, {"n": 1}]),
+    ({"oneOf": [having(kind={"const": "a"}), having(kind={"const": "b"})]}, [{"kind": "a"}, {"kind": "b"}]),
+    ({"allOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": having(id=TEXT) | {"required": ["id"]}}}, [{"id": "a"}]),
+    (having(tags={"type": "array"}), [{"tags": [1, "a", {}]}]),
+    (having(pair={"type": "array", "items": [TEXT, {"type": "integer"}]}), [{"pair": ["a", 1]}]),
+    (having(level={"type": "integer", "enum": [1, 2]}, mode={"enum": ["", "a"]}), [{"level": 2, "mode": ""}]),
+    (having(a={"oneOf": [TEXT | {"pattern": "^(?!x)"}, TEXT | {"pattern": "^(?=x)"}]}), [{"a": "x"}, {"a": "y"}]),
+    (having(n={"type": "number", "minimum": 0, "exclusiveMinimum": True}), [{"n": 0.5}]),
+    (having() | {"required": ["id"], "not": {"required": ["other"]}}, [{"id": 1}]),
+]
+
+
+@pytest.mark.parametrize(("schema", "calls"), SCHEMAS)
+def test_a_reshaped_schema_is_taken_by_every_provider_and_allows_the_same_calls(schema, calls):
+    before = json.dumps(schema)
+    assert schema_refusals(schema)
+    shape = reshaped(schema, DEFAULT_MODES)
+    assert shape.refusals == [] == schema_refusals(shape.schema)
+    for arguments in calls:
+        Draft202012Validator(shape.schema).validate(arguments)
+        assert arguments.keys() <= shape.schema["properties"].keys()
+    assert json.dumps(schema) == before
+
+
+def test_a_rule_that_is_taken_out_is_told_to_the_model():
+    shape = reshaped(having(level={"enum": [1, 2], "description": "How deep."}), ("google",))
+    expected = 'How deep.\nMust also match this JSON Schema: {"enum": [1, 2]}'
+    assert shape.schema["properties"]["level"] == {"description": expected}
+
+
+def test_a_schema_is_refused_if_reshaping_would_break_a_reference_or_it_is_malformed():
+    referring = having(**{"a[]": TEXT, "b": {"$ref": "#/properties/a[]"}})
+    assert reshaped(referring, ("anthropic",)).refusals
+    assert reshaped({"type": "object", "anyOf": [{"properties": 1}]}, ("openai",)).refusals
+
+
+async def test_only_the_provider_that_refuses_a_tool_goes_without_it(support, crm, caplog):
+    endless = having(next={"$ref": "#"}) | {"required": ["next"]}
+    crm.change(tools=[tool("endless", endless), tool("either", EITHER)])
+    async with support().open() as tools:
+        assert [each["name"] for each in google.specs(tools)[0]["function_declarations"]] == ["crm_either"]
+        assert [each["function"]["name"] for each in openai.specs(tools)] == ["crm_endless", "crm_either"]
+        assert "anyOf" not in openai_responses.specs(tools)[1]["parameters"]
+        assert (await tools.call("crm_either", {})).is_error
+    assert "crm_endless is left out for Google" in caplog.text
+    assert crm.received() == []
+
+
+async def test_a_renamed_parameter_reaches_policies_and_the_server_by_its_own_name(support, crm):
+    crm.change(tools=[tool("search", BRACKETS)])
+    seen = []
+    watching = tool_policy(id="p", when=lambda call: seen.append(call.arguments), action="block")
+    arguments = {"filter_a_2": "x", "filter_a": "y"}
+
+    def model(messages, info):
+        assert info.function_tools[0].parameters_json_schema["required"] == ["filter_a_2"]
+        return ModelResponse([ToolCallPart("crm_search", arguments) if len(messages) == 1 else TextPart("done")])
+
+    async with support(watching).open() as tools:
+        assert anthropic.specs(tools)[0]["input_schema"]["required"] == ["filter_a_2"]
+        use = {"type": "tool_use", "id": "c0", "name": "crm_search", "input": arguments}
+        await anthropic.respond(tools, {"content": [use]})
+    await Agent(FunctionModel(model), toolsets=[PromptToolset(support())]).run("hi")
+    original = {"filter[a]": "x", "filter_a": "y"}
+    assert [call["arguments"] for call in crm.received()] == [original, original]
+    assert seen[0] == original
+
+
+async def test_media_goes_to_each_api_that_takes_it(support):
+    def returning(part):
+        return {"reply": {"content": [part]}}
+
+    audio = returning({"type": "audio", "mimeType": "audio/mpeg", "data": "AAAA"})
+    pdf = returning({"type": "resource", "resource": {"uri": "a:b", "mimeType": "application/pdf", "blob": "AAAA"}})
+    async with support().open() as tools:
+        assert await google.respond(tools, None) == []
+        (turn,) = await google.respond(tools, {"parts": [{"function_call": {"name": "crm_search", "args": audio}}]})
+        call = {"type": "function_call", "call_id": "c0", "name": "crm_search", "arguments": json.dumps(pdf)}
+        (item,) = await openai_responses.respond(tools, {"output": [call]})
+    assert turn["parts"][1]["inline_data"]["mime_type"] == "audio/mpeg"
+    assert item["output"][0]["file_data"] == "data:application/pdf;base64,AAAA"
+
+
+def test_a_required_parameter_with_a_default_may_be_left_out_of_arguments_but_not_of_a_result():
+    paged = having(limit={"type": "integer", "default": 10}, query=TEXT) | {"required": ["limit", "query"]}
+    check = Check(having(page=paged))
+    assert check.argument_flaw({"page": {"query": "a"}}) is None
+    assert "'query' is a required" in check.argument_flaw({"page": {}}).message
+    assert check.argument_flaw({"page": {"query": "a", "limit": "many"}})
+    assert check.result_flaw({"page": {"query": "a"}})
