@@ -7,6 +7,7 @@ when a grandchild holds a dead child's pipe.
 import asyncio
 import json
 import os
+import stat
 import sys
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
@@ -87,7 +88,9 @@ class Child(Channel, asyncio.SubprocessProtocol):
             with watchdog(self._process.get_pid()):
                 try:
                     if not stdin.is_closing():
-                        self._stdin_handle = os.dup(stdin.get_extra_info("pipe").fileno())
+                        # uvloop gives a child a socket where asyncio gives it a pipe.
+                        writing_end = stdin.get_extra_info("pipe") or stdin.get_extra_info("socket")
+                        self._stdin_handle = os.dup(writing_end.fileno())
                     yield incoming, _Stdin(stdin)
                 finally:
                     self._release_stdin_handle()
@@ -118,9 +121,13 @@ class Child(Channel, asyncio.SubprocessProtocol):
         import fcntl  # Windows has neither.
         import termios
 
+        status = os.fstat(self._stdin_handle)
+        if stat.S_ISSOCK(status.st_mode):
+            # Only Linux tells how much of what was sent to a socket is still unread.
+            return sys.platform == "linux" and any(fcntl.ioctl(self._stdin_handle, termios.TIOCOUTQ, bytes(4)))
         # Linux answers the first for a pipe's writing end, and macOS the second.
         waiting = fcntl.ioctl(self._stdin_handle, termios.FIONREAD, bytes(4))
-        return any(waiting) or os.fstat(self._stdin_handle).st_size > 0
+        return any(waiting) or status.st_size > 0
 
     def _release_stdin_handle(self) -> None:
         if self._stdin_handle is not None:
