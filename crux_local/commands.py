@@ -41,6 +41,13 @@ def quoted(words: list[str]) -> str:
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
+def _starts_configured_servers(name: str, words: list[str]) -> bool:
+    """Such a command cannot run without a config."""
+    if name in ("discover", "login", "logout"):
+        return {"--id", "--url"}.isdisjoint(words)
+    return name in ("lock", "check", "call", "gateway") or (name == "local" and "--watch" in words)
+
+
 @dataclass(frozen=True)
 class Commands:
     # All three are absolute. A project may have no config, and the demo has no project.
@@ -59,21 +66,30 @@ class Commands:
         if {"--db", "--demo"}.intersection(own.split()):
             return command
 
+        starts_configured_servers = _starts_configured_servers(name, own.split())
+        config = self.config
+        if config is None and starts_configured_servers:
+            config = self._only_client_config()
+
         options = []
-        names_a_config = "--config" in own.split()
-        if self.config and name in TAKE_CONFIG and not names_a_config:
-            options += ["--config", str(self.config)]
-        config_names_the_project = bool(options) and self.config is not None and self.config.name == home.CONFIG_NAME
-        if not config_names_the_project or self.database != home.database_path(config=self.config):
+        if config and name in TAKE_CONFIG and "--config" not in own.split():
+            options += ["--config", str(config)]
+        config_names_the_project = bool(options) and config is not None and config.name == home.CONFIG_NAME
+        if not config_names_the_project or self.database != home.database_path(config=config):
             options += ["--db", str(self.database)]
 
         completed = f"crux {name}{own} {quoted(options)}{separator}{server_command}"
-        uses_the_project = name in _USE_THE_LOCK or (
-            name in ("discover", "login", "logout") and {"--id", "--url"}.isdisjoint(own.split())
-        )
+        uses_the_project = name in _USE_THE_LOCK or starts_configured_servers
         if self.root and uses_the_project and not config_names_the_project:
             return f"cd {quoted([str(self.root)])} && {completed}"
         return completed
+
+    def _only_client_config(self) -> Path | None:
+        """Where the project has several, the command is left without one, and lists them when it is run."""
+        if self.root is None:
+            return None
+        found = [self.root / name for name in home.CLIENT_CONFIGS if (self.root / name).is_file()]
+        return found[0] if len(found) == 1 else None
 
     def complete_in(self, advice: str) -> str:
         """Completes each command that the advice has between backticks."""

@@ -117,6 +117,20 @@ class Project:
 
         return files_found(self.root)
 
+    def use_config(self, path: Path) -> None:
+        """Follows one of `other_configs` from now on, as `--config` would. One that cannot be read is not taken."""
+        with self._reading:
+            if path not in self.other_configs():
+                raise CruxError(f"{path} is not among the configs that the Catalog offers")
+            self._named_config = path
+            self._read_config()
+            problem = self.config_problem
+            if problem:
+                self._named_config = None
+            self.read_again()
+        if problem:
+            raise CruxError(problem)
+
     def was_edited(self) -> bool:
         """Whether the config or the lock was saved since it was read. This is cheap enough for every request."""
         return self.root is not None and self._take_stamps(self.root) != self._stamps

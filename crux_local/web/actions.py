@@ -1,8 +1,10 @@
 """What a person can do from a page. Nothing here takes a command, a URL or an environment."""
 
+import asyncio
 import re
 import time
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from starlette.requests import Request
@@ -10,6 +12,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from crux_local.errors import CruxError
+from crux_local.guards.http import require_launch_token
 from crux_local.store import catalog_writes
 from crux_local.views.catalog import check_can_forget
 from crux_local.web.links import with_query
@@ -37,6 +40,7 @@ class Actions:
         handlers = {
             "/rediscover": self._rediscover,
             "/discover-all": self._discover_all,
+            "/use-config": self._use_config,
             "/forget": self._forget,
             "/drift/accept": self._review,
             "/drift/reopen": self._review,
@@ -53,6 +57,12 @@ class Actions:
         results = await self._rediscovery.on_request(None)
         if is_api(request):
             return self._pages.respond(request, Page("", {"servers": [_as_data(each) for each in results]}))
+        return _done(request, "/catalog")
+
+    async def _use_config(self, request: Request) -> Response:
+        # This starts nothing, but it decides which commands the other buttons can start.
+        require_launch_token(request)
+        await asyncio.to_thread(self._site.project.use_config, Path(request.query_params.get("path", "")))
         return _done(request, "/catalog")
 
     async def _forget(self, request: Request) -> Response:

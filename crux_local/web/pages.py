@@ -99,7 +99,7 @@ class Pages:
             ("/runs/{id:path}", "/api/runs/{id:path}"): self._run,
             ("/calls", "/calls/", "/api/calls"): self._calls,
             ("/api/calls/summary",): lambda reader, request: Page("", _call_summary(reader, request)),
-            ("/catalog", "/catalog/", "/api/catalog"): lambda reader, _: Page("catalog.html", catalog(reader)),
+            ("/catalog", "/catalog/", "/api/catalog"): self._catalog,
             ("/catalog/{place:path}", "/api/catalog/{place:path}"): self._server_or_tool,
             ("/drift", "/api/drift"): self._drift,
             ("/setup", "/api/setup"): self._setup,
@@ -190,6 +190,9 @@ class Pages:
             return PlainTextResponse(run_markdown(run), headers=_UNCACHED)
         window = None if is_api(request) else WATERFALL_ROWS
         return Page("run.html", run_detail(reader, id, span, window, capturing=self._site.pipeline.privacy.capture))
+
+    def _catalog(self, reader: Reader, request: Request) -> Page:
+        return Page("catalog.html", catalog(reader), {"has_launch_token": has_launch_token(request)})
 
     def _server_or_tool(self, reader: Reader, request: Request) -> Page:
         place = request.path_params["place"]

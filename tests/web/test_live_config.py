@@ -1,5 +1,6 @@
 """Editing the config under a running `crux local`."""
 
+import json
 import time
 from contextlib import closing
 from threading import Event
@@ -13,7 +14,9 @@ from crux_local.views.project import Project
 from crux_local.web import retention
 from tests.support.mock_server import tool
 from tests.support.servers import Mock, wait_until
+from tests.support.site import crux
 from tests.support.spans import Span, protobuf
+from tests.web.test_shown_commands import paste, shown
 
 RULE = '[retention]\nolder_than = "30d"\n'
 
@@ -126,3 +129,42 @@ def test_an_edit_stops_a_pruning_that_is_under_way(tmp_path, monkeypatch, edit):
         retention._prune(SimpleNamespace(project=project, pipeline=pipeline), project.retention, Event())
     with closing(open_for_reading(tmp_path / "local.db")) as db:
         assert db.execute("SELECT count(*) FROM runs").fetchone()[0] == 4
+
+
+def client_config(mock):
+    return json.dumps({"mcpServers": {"notes": {"command": mock.command, "args": mock.args}}})
+
+
+def test_a_config_that_was_found_can_be_put_to_use(new_site, tmp_path):
+    mock, config, unlisted = Mock(tmp_path), tmp_path / ".mcp.json", tmp_path / "servers.json"
+    unlisted.write_text(client_config(mock))
+    config.write_text("{")
+    site = new_site(folder=tmp_path)
+    token = {"authorization": f"Bearer {site.said['token']}"}
+
+    def use(path, headers):
+        return site.http.post("/api/use-config", params={"path": str(path)}, headers=headers)
+
+    assert ".mcp.json:1: not valid JSON" in use(config, token).json()["error"]
+    config.write_text(client_config(mock))
+    assert use(config, {}).status_code == 401
+    assert "not among the configs" in use(unlisted, token).json()["error"]
+    assert ids(site) == []
+    assert use(config, token).status_code == 204
+    assert ids(site) == ["notes"] and mock.pids == []
+    config.write_text(client_config(mock).replace('"notes"', '"renamed"'))
+    assert ids(site) == ["renamed"]
+
+
+def test_the_lock_s_advice_works_beside_a_config_that_is_not_in_use(new_site, tmp_path):
+    mock = Mock(tmp_path, tools=[tool("read"), tool("write")])
+    (tmp_path / ".mcp.json").write_text(client_config(mock))
+    site = new_site(folder=tmp_path)
+    crux("lock", "--config", ".mcp.json", cwd=tmp_path)
+    mock.change(tools=[tool("read")])
+    crux("discover", "--config", ".mcp.json", cwd=tmp_path)
+    assert site.api("/catalog/notes")["lock"] == "differs"
+    page = site.page("/catalog/notes")
+    assert f"--config {tmp_path / '.mcp.json'}" in shown(page, "check")
+    paste(shown(page, "lock"), tmp_path.parent)
+    assert site.api("/catalog/notes")["lock"] == "matches"
