@@ -104,7 +104,8 @@ def _print_catalog(view: Catalog, commands: Commands) -> None:
         for warning in server.warnings[:_SHOWN_WARNINGS]:
             out.print(state("risky", f"{server.id}:") + " " + plain(warning.summary), soft_wrap=True)
         if len(server.warnings) > _SHOWN_WARNINGS:
-            out.print(plain(f"{server.id}: and {len(server.warnings) - _SHOWN_WARNINGS} more warnings", "dim"))
+            rest = words.counted(len(server.warnings) - _SHOWN_WARNINGS, "more warning")
+            out.print(plain(f"{server.id}: and {rest}", "dim"))
     for note in view.index_notes:
         out.print(plain(note, "dim"), soft_wrap=True)
 
@@ -134,9 +135,10 @@ def _print_server(server: ServerDetail, commands: Commands) -> None:
     missing: dict[str, list[str]] = {}
     for tool in server.tools:
         fingerprint = words.short_fingerprint(tool.input_fingerprint) if tool.input_fingerprint else "–"
-        shown = state(tool.availability, tool.availability + ", hidden" * bool(tool.hidden_by))
+        note = ", hidden" if tool.hidden_by else ", withheld" if tool.problem and not tool.exposed else ""
+        shown = state(tool.availability, tool.availability + note)
         offered = (each.consumer.id for each in tool.offers if each.consumer and each.state == "offered")
-        offered_to = ", ".join(dict.fromkeys(offered))
+        offered_to = ", ".join(dict.fromkeys(offered)) if tool.exposed else ""
         cells = [plain(tool.name), plain(tool.remote_name), shown, plain(fingerprint)]
         rows.add_row(*cells, *[plain(offered_to or "–")] * has_several)
         if tool.why_missing:

@@ -40,6 +40,8 @@ class Selection:
     written_as: tuple[str, str, str] | None = None
     # True where the tools go to an MCP client, which adapts names to its model, and not straight to a model API.
     for_client: bool = False
+    # False for the rules of Crux for TypeScript, which denies a tool only under its exact remote name.
+    fails_closed: bool = True
 
     @property
     def field_names(self) -> tuple[str, str, str]:
@@ -56,6 +58,8 @@ class Selection:
 
     def restricting(self, rules: Iterable[str], name: str) -> str | None:
         """The first of the rules that may be meant for the tool with this remote name, under either of its names."""
+        if not self.fails_closed:
+            return self.matching(rules, name)
         for rule in rules:
             if rule == name or may_mean(rule, name) or (self.prefix and may_mean(rule, self.prefix + name)):
                 return rule
@@ -72,7 +76,9 @@ class Selection:
     def idle_rules(self, remote_names: Collection[str]) -> list[Diagnosis]:
         """A warning for each rule that matches no tool as it is written. Give a server's whole list."""
         allow_field, deny_field, approval_field = self.field_names
-        either_name = {*remote_names, *(self.prefix + name for name in remote_names)}
+        either_name = set(remote_names)
+        if self.fails_closed:
+            either_name.update(self.prefix + name for name in remote_names)
         warnings = []
         for rule in _unmatched(self.allow or (), remote_names, as_globs=self.globs):
             warnings.append(self._idle_allow_rule(allow_field, rule, remote_names))
@@ -191,7 +197,7 @@ def without_collisions(server: str, listing: Listing, claims: Mapping[str, set[s
 
 
 def collision(server: str, rival: str, name: str) -> Diagnosis:
-    summary = f"{server} and {rival} both expose {quoted(name)}"
+    summary = f"the servers {server} and {rival} both expose {quoted(name)}"
     fix = (
         f"Set a different prefix on {server} or {rival} in a crux.toml, {_LEAVE_OUT}. "
         "A client that puts the server's name before each tool's is not affected."

@@ -1,11 +1,13 @@
 """The Catalog: all servers, each in one line."""
 
 from collections import Counter
+from collections.abc import Collection
 from datetime import datetime
 from pathlib import PurePath
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from crux_local.catalog.availability import Availability
 from crux_local.errors import CruxError
@@ -15,7 +17,7 @@ from crux_local.runs.diagnosis import TOOL_PROBLEMS, Diagnosis
 from crux_local.runs.spans import REPORTED
 from crux_local.views.authorship import Consumer
 from crux_local.views.common import moment
-from crux_local.views.consumers import clashes_of, consumers_of, hidden_from_all, offers_of, selectors_of
+from crux_local.views.consumers import Selector, clashes_of, consumers_of, hidden_from_all, offers_of, selectors_of
 from crux_local.views.history import history_of
 from crux_local.views.lock_status import LockState, server_lock
 from crux_local.views.portability import server_warnings
@@ -90,25 +92,36 @@ def _declared(reader: Reader, server: str) -> Declared:
     return "no_longer" if present and config == PurePath(present).name else "no"
 
 
-def _warnings(reader: Reader, server: str) -> list[Diagnosis]:
-    """Those of each consumer's latest discovery, but with the config's rules as they are now."""
-    configured = reader.authorship.configured.get(server)
-    observations = history_of(reader, server).observations
-    whole = next((each.listed for each in reversed(observations) if each.names_every_tool), None)
-    warnings = configured.source.selection.idle_rules(whole.names) if configured and whole else []
+def _rule_warnings(selector: Selector, remote_names: Collection[str] | None) -> list[Diagnosis]:
+    """By the consumer's rules as the files read now, or else as its latest discovery found them."""
+    rules = selector.use.rules if selector.use else None
+    if rules is not None and remote_names is not None:
+        warnings = rules.idle_rules(remote_names)
+    else:
+        reported = selector.observations[-1].outcome.warnings if selector.observations else ()
+        warnings = [warning for warning in reported if warning.cause == "rule_unmatched"]
+    consumer = selector.consumer
+    if consumer is None or consumer.kind == "config":
+        return warnings
+    return [replace(each, summary=f"in the {consumer.kind} {consumer.id}, {each.summary}") for each in warnings]
 
-    last_success = state_of(reader, server).last_success
-    latest = [each.observations[-1] for each in selectors_of(reader, server) if each.observations]
-    for observation in (*filter(None, [last_success]), *latest):
-        for warning in observation.outcome.warnings:
-            if warning.cause == "rule_unmatched":
-                is_outdated = configured is not None and observation.outcome.prompt is None
-            else:
-                is_outdated = observation != last_success
-            # What is wrong with a tool is said beside the tool, for each consumer.
-            if warning.cause not in TOOL_PROBLEMS and not is_outdated and warning not in warnings:
-                warnings.append(warning)
-    return warnings
+
+def _warnings(reader: Reader, server: str) -> list[Diagnosis]:
+    """Those about each consumer's rules, and the others of the latest discovery that worked."""
+    state, selectors = state_of(reader, server), selectors_of(reader, server)
+    remote_names = None
+    if any(each.names_every_tool for each in history_of(reader, server).observations):
+        remote_names = [remote for remote, tool in state.tools.items() if tool.availability in ("active", "stale")]
+    warnings = [each for selector in selectors for each in _rule_warnings(selector, remote_names)]
+
+    latest = state.last_success
+    if latest is None:
+        return warnings
+    # What is wrong with a tool is said beside the tool, for each consumer.
+    said_elsewhere = set(TOOL_PROBLEMS)
+    if latest.outcome.prompt or any(latest in selector.observations[-1:] for selector in selectors):
+        said_elsewhere.add("rule_unmatched")
+    return warnings + [each for each in latest.outcome.warnings if each.cause not in said_elsewhere]
 
 
 def _summary(reader: Reader, server: str) -> ServerSummary:

@@ -19,9 +19,18 @@ from crux_local.views.reader import Reader
 from crux_local.views.server_state import state_of
 
 
+def _only_clashes(problem: Diagnosis | None) -> bool:
+    """Many clients put the server's name before each tool's, and so still send such a tool to the provider."""
+    return problem is not None and "other_server" in problem.evidence
+
+
+def _may_reach_a_model(offer: Offer) -> bool:
+    return offer.state in ("offered", "unknown") or _only_clashes(offer.problem)
+
+
 def portability_warnings(tools: Iterable[ListedTool]) -> list[Diagnosis]:
     """For the tools of one discovery that a model would be offered."""
-    exposed = [tool for tool in tools if tool.exposed]
+    exposed = [tool for tool in tools if tool.exposed or _only_clashes(tool.problem)]
     warnings = [_warning(None, refusal) for refusal in count_refusals(len(exposed))]
     for tool in exposed:
         refusals = name_refusals(tool.exposed_name) + schema_refusals(tool.definition.input_schema)
@@ -36,7 +45,7 @@ def server_warnings(reader: Reader, server: str) -> list[Diagnosis]:
     definition_ids: dict[str, str] = {}
     for remote, tool in sorted(state_of(reader, server).tools.items()):
         if tool.availability in ("active", "stale") and tool.listed and is_servers_own(tool):
-            offered[remote] = [offer for offer in offers[remote] if offer.state in ("offered", "unknown")]
+            offered[remote] = [offer for offer in offers[remote] if _may_reach_a_model(offer)]
             if offered[remote] and tool.listed.has_schema:
                 definition_ids[remote] = tool.listed.definition
 

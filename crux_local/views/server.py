@@ -118,7 +118,7 @@ def tool_summary(
         stale_reason=tool.stale_reason,
         exposed=is_there and any(offer.state in ("offered", "unknown") for offer in offers),
         hidden_by=hidden_from_all(offers),
-        problem=next((offer.problem for offer in offers if offer.problem), None),
+        problem=next((offer.problem for offer in offers if offer.problem), None) if is_there else None,
         description=definition.description if definition else None,
         input_fingerprint=fingerprints[0],
         output_fingerprint=fingerprints[1],

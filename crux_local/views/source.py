@@ -32,8 +32,10 @@ def _use(consumer: Consumer, source: "IndexedSource") -> Use:
     from crux_local.runtime.selection import Selection
 
     written = source.authored
-    has_literal_rules = {"allow", "deny"}.isdisjoint(source.dynamic)
-    rules = Selection(prefix=written.prefix, allow=written.allow, deny=written.deny) if has_literal_rules else None
+    rules = None
+    if {"allow", "deny"}.isdisjoint(source.dynamic):
+        is_python = source.file.endswith(".py")
+        rules = Selection(prefix=written.prefix, allow=written.allow, deny=written.deny, fails_closed=is_python)
     return Use(consumer, rules, prefix=None if "prefix" in source.dynamic else written.prefix)
 
 

@@ -108,6 +108,50 @@ def test_why_a_tool_is_missing_goes_by_the_present_rule(folder):
     assert [each.summary for each in server.warnings] == ['blocked_tools "nothing" matches no tool']
 
 
+def test_a_prompt_s_rule_that_misses_is_named_until_the_source_is_corrected(folder, local):
+    folder.reader = Reader(local.path, lambda: folder.project.authorship)
+    deliver(local, [by_runtime(BEFORE, 0, prompt="support", allow=["a", "gone"])])
+    (folder.path / "agent.ts").write_text(SOURCE.replace("allow: ['a']", "allow: ['a', 'gone']"))
+    (warning,) = folder.view(server_detail, "crm").warnings
+    assert warning.summary == 'in the prompt support, allow "gone" matches no tool'
+    (folder.path / "agent.ts").write_text(SOURCE)
+    assert folder.view(server_detail, "crm").warnings == []
+
+
+IN_PYTHON = """
+from crux_local.runtime import mcp_source, prompt, stdio
+billing = prompt(id="billing", use=[mcp_source(id="crm", transport=stdio(command="node"), deny=["A"])])
+"""
+IN_TYPESCRIPT = SOURCE.replace("deny: ['a']", "deny: ['A']")
+
+
+@pytest.mark.parametrize(("file", "text", "is_offered"), [("a.py", IN_PYTHON, False), ("a.ts", IN_TYPESCRIPT, True)])
+def test_a_misspelt_deny_hides_a_tool_only_where_the_app_s_runtime_would(folder, local, file, text, is_offered):
+    folder.reader = Reader(local.path, lambda: folder.project.authorship)
+    deliver(local, [by_runtime(BEFORE, 0, prompt="other")])
+    (folder.path / file).write_text(text)
+    assert ("billing" in folder.view(tool_detail, "crm", "a").used_by) == is_offered
+    (warning,) = folder.view(server_detail, "crm").warnings
+    assert warning.summary.startswith('in the prompt billing, deny "A" matches no tool')
+
+
+def test_a_clash_hides_no_refusal_and_ends_with_the_tool(folder):
+    refused = tool("read", "Reads.", paths="array")
+    one, two = Mock(folder.path, tools=[refused]), Mock(folder.path, tools=[tool("read", "Reads.")])
+    folder.config.write_text(one.toml("one") + two.toml("two"))
+    assert "[not_portable]" in folder.crux("discover").stdout
+    assert [each.cause for each in folder.view(server_detail, "one").warnings] == ["not_portable"]
+    assert "active, withheld" in folder.crux("catalog", "one").stdout
+
+    one.change(tools=[tool("write", "Writes.")])
+    folder.crux("discover", "one")
+    folder.config.write_text("")
+    assert {each.name: each.problem for each in folder.view(server_detail, "one").tools} == {
+        "read": None,
+        "write": None,
+    }
+
+
 def test_a_clash_marks_both_servers_and_no_one_off(folder):
     mock = Mock(folder.path, tools=[mock_server.tool("read")])
     folder.config.write_text(mock.toml("one") + mock.toml("two"))

@@ -151,7 +151,7 @@ def test_collisions_are_found_on_final_names_and_spare_the_rest(discover_all, tm
         ("ok", ["x"]),
     ]
     (warning,) = results[0].warnings
-    assert warning.summary == 'one and two both expose "a_b_x"' and "prefix" in warning.fix
+    assert warning.summary == 'the servers one and two both expose "a_b_x"' and "prefix" in warning.fix
     assert sum("name_collision" in listing for listing in recorded.values("mcp.discover", "crux.mcp.listing")) == 2
 
 
