@@ -16,6 +16,7 @@ from crux_local.runs.tree import Node
 
 # Our runtime raises this when a server cannot be made ready, even if no step failed.
 _SOURCE_ERROR = "SourceError"
+_CANCELLATIONS = ("CancelledError", "KeyboardInterrupt")
 # Nothing can go on after a failure in one of these, so it is raised, and often wrapped in another class.
 _RAISING_PHASES = ("connect", "discover", "approval")
 
@@ -59,7 +60,7 @@ def _problem(node: Node, step: Step | None = None, diagnosis: Diagnosis | None =
         exception=exception,
         http_status=http_status if isinstance(http_status, int) else None,
         rpc_code=rpc_code if isinstance(rpc_code, int) else None,
-        is_cancellation=exception == "CancelledError" or clue.evidence.get("stage") == "cancelled",
+        is_cancellation=exception in _CANCELLATIONS or clue.evidence.get("stage") == "cancelled",
         is_model_call=node.span.model is not None,
     )
 
@@ -180,7 +181,7 @@ def problems_of(run: Run) -> list[Problem]:
     def importance(problem: Problem) -> int:
         if problem.ended_run:
             return 0
-        # Some senders end their root as OK whatever happened, and ours does so when it is cancelled.
+        # Some senders end their root as OK whatever happened.
         if (problem.is_model_call or problem.is_cancellation) and not work.began_between(problem.end, run.end):
             return 1
         if problem.recovered:

@@ -165,7 +165,7 @@ class Tools:
                 self.run.suspend()
             self._end_run(_failure_in(error))
 
-    def _end_run(self, failure: Exception | None) -> None:
+    def _end_run(self, failure: BaseException | None) -> None:
         if failure is None:
             self.run.end()
             return
@@ -198,15 +198,18 @@ def _require_answers(approvals: list[Approval]) -> list[Approval]:
     return approvals
 
 
-def _failure_in(error: BaseException | None) -> Exception | None:
-    """A suspension or a cancellation is no failure."""
+def _failure_in(error: BaseException | None) -> BaseException | None:
+    """A suspension is no failure. Nor is a clean exit, or the closing of a generator that was not read to its end."""
     if isinstance(error, BaseExceptionGroup):
-        failures = (_failure_in(member) for member in error.exceptions)
+        # An exception cancels the tasks beside it, so their cancellation says nothing more.
+        members = error.subgroup(Exception) or error
+        failures = (_failure_in(member) for member in members.exceptions)
         return next((failure for failure in failures if failure is not None), None)
-    return error if isinstance(error, Exception) and not isinstance(error, ApprovalRequired) else None
+    is_clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
+    return None if is_clean_exit or isinstance(error, ApprovalRequired | GeneratorExit) else error
 
 
-def _safe_summary(failure: Exception) -> str:
+def _safe_summary(failure: BaseException) -> str:
     if isinstance(failure, SourceError):
         return f"{failure.server}: {failure.diagnosis.summary}"
     # Of the application's own errors only the class is safe.

@@ -61,7 +61,7 @@ def _without_bulk(value: Any) -> Any:
     }
 
 
-def _http_status(error: Exception) -> int | None:
+def _http_status(error: BaseException) -> int | None:
     """From where the SDKs of OpenAI and Anthropic, Google's, and HTTP clients keep it."""
     status = getattr(error, "status_code", None)
     if status is None and hasattr(error, "response"):
@@ -121,7 +121,7 @@ class Run:
     def suspend(self) -> None:
         self.root.set_attributes({"crux.run.suspended": True, "crux.run.suspend_reason": "approval"})
 
-    def record_exception(self, error: Exception, privacy: Privacy) -> None:
+    def record_exception(self, error: BaseException, privacy: Privacy) -> None:
         """The exception that is ending the run. Its class and HTTP status are safe to keep; its message is not."""
         self.root.set_attribute("error.type", type(error).__name__)
         # An exception's attributes and `__str__` are the application's code. A fault there must not lose the run.
@@ -129,7 +129,7 @@ class Run:
             status = _http_status(error)
             if status is not None:
                 self.root.set_attribute("http.response.status_code", status)
-            if "errors" in self.capture:
+            if "errors" in self.capture and str(error):
                 self.root.set_attribute("exception.message", privacy.scrubbed(str(error)))
 
     def end(self, failure: str | None = None, at: int | None = None) -> None:

@@ -235,3 +235,21 @@ async def test_a_root_that_fails_without_saying_why_is_not_blamed_on_a_call_that
         await tools.call("search", TOOL_ERROR)
         tools.run.end("no class was recorded")
     assert story(local) == ["The run ended with an error", FAILED]
+
+
+@pytest.mark.parametrize(
+    ("raised", "status", "headline"),
+    [
+        (asyncio.CancelledError(), "error", "The run was cancelled"),
+        (KeyboardInterrupt(), "error", "The run was cancelled"),
+        (SystemExit(3), "error", "The run ended with SystemExit"),
+        (BaseExceptionGroup("", [asyncio.CancelledError(), KeyError()]), "error", "The run ended with KeyError"),
+        (SystemExit(0), "ok", "Nothing failed"),
+        (GeneratorExit(), "ok", "Nothing failed"),
+    ],
+)
+async def test_a_run_that_is_cut_short_between_calls_is_not_ok(local, support, raised, status, headline):
+    with pytest.raises(type(raised)):
+        async with support().open():
+            raise raised
+    assert (local.run().status, local.run().verdict.headline) == (status, headline)
