@@ -52,8 +52,8 @@ async def call_by_hand(
     """
     # These load the MCP SDK, which `crux local` starts without.
     from crux_local.gateway.once import call_once
+    from crux_local.privacy.names import unlisted_name
     from crux_local.runtime.failure import SourceError
-    from crux_local.runtime.tools import unlisted_name
     from crux_local.runtime.tracing import Run
 
     attributes: dict[str, Any] = {vocabulary.BY_HAND: True}

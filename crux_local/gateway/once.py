@@ -16,12 +16,13 @@ from crux_local.gateway.gateway import read_setup
 from crux_local.gateway.messages import Request
 from crux_local.gateway.offer import Offer
 from crux_local.gateway.relay import ClientSide
+from crux_local.privacy.names import unlisted_name
 from crux_local.project.config import Config
 from crux_local.runtime.connection import load_sdk
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.relay import Client, Json, RpcError
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.tools import OnProgress, ToolCall, call_step, failed, new_call_id, unlisted_name
+from crux_local.runtime.tools import OnProgress, ToolCall, call_step, failed, new_call_id
 from crux_local.runtime.tracing import Privacy, Run
 
 _CLIENT = Client(LATEST_HANDSHAKE_VERSION, {"name": "crux-local", "version": version("crux-local")})
