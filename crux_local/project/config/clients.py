@@ -61,8 +61,9 @@ class _Reader:
         if path.parent.name == claude_code.PLUGIN_FOLDER:
             return path.parent.parent
         has_manifest = os.path.isdir(path.parent / claude_code.PLUGIN_FOLDER)  # noqa: PTH112 - never raises
-        is_plugins = path.name == claude_code.PROJECT_FILE and (has_manifest or self._key is None)
-        return path.parent if is_plugins else None
+        # A plugin need not have a manifest.
+        is_plugins = has_manifest or self._key is None or "${CLAUDE_PLUGIN_ROOT}" in self._document.text
+        return path.parent if path.name == claude_code.PROJECT_FILE and is_plugins else None
 
     def _find_client(self) -> ClientName:
         path = self._document.path
@@ -106,7 +107,7 @@ class _Reader:
             self._workspace,
             bare_names=self._key != "servers" and self._client != "Cursor",
             folders=folders,
-            overrides=variables,
+            overrides=variables | folders,
             input_defaults=_input_defaults(self._section),
         )
         return ClientFile(self._client, syntax, self._workspace, variables | folders)
