@@ -8,12 +8,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import uvicorn
 from opentelemetry import trace
 from starlette.responses import Response
 
-from crux_local.project.config import Server
+from crux_local.gateway.by_hand import CallRequest, call_by_hand
+from crux_local.privacy.capture import parse_capture
+from crux_local.project.config import Config, Server
 from crux_local.project.config.references import crux_syntax
 from crux_local.project.config.server import Template
 from crux_local.project.discovery import discover
@@ -127,11 +130,26 @@ class Company:
     async def discover(self, source: Source) -> None:
         await discover([Server(source)], trace.get_tracer_provider())
 
-    async def run(self, agent: str, calls: list[tuple[str, dict]] | None = None) -> None:
+    async def call(self, request: CallRequest, capture: str) -> None:
+        """`crux call`, in a project that has no lock."""
+        with TemporaryDirectory() as folder:
+            root = Path(folder)
+            await call_by_hand(
+                request,
+                config=Config((Server(self.sources[request.server]),), root / "crux.toml", root),
+                database=root / "local.db",
+                provider=trace.get_tracer_provider(),
+                capture=parse_capture(capture),
+                ask=None,
+                on_progress=None,
+            )
+
+    async def run(self, agent: str, calls: list[tuple[str, dict]] | None = None, capture: str = "") -> None:
         model, servers, usual = AGENTS[agent]
         sources = [self.sources[id] for id in servers]
         use = [replace(each, selection=SELECTIONS.get((agent, each.id), each.selection)) for each in sources]
-        definition = prompt(id=agent, use=use, middleware=POLICIES if "tickets" in servers else [])
+        policies = POLICIES if "tickets" in servers else []
+        definition = prompt(id=agent, use=use, middleware=policies, capture=capture)
         async with definition.open() as tools:
             transcript = json.dumps([tool.raw for tool in tools])
             for name, arguments in calls or [random.choice(usual)]:

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import json
 import os
 import random
 import sys
@@ -87,8 +88,21 @@ class SampleServer(Server):
         await asyncio.sleep(random.uniform(0.3, 0.9) if params.name == "run_query" else random.uniform(0.02, 0.2))
         if "orders_2019" in params.arguments.get("sql", ""):
             return CallToolResult(content=[TextContent(text="Table orders_2019 does not exist.")], is_error=True)
+        if "avg(" in params.arguments.get("sql", ""):
+            return self._averages()
         rows = "".join(f"{number}. A result of {params.name}.\n" for number in range(random.randint(3, 60)))
         return CallToolResult(content=[TextContent(text=rows)])
+
+    def _averages(self) -> CallToolResult:
+        """Before its third release, the warehouse cannot format the average of a plan that has no orders."""
+        if self.version < "1.3.0":
+            return CallToolResult(content=[TextContent(text="Formatting row 3: division by zero")], is_error=True)
+        rows = [
+            {"plan": "team", "average": 412.5},
+            {"plan": "starter", "average": 58.0},
+            {"plan": "trial", "average": None},
+        ]
+        return CallToolResult(content=[TextContent(text=json.dumps({"rows": rows}))])
 
 
 async def serve(server: Server) -> None:

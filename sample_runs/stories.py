@@ -5,6 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from opentelemetry import trace
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from crux_local.gateway.by_hand import CallRequest
 from crux_local.runtime import SourceError
 from examples import support
 from sample_runs.company import AGENTS, Company, child, configured
@@ -48,6 +53,19 @@ async def add_billing(company: Company) -> None:
     await company.discover(configured("billing", child("billing", API_KEY="{env:ACME_BILLING_KEY}")))
 
 
+async def fail_and_run_again(company: Company) -> None:
+    """With capture on, an agent's call fails. The server is repaired, and a person runs the call again."""
+    capture, seen = "errors,payloads", InMemorySpanExporter()
+    arguments = {"sql": "select plan, avg(total) from orders group by plan", "max_rows": 20}
+    trace.get_tracer_provider().add_span_processor(SimpleSpanProcessor(seen))
+    company.reconfigure("warehouse", child("warehouse", 2))
+    await company.run("sales-report", [("run_query", arguments)], capture)
+    failed = next(span for span in seen.get_finished_spans() if span.name == "execute_tool run_query")
+    repeats = (failed.attributes["crux.run.id"], f"{failed.context.span_id:016x}")
+    company.reconfigure("warehouse", child("warehouse", 3))
+    await company.call(CallRequest("warehouse", "run_query", arguments, repeats), capture)
+
+
 SEARCH_WIDELY = ("search_docs", {"query": "refund policy", "limit": 25})
 BLAME = ("get_blame", {"path": "src/billing.py"})
 QUERY = ("run_query", {"sql": "select sum(total) from orders"})
@@ -73,6 +91,7 @@ STORIES = [
     Scene(2.0, "14-missing-variable", add_billing),
     Scene(8.0, "15-timeout", discovery("warehouse", child("warehouse", FAULT="hang"), timeout_secs=5)),
     Scene(7.2, "16-stdout-noise", release("repo", 3, discovery("repo", child("repo", 3, FAULT="noise")))),
+    Scene(0.23, "18-captured-and-run-again", fail_and_run_again),
 ]
 _ORDINARY_RUNS = 40
 _SHARES = {"answer-question": 5, "triage": 3, "code-review": 2, "sales-report": 2}

@@ -7,8 +7,12 @@ from contextlib import closing
 from pathlib import Path
 
 from crux_local.ingest.pipeline import Pipeline
+from crux_local.store.run_queries import RunFilter
 from crux_local.views.reader import Reader
+from crux_local.views.run_detail import run_detail
+from crux_local.views.run_list import list_runs
 from crux_local.views.server_state import state_of
+from crux_local.web.demo import load_demo
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = sorted((ROOT / "sample_runs").glob("*.json"))
@@ -32,6 +36,15 @@ def test_the_samples_tell_their_stories(tmp_path):
         "unauthorized", "process_exited", "command_not_found", "missing_variable", "timeout", "stdout_noise",
         "tool_error",
     }  # fmt: skip
+
+
+def test_the_demo_has_a_captured_call_that_was_run_again(tmp_path):
+    with closing(Pipeline(tmp_path / "db")) as pipeline:
+        load_demo(pipeline)
+    with closing(Reader(tmp_path / "db")) as reader, reader.snapshot():
+        [again] = [run for run in list_runs(reader, RunFilter(), limit=100).runs if run.name.endswith(" again")]
+        comparison = run_detail(reader, again.id).comparison
+    assert comparison.headline.startswith("Fixed") and "division by zero" in comparison.before.message.value
 
 
 def test_the_samples_hold_no_credential_and_no_absolute_path():

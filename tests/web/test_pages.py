@@ -69,7 +69,7 @@ def test_the_public_json_shapes(demo):
         ("no-deletes", "crm_delete_customer was blocked by no-deletes-v1"),
         ("changed since the request", "Also charges the card on file."),
         ("maximum", "inputSchema.limit maximum changed from 50 to 10"),
-        ("tool_error run_query", "the run recovered"),
+        ("tool_error run_query recovered", "the run recovered"),
     ],
 )
 def test_the_verdict_tells_each_story(demo, search, said):
