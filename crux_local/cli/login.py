@@ -90,7 +90,8 @@ def _send_person_to(url: str, callback: Callback, *, open_browser: bool) -> None
         # Some browsers do not return until they are closed.
         threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
     elif sys.stdin.isatty() and sys.platform != "win32":
-        err.print("If the browser is on another machine, it ends on a page that does not load. Paste its address here.")
+        advice = "If the browser is on another machine, it ends on a page that does not load. Paste its address here."
+        err.print(advice, soft_wrap=True)
         asyncio.get_running_loop().add_reader(sys.stdin, _read_pasted, callback)
     err.print()
 
@@ -100,7 +101,7 @@ def _read_pasted(callback: Callback) -> None:
     if not line or callback.offer(line.strip()):
         asyncio.get_running_loop().remove_reader(sys.stdin)
     elif line.strip():
-        err.print("That is not the answer to this sign-in. Paste the whole address, with its code and state.")
+        err.print("That is not the answer to this sign-in. Paste the whole address.")
 
 
 def _report(result: Discovered, commands: Commands | None) -> None:

@@ -46,13 +46,16 @@ def sign_out(server: Server) -> bool:
 
 
 async def _remote_transport(server: Server) -> Http:
+    from crux_local.runtime.wire.http_failures import check_settings
+
     if not isinstance(server.source.written, Http):
         raise _not_remote(server)
     try:
         transport = await server.source.resolve()
+        assert isinstance(transport, Http)
+        check_settings(transport)
     except Failure as failure:
         raise CruxError(f"{server.id}: {failure.summary}. {failure.fix}") from None
-    assert isinstance(transport, Http)
     if transport.has_authorization():
         raise CruxError(
             f"{server.id} has its own Authorization in its headers or url, which goes first. "

@@ -154,6 +154,21 @@ def test_a_server_on_plain_http_elsewhere_is_not_signed_in_to(project, provider)
     assert "not HTTPS" in project.login(answer=None).diagnosis.summary
 
 
+@pytest.mark.parametrize(
+    ("transport", "message"),
+    [
+        ('url = "nonsense"', "not a valid http or https URL"),
+        ('url = "http://127.0.0.1:port/mcp"', "not a valid http or https URL"),
+        ('url = "{env:NOT_SET_ANYWHERE}"', "NOT_SET_ANYWHERE"),
+        ('command = "node"', "only a server with a url"),
+    ],
+)
+def test_a_server_that_cannot_be_signed_in_to_is_misuse(project, transport, message):
+    project.configure(f'[[mcp.servers]]\nname = "crm"\n[mcp.servers.transport]\n{transport}\n')
+    with pytest.raises(CruxError, match=message):
+        project.login()
+
+
 def test_a_pre_registered_clients_secret_is_never_saved_and_stays_with_its_issuer(project, provider, monkeypatch):
     redirect_uri = f"http://127.0.0.1:{free_port()}/back"
     client = provider.pre_register(redirect_uri)
