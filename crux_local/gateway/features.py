@@ -159,7 +159,8 @@ class Servers:
 
     async def forward_unknown(self, request: Request) -> Json:
         """With several servers, nothing says which an unknown method is for."""
-        if len(self._offer.upstreams) != 1 or not self.all or self._setup.plan:
+        could_pass_the_rules = self._setup.plan or request.method.casefold().startswith("tools/")
+        if len(self._offer.upstreams) != 1 or not self.all or could_pass_the_rules:
             raise method_not_found(request.method)
         return await self.forward(self.all[0], request, request.params)
 

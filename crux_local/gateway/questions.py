@@ -79,8 +79,9 @@ class OpenQuestions:
         return len(self._waiting)
 
     async def serve(self, request: Request, work: Work) -> Json:
-        if not isinstance(request.params.get("inputResponses", {}), dict):
-            raise RpcError(types.INVALID_PARAMS, "inputResponses must be an object")
+        answers = request.params.get("inputResponses", {})
+        if not isinstance(answers, dict) or not all(isinstance(answer, dict) for answer in answers.values()):
+            raise RpcError(types.INVALID_PARAMS, "inputResponses must be an object, and so must each answer in it")
         is_repeat = request.params.get("requestState") is not None
         rounds = self._resume(request) if is_repeat else _Rounds(request, work)
         questions = await rounds.next_questions()

@@ -109,7 +109,9 @@ class ServerRelay:
 
     async def call_tool(self, request: Request, tool: Tool, arguments: Json, trace: Json) -> Json:
         session = tool.connection.session
-        params = without(request.params, "name") | {"arguments": arguments}
+        # Some servers read keys in any case, and must get only the name and arguments that the rules have seen.
+        params = {key: value for key, value in request.params.items() if key.casefold() not in ("name", "arguments")}
+        params["arguments"] = arguments
         return await self._exchange(session, request, params, trace, lambda sent: session.call_tool(tool.raw, sent))
 
     async def request(self, session: "Session", request: Request, params: Json, trace: Json) -> Json:

@@ -253,6 +253,8 @@ class Session:
 
     def take_notification(self, method: str, params: Json) -> None:
         """From a client of the older era. All but a change of roots are about a server's question."""
+        if not method.startswith("notifications/"):  # A server might run a call that has no id, past every rule.
+            return
         for upstream in self.offer.upstreams.values():
             is_concerned = method == "notifications/roots/list_changed" or upstream.relay.open_questions
             if is_concerned and upstream.connection and not upstream.is_modern:

@@ -6,8 +6,7 @@ import logging
 import os
 import stat
 import sys
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -58,31 +57,51 @@ def _is_pipe(file: BinaryIO) -> bool:
     return sys.platform != "win32" and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
 
 
-async def _lines_of_file(file: BinaryIO) -> AsyncIterator[bytes]:
-    while line := await anyio.to_thread.run_sync(file.readline, abandon_on_cancel=True):
-        yield line
+class _Incoming(asyncio.Protocol):
+    """Hands on each line in the same turn of the event loop in which it arrives. Every turn adds to a call's time."""
 
+    def __init__(self, connection: ClientConnection, replies: "_Outgoing"):
+        self.ended = asyncio.Event()
+        self._connection, self._replies = connection, replies
+        self._line = bytearray()
+        self._is_too_long = False
 
-async def _lines_of_pipe(file: BinaryIO, replies: "_Outgoing") -> AsyncIterator[bytes]:
-    reader = asyncio.StreamReader(limits.MCP_MESSAGE_BYTES)
-    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), file)
-    is_too_long = False
-    with suppress(ConnectionError):
-        while not reader.at_eof():
-            try:
-                line = await reader.readuntil()
-            except asyncio.IncompleteReadError as end:
-                line = end.partial
-            except asyncio.LimitOverrunError as overrun:
-                await reader.readexactly(overrun.consumed)
-                is_too_long = True
-                continue
-            if is_too_long:  # this is the end of that line, and no message of its own
-                is_too_long = False
-                logger.warning("%s", too_long().message)
-                replies.write(error_reply(None, too_long()))
-            else:
-                yield line
+    def data_received(self, data: bytes) -> None:
+        for index, piece in enumerate(data.split(b"\n")):
+            if index:
+                self._take_line()
+            self._line += piece
+            if len(self._line) > limits.MCP_MESSAGE_BYTES:
+                self._line.clear()
+                self._is_too_long = True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.ended.set()
+
+    def _take_line(self) -> None:
+        line = bytes(self._line)
+        self._line.clear()
+        if self._is_too_long:  # This is the end of that line, and no message of its own.
+            self._is_too_long = False
+            logger.warning("%s", too_long().message)
+            self._replies.write(error_reply(None, too_long()))
+            return
+        try:
+            self._connection.receive(decode(line))
+        except RpcError as error:
+            # Stray text gets no reply, as from other servers. A request that cannot be read has a client waiting.
+            if b'"method"' in line:
+                self._replies.write(error_reply(None, error))
+
+    async def read(self, file: BinaryIO) -> None:
+        """Until the file ends."""
+        if not _is_pipe(file):
+            while line := await anyio.to_thread.run_sync(file.readline, abandon_on_cancel=True):
+                self.data_received(line)
+            return
+        pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: self, file)
+        with closing(pipe):
+            await self.ended.wait()
 
 
 class _Outgoing(asyncio.Protocol):
@@ -123,16 +142,9 @@ async def serve_stdio(server: GatewayServer, wire: Wire) -> None:
     outgoing = _Outgoing(wire.outgoing)
     if _is_pipe(wire.outgoing):
         await asyncio.get_running_loop().connect_write_pipe(lambda: outgoing, wire.outgoing)
-    lines = _lines_of_pipe(wire.incoming, outgoing) if _is_pipe(wire.incoming) else _lines_of_file(wire.incoming)
     connection = ClientConnection(server, outgoing.write)
     try:
-        async for line in lines:
-            try:
-                connection.receive(decode(line))
-            except RpcError as error:
-                # Stray text gets no reply, as from other servers. A request that cannot be read has a client waiting.
-                if b'"method"' in line:
-                    outgoing.write(error_reply(None, error))
+        await _Incoming(connection, outgoing).read(wire.incoming)
         with anyio.move_on_after(_LAST_WRITE_SECS):
             await outgoing.drained.wait()
     finally:

@@ -69,6 +69,26 @@ async def in_memory(server):
             await connection.close()
 
 
+class RawClient:
+    """A client of the older era that checks nothing, for what the official one would not send or accept."""
+
+    def __init__(self, server, **options):
+        self.received = []
+        self.connection = ClientConnection(server, lambda message, _: self.received.append(message), **options)
+
+    async def start(self, **capabilities):
+        hello = await self.request("initialize", protocolVersion="2025-11-25", capabilities=capabilities)
+        self.connection.receive({"jsonrpc": "2.0", "method": "notifications/initialized"})
+        return hello
+
+    async def request(self, method, **params):
+        """The result, or else the error."""
+        id = f"after {len(self.received)}"
+        await self.connection.receive({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+        (reply,) = [each for each in self.received if each.get("id") == id]
+        return reply["result"] if "result" in reply else reply["error"]
+
+
 class Person:
     """Answers elicitations, after doing whatever `meanwhile` does."""
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from crux_local.gateway.client_connection import ClientConnection
-from tests.gateway.harness import Person, text_of
+from tests.gateway.harness import Person, RawClient, text_of
 from tests.gateway.test_serving import raw_call
 from tests.support.mock_server import tool
 
@@ -36,7 +35,9 @@ async def test_arguments_that_do_not_fit_are_sent_and_still_need_approval(projec
 async def test_an_invalid_result_is_delivered_as_it_is(project, reply):
     project.server("crm", tools=[tool("stock", outputSchema=COUNT)])
     async with project.serving() as server:
-        assert await unchecked_call(server, "stock", {"reply": reply}) == reply
+        client = RawClient(server)
+        await client.start()
+        assert await client.request("tools/call", name="stock", arguments={"reply": reply}) == reply
     ((warning,),) = warnings(project)
     assert warning.startswith("the server's result is invalid")
 
@@ -64,14 +65,3 @@ async def test_what_a_hook_rewrote_must_fit(project):
     async with project.session() as session:
         assert "do not fit the input schema" in text_of(await session.call("add", {"count": 1}))
     assert crm.received() == []
-
-
-async def unchecked_call(server, name, arguments):
-    """The official client would refuse the result, as it would from the server itself."""
-    written = []
-    connection = ClientConnection(server, lambda message, _: written.append(message))
-    requests = {"initialize": {"protocolVersion": "2025-11-25"}, "tools/call": {"name": name, "arguments": arguments}}
-    for method, params in requests.items():
-        await connection.receive({"jsonrpc": "2.0", "id": method, "method": method, "params": params})
-    await connection.close()
-    return written[-1]["result"]

@@ -10,8 +10,9 @@ import mcp_types as types
 import pytest
 from mcp.shared.exceptions import MCPError
 
-from tests.gateway.harness import ERAS, Person, eventually, text_of
+from tests.gateway.harness import ERAS, Person, RawClient, eventually, text_of
 from tests.support.mock_server import tool
+from tests.support.released import npm_server
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::mcp.shared.exceptions.MCPDeprecationWarning")]
 
@@ -232,3 +233,33 @@ async def test_hooks_get_the_session_and_how_long_the_call_took(project):
     first, again, second, _ = (session_id for session_id, _ in told)
     assert first == again != second
     assert all(float(duration) > 0 for _, duration in told)
+
+
+async def test_an_unknown_method_goes_to_the_only_server_but_nothing_gets_round_the_rules(project):
+    replies = {"vendor/hello": {"hello": True}, "Tools/Call": {}}
+    crm = project.server("crm", 'blocked_tools = ["wipe"]', tools=[tool("echo"), tool("wipe")], replies=replies)
+    async with project.serving() as server:
+        client = RawClient(server)
+        await client.start()
+        assert await client.request("vendor/hello") == {"hello": True}
+        assert (await client.request("Tools/Call", name="wipe"))["code"] == -32601
+        await client.request("tools/call", name="echo", Name="wipe", ARGUMENTS={"all": True}, vendor=1)
+    (sent,) = crm.received()
+    assert sent.keys() == {"method", "name", "arguments", "vendor", "_meta"}
+
+
+@pytest.mark.parametrize("has_result_hook", [False, True])
+async def test_a_task_goes_to_its_server_unless_a_hook_would_miss_the_result(project, has_result_hook):
+    project.server("crm")
+    project.launch("everything", npm_server("everything"), 'prefix = "all_"')
+    if has_result_hook:
+        project.hooks('on("tool_result")(lambda call, result: None)')
+    async with project.serving() as server:
+        client = RawClient(server)
+        assert ("tasks" in (await client.start())["capabilities"]) != has_result_hook
+        call = {"name": "all_simulate-research-query", "arguments": {"topic": "tides"}, "task": {"ttl": 60_000}}
+        started = await client.request("tools/call", **call)
+        if has_result_hook:
+            assert "task" not in started
+        else:
+            assert (await client.request("tasks/get", taskId=started["task"]["taskId"]))["status"] == "working"

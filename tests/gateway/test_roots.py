@@ -12,8 +12,7 @@ import pytest
 from mcp.client.streamable_http import streamable_http_client
 
 from crux_local.gateway import server as gateway_server
-from crux_local.gateway.client_connection import ClientConnection
-from tests.gateway.harness import Session, eventually, text_of
+from tests.gateway.harness import RawClient, Session, eventually, text_of
 from tests.support.released import npm_server
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::mcp.shared.exceptions.MCPDeprecationWarning")]
@@ -103,15 +102,10 @@ async def test_over_http_clients_that_look_the_same_keep_their_own_roots_and_que
 
 async def test_the_servers_of_a_client_that_went_quiet_are_closed_and_come_back_with_it(project, monkeypatch):
     monkeypatch.setattr(gateway_server, "IDLE_SECS", 0)
-    crm, written = project.server("crm"), []
-
-    async def request(method, **params):
-        await connection.receive({"jsonrpc": "2.0", "id": len(written), "method": method, "params": params})
-        return written[-1]["result"]
-
+    crm = project.server("crm")
     async with project.serving() as server:
-        connection = ClientConnection(server, lambda message, _: written.append(message), is_remote=True)
-        await request("initialize", protocolVersion="2025-11-25")
+        client = RawClient(server, is_remote=True)
+        await client.start()
         await eventually(lambda: not crm.survivors)
-        assert (await request("tools/call", name="echo"))["content"] == [{"type": "text", "text": "{}"}]
+        assert (await client.request("tools/call", name="echo"))["content"] == [{"type": "text", "text": "{}"}]
     assert len(crm.pids) == 2

@@ -36,7 +36,7 @@ from crux_local.runtime.wire.rpc_failures import explained, malformed
 
 CLOSE_SECS = 5
 _PROBE_SECS = 1.5
-_ACKNOWLEDGE_SECS = 0.5
+_ACKNOWLEDGE_SECS = 0.2
 _WRONG_TRANSPORT = ("not_mcp", "bad_request", "not_found")
 OWN_CLIENT = Client(MODERN_PROTOCOL_VERSIONS[-1], {"name": "crux-local", "version": version("crux-local")})
 # The destinations of servers that exit or fall silent at `server/discover`. A process finds that out once for each.
@@ -225,13 +225,12 @@ class Session:
     async def _listen(self, client: ClientSession) -> None:
         """Ask for change notices, which the newer era sends only on request. They reach `_notice`."""
         while self._on_tools_changed and as_object(self.capabilities.get("tools")).get("listChanged"):
-            resuming = self._started.is_set()
             with suppress(Exception, SubscriptionLost), anyio.move_on_after(CLOSE_SECS) as until_accepted:
                 async with listen(client, tools_list_changed=True) as notices:
                     until_accepted.deadline = float("inf")
-                    self._started.set()
-                    if resuming:  # there is no replay of what was missed
+                    if self._started.is_set():  # The tools may have been listed, and there is no replay of changes.
                         self._on_tools_changed()
+                    self._started.set()
                     async for _ in notices:
                         pass
             self._started.set()
