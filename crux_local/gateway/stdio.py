@@ -21,6 +21,7 @@ from crux_local.runtime.relay import Json, RpcError
 
 logger = logging.getLogger(__name__)
 
+_LAST_REPLY_SECS = 5
 _LAST_WRITE_SECS = 2
 
 
@@ -62,6 +63,7 @@ class _Incoming(asyncio.Protocol):
 
     def __init__(self, connection: ClientConnection, replies: "_Outgoing"):
         self.ended = asyncio.Event()
+        self.first_request: asyncio.Task[None] | None = None
         self._connection, self._replies = connection, replies
         self._line = bytearray()
         self._is_too_long = False
@@ -87,7 +89,8 @@ class _Incoming(asyncio.Protocol):
             self._replies.write(error_reply(None, too_long()))
             return
         try:
-            self._connection.receive(decode(line))
+            task = self._connection.receive(decode(line))
+            self.first_request = self.first_request or task
         except RpcError as error:
             # Stray text gets no reply, as from other servers. A request that cannot be read has a client waiting.
             if b'"method"' in line:
@@ -144,7 +147,10 @@ async def serve_stdio(server: GatewayServer, wire: Wire) -> None:
         await asyncio.get_running_loop().connect_write_pipe(lambda: outgoing, wire.outgoing)
     connection = ClientConnection(server, outgoing.write)
     try:
-        await _Incoming(connection, outgoing).read(wire.incoming)
+        incoming = _Incoming(connection, outgoing)
+        await incoming.read(wire.incoming)
+        if incoming.first_request:  # People try a server by piping a handshake into it.
+            await asyncio.wait([incoming.first_request], timeout=_LAST_REPLY_SECS)
         with anyio.move_on_after(_LAST_WRITE_SECS):
             await outgoing.drained.wait()
     finally:

@@ -92,6 +92,13 @@ def chatty(call):
     assert "loading" in log and "calling" in log and "private remark" not in log
 
 
+def test_a_handshake_that_is_piped_in_is_answered(project):
+    project.server("crm")
+    with project.process(stdin=subprocess.PIPE) as gateway:
+        printed, _ = gateway.communicate(request(1, "initialize", HELLO))
+    assert json.loads(printed)["result"]["protocolVersion"] == "2025-06-18"
+
+
 def test_a_signal_closes_every_child_even_at_a_terminal(project):
     crm = project.server("crm", grandchild=True)
     keyboard, terminal = pty.openpty()
