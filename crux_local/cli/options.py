@@ -18,8 +18,8 @@ until = click.option("--until", default="", metavar="2h", help="Started before t
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON alone on stdout.")
 capture = click.option(
     "--capture",
-    default="",
+    multiple=True,
     metavar="errors,payloads",
-    callback=lambda _context, _option, kinds: parse_capture(kinds),
+    callback=lambda _context, _option, given: parse_capture(",".join(given)),
     help="Also keep error text, or arguments and results. Recognisable secrets are still masked.",
 )

@@ -32,7 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--url", help="A Streamable HTTP server, in place of a command.")
     add("--bearer-from", metavar="VARIABLE", help="With --url: the variable that holds a bearer token.")
     add("--db", metavar="FILE", help="The database. Default: .crux/local.db at the project root.")
-    add("--capture", default="", metavar="errors,payloads", help="Also keep error text, or arguments and results.")
+    keeps = "Also keep error text, or arguments and results."
+    add("--capture", action="append", default=[], metavar="errors,payloads", help=keeps)
     add("--state", metavar="FOLDER", help="As CRUX_STATE_DIR, which the server would inherit.")
     # `crux attach` keeps an unusual spelling of the entry's type here, for `crux detach` to put back.
     add("--was-type", help=argparse.SUPPRESS)
@@ -59,9 +60,10 @@ def _run(given: argparse.Namespace, command: list[str]) -> NoReturn:
         raise CruxError("--bearer-from needs --url")
     if not given.id.strip() or not given.id.isprintable():
         raise CruxError("--id needs a printable name")
-    parse_capture(given.capture)
+    capture = ",".join(given.capture)
+    parse_capture(capture)
 
-    settings = {"id": given.id, "db": given.db, "capture": given.capture, "state": given.state}
+    settings = {"id": given.id, "db": given.db, "capture": capture, "state": given.state}
     if command:
         from crux_local.tap import stdio
 

@@ -215,7 +215,7 @@ def test_a_large_run_opens_at_its_failure(site):
 
 
 def test_outside_text_is_inert_on_every_page(new_site):
-    site = new_site("--capture", "errors,payloads")
+    site = new_site("--capture", "errors", "--capture", "payloads")
     for run in hostile_runs():
         site.send_run(run)
     site.post(b"", "/%3Cimg%20src=x%3E%1b", origin="http://<img src=x>")
