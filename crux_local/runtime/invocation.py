@@ -14,6 +14,7 @@ from crux_local.runtime.connection import Connection, Discovery
 from crux_local.runtime.failure import SourceError
 from crux_local.runtime.governor import Governor
 from crux_local.runtime.results import ToolResult
+from crux_local.runtime.schemas import refers_to_network
 from crux_local.runtime.selection import exposed_names
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tasks import uninterrupted
@@ -181,7 +182,8 @@ def _refuse_faulty_tools(discovery: Discovery) -> None:
         if tool.problem is None:
             continue
         has_bad_header = connection.session.schema_flaw(tool.definition.input_schema) is not None
-        if tool.problem.cause != "needs_tasks" and not has_bad_header:
+        is_ruled_out = has_bad_header or refers_to_network(discovery.raw_tools[tool.definition.name])
+        if tool.problem.cause != "needs_tasks" and not (tool.problem.cause == "invalid_schema" and is_ruled_out):
             raise connection.error(tool.problem)
         _warn_once(f"{connection.source.id}: {tool.problem.summary}. It is left out. {tool.problem.fix}")
 

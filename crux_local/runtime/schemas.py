@@ -7,7 +7,9 @@ This walk checks the same keywords by type, and names the place.
 from collections.abc import Iterator
 from typing import Any
 
+from crux_local.catalog.documents import Document
 from crux_local.catalog.keywords import IN_ANY_DRAFT, SCHEMA_LISTS, SCHEMA_MAPS
+from crux_local.catalog.places import places_in
 
 _METASCHEMAS = ("http://json-schema.org/draft-0", "https://json-schema.org/draft/")
 _ONE_SCHEMA = {
@@ -29,6 +31,13 @@ def schema_flaw(tool: dict[str, Any]) -> str | None:
         if (root := tool.get(key)) is not None and (flaw := next(_flaws(root, f"$.{key}", root), None)):
             return flaw
     return None
+
+
+def refers_to_network(tool: dict[str, Any]) -> bool:
+    """Such a schema may be sound. It cannot be used only because the protocol forbids fetching the rest of it."""
+    roots = [tool[key] for key in ("inputSchema", "outputSchema") if isinstance(tool.get(key), dict)]
+    references = [str(place.schema.get("$ref")) for root in roots for place in places_in(Document(root), "")]
+    return any(each.startswith(("http://", "https://")) and not each.startswith(_METASCHEMAS) for each in references)
 
 
 def _flaws(schema: Any, path: str, root: Any) -> Iterator[str]:

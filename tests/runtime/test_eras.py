@@ -183,7 +183,8 @@ async def test_a_tool_that_requires_a_task_is_called_as_one(support):
 
 async def test_tools_that_the_protocol_rules_out_are_left_out_and_the_rest_work(support, crm, caplog):
     bad_header = {"type": "object", "properties": {"a": {"type": "string", "x-mcp-header": "not a token"}}}
-    crm.change(era="modern", tools=[tool("bad", bad_header), AS_TASK, tool("good")])
+    elsewhere = {"type": "object", "properties": {"a": {"$ref": "http://127.0.0.1:1/schema.json"}}}
+    crm.change(era="modern", tools=[tool("bad", bad_header), tool("far", elsewhere), AS_TASK, tool("good")])
     async with support().open() as tools:
         assert tools.names == ["crm_good"]
     assert "x-mcp-header" in caplog.text and "only as a task" in caplog.text

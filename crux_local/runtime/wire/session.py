@@ -143,8 +143,8 @@ class Session:
         self._probe_secs = None
         started = time.monotonic()
         await self._start()
-        # A server that is as slow to answer the handshake may have nothing against the probe.
-        if not is_silent or time.monotonic() - started < probe_secs:
+        # A host that is as slow to answer the handshake may have been waking up, and have nothing against the probe.
+        if isinstance(self.channel, Child) or time.monotonic() - started < probe_secs:
             _hurt_by_probe.add(destination)
 
     def _can_probe(self) -> bool:
