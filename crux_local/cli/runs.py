@@ -10,6 +10,7 @@ from crux_local import home
 from crux_local.cli import options
 from crux_local.cli.call_report import print_comparison, print_values
 from crux_local.cli.terminal import out, plain, print_json, state, table
+from crux_local.commands import Commands
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import words
 from crux_local.views.project import Project
@@ -71,7 +72,9 @@ def command(
     elif wanted != RunFilter():
         out.print("No run matches.")
     else:
-        out.print(plain(f"No runs in {reader.path}. Try `crux discover`, or `crux local`."), soft_wrap=True)
+        commands = Commands(reader.path, project.config_path, project.root)
+        advice = commands.complete_in("Try `crux discover`, or `crux local`.")
+        out.print(plain(f"No runs in {reader.path}. {advice}"), soft_wrap=True)
 
 
 def _print_list(found: RunList) -> None:

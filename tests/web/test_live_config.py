@@ -160,6 +160,7 @@ def test_the_lock_s_advice_works_beside_a_config_that_is_not_in_use(new_site, tm
     mock = Mock(tmp_path, tools=[tool("read"), tool("write")])
     (tmp_path / ".mcp.json").write_text(client_config(mock))
     site = new_site(folder=tmp_path)
+    assert f"crux discover --config {tmp_path / '.mcp.json'}" in " ".join(crux("runs", cwd=tmp_path).stdout.split())
     crux("lock", "--config", ".mcp.json", cwd=tmp_path)
     mock.change(tools=[tool("read")])
     crux("discover", "--config", ".mcp.json", cwd=tmp_path)
