@@ -91,7 +91,14 @@ class Calls:
         return await self._offer.find(name)
 
     async def _govern(
-        self, run: Run, tool: Tool | None, call: ToolCall, caller: Caller, answer: Approval | None
+        self,
+        run: Run,
+        tool: Tool | None,
+        call: ToolCall,
+        caller: Caller,
+        answer: Approval | None,
+        *,
+        may_repeat: bool = True,
     ) -> ToolResult:
         if answer and not answer.approved:
             await self._governor(caller, answer).call_all(run, {call.name: tool} if tool else {}, [(call, answer)])
@@ -107,10 +114,15 @@ class Calls:
                 return failed(step, bridge.not_deferred(call.name))
         governor = self._governor(caller, answer)
         sent_back: Json | None = None
+        met_forgotten_session = False
 
         async def send(tool: Tool, arguments: Json, trace: Json) -> Json:
-            nonlocal sent_back
-            sent_back = await upstream.relay.call_tool(caller.request, tool, arguments, trace)
+            nonlocal sent_back, met_forgotten_session
+            try:
+                sent_back = await upstream.relay.call_tool(caller.request, tool, arguments, trace)
+            except Failure as failure:
+                met_forgotten_session = failure.did_not_run and tool.connection.session.is_forgotten
+                raise
             return sent_back
 
         try:
@@ -120,6 +132,9 @@ class Calls:
             return _invalid(invalid.why)
         if result.diagnosis and result.diagnosis.cause != "tool_error":
             upstream.check_soon()  # the server may be down, or the tool may have changed
+        # The call did not run, so it goes through the rules again in the next session. An approval is spent by now.
+        if met_forgotten_session and may_repeat and answer is None:
+            return await self._govern(run, await self._offer.find(call.name), call, caller, None, may_repeat=False)
         if result.raw is sent_back:
             return result
         # A hook is not to blame for a mismatch that was already in the server's result.

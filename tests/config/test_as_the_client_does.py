@@ -116,7 +116,8 @@ def test_a_plugin(servers, write, tmp_path):
 
 def test_an_entry_that_crux_cannot_use_does_not_hide_the_others(write):
     entries = {"a": {"type": "ws", "url": "ws://127.0.0.1:1"}, "b": {"type": "http", "url": ""}, "c": {"command": "x"}}
-    config = load_config(write(".mcp.json", json.dumps({"mcpServers": entries})))
+    config = load_config(write(".mcp.json", json.dumps({"mcpServers": entries | {"d": {"serverUrl": URL}}})))
+    assert config.skipped[2].reason == "it has no command or url"
     assert [server.id for server in config.servers] == ["c"]
     assert "WebSocket" in config.skipped[0].reason and "empty" in config.skipped[1].reason
 

@@ -8,6 +8,7 @@ from mcp.shared.exceptions import MCPError
 
 from tests.gateway.harness import Person, eventually, outcomes, text_of
 from tests.support.mock_server import tool
+from tests.support.servers import http_server
 
 pytestmark = pytest.mark.anyio
 
@@ -154,3 +155,23 @@ async def test_invisible_text_added_during_approval_makes_it_invalid(project, er
     assert outcomes(project.steps(tool="pay"))[-1] == ("approval", "invalid")
     shown = repr(project.drift()[0].tools[0].diff)
     assert "U+E0041" in shown and "U+200B" in shown
+
+
+async def test_a_call_that_meets_a_forgotten_session_runs_once_in_a_new_one(project):
+    known, ran = ["first"], []
+
+    def respond(exchange):
+        method = exchange.body.get("method")
+        if method != "initialize" and exchange.headers["mcp-session-id"] != known[-1]:
+            return exchange.reply(404)
+        if method == "tools/call":
+            ran.append(known[-1])
+        return exchange.mcp(mcp_session_id=known[-1])
+
+    with http_server(respond) as remote:
+        project.add(f'[[mcp.servers]]\nname = "crm"\ntransport = {{ url = "{remote.url}" }}\n')
+        async with project.session() as session:
+            assert not (await session.call("echo")).is_error
+            known.append("second")
+            assert not (await session.call("echo")).is_error
+    assert ran == ["first", "second"]

@@ -123,6 +123,8 @@ class _Reader:
         entry = place.convert(table, Entry)
         rules = EntryRules(table, place)
         refusal = rules.why_off() or entry.why_unsupported()
+        if not refusal and not _is_entry(table) and any(map(_is_entry, self.entries.values())):
+            refusal = "it has no command or url", "Give it one, or remove it."
         if refusal:
             reason, fix = refusal
             return Skipped(name, reason, fix, file=document.path, line=line)
