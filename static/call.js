@@ -172,7 +172,7 @@ class CallForm {
       this.id = undefined;
       byId("call-progress").hidden = true;
       this.isBusy = this.send.disabled = false;
-      byId("call-comparison").parentElement.scrollIntoView({ block: "nearest" });
+      byId("calling").querySelector(".comparison h2, #call-result > *")?.scrollIntoView({ block: "nearest" });
       if (document.activeElement === document.body || document.activeElement.closest("[hidden]")) this.send.focus({ preventScroll: true });
     }
   }

@@ -78,12 +78,31 @@ class ArgumentFlaw(msgspec.Struct, frozen=True):
     message: str
 
 
+def _errors_of_meant_alternative(union: ValidationError) -> list[ValidationError]:
+    """That of the value's type, whose fixed properties it has, and with the fewest errors. Empty if there is none."""
+    by_alternative: dict[object, list[ValidationError]] = {}
+    for error in union.context or ():
+        by_alternative.setdefault(next(iter(error.relative_schema_path), None), []).append(error)
+
+    def is_ruled_out(errors: list[ValidationError]) -> bool:
+        return any(error.validator in ("type", "const", "enum") and not error.relative_path for error in errors)
+
+    def distance(errors: list[ValidationError]) -> tuple[int, int]:
+        fixed = sum(error.validator in ("const", "enum") and len(error.relative_path) == 1 for error in errors)
+        return fixed, len(errors)
+
+    return min((errors for errors in by_alternative.values() if not is_ruled_out(errors)), key=distance, default=[])
+
+
 def _placed(error: ValidationError) -> list[ArgumentFlaw]:
     """A missing or an unknown key is a flaw of that key, and not of the object around it."""
     path: tuple[str | int, ...] = tuple(error.absolute_path)
     value: Any = error.instance
     rule: Any = error.validator_value
     schema: Any = error.schema
+    meant = _errors_of_meant_alternative(error)
+    if meant:
+        return [flaw for each in meant for flaw in _placed(each)]
     if error.validator == "required":
         return [ArgumentFlaw((*path, name), "it is required") for name in rule if name not in value]
     if error.validator == "additionalProperties" and "patternProperties" not in schema:
@@ -122,7 +141,7 @@ class Check:
         """All of them, up to a limit, each at its place."""
         try:
             errors = list(islice(self._validator.errors(arguments, _argument_budget(arguments)), _MOST_FLAWS))
-            flaws = [flaw for error in errors for flaw in _placed(best_match([error]))]
+            flaws = [flaw for error in errors for flaw in _placed(error)]
         except Exception as fault:
             return [ArgumentFlaw((), f"the schema could not be applied ({type(fault).__name__})")]
         return list(dict.fromkeys(flaws))[:_MOST_FLAWS]

@@ -11,6 +11,7 @@ from crux_local.errors import CruxError
 from crux_local.privacy.capture import parse_capture
 from crux_local.runs.arguments import Repeatable, parse_object
 from crux_local.runtime import mcp_source, prompt
+from crux_local.runtime.validation import Check
 from crux_local.views import briefs
 from crux_local.views.call_detail import find_call
 from crux_local.views.run_detail import run_detail
@@ -80,6 +81,16 @@ def test_an_argument_that_breaks_the_schema_is_marked(tmp_path, new_local):
     call = shown(local).values.call
     assert [(flaw.path, flaw.message) for flaw in call.flaws] == [(("order_id",), "it is not of type 'string'")]
     assert (call.schema.number, call.schema.is_inferred) == (1, False)
+
+
+def test_a_flaw_in_a_union_is_that_of_the_alternative_that_was_meant():
+    alternatives = [
+        {"type": "object", "properties": {"kind": {"const": kind}}, "required": [key]}
+        for kind, key in (("card", "last4"), ("bank", "iban"))
+    ]
+    check = Check({"properties": {"to": {"anyOf": [{"type": "null"}, *alternatives]}}})
+    assert [flaw.path for flaw in check.argument_flaws({"to": {"kind": "bank"}})] == [("to", "iban")]
+    assert [flaw.path for flaw in check.argument_flaws({"to": 5})] == [("to",)]
 
 
 def test_only_what_was_stored_exactly_can_be_sent_again(tmp_path, new_local):
