@@ -142,7 +142,10 @@ def test_errors_give_the_file_the_line_and_the_remedy(servers, text, message):
 
 
 def test_a_file_as_windows_saves_it(servers):
-    plain, saved = servers("a.toml", CRUCIBLE), servers("b.toml", "\ufeff" + CRUCIBLE.replace("\n", "\r\n"))
+    plain, saved = (
+        servers("plain/crux.toml", CRUCIBLE),
+        servers("saved/crux.toml", "\ufeff" + CRUCIBLE.replace("\n", "\r\n")),
+    )
     assert [(each.line, each.authored) for each in saved.values()] == [
         (each.line, each.authored) for each in plain.values()
     ]
