@@ -49,7 +49,13 @@ def wait_for_calls(database: Path, count: int) -> None:
     raise AssertionError(f"{database} does not have {count} calls")
 
 
-def latency(folder: Path) -> Row:
+def cpu_ms(client: Client) -> float:
+    """Of the process that the client talks to, without its children."""
+    times = psutil.Process(client.process.pid).cpu_times()
+    return (times.user + times.system) * 1000
+
+
+def latency(folder: Path) -> Iterator[Row]:
     server, database = folder / "upstream.py", folder / "latency.db"
     commands: dict[str, list[str | Path]] = {
         "direct": [server],
@@ -59,14 +65,18 @@ def latency(folder: Path) -> Row:
     times: dict[str, list[float]] = {name: [] for name in commands}
     with ExitStack() as stack:
         clients = {name: stack.enter_context(client_of(*command)) for name, command in commands.items()}
+        at_start = {name: cpu_ms(client) for name, client in clients.items()}
         for _ in range(ROUNDS + 1):  # interleaved, so that a busy machine slows them all alike
             for name, client in clients.items():
                 times[name] += [client.call_ms() for _ in range(CALLS_A_ROUND)]
+        cpu = {name: (cpu_ms(client) - at_start[name]) / len(times[name]) for name, client in clients.items()}
     wait_for_calls(database, (ROUNDS + 1) * CALLS_A_ROUND)
     medians = {name: statistics.median(each[CALLS_A_ROUND:]) for name, each in times.items()}  # one round warms up
     added, by_proxy = medians["tap"] - medians["direct"], medians["proxy"] - medians["direct"]
     measured = f"{added:.2f} ms, {added / by_proxy:.0%} of the {by_proxy:.2f} ms that FastMCP's proxy adds"
-    return "Added to a call by the tap, recording", measured, "at most 10%"
+    yield "Added to a call by the tap, recording", measured, "at most 10%"
+    measured = f"{cpu['tap']:.2f} ms, {cpu['tap'] / cpu['proxy']:.0%} of the {cpu['proxy']:.2f} ms of FastMCP's proxy"
+    yield "CPU time of the tap's relay for a call", measured, "–"
 
 
 def start(folder: Path) -> Row:
@@ -110,7 +120,7 @@ def measure() -> Iterator[Row]:
         folder = Path(name)
         for file, text in {"upstream.py": UPSTREAM, "proxy.py": PROXY, "bare.py": BARE_SERVER}.items():
             (folder / file).write_text(text)
-        yield latency(folder)
+        yield from latency(folder)
         yield start(folder)
         yield memory(folder, "bare.py", "a server that answers at once")
 
