@@ -58,7 +58,8 @@ def test_every_command_that_takes_the_options_is_known():
     for option, known in (("--db", commands.TAKE_DATABASE), ("--config", commands.TAKE_CONFIG)):
         taking = {name for name in COMMANDS if any(option in each.opts for each in main.get_command(None, name).params)}
         # `crux diff` compares two files, and no page shows it. Setup completes `crux attach` in its own way.
-        assert taking - {"diff", "attach"} == known
+        # `crux tap` parses its own options, so click does not know them.
+        assert taking - {"diff", "attach"} == known - {"tap"}
 
 
 def test_no_template_writes_a_command_out_as_it_is():
