@@ -16,7 +16,8 @@ NAMES = (
     "drift",
     "project_index",
     "runtime",
-    "gateway", "tap",
+    "gateway",
+    "tap",
 )
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -174,7 +174,8 @@ def prune(
 ) -> Pruned:
     """Deletes the runs that ended too long ago, then the oldest of the rest until the database fits.
 
-    With `captured`, the runs that stay lose their captured values. `is_wanted` is asked before each few runs are deleted.
+    With `captured`, the runs that stay lose their captured values.
+    `is_wanted` is asked before each few runs are deleted.
     """
     pruning = _Pruning(writer, is_wanted)
     if older_than is not None:

@@ -94,7 +94,7 @@ def _of_network(entry: Entry, file: Path) -> str | None:
 
 def _of_sign_in(name: str, entry: Entry, file: Path) -> str | None:
     url = entry["url"]
-    headers = entry.get("headers") or entry.get("http_headers") or {}
+    headers: dict[str, str] = entry.get("headers") or entry.get("http_headers") or {}
     if "bearer_token_env_var" in entry or any(is_secret_key(each) or "key" in each.lower() for each in headers):
         return None
     if Saved(url).sign_in() is not None:
