@@ -20,6 +20,7 @@ from crux_local.privacy.names import unlisted_name
 from crux_local.project.config import Config
 from crux_local.runtime.connection import load_sdk
 from crux_local.runtime.failure import Failure
+from crux_local.runtime.governor import refusal
 from crux_local.runtime.relay import Client, Json, RpcError
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.tools import OnProgress, ToolCall, call_step, failed, new_call_id
@@ -94,12 +95,17 @@ async def call_once(
                 raise upstream.error
             request = Request("tools/call", {"_meta": {"progressToken": 1}}, channel)
             assert upstream.discovery is not None
-            names = {each.definition.name: each.exposed_name for each in upstream.discovery.listing.tools}
+            listed = upstream.discovery.listing.tools
+            names = {each.definition.name: each.exposed_name for each in listed}
             name = names.get(tool, tool)
             if name not in names.values():
                 return _refuse_unlisted(run, ToolCall(tool, arguments, new_call_id()), list(names))
             result = await Calls(offer, runs, setup.settings).call(name, arguments, Caller(request, ask, cannot_ask))
             await asyncio.gather(*channel.reports)
+            hidden_by = next(each.hidden_by for each in listed if each.exposed_name == name)
+            if hidden_by and result.outcome == "blocked":
+                # The gateway tells a model that there is no such tool, but this caller owns the config.
+                return refusal(f"The config hides this tool: {hidden_by}.")
             return result
         finally:
             await offer.disconnect()

@@ -110,11 +110,15 @@ class Repeatable(Struct):
     known: dict[str, Any]
     # Where a value was sent and was not kept.
     to_type: list[Path]
-    # False if no values were kept. `to_type` then has only the names that a shape gives.
+    # False if no value can be used. `to_type` then has only the names that are known.
     has_values: bool
+    is_rewritten: bool = False
 
     @classmethod
     def of(cls, arguments: Recorded) -> "Repeatable":
+        if arguments.is_rewritten:
+            # Not even the names are sure to be the caller's.
+            return cls({}, [], has_values=False, is_rewritten=True)
         lost = list(dict.fromkeys(map(_property_of, masked_paths(arguments.value))))
         if not isinstance(arguments.value, dict) or () in lost:
             return cls({}, [(name,) for name in _fields_in(arguments.shape or "")], has_values=False)
@@ -122,14 +126,18 @@ class Repeatable(Struct):
 
     def completed(self, given: dict[str, Any] | None, *, given_by: str) -> dict[str, Any]:
         """The known arguments, with each given one in place of its namesake. Raises `CruxError` if some are lacking."""
-        if not self.has_values and given is None:
-            had = f" It had {', '.join(map(path_text, self.to_type))}." if self.to_type else ""
-            raise CruxError(f"the arguments of that call were not kept whole.{had} Give them in {given_by}")
         refuse_placeholders(given or {})
-        lacking = [path for path in self.to_type if path[0] not in (given or {})] if self.has_values else []
+        lacking = [path for path in self.to_type if path[0] not in (given or {})]
+        names = ", ".join(dict.fromkeys(str(path[0]) for path in lacking))
+        if self.is_rewritten and given is None:
+            raise CruxError(
+                "a hook rewrote the arguments of that call, and would rewrite them again. "
+                f"Give them in {given_by}, as they were before the hook"
+            )
+        if not self.has_values and (lacking or given is None):
+            raise CruxError(f"the arguments of that call were not kept whole. Give {names or 'them'} in {given_by}")
         if lacking:
             masked = ", ".join(map(path_text, lacking))
-            names = ", ".join(dict.fromkeys(str(path[0]) for path in lacking))
             raise CruxError(f"{masked} was masked when that call was recorded. Give {names} in {given_by}")
         return self.known | (given or {})
 

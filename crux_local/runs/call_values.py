@@ -36,6 +36,8 @@ class Recorded(Struct):
     shape: str | None = None
     # Whether it was too long, so that `value` is only the start of its text.
     is_cut: bool = False
+    # Whether these arguments are what a hook of the config made of the caller's. A repeat meets that hook again.
+    is_rewritten: bool = False
 
 
 class _Place(NamedTuple):

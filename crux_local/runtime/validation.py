@@ -108,6 +108,9 @@ def _placed(error: ValidationError) -> list[ArgumentFlaw]:
     if error.validator == "additionalProperties" and "patternProperties" not in schema:
         unknown = [key for key in value if key not in schema.get("properties", ())]
         return [ArgumentFlaw((*path, key), "the schema has no such key") for key in unknown]
+    if error.context and all(each.validator == "type" for each in error.context):
+        types = dict.fromkeys(each.message.rpartition(" is not of type ")[2] for each in error.context)
+        return [ArgumentFlaw(path, f"it is not of type {' or '.join(types)}")]
     # Most messages begin by quoting the value, which can be long and is in view anyway.
     quoted = f"{value!r} "
     message = f"it {error.message.removeprefix(quoted)}" if error.message.startswith(quoted) else error.message
@@ -159,4 +162,6 @@ def _flaw(validator: Validator, value: Any, budget: Budget) -> Flaw | None:
     if error is None:
         return None
     place = "/".join(map(str, error.absolute_schema_path))[:200] or "the schema"
-    return Flaw(f"{place} is not met", f"{error.json_path}: {error.message}"[:_LONGEST_MESSAGE])
+    # This message alone quotes nothing but the schema.
+    missing = f" ({error.message[:200]})" if error.validator == "required" else ""
+    return Flaw(f"{place} is not met{missing}", f"{error.json_path}: {error.message}"[:_LONGEST_MESSAGE])

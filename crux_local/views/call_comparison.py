@@ -75,8 +75,10 @@ def _fails_alike(before: CallDetail, after: CallDetail) -> bool | None:
     """None where nothing that was kept can tell."""
     old, new = (call.message.value if call.message else None for call in (before, after))
     if old and new:
-        # A framework may put words of its own around the server's.
-        return bool(new in old or old in new)
+        # A framework may put words of its own before the server's. Any other overlap could be chance.
+        if old == new or old.endswith(f": {new}"):
+            return True
+        return None if new in old or old in new else False
     causes = {call.diagnosis.cause if call.diagnosis else "unknown" for call in (before, after)}
     return False if len(causes) == 2 and "unknown" not in causes else None
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from crux_local.runs import vocabulary
 from crux_local.runs.arguments import masked_paths
-from crux_local.runs.call_values import Recorded, arguments_in, as_result, message_in, result_in
+from crux_local.runs.call_values import OWN_COMMAND_SCOPE, Recorded, arguments_in, as_result, message_in, result_in
 from crux_local.runs.captured import without_captured
 from crux_local.runs.details import merged_detail
 from crux_local.runs.diagnosis import Diagnosis
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # A call that was traced by more spans than this has its values in the first of them.
 _SPANS_OF_A_STEP = 8
+_CALL_ID = "crux.tool.call_id"
 
 
 class Flaw(Struct):
@@ -212,6 +213,18 @@ class RunCalls:
 
         return self._reader.worked_out_once(definition, fingerprints)[0]
 
+    def was_rewritten(self, call: Step) -> bool:
+        """Whether a hook of the config changed its arguments. An app's own middleware has no part in a repeat."""
+        detail = self.detail_of(call.node)
+        if detail is None or detail.origin.scope != OWN_COMMAND_SCOPE:
+            return False
+        for step in reversed(self.index.run.steps):
+            if step.details.get("action") == "rewrite" and step.tool == call.tool and step.start <= call.start:
+                hook = self.detail_of(step.node)
+                if hook and hook.attributes.get(_CALL_ID) == detail.attributes.get(_CALL_ID):
+                    return True
+        return False
+
     def with_repeats(self, step: Step) -> CallDetail:
         call, db = self.view(step), self._reader.db
         numbers = []
@@ -249,4 +262,7 @@ def find_call(reader: Reader, span: str, run_id: str = "") -> CallDetail:
     step = calls.step_at(node) if span in (node.span.span_id, *node.keys) else None
     if step is None:
         raise NotFound(f"{span!r} is not the span of a tool call. `crux calls` lists the ids of calls")
-    return calls.view(step)
+    call = calls.view(step)
+    if call.arguments:
+        call.arguments.is_rewritten = calls.was_rewritten(step)
+    return call

@@ -48,6 +48,9 @@ def _how_to_keep(gap: Gap, names: list[str], capturing: Capture) -> str:
     what = "the " + " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
     needed = {"errors" if name == "message" else "payloads" for name in names}
     setting = f"`capture = {json.dumps(sorted(needed | capturing))}` under `[privacy]` in crux.toml"
+    if capturing:
+        # TOML allows a key only once.
+        setting += ", in place of any `capture` that is there"
     at_this_end = "" if needed <= capturing else f", and put {setting}"
     match gap:
         case "receiver" if needed <= capturing:

@@ -19,13 +19,17 @@ from tests.support.spans import Span
 FAILURE = {"content": [{"type": "text", "text": "division by zero"}], "isError": True}
 RULES = 'prefix = "crm_"\nblocked_tools = ["drop"]\nrequire_approval = ["update"]'
 HOOKS = """
-from crux_local.gateway.hooks import Block, on
+from crux_local.gateway.hooks import Block, Rewrite, on
 
 print("loading the hooks")
 
 @on("pre_tool_call", pattern="crm_search")
 def no_secrets(call):
     return Block("Not that.") if call.arguments.get("text") == "forbidden" else None
+
+@on("pre_tool_call", pattern="crm_search")
+def to_cents(call):
+    return Rewrite({"amount": call.arguments["amount"] * 100}) if "amount" in call.arguments else None
 """
 
 
@@ -68,7 +72,8 @@ def test_a_result_is_shown_whole_and_stored_only_as_capture_allows(project, tmp_
 
 def test_filters_hooks_approval_and_the_lock_apply(project):
     crm, _ = project
-    assert call("crm", "drop")["status"] == "blocked"
+    hidden = call("crm", "drop")
+    assert hidden["status"] == "blocked" and 'blocked_tools "drop"' in hidden["result"]["content"][0]["text"]
     assert call("crm", "search", "--args", '{"text": "forbidden"}')["status"] == "blocked"
     assert "from a terminal" in json.dumps(call("crm", "update")["result"])
     assert "Did you mean search?" in call("crm", "serch")["diagnosis"]["fix"]
@@ -97,6 +102,24 @@ def test_a_repeat_is_linked_both_ways_and_compared(project):
 
     crm.change(exit_on={"initialize": 3})
     assert "could not be reached" in call(*again, '{"password": "x"}')["comparison"]["headline"]
+
+
+def test_a_repeat_does_not_take_arguments_through_a_hook_twice(project):
+    crm, _ = project
+    first = call("crm", "search", "--args", '{"amount": 5}', "--capture", "payloads")
+    refused = run("call", "--from", first["span_id"])
+    assert refused.exit_code == 2 and "a hook rewrote" in refused.stderr
+    again = call("--from", first["span_id"], "--args", '{"amount": 5}', "--capture", "payloads")
+    assert again["comparison"]["arguments"]["likeness"] == "same"
+    assert [each["arguments"] for each in crm.received()] == [{"amount": 500}] * 2
+
+
+def test_a_part_of_the_earlier_message_is_not_called_the_same_message(project):
+    crm, _ = project
+    crm.change(replies={"tools/call": FAILURE})
+    first = call("crm", "search", "--capture", "errors,payloads")
+    crm.change(replies={"tools/call": FAILURE | {"content": [{"type": "text", "text": "division"}]}})
+    assert call("--from", first["span_id"], "--capture", "errors")["comparison"]["headline"] == "It still fails"
 
 
 @pytest.mark.parametrize(

@@ -119,8 +119,17 @@ def test_of_arguments_that_were_cut_or_withheld_only_the_names_are_offered(tmp_p
     local.post(app_run(tmp_path, {"filter": {"id": 1, "name": "a"}, "order_id": value}), "protobuf")
     repeatable = Repeatable.of(shown(local).values.call.arguments)
     assert (repeatable.known, repeatable.to_type) == ({}, [("filter",), ("order_id",)])
-    with pytest.raises(CruxError, match="It had filter, order_id"):
+    with pytest.raises(CruxError, match="Give filter, order_id in"):
         repeatable.completed(None, given_by="--args")
+    with pytest.raises(CruxError, match="Give filter in"):
+        repeatable.completed({"order_id": "ORD-2"}, given_by="--args")
+    whole = {"filter": {}, "order_id": "ORD-2"}
+    assert repeatable.completed(whole, given_by="--args") == whole
+
+
+def test_a_value_of_none_of_a_unions_types_is_told_the_types():
+    check = Check({"properties": {"zip": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}})
+    assert [flaw.message for flaw in check.argument_flaws({"zip": "007"})] == ["it is not of type 'integer' or 'null'"]
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

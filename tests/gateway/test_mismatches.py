@@ -26,8 +26,8 @@ async def test_arguments_that_do_not_fit_are_sent_and_still_need_approval(projec
         assert (await session.call("add", {"count": "13"})).is_error
     assert [call["arguments"] for call in crm.received()] == [{"count": "12"}, {}]
     assert warnings(project) == [
-        [f"the arguments do not fit the input schema: {rule} is not met"]
-        for rule in ("properties/count/type", "required")
+        [f"the arguments do not fit the input schema: {rule}"]
+        for rule in ("properties/count/type is not met", "required is not met ('count' is a required property)")
     ]
 
 
