@@ -15,6 +15,11 @@ _CHECK_THE_PROXY = "Check that no proxy or configured header changes the request
 _CHECK_THE_ORIGIN = "Check that the server is running, and that the proxy has its address and port."
 
 HTTP_STATUSES: dict[int, Meaning] = {
+    304: Meaning(
+        "bad_request",
+        "a cache answered in the server's place",
+        "Turn off caching for the MCP endpoint, and remove any If-None-Match or If-Modified-Since header.",
+    ),
     400: Meaning(
         "bad_request",
         "the server found the request malformed",
@@ -108,6 +113,11 @@ HTTP_STATUSES: dict[int, Meaning] = {
     495: Meaning("tls", "the proxy rejected the client certificate", "Connect through a proxy that has a valid one."),
     496: Meaning("tls", "the proxy wants a client certificate", "Connect through a local proxy that presents one."),
     497: Meaning("tls", "plain HTTP was sent to an HTTPS port", "Start the URL with https://."),
+    499: Meaning(
+        "server_error",
+        "a proxy reports that the request was abandoned before the server answered",
+        "Raise the timeout of any proxy or balancer in front of that one.",
+    ),
     500: Meaning("server_error", "the server failed while answering", "Read the server's own log for this moment."),
     501: Meaning(
         "server_error",
@@ -174,6 +184,18 @@ RPC_CODES: dict[int, RpcMeaning] = {
     # Servers also give this one from inside a tool.
     -32602: RpcMeaning("it refused the parameters", "Its message says which.", is_refusal=False),
     -32603: RpcMeaning("it failed inside", "The server's message or its log says why.", is_refusal=False),
+    # JSON-RPC leaves these to the server, so the summaries give only their usual meanings.
+    -32001: RpcMeaning(
+        "that is usually a timeout behind the server, or a session that it does not know",
+        "Its message says which. Check any server that it passes requests on to, then connect again.",
+        is_refusal=False,
+    ),
+    -32002: RpcMeaning(
+        "that is usually a resource that it cannot find, or a request before it is ready",
+        "Its message says which.",
+        is_refusal=False,
+    ),
+    -32800: RpcMeaning("it cancelled the request", "Its log says why. It may have been stopping.", is_refusal=False),
     -32020: RpcMeaning(
         "the HTTP headers do not match the request's body",
         "Check that no proxy drops or changes the Mcp-* headers. If the tool has changed, discover the server again.",

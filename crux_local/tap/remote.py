@@ -22,6 +22,7 @@ from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.oauth.tokens import token_auth
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
 from crux_local.runtime.wire import http_failures as explain
+from crux_local.runtime.wire.network_settings import trusted_authorities
 from crux_local.tap.copies import Copies, say
 
 Message = dict[str, Any]
@@ -346,6 +347,7 @@ def _http_client(transport: Http) -> httpx2.AsyncClient:
         timeout=None,  # The client has its own.
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
         mounts=LOOPBACK_MOUNTS,
+        verify=trusted_authorities(),
         auth=token_auth(transport),
     )
 

@@ -17,6 +17,12 @@ def test_no_two_statuses_or_codes_share_an_explanation():
 @pytest.mark.parametrize(
     ("status", "body", "headers", "cause", "expected"),
     [
+        (301, b"", {}, "redirect", "without saying where to"),
+        (304, b"", {}, "bad_request", "a cache answered"),
+        (401, b"", {"www_authenticate": 'Basic realm="a, b"'}, "unauthorized", '"Basic <'),
+        (401, b"", {"www_authenticate": 'Basic realm="a", Bearer'}, "unauthorized", '"Bearer <'),
+        (401, b"", {"www_authenticate": "Negotiate, NTLM"}, "unauthorized", "takes Negotiate authentication"),
+        (499, b"", {}, "server_error", "abandoned"),
         (406, b"", {}, "bad_request", "Accept header"),
         (407, b"", {}, "connection_refused", "HTTPS_PROXY"),
         (421, b"Invalid Host header", {}, "forbidden", "allowed hosts"),
@@ -34,9 +40,46 @@ def test_statuses(discover_one, status, body, headers, cause, expected):
     assert expected in f"{found.summary} {found.fix}"
 
 
-def test_a_json_rpc_code(discover_one, tmp_path):
-    found = discover_one(Mock(tmp_path, errors={"tools/list": {"code": -32021, "message": "no"}}).transport())
-    assert "-32021: it needs a capability" in found.diagnosis.summary
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        (-32021, "-32021: it needs a capability"),
+        (-32022, "does not say which it speaks"),
+        (-32001, "usually a timeout behind the server"),
+        (-32601, "does not know tools/list"),
+    ],
+)
+def test_a_json_rpc_code(discover_one, tmp_path, code, expected):
+    found = discover_one(Mock(tmp_path, errors={"tools/list": {"code": code, "message": "no"}}).transport())
+    assert expected in found.diagnosis.summary
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "expected"),
+    [("/absent/program", 127, "was not found"), ("/", 126, "is not executable"), ("exit 137", 137, "SIGKILL")],
+)
+def test_an_exit_code_with_a_meaning_of_its_own(discover_one, script, code, expected):
+    found = discover_one(stdio(command="sh", args=["-c", script])).diagnosis
+    assert (found.cause, found.evidence) == ("process_exited", {"exit_code": code})
+    assert expected in found.summary
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "expected"),
+    [
+        ("SSL_CERT_FILE", "/absent/ca.pem", "SSL_CERT_FILE cannot be read"),
+        ("SSL_CERT_FILE", __file__, "SSL_CERT_FILE holds no certificate"),
+        ("all_proxy", "socks://hunter2@127.0.0.1:1", "a proxy variable cannot be used"),
+    ],
+)
+def test_an_unusable_network_setting_is_named(discover_one, recorded, monkeypatch, variable, value, expected):
+    with http_server(lambda exchange: exchange.mcp()) as server:
+        monkeypatch.setenv(variable, value)
+        result = discover_one(streamable_http(url=server.url), capture="errors")
+        assert expected in result.diagnosis.summary and server.requests == []
+        assert "hunter2" not in result.detail + recorded.text
+        monkeypatch.delenv(variable)
+        assert discover_one(streamable_http(url=server.url)).status == "ok"
 
 
 def test_a_mistyped_path_is_shown_but_not_kept_even_with_capture(discover_one, recorded, tmp_path):

@@ -9,6 +9,7 @@ from crux_local.privacy.names import safe_sentences
 from crux_local.project.config import load_config
 from crux_local.project.sign_in import saved_for, sign_out
 from crux_local.runtime.oauth import failures
+from crux_local.views.sign_in import sign_in_state
 from tests.support.authorization import METADATA, RESOURCE_METADATA
 from tests.support.servers import http_server
 
@@ -46,6 +47,7 @@ def test_signing_out_deletes_every_secret_and_sends_nothing(project, provider):
     sent = len(provider.requests)
     assert sign_out(project.server) and not sign_out(project.server)
     assert len(provider.requests) == sent
+    assert sign_in_state(project.server, None).signed_in_at is None  # Its page still offers to sign in.
     kept = b"".join(path.read_bytes() for path in project.state.rglob("*") if path.is_file())
     assert not any(secret.encode() in kept for secret in provider.secrets)
     assert "needs an OAuth sign-in" in project.discover().diagnosis.summary

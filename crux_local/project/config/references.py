@@ -135,7 +135,7 @@ def dollar_syntax(
             default = (input_defaults or {}).get(name)
             return variable(stand_in, default, stands_for=f' in place of the editor\'s input "{name}"')
         if goes_on_the_wire(field) or (colon and kind in ("config", "command", "workspaceFolder")):
-            return _unknown(kind)
+            return _unknown(f"${{{kind}:…}}" if colon else f"${{{kind}}}")
         return None  # for the server or its shell to expand
 
     return Syntax(re.compile(r"\$\{([^{}]+)\}"), reference, input_defaults or {})
@@ -149,12 +149,12 @@ def _never_sent(name: str) -> Reference:
     return Reference(name, resolve)
 
 
-def _unknown(name: str) -> Reference:
+def _unknown(shown: str) -> Reference:
     def resolve(field: str) -> str:
-        summary = f"{field} holds a reference to {name} that Crux cannot resolve"
-        raise Failure("missing_variable", summary, "Write it as ${env:NAME}, and set that variable.")
+        summary = f"{field} holds {shown}, a reference that Crux cannot resolve"
+        raise Failure("missing_variable", summary, "Write its value there, or write ${env:NAME} and set that variable.")
 
-    return Reference(name, resolve)
+    return Reference(shown, resolve)
 
 
 # Marks a variable that a config names in a field of its own. Config text that holds a NUL is refused.

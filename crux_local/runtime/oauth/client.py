@@ -26,6 +26,7 @@ from crux_local.privacy.issued import remember_issued
 from crux_local.runtime.oauth.saved import Saved
 from crux_local.runtime.oauth.tokens import is_same_origin
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http, OAuth
+from crux_local.runtime.wire.network_settings import trusted_authorities
 
 CLIENT_NAME = "Crux Local"
 _SECRET_FIELDS = ("code", "code_verifier", "refresh_token", "client_secret")
@@ -52,7 +53,7 @@ class OAuthHttpClient(httpx2.AsyncClient):
     """The SDK makes one for each request, and sends each hop of a redirect through `send`."""
 
     def __init__(self, transport: Http):
-        super().__init__(mounts=LOOPBACK_MOUNTS)
+        super().__init__(mounts=LOOPBACK_MOUNTS, verify=trusted_authorities())
         self._server = transport
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:

@@ -104,6 +104,7 @@ _REASONS: dict[str, tuple[Cause, str, str]] = {
         "Check your network, VPN or firewall, then try again in a minute.",
     ),
     "lock_timeout": ("timeout", "another process did not finish renewing the token", "Try again in a minute."),
+    "application_error": ("unknown", "an exception was raised on this machine", "The error names it."),
     "store_failed": (
         "unknown",
         "the state folder, where tokens are kept, could not be read or written",

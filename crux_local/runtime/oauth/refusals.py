@@ -13,10 +13,12 @@ from crux_local.runtime.failure import Failure
 from crux_local.runtime.oauth.saved import Saved
 from crux_local.runtime.oauth.tokens import is_same_origin
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
+from crux_local.runtime.wire.network_settings import trusted_authorities
 
 # RFC 6749 allows more in a scope, but these are all that real ones hold, and they are inert wherever they are shown.
 _SCOPE = re.compile(r"[\w.:/@*+#-]{1,120}", re.ASCII)
 _SHOWN_SCOPES = 8
+_UNSUPPORTED_SCHEMES = ("Negotiate", "NTLM", "Digest")
 _PROBE_SECS = 3
 _PROBE_BYTES = 256 * 1024
 
@@ -47,7 +49,7 @@ async def look_for_metadata(response: httpx2.Response, transport: Http) -> None:
         "/.well-known/oauth-authorization-server": b'"token_endpoint"',
     }
     with anyio.move_on_after(_PROBE_SECS), suppress(httpx2.HTTPError, httpx2.InvalidURL):
-        async with httpx2.AsyncClient(mounts=LOOPBACK_MOUNTS) as client:
+        async with httpx2.AsyncClient(mounts=LOOPBACK_MOUNTS, verify=trusted_authorities()) as client:
             for path, field in fields.items():
                 if field in await _start_of(client, server.copy_with(path=path, query=None, fragment=None)):
                     Saved(transport.url).save_challenge(challenge.params, missing_scopes=())
@@ -97,7 +99,20 @@ def _lacks_scope(scopes: Sequence[str], transport: Http, *, sent_token: bool) ->
     return Failure("forbidden", summary, fix)
 
 
-def _unauthorized(challenge: Challenge, transport: Http, *, sent_token: bool) -> Failure:
+def _credential_to_add(response: httpx2.Response) -> str:
+    """Only a scheme that is known here is named, since the header is outside text."""
+    challenges = response.headers.get_list("www-authenticate", split_commas=True)
+    schemes = {each.partition(" ")[0].lower() for each in challenges}
+    if "bearer" not in schemes:
+        if "basic" in schemes:
+            return 'It takes a user and a password. Add the header Authorization = "Basic <user:password in Base64>".'
+        for scheme in _UNSUPPORTED_SCHEMES:
+            if scheme.lower() in schemes:
+                return f"It takes {scheme} authentication, which Crux does not support. Ask its operator for a token."
+    return 'Add one to its headers, as in Authorization = "Bearer <token>".'
+
+
+def _unauthorized(response: httpx2.Response, challenge: Challenge, transport: Http, *, sent_token: bool) -> Failure:
     oauth = transport.oauth
     if transport.has_credential():
         summary = "the server rejected the credential"
@@ -115,7 +130,7 @@ def _unauthorized(challenge: Challenge, transport: Http, *, sent_token: bool) ->
         summary, fix = "the server needs an OAuth sign-in", f"Run `{transport.login_command}`."
     else:
         summary = "the server wants a credential, and none is configured"
-        fix = 'Add one to its headers, as in Authorization = "Bearer <token>".'
+        fix = _credential_to_add(response)
     return Failure("unauthorized", summary, fix)
 
 
@@ -132,4 +147,4 @@ def refusal(response: httpx2.Response, transport: Http) -> Failure | None:
     sent_token = "authorization" in request.headers and not transport.has_authorization()
     if challenge.insufficient_scope:
         return _lacks_scope(challenge.scopes, transport, sent_token=sent_token)
-    return _unauthorized(challenge, transport, sent_token=sent_token)
+    return _unauthorized(response, challenge, transport, sent_token=sent_token)

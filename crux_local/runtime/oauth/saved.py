@@ -81,13 +81,14 @@ class Saved:
 
     def sign_out(self) -> bool:
         """Deletes the tokens and the registration. Returns whether there was a sign-in."""
-        was_signed_in = self.sign_in() is not None
+        was_signed_in, challenge = self.sign_in() is not None, self.challenge()
         # This file goes first, since other processes send the token for as long as it is there.
         (self._path / _SIGN_IN).unlink(missing_ok=True)
         with suppress(FileNotFoundError):
             shutil.rmtree(self._path)
-        if was_signed_in:
-            self.save_challenge({}, missing_scopes=())  # so that the server's page still offers to sign in
+        if was_signed_in or challenge:
+            # The server still takes a sign-in, so its page must go on offering one.
+            self.save_challenge({}, missing_scopes=())
         return was_signed_in
 
     def _read(self, name: str, kind: type[T]) -> T | None:

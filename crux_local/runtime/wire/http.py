@@ -21,6 +21,7 @@ from crux_local.runtime.oauth.tokens import token_auth
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
 from crux_local.runtime.wire import http_failures as explain
 from crux_local.runtime.wire.channel import Channel, message_too_large
+from crux_local.runtime.wire.network_settings import trusted_authorities
 from crux_local.surrogates import mended
 
 _MOST_REDIRECTS = 5
@@ -68,6 +69,7 @@ class _Client(httpx2.AsyncClient):
             timeout=None,  # each step has its own
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
             mounts=LOOPBACK_MOUNTS,
+            verify=trusted_authorities(),
             auth=token_auth(channel.transport),
         )
         self._channel = channel

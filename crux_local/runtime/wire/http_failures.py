@@ -13,13 +13,14 @@ from crux_local.privacy.secrets import mask_values, safe_url
 from crux_local.runs.error_codes import HTTP_STATUSES, Meaning
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http
+from crux_local.runtime.wire.network_settings import check_network_settings
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 
 
 def check_settings(transport: Http) -> None:
-    """Raises `Failure` for a URL or a header that cannot be sent."""
+    """Raises `Failure` for a URL, a header or a network setting with which nothing can be sent."""
     url = httpx2.URL()
     with suppress(httpx2.InvalidURL):
         url = httpx2.URL(transport.url)
@@ -32,6 +33,7 @@ def check_settings(transport: Http) -> None:
         if not _HEADER_VALUE.fullmatch(value.strip()):
             summary = f"the value of its {name} header holds a line break or a character beyond ASCII"
             raise Failure("unknown", summary, "Correct the value; it was not sent.")
+    check_network_settings()
 
 
 _NO_SESSION = re.compile(
@@ -124,6 +126,9 @@ def _meaning(response: httpx2.Response, body: bytes, endpoint: str) -> Meaning:
         return Meaning("not_mcp", "the URL does not serve the legacy SSE transport", fix)
     if status in HTTP_STATUSES:
         return HTTP_STATUSES[status]
+    if 300 <= status < 400:
+        fix = "Check that url is the MCP endpoint, and the rules of any proxy in front of it."
+        return Meaning("redirect", "the server redirected without saying where to", fix)
     if status >= 500:
         fix = "Look at its logs, and those of any proxy in front of it, then try again."
         return Meaning("server_error", "the server failed", fix)

@@ -15,6 +15,17 @@ from crux_local.runtime.transports import Stdio
 _PLAIN_WORD = re.compile(r"--?[a-z][a-z-]*|[a-z]{1,12}|@?[a-z.~]*(?:[/.@-][a-z]{1,16})+")
 _VARIABLE_NAME = re.compile(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b")
 _MOST_NAMED = 5
+# Shells and Docker give these codes, as do the launchers that run a server through one. Above 128, it is a signal's.
+_EXIT_CODES = {
+    125: ("Docker could not start its container", "Check that Docker is running, and the image's name."),
+    126: ("a program that it runs is not executable", "Run `chmod +x` on that program."),
+    127: ("a program that it runs was not found", "Install that program, or add its folder to PATH."),
+    132: ("it was built for another processor (SIGILL)", "Install the build for this machine."),
+    134: ("it aborted (SIGABRT), as Node.js does when its heap is full", "Check its memory limit."),
+    137: ("it was killed (SIGKILL), often for lack of memory", "Check its memory limit, or its container's."),
+    139: ("it crashed (SIGSEGV)", "Reinstall it, so that its native modules fit this machine."),
+    143: ("something told it to stop (SIGTERM)", "Look for what stopped it or its container."),
+}
 
 
 def locate(transport: Stdio, name: str, search_path: str) -> Path:
@@ -85,9 +96,13 @@ def exit_failure(status: int | None) -> Failure:
     if status < 0:
         name = next((each.name for each in signal.Signals if each == -status), str(-status))
         return Failure("process_exited", f"the process was ended by {name}", fix, signal=name)
+    summary = f"the process exited with code {status}"
     if status == 0:
         fix = "Check that the command starts an MCP server on stdio; some need an argument for that."
-    return Failure("process_exited", f"the process exited with code {status}", fix, exit_code=status)
+    elif status in _EXIT_CODES:
+        meaning, advice = _EXIT_CODES[status]
+        summary, fix = f"{summary}, which usually means that {meaning}", f"{advice} {fix}"
+    return Failure("process_exited", summary, fix, exit_code=status)
 
 
 def environment_advice(transport: Stdio, stderr: str) -> str:

@@ -24,8 +24,12 @@ def malformed(what: str, detail: str = "") -> Failure:
 
 
 def protocol_mismatch(offered: Iterable[Any], **evidence: int) -> Failure:
-    theirs = ", ".join(one_line(str(version))[:16] for version in list(offered)[:8]) or "no version it names"
-    summary = f"the server speaks protocol {theirs}, and Crux asked for {' or '.join(KNOWN_PROTOCOL_VERSIONS[-2:])}"
+    theirs = ", ".join(one_line(str(version))[:16] for version in list(offered)[:8])
+    ours = " or ".join(KNOWN_PROTOCOL_VERSIONS[-2:])
+    if theirs:
+        summary = f"the server speaks protocol {theirs}, and Crux asked for {ours}"
+    else:
+        summary = f"the server does not speak protocol {ours}, and does not say which it speaks"
     fix = f"Update whichever side is older. Crux speaks {', '.join(KNOWN_PROTOCOL_VERSIONS)}."
     return Failure("protocol_mismatch", summary, fix, detail="", **evidence)
 
@@ -68,6 +72,9 @@ def _from_reply(error: MCPError, method: str) -> Failure:
         summary, fix = f"{summary}: {meaning.summary}", meaning.fix
     if code == types.INVALID_PARAMS and method == "tools/call":
         fix = "The tool may have changed since it was listed. Discover the server again and compare."
+    if code == types.METHOD_NOT_FOUND and method == "tools/list":
+        summary = f"the server does not know tools/list (JSON-RPC error {code})"
+        fix = "Have the server register its tools. If it has none, its capabilities must leave tools out."
     failure = Failure("server_error", summary, fix, detail=error.message, rpc_code=code)
     failure.did_not_run = meaning is not None and meaning.is_refusal
     failure.reply = RpcError(code, error.message, error.data)
