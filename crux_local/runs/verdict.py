@@ -153,13 +153,20 @@ def _suspended(run: Run) -> Verdict:
     return Verdict(f"{who} asked for approval", step=requests[0], node=requests[0].node)
 
 
+def in_flight(run: Run) -> list[Step]:
+    """Oldest first, since the step that has waited longest is the one that may be hung."""
+    return [step for step in run.steps if step.status == "running" and step.phase in ("connect", "discover", "call")]
+
+
+def unanswered(step: Step) -> str:
+    return f"{step.tool or _who(step)} has not answered yet"
+
+
 def _running(run: Run) -> Verdict:
-    """The step that has waited longest is the one that may be hung."""
-    waiting = [step for step in run.steps if step.status == "running" and step.phase in ("connect", "call")]
+    waiting = in_flight(run)
     if not waiting:
         return Verdict("The run has not ended yet")
-    step = waiting[0]
-    return Verdict(f"{step.tool or _who(step)} has not answered yet", step=step, node=step.node)
+    return Verdict(unanswered(waiting[0]), step=waiting[0], node=waiting[0].node)
 
 
 def _incomplete(run: Run) -> Verdict:

@@ -5,6 +5,7 @@ from typing import Any
 from crux_local.privacy.inert import one_line
 from crux_local.runs.causes import CORRECT_THE_CALL
 from crux_local.runtime.failure import Failure
+from crux_local.runtime.wire.launch import exit_failure
 from crux_local.tap.messages import LONGEST_READ
 
 METHOD_NOT_FOUND = -32601
@@ -59,6 +60,23 @@ def left_unanswered(method: str, seconds: float) -> Failure:
         "Otherwise check that it speaks MCP on this transport and is not waiting for input."
     )
     return Failure("timeout", summary, fix)
+
+
+def not_started(why: Failure) -> Failure:
+    """The usual advice is to correct `command`, which in a tapped entry would take out the tap's own program."""
+    if "in command" in why.fix:
+        why.fix += " With a tap, the server's command is the item that follows `--` in args."
+    return why
+
+
+def exited(status: int) -> Failure:
+    failure = exit_failure(status)
+    if status != 0:
+        # The usual advice is `crux discover`, but a tap does not know which config has its server.
+        failure.fix = (
+            "Its stderr usually says why: the client has it as the server's log, and capturing errors keeps it."
+        )
+    return failure
 
 
 def connection_lost(why: Failure) -> Failure:

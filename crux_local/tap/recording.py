@@ -28,9 +28,10 @@ from crux_local.runtime.failure import Failure
 from crux_local.runtime.sessions import SessionRuns
 from crux_local.runtime.tracing import Privacy
 from crux_local.runtime.transports import Http, Stdio
-from crux_local.runtime.wire.launch import exit_failure, launch_failure, locate, stdout_noise
+from crux_local.runtime.wire.launch import launch_failure, locate, stdout_noise
 from crux_local.runtime.wire.stderr import StderrTail
 from crux_local.store.database import limit_memory
+from crux_local.tap import failures
 from crux_local.tap.copies import Copy, Inbox
 from crux_local.tap.messages import Messages
 from crux_local.tap.observer import Cleanup, Observer
@@ -174,7 +175,7 @@ class _Connection:
         elif kind == "exit":
             self._close(self._ending(status=value, at=at), at)
         elif kind == "no_launch":
-            self._close(self._launch_failure(value), at)
+            self._close(failures.not_started(self._launch_failure(value)), at)
         elif kind == "closed":
             step, fields = value
             started = self._cleanup.started if self._cleanup else at
@@ -182,12 +183,12 @@ class _Connection:
 
     def _ending(self, status: int, at: int) -> Failure | Cleanup:
         if self._cleanup is None:
-            return exit_failure(status)
+            return failures.exited(status)
         # A script closes stdin as soon as it has written its requests. That does not excuse a server that then fails.
         was_signalled = self._cleanup.step != "stdin"
         is_unfinished = self.observer.is_waiting or not self.observer.is_connected
         if status != 0 and is_unfinished and not was_signalled:
-            return exit_failure(status)
+            return failures.exited(status)
         return self._cleanup
 
     def _launch_failure(self, code: int | None) -> Failure:

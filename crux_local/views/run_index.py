@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 
+from msgspec.structs import replace
+
+from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.run import Run
 from crux_local.runs.steps import Step
 from crux_local.runs.tokens import count_tokens
-from crux_local.runs.verdict import verdict
+from crux_local.runs.verdict import in_flight, verdict
 
 
 def _failures(run: Run) -> list[int]:
@@ -13,6 +16,18 @@ def _failures(run: Run) -> list[int]:
     # An outer span that fails because of an inner one is no further failure.
     innermost = set(map(id, failed)) - {id(node.parent) for node in failed}
     return [n for n, node in enumerate(run.nodes) if id(node) in innermost] if failed else []
+
+
+def _distinct_warnings(run: Run) -> list[Diagnosis]:
+    """Away from its step, a mismatch has to say which tool it is about. A long session repeats the same few."""
+    found: dict[str, Diagnosis] = {}
+    for step in run.steps:
+        for warning in step.fact.warnings:
+            summary = warning.summary
+            if warning.cause == "schema_mismatch" and step.tool:
+                summary = f"for {step.tool}, {summary}"
+            found.setdefault(summary, replace(warning, summary=summary))
+    return list(found.values())
 
 
 class RunIndex:
@@ -23,6 +38,8 @@ class RunIndex:
         # Places in the waterfall.
         self.failures = _failures(run)
         self.warnings = [warning for step in run.steps for warning in step.fact.warnings]
+        self.distinct_warnings = _distinct_warnings(run)
+        self.in_flight = in_flight(run) if run.is_open else []
         # By the `id` of every node that traced the step.
         self.steps_of: dict[int, list[Step]] = defaultdict(list)
         # Steps that differ only in when they happened and how they went, each group in order of time.

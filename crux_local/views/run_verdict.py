@@ -11,7 +11,7 @@ from crux_local.runs.approvals import headline, standing
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.problems import Problem
 from crux_local.runs.steps import Step
-from crux_local.runs.verdict import describe
+from crux_local.runs.verdict import describe, unanswered
 from crux_local.store import approvals, catalog_queries, run_queries
 from crux_local.views.common import moment
 from crux_local.views.drift import ToolChange, changes_between
@@ -41,6 +41,12 @@ class OtherProblem(Struct):
     recovered: bool
 
 
+class Waiting(Struct):
+    text: str
+    span: str
+    since: datetime
+
+
 class VerdictView(Struct):
     headline: str
     # The run's status or, for a suspended run, how its requests for approval now stand.
@@ -58,6 +64,8 @@ class VerdictView(Struct):
     ended_with: str | None = None
     # Whether the run is still under way, which a status such as `error` does not say.
     is_open: bool = False
+    # The oldest steps in flight. In a long session the headline is often about an earlier failure.
+    waiting: list[Waiting] = []
     other_problems: list[OtherProblem] = []
     other_problems_left_out: int = 0
     approvals: list[ApprovalView] = []
@@ -180,5 +188,9 @@ def verdict_of(reader: Reader, index: RunIndex, n: int, steps: Steps) -> Verdict
     if step and step.failed and (server := steps.server_of(step)) and reader.knows(server):
         _explain_step(reader, n, steps, step, server, view)
     view.changed_during_run = _changed_during(reader, index, steps)
-    view.warnings = index.warnings[: 2 * _SHOWN_CHANGES]
+    view.warnings = index.distinct_warnings[: 2 * _SHOWN_CHANGES]
+    view.waiting = [
+        Waiting(text=unanswered(each), span=each.node.span.key, since=moment(each.start))
+        for each in index.in_flight[:_SHOWN_PROBLEMS]
+    ]
     return view

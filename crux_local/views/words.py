@@ -146,6 +146,8 @@ def verdict_lines(verdict: VerdictView, when: Callable[[datetime], str] = relati
         yield since_it_worked(verdict.since_it_worked, when)
     if verdict.stale_tools:
         yield f"Now stale: {counted(verdict.stale_tools, 'tool')}."
+    for waiting in verdict.waiting:
+        yield f"In flight: {waiting.text}. It was asked {when(waiting.since)}."
     for problem in verdict.other_problems:
         yield f"Also: {other_problem(problem)}"
     if verdict.other_problems_left_out:

@@ -80,6 +80,16 @@ async def test_a_renamed_parameter_is_listed_again_and_each_call_is_judged_by_th
     assert [[each.cause for each in step.warnings] for step in project.steps("call")] == [[], ["schema_mismatch"]]
 
 
+async def test_a_sessions_verdict_gives_each_mismatch_once_with_its_tool(project):
+    project.server("crm", tools=[taking("search", "q"), taking("find", "q")])
+    async with project.session() as session:
+        for name in ("search", "search", "find"):
+            await session.call(name, {})
+    assert [each.summary for run in project.runs() for each in run.verdict.warnings] == [
+        f"for {name}, the arguments do not fit the input schema: required is not met" for name in ("search", "find")
+    ]
+
+
 @pytest.mark.parametrize(
     ("rule", "listed", "warning"),
     [

@@ -73,15 +73,32 @@ def test_a_session_is_one_run_and_keeps_no_payload(taps, tmp_path):
     assert {each["name"] for each in json.loads(catalog)["tools"]} == {"echo", "admin.users.list"}
 
 
+def only_run(taps):
+    with closing(Reader(taps.database)) as reader, reader.snapshot():
+        return run_detail(reader, taps.rows("SELECT id FROM runs")[0][0])
+
+
 def test_a_refused_probe_is_no_failure_and_the_verdict_names_a_hung_call(taps, tmp_path):
     client = taps.of_mock(Mock(tmp_path, hang_on=["tools/call"]))
     assert client.request("server/discover")["error"]
     client.connect().ask("tools/call", name="echo")
     taps.expect_steps("connect ok", "discover ok", "call running echo")
-    with closing(Reader(taps.database)) as reader, reader.snapshot():
-        run = run_detail(reader, taps.rows("SELECT id FROM runs")[0][0])
+    run = only_run(taps)
     assert (run.status, run.verdict.headline) == ("running", "echo has not answered yet")
     assert run.spans[0].duration_ms is None
+
+
+def test_an_earlier_failure_does_not_hide_a_hung_call(taps, tmp_path):
+    client = taps.of_mock(Mock(tmp_path, hang_on=["tools/call"])).connect()
+    client.ask("tools/call", name="echo")
+    client.send(method="notifications/cancelled", params={"requestId": client.last_id, "reason": "timed out"})
+    client.ask("tools/call", name="echo")
+    taps.expect_steps("connect ok", "discover ok", "call error echo timeout", "call running echo")
+    run = only_run(taps)
+    assert run.verdict.headline.startswith("echo failed")
+    (waiting,) = run.verdict.waiting
+    assert (waiting.text, waiting.span) == ("echo has not answered yet", run.spans[-1].key)
+    assert waiting.since == run.steps[-1].started_at
 
 
 def test_capture_stops_when_it_is_turned_off(taps, tmp_path):
@@ -112,10 +129,14 @@ def test_capture_is_that_of_the_project_that_has_the_database(taps, tmp_path):
 
 @posix
 @pytest.mark.parametrize(
-    ("script", "status", "cause"),
-    [(None, 127, "command_not_found"), ("", 126, "not_executable"), ("kill -SEGV $$", -11, "process_exited")],
+    ("script", "status", "cause", "advice"),
+    [
+        (None, 127, "command_not_found", "follows `--` in args"),
+        ("", 126, "not_executable", "follows `--` in args"),
+        ("kill -SEGV $$", -11, "process_exited", "the client has it as the server's log"),
+    ],
 )
-def test_a_server_that_does_not_start_is_diagnosed(taps, tmp_path, script, status, cause):
+def test_a_server_that_does_not_start_is_diagnosed(taps, tmp_path, script, status, cause, advice):
     program = tmp_path / "server"
     if script is not None:
         # It has no #! line, which editors put up with.
@@ -123,6 +144,7 @@ def test_a_server_that_does_not_start_is_diagnosed(taps, tmp_path, script, statu
         program.chmod(0o755 if script else 0o644)
     assert taps.start("--", program, cwd=tmp_path).process.wait() == status
     taps.expect_steps(f"connect error {cause}")
+    assert advice in only_run(taps).verdict.fix
 
 
 @posix
