@@ -83,7 +83,7 @@ def to_repeat(reader: Reader, span: str, run_id: str = "") -> tuple[CallDetail, 
     original = find_call(reader, span, run_id)
     if original.target is None:
         why = (
-            f"its server, {original.server!r}, is not in the config"
+            f"its server, {original.server!r}, is not in the config. Name the file that has it with --config"
             if original.server
             else "its spans name no server, and no single server of the config is known to have its tool. "
             "`crux discover` would tell"
