@@ -11,6 +11,7 @@ from crux_local.catalog.discoveries import CalledTool
 from crux_local.catalog.history import History
 from crux_local.catalog.observations import Finding, Listed, Observation
 from crux_local.catalog.outline import Entry
+from crux_local.runs.vocabulary import Capabilities
 
 Availability = Literal["active", "stale", "removed", "expected"]
 StaleReason = Literal["failed", "incomplete", "unseen", "unselected"]
@@ -30,12 +31,14 @@ class ToolState(Struct, gc=False):
     listed: Entry | None = None
     scope: Scope | None = None
     call: CalledTool | None = None
+    # The capabilities of the clients that the server does not list it to, while it does to others.
+    not_listed_to: tuple[Capabilities, ...] = ()
 
 
 class _Tools:
     def __init__(self, history: History, calls: list[CalledTool]) -> None:
         self.by_remote: dict[str, ToolState] = {}
-        self._dropped = history.dropped
+        self._history = history
         self._removals = _removals(history)
         self._calls_by_list: dict[str, list[CalledTool]] = defaultdict(list)
         for call in calls:
@@ -90,9 +93,14 @@ class _Tools:
         else:
             gone = self.by_remote.keys() & self._removals.get(observation.key, ())
         for tool in (self.by_remote[remote] for remote in gone):
-            if tool.availability != "removed":
+            if tool.availability == "removed":
+                continue
+            if self._history.had(tool.remote, observation):
+                # It is listed only to other clients, and the server is answering.
+                tool.availability, tool.stale_reason = "active", None
+            else:
                 tool.availability, tool.stale_reason, tool.removed_in = "removed", None, observation
-        for remote in self.by_remote.keys() & self._dropped.get(observation.key, ()):
+        for remote in self.by_remote.keys() & self._history.dropped.get(observation.key, ()):
             self.by_remote[remote].availability, self.by_remote[remote].stale_reason = "stale", "unselected"
 
 
@@ -164,4 +172,6 @@ def availability(history: History, calls: dict[CalledTool, int]) -> dict[str, To
         version = history.versions[remote][-1] if remote in history.versions else None
         if version and tool.scope == "selection" and version.scope == "whole":
             tool.listed, tool.scope = version.entry, "whole"
+        if history.current(remote):
+            tool.not_listed_to = tuple(sorted(history.not_listed_to.get(remote, ())))
     return tools

@@ -8,7 +8,7 @@ from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.run import Run
 from crux_local.runs.spans import ListingRef
 from crux_local.runs.steps import Step
-from crux_local.runs.vocabulary import SIGN_IN_STAGE
+from crux_local.runs.vocabulary import SIGN_IN_STAGE, Capabilities, capabilities_among
 
 # The details of a connect that "since it last worked" compares.
 CONNECTION_FACTS = (
@@ -39,6 +39,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     # How many tools the server listed, where the list itself was not reported.
     tool_count: int | None = None
     by_gateway: bool = False
+    # What the client declared. A server may list other tools to a client that declares others.
+    capabilities: Capabilities = ()
 
 
 class Discovery(Struct, gc=False):
@@ -71,6 +73,7 @@ def _discovery(step: Step, server: str, connect: Step | None, prompt: str | None
         prompt,
         tool_count=None if step.listing else details.get("discovered"),
         by_gateway=step.node.span.service == GATEWAY_SERVICE,
+        capabilities=capabilities_among(details.get("capabilities", "").split(",")),
     )
     return Discovery(server, step.end or step.start, step.fact.ref or step.node.span.key, outcome)
 

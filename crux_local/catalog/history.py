@@ -1,7 +1,8 @@
 """What a server has listed over time, whoever reported it and under whatever prefix.
 
 This is a pure function of its observations in time order. A tool is known by its remote name, and neither a prefix
-nor a rule that hides it makes any difference here.
+nor a rule that hides it makes any difference here. A server may list a tool only to clients that declare some
+capability, so a list is judged by what was listed before for the same capabilities.
 """
 
 from collections import defaultdict
@@ -17,6 +18,7 @@ from crux_local.catalog.digest import entry_digest
 from crux_local.catalog.observations import Finding, Listed, Observation
 from crux_local.catalog.outline import Entry
 from crux_local.catalog.selections import Names, Selections, Succession
+from crux_local.runs.vocabulary import Capabilities
 
 # Crux's devtools send neither a tool's title nor its `_meta`, and no annotations but these.
 _SENT_ANNOTATIONS = ("title", "readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
@@ -103,10 +105,22 @@ class History(Struct, eq=False):
     dropped: dict[tuple[int, str], Names]
     # What has been found since anything was last learned, with the first time of each. Finding it again adds nothing.
     settled: dict[Finding, int]
+    # By remote name: the capabilities whose last whole list lacked the tool, though others may still be listed it.
+    not_listed_to: dict[str, set[Capabilities]]
 
     def current(self, remote: str) -> Version | None:
         versions = self.versions.get(remote)
         return versions[-1] if versions and versions[-1].ended_at is None else None
+
+    def current_for(self, remote: str, capabilities: Capabilities) -> Version | None:
+        return None if capabilities in self.not_listed_to.get(remote, ()) else self.current(remote)
+
+    def had(self, remote: str, observation: Observation) -> bool:
+        """Whether the server had the tool just after the observation, for any client."""
+        for version in reversed(self.versions.get(remote, ())):
+            if version.first.key <= observation.key:
+                return version.ended_at is None or version.ended_at > observation.at
+        return False
 
 
 def _has_definition(entry: Entry) -> bool:
@@ -132,8 +146,13 @@ class _Replay:
         self._arrivals: dict[str, ToolStep] = {}
         # Removals that only a selection showed. Another consumer can yet show that the tool never left.
         self._unconfirmed: dict[str, ListChange] = {}
-        # How many tools the last whole list had. None until there has been one.
-        self._whole_count: int | None = None
+        # Removals that only the first whole list for some capabilities showed. Another client can show the same.
+        self._unconfirmed_by_others: dict[str, ListChange] = {}
+        # How many tools the last whole list for each set of capabilities had.
+        self._whole_counts: dict[Capabilities, int] = {}
+        # The tools in that list, and in any selection since.
+        self._listed_to: dict[Capabilities, Names] = {}
+        self.not_listed_to: dict[str, set[Capabilities]] = {}
 
     def observe(self, observation: Observation, listed: Listed, latest: dict[Scope, Observation]) -> bool:
         """Returns whether it taught us anything. `latest` has the last earlier observation of each scope."""
@@ -141,7 +160,8 @@ class _Replay:
         has_taught = succession is not None
         succession = succession or Succession()
         is_whole = observation.names_every_tool
-        is_as_large = self._whole_count is not None and self._whole_count == observation.tool_count
+        capabilities = observation.outcome.capabilities
+        is_as_large = observation.tool_count in self._whole_counts.values()
         if is_as_large and self._current.keys() >= succession.added:
             # The last whole list accounts for the server's size, so it is the filter that changed.
             succession = Succession()
@@ -155,7 +175,11 @@ class _Replay:
             agreeing[entry.remote] = entry.definition
             has_taught |= self._current[entry.remote] is not before
 
-        gone = self._current.keys() - listed.names if is_whole else self._current.keys() & succession.removed
+        listed_before = self._listed_to.get(capabilities, frozenset())
+        missing = self._current.keys() - listed.names if is_whole else self._current.keys() & succession.removed
+        # A client that was not listed a tool last time either cannot tell whether the server still has it.
+        gone = missing & listed_before if is_whole and capabilities in self._whole_counts else missing
+        has_taught |= self._note_who_is_listed(observation, listed, missing)
         for remote in gone:
             steps[remote] = _step(self._end(remote, observation), None)
 
@@ -165,18 +189,41 @@ class _Replay:
             change = ListChange(observation, previous, latest.get(listed.scope), steps, unchanged_count)
             self.changes.append(change)
             self._unconfirmed |= dict.fromkeys(gone, change)
+            if is_whole:
+                self._unconfirmed_by_others |= dict.fromkeys(gone - listed_before, change)
         if is_whole:
             self._unconfirmed.clear()
-            self._whole_count = len(listed.names)
-        elif succession.dropped and self._whole_count is None:
+            self._whole_counts[capabilities] = len(listed.names)
+        elif succession.dropped and not self._whole_counts:
             self.dropped[observation.key] = succession.dropped
         return has_taught or bool(steps)
+
+    def _note_who_is_listed(self, observation: Observation, listed: Listed, missing: set[str]) -> bool:
+        """Returns whether any of it is news."""
+        capabilities = observation.outcome.capabilities
+        before = self._listed_to.get(capabilities, frozenset())
+        now = listed.names if observation.names_every_tool else (before - missing) | listed.names
+        is_news = now != self._listed_to.get(capabilities)
+        self._listed_to[capabilities] = now
+        for remote in now - before:
+            self.not_listed_to.get(remote, set()).discard(capabilities)
+        for remote in before - now:
+            self._unconfirmed_by_others.pop(remote, None)
+        if observation.names_every_tool:
+            for remote in missing:
+                lacking = self.not_listed_to.setdefault(remote, set())
+                is_news |= capabilities not in lacking
+                lacking.add(capabilities)
+        return is_news
 
     def _compare(self, observation: Observation, scope: Scope, entry: Entry, succession: Succession) -> ToolStep | None:
         remote = entry.remote
         old = self._current.get(remote) or self._take_back_removal(observation, remote, succession)
         if old is None:
-            was_absent = self._whole_count is not None or remote in self.versions or remote in succession.added
+            was_absent = bool(self._whole_counts) or remote in self.versions or remote in succession.added
+            if remote not in self._listed_to.get(observation.outcome.capabilities, ()):
+                # It was gone for this client too, so who lacked it then says nothing of who is listed it now.
+                self.not_listed_to.pop(remote, None)
             new = self._begin(observation, scope, entry)
             return _step(None, new) if was_absent else None
         if not _has_definition(entry):
@@ -207,11 +254,15 @@ class _Replay:
             arrival.identity += f">{entry.digest}"
 
     def _take_back_removal(self, observation: Observation, remote: str, succession: Succession) -> Version | None:
-        change = self._unconfirmed.pop(remote, None)
-        if change is None:
+        if remote in self._unconfirmed:
+            change = self._unconfirmed.pop(remote)
+            counts = (change.observation.tool_count, observation.tool_count)
+            has_come_back = remote in succession.added if None in counts else counts[0] != counts[1]
+        elif remote in self._unconfirmed_by_others:
+            change = self._unconfirmed_by_others.pop(remote)
+            has_come_back = observation.outcome.capabilities == change.observation.outcome.capabilities
+        else:
             return None
-        counts = (change.observation.tool_count, observation.tool_count)
-        has_come_back = remote in succession.added if None in counts else counts[0] != counts[1]
         if has_come_back:
             return None
         del change.steps[remote]
@@ -272,4 +323,4 @@ def replay(
     for change in changes:
         steps = sorted((remote, step.identity) for remote, step in change.steps.items())
         change.id = blake2b(ascii((server, steps)).encode(), digest_size=8).hexdigest()
-    return History(kept, changes, dict(state.versions), state.dropped, settled)
+    return History(kept, changes, dict(state.versions), state.dropped, settled, state.not_listed_to)

@@ -116,7 +116,7 @@ crux: failurePhase finishReason implementation inputSchemaFingerprint late_for_s
 crux: operationId outcome outputSchemaFingerprint parentRunId phase previousSegmentId primitive.family primitive.name
 crux: project.id protocolVersion resultKind run.id run.previous_segment_id run.resume_reason run.root_primitive
 crux: run.suspend_reason severity sourceKind sourceSessionId span.id tool.call_id tool.model_output.type
-crux: askedBy session.id toolListFingerprint transport triggeredBySpanId
+crux: askedBy client.capabilities session.id toolListFingerprint transport triggeredBySpanId
 error: kind phase
 """
 _CRUX_LABELS = """

@@ -1,5 +1,8 @@
 """The span attributes that our runtime adds to Crux's own. The runtime writes them and ingest reads them."""
 
+from collections.abc import Container
+from typing import Literal, get_args
+
 from msgspec import Struct
 
 # Values of `crux.primitive.name`. Crux itself has only events for the last two.
@@ -41,6 +44,8 @@ OAUTH_RENEWABLE = "crux.oauth.renewable"
 AUTHORED = "crux.mcp.authored"
 # On a discover span, failed or not, as JSON: a `catalog.definitions.Listing`.
 LISTING = "crux.mcp.listing"
+# On a discover span: the capabilities that the client declared, as in `elicitation,roots`. It is absent for none.
+CLIENT_CAPABILITIES = "crux.client.capabilities"
 # On a call span: the run that holds the discovery it relied on, when that is another run.
 DISCOVERY_RUN = "crux.discoveryRunId"
 # On an approval span: the run that asked; and, when invalid, the names of what differed.
@@ -63,6 +68,18 @@ RESULT_SHAPE = "crux.tool.result.shape"
 SHAPES_NAME_FIELDS = "crux.tool.shapesNameFields"
 # Set only under capture of errors, beside `exception.message`.
 STDERR = "crux.stderr"
+
+# Those that MCP defines for a client. Any other name is the client's own text, and is not kept.
+Capability = Literal["elicitation", "experimental", "extensions", "roots", "sampling", "tasks"]
+Capabilities = tuple[Capability, ...]
+
+
+def capabilities_among(declared: Container[str]) -> Capabilities:
+    return tuple(name for name in get_args(Capability) if name in declared)
+
+
+def capabilities_attribute(declared: Container[str]) -> dict[str, str | None]:
+    return {CLIENT_CAPABILITIES: ",".join(capabilities_among(declared)) or None}
 
 
 class Authored(Struct, frozen=True, omit_defaults=True):

@@ -177,6 +177,8 @@ class Connection:
     async def discover(self, run: Run, pages: "Pages | None" = None) -> "Discovery":
         """List the tools, unless `pages` has them, and judge them. Then `record` the result."""
         step = run.step("discover", self.attributes, self.privacy, started=pages.started if pages else None)
+        if self._relay:
+            step.set(vocabulary.capabilities_attribute(self._relay.client.capabilities))
         try:
             with step.as_current():
                 pages = pages or await self.list_tools()

@@ -71,6 +71,8 @@ class Observer:
         self._unanswered: dict[RequestKey, _Request] = {}
         self._connecting: _Request | None = None
         self._was_probe_refused = False
+        # What the client declared in `initialize`.
+        self._capabilities: dict[str, Any] = {}
         # Why the connection failed, unless it has worked since.
         self._connect_failure: Failure | None = None
         self._listing: OpenListing | None = None
@@ -134,7 +136,7 @@ class Observer:
         if is_from_client and method == "tools/call":
             self._unanswered[key] = self._begin_call(params, at, is_read=is_read)
         elif is_from_client and method == "tools/list":
-            self._unanswered[key] = self._begin_page(params.get("cursor"), at)
+            self._unanswered[key] = self._begin_page(params, at)
         else:
             name = method if _IS_METHOD_NAME(method) else "request"
             run = self._runs.hold(at=at)
@@ -150,6 +152,8 @@ class Observer:
         client = _object(params.get("clientInfo") or meta.get(f"{_META}clientInfo")).get("name")
         if isinstance(client, str):
             self._runs.name_client(client)
+        if method == "initialize":
+            self._capabilities = _object(params.get("capabilities"))
         if self._connecting is None:
             is_first = "crux.connectSpanId" not in self._attributes
             self._attributes.pop("crux.connectSpanId", None)
@@ -179,11 +183,15 @@ class Observer:
             _keep_payload(step, vocabulary.ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, params.get("arguments", {}), schema)
         return _Request("tools/call", run, step, at, tool=tool, unlisted_name=None if tool else shown)
 
-    def _begin_page(self, cursor: Any, at: int) -> _Request:
+    def _begin_page(self, params: dict[str, Any], at: int) -> _Request:
+        cursor = params.get("cursor")
         if self._listing is not None and cursor == self._listing.next_cursor:
             listing, self._listing = self._listing, None
             return _Request("tools/list", listing.run, listing.step, at, listing=listing)
         request = self._begin("discover", "tools/list", at)
+        # Since 2026-07-28 each request declares the client's capabilities.
+        declared = _object(params.get("_meta")).get(f"{_META}clientCapabilities", self._capabilities)
+        request.step.set(vocabulary.capabilities_attribute(_object(declared)))
         request.listing = OpenListing(request.run, request.step, is_from_first_page=not cursor, last_at=at)
         return request
 

@@ -25,7 +25,7 @@ class _Loader:
     def __init__(self, reader: Reader, server: str) -> None:
         self._reader, self._server = reader, server
         self._revision: int | None = None
-        self._history = History([], [], {}, {}, {})
+        self._history = History(observations=[], changes=[], versions={}, dropped={}, settled={}, not_listed_to={})
         self._listed: dict[str, Listed] = {}
         self._findings: dict[tuple[int, int], Finding] = {}
         self._start_again()

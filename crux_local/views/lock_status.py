@@ -105,7 +105,8 @@ def _server_lock(reader: Reader, server: str) -> ServerLock:
         names.update(locked)
     differing: dict[str, Version | None] = {}
     for remote in sorted(names):
-        version = history.current(remote)
+        # `crux check` declares no capabilities.
+        version = history.current_for(remote, capabilities=())
         if version is None and remote in locked:
             differing[remote] = None
         elif version is not None and not _is_locked(reader, server, version, locked.get(remote)):

@@ -14,6 +14,7 @@ from crux_local.catalog.diff import ToolDiff, diff_tools
 from crux_local.catalog.parameters import Parameter, parameters
 from crux_local.catalog.portability import Refusal
 from crux_local.catalog.portability.rules import DEFAULT_MODES, OPTIONAL_MODES
+from crux_local.runs.vocabulary import Capabilities
 from crux_local.store import listings, run_queries
 from crux_local.views.charts import Histogram, histogram, percentile
 from crux_local.views.common import NotFound, RunLink, milliseconds, moment
@@ -88,6 +89,8 @@ class ToolDetail(ToolSummary):
     # Remote names, where a change looked like a rename.
     renamed_from: str | None
     renamed_to: str | None
+    # The capabilities of the clients that the server does not list it to, while it does to others.
+    not_listed_to: tuple[Capabilities, ...]
     usage: Usage | None
     recent_calls: list[Call]
 
@@ -280,6 +283,7 @@ def tool_detail(
         comparison=comparison,
         renamed_from=renamed_from,
         renamed_to=renamed_to,
+        not_listed_to=tool.not_listed_to,
         usage=_usage(calls),
         recent_calls=[
             Call(

@@ -1,11 +1,13 @@
 """Who is offered what, and how a server stands with the config and the lock, as the files read now."""
 
 import json
+import time
 
 import pytest
 from click.testing import CliRunner
 
 from crux_local.cli import main
+from crux_local.runs.vocabulary import capabilities_attribute
 from crux_local.views.catalog import catalog
 from crux_local.views.drift import drift_feed
 from crux_local.views.project import Project
@@ -15,7 +17,7 @@ from crux_local.views.tool import tool_detail
 from tests.support import mock_server
 from tests.support.listings import by_devtools, by_runtime, deliver
 from tests.support.servers import Mock
-from tests.support.spans import tool
+from tests.support.spans import BEGINNING, tool
 
 BEFORE = [tool(name, f"Does {name}.", q="string") for name in "abc"]
 SOURCE = """
@@ -217,6 +219,22 @@ def test_the_page_and_the_check_never_disagree(folder):
         by_the_check[name] = "differs" if folder.crux("check").exit_code else "matches"
         on_the_page[name] = folder.view(server_detail, "notes").lock
     assert on_the_page == by_the_check and len(set(by_the_check.values())) == 2
+
+
+def test_a_tool_that_only_an_editor_is_listed_does_not_differ_from_the_lock(folder, local):
+    def list_to_an_editor():
+        run = by_runtime([*BEFORE, tool("x", "Samples.")], time.time() - BEGINNING.timestamp(), server="notes")
+        run.spans[1].attributes |= capabilities_attribute(["sampling"])
+        deliver(local, [run])
+
+    folder.reader = Reader(local.path, lambda: folder.project.authorship)
+    folder.config.write_text(Mock(folder.path, tools=BEFORE).toml("notes"))
+    folder.crux("lock", "--db", str(local.path))
+    list_to_an_editor()
+    assert folder.crux("check", "--db", str(local.path)).exit_code == 0
+    list_to_an_editor()
+    assert folder.view(tool_detail, "notes", "x").availability == "active"
+    assert folder.view(server_detail, "notes").lock == "matches"
 
 
 def test_a_changed_meta_differs_from_a_lock_that_was_made_elsewhere(folder):

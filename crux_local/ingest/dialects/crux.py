@@ -36,7 +36,7 @@ _CONNECT = {
 }  # fmt: skip
 _DISCOVER = {
     "crux.toolListFingerprint": "list_fingerprint", "crux.discoveredToolCount": "discovered",
-    "crux.exposedToolCount": "exposed", "crux.failurePhase": "stage",
+    "crux.exposedToolCount": "exposed", "crux.failurePhase": "stage", vocabulary.CLIENT_CAPABILITIES: "capabilities",
 }  # fmt: skip
 _POLICY = {"crux.policyId": "policy", "crux.action": "action", "crux.boundary": "boundary", "crux.reason": "reason"}
 _APPROVAL = {
