@@ -1,6 +1,5 @@
 """A withheld value as a page shows it: why it was withheld, and the setting that would keep it."""
 
-import json
 import re
 
 from msgspec import Struct
@@ -18,26 +17,21 @@ class WithheldView(Struct):
     shape: str | None
     # The kind of capture that would keep it.
     capture: str | None
-    # The line under `[privacy]` in `crux.toml` that would keep this key alone.
+    # The item of the `keep` list in `crux.toml` that would keep this key alone.
     keep: str | None = None
 
 
-def _keep_line(key: str, reason: str) -> str | None:
-    is_masked = MASK in key
+def _keep_item(key: str, reason: str) -> str | None:
     # A pattern keeps only short values, and one that begins with `*` would keep far more than was asked.
     if reason == "unknown_key" and not key.startswith(MASK):
-        pattern = _MASKED_PART.sub("*", key)
-    elif reason == "unrecognised" and not is_masked:
-        pattern = key
-    else:
-        return None
-    return f"keep = [{json.dumps(pattern, ensure_ascii=False)}]"
+        return _MASKED_PART.sub("*", key)
+    return key if reason == "unrecognised" and MASK not in key else None
 
 
 def withheld_views(withheld: dict[str, Withheld] | None) -> list[WithheldView]:
     views = []
     for key, each in (withheld or {}).items():
         explanation = REASONS.get(each.reason, Explanation(""))
-        keep = _keep_line(key, each.reason)
+        keep = _keep_item(key, each.reason)
         views.append(WithheldView(key, explanation.why, each.shape, explanation.capture, keep))
     return views

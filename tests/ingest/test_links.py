@@ -53,7 +53,7 @@ def test_they_are_kept_and_redacted(local, encoding):
     opened = local.run().selected
     [event], [link] = opened.events, opened.links
     assert opened.attributes in ({"a": 1} | DROPPED, {"b": 2} | DROPPED)
-    assert [each.keep for each in opened.withheld] == ['keep = ["w3c.tracestate"]']
+    assert [each.keep for each in opened.withheld] == ["w3c.tracestate"]
     assert (len(event.attributes), event.attributes["otel.dropped_attributes_count"]) == (2, 1)
     assert link.attributes == {"messaging.system": "kafka", "otel.dropped_attributes_count": 1}
     assert [each.key for each in link.withheld] == ["order.note", "w3c.tracestate"]

@@ -1,6 +1,8 @@
 """Text is stored under keys known to be safe, or that the project keeps. Anything else leaves a shape and a digest."""
 
+import html
 import json
+import re
 import tomllib
 
 import pytest
@@ -165,9 +167,9 @@ def test_keep_takes_in_neither_credentials_nor_payloads_by_a_pattern(local):
         ("http.route", "a sentence here"),
     ],
 )
-def test_the_line_beside_a_withheld_value_keeps_it(local, key, value):
+def test_the_item_beside_a_withheld_value_keeps_it(local, key, value):
     [withheld] = opened(local, {key: value}).withheld
-    local.pipeline.privacy = PrivacySettings(keep=tuple(tomllib.loads(withheld.keep)["keep"]))
+    local.pipeline.privacy = PrivacySettings(keep=(withheld.keep,))
     assert opened(local, {key: value}).attributes == {key: value}
 
 
@@ -184,8 +186,17 @@ def test_the_table_applies_to_what_is_received_and_imported(tmp_path):
             shown = site.api(f"/runs/{span.trace}")["selected"]["attributes"]
             assert shown == {"tenant": "acme", "exception.message": "it broke"}
         page = site.page(f"/runs/{received.trace}").replace("&#34;", '"')
-    assert 'keep = ["order.id"]' in page
-    assert 'capture = ["payloads"]' in page
+    text = re.sub(r"<[^>]*>", "", page)
+    assert 'add "order.id" to keep' in text and 'add "payloads" to capture' in text
+
+
+def test_the_advice_for_several_keys_is_one_valid_setting(tmp_path):
+    span = Span(attributes={'cart["main"]': "red", "größe": "XL"})
+    with Site(tmp_path) as site:
+        site.send(span)
+        page = html.unescape(site.page(f"/runs/{span.trace}"))
+    settings = "\n".join(re.findall(r">(keep = [^<]*)<", page))
+    assert sorted(tomllib.loads(settings)["keep"]) == ['cart["main"]', "größe"]
 
 
 def test_the_table_applies_beside_another_clients_config(tmp_path, monkeypatch):
