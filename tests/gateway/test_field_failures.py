@@ -86,7 +86,8 @@ async def test_a_sessions_verdict_gives_each_mismatch_once_with_its_tool(project
         for name in ("search", "search", "find"):
             await session.call(name, {})
     assert [each.summary for run in project.runs() for each in run.verdict.warnings] == [
-        f"for {name}, the arguments do not fit the input schema: required is not met" for name in ("search", "find")
+        f"for {name}, the arguments do not fit the input schema: required is not met ('q' is a required property)"
+        for name in ("search", "find")
     ]
 
 
