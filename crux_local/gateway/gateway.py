@@ -46,7 +46,7 @@ def read_setup(
         hooks=load_hooks(config.path.parent / Path(settings.hooks).expanduser()) if settings.hooks else [],
         hook_runner=HookRunner(settings.hook_timeout_secs),
         plan=plan,
-        names_by_server=not any(server.source.selection.globs for server in servers),
+        names_by_server=all(server.source.selection.names_by_server for server in servers),
     )
 
 

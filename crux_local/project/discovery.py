@@ -82,7 +82,7 @@ class Attempt:
     def record(self, claims: Mapping[str, set[str]]) -> Discovered:
         discovery, error, noise = self.discovery, self.error, self.connection.noise
         if discovery:
-            discovery.record(claims)
+            discovery.record({} if self.connection.source.selection.names_by_server else claims)
         failure = error.diagnosis.summary if error else None if discovery else "cancelled"
         self.run.end(failure, at=self.finished)
         listing = discovery.listing if discovery else Listing((), complete=False)

@@ -44,6 +44,11 @@ class Selection:
     fails_closed: bool = True
 
     @property
+    def names_by_server(self) -> bool:
+        """Another client's config has no prefixes, because that client tells tools apart by their server."""
+        return self.written_as is not None
+
+    @property
     def field_names(self) -> tuple[str, str, str]:
         """What the author calls `allow`, `deny` and `require_approval`."""
         if self.written_as:
@@ -198,10 +203,7 @@ def without_collisions(server: str, listing: Listing, claims: Mapping[str, set[s
 
 def collision(server: str, rival: str, name: str) -> Diagnosis:
     summary = f"the servers {server} and {rival} both expose {quoted(name)}"
-    fix = (
-        f"Set a different prefix on {server} or {rival} in a crux.toml, {_LEAVE_OUT}. "
-        "A client that puts the server's name before each tool's is not affected."
-    )
+    fix = f"Set a different prefix on {server} or {rival}, {_LEAVE_OUT}."
     return Diagnosis("discover", "name_collision", summary, fix, evidence={"other_server": rival})
 
 

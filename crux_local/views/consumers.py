@@ -183,7 +183,8 @@ def _claims(reader: Reader) -> dict[str, list[str]]:
 
 def clashes_of(reader: Reader, server: str) -> dict[str, Diagnosis]:
     """By remote name. A clash is within one consumer, and marks both servers whichever was discovered last."""
-    if server not in reader.authorship.configured:
+    configured = reader.authorship.configured.get(server)
+    if configured is None or configured.source.selection.names_by_server:
         return {}
     # A config has been read, so the runtime is already loaded.
     from crux_local.runtime.selection import collision

@@ -33,10 +33,10 @@ export const billing = prompt({ id: 'billing', use: [writing] })
 class Folder:
     """A project, with the commands run in this process and the views that its pages would show."""
 
-    def __init__(self, path):
+    def __init__(self, path, name="crux.toml", text=""):
         self.path = path
-        self.config = path / "crux.toml"
-        self.config.write_text("")
+        self.config = path / name
+        self.config.write_text(text)
         self.project = Project.load(self.config)
         self.reader = Reader(path / ".crux/local.db", lambda: self.project.authorship)
 
@@ -165,6 +165,18 @@ def test_a_clash_marks_both_servers_and_no_one_off(folder):
     assert folder.statuses() == {"one": "degraded", "two": "degraded", "other": "ok"}
     folder.config.write_text(mock.toml("one") + mock.toml("two", 'prefix = "t_"'))
     assert set(folder.statuses().values()) == {"ok"}
+
+
+def test_servers_in_an_editors_config_may_have_the_same_tools(tmp_path, monkeypatch):
+    (tmp_path / ".git").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    mock = Mock(tmp_path)
+    servers = {name: {"command": mock.command, "args": mock.args} for name in ("staging", "live")}
+    folder = Folder(tmp_path, ".mcp.json", json.dumps({"mcpServers": servers}))
+    assert folder.crux("discover").exit_code == 0
+    assert folder.statuses() == {"staging": "ok", "live": "ok"}
+    assert folder.view(server_detail, "live").shown_counts() == {"active": 1}
 
 
 def test_a_server_that_is_no_longer_declared_sinks_and_can_be_forgotten(folder):
