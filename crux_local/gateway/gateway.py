@@ -1,6 +1,5 @@
 """Puts a gateway together from a config."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import AsyncIterator
@@ -20,7 +19,7 @@ from crux_local.gateway.reporter import report_status
 from crux_local.gateway.server import GatewayServer
 from crux_local.ingest.recorder import Recorder
 from crux_local.privacy.capture import Capture
-from crux_local.project.config import Config, Server
+from crux_local.project.config import Config
 from crux_local.project.config.files import Document
 from crux_local.project.config.native import GatewaySettings, read_gateway
 from crux_local.project.lock import LOCK_NAME
@@ -40,7 +39,7 @@ def read_setup(
     chain = chain_through(config.path)
     settings = read_gateway(Document.read(config.path)) if config.tables else GatewaySettings()
     return Setup(
-        servers=[_for_client(marked(server, chain)) for server in servers],
+        servers=[marked(server, chain).for_client() for server in servers],
         settings=replace(settings, context_budget=context_budget or settings.context_budget),
         guard=DriftGuard(_lock_folder(config, database)),
         hooks=load_hooks(config.path.parent / Path(settings.hooks).expanduser()) if settings.hooks else [],
@@ -48,11 +47,6 @@ def read_setup(
         plan=plan,
         names_by_server=all(server.source.selection.names_by_server for server in servers),
     )
-
-
-def _for_client(server: Server) -> Server:
-    selection = dataclasses.replace(server.source.selection, for_client=True)
-    return dataclasses.replace(server, source=dataclasses.replace(server.source, selection=selection))
 
 
 class Gateway:

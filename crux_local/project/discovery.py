@@ -54,7 +54,9 @@ class Attempt:
         self.id = server.id
         self.started = self.finished = time.time_ns()
         self.run = run
-        self.connection = Connection(server.source)
+        # Another client's config is judged as that client would use it, and not as a model API would.
+        self._is_another_clients = server.source.selection.names_by_server
+        self.connection = Connection((server.for_client() if self._is_another_clients else server).source)
         self.discovery: Discovery | None = None
         self.error: SourceError | None = None
 
@@ -82,7 +84,7 @@ class Attempt:
     def record(self, claims: Mapping[str, set[str]]) -> Discovered:
         discovery, error, noise = self.discovery, self.error, self.connection.noise
         if discovery:
-            discovery.record({} if self.connection.source.selection.names_by_server else claims)
+            discovery.record({} if self._is_another_clients else claims)
         failure = error.diagnosis.summary if error else None if discovery else "cancelled"
         self.run.end(failure, at=self.finished)
         listing = discovery.listing if discovery else Listing((), complete=False)

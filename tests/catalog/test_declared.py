@@ -167,16 +167,16 @@ def test_a_clash_marks_both_servers_and_no_one_off(folder):
     assert set(folder.statuses().values()) == {"ok"}
 
 
-def test_servers_in_an_editors_config_may_have_the_same_tools(tmp_path, monkeypatch):
+def test_servers_in_an_editors_config_may_have_the_same_tools_and_any_names(tmp_path, monkeypatch):
     (tmp_path / ".git").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    mock = Mock(tmp_path)
+    mock = Mock(tmp_path, tools=[mock_server.tool("read"), mock_server.tool("admin.users.list")])
     servers = {name: {"command": mock.command, "args": mock.args} for name in ("staging", "live")}
     folder = Folder(tmp_path, ".mcp.json", json.dumps({"mcpServers": servers}))
     assert folder.crux("discover").exit_code == 0
     assert folder.statuses() == {"staging": "ok", "live": "ok"}
-    assert folder.view(server_detail, "live").shown_counts() == {"active": 1}
+    assert folder.view(server_detail, "live").shown_counts() == {"active": 2}
 
 
 def test_a_server_that_is_no_longer_declared_sinks_and_can_be_forgotten(folder):

@@ -39,6 +39,11 @@ class Server:
     def authored(self) -> Authored:
         return self.source.authored
 
+    def for_client(self) -> "Server":
+        """As an MCP client uses it, which adapts a tool's name to its model."""
+        selection = replace(self.source.selection, for_client=True)
+        return replace(self, source=replace(self.source, selection=selection))
+
 
 @dataclass(frozen=True)
 class Skipped:
