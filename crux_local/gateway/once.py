@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import mcp_types as types
-from mcp_types.version import LATEST_HANDSHAKE_VERSION
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from crux_local.gateway.calls import Ask, Caller, Calls
 from crux_local.gateway.gateway import read_setup
@@ -26,7 +26,8 @@ from crux_local.runtime.results import ToolResult
 from crux_local.runtime.tools import OnProgress, ToolCall, call_step, failed, new_call_id
 from crux_local.runtime.tracing import Privacy, Run
 
-_CLIENT = Client(LATEST_HANDSHAKE_VERSION, {"name": "crux-local", "version": version("crux-local")})
+# It asks for the era that a discovery asks for, since a server of both eras may list other tools in each.
+_CLIENT = Client(MODERN_PROTOCOL_VERSIONS[-1], {"name": "crux-local", "version": version("crux-local")})
 _CANNOT_ASK = "It needs a person's approval. Call it from a terminal, or from the tool's page."
 
 

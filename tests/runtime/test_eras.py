@@ -22,6 +22,7 @@ for line in sys.stdin:
         "initialize": {"protocolVersion": "2025-11-25"},
         "server/discover": {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}},
         "tools/list": {"tools": [{"name": "new" if is_modern else "old", "inputSchema": {"type": "object"}}]},
+        "tools/call": {"content": []},
     }.get(request["method"])
     if result:
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
