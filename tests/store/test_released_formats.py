@@ -1,4 +1,4 @@
-"""A database of each released format, with what it showed then. These files never change."""
+"""A database of each format, with what it showed then. Once a format is released, its files never change."""
 
 import gzip
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from crux_local.store.schema import FORMAT_VERSION
 from crux_local.views.drift import drift_feed
 from tests.support.spans import Local, Span
 
@@ -33,7 +34,7 @@ def summary(local):
     return {"runs": runs, "servers": local.servers(), "tools": tools, "drift": reviews}
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_it_opens_whole_and_takes_more(tmp_path, version):
     path = tmp_path / "local.db"
     path.write_bytes(gzip.decompress((FORMATS / f"local-{version}.db.gz").read_bytes()))
