@@ -61,5 +61,6 @@ def test_outside_text_cannot_act_on_the_terminal(site, monkeypatch):
 
 
 def test_a_terminal_without_unicode_still_gets_the_answer(demo, tmp_path):
-    result = crux("runs", "--db", demo.said["database"], cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    result = crux("runs", "--db", demo.said["database"], cwd=tmp_path, env=env, encoding="cp1252")
     assert result.returncode == 0 and "tickets could not connect" in result.stdout

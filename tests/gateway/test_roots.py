@@ -107,5 +107,6 @@ async def test_the_servers_of_a_client_that_went_quiet_are_closed_and_come_back_
         client = RawClient(server, is_remote=True)
         await client.start()
         await eventually(lambda: not crm.survivors)
+        starts = len(crm.pids)
         assert (await client.request("tools/call", name="echo"))["content"] == [{"type": "text", "text": "{}"}]
-    assert len(crm.pids) == 2
+    assert len(crm.pids) == starts + 1

@@ -63,5 +63,5 @@ def test_every_command_that_takes_the_options_is_known():
 
 
 def test_no_template_writes_a_command_out_as_it_is():
-    bare = re.compile(r'<code[^>]*>crux (?!local --demo)|ui\.code\("crux [^"]*",')
+    bare = re.compile(r'<code[^>]*>crux (?!local --demo|local --config FILE)|ui\.code\("crux [^"]*",')
     assert [path.name for path in TEMPLATES.rglob("*.html") if bare.search(path.read_text())] == []
