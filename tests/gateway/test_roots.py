@@ -101,12 +101,12 @@ async def test_over_http_clients_that_look_the_same_keep_their_own_roots_and_que
 
 
 async def test_the_servers_of_a_client_that_went_quiet_are_closed_and_come_back_with_it(project, monkeypatch):
-    monkeypatch.setattr(gateway_server, "IDLE_SECS", 0)
+    # A gateway that is alone at its start connects by itself, so the client stays for longer than that takes.
+    monkeypatch.setattr(gateway_server, "IDLE_SECS", 1.5)
     crm = project.server("crm")
     async with project.serving() as server:
         client = RawClient(server, is_remote=True)
         await client.start()
-        await eventually(lambda: not crm.survivors)
-        starts = len(crm.pids)
+        await eventually(lambda: crm.pids and not crm.survivors)
         assert (await client.request("tools/call", name="echo"))["content"] == [{"type": "text", "text": "{}"}]
-    assert len(crm.pids) == starts + 1
+    assert len(crm.pids) == 2
