@@ -56,12 +56,12 @@ CREATE TABLE reports (
     detail TEXT NOT NULL
 ) STRICT;
 CREATE INDEX reports_by_run ON reports (run, key, origin);
--- Within one trace, the end of an id is enough to go by.
-CREATE INDEX reports_by_span ON reports (trace, substr(span_id, -4)) WHERE NOT is_loose;
+-- Within one trace, the end of an id is enough to go by. With `run`, finding a trace's runs reads no row.
+CREATE INDEX reports_by_span ON reports (trace, substr(span_id, -4), run) WHERE NOT is_loose;
 -- The roots of the runs that repeat a call. Asking for the name spares every other report the reading of its JSON.
 CREATE INDEX reports_by_repeated_span ON reports (json_extract(attributes, '$."crux.call.repeatsSpanId"'))
     WHERE parent_id IS NULL AND name GLOB 'call * again';
-CREATE INDEX loose_reports_by_parent ON reports (trace, parent_id) WHERE is_loose;
+CREATE INDEX loose_reports_by_parent ON reports (trace, parent_id, run) WHERE is_loose;
 
 CREATE TABLE merged_spans (
     -- The spans that have several reports, each as one. A span with several keys has a `span_id` under the first.

@@ -60,6 +60,9 @@ def catch_up(path: Path, must_stop: Callable[[], bool] = lambda: False) -> bool:
                 _save(db, {run: words[run] for run, _ in revisions & _revisions(db, runs)})
             if done % _STEPS_TO_A_CHECKPOINT == 0:
                 checkpointer.run()
+                # The WAL starts again only after a checkpoint during which nothing was written. This one is short.
+                with transaction(db):
+                    checkpointer.run()
     return True
 
 

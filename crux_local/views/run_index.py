@@ -1,6 +1,7 @@
 """What takes a pass over a whole run to find. It is kept, so that choosing another span of a large run is quick."""
 
 from collections import defaultdict
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -54,5 +55,12 @@ class RunIndex:
 
     def place_of(self, span: str | None) -> int:
         """By key or span id. The first span stands in for one that is not there."""
-        places = (n for n, node in enumerate(self.run.nodes) if span in node.keys or span == node.span.span_id)
-        return next(places, 0) if span else 0
+        return self._places.get(span, 0) if span else 0
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        places: dict[str, int] = {}
+        for n, node in enumerate(self.run.nodes):
+            for name in (*node.keys, node.span.span_id):
+                places.setdefault(name, n)
+        return places
