@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/crux local --demo
 
 test: .venv/installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q -n 3 --dist loadfile
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
