@@ -31,7 +31,7 @@ def test_signing_in_with_each_step_failing_in_turn(page, new_site, provider, tmp
     expect(panel).to_have_count(0)
     press(page, "Rediscover")
     expect(verdict).to_contain_text("needs an OAuth sign-in")
-    expect(panel).to_contain_text("open the link that crux local printed")
+    expect(panel).to_contain_text("open the link that Crux Local printed")
     for path in ("/login", "/api/login", "/logout"):
         assert site.http.post(f"{path}?server=crm").status_code == 401
     assert provider.paths() == ["/mcp"]

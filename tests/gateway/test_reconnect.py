@@ -67,9 +67,11 @@ async def test_stopping_during_an_attempt_says_nothing_against_the_server(projec
     crm.change(hang_on=["initialize"])
     project.set(startup_wait_secs=0)
     async with project.session():
-        await eventually(lambda: len(project.steps("connect")) == 2)  # It is shown as running.
+        await eventually(lambda: len(project.steps("connect")) >= 2)  # It is shown as running.
     assert (project.catalog("crm").status, project.availability("crm")) == ("ok", {"echo": "active"})
-    assert outcomes(project.steps("cleanup")) == [("cleanup", "ok")] * 2
+    # If the client is slow to arrive, the gateway has made a connection of its own too.
+    cleanups = outcomes(project.steps("cleanup"))
+    assert len(cleanups) >= 2 and set(cleanups) == {("cleanup", "ok")}
 
 
 async def test_without_auto_reconnect_a_dead_server_stays_dead_and_its_tools_go(project):
