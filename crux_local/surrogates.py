@@ -7,7 +7,7 @@ import re
 _ESCAPE = re.compile(rb"\\\\|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|(\\u(?i:d[89a-f][0-9a-f]{2}))")
 
 
-def mended(json_text: bytes, stand_in: bytes = b"?") -> bytes:
+def replace_lone_surrogates(json_text: bytes, stand_in: bytes = b"?") -> bytes:
     if b"\\ud" not in json_text and b"\\uD" not in json_text:
         return json_text
     # `re.sub` would hold an object for every escape, and a text can have millions.

@@ -9,11 +9,11 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from crux_local import home
+from crux_local import paths
+from crux_local.advised_commands import shell_quoted
 from crux_local.cli import attaching, options
 from crux_local.cli.attaching import Change, say, say_of_server
 from crux_local.cli.terminal import plain
-from crux_local.commands import quoted
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import Capture
 from crux_local.project.attaching.plans import LAUNCHER, Plan, plan_attach
@@ -31,7 +31,7 @@ def command(files: tuple[Path, ...], yes: bool, db: Path | None, capture: Captur
     Without FILE it finds the configs of Claude Code, Claude Desktop, Cursor, VS Code and Codex, both this project's and
     your own. It shows the change and asks first. `crux detach` undoes it.
     """
-    root = home.project_root()
+    root = paths.project_root()
     change = Change(files, partial(plan_attach, root=root, database=db and db.absolute(), capture=capture))
     plans = [plan for plan in change.plans if plan.decisions]
     if not plans and not change.has_failed:
@@ -49,14 +49,17 @@ def command(files: tuple[Path, ...], yes: bool, db: Path | None, capture: Captur
         for database in databases:
             # The folder marks the project, so that `crux local` finds it from any folder within.
             with suppress(OSError):
-                home.make_data_folder(database.parent)
+                paths.make_data_folder(database.parent)
         say("")
         say("Restart the editor, then run:")
     elif not change.has_failed:
         say("Nothing to change. To see the calls, run:" if databases else "Nothing to change.")
     for database in databases if done or not change.has_failed else ():
-        is_default = database == home.database_path()
-        say(Text("  ") + plain(quoted(["crux", "local", *([] if is_default else ["--db", str(database)])]), "bold"))
+        is_default = database == paths.database_path()
+        say(
+            Text("  ")
+            + plain(shell_quoted(["crux", "local", *([] if is_default else ["--db", str(database)])]), "bold")
+        )
     if done:
         say("The servers now start through this installation of Crux. Run `crux detach` before you remove it.", "dim")
     sys.exit(2 if change.has_failed else 0)
@@ -68,7 +71,7 @@ def _show(plan: Plan, capture: Capture) -> None:
         name, note = decision.name, decision.note
         if decision.action == "attach":
             joint = "--url" if "://" in note else "--"
-            say_of_server("+", "green", name, f"{note}  →  crux tap --id {quoted([name])} {joint} {note}", plan)
+            say_of_server("+", "green", name, f"{note}  →  crux tap --id {shell_quoted([name])} {joint} {note}", plan)
         elif decision.action == "redirect" and note != str(plan.database):
             say_of_server("~", "yellow", name, f"has a tap, which will no longer record in {note}", plan)
         elif decision.action == "redirect":
@@ -79,7 +82,7 @@ def _show(plan: Plan, capture: Capture) -> None:
         else:
             say_of_server("–", "dim", name, f"is left alone: {note}.", plan)
     if plan.has_changes:
-        say(Text("  ") + plain(f"Each tap is started as {quoted(LAUNCHER)}", "dim"))
+        say(Text("  ") + plain(f"Each tap is started as {shell_quoted(LAUNCHER)}", "dim"))
         say(Text("  ") + plain(f"and records in {plan.database}", "dim"))
         if capture:
             say(Text("  ! ", "yellow") + Text(f"It also keeps {' and '.join(sorted(capture))}, until `crux detach`."))

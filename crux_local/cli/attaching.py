@@ -7,10 +7,10 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from crux_local import home
 from crux_local.cli import options
 from crux_local.cli.terminal import err, out, plain
 from crux_local.errors import CruxError
+from crux_local.paths import project_root
 from crux_local.project.attaching.plans import Plan
 from crux_local.project.attaching.saving import save
 from crux_local.project.config import clients
@@ -39,7 +39,7 @@ class Change:
         self._plan_for = plan_for
         # Not `resolve`: a client knows its file by the name of the link.
         paths = [Path(os.path.abspath(path)) for path in named]  # noqa: PTH100
-        by_target = {path.resolve(): path for path in reversed(paths or clients.files_found(home.project_root()))}
+        by_target = {path.resolve(): path for path in reversed(paths or clients.files_found(project_root()))}
         self.plans: list[Plan] = []
         for path in reversed(by_target.values()):
             try:

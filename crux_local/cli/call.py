@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from crux_local import home
+from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.call_report import print_comparison, result_text
 from crux_local.cli.signals import on_stop_signal
@@ -65,7 +65,7 @@ def command(
         raise click.UsageError("Give either SERVER and TOOL, or --from SPAN_ID.")
     given = None if text is None else parse_object(text, "--args")
     loaded, project = load_config(config), Project.load(config)
-    database = home.database_path(db, config)
+    database = paths.database_path(db, config)
     reader = Reader(database, lambda: project.authorship)
     if span:
         run_id, _, span_id = span.rpartition("/")

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from crux_local import home
+from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.terminal import out, plain, print_json, state, table
 from crux_local.store.call_queries import CallFilter
@@ -35,7 +35,7 @@ def command(
 ) -> None:
     """List tool calls across runs, newest first; or sum them up."""
     wanted = CallFilter(**given)
-    with closing(Reader(home.database_path(db, config))) as reader, reader.snapshot():
+    with closing(Reader(paths.database_path(db, config))) as reader, reader.snapshot():
         view = summarize_calls(reader, wanted, sort, limit) if summary else list_calls(reader, wanted, cursor, limit)
     if as_json:
         print_json(view)

@@ -7,13 +7,13 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from crux_local import home
+from crux_local import paths
+from crux_local.advised_commands import CommandCompleter, shell_quoted
 from crux_local.cli import options
 from crux_local.cli.terminal import err, out, plain, print_json, state, table
 from crux_local.cli.tool_report import print_tool
-from crux_local.commands import Commands, quoted
 from crux_local.ingest.filing import catch_up
-from crux_local.store import catalog_writes
+from crux_local.store import retention
 from crux_local.store.writer import Writer
 from crux_local.views import words
 from crux_local.views.catalog import Catalog, ServerSummary, catalog, check_can_forget
@@ -41,13 +41,13 @@ def command(
         raise click.UsageError("--forget needs the SERVER to forget, and takes no TOOL.")
     project = Project.load(config)
     project.index_source()
-    database = home.database_path(db, config)
+    database = paths.database_path(db, config)
     if forget and server is not None:
         _forget(server, project, database, as_json)
         return
     with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
         view = _view(reader, server, tool)
-    commands = Commands(database, project.config_path, project.root)
+    commands = CommandCompleter(database, project.config_path, project.root)
     if as_json:
         print_json(view)
     elif isinstance(view, ToolDetail):
@@ -57,7 +57,7 @@ def command(
     elif view.servers:
         _print_catalog(view, commands)
     else:
-        others = [f"`crux discover --config {quoted([str(path)])}`" for path in project.other_configs()]
+        others = [f"`crux discover --config {shell_quoted([str(path)])}`" for path in project.other_configs()]
         advice = " or ".join(others) or "`crux discover --id time -- uvx mcp-server-time`"
         out.print(plain(commands.complete_in(f"No servers in {database}. Try {advice}.")), soft_wrap=True)
     if project.lock_problem:
@@ -74,7 +74,7 @@ def _forget(server: str, project: Project, database: Path, as_json: bool) -> Non
     with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
         key = check_can_forget(reader, server)
     with closing(Writer(database, catch_up)) as writer:
-        writer.submit(partial(catalog_writes.forget, server=key)).result()
+        writer.submit(partial(retention.forget_server, server=key)).result()
     if as_json:
         print_json({"forgotten": server, "database": str(database)})
     else:
@@ -86,7 +86,7 @@ def _label(server: ServerSummary) -> str:
     return f"{server.id} ({note})" if note else server.id
 
 
-def _print_catalog(view: Catalog, commands: Commands) -> None:
+def _print_catalog(view: Catalog, commands: CommandCompleter) -> None:
     shows_lock = any(server.lock != "absent" for server in view.servers)
     rows = table("SERVER", "STATUS", "TOOLS", *["LOCK"] * shows_lock, "LAST ATTEMPT", "LAST SUCCESS")
     for server in view.servers:
@@ -96,7 +96,7 @@ def _print_catalog(view: Catalog, commands: Commands) -> None:
     out.print(rows)
     for server in view.servers:
         if server.declared == "no_longer":
-            forget = commands.complete(f"crux catalog {quoted([server.id])} --forget")
+            forget = commands.complete(f"crux catalog {shell_quoted([server.id])} --forget")
             out.print(plain(f"{server.id} is no longer declared. To forget it: {forget}", "dim"), soft_wrap=True)
             continue
         if server.diagnosis:
@@ -110,7 +110,7 @@ def _print_catalog(view: Catalog, commands: Commands) -> None:
         out.print(plain(note, "dim"), soft_wrap=True)
 
 
-def _print_server(server: ServerDetail, commands: Commands) -> None:
+def _print_server(server: ServerDetail, commands: CommandCompleter) -> None:
     heading = [plain(_label(server), "bold"), state(server.status)]
     if server.last_success_at:
         heading.append(plain(f"last success {words.relative(server.last_success_at)}"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from crux_local import home
+from crux_local import paths
 from crux_local.cli import ci_reports, drift_report, options
 from crux_local.cli.checking import Checked, advice_for, check_servers, markdown_report, print_report
 from crux_local.cli.terminal import out, plain, print_json
@@ -54,7 +54,7 @@ def command(
     lock = read_lock(lock_path)
     if lock is None:
         raise CruxError(f"there is no {LOCK_NAME} in {project.root}. Run `{lock_command}`, and commit the file.")
-    checked = check_servers(lock, project, servers, home.database_path(db, config), load_privacy(config, capture))
+    checked = check_servers(lock, project, servers, paths.database_path(db, config), load_privacy(config, capture))
     failing = [each for each in checked if each.fails(fail_on)]
     skipped = () if ids else project.skipped
     advice = advice_for(failing, lock_command)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 from rich.table import Table
 
-from crux_local import home
+from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.discovering import Recorded, discover_and_record, unconfigured_server
 from crux_local.cli.explanation import explain
@@ -60,7 +60,7 @@ def command(
         skipped = ()
     if timeout:
         servers = tuple(replace(each, source=replace(each.source, timeout_secs=timeout)) for each in servers)
-    results = discover_and_record(servers, configured, home.database_path(db, config), load_privacy(config, capture))
+    results = discover_and_record(servers, configured, paths.database_path(db, config), load_privacy(config, capture))
     if as_json:
         print_json(
             {"servers": [_as_data(result) for result in results], "skipped": [each.as_data() for each in skipped]}

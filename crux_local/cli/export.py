@@ -10,7 +10,7 @@ import click
 from crux_local.cli import options
 from crux_local.cli.terminal import err, plain
 from crux_local.errors import CruxError
-from crux_local.home import database_path
+from crux_local.paths import database_path
 from crux_local.store.run_queries import RunFilter
 from crux_local.views.otlp_export import chosen_runs, otlp_lines
 from crux_local.views.reader import Reader

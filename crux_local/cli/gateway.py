@@ -13,7 +13,7 @@ from pathlib import Path
 import anyio
 import click
 
-from crux_local import home
+from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.signals import on_stop_signal
 from crux_local.gateway.gateway import Gateway
@@ -67,7 +67,7 @@ def command(
     at_terminal = sys.stdin.isatty()
     wire = Wire.claim() if port is None else None  # before the hooks file can print
     log_to_stderr()
-    database = home.database_path(db, config)
+    database = paths.database_path(db, config)
     gateway = Gateway(load_config(config), database, plan=plan, context_budget=context_budget)
     privacy = load_privacy(config, capture)
     exiting = _exiting_despite_hooks() if gateway.has_hooks else nullcontext()

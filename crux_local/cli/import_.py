@@ -9,13 +9,13 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 from crux_local.cli import options
 from crux_local.cli.terminal import err, out, plain, print_json
-from crux_local.home import database_path
 from crux_local.ingest.files import Imported, import_file
 from crux_local.ingest.pipeline import Pipeline
+from crux_local.paths import database_path
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import one_line
 from crux_local.project.privacy import load_privacy
-from crux_local.store import search
+from crux_local.store import search_index
 from crux_local.views.words import counted
 
 
@@ -64,7 +64,7 @@ def command(files: tuple[str, ...], db: Path | None, capture: Capture, as_json: 
             results.append(_import(pipeline, name))
             _report(results[-1], as_json)
     # Otherwise the first search would wait for all of this.
-    search.catch_up(pipeline.writer.path)
+    search_index.catch_up(pipeline.writer.path)
     if as_json:
         print_json({"spans": sum(each.spans for each in results), "files": results})
     if any(each.problem_count for each in results):

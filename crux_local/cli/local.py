@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from crux_local import home
+from crux_local import paths
 from crux_local.cli import options
 from crux_local.errors import CruxError
 from crux_local.guards.access import Access
@@ -61,7 +61,7 @@ def command(
     privacy = project.privacy.also_capturing(capture)
     every = parse_duration(watch) if watch else None
     if every and not project.servers:
-        raise CruxError(f"--watch needs servers: describe them in {home.CONFIG_NAME}, or pass --config")
+        raise CruxError(f"--watch needs servers: describe them in {paths.CONFIG_NAME}, or pass --config")
     access = Access.for_host(host, hosts=hosts, origins=origins)
     ports = Ports.open(host, port, grpc_port)
     settings = Settings(
@@ -83,7 +83,7 @@ def command(
     with ExitStack() as stack:
         if demo:
             db = Path(stack.enter_context(TemporaryDirectory(prefix="crux-demo-"))) / "demo.db"
-        pipeline = stack.enter_context(closing(Pipeline(home.database_path(db, config), privacy)))
+        pipeline = stack.enter_context(closing(Pipeline(paths.database_path(db, config), privacy)))
         if demo:
             load_demo(pipeline)
         site = stack.enter_context(closing(Site(pipeline, project, settings, Notices(_announce))))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from crux_local import home
+from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.checking import Checked, check_servers, print_report
 from crux_local.cli.explanation import explain
@@ -32,7 +32,7 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
     servers = project.select(ids)
     path = project.root / LOCK_NAME
     old = read_lock(path) or Lock()
-    checked = check_servers(old, project, servers, home.database_path(db, config), load_privacy(config, capture))
+    checked = check_servers(old, project, servers, paths.database_path(db, config), load_privacy(config, capture))
 
     fresh = {each.listed.id: lockable(each.listed.raw_tools) for each in checked if not each.listed.diagnosis}
     # A server that is only turned off keeps its entry, so that it is still checked when it is turned on again.

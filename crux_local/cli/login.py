@@ -10,13 +10,13 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from crux_local import home
+from crux_local import paths
+from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
 from crux_local.cli.discovering import Recorded, named_server
 from crux_local.cli.explanation import explain
 from crux_local.cli.signals import on_stop_signal
 from crux_local.cli.terminal import err, out, plain, state
-from crux_local.commands import Commands
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.capture import Capture
 from crux_local.project.discovery import Discovered
@@ -45,7 +45,7 @@ def command(
     Every command then sends the token to that URL and renews it, until `crux logout`.
     """
     server, configured = named_server(name, config, url=url, sse=sse)
-    database, privacy = home.database_path(db, config), load_privacy(config, capture)
+    database, privacy = paths.database_path(db, config), load_privacy(config, capture)
     with closing(Reader(database)) as reader, reader.snapshot():
         last_known = last_known_names(reader, configured)
 
@@ -75,7 +75,7 @@ def command(
     except asyncio.CancelledError:
         err.print("Interrupted.")
         sys.exit(130)
-    _report(result, Commands(database) if db else None)
+    _report(result, CommandCompleter(database) if db else None)
     sys.exit(1 if result.diagnosis else 0)
 
 
@@ -104,7 +104,7 @@ def _read_pasted(callback: Callback) -> None:
         err.print("That is not the answer to this sign-in. Paste the whole address.")
 
 
-def _report(result: Discovered, commands: Commands | None) -> None:
+def _report(result: Discovered, commands: CommandCompleter | None) -> None:
     diagnosis = result.diagnosis
     if diagnosis is None:
         _print_stage("ok", "first request", f"it lists {counted(len(result.listing.tools), 'tool')}")

@@ -13,7 +13,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from crux_local import home
+from crux_local import paths
 from crux_local.cli import options
 from crux_local.errors import CruxError
 from crux_local.privacy.inert import one_line, visible
@@ -135,4 +135,4 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
 def command(config: Path | None, db: Path | None) -> None:
     """Serve runs, the Catalog and drift to a coding agent, read-only, as an MCP server over stdio."""
     project = Project.load(config)
-    make_server(home.database_path(db, config), project).run()
+    make_server(paths.database_path(db, config), project).run()

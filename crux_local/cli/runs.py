@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from crux_local import home
+from crux_local import paths
+from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
 from crux_local.cli.call_report import print_comparison, print_values
 from crux_local.cli.terminal import out, plain, print_json, state, table
-from crux_local.commands import Commands
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import words
 from crux_local.views.project import Project
@@ -53,10 +53,10 @@ def command(
 ) -> None:
     """List runs, newest first; or show the run with this run id or trace id."""
     # A config that cannot be read only leaves a run without its advice on running a call again.
-    project = Project(home.project_root(config), config and config.absolute())
+    project = Project(paths.project_root(config), config and config.absolute())
     if id is not None:
         project.read_again()
-    with closing(Reader(home.database_path(db, config), lambda: project.authorship)) as reader, reader.snapshot():
+    with closing(Reader(paths.database_path(db, config), lambda: project.authorship)) as reader, reader.snapshot():
         wanted = RunFilter(**given)
         if id is None:
             view: RunList | RunDetail = list_runs(reader, wanted, cursor, limit)
@@ -72,7 +72,7 @@ def command(
     elif wanted != RunFilter():
         out.print("No run matches.")
     else:
-        commands = Commands(reader.path, project.config_path, project.root)
+        commands = CommandCompleter(reader.path, project.config_path, project.root)
         advice = commands.complete_in("Try `crux discover`, or `crux local`.")
         out.print(plain(f"No runs in {reader.path}. {advice}"), soft_wrap=True)
 

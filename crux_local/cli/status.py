@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from crux_local import home
+from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.terminal import out, plain, print_json, state, table
 from crux_local.gateway.status import GatewayStatus, UpstreamStatus, running_gateways
@@ -24,7 +24,7 @@ def command(config: Path | None, db: Path | None, as_json: bool) -> None:
 
     Exits 1 if a server has failed, a tool is withheld, a hook is stuck, or spans are not being recorded.
     """
-    database = home.database_path(db, config)
+    database = paths.database_path(db, config)
     gateways = running_gateways(database)
     if as_json:
         print_json({"gateways": gateways})

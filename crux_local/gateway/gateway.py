@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 from msgspec.structs import replace
 
-from crux_local import home
+from crux_local import paths
 from crux_local.gateway.drift_guard import DriftGuard
 from crux_local.gateway.hook_runner import HookRunner
 from crux_local.gateway.hooks import load_hooks
@@ -84,8 +84,8 @@ class Gateway:
 def _lock_folder(config: Config, database: Path) -> Path:
     """Another client's config does not decide the project, and a desktop app starts us anywhere. `--db` may tell."""
     by_database = database.parent.parent
-    is_elsewhere = database.parent.name == home.DATA_FOLDER and os.path.lexists(by_database / LOCK_NAME)
-    is_native = config.path is not None and config.path.name == home.CONFIG_NAME
+    is_elsewhere = database.parent.name == paths.DATA_FOLDER and os.path.lexists(by_database / LOCK_NAME)
+    is_native = config.path is not None and config.path.name == paths.CONFIG_NAME
     return by_database if is_elsewhere and not is_native else config.root
 
 

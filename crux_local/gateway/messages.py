@@ -8,7 +8,7 @@ import msgspec
 
 from crux_local import limits
 from crux_local.runtime.relay import Json, RpcError
-from crux_local.surrogates import mended
+from crux_local.surrogates import replace_lone_surrogates
 
 RequestId = str | int
 # The requests during which a server can ask a client of the newer era for something.
@@ -69,7 +69,7 @@ def without(fields: Json, *keys: str) -> Json:
 def decode(text: bytes) -> Json:
     """Raises `RpcError`."""
     try:
-        message = msgspec.json.decode(mended(text).decode(errors="replace"))
+        message = msgspec.json.decode(replace_lone_surrogates(text).decode(errors="replace"))
     except RecursionError:
         raise RpcError(types.PARSE_ERROR, f"the message is {limits.TooDeep()}") from None
     except msgspec.DecodeError:

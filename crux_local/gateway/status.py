@@ -14,7 +14,7 @@ from typing import BinaryIO, Literal
 import msgspec
 from msgspec import Struct
 
-from crux_local import home
+from crux_local import paths
 from crux_local.runs.diagnosis import Diagnosis
 
 if sys.platform != "win32":
@@ -103,7 +103,7 @@ class StatusFile:
     def _take_lock(self) -> None:
         self.close()
         folder = self._path.parent
-        home.make_data_folder(folder.parent)
+        paths.make_data_folder(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
         for path in folder.glob("*.json"):
             if not _is_held(path.with_suffix(".lock")):

@@ -7,8 +7,10 @@ from crux_local.catalog.discoveries import CalledTool, Discovery, called_tool_of
 from crux_local.ingest.placement import Placement
 from crux_local.runs.run import assemble
 from crux_local.runs.spans import Detail, Report, Span
-from crux_local.store import catalog_writes, runs, spans
+from crux_local.store import runs
 from crux_local.store.database import Connection, transaction
+from crux_local.store.discoveries import NO_RUN, save, withdraw
+from crux_local.store.reports import attributes_json, has_any, insert, reports_of_run, spans_of_run
 from crux_local.store.runs import AssembledRun, StoredRun
 
 # A run is assembled from all of its reports. Doing so for each batch would be quadratic, so a run that has more than
@@ -31,16 +33,16 @@ def file_reports(db: Connection, reports: list[Report]) -> None:
         run, arrived = placement.runs[run_id], placement.arrivals[run_id]
         is_rearranged = run_id in placement.rearranged
         has_stored = run.report_count > 0 or is_rearranged
-        stored = spans.details(db, run.n, {report.span.key for report in arrived}) if has_stored else ()
+        stored = reports_of_run(db, run.n, {report.span.key for report in arrived}) if has_stored else ()
         new[run.n] = _without_repeats(arrived, stored)
         heads = [report.span for report in new[run.n]]
         if not heads and not is_rearranged:
             continue
-        if _can_wait(run, heads) and spans.has_any(db, run.n):
+        if _can_wait(run, heads) and has_any(db, run.n):
             runs.estimate(db, run, heads)
         else:
             changed.append((run, None if has_stored else heads))
-    spans.insert(db, new, placement.trace_numbers, placement.loose)
+    insert(db, new, placement.trace_numbers, placement.loose)
     _derive(db, changed)
 
 
@@ -82,18 +84,18 @@ def _tell_conflicts(first: Report, repeats: Iterable[Report]) -> None:
 def _conflict(first: Report, second: Report) -> bool:
     """A value that only one of them has is no conflict, since what is kept depends on the privacy settings."""
     keys = first.detail.attributes.keys() & second.detail.attributes.keys()
-    old, new = (spans.attributes_json({key: each.detail.attributes[key] for key in keys}) for each in (first, second))
+    old, new = (attributes_json({key: each.detail.attributes[key] for key in keys}) for each in (first, second))
     return old != new or _outline(first) != _outline(second)
 
 
 def _derive(db: Connection, changed: list[tuple[StoredRun, list[Span] | None]]) -> None:
     known = [stored.n for stored, _ in changed if stored.report_count]
     if known:
-        catalog_writes.withdraw(db, known)
+        withdraw(db, known)
     assembled: list[AssembledRun] = []
     size = 0
     for stored, at_hand in changed:
-        heads = at_hand or spans.heads(db, stored.n)
+        heads = at_hand or spans_of_run(db, stored.n)
         if not heads:
             runs.delete(db, [stored.n])
             continue
@@ -115,7 +117,7 @@ def _save(db: Connection, assembled: list[AssembledRun]) -> None:
         for step in run.steps:
             called = called_tool_of(step) if step.phase == "call" else None
             if called:
-                key = (stored.n if step.inferred else catalog_writes.NO_RUN, called)
+                key = (stored.n if step.inferred else NO_RUN, called)
                 called_tools[key] = max(step.start, called_tools.get(key, 0))
-    catalog_writes.save(db, discoveries, called_tools)
+    save(db, discoveries, called_tools)
     runs.save(db, assembled)

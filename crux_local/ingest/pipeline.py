@@ -11,7 +11,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from crux_local.catalog.discoveries import CalledTool, Discovery
-from crux_local.home import local_key
 from crux_local.ingest.dialects import interpret
 from crux_local.ingest.dialects.reading import Findings, text
 from crux_local.ingest.filing import catch_up, file_reports
@@ -19,12 +18,14 @@ from crux_local.ingest.redaction import ReportRedactor
 from crux_local.ingest.wires import crux_array, crux_index, crux_records
 from crux_local.ingest.wires.common import BadSpan, Receipt, refusing
 from crux_local.limits import MIB, REQUEST_RUN_SPANS
+from crux_local.paths import local_key
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.privacy.digests import value_digest
 from crux_local.privacy.settings import DEFAULT_PRIVACY, PrivacySettings
 from crux_local.runs.spans import Origin, Report
-from crux_local.store import catalog_writes, inference, listings
+from crux_local.store import inference, listings
 from crux_local.store.database import Connection
+from crux_local.store.discoveries import NO_RUN, save, server_for_safe_id
 from crux_local.store.listings import PackedListing
 from crux_local.store.writer import Writer
 
@@ -112,14 +113,9 @@ class _Batch:
     def write(self, db: Connection) -> None:
         for packed in self.listings.values():
             listings.save(db, packed)
-        named = [
-            replace(each, server=catalog_writes.server_for_safe_id(db, each.server))
-            for each in self.discoveries_by_safe_id
-        ]
-        discoveries = [(catalog_writes.NO_RUN, each) for each in (*self.discoveries, *named)]
-        catalog_writes.save(
-            db, discoveries, {(catalog_writes.NO_RUN, called): at for called, at in self.called_tools.items()}
-        )
+        named = [replace(each, server=server_for_safe_id(db, each.server)) for each in self.discoveries_by_safe_id]
+        discoveries = [(NO_RUN, each) for each in (*self.discoveries, *named)]
+        save(db, discoveries, {(NO_RUN, called): at for called, at in self.called_tools.items()})
         if discoveries or self.called_tools:
             inference.infer_servers(db)
         if self.reports:

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from crux_local.catalog.discoveries import CalledTool, Discovery
-from crux_local.home import local_key
+from crux_local.paths import local_key
 from crux_local.privacy import names
 from crux_local.privacy.attributes import LONGEST_CAPTURED, Redacted, Redactor
 from crux_local.privacy.digests import keyed_digest

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta, Struct
 
-from crux_local import home
+from crux_local import paths
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import NO_CAPTURE, Capture, parse_capture
 from crux_local.privacy.settings import PrivacySettings
@@ -26,7 +26,7 @@ def load_privacy(config: Path | None, capture: Capture = NO_CAPTURE) -> PrivacyS
     Another client's config has no place for them, so beside one the project's `crux.toml` still applies.
     """
     named = [config] if config is not None and config.suffix.lower() == ".toml" else []
-    for path in [*named, home.project_root(config) / home.CONFIG_NAME]:
+    for path in [*named, paths.project_root(config) / paths.CONFIG_NAME]:
         if not path.exists():
             continue
         # That package is slow to import, and a start without a config can do without it.

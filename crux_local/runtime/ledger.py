@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from crux_local import home
+from crux_local import paths
 from crux_local.errors import CruxError
 
 
@@ -35,7 +35,7 @@ class FileLedger:
 
     @property
     def _folder(self) -> Path:
-        return self._chosen or home.state_folder() / "approvals"
+        return self._chosen or paths.state_folder() / "approvals"
 
     def put(self, key: str, record: str, ttl_secs: float) -> None:
         now = time.time()

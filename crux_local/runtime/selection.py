@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from crux_local import home, limits
+from crux_local import limits, paths
 from crux_local.catalog.definitions import Definition, ListedTool, Listing
 from crux_local.privacy.inert import one_line
 from crux_local.runs.diagnosis import Cause, Diagnosis
@@ -139,7 +139,7 @@ class Selection:
         except limits.TooDeep as error:
             flaw = f"it is {error}"
             raw = {key: value for key, value in raw.items() if isinstance(value, str)}
-        definition = Definition.from_wire(raw, home.local_key())
+        definition = Definition.from_wire(raw, paths.local_key())
         name = self.prefix + definition.name
         if rule := self.hidden_by(definition.name):
             return ListedTool(definition, name, hidden_by=rule), raw

@@ -8,9 +8,9 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, ClassVar, Literal, get_args
 from urllib.parse import unquote
 
-from crux_local import home
+from crux_local import paths
+from crux_local.advised_commands import shell_quoted
 from crux_local.catalog.fingerprints import canonical_json
-from crux_local.commands import quoted
 from crux_local.errors import CruxError
 from crux_local.privacy.digests import keyed_digest
 from crux_local.privacy.secrets import MASK, is_secret_key, safe_path, safe_url, scrub
@@ -92,7 +92,7 @@ class Stdio:
         """Fields of `Authored`."""
         # A whole command line may have been written as the command, and its arguments are private.
         program = self.command if os.path.lexists(self.command) else re.split(r"[\s\0]", self.command.strip())[0]
-        digest = keyed_digest(home.local_key(), canonical_json(self.args)) if self.args else None
+        digest = keyed_digest(paths.local_key(), canonical_json(self.args)) if self.args else None
         return {
             "executable": scrub(re.sub("=.*", f"={MASK}", PureWindowsPath(program).name)),
             "arguments_digest": digest,
@@ -191,7 +191,7 @@ class Http:
         """The command that signs in to this server where no config has it. It leaves a secret URL to the reader."""
         is_safe = self.facts()["endpoint"] == self.url
         words = [id, "--url", self.url if is_safe else "URL"]
-        return f"crux login {quoted(words)}" + (" --sse" if self.kind == "sse" else "")
+        return f"crux login {shell_quoted(words)}" + (" --sse" if self.kind == "sse" else "")
 
     def has_credential(self) -> bool:
         user, _, query = self._split()

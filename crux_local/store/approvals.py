@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from crux_local.runs.approvals import Outcome, Request
 from crux_local.store.database import Connection
-from crux_local.store.shared import IN_LIST, as_list
+from crux_local.store.sql import IN_LIST, json_list
 
 
 class ApprovalRow(Struct, frozen=True):
@@ -20,7 +20,7 @@ class ApprovalRow(Struct, frozen=True):
     status: str
 
 
-class History(Struct):
+class ApprovalHistory(Struct):
     request: ApprovalRow | None
     outcome: Outcome
     # Every attempt to answer it, oldest first.
@@ -65,17 +65,17 @@ RUNS_WITH_OUTCOMES = f"""SELECT request.run FROM approvals AS request
                          WHERE request.outcome = 'pending' AND {_OUTCOME} {IN_LIST}"""
 
 
-def requests_of(db: Connection, runs: list[int]) -> dict[int, list[Request]]:
+def requests_of_runs(db: Connection, runs: list[int]) -> dict[int, list[Request]]:
     """The requests that each of these runs made, in order. A run that made none is left out."""
     query = f"""SELECT request.run, request.tool, {_OUTCOME} FROM approvals AS request
                 WHERE request.run {IN_LIST} AND request.outcome = 'pending' ORDER BY request.run, request.n"""
     found = defaultdict(list)
-    for run, tool, outcome in db.execute(query, (as_list(runs),)):
+    for run, tool, outcome in db.execute(query, (json_list(runs),)):
         found[run].append(Request(tool, outcome))
     return dict(found)
 
 
-def history(db: Connection, approval: str, tool: str | None, at: int) -> History | None:
+def history(db: Connection, approval: str, tool: str | None, at: int) -> ApprovalHistory | None:
     """Of the request that was made, or answered, at this time. None if the request is not in the database."""
     query = f"""SELECT request.run, request.at, {_OUTCOME} FROM approvals AS request
                 WHERE request.approval = ? AND request.tool IS ? AND request.at <= ? AND request.outcome = 'pending'
@@ -87,4 +87,4 @@ def history(db: Connection, approval: str, tool: str | None, at: int) -> History
     query = f"""SELECT answer.run, answer.at, answer.outcome
                 FROM (SELECT ? AS approval, ? AS tool, ? AS at) AS request, {_ANSWERS} ORDER BY answer.at"""
     answers = [ApprovalRow(*row) for row in db.execute(query, (approval, tool, asked_at))]
-    return History(ApprovalRow(run, asked_at, "pending"), outcome, answers)
+    return ApprovalHistory(ApprovalRow(run, asked_at, "pending"), outcome, answers)

@@ -5,23 +5,49 @@ from collections import defaultdict
 import msgspec
 from msgspec import Struct
 
-from crux_local.store import search, spans
+from crux_local.runs import vocabulary
+from crux_local.store import search
 from crux_local.store.database import Connection
-from crux_local.store.late_words import IS_NOT_MCP, NOT_MCP
-from crux_local.store.shared import as_list
-from crux_local.store.step_queries import (
+from crux_local.store.reports import reports_of_run
+from crux_local.store.search import IS_NOT_MCP, NOT_MCP
+from crux_local.store.search_words import RunWords, folded
+from crux_local.store.sql import Sql, all_of, are_few, json_list
+from crux_local.store.steps import (
     IS_INFERRED,
     KIND_COLUMNS,
     Position,
-    Sql,
     StepKind,
     TimeRange,
-    all_of,
-    are_few,
     kind_conditions,
     kinds_where,
 )
-from crux_local.store.words import Words, folded
+
+# Finds a span by its id alone, and the runs that repeat a call.
+
+_MOST_RUNS_OF_A_SPAN = 20
+
+
+def runs_with_span(db: Connection, span: str) -> list[int]:
+    """By the span's id or key. Ids are unique only within a trace, so there can be several."""
+    select = "SELECT DISTINCT run FROM reports WHERE ? IN (span_id, key)"
+    in_found_runs, values = search.condition(db, [span], "run")
+    found = db.execute(f"{select} AND {in_found_runs} LIMIT {_MOST_RUNS_OF_A_SPAN}", [span, *values]).fetchall()
+    not_indexed_yet = "run IN (SELECT run FROM search_queue)"
+    found += db.execute(f"{select} AND {not_indexed_yet} LIMIT {_MOST_RUNS_OF_A_SPAN}", (span,))
+    # A run with more words than the index takes is found only by reading every row.
+    return [run for (run,) in found or db.execute(f"{select} LIMIT {_MOST_RUNS_OF_A_SPAN}", (span,))]
+
+
+def repeats_of(db: Connection, span_id: str) -> list[tuple[int, str | None]]:
+    """The latest runs that repeat a span of this id, each with the id that it gives for that span's run."""
+    query = f"""
+        SELECT run, json_extract(attributes, '$."{vocabulary.REPEATS_RUN}"') FROM reports
+        WHERE json_extract(attributes, '$."{vocabulary.REPEATS_SPAN}"') = ?
+            AND parent_id IS NULL AND name GLOB 'call * again'
+        ORDER BY started DESC LIMIT {_MOST_RUNS_OF_A_SPAN}
+    """
+    return db.execute(query, (span_id,)).fetchall()
+
 
 # Up to this many are fetched and sorted. More are so common that walking back in time soon meets enough of them.
 _FEW_CALLS = 15_000
@@ -80,10 +106,10 @@ def _calls_that_hold(db: Connection, run: int, terms: list[str]) -> list[tuple[i
                 CROSS JOIN run_steps ON run_started = runs.started AND run = runs.n
                 CROSS JOIN step_kinds AS kinds ON kinds.id = kind WHERE runs.n = ? AND phase = 'call'"""
     calls = db.execute(query, (run,)).fetchall()
-    reports = list(spans.details(db, run)) if calls else []
+    reports = list(reports_of_run(db, run)) if calls else []
     keys = {span.span_id: span.key for span, _ in reports}
     wanted = {keys.get(span_id) for _, _, span_id, _ in calls}
-    words: dict[str | None, Words] = defaultdict(Words)
+    words: dict[str | None, RunWords] = defaultdict(RunWords)
     for span, detail in reports:
         if span.key in wanted:
             words[span.key].add_report(span, detail)
@@ -118,7 +144,7 @@ class CallQuery:
             calls = [call for run in span_counts for call in _calls_that_hold(self._db, run, terms)]
             keys = ", ".join(f"json_extract(value, '$[{place}]')" for place in range(3))
             steps = f"json_each(?) CROSS JOIN run_steps ON (run_started, run, n) = ({keys})"
-            self._found_by_search = (steps, [as_list(calls)])
+            self._found_by_search = (steps, [json_list(calls)])
             return
         # With too many to read, a term holds of the calls whose tool, server or outcome has it; or else of whole runs.
         of_runs = []
@@ -131,7 +157,7 @@ class CallQuery:
         if of_runs and len(span_counts) <= _FEW_RUNS:
             start_of_run = "SELECT runs.started FROM runs WHERE runs.n = value"
             steps = f"json_each(?) CROSS JOIN run_steps ON run_started = ({start_of_run}) AND run = value"
-            self._found_by_search = (steps, [as_list(span_counts)])
+            self._found_by_search = (steps, [json_list(span_counts)])
         elif of_runs:
             self._of_call.append(search.condition(self._db, of_runs, "+run"))
 

@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from crux_local.errors import CruxError
-from crux_local.home import make_data_folder
 from crux_local.limits import MIB
+from crux_local.paths import make_data_folder
 from crux_local.store import schema
 from crux_local.store.schema import FORMAT_VERSION
 
@@ -42,7 +42,7 @@ _WORDS = {
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def explain_sqlite_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
@@ -141,7 +141,7 @@ def open_for_writing(path: Path) -> Connection:
             os.close(os.open(path, os.O_CREAT, 0o600))
     except OSError as error:
         raise StoreUnavailable(f"cannot create the database {path}: {error.strerror}. Pass --db") from error
-    with explained(path):
+    with explain_sqlite_errors(path):
         db = _open(path, path)
         # A commit survives a killed process. Only power loss can take the last few, and never corrupts.
         db.execute("PRAGMA synchronous = NORMAL")
@@ -164,7 +164,7 @@ def open_for_reading(path: Path) -> Connection:
         location = path if path.exists() else ":memory:"
     except OSError as error:
         raise CruxError(f"cannot read the database {path}: {error.strerror}") from error
-    with explained(path):
+    with explain_sqlite_errors(path):
         db = _open(path, location)
         db.execute("PRAGMA query_only = ON")
         db.execute("PRAGMA cache_size = -8000")
@@ -182,7 +182,7 @@ class Checkpointer:
 
     def __init__(self, path: Path) -> None:
         # Both are opened now, since by the time of a checkpoint the name may be another file's.
-        with explained(path):
+        with explain_sqlite_errors(path):
             self._reader, self._db = _connect(path), _connect(path)
             pragma(self._reader, "user_version")
             pragma(self._db, "user_version")

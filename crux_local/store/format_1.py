@@ -23,10 +23,10 @@ from crux_local.privacy.inert import one_line
 from crux_local.runs.captured import mark_format_1
 from crux_local.runs.run import assemble
 from crux_local.runs.spans import Detail, Event, Link, Origin, Report, Span, Withheld
-from crux_local.store import runs, schema, search, spans, traces
+from crux_local.store import reports, runs, schema, search_index, traces
 from crux_local.store.database import LOCK_WAIT_SECONDS, Connection, StoreUnavailable, checkpoint, pragma, transaction
 from crux_local.store.runs import AssembledRun, StoredRun
-from crux_local.store.shared import IN_LIST, as_list, encode
+from crux_local.store.sql import IN_LIST, encode, json_list
 from crux_local.units import format_size
 
 _REPORTS_A_STEP = 2000
@@ -100,21 +100,23 @@ def _convert(db: Connection, old: _OldReports, step: list[StoredRun]) -> None:
     by_run = {run.n: old.of_run(run.n) for run in step}
     trace_ids = {report.span.trace_id: None for reports in by_run.values() for report in reports}
     numbers = {trace: stored.n for trace, stored in traces.find_or_add(db, trace_ids).items()}
-    homes = set(db.execute(f"SELECT trace, run FROM old_traces WHERE loose AND trace {IN_LIST}", (as_list(trace_ids),)))
+    homes = set(
+        db.execute(f"SELECT trace, run FROM old_traces WHERE loose AND trace {IN_LIST}", (json_list(trace_ids),))
+    )
     loose = {
         id(report) for run, reports in by_run.items() for report in reports if (report.span.trace_id, run) in homes
     }
 
     # The new rows take the pages that this frees.
-    db.execute(f"DELETE FROM old_spans WHERE run {IN_LIST}", (as_list(by_run),))
-    spans.insert(db, by_run, numbers, loose)
+    db.execute(f"DELETE FROM old_spans WHERE run {IN_LIST}", (json_list(by_run),))
+    reports.insert(db, by_run, numbers, loose)
     assembled = [
         AssembledRun(run, len(by_run[run.n]), assemble([report.span for report in by_run[run.n]]))
         for run in step
         if by_run[run.n]
     ]
     runs.save(db, assembled)
-    search.index_now(db)
+    search_index.index_now(db)
 
 
 def _set_old_tables_aside(db: Connection) -> None:

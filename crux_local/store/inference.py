@@ -13,14 +13,14 @@ from msgspec import Struct
 
 from crux_local.runs.spans import REPORTED, server_name
 from crux_local.runs.steps import Step
-from crux_local.store import catalog_queries, listings
+from crux_local.store import discoveries, listings
 from crux_local.store.database import Connection
-from crux_local.store.shared import encode
+from crux_local.store.sql import encode
 
 _FIRST_TOOLS = 20
 
 
-class Candidate(Struct, frozen=True):
+class CandidateServer(Struct, frozen=True):
     server: str
     remote_name: str
 
@@ -55,17 +55,19 @@ _SET_SERVER = """
 """
 
 
-def candidates(db: Connection, name: str, among: Collection[str] | None = None) -> list[Candidate]:
+def candidates(db: Connection, name: str, among: Collection[str] | None = None) -> list[CandidateServer]:
     """The servers that a call by this name could have gone to.
 
     One that no longer lists the tool counts only if none does. So does one that is known only by its own word, since
     its spans would have named it, and it is often one of the user's servers under another name.
     """
     query = "SELECT server, remote_name, is_removed FROM tool_names WHERE name = ? ORDER BY server"
-    by_rank: dict[tuple[bool, bool], list[Candidate]] = {}
+    by_rank: dict[tuple[bool, bool], list[CandidateServer]] = {}
     for server, remote_name, is_removed in db.execute(query, (name,)):
         if among is None or server in among:
-            by_rank.setdefault((server.startswith(REPORTED), is_removed), []).append(Candidate(server, remote_name))
+            by_rank.setdefault((server.startswith(REPORTED), is_removed), []).append(
+                CandidateServer(server, remote_name)
+            )
     return by_rank[min(by_rank)] if by_rank else []
 
 
@@ -96,7 +98,7 @@ def _names_of(db: Connection, server: str, outcomes: list[int], called: str) -> 
     # Frameworks add these when they are asked for a prefix.
     prefixes = [form.format(server_name(server)) for form in ("{}_", "mcp_{}__", "mcp__{}__")]
     for n in outcomes:
-        outcome = catalog_queries.outcome(db, n)
+        outcome = discoveries.outcome(db, n)
         prefixes.append(outcome.connection.get("authored", {}).get("prefix", ""))
         if outcome.listing is None:
             continue

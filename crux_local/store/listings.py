@@ -12,7 +12,7 @@ from crux_local.catalog.digest import entry_digest
 from crux_local.catalog.outline import Entry, Outline
 from crux_local.runs.spans import ListingRef
 from crux_local.store.database import Connection
-from crux_local.store.shared import IN_LIST, as_list, encode
+from crux_local.store.sql import IN_LIST, encode, json_list
 
 
 class PackedListing(Struct):
@@ -65,7 +65,7 @@ def outline(db: Connection, listing_id: str) -> Outline:
 
 
 def definitions(db: Connection, ids: Iterable[str]) -> dict[str, Definition]:
-    rows = db.execute(f"SELECT id, json FROM definitions WHERE id {IN_LIST}", (as_list(ids),))
+    rows = db.execute(f"SELECT id, json FROM definitions WHERE id {IN_LIST}", (json_list(ids),))
     return {definition_id: msgspec.json.decode(json, type=Definition) for definition_id, json in rows}
 
 

@@ -13,11 +13,23 @@ from typing import TypeVar
 from msgspec import Struct
 
 from crux_local.runs.run import assemble
-from crux_local.store import catalog_writes, runs, search, spans, traces
-from crux_local.store.database import Connection, explained, open_for_writing, pragma, size_on_disk
+from crux_local.store import discoveries, runs, search_index, traces
+from crux_local.store.database import Connection, explain_sqlite_errors, open_for_writing, pragma, size_on_disk
+from crux_local.store.discoveries import _touch
+from crux_local.store.inference import infer_servers
+from crux_local.store.reports import delete, delete_unused_origins, remove_captured, save_merged, spans_of_run
 from crux_local.store.run_queries import totals
-from crux_local.store.shared import IN_LIST, as_list
+from crux_local.store.sql import IN_LIST, json_list
 from crux_local.store.writer import Writer
+
+
+def forget_server(db: Connection, server: str) -> None:
+    """Takes a server and its history out of the Catalog. Its runs stay."""
+    for table in ("discoveries", "called_tools", "diffs"):
+        db.execute(f"DELETE FROM {table} WHERE server = ?", (server,))
+    _touch(db, {server})
+    infer_servers(db)
+
 
 T = TypeVar("T")
 
@@ -32,7 +44,7 @@ _EMPTY_WAL_BYTES = 40 * 1024
 _WAL_SECONDS = 5
 
 
-class Pruned(Struct):
+class PruneResult(Struct):
     runs: int
     spans: int
     # With the WAL.
@@ -51,23 +63,23 @@ def _delete_oldest(db: Connection, ended_before: int, reports: int) -> list[int]
     chosen = oldest[: 1 + sum(total < reports for total in accumulate(row[2] for row in oldest))]
     numbers = [row[0] for row in chosen]
     if numbers:
-        catalog_writes.detach(db, numbers)
-        traces.delete_if_empty(db, spans.delete(db, numbers))
+        discoveries.detach(db, numbers)
+        traces.delete_if_empty(db, delete(db, numbers))
         runs.delete(db, numbers)
     return [row[1] for row in chosen]
 
 
 def _remove_some_captured(db: Connection, after: int) -> tuple[int | None, set[int]]:
     """What was derived from a report goes in the same transaction, so that stopping half way leaves nothing behind."""
-    last, changed = spans.remove_captured(db, after, _REPORTS_A_STEP)
+    last, changed = remove_captured(db, after, _REPORTS_A_STEP)
     numbers = sorted(changed)
-    listed = (as_list(numbers),)
-    search.delete(db, numbers)
-    search.queue(db, numbers)
+    listed = (json_list(numbers),)
+    search_index.delete(db, numbers)
+    search_index.queue(db, numbers)
     db.execute(f"UPDATE runs SET revision = revision + 1 WHERE n {IN_LIST}", listed)
     for (run,) in db.execute(f"SELECT DISTINCT run FROM merged_spans WHERE run {IN_LIST}", listed).fetchall():
         db.execute("DELETE FROM merged_spans WHERE run = ?", (run,))
-        spans.save_merged(db, run, assemble(spans.heads(db, run)).nodes)
+        save_merged(db, run, assemble(spans_of_run(db, run)).nodes)
     return last, changed
 
 
@@ -91,7 +103,7 @@ class _Pruning:
     def __init__(self, writer: Writer, is_wanted: Callable[[], bool]) -> None:
         self._writer = writer
         self._is_wanted = is_wanted
-        self.pruned = Pruned(runs=0, spans=0, bytes_before=size_on_disk(writer.path), bytes_after=0)
+        self.pruned = PruneResult(runs=0, spans=0, bytes_before=size_on_disk(writer.path), bytes_after=0)
 
     def step(self, work: Callable[[Connection], T]) -> T:
         began = time.monotonic()
@@ -129,7 +141,7 @@ class _Pruning:
         # The rest is done even if nothing changed, which finishes an earlier attempt that was cut short.
         self._delete_leftovers()
         # When SQLite moves a row between pages, it can leave a copy in unused space. Only a rewrite clears that.
-        with explained(self._writer.path), closing(open_for_writing(self._writer.path)) as db:
+        with explain_sqlite_errors(self._writer.path), closing(open_for_writing(self._writer.path)) as db:
             db.execute("PRAGMA temp_store = FILE")  # The copy is as large as the database.
             db.execute("VACUUM")
 
@@ -149,14 +161,14 @@ class _Pruning:
 
     def _delete_leftovers(self) -> None:
         """No word or name that was deleted may stay in the file."""
-        self.step(spans.delete_unused_origins)
+        self.step(delete_unused_origins)
         self.step(runs.delete_unused_kinds)
-        is_compacting = self.step(partial(search.compact, begins=True))
+        is_compacting = self.step(partial(search_index.compact, begins=True))
         while is_compacting:
-            is_compacting = self.step(partial(search.compact, begins=False))
+            is_compacting = self.step(partial(search_index.compact, begins=False))
         word: str | None = ""
         while word is not None:
-            word = self.step(partial(search.delete_unused_words, after=word))
+            word = self.step(partial(search_index.delete_unused_words, after=word))
 
     def shrink(self) -> None:
         while self.step(_release_pages):
@@ -171,7 +183,7 @@ def prune(
     max_bytes: int | None,
     captured: bool = False,
     is_wanted: Callable[[], bool] = lambda: True,
-) -> Pruned:
+) -> PruneResult:
     """Deletes the runs that ended too long ago, then the oldest of the rest until the database fits.
 
     With `captured`, the runs that stay lose their captured values.

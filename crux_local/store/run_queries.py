@@ -13,18 +13,14 @@ from crux_local.runs.run import SILENCE_NS, RunStatus
 from crux_local.runs.spans import REPORTED, server_name
 from crux_local.store import approvals, search
 from crux_local.store.database import Connection
-from crux_local.store.shared import IN_LIST, as_list
-from crux_local.store.step_queries import (
-    END_OF_TIME,
+from crux_local.store.sql import END_OF_TIME, IN_LIST, Sql, all_of, are_few, json_list
+from crux_local.store.steps import (
     IS_INFERRED,
     KIND_COLUMNS,
     WENT_WRONG,
     Position,
-    Sql,
     StepKind,
     TimeRange,
-    all_of,
-    are_few,
     kind_conditions,
     kinds_where,
 )
@@ -117,13 +113,13 @@ def find(db: Connection, run_id: str) -> RunRow | None:
 
 
 def by_numbers(db: Connection, numbers: list[int]) -> dict[int, RunRow]:
-    return {row[0]: RunRow(*row) for row in db.execute(f"{_SELECT} WHERE n {IN_LIST}", (as_list(numbers),))}
+    return {row[0]: RunRow(*row) for row in db.execute(f"{_SELECT} WHERE n {IN_LIST}", (json_list(numbers),))}
 
 
 def sharing_traces(db: Connection, run: int, trace_ids: list[str], limit: int) -> list[RunRow]:
     holders = _in_traces("IN (SELECT value FROM json_each(?1))")
     query = f"{_SELECT} WHERE n IN (SELECT DISTINCT run FROM ({holders}) WHERE run != ?2 LIMIT ?3) ORDER BY started"
-    return [RunRow(*row) for row in db.execute(query, (as_list(trace_ids), run, limit))]
+    return [RunRow(*row) for row in db.execute(query, (json_list(trace_ids), run, limit))]
 
 
 def _status_condition(status: str) -> Sql:
@@ -221,7 +217,7 @@ class RunQuery:
                     WHERE runs.n {IN_LIST} AND {where} GROUP BY runs.n"""
         return {
             run: MatchedStep(StepKind(*kind), span_id, duration, count)
-            for run, count, _, span_id, duration, *kind in self._db.execute(query, [as_list(runs), *values])
+            for run, count, _, span_id, duration, *kind in self._db.execute(query, [json_list(runs), *values])
         }
 
 
@@ -233,7 +229,7 @@ def servers_of(db: Connection, runs: list[int]) -> dict[int, list[str]]:
                 ) JOIN step_kinds ON step_kinds.id = kind
                 WHERE server IS NOT NULL GROUP BY run, server ORDER BY min(first)"""
     servers = defaultdict(list)
-    for run, server in db.execute(query, (as_list(runs),)):
+    for run, server in db.execute(query, (json_list(runs),)):
         servers[run].append(server)
     return servers
 

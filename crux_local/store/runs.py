@@ -12,10 +12,10 @@ from crux_local.runs.run import Run
 from crux_local.runs.spans import REPORTED, Span, server_name
 from crux_local.runs.steps import Step, named_servers
 from crux_local.runs.verdict import verdict
-from crux_local.store import search, spans
+from crux_local.store import reports, search_index
 from crux_local.store.database import Connection
 from crux_local.store.inference import first_tools, infer_servers
-from crux_local.store.shared import IN_LIST, as_list, encode
+from crux_local.store.sql import IN_LIST, encode, json_list
 
 
 class StoredRun(Struct, gc=False):
@@ -47,7 +47,7 @@ _Kind = tuple[int | str | None, ...]
 
 def find_or_number(db: Connection, ids: list[str], taken: int) -> list[StoredRun]:
     """The runs with these ids. New ones get numbers above `taken`, and never one that was used before."""
-    found = {row[1]: StoredRun(*row) for row in db.execute(f"{_SELECT} id {IN_LIST}", (as_list(ids),))}
+    found = {row[1]: StoredRun(*row) for row in db.execute(f"{_SELECT} id {IN_LIST}", (json_list(ids),))}
     new = [run_id for run_id in ids if run_id not in found]
     (used,) = db.execute("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'runs'").fetchone()
     return [*found.values(), *(StoredRun(n, run_id) for n, run_id in enumerate(new, max(used, taken) + 1))]
@@ -106,11 +106,11 @@ def _unnamed(steps: list[Step]) -> list[_Unnamed]:
     without_server = [(n, step) for n, step in enumerate(steps) if not step.server]
     if not without_server:
         return columns
-    servers, tools = as_list(named_servers(steps)), first_tools(steps)
+    servers, tools = json_list(named_servers(steps)), first_tools(steps)
     for n, step in without_server:
         if step.inferred:
             of_connection = tools.get(step.connection) if step.infer_by == "" and step.phase != "call" else None
-            infer_with = as_list(of_connection) if of_connection else None
+            infer_with = json_list(of_connection) if of_connection else None
             columns[n] = _Unnamed(is_mcp=step.tool_kind == "mcp", infer_by=step.infer_by, infer_with=infer_with)
         elif step.tool:
             columns[n] = _Unnamed(infer_by=step.infer_by, infer_among=servers)
@@ -135,7 +135,7 @@ def _save_steps(db: Connection, runs: list[AssembledRun]) -> None:
         if run.status == "error":
             unoffered += [(number, *call) for call in _unoffered_calls(run)]
     unknown = db.execute(
-        "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM step_kinds)", (as_list(kinds),)
+        "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM step_kinds)", (json_list(kinds),)
     )
     db.executemany(f"INSERT INTO step_kinds VALUES {_KIND_ROW}", [kinds[kind_id] for (kind_id,) in unknown])
     db.executemany("INSERT INTO run_steps VALUES (?, ?, ?, ?, ?, nullif(?, -1), ?)", steps)
@@ -155,12 +155,12 @@ def save(db: Connection, runs: list[AssembledRun]) -> None:
             (stored.n, stored.id, run.name, run.status, run.start, run.end, headline, len(run.nodes), report_count)
         )
         if report_count > len(run.nodes) or stored.report_count > stored.span_count:
-            spans.save_merged(db, stored.n, run.nodes)
+            reports.save_merged(db, stored.n, run.nodes)
     db.executemany(_SAVE_RUN, rows)
     _save_steps(db, runs)
     infer_servers(db)
     _count(db, len(runs) - len(known), sum(len(each.run.nodes) - each.stored.span_count for each in runs))
-    search.queue(db, [each.stored.n for each in runs])
+    search_index.queue(db, [each.stored.n for each in runs])
 
 
 def estimate(db: Connection, stored: StoredRun, arrived: list[Span]) -> None:
@@ -179,10 +179,10 @@ def estimate(db: Connection, stored: StoredRun, arrived: list[Span]) -> None:
 def delete(db: Connection, numbers: list[int]) -> None:
     """All but the reports."""
     _delete_steps(db, numbers)
-    db.execute(f"DELETE FROM merged_spans WHERE run {IN_LIST}", (as_list(numbers),))
-    counts = db.execute(f"DELETE FROM runs WHERE n {IN_LIST} RETURNING span_count", (as_list(numbers),)).fetchall()
+    db.execute(f"DELETE FROM merged_spans WHERE run {IN_LIST}", (json_list(numbers),))
+    counts = db.execute(f"DELETE FROM runs WHERE n {IN_LIST} RETURNING span_count", (json_list(numbers),)).fetchall()
     _count(db, -len(counts), -sum(count for (count,) in counts))
-    search.delete(db, numbers)
+    search_index.delete(db, numbers)
 
 
 def delete_unused_kinds(db: Connection) -> None:
@@ -190,7 +190,7 @@ def delete_unused_kinds(db: Connection) -> None:
 
 
 def _delete_steps(db: Connection, numbers: list[int]) -> None:
-    listed = (as_list(numbers),)
+    listed = (json_list(numbers),)
     db.execute(
         f"DELETE FROM run_steps WHERE (run_started, run) IN (SELECT started, n FROM runs WHERE n {IN_LIST})", listed
     )

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from crux_local.runs.joining import TRACES_IN_A_RUN, Cue
 from crux_local.store.database import Connection
-from crux_local.store.shared import IN_LIST, as_list, encode
+from crux_local.store.sql import IN_LIST, encode, json_list
 
 _decode_cue = msgspec.json.Decoder(Cue).decode
 # Enough traces on either side of the new ones to hold a whole run.
@@ -30,7 +30,7 @@ class StoredTrace(Struct, gc=False):
 
 def find(db: Connection, ids: Iterable[str]) -> dict[str, StoredTrace]:
     rows = db.execute(
-        f"SELECT id, n, ({_LOOSE_RUN}), EXISTS ({_OWNED}) FROM traces WHERE id {IN_LIST}", (as_list(ids),)
+        f"SELECT id, n, ({_LOOSE_RUN}), EXISTS ({_OWNED}) FROM traces WHERE id {IN_LIST}", (json_list(ids),)
     )
     return {trace_id: StoredTrace(n, loose_run, bool(has_owned)) for trace_id, n, loose_run, has_owned in rows}
 
@@ -47,14 +47,14 @@ def runs_of_owned(db: Connection, trace: int, span_ids: Iterable[str]) -> dict[s
     """The run of each of these spans that is stored and is not loose."""
     query = """SELECT span_id, run FROM json_each(?2) CROSS JOIN reports
                WHERE trace = ?1 AND NOT is_loose AND substr(span_id, -4) = substr(value, -4) AND span_id = value"""
-    return dict(db.execute(query, (trace, as_list(span_ids))))
+    return dict(db.execute(query, (trace, json_list(span_ids))))
 
 
 def adopt_children(db: Connection, trace: int, parent_ids: Iterable[str], run: int) -> list[str]:
     """Moves the loose children of these spans into the run. Returns their ids."""
     query = f"""UPDATE reports SET run = ?, is_loose = 0 WHERE trace = ? AND is_loose AND parent_id {IN_LIST}
                 RETURNING span_id"""
-    return [span_id for (span_id,) in db.execute(query, (run, trace, as_list(parent_ids)))]
+    return [span_id for (span_id,) in db.execute(query, (run, trace, json_list(parent_ids)))]
 
 
 def move_loose(db: Connection, trace: int, run: int) -> None:
@@ -63,13 +63,13 @@ def move_loose(db: Connection, trace: int, run: int) -> None:
 
 def delete_if_empty(db: Connection, numbers: Iterable[int]) -> None:
     query = f"DELETE FROM traces WHERE n {IN_LIST} AND ({_LOOSE_RUN}) IS NULL AND NOT EXISTS ({_OWNED}) RETURNING id"
-    gone = as_list(trace_id for (trace_id,) in db.execute(query, (as_list(numbers),)))
+    gone = json_list(trace_id for (trace_id,) in db.execute(query, (json_list(numbers),)))
     for table in ("cues", "joins"):
         db.execute(f"DELETE FROM {table} WHERE trace {IN_LIST}", (gone,))
 
 
 def stored_cues(db: Connection, process: str, traces: Iterable[str]) -> list[Cue]:
-    rows = db.execute(f"SELECT cue FROM cues WHERE trace {IN_LIST} AND +process = ?", (as_list(traces), process))
+    rows = db.execute(f"SELECT cue FROM cues WHERE trace {IN_LIST} AND +process = ?", (json_list(traces), process))
     return [_decode_cue(cue) for (cue,) in rows]
 
 
@@ -94,18 +94,18 @@ def sizes_before(db: Connection, process: str, cues: list[tuple[Cue, str | None]
         return {}
     query = f"""SELECT leader, 1 + total((start, trace) < (?, ?)) FROM joins CROSS JOIN cues USING (trace)
                 WHERE leader {IN_LIST} AND process = ? GROUP BY leader"""
-    rows = db.execute(query, (cues[0][0].start, cues[0][0].trace_id, as_list(earlier), process))
+    rows = db.execute(query, (cues[0][0].start, cues[0][0].trace_id, json_list(earlier), process))
     return {leader: int(size) for leader, size in rows}
 
 
 def set_leaders(db: Connection, leaders: dict[str, str]) -> None:
-    db.execute(f"DELETE FROM joins WHERE trace {IN_LIST}", (as_list(leaders),))
+    db.execute(f"DELETE FROM joins WHERE trace {IN_LIST}", (json_list(leaders),))
     db.executemany("INSERT INTO joins VALUES (?, ?)", [pair for pair in leaders.items() if pair[0] != pair[1]])
 
 
 def leaders(db: Connection, traces: Iterable[str]) -> dict[str, str]:
-    return dict(db.execute(f"SELECT trace, leader FROM joins WHERE trace {IN_LIST}", (as_list(traces),)))
+    return dict(db.execute(f"SELECT trace, leader FROM joins WHERE trace {IN_LIST}", (json_list(traces),)))
 
 
 def followers(db: Connection, traces: Iterable[str]) -> list[str]:
-    return [trace for (trace,) in db.execute(f"SELECT trace FROM joins WHERE leader {IN_LIST}", (as_list(traces),))]
+    return [trace for (trace,) in db.execute(f"SELECT trace FROM joins WHERE leader {IN_LIST}", (json_list(traces),))]

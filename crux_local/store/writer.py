@@ -23,7 +23,7 @@ from crux_local.store.database import (
     Connection,
     StoreLocked,
     StoreUnavailable,
-    explained,
+    explain_sqlite_errors,
     files_of,
     open_for_writing,
     pragma,
@@ -42,7 +42,7 @@ _CHECKPOINT_SECONDS = 0.03
 _LONGEST_COURTESY = 0.1
 
 
-class Batch(Protocol):
+class WriteBatch(Protocol):
     """Something that is ready to be written. Writing must not change it, as it may be written again."""
 
     def joined(self, others: list[Self]) -> Self: ...
@@ -53,7 +53,7 @@ class Batch(Protocol):
 @dataclass
 class _Job:
     # Something to call; or batches to make ready and write, and then the result to give.
-    work: Callable[[], Any] | Iterator[Batch]
+    work: Callable[[], Any] | Iterator[WriteBatch]
     result: Any = None
     size: int = 0
     future: Future[Any] = field(default_factory=Future)
@@ -138,7 +138,7 @@ class Writer:
         """Runs `work` in a transaction. The future is done only after the commit."""
         return self._enqueue(_Job(partial(self._commit, work)))
 
-    def submit_batches(self, batches: Iterator[Batch], result: T, size: int) -> Future[T]:
+    def submit_batches(self, batches: Iterator[WriteBatch], result: T, size: int) -> Future[T]:
         """Each batch is made without the write lock. The future has `result` once the last one is committed."""
         return self._enqueue(_Job(batches, result, size))
 
@@ -216,7 +216,7 @@ class Writer:
             return group
 
     def _do(self, group: list[_Job]) -> None:
-        ready: list[tuple[_Job, Batch]] = []
+        ready: list[tuple[_Job, WriteBatch]] = []
         for job in group:
             self._no_reader.wait(_LONGEST_COURTESY)
             try:
@@ -232,7 +232,7 @@ class Writer:
         if self._open:
             self._open.tend_wal()
 
-    def _write_all_but_last(self, batches: Iterator[Batch]) -> Batch:
+    def _write_all_but_last(self, batches: Iterator[WriteBatch]) -> WriteBatch:
         """Only a large request has several. Other processes get the write lock between them."""
         last = next(batches)
         for batch in batches:
@@ -242,7 +242,7 @@ class Writer:
             last = batch
         return last
 
-    def _write_together(self, ready: list[tuple[_Job, Batch]]) -> None:
+    def _write_together(self, ready: list[tuple[_Job, WriteBatch]]) -> None:
         if not ready:
             return
         first, *others = (batch for _, batch in ready)
@@ -261,7 +261,7 @@ class Writer:
 
     def _commit(self, work: Callable[[Connection], T]) -> T:
         database = self._database()
-        with explained(self.path), transaction(database.db):
+        with explain_sqlite_errors(self.path), transaction(database.db):
             result = work(database.db)
             database.db.execute("UPDATE totals SET commits = commits + 1")
         if not database.is_in_place():
@@ -292,7 +292,7 @@ class Writer:
         """False if it should be tried again."""
         try:
             if self._open and self._open.is_in_place():
-                with explained(self.path):
+                with explain_sqlite_errors(self.path):
                     self._catch_up(self._open.db)
         except StoreUnavailable as error:
             return not isinstance(error, StoreLocked)

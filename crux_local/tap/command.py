@@ -69,7 +69,7 @@ def _run(given: argparse.Namespace, command: list[str]) -> NoReturn:
 
         stdio.relay(command, Copies({**settings, "command": command, "url": None, "headers": {}}))
 
-    from crux_local.commands import quoted
+    from crux_local.advised_commands import shell_quoted
     from crux_local.runtime.transports import Http
     from crux_local.tap import remote
 
@@ -78,7 +78,7 @@ def _run(given: argparse.Namespace, command: list[str]) -> NoReturn:
     headers = _headers(given.bearer_from)
     # The advice is stored, so it names the URL only if all of that is safe to keep.
     is_plain = Http("streamable-http", given.url).facts()["endpoint"] == given.url
-    login = quoted(["crux", "login", given.id, "--url", given.url if is_plain else "URL"])
+    login = shell_quoted(["crux", "login", given.id, "--url", given.url if is_plain else "URL"])
     transport = Http("streamable-http", given.url, headers, login_command=login)
     remote.relay(transport, Copies({**settings, "command": [], "url": given.url, "headers": headers}))
 

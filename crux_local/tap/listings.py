@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from crux_local import home, limits
+from crux_local import limits, paths
 from crux_local.catalog.definitions import Definition, ListedTool, Listing, list_fingerprint, schema_fingerprint
 from crux_local.privacy.inert import one_line
 from crux_local.runs import vocabulary
@@ -45,7 +45,7 @@ class OpenListing:
                 raw = {key: value for key, value in raw.items() if isinstance(value, str)}
             else:
                 flaw = schema_flaw(raw)
-            definition = Definition.from_wire(raw, home.local_key())
+            definition = Definition.from_wire(raw, paths.local_key())
             self.tools.setdefault(definition.name, ListedTool(definition, definition.name))
             if flaw:
                 summary = one_line(f'"{definition.name[:80]}" has an invalid schema: {flaw}')[:400]

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from crux_local import limits
-from crux_local.surrogates import mended
+from crux_local.surrogates import replace_lone_surrogates
 
 Message = dict[str, Any]
 
@@ -79,7 +79,7 @@ def _decoded(line: bytes) -> list[Message]:
     except ValueError:
         # Clients read what a strict parser refuses: half a surrogate pair, bad UTF-8, a number too large for a float.
         try:
-            value = json.loads(mended(line).decode(errors="replace"))
+            value = json.loads(replace_lone_surrogates(line).decode(errors="replace"))
         except ValueError:
             return []
     batch = value if isinstance(value, list) else [value]

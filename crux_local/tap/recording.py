@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from crux_local import home
+from crux_local import paths
 from crux_local.errors import CruxError
 from crux_local.ingest.recorder import Recorder, recorder
 from crux_local.privacy.capture import parse_capture
@@ -61,7 +61,7 @@ class Settings:
 
     @property
     def database(self) -> Path:
-        return home.database_path(Path(self.db) if self.db else None)
+        return paths.database_path(Path(self.db) if self.db else None)
 
     def transport(self) -> Stdio | Http:
         if self.url:
@@ -80,8 +80,8 @@ class _ProjectPrivacy:
 
     def __init__(self, settings: Settings) -> None:
         folder = settings.database.parent
-        root = folder.parent if folder.name == home.DATA_FOLDER else home.project_root()
-        self._config = root / home.CONFIG_NAME
+        root = folder.parent if folder.name == paths.DATA_FOLDER else paths.project_root()
+        self._config = root / paths.CONFIG_NAME
         self._capture = parse_capture(settings.capture)
         self._stamp: tuple[int, int, int] | None = None
         self._settings = PrivacySettings(self._capture)

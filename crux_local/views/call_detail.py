@@ -15,7 +15,8 @@ from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.spans import Detail, server_name
 from crux_local.runs.steps import Step
 from crux_local.runs.tree import Node
-from crux_local.store import inference, listings, repeats, run_queries, spans
+from crux_local.store import call_queries, inference, listings, run_queries
+from crux_local.store.reports import reports_of_run
 from crux_local.store.run_queries import RunRow
 from crux_local.views.common import IMPORTING, NotFound, RunLink
 from crux_local.views.history import history_of
@@ -102,7 +103,7 @@ class RunCalls:
         self.steps = Steps(reader, self.index, row.n)
 
     def detail_of(self, node: Node) -> Detail | None:
-        reports = list(spans.details(self._reader.db, self._row.n, node.keys))
+        reports = list(reports_of_run(self._reader.db, self._row.n, node.keys))
         if not reports:
             return None
         detail = merged_detail(reports)
@@ -228,7 +229,7 @@ class RunCalls:
     def with_repeats(self, step: Step) -> CallDetail:
         call, db = self.view(step), self._reader.db
         numbers = []
-        for number, run_id in repeats.repeats_of(db, call.span_id):
+        for number, run_id in call_queries.repeats_of(db, call.span_id):
             repeated = run_queries.find(db, run_id) if isinstance(run_id, str) else None
             if repeated and repeated.n == self._row.n:
                 numbers.append(number)
@@ -244,7 +245,7 @@ class RunCalls:
 
 
 def _run_with(reader: Reader, span: str) -> RunRow:
-    rows = list(run_queries.by_numbers(reader.db, repeats.runs_with_span(reader.db, span)).values())
+    rows = list(run_queries.by_numbers(reader.db, call_queries.runs_with_span(reader.db, span)).values())
     if len(rows) > 1:
         choices = " or ".join(f"{row.id}/{span}" for row in rows[:5])
         raise NotFound(f"several runs have a span with that id. Give {choices}")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from crux_local.catalog.availability import Availability
 from crux_local.errors import CruxError
 from crux_local.gateway.status import GatewayStatus, running_gateways
-from crux_local.home import CONFIG_NAME
+from crux_local.paths import CONFIG_NAME
 from crux_local.runs.diagnosis import TOOL_PROBLEMS, Diagnosis
 from crux_local.runs.spans import REPORTED
 from crux_local.views.authorship import Consumer

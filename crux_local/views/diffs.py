@@ -16,8 +16,8 @@ import crux_local
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import Harm, ListDiff, Severity, diff_lists, harm_of, ranked_tools
 from crux_local.catalog.history import ListChange, Version, as_in_a_selection
-from crux_local.store import diffs, listings
-from crux_local.store.diffs import StoredDiff
+from crux_local.store import changes, listings
+from crux_local.store.changes import StoredDiff
 from crux_local.views.reader import Reader
 
 # A larger diff is worked out again when it is needed, and only its severity is stored.
@@ -82,7 +82,7 @@ def kept_diff(reader: Reader, server: str, key: str, work_out: Callable[[], List
 
     def read_or_work_out() -> ListDiff:
         judge = judge_id() + basis
-        if stored := diffs.json_of(reader.db, server, key, judge):
+        if stored := changes.diff_json(reader.db, server, key, judge):
             return msgspec.json.decode(stored, type=ListDiff)
         diff = work_out()
         severity, harm = _rank(diff)
@@ -106,7 +106,7 @@ def diff_of(reader: Reader, server: str, change: ListChange) -> ListDiff:
 
 def rank_of(reader: Reader, server: str, change: ListChange) -> tuple[Severity, int]:
     """Its severity, and its `Harm`."""
-    ranks = reader.kept(server, "ranks", lambda: diffs.ranks(reader.db, server, judge_id()))
+    ranks = reader.kept(server, "ranks", lambda: changes.diff_ranks(reader.db, server, judge_id()))
     key = _key_of(change)
     if key not in ranks:
         ranks[key] = _rank(diff_of(reader, server, change))

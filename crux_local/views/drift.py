@@ -14,7 +14,7 @@ from crux_local.catalog.diff.findings import WORST_FIRST
 from crux_local.catalog.history import ListChange
 from crux_local.runs.vocabulary import Authored
 from crux_local.store import run_queries
-from crux_local.store.catalog_queries import END_OF_TIME
+from crux_local.store.sql import END_OF_TIME
 from crux_local.views.common import IMPORTING, RunLink, moment
 from crux_local.views.consumers import Offer, hidden_from_all, offers_of, users_among, usual_name
 from crux_local.views.diffs import definitions_of, diff_of

@@ -9,7 +9,7 @@ from crux_local.catalog.history import History, Parts, replay
 from crux_local.catalog.observations import Finding, Listed, Observation
 from crux_local.catalog.outline import Entry
 from crux_local.catalog.selections import Names
-from crux_local.store import catalog_queries, listings
+from crux_local.store import discoveries, listings
 from crux_local.views.reader import Reader
 
 # The latest discoveries are read again each time, since their runs may still be arriving. The timeline draws on them.
@@ -47,7 +47,7 @@ class _Loader:
 
     def _load(self) -> History:
         db = self._reader.db
-        if self._checksum != catalog_queries.checksum(db, self._server, self._older_until):
+        if self._checksum != discoveries.checksum(db, self._server, self._older_until):
             self._start_again()
         newer = self._read_newer()
         # A fingerprint names a list whenever that list was reported, even afterwards.
@@ -61,7 +61,7 @@ class _Loader:
         if len(newer) > _RECENT:
             self._older_until = newer[-_RECENT].at - 1
         self._older = [each for each in history.observations if each.at <= self._older_until]
-        self._checksum = catalog_queries.checksum(db, self._server, self._older_until)
+        self._checksum = discoveries.checksum(db, self._server, self._older_until)
         recent = [each for each in newer if each.at > self._older_until]
         return replace(history, observations=self._older + recent)
 
@@ -74,7 +74,7 @@ class _Loader:
         return all(each.found in settled and each.at > settled[each.found] for each in differing)
 
     def _read_newer(self) -> list[Observation]:
-        rows = catalog_queries.discoveries_after(self._reader.db, self._server, self._older_until)
+        rows = discoveries.discoveries_after(self._reader.db, self._server, self._older_until)
         numbers = sorted({n for _, _, n, _ in rows})
         for n in numbers:
             self._note_list(n)

@@ -9,7 +9,8 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from crux_local.errors import CruxError
-from crux_local.store.step_queries import END_OF_TIME, Position, TimeRange
+from crux_local.store.sql import END_OF_TIME
+from crux_local.store.steps import Position, TimeRange
 from crux_local.units import parse_duration
 
 T = TypeVar("T")

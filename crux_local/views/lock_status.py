@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from crux_local import home
+from crux_local import paths
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import ListDiff, diff_lists
 from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, failing, fails
@@ -57,7 +57,7 @@ def _as_locked(reader: Reader, version: Version, locked: Definition | None) -> D
         if as_in_a_selection(live).annotations == as_in_a_selection(locked).annotations:
             live = replace(live, annotations=locked.annotations)
     elif live.meta_digest and locked.meta_digest:
-        expected = keyed_digest(home.local_key(), locked.meta_digest.encode())
+        expected = keyed_digest(paths.local_key(), locked.meta_digest.encode())
         has_changed = definition.meta_in_lock is not None and digests_differ(definition.meta_in_lock, expected)
         # A diff compares only digests under one key, so this one is put under the lock's.
         live = replace(live, meta_digest=f"{locked.meta_digest} changed" if has_changed else locked.meta_digest)

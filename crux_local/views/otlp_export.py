@@ -15,9 +15,10 @@ from crux_local.runs.details import merged_detail
 from crux_local.runs.run import assemble
 from crux_local.runs.spans import Detail, Origin, Span
 from crux_local.runs.tree import Node
-from crux_local.store import catalog_queries, listings, spans
+from crux_local.store import discoveries, listings
+from crux_local.store.reports import reports_of_run, spans_of_run
 from crux_local.store.run_queries import RunFilter, RunRow
-from crux_local.store.shared import encode
+from crux_local.store.sql import encode
 from crux_local.views.lists import LARGEST_PAGE
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import find_run
@@ -163,8 +164,8 @@ class _Exporter:
         db = self._reader.db
         for server in sorted({each for each in servers if each and each in self._reader.revisions} - self._servers):
             self._servers.add(server)
-            rows = [row for row in catalog_queries.recent(db, server, -1) if row.run not in self._numbers]
-            called_tools = list(catalog_queries.called_tools(db, server).items())
+            rows = [row for row in discoveries.recent(db, server, -1) if row.run not in self._numbers]
+            called_tools = list(discoveries.called_tools(db, server).items())
             for first in range(0, max(len(rows), bool(called_tools)), _DISCOVERIES_A_SPAN):
                 attempts = defaultdict(list)
                 for row in rows[first : first + _DISCOVERIES_A_SPAN]:
@@ -173,10 +174,10 @@ class _Exporter:
                 self._histories.append(History(server, outcomes, [] if first else called_tools))
 
     def _run(self, row: RunRow) -> Iterator[tuple[Origin, Json, Exported]]:
-        run = assemble(spans.heads(self._reader.db, row.n))
+        run = assemble(spans_of_run(self._reader.db, row.n))
         self._note_servers([step.server for step in run.steps] + [fact.server for _, fact in run.offers])
         by_key: dict[str, list[tuple[Span, Detail]]] = defaultdict(list)
-        for report in spans.details(self._reader.db, row.n):
+        for report in reports_of_run(self._reader.db, row.n):
             by_key[report[0].key].append(report)
         trace = next((node.span.trace_id for node in run.nodes if node.span.trace_id), row.id)
         for node in run.nodes:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from crux_local import home
 from crux_local.errors import CruxError
+from crux_local.paths import CONFIG_NAME, project_root
 from crux_local.privacy.settings import DEFAULT_PRIVACY
 from crux_local.project.lock import LOCK_NAME, Lock, read_lock
 from crux_local.project.privacy import load_privacy
@@ -79,7 +79,7 @@ class Project:
     @classmethod
     def load(cls, config: Path | None) -> "Project":
         """Raises `CruxError` for a broken config, since there is no earlier reading to fall back on."""
-        project = cls(home.project_root(config), config.absolute() if config else None)
+        project = cls(project_root(config), config.absolute() if config else None)
         project.read_again()
         if project.config_problem:
             raise CruxError(project.config_problem)
@@ -98,7 +98,7 @@ class Project:
         """The config that is in use, even if it is broken just now."""
         if self._named_config or self.root is None:
             return self._named_config
-        path = self.root / home.CONFIG_NAME
+        path = self.root / CONFIG_NAME
         return path if os.path.lexists(path) else None
 
     @property
@@ -106,7 +106,7 @@ class Project:
         """Another client's config has no place for the rule, and the demo has no project."""
         if self.config is None:
             return self.root is not None
-        return bool(self.config.tables) or self.config.path == self.config.root / home.CONFIG_NAME
+        return bool(self.config.tables) or self.config.path == self.config.root / CONFIG_NAME
 
     def other_configs(self) -> tuple[Path, ...]:
         """Other clients' files that could be used, for a project that has no config. They are not read."""
@@ -178,7 +178,7 @@ class Project:
 
     def _take_stamps(self, root: Path) -> list[Stamp | None]:
         # Beside another client's config, crux.toml still holds the privacy settings.
-        paths = {root / home.CONFIG_NAME, root / LOCK_NAME, self._named_config}
+        paths = {root / CONFIG_NAME, root / LOCK_NAME, self._named_config}
         paths.update(server.file for server in self.servers.values())
         return [_stamp(path) for path in sorted(filter(None, paths))]
 
@@ -214,7 +214,7 @@ class Project:
     def _publish(self) -> None:
         declarations: dict[str, list[Declaration]] = defaultdict(list)
         uses: dict[str, list[Use]] = defaultdict(list)
-        config_name = self._shown(self.config_path or (self.root / home.CONFIG_NAME if self.root else None))
+        config_name = self._shown(self.config_path or (self.root / CONFIG_NAME if self.root else None))
         for id, server in self.servers.items():
             file, rules = self._shown(server.file), server.source.selection
             declarations[id].append(Declaration(server.authored, file, server.line, "config"))

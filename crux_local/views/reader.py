@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from crux_local.runs.run import SILENCE_NS, assemble
 from crux_local.runs.spans import REPORTED, server_name
-from crux_local.store import catalog_queries, listings, run_queries, search, spans
-from crux_local.store.database import Connection, explained, open_for_reading, transaction
-from crux_local.store.diffs import StoredDiff
+from crux_local.store import discoveries, listings, reports, run_queries, search_index
+from crux_local.store.changes import StoredDiff
+from crux_local.store.database import Connection, explain_sqlite_errors, open_for_reading, transaction
 from crux_local.store.run_queries import RunRow
 from crux_local.views.authorship import Authorship
 from crux_local.views.common import NotFound, RunLink
@@ -38,7 +38,7 @@ class Reader:
         self._once: dict[Hashable, Any] = {}
         # Stored once and never changed, so safe to keep.
         self.outline = lru_cache(1024)(lambda listing_id: listings.outline(self.db, listing_id))
-        self.outcome = lru_cache(8192)(lambda n: catalog_queries.outcome(self.db, n))
+        self.outcome = lru_cache(8192)(lambda n: discoveries.outcome(self.db, n))
         # The run on the page, and the few that answered its requests for approval.
         self._assembled = lru_cache(4)(self._assemble)
 
@@ -64,16 +64,16 @@ class Reader:
         if authorship is not self.authorship:
             self.authorship = authorship
             self._by_server.clear()
-        with closing(self), explained(self.path), transaction(self.db, "DEFERRED"):
+        with closing(self), explain_sqlite_errors(self.path), transaction(self.db, "DEFERRED"):
             self._forget_if_replaced()
             yield self
 
     def update_search_index(self, must_stop: Callable[[], bool] = lambda: False) -> bool:
         """To be called first in a snapshot, which then begins again. False if it was stopped before the end."""
-        if not search.is_behind(self.db):
+        if not search_index.is_behind(self.db):
             return True
         self.db.rollback()
-        is_done = search.catch_up(self.path, must_stop)
+        is_done = search_index.catch_up(self.path, must_stop)
         self.db.execute("BEGIN")
         return is_done
 
@@ -91,7 +91,7 @@ class Reader:
         return self._assembled(row.n, row.revision, is_silent)
 
     def _assemble(self, n: int, _revision: int, is_silent: bool) -> RunIndex:
-        return RunIndex(assemble(spans.heads(self.db, n), is_silent=is_silent))
+        return RunIndex(assemble(reports.spans_of_run(self.db, n), is_silent=is_silent))
 
     def run_links(self, numbers: list[int]) -> dict[int, RunLink]:
         return {n: RunLink.of(row) for n, row in run_queries.by_numbers(self.db, numbers).items()}
@@ -99,7 +99,7 @@ class Reader:
     @property
     def revisions(self) -> dict[str, int]:
         if self._revisions is None:
-            self._revisions = catalog_queries.revisions(self.db)
+            self._revisions = discoveries.revisions(self.db)
         return self._revisions
 
     def servers(self) -> list[str]:

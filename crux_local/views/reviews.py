@@ -10,7 +10,7 @@ from msgspec import Struct
 from crux_local.catalog.diff import Severity
 from crux_local.catalog.diff.findings import WORST_FIRST
 from crux_local.catalog.history import ListChange
-from crux_local.store import catalog_queries
+from crux_local.store import changes
 from crux_local.views.diffs import rank_of
 from crux_local.views.history import history_of
 from crux_local.views.lock_status import LockState, change_lock
@@ -50,8 +50,8 @@ class Reviews:
     """What people have accepted."""
 
     def __init__(self, reader: Reader) -> None:
-        self._marks = catalog_queries.reviews(reader.db)
-        self._format_1_marks = catalog_queries.format_1_reviews(reader.db)
+        self._marks = changes.reviews(reader.db)
+        self._format_1_marks = changes.format_1_reviews(reader.db)
 
     def is_accepted(self, each: Judged) -> bool:
         # A report that arrives late can date a change earlier than it was when it was marked.

@@ -12,8 +12,8 @@ from crux_local.runs.approvals import Outcome
 from crux_local.runs.details import merged_detail
 from crux_local.runs.diagnosis import Phase
 from crux_local.runs.steps import Step
-from crux_local.store import approvals, run_queries, spans
-from crux_local.store.approvals import ApprovalRow, History
+from crux_local.store import approvals, reports, run_queries
+from crux_local.store.approvals import ApprovalHistory, ApprovalRow
 from crux_local.views.common import RunLink, moment
 from crux_local.views.reader import Reader
 from crux_local.views.run_index import RunIndex
@@ -52,9 +52,9 @@ class Approvals:
     def __init__(self, reader: Reader, index: RunIndex, n: int) -> None:
         self._reader, self._n = reader, n
         self._steps = [step for step in index.run.steps if step.phase == "approval" and step.fact.ref]
-        self._histories: dict[int, History] = {}
+        self._histories: dict[int, ApprovalHistory] = {}
 
-    def history(self, step: Step) -> History | None:
+    def history(self, step: Step) -> ApprovalHistory | None:
         """None for a step that is no approval, or does not say which."""
         if step.phase != "approval" or not step.fact.ref:
             return None
@@ -63,12 +63,12 @@ class Approvals:
             self._histories[id(step)] = found or self._without_request(step)
         return self._histories[id(step)]
 
-    def _without_request(self, step: Step) -> History:
+    def _without_request(self, step: Step) -> ApprovalHistory:
         """The run that asked was pruned or never recorded, so all that is known is this step."""
         row = ApprovalRow(self._n, step.start, step.fact.status or "unknown")
         if row.status in ANSWERS:
-            return History(request=None, outcome=ANSWERS[row.status], answers=[row])
-        return History(request=row, outcome="waiting", answers=[])
+            return ApprovalHistory(request=None, outcome=ANSWERS[row.status], answers=[row])
+        return ApprovalHistory(request=row, outcome="waiting", answers=[])
 
     def outcome(self, step: Step) -> Outcome | None:
         """For an answer, what it said. For a request, what has become of it since."""
@@ -149,7 +149,7 @@ class Approvals:
         ]
 
     def _call_id(self, run: int, step: Step) -> str | None:
-        detail = merged_detail(list(spans.details(self._reader.db, run, step.node.keys)))
+        detail = merged_detail(list(reports.reports_of_run(self._reader.db, run, step.node.keys)))
         call_id = detail.attributes.get("crux.tool.call_id")
         return call_id if isinstance(call_id, str) else None
 

@@ -16,7 +16,8 @@ from crux_local.runs.steps import Step
 from crux_local.runs.tokens import Tokens
 from crux_local.runs.tree import Node
 from crux_local.runs.vocabulary import CLIENT, TAP_SERVICE
-from crux_local.store import run_queries, spans
+from crux_local.store import run_queries
+from crux_local.store.reports import reports_of_run
 from crux_local.store.run_queries import RunRow
 from crux_local.views.call_comparison import CallComparison, compare_with_original
 from crux_local.views.call_detail import CallDetail, RunCalls
@@ -169,12 +170,12 @@ class _Viewer:
     def client(self) -> str | None:
         if self.run.root is None or self.run.service not in (TAP_SERVICE, GATEWAY_SERVICE):
             return None
-        detail = merged_detail(list(spans.details(self.reader.db, self.row.n, self.run.root.keys)))
+        detail = merged_detail(list(reports_of_run(self.reader.db, self.row.n, self.run.root.keys)))
         name = detail.attributes.get(CLIENT)
         return name if isinstance(name, str) else None
 
     def opened(self, node: Node) -> OpenSpan:
-        reports = list(spans.details(self.reader.db, self.row.n, node.keys))
+        reports = list(reports_of_run(self.reader.db, self.row.n, node.keys))
         detail = merged_detail(reports)
         if not self._with_captured:
             detail = without_captured(detail)

@@ -12,9 +12,9 @@ from crux_local.runs.run import SILENCE_NS, RunStatus
 from crux_local.runs.spans import StepStatus, server_name
 from crux_local.runs.verdict import WENT_SILENT
 from crux_local.store import run_queries
-from crux_local.store.approvals import requests_of
+from crux_local.store.approvals import requests_of_runs
 from crux_local.store.run_queries import MatchedStep, RunFilter, RunQuery, RunRow
-from crux_local.store.step_queries import WENT_WRONG, Position
+from crux_local.store.steps import WENT_WRONG, Position
 from crux_local.views.charts import Bucket, Histogram, bucket_edges, histogram, histogram_of
 from crux_local.views.common import milliseconds, moment
 from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, paged, time_range
@@ -106,7 +106,7 @@ def _listed(reader: Reader, query: RunQuery, numbers: list[int]) -> list[ListedR
     rows = run_queries.by_numbers(reader.db, numbers)
     servers = run_queries.servers_of(reader.db, numbers)
     steps = query.matched_steps(numbers)
-    requests = requests_of(reader.db, [n for n in numbers if rows[n].status == "suspended"])
+    requests = requests_of_runs(reader.db, [n for n in numbers if rows[n].status == "suspended"])
     listed = []
     for n in numbers:
         run = ListedRun.of(rows[n])

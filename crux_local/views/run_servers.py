@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from crux_local.runs.steps import Step, named_servers
 from crux_local.store import inference
-from crux_local.store.inference import Candidate
+from crux_local.store.inference import CandidateServer
 from crux_local.views.reader import Reader
 
 _SHOWN = 4
@@ -52,14 +52,14 @@ class InferredServers:
         self._reader, self._steps = reader, steps
         self._candidates = cache(self._find)
 
-    def _find(self, name: str, is_runtime: bool = False) -> list[Candidate]:
+    def _find(self, name: str, is_runtime: bool = False) -> list[CandidateServer]:
         return inference.candidates(self._reader.db, name, named_servers(self._steps) if is_runtime else None)
 
-    def _only(self, name: str, is_runtime: bool = False) -> Candidate | None:
+    def _only(self, name: str, is_runtime: bool = False) -> CandidateServer | None:
         found = self._candidates(name, is_runtime)
         return found[0] if len(found) == 1 else None
 
-    def tool_of(self, step: Step) -> Candidate | None:
+    def tool_of(self, step: Step) -> CandidateServer | None:
         return self._only(step.infer_by, is_runtime=not step.inferred) if step.infer_by else None
 
     @cached_property

@@ -12,7 +12,7 @@ from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.problems import Problem
 from crux_local.runs.steps import Step
 from crux_local.runs.verdict import describe, unanswered
-from crux_local.store import approvals, catalog_queries, run_queries
+from crux_local.store import approvals, discoveries, run_queries
 from crux_local.views.common import moment
 from crux_local.views.drift import ToolChange, changes_between
 from crux_local.views.reader import Reader
@@ -95,13 +95,13 @@ def _changes(
 
 
 def _list_fingerprint(reader: Reader, run: int, server: str) -> str | None:
-    rows = [row for each, row in catalog_queries.of_run(reader.db, run) if each == server]
+    rows = [row for each, row in discoveries.of_run(reader.db, run) if each == server]
     return reader.outcome(rows[-1].outcome).fingerprint if rows else None
 
 
 def _explain_step(reader: Reader, n: int, steps: Steps, step: Step, server: str, view: VerdictView) -> None:
     if step.phase in ("connect", "discover"):
-        rows = [row for each, row in catalog_queries.of_run(reader.db, n) if each == server and row.at >= step.start]
+        rows = [row for each, row in discoveries.of_run(reader.db, n) if each == server and row.at >= step.start]
         connection = attempt_of(reader, server, rows[0]).connection if rows else step.details
         view.since_it_worked = since_it_worked(reader, server, step.start, connection)
         if (state := state_of(reader, server)).is_failing:
@@ -180,7 +180,7 @@ def verdict_of(reader: Reader, index: RunIndex, n: int, steps: Steps) -> Verdict
     )
     if found.problems:
         _add_problems(view, index)
-    requests = approvals.requests_of(reader.db, [n]).get(n) if index.run.status == "suspended" else None
+    requests = approvals.requests_of_runs(reader.db, [n]).get(n) if index.run.status == "suspended" else None
     if requests:
         view.state = standing([request.outcome for request in requests])
         view.headline = view.headline if found.problems else headline(requests)

@@ -12,8 +12,8 @@ from crux_local.catalog.discoveries import UPDATE, CalledTool
 from crux_local.catalog.observations import Observation
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.vocabulary import Authored
-from crux_local.store import catalog_queries
-from crux_local.store.catalog_queries import DiscoveryRow
+from crux_local.store import discoveries
+from crux_local.store.discoveries import DiscoveryRow
 from crux_local.views.common import RunLink, moment
 from crux_local.views.history import history_of
 from crux_local.views.reader import Reader
@@ -72,7 +72,7 @@ class SinceItWorked(Struct):
 
 
 def _work_out(reader: Reader, server: str) -> ServerState:
-    history, calls = history_of(reader, server), catalog_queries.called_tools(reader.db, server)
+    history, calls = history_of(reader, server), discoveries.called_tools(reader.db, server)
     tools = availability(history, calls)
     newest_first = history.observations[::-1]
     findings = list(dict.fromkeys(each.found for each in newest_first))
@@ -114,7 +114,7 @@ def gateway_names(reader: Reader, server: str, remote: str) -> list[str]:
 
 def attempt_of(reader: Reader, server: str, discovery: DiscoveryRow | Observation) -> Attempt:
     """Crux reports an attempt twice, as spans and as an index update. Each knows something that the other lacks."""
-    reports = catalog_queries.reports_of(reader.db, server, discovery.at, discovery.attempt.removeprefix(UPDATE))
+    reports = discoveries.reports_of(reader.db, server, discovery.at, discovery.attempt.removeprefix(UPDATE))
     traced, updated = reports[0], reports[-1]
     outcome, other = reader.outcome(traced.outcome), reader.outcome(updated.outcome)
     listing = outcome.listing or other.listing
@@ -131,7 +131,7 @@ def attempt_of(reader: Reader, server: str, discovery: DiscoveryRow | Observatio
 
 
 def since_it_worked(reader: Reader, server: str, at: int, connection: dict[str, Any]) -> SinceItWorked | None:
-    row = catalog_queries.last_success(reader.db, server, at)
+    row = discoveries.last_success(reader.db, server, at)
     if row is None:
         return None
     worked = attempt_of(reader, server, row)

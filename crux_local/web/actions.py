@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from crux_local.errors import CruxError
 from crux_local.guards.http import require_launch_token
-from crux_local.store import catalog_writes
+from crux_local.store import changes, retention
 from crux_local.views.catalog import check_can_forget
 from crux_local.web.links import with_query
 from crux_local.web.pages import Page, Pages, is_api
@@ -68,7 +68,7 @@ class Actions:
     async def _forget(self, request: Request) -> Response:
         await self._site.notice_edits()
         server = await self._site.read(partial(check_can_forget, public_id=request.query_params.get("server", "")))
-        await self._site.write(partial(catalog_writes.forget, server=server))
+        await self._site.write(partial(retention.forget_server, server=server))
         await self._site.count_unreviewed()
         return _done(request, "/catalog")
 
@@ -78,8 +78,6 @@ class Actions:
         if not re.fullmatch(r"[0-9a-f]{16}", change) or not re.fullmatch(r"[0-9]{1,19}", at) or int(at) >= 2**63:
             raise CruxError("give the id and at of a change, as id and at_ns in /api/drift")
         is_accepted = request.scope["path"].endswith("/accept")
-        await self._site.write(
-            partial(catalog_writes.mark_reviewed, change=change, at=int(at), is_accepted=is_accepted)
-        )
+        await self._site.write(partial(changes.mark_reviewed, change=change, at=int(at), is_accepted=is_accepted))
         await self._site.count_unreviewed()
         return _done(request, with_query("/drift", **query))

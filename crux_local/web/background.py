@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from crux_local.errors import CruxError
-from crux_local.store import diffs
-from crux_local.store.diffs import StoredDiff
+from crux_local.store import changes
+from crux_local.store.changes import StoredDiff
 from crux_local.views.catalog import summary_of
 from crux_local.views.lock_status import server_lock
 from crux_local.views.reader import Reader
@@ -55,7 +55,7 @@ async def _keep_warm(site: Site) -> None:
                     await site.read(partial(_warm_server, server, is_viewed))
                 await site.count_unreviewed()
                 if new_diffs := await site.read(_take_unsaved_diffs):
-                    await site.write(partial(diffs.save, diffs=new_diffs))
+                    await site.write(partial(changes.save_diffs, diffs=new_diffs))
                 warmed_at, revisions = version, latest
         await asyncio.sleep(max(_WARM_SECONDS, min(10 * (time.monotonic() - began), 5)))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from jinja2 import FileSystemBytecodeCache
 from jinja2.bccache import Bucket
 
-from crux_local import home
+from crux_local import paths
 
 
 class CompiledTemplates(FileSystemBytecodeCache):
@@ -21,7 +21,7 @@ class CompiledTemplates(FileSystemBytecodeCache):
         return super().get_source_checksum(source + self._settings.read_text("utf-8"))
 
     def _find_folder(self) -> None:
-        folder = home.state_folder() / "templates"
+        folder = paths.state_folder() / "templates"
         folder.mkdir(exist_ok=True)
         self.directory = str(folder)
 

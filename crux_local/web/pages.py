@@ -18,7 +18,7 @@ from crux_local.guards.http import has_launch_token
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.database import StoreUnavailable
 from crux_local.store.run_queries import RunFilter, totals
-from crux_local.store.step_queries import causes_of_calls, server_names
+from crux_local.store.steps import causes_of_calls, server_names
 from crux_local.views.call_detail import Target
 from crux_local.views.call_form import call_form
 from crux_local.views.call_list import TOP, CallSummary, list_calls, summarize_calls

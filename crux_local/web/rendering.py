@@ -14,7 +14,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
 from markupsafe import Markup, escape
 
-from crux_local.commands import Commands, quoted
+from crux_local.advised_commands import CommandCompleter, shell_quoted
 from crux_local.privacy.inert import INVISIBLE, code_point, decoded, visible
 from crux_local.runs.call_values import parsed_if_json
 from crux_local.units import format_size
@@ -39,7 +39,7 @@ _TONES = {
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
 # Macros do not see a page's variables, so the filters get these from here. An exported page has none.
-_commands: ContextVar[Commands | None] = ContextVar("commands", default=None)
+_commands: ContextVar[CommandCompleter | None] = ContextVar("commands", default=None)
 
 
 def _finalize(value: Any) -> Any:
@@ -95,7 +95,7 @@ _environment = Environment(
     trim_blocks=True, lstrip_blocks=True, auto_reload=False, bytecode_cache=CompiledTemplates(Path(__file__)),
 )  # fmt: skip
 _environment.filters.update(
-    advice=_advice, change=words.change, clipped=_clipped, command=_command, shell_words=quoted,
+    advice=_advice, change=words.change, clipped=_clipped, command=_command, shell_words=shell_quoted,
     counted=words.counted, difference=words.difference,
     duration=words.duration, is_past=lambda moment: moment < datetime.now(UTC),
     exact=words.exact, json=_json, number="{:,}".format, prose=_prose, relative=words.relative, sentence=words.sentence,
@@ -121,7 +121,7 @@ _environment.globals.update(
 )
 
 
-def render(template: str, commands: Commands | None = None, **context: Any) -> str:
+def render(template: str, commands: CommandCompleter | None = None, **context: Any) -> str:
     _commands.set(commands)
     return _environment.get_template(template).render(context)
 

@@ -6,8 +6,8 @@ import sys
 from msgspec import Struct
 from starlette.datastructures import URL
 
-from crux_local import home
-from crux_local.commands import quoted
+from crux_local import paths
+from crux_local.advised_commands import shell_quoted
 from crux_local.guards.sockets import url_of
 from crux_local.project.retention import Retention
 from crux_local.views.reader import Reader
@@ -53,10 +53,12 @@ def _editor_snippet(site: Site) -> Snippet:
     if site.settings.demo or root is None:
         note = "Run this in your project, restart the editor, and then start Crux Local there, without the demo."
         return Snippet("editor", "An editor or desktop app", note, "crux attach")
-    is_default = site.path == root / home.DATA_FOLDER / home.DATABASE_NAME
+    is_default = site.path == root / paths.DATA_FOLDER / paths.DATABASE_NAME
     attach = ["crux", "attach", *([] if is_default else ["--db", str(site.path)]), *_capture_option(site)]
     note = "Run this and restart the editor. It asks before it edits the config of Claude, Cursor, VS Code or Codex."
-    return Snippet("editor", "An editor or desktop app", note, f"cd {quoted([str(root)])} && {quoted(attach)}")
+    return Snippet(
+        "editor", "An editor or desktop app", note, f"cd {shell_quoted([str(root)])} && {shell_quoted(attach)}"
+    )
 
 
 def _gateway_snippets(site: Site) -> list[Snippet]:
@@ -74,7 +76,7 @@ def _gateway_snippets(site: Site) -> list[Snippet]:
 def _discover_commands(site: Site) -> str:
     """Only commands that work in this project as it is."""
     commands = ["crux discover"] if site.project.servers else []
-    commands += [f"crux discover --config {quoted([str(path)])}" for path in site.project.other_configs()[:3]]
+    commands += [f"crux discover --config {shell_quoted([str(path)])}" for path in site.project.other_configs()[:3]]
     commands.append("crux discover --id time -- uvx mcp-server-time")
     return "\n".join(site.commands.complete(command) for command in commands)
 

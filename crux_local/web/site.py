@@ -12,8 +12,8 @@ from zlib import crc32
 
 import msgspec
 
+from crux_local.advised_commands import CommandCompleter
 from crux_local.catalog.diff import Severity
-from crux_local.commands import Commands
 from crux_local.gateway.status import running_gateways
 from crux_local.guards.access import Access
 from crux_local.ingest.pipeline import Pipeline
@@ -60,8 +60,8 @@ class Site:
         self.pipeline.privacy = self.project.privacy.also_capturing(self.settings.capture)
 
     @property
-    def commands(self) -> Commands:
-        return Commands(self.path, self.project.config_path, self.project.root)
+    def commands(self) -> CommandCompleter:
+        return CommandCompleter(self.path, self.project.config_path, self.project.root)
 
     async def notice_edits(self) -> None:
         if self.project.was_edited():

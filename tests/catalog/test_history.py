@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 
-from crux_local.store import catalog_writes
+from crux_local.store import changes
 from crux_local.views.drift import drift_feed
 from crux_local.views.tool import tool_detail
 from tests.support.listings import by_devtools, by_runtime, deliver, failure, spans_of
@@ -37,7 +37,7 @@ def cards(local):
 
 
 def mark(local, event, is_accepted=True):
-    work = partial(catalog_writes.mark_reviewed, change=event.id, at=int(event.at_ns), is_accepted=is_accepted)
+    work = partial(changes.mark_reviewed, change=event.id, at=int(event.at_ns), is_accepted=is_accepted)
     local.pipeline.writer.submit(work).result()
 
 

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from crux_local import home
+from crux_local import paths
 from crux_local.cli import main
 from crux_local.privacy.inert import INVISIBLE
 from crux_local.project.lock import read_lock
@@ -68,7 +68,7 @@ def save(name, content):
 def test_the_lock_is_stable_private_and_works_on_another_machine(monkeypatch):
     first = locked(crm=[FIND, DELETE])
     assert b"hunter" not in first
-    monkeypatch.setattr(home, "local_key", lambda: b"another machine")
+    monkeypatch.setattr(paths, "local_key", lambda: b"another machine")
     serve(crm=shuffled(Random(3), [DELETE, FIND]))
     checked = crux("check", "--json")
     assert (checked.exit_code, json.loads(checked.stdout)["servers"][0]["changed"]) == (0, {})

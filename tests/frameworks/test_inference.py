@@ -7,7 +7,7 @@ import pytest
 
 from crux_local.cli.mcp import make_server
 from crux_local.runs import vocabulary
-from crux_local.store import catalog_writes, inference, run_queries
+from crux_local.store import inference, retention, run_queries
 from crux_local.views.project import Project
 from tests.frameworks.recording.scenes import SCENES
 from tests.frameworks.test_captures import FRAMEWORKS, replay
@@ -76,7 +76,7 @@ def test_a_second_candidate_undoes_it_and_forgetting_that_restores_it(local):
     assert stored_calls(local) == [(None, "count", "ok", 0)]
     assert local.run(run_id).phases[0].notes[0].startswith("count could be on billing or stock. `crux discover` would")
 
-    local.pipeline.writer.submit(partial(catalog_writes.forget, server="stock")).result()
+    local.pipeline.writer.submit(partial(retention.forget_server, server="stock")).result()
     assert (stored_calls(local), local.steps(run_id)) == ([("billing", "count", "ok", 1)], ["call ok billing count"])
 
 

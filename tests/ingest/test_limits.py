@@ -13,7 +13,7 @@ from crux_local.ingest.wires import crux_array, crux_records, otlp_json, otlp_pr
 from crux_local.ingest.wires.common import BadRequest, Receipt
 from crux_local.limits import MIB
 from crux_local.runs.spans import Origin
-from crux_local.surrogates import mended
+from crux_local.surrogates import replace_lone_surrogates
 from crux_local.views import otlp_export
 from tests.support import outsized
 from tests.support.damage import ROUNDS, damaged_bytes
@@ -217,5 +217,5 @@ def test_json_values_are_counted_exactly(value, indent, scanned_bytes):
 
 def test_only_half_an_emoji_is_mended():
     whole = rb'"\ud83d\ude00 \\ud83d"'
-    assert mended(whole) is whole
-    assert mended(rb'"\ud83d, \ud83d\ude00 and \ude00."') == rb'"?, \ud83d\ude00 and ?."'
+    assert replace_lone_surrogates(whole) is whole
+    assert replace_lone_surrogates(rb'"\ud83d, \ud83d\ude00 and \ude00."') == rb'"?, \ud83d\ude00 and ?."'

@@ -11,7 +11,7 @@ from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 from crux_local.ingest.wires import otlp_protobuf
 from crux_local.ingest.wires.common import BadRequest
 from crux_local.privacy.settings import PrivacySettings
-from crux_local.store import spans as stored_spans
+from crux_local.store import reports
 from tests.support.outsized import attribute, field
 from tests.support.spans import (
     CLIENT,
@@ -87,7 +87,7 @@ def test_base64_ids_are_rejected_by_name(local):
 def test_nanoseconds_are_exact_as_strings_or_numbers(local, spell):
     start = nanoseconds(0) + 123
     post_altered(local, [Span()], startTimeUnixNano=spell(start), endTimeUnixNano=spell(start + 1))
-    [head] = stored_spans.heads(local.reader.db, 1)
+    [head] = reports.spans_of_run(local.reader.db, 1)
     assert (head.start, head.end) == (start, start + 1)
 
 

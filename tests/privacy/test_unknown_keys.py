@@ -8,7 +8,7 @@ import tomllib
 import pytest
 
 from crux_local.errors import CruxError
-from crux_local.home import local_key
+from crux_local.paths import local_key
 from crux_local.privacy.digests import value_digest
 from crux_local.privacy.safe_keys import SAFE_KEYS
 from crux_local.privacy.settings import PrivacySettings

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from crux_local.privacy.settings import PrivacySettings
-from crux_local.store import search
+from crux_local.store import search_index
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.retention import prune
 from crux_local.views.call_list import list_calls
@@ -127,7 +127,7 @@ def test_crux_local_indexes_by_itself_between_requests(tmp_path):
         while not db.execute("SELECT rowid FROM search('quokka')").fetchall():
             assert time.monotonic() < deadline
             time.sleep(0.05)
-        assert not search.is_behind(db)
+        assert not search_index.is_behind(db)
 
 
 def test_a_run_that_changes_while_it_is_indexed_is_indexed_again(local):
@@ -140,7 +140,7 @@ def test_a_run_that_changes_while_it_is_indexed_is_indexed_again(local):
             local.send(late.pop())
         return False
 
-    search.catch_up(local.path, must_stop=send_once)
+    search_index.catch_up(local.path, must_stop=send_once)
     assert found(local, "second") == ["first"]
 
 

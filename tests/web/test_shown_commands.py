@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from crux_local import commands
+from crux_local import advised_commands
 from crux_local.cli import COMMANDS, main
 from crux_local.web.assets import TEMPLATES
 from tests.support.servers import Mock
@@ -48,14 +48,14 @@ def test_discover_and_lock_work_from_another_project(new_site, tmp_path, name):
 
 
 def test_options_go_before_a_server_s_own_command():
-    here = commands.Commands(Path("/data/a.db"))
+    here = advised_commands.CommandCompleter(Path("/data/a.db"))
     assert here.complete("crux discover --id a -- run --db x") == "crux discover --id a --db /data/a.db -- run --db x"
     for other in ("crux local --demo", "crux diff a b", "crux.toml", "npx crux runs"):
         assert here.complete(other) == other
 
 
 def test_every_command_that_takes_the_options_is_known():
-    for option, known in (("--db", commands.TAKE_DATABASE), ("--config", commands.TAKE_CONFIG)):
+    for option, known in (("--db", advised_commands.TAKE_DATABASE), ("--config", advised_commands.TAKE_CONFIG)):
         taking = {name for name in COMMANDS if any(option in each.opts for each in main.get_command(None, name).params)}
         # `crux diff` compares two files, and no page shows it. Setup completes `crux attach` in its own way.
         # `crux tap` parses its own options, so click does not know them.

@@ -12,7 +12,7 @@ import msgspec
 from crux_local.ingest.wires.common import BadRequest
 from crux_local.ingest.wires.span_limits import check_request_count
 from crux_local.limits import TooDeep
-from crux_local.surrogates import mended
+from crux_local.surrogates import replace_lone_surrogates
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def json_error(error: Exception) -> str:
 
 
 def decode_json(body: bytes, kind: type[T], what: str) -> T:
-    json = memoryview(mended(body, rb"\ufffd"))
+    json = memoryview(replace_lone_surrogates(body, rb"\ufffd"))
     if body.startswith(BOM_UTF8):
         json = json[len(BOM_UTF8) :]
     try:

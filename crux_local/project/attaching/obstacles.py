@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from crux_local.commands import quoted
+from crux_local.advised_commands import shell_quoted
 from crux_local.privacy.secrets import is_secret_key, safe_url
 from crux_local.project.config.clients import DESKTOP_FILE
 from crux_local.project.config.taps import Entry, crux_command
@@ -100,7 +100,7 @@ def _of_sign_in(name: str, entry: Entry, file: Path) -> str | None:
     if Saved(url).sign_in() is not None:
         return None
     if not _is_loopback(url) or _asks_for_a_credential(url):
-        login = quoted(["crux", "login", name, "--config", str(file)])
+        login = shell_quoted(["crux", "login", name, "--config", str(file)])
         return f"the client may sign in to it, and keeps its token to itself. To tap it, first run `{login}`"
     return None
 

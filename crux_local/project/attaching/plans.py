@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from crux_local import home
+from crux_local import paths
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.project.attaching.edits import Edit, EntryText, edited
@@ -55,8 +55,8 @@ def database_for(path: Path, root: Path) -> Path:
     folder = path.parent.parent if path.parent.name in _PROJECT_FOLDERS else path.parent
     is_of_a_project = path.parent.name in _PROJECT_FOLDERS or path.name == claude_code.PROJECT_FILE
     if is_of_a_project and folder.resolve() != Path.home().resolve():
-        root = home.project_around(folder)
-    return root / home.DATA_FOLDER / home.DATABASE_NAME
+        root = paths.project_around(folder)
+    return root / paths.DATA_FOLDER / paths.DATABASE_NAME
 
 
 def _read(path: Path) -> Document | None:
@@ -163,7 +163,7 @@ def _options(database: Path, capture: Capture) -> dict[str, str]:
         options["--capture"] = ",".join(sorted(capture))
     # An editor may not have these variables, and the tap would then miss the user's sign-ins and digest key.
     if os.environ.get("CRUX_STATE_DIR") or os.environ.get("XDG_STATE_HOME"):
-        options["--state"] = str(home.state_folder().absolute())
+        options["--state"] = str(paths.state_folder().absolute())
     return options
 
 

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from crux_local import home
+from crux_local import paths
 from crux_local.errors import CruxError
 from crux_local.project.attaching.plans import Plan
 
@@ -45,7 +45,7 @@ def save(plan: Plan) -> Path:
 
 def _back_up(plan: Plan) -> Path:
     """A config can hold secrets. Beside it, a copy might be committed, so it goes in the user's own state folder."""
-    folder = home.state_folder() / "backups"
+    folder = paths.state_folder() / "backups"
     folder.mkdir(mode=0o700, exist_ok=True)
     prefix = time.strftime("%Y%m%d-%H%M%S-")
     descriptor, name = tempfile.mkstemp(dir=folder, prefix=prefix, suffix=f"-{plan.path.name.lstrip('.')}")

@@ -6,8 +6,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from crux_local import home
-from crux_local.commands import quoted
+from crux_local import paths
+from crux_local.advised_commands import shell_quoted
 from crux_local.errors import CruxError
 from crux_local.project.config import clients, native
 from crux_local.project.config.files import Document
@@ -34,7 +34,7 @@ class Config:
         if self.path is None:
             offers = "".join(f"\n  --config {path}" for path in self.found)
             advice = f"Pass one of these to use its servers:{offers}" if offers else _FIRST_SERVER
-            raise CruxError(f"there is no {home.CONFIG_NAME} in {self.root}. {advice}")
+            raise CruxError(f"there is no {paths.CONFIG_NAME} in {self.root}. {advice}")
         for skipped in self.skipped:
             if skipped.id in ids:
                 raise CruxError(skipped.message)
@@ -51,7 +51,7 @@ class Config:
         return tuple(by_id[name] for name in dict.fromkeys(ids or by_id))
 
 
-_FIRST_SERVER = f"""Describe a server in {home.CONFIG_NAME}:
+_FIRST_SERVER = f"""Describe a server in {paths.CONFIG_NAME}:
   [[mcp.servers]]
   name = "files"
   transport = {{ type = "stdio", command = "node", args = ["server.js"] }}"""
@@ -59,14 +59,14 @@ _FIRST_SERVER = f"""Describe a server in {home.CONFIG_NAME}:
 
 def _login_command(id: str, config: Path, root: Path) -> str:
     """Advice is stored, so the path leaves out the folders above the project and the user's name."""
-    command = f"crux login {quoted([id])}"
-    if config.name == home.CONFIG_NAME:
+    command = f"crux login {shell_quoted([id])}"
+    if config.name == paths.CONFIG_NAME:
         return command
     if config.is_relative_to(root):
-        return f"{command} --config {quoted([str(config.relative_to(root))])}"
+        return f"{command} --config {shell_quoted([str(config.relative_to(root))])}"
     if config.is_relative_to(Path.home()):
-        return f"{command} --config ~/{quoted([str(config.relative_to(Path.home()))])}"
-    return f"{command} --config {quoted([str(config)])}"
+        return f"{command} --config ~/{shell_quoted([str(config.relative_to(Path.home()))])}"
+    return f"{command} --config {shell_quoted([str(config)])}"
 
 
 def _declared_in(document: Document, servers: Iterable[Server], root: Path) -> tuple[Server, ...]:
@@ -81,10 +81,10 @@ def _declared_in(document: Document, servers: Iterable[Server], root: Path) -> t
 
 def load_config(path: Path | None = None) -> Config:
     """The given file, else the project's `crux.toml`. Raises `CruxError`, naming file and line."""
-    root = home.project_root(path)
-    if path is None and not (root / home.CONFIG_NAME).exists():
+    root = paths.project_root(path)
+    if path is None and not (root / paths.CONFIG_NAME).exists():
         return Config((), None, root, found=clients.files_found(root))
-    document = Document.read((path or root / home.CONFIG_NAME).absolute())
+    document = Document.read((path or root / paths.CONFIG_NAME).absolute())
     if document.is_toml and "mcp_servers" not in document.data:
         servers = _declared_in(document, native.read_servers(document), root)
         return Config(servers, document.path, root, tables=document.data)

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
-from crux_local import home
+from crux_local import paths
 
 _SIGN_IN = "sign-in.json"
 _CHALLENGE = "challenge.json"
@@ -48,7 +48,7 @@ class Saved:
 
     @property
     def _path(self) -> Path:
-        return home.state_folder() / "oauth" / self._name
+        return paths.state_folder() / "oauth" / self._name
 
     def folder(self) -> Path:
         """Makes it, if it is not there."""

@@ -28,7 +28,7 @@ from crux_local.runtime.wire.launch import environment_advice, exit_failure, lau
 from crux_local.runtime.wire.shutdown import shut_down, watchdog
 from crux_local.runtime.wire.stderr import StderrTail
 from crux_local.runtime.wire.streams import PipeStream, as_line
-from crux_local.surrogates import mended
+from crux_local.surrogates import replace_lone_surrogates
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 # How long to wait, after an exit or the end of stdout, for the other and for the last output.
@@ -164,7 +164,7 @@ class Child(Channel, asyncio.SubprocessProtocol):
             pipe.resume_reading()
 
     def _take_line(self) -> None:
-        line = mended(bytes(self._line)).decode(errors="replace").strip()
+        line = replace_lone_surrogates(bytes(self._line)).decode(errors="replace").strip()
         self._line.clear()
         if "{" not in line:
             self._noise = self._noise or line[:_LONGEST_NOISE] or None

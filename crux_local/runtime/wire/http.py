@@ -22,7 +22,7 @@ from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
 from crux_local.runtime.wire import http_failures as explain
 from crux_local.runtime.wire.channel import Channel, message_too_large
 from crux_local.runtime.wire.network_settings import trusted_authorities
-from crux_local.surrogates import mended
+from crux_local.surrogates import replace_lone_surrogates
 
 _MOST_REDIRECTS = 5
 _PROBE_SECS = 2
@@ -130,7 +130,7 @@ class _Client(httpx2.AsyncClient):
                 raise explain.legacy_sse()
             await look_for_metadata(response, self._channel.transport)
             raise explain.status_failure(response, body, self._channel.transport, self._channel.endpoint)
-        return _decoded(response, content=mended(body))
+        return _decoded(response, content=replace_lone_surrogates(body))
 
     async def _serves_legacy_sse(self) -> bool:
         probe = self.build_request("GET", self._channel.transport.url, headers={"accept": "text/event-stream"})
@@ -181,8 +181,8 @@ class _Events(httpx2.AsyncByteStream):
                 # A legacy server answers a POST with this event, and then says nothing.
                 if self._may_be_legacy and _ENDPOINT_EVENT.search(lines):
                     self._channel.fail(explain.legacy_sse())
-                yield mended(lines)
-        yield mended(bytes(pending))
+                yield replace_lone_surrogates(lines)
+        yield replace_lone_surrogates(bytes(pending))
 
     async def aclose(self) -> None:
         await self._response.aclose()

@@ -5,14 +5,11 @@ from msgspec import Struct
 from crux_local.runs.diagnosis import Phase
 from crux_local.runs.spans import REPORTED, StepStatus, server_name
 from crux_local.store.database import Connection
+from crux_local.store.sql import END_OF_TIME, Sql, all_of
 
-END_OF_TIME = 2**63 - 1
 # The outcome that stands for all of these. A step that waits for a person has not gone wrong.
 WENT_WRONG = "wrong"
 _WRONG = "('error', 'invalid', 'denied', 'blocked')"
-
-# Part of a query, and the values for its marks.
-Sql = tuple[str, list[object]]
 
 
 class TimeRange(Struct, frozen=True):
@@ -47,10 +44,6 @@ KIND_COLUMNS = f"""phase, kinds.status, iif(is_self_reported, '{REPORTED}' || se
                    {IS_INFERRED}, is_mcp OR server IS NOT NULL"""
 
 
-def all_of(conditions: list[Sql]) -> Sql:
-    return " AND ".join(text for text, _ in conditions) or "1", [value for _, values in conditions for value in values]
-
-
 def kind_conditions(
     *, server: str = "", tool: str = "", phase: str = "", outcome: str = "", cause: str = ""
 ) -> list[Sql]:
@@ -74,12 +67,6 @@ def kind_conditions(
 def kinds_where(conditions: list[Sql]) -> Sql:
     text, values = all_of(conditions)
     return f"SELECT id FROM step_kinds AS kinds WHERE {text}", values
-
-
-def are_few(db: Connection, rows: Sql, most: int) -> bool:
-    """SQLite has no statistics here, so a query is planned by counting its rows up to a limit."""
-    text, values = rows
-    return db.execute(f"{text} LIMIT 1 OFFSET ?", [*values, most]).fetchone() is None
 
 
 def server_names(db: Connection) -> list[str]:

@@ -1,4 +1,4 @@
-"""Writes the discoveries, calls and reviews from which the Catalog is built."""
+"""Reads the discoveries, calls and reviews from which the Catalog is built."""
 
 import re
 import time
@@ -6,16 +6,19 @@ from collections.abc import Iterable
 from functools import cache, lru_cache
 from hashlib import sha256
 
+import msgspec
+from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from crux_local.catalog.definitions import Listing
-from crux_local.catalog.discoveries import UPDATE, CalledTool, Discovery
+from crux_local.catalog.discoveries import UPDATE, CalledTool, Discovery, Outcome
 from crux_local.catalog.fingerprints import canonical_json
 from crux_local.runs.spans import REPORTED
 from crux_local.store.database import Connection
-from crux_local.store.inference import infer_servers
 from crux_local.store.listings import pack
-from crux_local.store.shared import IN_LIST, as_list, encode
+from crux_local.store.sql import END_OF_TIME, IN_LIST, encode, json_list
+
+# Writes the discoveries, calls and reviews from which the Catalog is built.
 
 NO_RUN = 0
 _NO_TOOLS = pack(Listing((), "selection")).ref.id
@@ -99,7 +102,7 @@ def save(
 
 def withdraw(db: Connection, runs: Iterable[int]) -> None:
     """Take back what was concluded from these runs, before concluding anew from more of their spans."""
-    numbers = as_list(runs)
+    numbers = json_list(runs)
     servers = {
         server
         for table in ("discoveries", "called_tools")
@@ -112,7 +115,7 @@ def withdraw(db: Connection, runs: Iterable[int]) -> None:
 
 def detach(db: Connection, runs: Iterable[int]) -> None:
     """Keeps what the Catalog learned from runs that are being deleted."""
-    numbers = as_list(runs)
+    numbers = json_list(runs)
     where = f"run {IN_LIST} AND run != 0"
     detached = db.execute(f"UPDATE discoveries SET run = 0 WHERE {where} RETURNING server", (numbers,))
     _touch(db, {server for (server,) in detached})
@@ -126,13 +129,82 @@ def detach(db: Connection, runs: Iterable[int]) -> None:
     db.execute(f"DELETE FROM called_tools WHERE {where}", (numbers,))
 
 
-def forget(db: Connection, server: str) -> None:
-    """Takes a server and its history out of the Catalog. Its runs stay."""
-    for table in ("discoveries", "called_tools", "diffs"):
-        db.execute(f"DELETE FROM {table} WHERE server = ?", (server,))
-    _touch(db, {server})
-    infer_servers(db)
+# An index update and the spans of the same attempt are at most this far apart.
+_SAME_ATTEMPT = 120 * 10**9
+_decode_outcome = msgspec.json.Decoder(Outcome).decode
 
 
-def mark_reviewed(db: Connection, change: str, at: int, is_accepted: bool) -> None:
-    db.execute("INSERT OR REPLACE INTO reviews VALUES (?, ?, ?)", (change, at, is_accepted))
+class DiscoveryRow(Struct, frozen=True, gc=False):
+    at: int
+    attempt: str
+    outcome: int
+    run: int
+
+
+_COLUMNS = "at, attempt, outcome, run"
+_SELECT = f"SELECT {_COLUMNS} FROM discoveries WHERE server = ?"
+
+
+def _one(db: Connection, query: str, *values: object) -> DiscoveryRow | None:
+    row = db.execute(f"{_SELECT} AND {query} LIMIT 1", values).fetchone()
+    return DiscoveryRow(*row) if row else None
+
+
+def revisions(db: Connection) -> dict[str, int]:
+    """Each server that has evidence, with a number that changes whenever that does."""
+    return dict(
+        db.execute(
+            """SELECT server, revision FROM servers
+               WHERE EXISTS (SELECT 1 FROM discoveries WHERE server = servers.server)
+               OR EXISTS (SELECT 1 FROM called_tools WHERE server = servers.server)"""
+        )
+    )
+
+
+def outcome(db: Connection, n: int) -> Outcome:
+    return _decode_outcome(db.execute("SELECT json FROM outcomes WHERE n = ?", (n,)).fetchone()[0])
+
+
+def discoveries_after(db: Connection, server: str, after: int) -> list[tuple[int, str, int, int]]:
+    """The time, attempt, outcome and run of each, oldest first."""
+    query = "SELECT at, attempt, outcome, run FROM discoveries WHERE server = ? AND at > ? ORDER BY at, attempt"
+    return db.execute(query, (server, after)).fetchall()
+
+
+def checksum(db: Connection, server: str, until: int) -> tuple[int, ...]:
+    """Changes when a discovery up to that time is added, deleted or altered."""
+    query = """SELECT count(*), sum(at % 1000003 * (outcome + 1)), sum(run) FROM discoveries
+               WHERE server = ? AND at <= ?"""
+    return tuple(db.execute(query, (server, until)).fetchone())
+
+
+def called_tools(db: Connection, server: str) -> dict[CalledTool, int]:
+    """The time of the latest call of each kind."""
+    columns = "remote_name, tool, list_fingerprint, input_fingerprint, output_fingerprint"
+    rows = db.execute(f"SELECT {columns}, max(at) FROM called_tools WHERE server = ? GROUP BY {columns}", (server,))
+    return {CalledTool(server, *fields): at for *fields, at in rows}
+
+
+def recent(db: Connection, server: str, limit: int) -> list[DiscoveryRow]:
+    return [
+        DiscoveryRow(*row) for row in db.execute(f"{_SELECT} ORDER BY at DESC, attempt DESC LIMIT ?", (server, limit))
+    ]
+
+
+def last_success(db: Connection, server: str, before: int) -> DiscoveryRow | None:
+    return _one(db, "at < ? AND kind != 'failed' ORDER BY at DESC", server, before)
+
+
+def reports_of(db: Connection, server: str, near: int, attempt: str) -> list[DiscoveryRow]:
+    """An attempt as its spans and as its index update reported it, in that order. Either may be missing."""
+    attempts = (attempt, UPDATE + attempt)
+    query = f"{_SELECT} AND at BETWEEN ? AND ? AND attempt IN (?, ?) ORDER BY abs(at - ?) DESC"
+    window = (max(near - _SAME_ATTEMPT, 0), min(near + _SAME_ATTEMPT, END_OF_TIME))
+    # One connection can list its tools several times, and then the nearest in time is meant.
+    nearest = {row[1]: DiscoveryRow(*row) for row in db.execute(query, (server, *window, *attempts, near))}
+    return [nearest[each] for each in attempts if each in nearest]
+
+
+def of_run(db: Connection, run: int) -> list[tuple[str, DiscoveryRow]]:
+    rows = db.execute(f"SELECT server, {_COLUMNS} FROM discoveries WHERE run = ? AND run != 0", (run,))
+    return [(server, DiscoveryRow(*row)) for server, *row in rows]

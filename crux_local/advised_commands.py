@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from crux_local import home
+from crux_local import paths
 
 TAKE_DATABASE = frozenset(
     {
@@ -36,7 +36,7 @@ _USE_THE_LOCK = frozenset({"lock", "check", "call", "local", "catalog"})
 _COMMAND = re.compile(r"crux ([a-z]+)( .*)?")
 
 
-def quoted(words: list[str]) -> str:
+def shell_quoted(words: list[str]) -> str:
     """The words as they are typed into this system's shell."""
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
@@ -49,7 +49,7 @@ def _starts_configured_servers(name: str, words: list[str]) -> bool:
 
 
 @dataclass(frozen=True)
-class Commands:
+class CommandCompleter:
     # All three are absolute. A project may have no config, and the demo has no project.
     database: Path
     config: Path | None = None
@@ -74,21 +74,21 @@ class Commands:
         options = []
         if config and name in TAKE_CONFIG and "--config" not in own.split():
             options += ["--config", str(config)]
-        config_names_the_project = bool(options) and config is not None and config.name == home.CONFIG_NAME
-        if not config_names_the_project or self.database != home.database_path(config=config):
+        config_names_the_project = bool(options) and config is not None and config.name == paths.CONFIG_NAME
+        if not config_names_the_project or self.database != paths.database_path(config=config):
             options += ["--db", str(self.database)]
 
-        completed = f"crux {name}{own} {quoted(options)}{separator}{server_command}"
+        completed = f"crux {name}{own} {shell_quoted(options)}{separator}{server_command}"
         uses_the_project = name in _USE_THE_LOCK or starts_configured_servers
         if self.root and uses_the_project and not config_names_the_project:
-            return f"cd {quoted([str(self.root)])} && {completed}"
+            return f"cd {shell_quoted([str(self.root)])} && {completed}"
         return completed
 
     def _only_client_config(self) -> Path | None:
         """Where the project has several, the command is left without one, and lists them when it is run."""
         if self.root is None:
             return None
-        found = [self.root / name for name in home.CLIENT_CONFIGS if (self.root / name).is_file()]
+        found = [self.root / name for name in paths.CLIENT_CONFIGS if (self.root / name).is_file()]
         return found[0] if len(found) == 1 else None
 
     def complete_in(self, advice: str) -> str:

@@ -45,7 +45,7 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFC", _ACCENTS.sub("", decomposed))
 
 
-def cut(text: str) -> list[str]:
+def split_words(text: str) -> list[str]:
     text = folded(text)
     if len(text) >= 64:
         text = _DIGEST.sub(r"\1", text)
@@ -53,7 +53,7 @@ def cut(text: str) -> list[str]:
 
 
 def _words(text: str) -> list[str]:
-    words = cut(text)
+    words = split_words(text)
     # A word such as `model-a-20250101` is not in `search_words`, so its parts must be words themselves.
     compounds = [word for word in words if ("-" in word or "_" in word) and is_numbered(word) and not is_id(word)]
     return words + [part for word in compounds for part in re.split("[-_]", word) if part]
@@ -78,7 +78,7 @@ _remembered: dict[_Shown, list[str]] = {}
 _remembering = threading.Lock()
 
 
-class Words:
+class RunWords:
     """Gathers the words of one run."""
 
     def __init__(self) -> None:

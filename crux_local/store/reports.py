@@ -13,10 +13,10 @@ from crux_local.runs.details import merged_detail
 from crux_local.runs.spans import Clue, Detail, Event, Fact, Link, ModelCall, Origin, Report, Span, Wire, Withheld
 from crux_local.runs.tree import Node
 from crux_local.store.database import Connection
-from crux_local.store.shared import IN_LIST, as_list, encode
+from crux_local.store.sql import IN_LIST, encode, json_list
 
 
-class _Meaning(Struct, omit_defaults=True, gc=False):
+class _StoredMeaning(Struct, omit_defaults=True, gc=False):
     """The fields of a `Span` that have no column of their own."""
 
     # Left out where it is that of the origin, as it nearly always is.
@@ -29,7 +29,7 @@ class _Meaning(Struct, omit_defaults=True, gc=False):
     prompt: str | None = None
 
 
-class _Detail(Struct, omit_defaults=True, gc=False):
+class _StoredDetail(Struct, omit_defaults=True, gc=False):
     """The fields of a `Detail` that have no column of their own."""
 
     kind: int = 1
@@ -42,9 +42,9 @@ class _Detail(Struct, omit_defaults=True, gc=False):
 
 # A run seldom has more resources and scopes than this, and each can be large.
 _ORIGINS_HELD = 8
-_decode_meaning = msgspec.json.Decoder(_Meaning).decode
+_decode_meaning = msgspec.json.Decoder(_StoredMeaning).decode
 _decode_origin = msgspec.json.Decoder(Origin).decode
-_decode_detail = msgspec.json.Decoder(_Detail).decode
+_decode_detail = msgspec.json.Decoder(_StoredDetail).decode
 _SPAN_COLUMNS = "traces.id, span_id, parent_id, name, started, ended, status, key, part, meaning, service"
 _OF_RUN = "FROM reports CROSS JOIN traces ON traces.n = trace CROSS JOIN origins ON origins.n = origin WHERE run = ?"
 _REWRITTEN = "origin, meaning, attributes, detail"
@@ -83,8 +83,10 @@ def insert(db: Connection, by_run: Mapping[int, list[Report]], traces: Mapping[s
                 origins[detail.origin] = _stored_origin(db, detail.origin, span.service)
             origin, usual_service = origins[detail.origin]
             service = UNSET if span.service == usual_service else span.service
-            meaning = _Meaning(service, span.is_root, span.facts, span.model, span.clue, span.wire, span.prompt)
-            rest = _Detail(detail.kind, detail.message, detail.events, detail.links, detail.withheld, detail.captured)
+            meaning = _StoredMeaning(service, span.is_root, span.facts, span.model, span.clue, span.wire, span.prompt)
+            rest = _StoredDetail(
+                detail.kind, detail.message, detail.events, detail.links, detail.withheld, detail.captured
+            )
             row = (
                 run,
                 traces[span.trace_id],
@@ -129,12 +131,12 @@ def _span(row: tuple[Any, ...]) -> Span:
     )
 
 
-def heads(db: Connection, run: int) -> list[Span]:
+def spans_of_run(db: Connection, run: int) -> list[Span]:
     """The run's reports without their attributes and events, which is enough to assemble it."""
     return [_span(row) for row in db.execute(f"SELECT {_SPAN_COLUMNS} {_OF_RUN}", (run,))]
 
 
-def details(db: Connection, run: int, keys: Collection[str] | None = None) -> Iterator[tuple[Span, Detail]]:
+def reports_of_run(db: Connection, run: int, keys: Collection[str] | None = None) -> Iterator[tuple[Span, Detail]]:
     """Whole reports, one at a time since a run can be too large for memory: those under `keys`, or all of them."""
 
     @lru_cache(_ORIGINS_HELD)
@@ -145,7 +147,7 @@ def details(db: Connection, run: int, keys: Collection[str] | None = None) -> It
     if keys is None:
         rows = db.execute(select, (run,))
     else:
-        rows = db.execute(f"{select} AND key {IN_LIST}", (run, as_list(keys)))
+        rows = db.execute(f"{select} AND key {IN_LIST}", (run, json_list(keys)))
     for row in rows:
         origin_number, attributes, text = row[-3:]
         rest = _decode_detail(text)
@@ -176,7 +178,9 @@ def save_merged(db: Connection, run: int, nodes: list[Node]) -> None:
         if stored_counts[0] == count:
             continue
         # Only the attributes are wanted, and the rest can be large.
-        reports = [(head, Detail(detail.origin, detail.attributes)) for head, detail in details(db, run, node.keys)]
+        reports = [
+            (head, Detail(detail.origin, detail.attributes)) for head, detail in reports_of_run(db, run, node.keys)
+        ]
         attributes = attributes_json(merged_detail(reports).attributes)
         span = node.span
         parent_id = node.parent.span.span_id if node.parent else span.parent_id
@@ -217,7 +221,7 @@ def remove_captured(db: Connection, after: int, count: int) -> tuple[int | None,
         )
     """
     changed = set()
-    for (n,) in db.execute(query, (after, last_number, as_list(origins))).fetchall():
+    for (n,) in db.execute(query, (after, last_number, json_list(origins))).fetchall():
         run, *stored = db.execute(f"SELECT run, {_REWRITTEN} FROM reports WHERE n = ?", (n,)).fetchone()
         clean = _columns_without_captured(*stored, origins=origins)
         if clean != tuple(stored):
@@ -245,7 +249,7 @@ def _columns_without_captured(
             captured=rest.captured,
         )
     )
-    clean = _Detail(kind=rest.kind, events=detail.events, links=detail.links, withheld=detail.withheld)
+    clean = _StoredDetail(kind=rest.kind, events=detail.events, links=detail.links, withheld=detail.withheld)
     if rest.captured:
         attributes = attributes_json(detail.attributes)
     return origin, encode(meaning).decode(), attributes, encode(clean).decode()
@@ -253,7 +257,7 @@ def _columns_without_captured(
 
 def delete(db: Connection, runs: list[int]) -> set[int]:
     """Returns the numbers of the traces that the reports were in."""
-    return {n for (n,) in db.execute(f"DELETE FROM reports WHERE run {IN_LIST} RETURNING trace", (as_list(runs),))}
+    return {n for (n,) in db.execute(f"DELETE FROM reports WHERE run {IN_LIST} RETURNING trace", (json_list(runs),))}
 
 
 def delete_unused_origins(db: Connection) -> None:
