@@ -25,7 +25,7 @@ from crux_local.project.config import Config, load_config
 from crux_local.runs.arguments import parse_object
 from crux_local.runtime.approval import Approval, ApprovalRequest
 from crux_local.views import words
-from crux_local.views.call_form import to_repeat
+from crux_local.views.call_form import find_call_to_repeat
 from crux_local.views.call_outcome import CallOutcome
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
@@ -70,7 +70,7 @@ def command(
     if span:
         run_id, _, span_id = span.rpartition("/")
         with closing(reader), reader.snapshot():
-            original, target, repeatable = to_repeat(reader, span_id, run_id)
+            original, target, repeatable = find_call_to_repeat(reader, span_id, run_id)
         arguments = repeatable.completed(given, given_by="--args")
         request = CallRequest(target.server, target.tool, arguments, (original.run.id, original.span_id))
     else:

@@ -8,11 +8,11 @@ from rich.text import Text
 
 from crux_local.cli.terminal import out, plain, state
 from crux_local.privacy.inert import visible
-from crux_local.runs.call_values import Recorded, Result, parsed_if_json
+from crux_local.runs.call_values import CallResult, CallValue, parsed_if_json
 from crux_local.units import format_size
 from crux_local.views import call_words, words
-from crux_local.views.call_comparison import CallComparison, Difference
-from crux_local.views.run_detail import SpanValues
+from crux_local.views.call_comparison import CallComparison, ValueComparison
+from crux_local.views.run_spans import SpanValues
 
 _SHOWN_LINES = 30
 
@@ -21,7 +21,7 @@ def _readable(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
 
 
-def _part_texts(result: Result) -> Iterator[str]:
+def _part_texts(result: CallResult) -> Iterator[str]:
     for part in result.content:
         resource = part.get("resource")
         holder = resource if isinstance(resource, dict) else part
@@ -36,7 +36,7 @@ def _part_texts(result: Result) -> Iterator[str]:
             yield _readable(part)
 
 
-def result_text(result: Result) -> str:
+def result_text(result: CallResult) -> str:
     texts = list(_part_texts(result))
     # A server is asked to repeat its structured content as text, and most do.
     repeats = [parsed_if_json(text) for text in texts] + [{"result": text} for text in texts]
@@ -53,12 +53,12 @@ def _print_block(label: str, text: str, style: str = "") -> None:
         out.print(f"  {'':<11}… and {len(lines) - _SHOWN_LINES:,} more lines; --json has them.", style="dim")
 
 
-def _print_recorded(label: str, recorded: Recorded | None) -> None:
+def _print_recorded(label: str, recorded: CallValue | None) -> None:
     if recorded is None:
         return
     if recorded.gap is None:
         value = recorded.value
-        _print_block(label, result_text(value) if isinstance(value, Result) else _readable(value))
+        _print_block(label, result_text(value) if isinstance(value, CallResult) else _readable(value))
     elif recorded.shape:
         _print_block(label, recorded.shape, "dim")
 
@@ -81,7 +81,7 @@ def print_values(values: SpanValues) -> None:
         out.print(plain(line, "dim"), soft_wrap=True)
 
 
-def _difference_lines(difference: Difference) -> Iterator[Text]:
+def _difference_lines(difference: ValueComparison) -> Iterator[Text]:
     for lines in difference.stretches or ():
         changed = [line for line in lines if line.changed]
         yield from (Text(f"    - {visible(line.old)}", "red") for line in changed if line.old is not None)

@@ -21,7 +21,7 @@ from crux_local.runs.run import RunStatus
 from crux_local.runs.spans import StepStatus
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.run_queries import RunFilter
-from crux_local.views import briefs
+from crux_local.views import mcp_results
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 
@@ -48,7 +48,7 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
     server: MCPServer[Any] = MCPServer("crux-local", instructions=instructions, log_level="ERROR")
     tool = server.tool(annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False), structured_output=False)
 
-    def answer(brief: Callable[..., briefs.Brief], *arguments: object) -> str:
+    def answer(brief: Callable[..., mcp_results.Brief], *arguments: object) -> str:
         try:
             project.read_again()
             project.index_source()
@@ -72,7 +72,7 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
     ) -> str:
         """The latest runs, each with why it was not ok. For what failed, give status "error"."""
         wanted = RunFilter(status=status, server=server, tool=tool, outcome=outcome, q=search, since=since, until=until)
-        return answer(briefs.runs, wanted, limit)
+        return answer(mcp_results.runs, wanted, limit)
 
     @tool
     def list_calls(
@@ -87,7 +87,7 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
     ) -> str:
         """The latest tool calls across runs, each with its outcome, cause and duration."""
         wanted = CallFilter(server=server, tool=tool, status=status, cause=cause, q=search, since=since, until=until)
-        return answer(briefs.calls, wanted, limit)
+        return answer(mcp_results.calls, wanted, limit)
 
     @tool
     def summarize_calls(
@@ -99,32 +99,34 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
         limit: _Limit = 10,
     ) -> str:
         """Each tool's count, failure rate and p95 over a time range, and the failures grouped by tool and cause."""
-        return answer(briefs.call_summary, CallFilter(server=server, tool=tool, since=since, until=until), sort, limit)
+        return answer(
+            mcp_results.call_summary, CallFilter(server=server, tool=tool, since=since, until=until), sort, limit
+        )
 
     @tool
     def explain_run(id: str) -> str:
         """Why a run ended as it did: the cause, the fix, the failed call's values, what changed, and its steps."""
-        return answer(lambda reader: briefs.run(reader, id, project.privacy.capture))
+        return answer(lambda reader: mcp_results.run(reader, id, project.privacy.capture))
 
     @tool
     def list_servers() -> str:
         """Every MCP server with its status, failing ones first."""
-        return answer(briefs.servers)
+        return answer(mcp_results.servers)
 
     @tool
     def describe_server(id: str, search: str = "") -> str:
         """A server's diagnosis and tools, and why any tool is missing. `search` is part of a tool's name."""
-        return answer(briefs.server, id, search)
+        return answer(mcp_results.server, id, search)
 
     @tool
     def describe_tool(server: str, name: str, page: Annotated[int, Field(ge=1)] = 1) -> str:
         """A tool's description, parameters and error rate, and whether a model provider refuses it."""
-        return answer(briefs.tool, server, name, page)
+        return answer(mcp_results.tool, server, name, page)
 
     @tool
     def list_drift(server: str = "", page: Annotated[int, Field(ge=1)] = 1) -> str:
         """Changes to tool definitions that await review, worst first. A witness is arguments that no longer pass."""
-        return answer(briefs.drift, server, page)
+        return answer(mcp_results.drift, server, page)
 
     return server
 

@@ -6,7 +6,7 @@ from operator import attrgetter
 from crux_local.catalog.discoveries import CalledTool, Discovery, called_tool_of, discoveries_in
 from crux_local.ingest.placement import Placement
 from crux_local.runs.run import assemble
-from crux_local.runs.spans import Detail, Report, Span
+from crux_local.runs.spans import Report, Span, SpanDetail
 from crux_local.store import runs
 from crux_local.store.database import Connection, transaction
 from crux_local.store.discoveries import NO_RUN, save, withdraw
@@ -61,7 +61,7 @@ def _can_wait(run: StoredRun, arrived: list[Span]) -> bool:
     return not (run.status in ("incomplete", "running") and any(span.is_root for span in arrived))
 
 
-def _without_repeats(arrived: list[Report], stored: Iterable[tuple[Span, Detail]]) -> list[Report]:
+def _without_repeats(arrived: list[Report], stored: Iterable[tuple[Span, SpanDetail]]) -> list[Report]:
     """The first report with a key and a part stands. The sender of a different one is told."""
     if not stored and len(set(map(_identity, arrived))) == len(arrived):
         return arrived

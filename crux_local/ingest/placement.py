@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from operator import attrgetter
 
-from crux_local.runs.joining import Cue, cue_of, join
+from crux_local.runs.joining import TraceSummary, choose_leaders, summarize_span
 from crux_local.runs.spans import Report
 from crux_local.store import runs, traces
 from crux_local.store.database import Connection
@@ -92,11 +92,11 @@ class Placement:
 
     def _rejoin(self) -> set[str]:
         """Joins one-request traces anew around those that arrived. Returns the traces whose leader changed."""
-        cues: dict[str, dict[str, Cue]] = defaultdict(dict)
+        cues: dict[str, dict[str, TraceSummary]] = defaultdict(dict)
         for trace, reports in self._loose.items():
             for report in reports:
                 facts = report.span.facts
-                cue = cue_of(report.span, facts[0], report.detail.origin.scope) if facts else None
+                cue = summarize_span(report.span, facts[0], report.detail.origin.scope) if facts else None
                 if cue is None or not report.process:
                     continue
                 if trace in cues[report.process]:
@@ -121,7 +121,7 @@ class Placement:
             cues = traces.cues_around(self._db, process, first, last)
             sizes = traces.sizes_before(self._db, process, cues)
             earlier_leaders = traces.stored_cues(self._db, process, sizes) if sizes else []
-            leaders = join(cues, since=first, earlier_sizes=sizes, earlier_leaders=earlier_leaders)
+            leaders = choose_leaders(cues, since=first, earlier_sizes=sizes, earlier_leaders=earlier_leaders)
             traces.set_leaders(self._db, leaders)
             changed |= leaders.keys()
             later = [cue for cue, _ in cues if cue.start > last]

@@ -24,7 +24,7 @@ from crux_local.ingest.wires.common import Receipt, new_span
 from crux_local.privacy.capture import parse_capture
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.runs.run import SILENCE_NS
-from crux_local.runs.spans import Detail, Event, Origin, Report, SpanStatus
+from crux_local.runs.spans import Event, Origin, Report, SpanDetail, SpanStatus
 from crux_local.runs.vocabulary import CAPTURE, SESSION
 from crux_local.store.database import StoreLocked, StoreUnavailable
 
@@ -66,7 +66,7 @@ def _reports(spans: list[ReadableSpan], _receipt: Receipt) -> Iterator[Report]:
             head.end = now if SESSION in (span.attributes or {}) else None
         events = [Event(_encodable(event.name), event.timestamp, _plain(event.attributes)) for event in span.events]
         message = _encodable(span.status.description or "")
-        yield Report(head, Detail(origin, _plain(span.attributes), span.kind.value + 1, message, events or None))
+        yield Report(head, SpanDetail(origin, _plain(span.attributes), span.kind.value + 1, message, events or None))
 
 
 @dataclass(slots=True)

@@ -19,15 +19,15 @@ from crux_local.runs.captured import event_reason_needs_capture, set_reason_apar
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.spans import (
     STATUS_MESSAGE,
-    Clue,
-    Detail,
+    ErrorInfo,
     Event,
     Fact,
     Link,
     Origin,
     Report,
     Span,
-    Withheld,
+    SpanDetail,
+    WithheldValue,
     server_name,
 )
 
@@ -50,7 +50,7 @@ def _event_name(text: str) -> str:
     return _remembered_event_name(text) if len(text) <= LONGEST_NAME else names.safe_event_name(text)
 
 
-def _name_of_span(name: str, detail: Detail) -> str:
+def _name_of_span(name: str, detail: SpanDetail) -> str:
     """A server names its span after the route. The route's author wrote it, so `/users/invite` names nobody."""
     safe = _span_name(name)
     if safe == name:
@@ -83,14 +83,14 @@ def safe_diagnosis(diagnosis: Diagnosis) -> Diagnosis:
     )
 
 
-def _withheld(already: dict[str, Withheld] | None, redacted: Redacted) -> dict[str, Withheld] | None:
+def _withheld(already: dict[str, WithheldValue] | None, redacted: Redacted) -> dict[str, WithheldValue] | None:
     if not redacted.withheld:
         return already
-    withheld = {key: Withheld(*each) for key, each in redacted.withheld.items()}
+    withheld = {key: WithheldValue(*each) for key, each in redacted.withheld.items()}
     return already | withheld if already else withheld
 
 
-def _with_safe_keys(withheld: dict[str, Withheld]) -> dict[str, Withheld]:
+def _with_safe_keys(withheld: dict[str, WithheldValue]) -> dict[str, WithheldValue]:
     """For values that were withheld before they came here: by an export, or for their size."""
     return {names.safe_key(key): each for key, each in withheld.items()}
 
@@ -133,7 +133,7 @@ class ReportRedactor(Redactor):
         if span.prompt:
             span.prompt = _label(span.prompt)
         if span.clue and span.clue.evidence:
-            span.clue = Clue(span.clue.cause, _safe_evidence(span.clue.evidence))
+            span.clue = ErrorInfo(span.clue.cause, _safe_evidence(span.clue.evidence))
 
     def origin(self, origin: Origin) -> None:
         redacted = self.attributes(origin.resource, _REASON)
@@ -172,7 +172,7 @@ class ReportRedactor(Redactor):
             return text
         return "withheld-" + keyed_digest(local_key(), text.encode(errors="replace")).partition(":")[2]
 
-    def _detail(self, detail: Detail) -> None:
+    def _detail(self, detail: SpanDetail) -> None:
         attributes = detail.attributes
         if detail.withheld:
             detail.withheld = _with_safe_keys(detail.withheld)

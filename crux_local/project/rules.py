@@ -6,11 +6,13 @@ from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import Change
 from crux_local.catalog.diff.findings import worst_first
 from crux_local.catalog.diff.renames import likely_renames
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.runtime.selection import Selection
 
 
-def rule_findings(old: Iterable[Definition], new: Iterable[Definition], authored: Authored) -> tuple[Change, ...]:
+def rule_findings(
+    old: Iterable[Definition], new: Iterable[Definition], authored: AuthoredSettings
+) -> tuple[Change, ...]:
     """Rules that stopped matching, and tools that slipped past one under a new name.
 
     Give whole lists, hidden tools included: a blocked tool is in no selection.

@@ -7,11 +7,11 @@ from typing import Literal
 from msgspec import Struct
 
 # `invalid` means that every attempt to answer was refused. Such a request can still be answered.
-Outcome = Literal["waiting", "approved", "denied", "invalid", "expired"]
+ApprovalOutcome = Literal["waiting", "approved", "denied", "invalid", "expired"]
 # How all the requests of one run stand. `answered` is for a mixture in which none waits.
-Standing = Outcome | Literal["answered"]
+ApprovalState = ApprovalOutcome | Literal["answered"]
 
-_ONE_REQUEST: dict[Outcome, str] = {
+_ONE_REQUEST: dict[ApprovalOutcome, str] = {
     "waiting": "{} is waiting for approval",
     "approved": "{} asked for approval, and was approved",
     "denied": "{} asked for approval, and was denied",
@@ -20,25 +20,25 @@ _ONE_REQUEST: dict[Outcome, str] = {
 }
 
 
-class Request(Struct, frozen=True):
+class RequestOutcome(Struct, frozen=True):
     tool: str | None
-    outcome: Outcome
+    outcome: ApprovalOutcome
 
 
-def standing(outcomes: Sequence[Outcome]) -> Standing:
+def overall_state(outcomes: Sequence[ApprovalOutcome]) -> ApprovalState:
     kinds = set(outcomes)
     if not kinds or "waiting" in kinds:
         return "waiting"
     return kinds.pop() if len(kinds) == 1 else "answered"
 
 
-def tally(outcomes: Sequence[Outcome]) -> str:
+def describe_outcomes(outcomes: Sequence[ApprovalOutcome]) -> str:
     """As in "2 approved, 1 denied"."""
     counts = Counter(outcomes)
     return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in _ONE_REQUEST if outcome in counts)
 
 
-def outcome_words() -> dict[Outcome, str]:
+def outcome_words() -> dict[ApprovalOutcome, str]:
     """What a run that asked can come to say, for each outcome of one of its requests."""
     words = {outcome: text.removeprefix("{}").replace("for approval", "") for outcome, text in _ONE_REQUEST.items()}
     words["approved"] += " answered"
@@ -46,10 +46,10 @@ def outcome_words() -> dict[Outcome, str]:
     return words
 
 
-def headline(requests: Sequence[Request]) -> str:
+def describe_requests(requests: Sequence[RequestOutcome]) -> str:
     """For a suspended run that made these requests."""
     if not requests:
         return "The run was suspended"
     if len(requests) == 1:
         return _ONE_REQUEST[requests[0].outcome].format(requests[0].tool or "A call")
-    return f"{len(requests):,} calls asked for approval: {tally([request.outcome for request in requests])}"
+    return f"{len(requests):,} calls asked for approval: {describe_outcomes([request.outcome for request in requests])}"

@@ -10,9 +10,9 @@ from msgspec import Struct
 from crux_local import limits
 from crux_local.errors import CruxError
 from crux_local.privacy.secrets import MASK
-from crux_local.runs.call_values import Recorded
+from crux_local.runs.call_values import CallValue
 
-Path = tuple[str | int, ...]
+ArgumentPath = tuple[str | int, ...]
 
 # What we, Logfire, OpenInference and Crux put in place of a value, or of a part of one.
 _PLACEHOLDER = re.compile(rf"{MASK}|\[Scrubbed due to |__REDACTED__|\[url\]|\[redacted media\]|\[(?i:redacted)\]")
@@ -61,7 +61,7 @@ def parse_object(text: str | bytes, what: str = "the arguments") -> dict[str, An
     return value
 
 
-def path_text(path: Path) -> str:
+def path_text(path: ArgumentPath) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
 
 
@@ -71,7 +71,7 @@ def _is_placeholder(value: Any) -> bool:
     return isinstance(value, str) and _PLACEHOLDER.search(value) is not None
 
 
-def masked_paths(value: Any, path: Path = ()) -> list[Path]:
+def masked_paths(value: Any, path: ArgumentPath = ()) -> list[ArgumentPath]:
     """Where a value, a part of one or a key was replaced before it was stored."""
     if _is_placeholder(value) or (path and _is_placeholder(path[-1])):
         return [path]
@@ -79,14 +79,14 @@ def masked_paths(value: Any, path: Path = ()) -> list[Path]:
     return [found for key, member in members for found in masked_paths(member, (*path, key))]
 
 
-def _property_of(path: Path) -> Path:
+def _property_of(path: ArgumentPath) -> ArgumentPath:
     """Leaving out an item would move those after it, so the whole array is left out."""
     while path and isinstance(path[-1], int):
         path = path[:-1]
     return path
 
 
-def _without(value: Any, lost: set[Path], path: Path = ()) -> Any:
+def _without(value: Any, lost: set[ArgumentPath], path: ArgumentPath = ()) -> Any:
     if isinstance(value, list):
         return [_without(item, lost, (*path, index)) for index, item in enumerate(value)]
     if isinstance(value, dict):
@@ -103,19 +103,19 @@ def _fields_in(shape: str) -> list[str]:
     return [name for name in names if name and MASK not in name]
 
 
-class Repeatable(Struct):
+class RepeatableArguments(Struct):
     """What is left of a recorded call's arguments."""
 
     # The values that are exactly as they were sent.
     known: dict[str, Any]
     # Where a value was sent and was not kept.
-    to_type: list[Path]
+    to_type: list[ArgumentPath]
     # False if no value can be used. `to_type` then has only the names that are known.
     has_values: bool
     is_rewritten: bool = False
 
     @classmethod
-    def of(cls, arguments: Recorded) -> "Repeatable":
+    def of(cls, arguments: CallValue) -> "RepeatableArguments":
         if arguments.is_rewritten:
             # Not even the names are sure to be the caller's.
             return cls({}, [], has_values=False, is_rewritten=True)

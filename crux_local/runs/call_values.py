@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from crux_local.runs import vocabulary
-from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event
+from crux_local.runs.spans import STATUS_MESSAGE, Event, SpanDetail
 
 # Which end did not keep a value:
 #   `receiver`  it was sent, and the project did not capture it
@@ -18,7 +18,7 @@ from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event
 #   `never`     an instrumentation that has no setting for it
 #   `sender`    any other sender
 #   `too_large` it was left out to keep the span within the limits
-Gap = Literal["receiver", "app", "command", "crux_otel", "never", "sender", "too_large"]
+MissingReason = Literal["receiver", "app", "command", "crux_otel", "never", "sender", "too_large"]
 
 OWN_COMMAND_SCOPE = "crux-local"
 _RUNTIME_SCOPE = "crux_local.runtime"
@@ -28,11 +28,11 @@ _LLAMA_INDEX = "openinference.instrumentation.llama_index"
 _HIDDEN = "__REDACTED__"
 
 
-class Recorded(Struct):
+class CallValue(Struct):
     """One value of a call. Where `gap` is set there is no value, and at most its shape."""
 
     value: Any = None
-    gap: Gap | None = None
+    gap: MissingReason | None = None
     shape: str | None = None
     # Whether it was too long, so that `value` is only the start of its text.
     is_cut: bool = False
@@ -40,7 +40,7 @@ class Recorded(Struct):
     is_rewritten: bool = False
 
 
-class _Place(NamedTuple):
+class _ValueLocation(NamedTuple):
     key: str
     # The name of the event that has the key, or the kind of Crux's artifact. None for the span itself.
     event: str | None = None
@@ -52,35 +52,39 @@ class _Place(NamedTuple):
 
 # The places nearest to the wire come first, as a framework may change a value on its way.
 _ARGUMENTS = (
-    _Place("request", inside=("params", "arguments"), scope="logfire.mcp"),
-    _Place("traceloop.entity.input", inside=("arguments",)),
-    _Place(vocabulary.ARGUMENTS),
-    _Place("tool_arguments"),
-    _Place("ai.toolCall.args"),
-    _Place("ai.toolCall.input"),
-    _Place("gcp.vertex.agent.tool_call_args"),
-    _Place("input.value", inside=("kwargs",), scope=_LLAMA_INDEX),
-    _Place("input.value"),
-    _Place("content", event="gen_ai.tool.message"),
-    _Place("crux.preview", event="tool.args"),
+    _ValueLocation("request", inside=("params", "arguments"), scope="logfire.mcp"),
+    _ValueLocation("traceloop.entity.input", inside=("arguments",)),
+    _ValueLocation(vocabulary.ARGUMENTS),
+    _ValueLocation("tool_arguments"),
+    _ValueLocation("ai.toolCall.args"),
+    _ValueLocation("ai.toolCall.input"),
+    _ValueLocation("gcp.vertex.agent.tool_call_args"),
+    _ValueLocation("input.value", inside=("kwargs",), scope=_LLAMA_INDEX),
+    _ValueLocation("input.value"),
+    _ValueLocation("content", event="gen_ai.tool.message"),
+    _ValueLocation("crux.preview", event="tool.args"),
 )
 _RESULT = (
-    _Place("response", scope="logfire.mcp"),
-    _Place("traceloop.entity.output", inside=("result",)),
-    _Place(vocabulary.RESULT),
-    _Place("tool_response"),
-    _Place("ai.toolCall.result"),
-    _Place("ai.toolCall.output"),
-    _Place("gcp.vertex.agent.tool_response"),
-    _Place("output.value", inside=("raw_output",), scope=_LLAMA_INDEX),
-    _Place("output.value"),
-    _Place("message", event="gen_ai.choice"),
-    _Place("crux.preview", event="tool.result"),
+    _ValueLocation("response", scope="logfire.mcp"),
+    _ValueLocation("traceloop.entity.output", inside=("result",)),
+    _ValueLocation(vocabulary.RESULT),
+    _ValueLocation("tool_response"),
+    _ValueLocation("ai.toolCall.result"),
+    _ValueLocation("ai.toolCall.output"),
+    _ValueLocation("gcp.vertex.agent.tool_response"),
+    _ValueLocation("output.value", inside=("raw_output",), scope=_LLAMA_INDEX),
+    _ValueLocation("output.value"),
+    _ValueLocation("message", event="gen_ai.choice"),
+    _ValueLocation("crux.preview", event="tool.result"),
 )
-_MESSAGE = (_Place("exception.message"), _Place("exception.message", event="exception"), _Place("error.message"))
+_MESSAGE = (
+    _ValueLocation("exception.message"),
+    _ValueLocation("exception.message", event="exception"),
+    _ValueLocation("error.message"),
+)
 
 
-def _holders(place: _Place, details: list[Detail]) -> Iterator[Detail | Event]:
+def _holders(place: _ValueLocation, details: list[SpanDetail]) -> Iterator[SpanDetail | Event]:
     for detail in details:
         if place.scope not in (None, detail.origin.scope):
             continue
@@ -100,24 +104,24 @@ def parsed_if_json(text: Any) -> Any:
     return text
 
 
-def _unwrapped(stored: Any, place: _Place) -> Recorded:
+def _unwrapped(stored: Any, place: _ValueLocation) -> CallValue:
     value = parsed_if_json(stored)
     if isinstance(value, str):
         is_broken_json = value.startswith(("{", '["', "[{")) and not value.rstrip().endswith(("}", "]"))
-        return Recorded(value, is_cut=is_broken_json or (value.endswith("…") and len(value) > 16_000))
+        return CallValue(value, is_cut=is_broken_json or (value.endswith("…") and len(value) > 16_000))
     for key in place.inside:
         if not isinstance(value, dict) or key not in value:
             # An envelope that is not as expected must not pass for the value itself.
-            return Recorded(stored)
+            return CallValue(stored)
         value = value[key]
-    return Recorded(value)
+    return CallValue(value)
 
 
-def _is_from_our_runtime(detail: Detail) -> bool:
+def _is_from_our_runtime(detail: SpanDetail) -> bool:
     return detail.origin.scope in (OWN_COMMAND_SCOPE, _RUNTIME_SCOPE)
 
 
-def _why_unsent(details: list[Detail], *, is_payload: bool) -> Gap:
+def _why_unsent(details: list[SpanDetail], *, is_payload: bool) -> MissingReason:
     scopes = {detail.origin.scope for detail in details}
     if OWN_COMMAND_SCOPE in scopes:
         return "command"
@@ -128,7 +132,7 @@ def _why_unsent(details: list[Detail], *, is_payload: bool) -> Gap:
     return "never" if scopes.issubset(_SCOPES_WITHOUT_PAYLOADS) else "sender"
 
 
-def _find(places: tuple[_Place, ...], details: list[Detail]) -> Recorded | None:
+def _find(places: tuple[_ValueLocation, ...], details: list[SpanDetail]) -> CallValue | None:
     """None if no place has the value, or a note that it was withheld."""
     withheld = None
     for place in places:
@@ -139,54 +143,54 @@ def _find(places: tuple[_Place, ...], details: list[Detail]) -> Recorded | None:
                 return _unwrapped(stored, place)
             note = (holder.withheld or {}).get(place.key)
             if note and withheld is None:
-                gap: Gap = "too_large" if note.reason == "too_large" else "receiver"
-                withheld = Recorded(gap=gap, shape=None if place.inside else note.shape)
+                gap: MissingReason = "too_large" if note.reason == "too_large" else "receiver"
+                withheld = CallValue(gap=gap, shape=None if place.inside else note.shape)
     return withheld
 
 
-def _payload(places: tuple[_Place, ...], shape_key: str, details: list[Detail]) -> Recorded:
-    found = _find(places, details) or Recorded(gap=_why_unsent(details, is_payload=True))
+def _payload(places: tuple[_ValueLocation, ...], shape_key: str, details: list[SpanDetail]) -> CallValue:
+    found = _find(places, details) or CallValue(gap=_why_unsent(details, is_payload=True))
     for detail in details:
         found.shape = detail.attributes.get(shape_key) or found.shape
     return found
 
 
-def arguments_in(details: list[Detail]) -> Recorded:
+def find_arguments(details: list[SpanDetail]) -> CallValue:
     """`details` has those of each span that traced the call."""
     found = _payload(_ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, details)
     is_ours = any(map(_is_from_our_runtime, details))
     if found.gap and is_ours and found.shape == "{}":
-        return Recorded({}, shape=found.shape)
+        return CallValue({}, shape=found.shape)
     if found.gap is None and found.value is None:
         found.value = {}
     return found
 
 
-def result_in(details: list[Detail], *, failed: bool) -> Recorded | None:
+def find_result(details: list[SpanDetail], *, failed: bool) -> CallValue | None:
     """None for a call that failed without any sign of a result."""
     found = _payload(_RESULT, vocabulary.RESULT_SHAPE, details)
     was_never_there = found.gap not in (None, "receiver") and found.shape is None
     return None if failed and was_never_there else found
 
 
-def message_in(details: list[Detail]) -> Recorded | None:
+def find_message(details: list[SpanDetail]) -> CallValue | None:
     """The text of a failure. None where it is known that there was none."""
     found = _find(_MESSAGE, details)
     if found and found.gap is None:
-        return Recorded(found.value if isinstance(found.value, str) else msgspec.json.encode(found.value).decode())
+        return CallValue(found.value if isinstance(found.value, str) else msgspec.json.encode(found.value).decode())
     # The status message of our own runtime only repeats the diagnosis.
     others = [detail for detail in details if not _is_from_our_runtime(detail)]
     for detail in others:
         if detail.message:
-            return Recorded(detail.message)
+            return CallValue(detail.message)
     if found or any(STATUS_MESSAGE in (detail.withheld or ()) for detail in others):
-        return Recorded(gap="receiver")
+        return CallValue(gap="receiver")
     if any("errors" in str(detail.attributes.get(vocabulary.CAPTURE)) for detail in details):
         return None
-    return Recorded(gap=_why_unsent(details, is_payload=False))
+    return CallValue(gap=_why_unsent(details, is_payload=False))
 
 
-class Result(Struct):
+class CallResult(Struct):
     """A result in MCP's terms, whatever a framework wrapped it in."""
 
     # Content parts, with MCP's field names.
@@ -212,7 +216,7 @@ def _as_parts(value: Any) -> list[dict[str, Any]] | None:
     return parts if all(part.get("type") in kinds for part in parts) else None
 
 
-def as_result(value: Any) -> Result:
+def as_result(value: Any) -> CallResult:
     if isinstance(value, dict) and value.get("type") == "tool":
         # LangChain's `ToolMessage`.
         message = value["data"] if isinstance(value.get("data"), dict) else value
@@ -221,11 +225,11 @@ def as_result(value: Any) -> Result:
         value["content"] = _as_parts(value["content"]) or value["content"]
     if not isinstance(value, dict):
         parts = _as_parts(value) if value else None
-        return Result(parts) if parts else Result([], value)
+        return CallResult(parts) if parts else CallResult([], value)
     if value.get("type") == "text" and isinstance(value.get("text"), str):
-        return Result([value])
+        return CallResult([value])
     structured = value.get("structuredContent", value.get("structured_content"))
     content = value.get("content", [] if structured is not None else None)
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        return Result(content, structured)
-    return Result([], value)
+        return CallResult(content, structured)
+    return CallResult([], value)

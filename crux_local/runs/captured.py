@@ -9,7 +9,7 @@ from crux_local.privacy.keys import rule_for
 from crux_local.privacy.shapes import LONGEST_SHAPE, shape
 from crux_local.runs import vocabulary
 from crux_local.runs.call_values import parsed_if_json
-from crux_local.runs.spans import STATUS_MESSAGE, Detail, Event, Fact, Link, Span, Withheld
+from crux_local.runs.spans import STATUS_MESSAGE, Event, Fact, Link, Span, SpanDetail, WithheldValue
 
 EventOrLink = TypeVar("EventOrLink", Event, Link)
 
@@ -35,7 +35,7 @@ def set_reason_apart(fact: Fact) -> None:
         fact.captured_reason = fact.details.pop("reason")
 
 
-def without_captured(detail: Detail) -> Detail:
+def without_captured(detail: SpanDetail) -> SpanDetail:
     """A copy in which each captured value is withheld."""
     attributes, withheld = _withholding(detail.attributes, detail.withheld, detail.captured)
     resource, resource_withheld = _withholding(detail.origin.resource, detail.origin.withheld, detail.origin.captured)
@@ -57,21 +57,21 @@ def _part_without_captured(part: EventOrLink) -> EventOrLink:
     return replace(part, attributes=attributes, withheld=withheld, captured=())
 
 
-def _withheld(key: str, attributes: dict[str, Any]) -> Withheld:
+def _withheld(key: str, attributes: dict[str, Any]) -> WithheldValue:
     kept_shape = shape(parsed_if_json(attributes[key]))[:LONGEST_SHAPE] if key in attributes else None
-    return Withheld("error" if rule_for(key) == "error" else "payload", kept_shape)
+    return WithheldValue("error" if rule_for(key) == "error" else "payload", kept_shape)
 
 
 def _withholding(
-    attributes: dict[str, Any], withheld: dict[str, Withheld] | None, captured: tuple[str, ...]
-) -> tuple[dict[str, Any], dict[str, Withheld] | None]:
+    attributes: dict[str, Any], withheld: dict[str, WithheldValue] | None, captured: tuple[str, ...]
+) -> tuple[dict[str, Any], dict[str, WithheldValue] | None]:
     if not captured:
         return attributes, withheld
     more = {key: _withheld(key, attributes) for key in captured}
     return {key: value for key, value in attributes.items() if key not in more}, (withheld or {}) | more
 
 
-def mark_format_1(span: Span, detail: Detail) -> None:
+def mark_format_1(span: Span, detail: SpanDetail) -> None:
     """Marks what a report from database format 1 holds beyond today's default, since that format had no marks."""
     needs_capture = span_reason_needs_capture(detail.attributes)
     for fact in span.facts or ():

@@ -5,9 +5,9 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
+from crux_local.runs.advice import HTTP_STATUSES
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
-from crux_local.runs.error_codes import HTTP_STATUSES
-from crux_local.runs.spans import Clue
+from crux_local.runs.spans import ErrorInfo
 
 _READ_CHARACTERS = 2000
 _SIGNS: list[tuple[Cause, str]] = [
@@ -67,7 +67,7 @@ _CLASS_CAUSES: dict[str, Cause] = {
 }
 
 
-def read_clue(kind: str, text: str, http_status: int | None = None, rpc_code: int | None = None) -> Clue:
+def read_error(kind: str, text: str, http_status: int | None = None, rpc_code: int | None = None) -> ErrorInfo:
     """The cause and the safe facts in an error of class `kind` with this message.
 
     A code outranks a class, and a class outranks the words of the message.
@@ -100,7 +100,7 @@ def read_clue(kind: str, text: str, http_status: int | None = None, rpc_code: in
         "rpc_code": rpc_code,
         "stage": CONNECTION_CLOSED if _SAYS_CLOSED.search(text.strip()) else None,
     }
-    return Clue(cause or "unknown", {name: value for name, value in evidence.items() if value})
+    return ErrorInfo(cause or "unknown", {name: value for name, value in evidence.items() if value})
 
 
 def _first_code(text: str) -> tuple[int | None, int | None]:
@@ -214,7 +214,7 @@ _REFUSED_CALLS: dict[object, tuple[str, str]] = {
 }
 
 
-def _is_the_tools_error(clue: Clue) -> bool:
+def _is_the_tools_error(clue: ErrorInfo) -> bool:
     """For a call. A server that answered with a code of its own was reached, and in time, whatever its message says."""
     if "http_status" in clue.evidence:
         return False
@@ -222,7 +222,7 @@ def _is_the_tools_error(clue: Clue) -> bool:
     return clue.cause not in _CALL_CAUSES or (rpc_code is not None and rpc_code not in _RPC_CAUSES)
 
 
-def explain(phase: Phase, clue: Clue, *, tool_answered: bool = False, is_mcp: bool = True) -> Diagnosis:
+def diagnose(phase: Phase, clue: ErrorInfo, *, tool_answered: bool = False, is_mcp: bool = True) -> Diagnosis:
     """A diagnosis from a clue. `tool_answered` means that the error came back as the tool's own result.
 
     Without `is_mcp` the tool may be a local function, so nothing is said about a server.

@@ -17,7 +17,7 @@ OPEN_CONNECTIONS = 32
 
 
 @dataclass
-class Connection:
+class InferredConnection:
     last_request_id: int | None = None
     listed: bool = False
     names: set[str] = field(default_factory=set)
@@ -33,10 +33,10 @@ class Connection:
         self.session = self.session or session
 
 
-C = TypeVar("C", bound=Connection)
+C = TypeVar("C", bound=InferredConnection)
 
 
-def candidates(
+def likeliest_connections(
     connections: list[C],
     request_id: int | None,
     is_listing: bool,
@@ -62,12 +62,12 @@ def candidates(
     return left
 
 
-def follows(request_id: int | None, last_request_id: int | None) -> bool:
+def is_next_request(request_id: int | None, last_request_id: int | None) -> bool:
     return request_id is None or last_request_id is None or request_id == last_request_id + 1
 
 
 @dataclass
-class _Traced(Connection):
+class _ConnectionSteps(InferredConnection):
     steps: list[Step] = field(default_factory=list)
     # Who answered, where the server traced its side.
     peer: str | None = None
@@ -89,18 +89,18 @@ def _is_fallback(first: Step, second: Step) -> bool:
         and first.status != "ok"
         and not first.details.get("fell_back")
         and first.details.get("probe") != second.details.get("probe")
-        and follows(second.request_id, first.request_id)
+        and is_next_request(second.request_id, first.request_id)
     )
 
 
-def _possible(connections: list[_Traced], step: Step) -> list[_Traced]:
+def _possible(connections: list[_ConnectionSteps], step: Step) -> list[_ConnectionSteps]:
     possible, peer = connections[-OPEN_CONNECTIONS:], _peer(step)
     if peer:
         possible = [c for c in possible if c.peer == peer] or [c for c in possible if c.peer is None]
     if step.is_framework_call:
         # Some frameworks open a connection for each call, within the span of that call.
         possible = [c for c in possible if c.steps[0].node.parent is step.node] or possible
-    return candidates(
+    return likeliest_connections(
         possible,
         request_id=step.request_id,
         is_listing=step.phase == "discover",
@@ -119,9 +119,9 @@ def _first_lists_to_come(steps: list[Step], place: int) -> int:
     return count
 
 
-def _group(steps: list[Step]) -> tuple[list[_Traced], list[Step]]:
-    connections: list[_Traced] = []
-    open_connections: list[_Traced] = []
+def _group(steps: list[Step]) -> tuple[list[_ConnectionSteps], list[Step]]:
+    connections: list[_ConnectionSteps] = []
+    open_connections: list[_ConnectionSteps] = []
     replaced = []
     for place, step in enumerate(steps):
         if step.phase == "connect":
@@ -134,7 +134,7 @@ def _group(steps: list[Step]) -> tuple[list[_Traced], list[Step]]:
                 replaced.append(first)
                 connections.pop()
                 open_connections = [each for each in open_connections if each is not last]
-            connections.append(_Traced())
+            connections.append(_ConnectionSteps())
             connections[-1].add(step)
             if not step.failed:
                 open_connections = [*open_connections[-OPEN_CONNECTIONS:], connections[-1]]
@@ -142,7 +142,7 @@ def _group(steps: list[Step]) -> tuple[list[_Traced], list[Step]]:
         possible = _possible(open_connections, step)
         if not possible or len({each.steps[0].server for each in possible}) > 1:
             # No connect was traced, or it could be either of two servers.
-            connections.append(_Traced())
+            connections.append(_ConnectionSteps())
             if step.phase == "discover" or not possible:
                 open_connections.append(connections[-1])
             possible = connections[-1:]

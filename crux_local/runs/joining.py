@@ -12,7 +12,7 @@ from zlib import crc32
 
 from msgspec import Struct
 
-from crux_local.runs.connections import OPEN_CONNECTIONS, Connection, candidates, follows
+from crux_local.runs.connections import OPEN_CONNECTIONS, InferredConnection, is_next_request, likeliest_connections
 from crux_local.runs.layers import CLOCK_SLACK, PARALLEL_CALLS, is_name_for
 from crux_local.runs.spans import Fact, Span
 
@@ -38,7 +38,7 @@ class ToolSpan(Struct, array_like=True, frozen=True, order=True):
     tool: str
 
 
-class Cue(Struct, array_like=True):
+class TraceSummary(Struct, array_like=True):
     """What one process did in one trace. Part of the database format."""
 
     trace_id: str
@@ -64,7 +64,7 @@ class Cue(Struct, array_like=True):
         """Whether it has a root of the app's own, such as an agent's run, around its requests."""
         return not self.bare and self.roles != {"served"}
 
-    def merge(self, other: "Cue") -> None:
+    def merge(self, other: "TraceSummary") -> None:
         ids = [each for each in (self.first_id, self.last_id, other.first_id, other.last_id) if each is not None]
         self.first_id, self.last_id = min(ids, default=None), max(ids, default=None)
         self.start, self.end = min(self.start, other.start), max(self.end, other.end)
@@ -93,14 +93,14 @@ def _role(fact: Fact, scope: str, *, bare: bool) -> Role | None:
     return fact.phase if fact.phase == "discover" or fact.phase == "call" else "sent"
 
 
-def cue_of(span: Span, fact: Fact, scope: str) -> Cue | None:
+def summarize_span(span: Span, fact: Fact, scope: str) -> TraceSummary | None:
     bare = span.parent_id is None
     role = _role(fact, scope, bare=bare)
     if role is None:
         return None
     start = span.start or 0
     end = span.end or start
-    return Cue(
+    return TraceSummary(
         trace_id=span.trace_id,
         roles={role},
         start=start,
@@ -118,7 +118,7 @@ def cue_of(span: Span, fact: Fact, scope: str) -> Cue | None:
 
 
 @dataclass
-class _Group(Connection):
+class _TraceGroup(InferredConnection):
     leader: str = ""
     size: int = 0
     end: int = 0
@@ -127,9 +127,9 @@ class _Group(Connection):
     enclosed: bool = False
     named: bool = False
     usable: bool = True
-    cues: list[Cue] = field(default_factory=list)
+    cues: list[TraceSummary] = field(default_factory=list)
 
-    def is_setup_for(self, agent: Cue) -> bool:
+    def is_setup_for(self, agent: TraceSummary) -> bool:
         """Whether it only connected and listed, shortly before. The first agent that follows takes it along."""
         is_idle = self.usable and not self.enclosed and "call" not in self.roles and self.roles != {"chatter"}
         return is_idle and self.size <= _TRACES_IN_SETUP and agent.start - self.cues[-1].start < _IDLE
@@ -138,7 +138,7 @@ class _Group(Connection):
     def is_unused(self) -> bool:
         return self.roles.isdisjoint(("discover", "call"))
 
-    def has_room_for(self, cue: Cue) -> bool:
+    def has_room_for(self, cue: TraceSummary) -> bool:
         """Cuts go by the traces' own ids where they can, so that a late trace does not move every later cut."""
         last, new = (((each or 1) - 1) // TRACES_IN_A_RUN for each in (self.last_request_id, cue.first_id))
         if new == last + 1 and self.roles.isdisjoint(("probe", "connect")):
@@ -150,7 +150,7 @@ class _Group(Connection):
         may_begin_a_run = self.size >= half and crc32(cue.trace_id.encode()) % half == 0
         return self.size < 3 * TRACES_IN_A_RUN and not may_begin_a_run
 
-    def add(self, cue: Cue) -> None:
+    def add(self, cue: TraceSummary) -> None:
         self.saw(cue.last_id, "discover" in cue.roles, cue.listed, cue.session)
         self.cues.append(cue)
         if "connect" in cue.roles or "served" in cue.roles:
@@ -164,7 +164,7 @@ class _Group(Connection):
         self.named |= cue.named
 
 
-def _choose(groups: list[_Group], cue: Cue) -> _Group | None:
+def _choose(groups: list[_TraceGroup], cue: TraceSummary) -> _TraceGroup | None:
     """The group that a bare request belongs to, or None if it starts one."""
     if cue.roles == {"chatter"}:
         shaken = [g for g in groups if g.handshake_end and abs(cue.start - g.handshake_end) < _CHATTER_DELAY]
@@ -174,7 +174,7 @@ def _choose(groups: list[_Group], cue: Cue) -> _Group | None:
         other_era = "connect" if "probe" in cue.roles else "probe"
         if last and last.roles - {"served"} == {other_era} and not last.enclosed and not last.named:
             in_time = cue.start - last.end < _FALLBACK_DELAY
-            return last if in_time and follows(cue.first_id, last.last_request_id) else None
+            return last if in_time and is_next_request(cue.first_id, last.last_request_id) else None
         return None
     if "served" in cue.roles:
         return None
@@ -182,7 +182,7 @@ def _choose(groups: list[_Group], cue: Cue) -> _Group | None:
         group for group in groups if group.usable and cue.start - group.end < _IDLE and group.roles != {"chatter"}
     ]
     is_listing = "discover" in cue.roles
-    possible = candidates(usable, cue.first_id, is_listing, cue.listed or [cue.tool], cue.session)
+    possible = likeliest_connections(usable, cue.first_id, is_listing, cue.listed or [cue.tool], cue.session)
     # What could be either of two servers' is given to neither. One that was used and left is no rival for a call.
     rivals = [g for g in possible if g.named and (g.names.isdisjoint(cue.listed) if is_listing else g.is_unused)]
     if len(rivals) > 1:
@@ -190,9 +190,9 @@ def _choose(groups: list[_Group], cue: Cue) -> _Group | None:
     return possible[-1] if possible else None
 
 
-def _agent_served(agents: list[Cue], request: Cue) -> Cue | None:
+def _agent_served(agents: list[TraceSummary], request: TraceSummary) -> TraceSummary | None:
     """The agent that was in a call to the tool while this request was sent. Of several, the one that ended soonest."""
-    found: list[tuple[int, str, Cue]] = []
+    found: list[tuple[int, str, TraceSummary]] = []
     for agent in agents:
         started = bisect_right(agent.tool_spans, request.start + CLOCK_SLACK, key=attrgetter("start"))
         for call in agent.tool_spans[max(0, started - PARALLEL_CALLS) : started]:
@@ -201,26 +201,26 @@ def _agent_served(agents: list[Cue], request: Cue) -> Cue | None:
     return min(found, key=lambda each: each[:2])[2] if found else None
 
 
-class _Joining:
-    def __init__(self, earlier_sizes: dict[str, int], agents: list[Cue]) -> None:
+class _TraceGrouper:
+    def __init__(self, earlier_sizes: dict[str, int], agents: list[TraceSummary]) -> None:
         self._earlier_sizes = earlier_sizes
-        self._groups: dict[str, _Group] = {}
+        self._groups: dict[str, _TraceGroup] = {}
         # Those whose requests are in other traces.
         self._agents = [agent for agent in agents if agent.tool_spans]
         self.leaders: dict[str, str] = {}
 
-    def _latest_groups(self) -> list[_Group]:
+    def _latest_groups(self) -> list[_TraceGroup]:
         return list(islice(reversed(self._groups.values()), OPEN_CONNECTIONS))[::-1]
 
-    def put(self, cue: Cue, leader: str) -> None:
+    def put(self, cue: TraceSummary, leader: str) -> None:
         if leader not in self._groups:
-            self._groups[leader] = _Group(leader=leader, size=self._earlier_sizes.get(leader, 0))
+            self._groups[leader] = _TraceGroup(leader=leader, size=self._earlier_sizes.get(leader, 0))
         self._groups[leader].add(cue)
         self.leaders[cue.trace_id] = leader
         if cue.tool_spans:
             self._agents = [*(agent for agent in self._agents if agent.end >= cue.start), cue]
 
-    def place_agent(self, agent: Cue) -> None:
+    def place_agent(self, agent: TraceSummary) -> None:
         setup = [group for group in self._latest_groups() if group.cues and group.is_setup_for(agent)]
         for group in setup:
             del self._groups[group.leader]
@@ -228,7 +228,7 @@ class _Joining:
             self.put(cue, agent.trace_id)
         self.put(agent, agent.trace_id)
 
-    def place_request(self, cue: Cue) -> None:
+    def place_request(self, cue: TraceSummary) -> None:
         agent = _agent_served(self._agents, cue) if self._agents else None
         if agent:
             self.put(cue, agent.trace_id)
@@ -240,7 +240,7 @@ class _Joining:
         if chosen:
             # The connection goes on in a new run.
             chosen.usable = False
-            self._groups[cue.trace_id] = _Group(
+            self._groups[cue.trace_id] = _TraceGroup(
                 last_request_id=chosen.last_request_id,
                 listed=chosen.listed,
                 names=chosen.names,
@@ -250,8 +250,11 @@ class _Joining:
         self.put(cue, cue.trace_id)
 
 
-def join(
-    cues: list[tuple[Cue, str | None]], since: int, earlier_sizes: dict[str, int], earlier_leaders: list[Cue]
+def choose_leaders(
+    cues: list[tuple[TraceSummary, str | None]],
+    since: int,
+    earlier_sizes: dict[str, int],
+    earlier_leaders: list[TraceSummary],
 ) -> dict[str, str]:
     """Takes one process's traces in order, each with its present leader. Returns the leaders that change.
 
@@ -259,7 +262,7 @@ def join(
     takes them as its setup. `earlier_leaders` came before the first of these, and `earlier_sizes` has the number of
     traces that each had gathered by then.
     """
-    joining = _Joining(earlier_sizes, earlier_leaders)
+    joining = _TraceGrouper(earlier_sizes, earlier_leaders)
     to_place = {cue.trace_id for cue, _ in cues if cue.start >= since}
     present = {}
     for cue, leader in cues:

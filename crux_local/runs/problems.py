@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from crux_local.runs.diagnosis import TOOL_PROBLEMS, Cause, Diagnosis
 from crux_local.runs.run import Run
-from crux_local.runs.spans import Clue
+from crux_local.runs.spans import ErrorInfo
 from crux_local.runs.steps import Step
 from crux_local.runs.tree import Node
 
@@ -47,7 +47,7 @@ class Problem(Struct):
 
 
 def _problem(node: Node, step: Step | None = None, diagnosis: Diagnosis | None = None) -> Problem:
-    clue = node.span.clue or Clue()
+    clue = node.span.clue or ErrorInfo()
     evidence = diagnosis.evidence if diagnosis else clue.evidence
     exception = str(evidence.get("exception", "")).rpartition(".")[2] or None
     http_status, rpc_code = evidence.get("http_status"), evidence.get("rpc_code")
@@ -91,7 +91,7 @@ def _unusable_tool(run: Run) -> Problem | None:
     return None
 
 
-class _Work:
+class _CallTimes:
     """When the run began each of its tool calls and model calls."""
 
     def __init__(self, run: Run) -> None:
@@ -141,7 +141,7 @@ def _within_problem_steps(run: Run, of_steps: list[Problem]) -> set[int]:
     return within
 
 
-def _of_other_spans(run: Run, of_steps: list[Problem], work: _Work) -> Iterator[Problem]:
+def _of_other_spans(run: Run, of_steps: list[Problem], work: _CallTimes) -> Iterator[Problem]:
     """It also marks, among these and `of_steps`, whatever was passed up to a root."""
     failed = set(map(id, run.other_failures)) - _within_problem_steps(run, of_steps)
     # For each node, the problem in or under it that is likeliest to have been raised out of it.
@@ -166,9 +166,9 @@ def _of_other_spans(run: Run, of_steps: list[Problem], work: _Work) -> Iterator[
             raised[id(node.parent)] = _likelier_raised(raised.get(id(node.parent)), problem_here)
 
 
-def problems_of(run: Run) -> list[Problem]:
+def find_problems(run: Run) -> list[Problem]:
     """The one that matters most comes first: what ended the run, if anything did. The rest are in order of time."""
-    work = _Work(run)
+    work = _CallTimes(run)
     problems = list(_of_steps(run))
     if run.other_failures:
         problems += list(_of_other_spans(run, problems, work))

@@ -6,14 +6,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from crux_local.runs.causes import explain
+from crux_local.runs.causes import diagnose
 from crux_local.runs.connections import resolve_connections
 from crux_local.runs.layers import merge_layers
-from crux_local.runs.pauses import settle_pauses
-from crux_local.runs.spans import Clue, Fact, Span, SpanStatus, server_name
-from crux_local.runs.steps import Step, step_of
+from crux_local.runs.spans import ErrorInfo, Fact, Span, SpanStatus, server_name
+from crux_local.runs.step_status import fail_lost_calls, settle_pauses, without_declined_streams
+from crux_local.runs.steps import Step, build_step
 from crux_local.runs.tree import Node, build_tree
-from crux_local.runs.unreported import fail_lost_calls, without_declined_streams
 
 RunStatus = Literal["error", "blocked", "suspended", "running", "incomplete", "ok"]
 _GOVERNANCE = {"policy", "approval", "cleanup"}
@@ -63,7 +62,7 @@ def assemble(reports: list[Span], *, is_silent: bool = False) -> Run:
             troubled.append(node)
         for fact in span.facts or ():
             if fact.phase:
-                steps.append(step_of(node, fact, fact.phase))
+                steps.append(build_step(node, fact, fact.phase))
                 inferred = inferred or fact.layer != "runtime"
                 governed = governed or fact.phase in _GOVERNANCE
             elif fact.listing:
@@ -152,7 +151,7 @@ def _diagnose(nodes: list[Node], steps: list[Step], troubled: list[Node]) -> lis
     within: dict[int, Step | None] = {}
     for node in nodes:
         within[id(node)] = own.get(id(node)) or within.get(id(node.parent))
-    clues: dict[int, list[Clue]] = defaultdict(list)
+    clues: dict[int, list[ErrorInfo]] = defaultdict(list)
     others = []
     for node in troubled:
         if node.span.status != "error":
@@ -166,14 +165,14 @@ def _diagnose(nodes: list[Node], steps: list[Step], troubled: list[Node]) -> lis
             others.append(node)
     for step in steps:
         if step.failed and step.diagnosis is None:
-            found = clues.get(id(step)) or [Clue()]
+            found = clues.get(id(step)) or [ErrorInfo()]
             best = next((clue for clue in found if clue.cause != "unknown"), found[0])
             evidence = {name: value for clue in [*reversed(found), best] for name, value in clue.evidence.items()}
             if stage := step.details.get("stage"):
                 evidence["stage"] = stage
-            clue = Clue(step.details.get("cause", best.cause) if best.cause == "unknown" else best.cause, evidence)
+            clue = ErrorInfo(step.details.get("cause", best.cause) if best.cause == "unknown" else best.cause, evidence)
             tool_answered = bool(step.details.get("tool_answered"))
-            step.diagnosis = explain(step.phase, clue, tool_answered=tool_answered, is_mcp=step.tool_kind == "mcp")
+            step.diagnosis = diagnose(step.phase, clue, tool_answered=tool_answered, is_mcp=step.tool_kind == "mcp")
     return others
 
 

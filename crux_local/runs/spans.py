@@ -9,11 +9,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 
 SpanStatus = Literal["unset", "ok", "error", "blocked", "suspended", "running", "expired"]
 StepStatus = Literal["ok", "error", "blocked", "pending", "denied", "invalid", "running", "unknown"]
-Wire = Literal["otlp", "array", "records"]
+SpanFormat = Literal["otlp", "array", "records"]
 # Who traced a step. A `runtime` span describes itself; the others are pieced together from the whole run.
 # A `framework` span wraps a request. The last two are no steps at all: `chatter` is other protocol traffic, and an
 # `agent` span is around a part of an agent's own work.
@@ -25,7 +25,7 @@ REPORTED = "reported:"
 STATUS_MESSAGE = "status.message"
 
 
-class Clue(Struct, frozen=True, omit_defaults=True):
+class ErrorInfo(Struct, frozen=True, omit_defaults=True):
     """What is kept of an error."""
 
     cause: Cause = "unknown"
@@ -69,7 +69,7 @@ class Fact(Struct, omit_defaults=True, gc=False):
 # The values of a fact's `details` are text, but for these.
 DETAIL_TYPES: dict[str, Any] = {
     "discovered": int, "exposed": int, "took": int, "mocked": bool, "probe": bool, "tool_answered": bool,
-    "changed": list[str], "cause": Cause, "authored": Authored, "expires_at": int,
+    "changed": list[str], "cause": Cause, "authored": AuthoredSettings, "expires_at": int,
 }  # fmt: skip
 
 
@@ -98,14 +98,14 @@ class Span(Struct, array_like=True, gc=False):
     is_root: bool = False
     facts: list[Fact] | None = None
     model: ModelCall | None = None
-    clue: Clue | None = None
-    wire: Wire = "otlp"
+    clue: ErrorInfo | None = None
+    wire: SpanFormat = "otlp"
     prompt: str | None = None
     # Tells apart the reports of one span, so that a repeat counts once.
     part: str = ""
 
 
-class Withheld(Struct, frozen=True, array_like=True):
+class WithheldValue(Struct, frozen=True, array_like=True):
     reason: str
     shape: str | None = None
     # A `value_digest` of the text, by which a search finds it. For a list, one for each item, with spaces between.
@@ -116,7 +116,7 @@ class Event(Struct, array_like=True, gc=False):
     name: str
     at: int
     attributes: dict[str, Any]
-    withheld: dict[str, Withheld] | None = None
+    withheld: dict[str, WithheldValue] | None = None
     captured: tuple[str, ...] = ()
 
 
@@ -124,7 +124,7 @@ class Link(Struct, array_like=True, gc=False):
     trace_id: str
     span_id: str
     attributes: dict[str, Any] = {}
-    withheld: dict[str, Withheld] | None = None
+    withheld: dict[str, WithheldValue] | None = None
     captured: tuple[str, ...] = ()
 
 
@@ -133,11 +133,11 @@ class Origin(Struct, omit_defaults=True, eq=False):
 
     scope: str = ""
     resource: dict[str, Any] = {}
-    withheld: dict[str, Withheld] | None = None
+    withheld: dict[str, WithheldValue] | None = None
     captured: tuple[str, ...] = ()
 
 
-class Detail(Struct, gc=False):
+class SpanDetail(Struct, gc=False):
     """The bulk of a report, read only when its span is opened."""
 
     origin: Origin
@@ -146,7 +146,7 @@ class Detail(Struct, gc=False):
     message: str = ""
     events: list[Event] | None = None
     links: list[Link] | None = None
-    withheld: dict[str, Withheld] | None = None
+    withheld: dict[str, WithheldValue] | None = None
     # The keys whose values are here only because of capture. Events and origins mark theirs in the same way.
     captured: tuple[str, ...] = ()
 
@@ -155,7 +155,7 @@ class Report(Struct, gc=False):
     """A span on its way in."""
 
     span: Span
-    detail: Detail
+    detail: SpanDetail
     run_id: str | None = None
     # The sending process, where the resource names one.
     process: str | None = None

@@ -94,7 +94,7 @@ def named_servers(steps: list[Step]) -> list[str]:
     return sorted({step.server for step in steps if step.server})
 
 
-def step_of(node: Node, fact: Fact, phase: Phase) -> Step:
+def build_step(node: Node, fact: Fact, phase: Phase) -> Step:
     span = node.span
     status, details = fact.status, fact.details or {}
     end: int | None

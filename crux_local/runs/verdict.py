@@ -9,11 +9,11 @@ from http import HTTPStatus
 from msgspec import Struct
 
 from crux_local.runs import approvals
-from crux_local.runs.causes import explain
-from crux_local.runs.pauses import is_pause
-from crux_local.runs.problems import Problem, problems_of
+from crux_local.runs.causes import diagnose
+from crux_local.runs.problems import Problem, find_problems
 from crux_local.runs.run import SILENCE_MINUTES, Run
-from crux_local.runs.spans import Clue, server_name
+from crux_local.runs.spans import ErrorInfo, server_name
+from crux_local.runs.step_status import is_pause
 from crux_local.runs.steps import LOST_CONNECTION, TOOL_ERROR, Step
 from crux_local.runs.tree import Node
 from crux_local.runs.vocabulary import CONNECTION_LOST_STAGE
@@ -99,11 +99,11 @@ def _failed_span(problem: Problem) -> str:
         status = f"HTTP {problem.http_status} {_HTTP_PHRASES.get(problem.http_status, '')}"
         return f"{text} ({status.strip()})"
     if problem.cause != "unknown":
-        return f"{text}: {explain('connect', Clue(problem.cause)).summary}"
+        return f"{text}: {diagnose('connect', ErrorInfo(problem.cause)).summary}"
     return f"{text} (JSON-RPC {problem.rpc_code})" if problem.rpc_code else text
 
 
-def describe(problem: Problem) -> str:
+def describe_problem(problem: Problem) -> str:
     """A sentence without its full stop."""
     if problem.step is None:
         return _failed_span(problem)
@@ -114,13 +114,13 @@ def _fix(problem: Problem) -> str | None:
     if problem.diagnosis:
         return problem.diagnosis.fix
     if problem.cause == "name_collision":
-        return explain("connect", Clue(problem.cause)).fix
+        return diagnose("connect", ErrorInfo(problem.cause)).fix
     return _HTTP_FIXES.get(problem.http_status or 0)
 
 
 def _of_problems(run: Run, problems: list[Problem]) -> Verdict:
     first = problems[0]
-    headline = describe(first)
+    headline = describe_problem(first)
     if first.recovered:
         headline += ". A later attempt succeeded, so the run recovered"
     elif first.step and first.step.status == "denied":
@@ -145,28 +145,28 @@ def _paused(run: Run) -> Verdict | None:
 
 
 def _suspended(run: Run) -> Verdict:
-    """A run does not know how it was answered later. `runs.approvals.headline` has the words for that."""
+    """A run does not know how it was answered later. `runs.approvals.describe_requests` has the words for that."""
     requests = [step for step in run.steps if step.phase == "approval" and step.status == "pending"]
     if not requests:
-        return _paused(run) or Verdict(approvals.headline([]))
+        return _paused(run) or Verdict(approvals.describe_requests([]))
     who = (requests[0].tool or "A call") if len(requests) == 1 else f"{len(requests):,} calls"
     return Verdict(f"{who} asked for approval", step=requests[0], node=requests[0].node)
 
 
-def in_flight(run: Run) -> list[Step]:
+def steps_in_flight(run: Run) -> list[Step]:
     """Oldest first, since the step that has waited longest is the one that may be hung."""
     return [step for step in run.steps if step.status == "running" and step.phase in ("connect", "discover", "call")]
 
 
-def unanswered(step: Step) -> str:
+def describe_unanswered(step: Step) -> str:
     return f"{step.tool or _who(step)} has not answered yet"
 
 
 def _running(run: Run) -> Verdict:
-    waiting = in_flight(run)
+    waiting = steps_in_flight(run)
     if not waiting:
         return Verdict("The run has not ended yet")
-    return Verdict(unanswered(waiting[0]), step=waiting[0], node=waiting[0].node)
+    return Verdict(describe_unanswered(waiting[0]), step=waiting[0], node=waiting[0].node)
 
 
 def _incomplete(run: Run) -> Verdict:
@@ -201,10 +201,10 @@ def _all_went_well(run: Run) -> Verdict:
     return Verdict(headline)
 
 
-def verdict(run: Run) -> Verdict:
+def build_verdict(run: Run) -> Verdict:
     if run.status == "ok":
         return _all_went_well(run)
-    problems = problems_of(run)
+    problems = find_problems(run)
     if problems:
         return _of_problems(run, problems)
     if run.status == "suspended":

@@ -40,7 +40,7 @@ OAUTH_CLIENT = "crux.oauth.client"
 OAUTH_SCOPES = "crux.oauth.scopes"
 OAUTH_LIFETIME = "crux.oauth.lifetimeSeconds"
 OAUTH_RENEWABLE = "crux.oauth.renewable"
-# On a connect span, as JSON: an `Authored`.
+# On a connect span, as JSON: an `AuthoredSettings`.
 AUTHORED = "crux.mcp.authored"
 # On a discover span, failed or not, as JSON: a `catalog.definitions.Listing`.
 LISTING = "crux.mcp.listing"
@@ -82,7 +82,7 @@ def capabilities_attribute(declared: Container[str]) -> dict[str, str | None]:
     return {CLIENT_CAPABILITIES: ",".join(capabilities_among(declared)) or None}
 
 
-class Authored(Struct, frozen=True, omit_defaults=True):
+class AuthoredSettings(Struct, frozen=True, omit_defaults=True):
     """What the author wrote about a server, without any value that could be a secret."""
 
     # `stdio`, `streamable-http`, `sse`, `fixture`, or `resolver` for a function.

@@ -6,7 +6,7 @@ from typing import Any
 
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import NO_CAPTURE, Capture, parse_capture
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.selection import Selection
 from crux_local.runtime.tasks import settled
@@ -51,9 +51,9 @@ class Source:
         return transport
 
     @property
-    def authored(self) -> Authored:
+    def authored(self) -> AuthoredSettings:
         transport, rules = self.written or self.transport, self.selection
-        return Authored(
+        return AuthoredSettings(
             transport=transport.kind if isinstance(transport, Transport) else "resolver",
             **(transport.facts() if isinstance(transport, Transport) else {}),
             prefix=rules.prefix,

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from crux_local.runs.approvals import Outcome, Request
+from crux_local.runs.approvals import ApprovalOutcome, RequestOutcome
 from crux_local.store.database import Connection
 from crux_local.store.sql import IN_LIST, json_list
 
@@ -22,7 +22,7 @@ class ApprovalRow(Struct, frozen=True):
 
 class ApprovalHistory(Struct):
     request: ApprovalRow | None
-    outcome: Outcome
+    outcome: ApprovalOutcome
     # Every attempt to answer it, oldest first.
     answers: list[ApprovalRow]
 
@@ -65,13 +65,13 @@ RUNS_WITH_OUTCOMES = f"""SELECT request.run FROM approvals AS request
                          WHERE request.outcome = 'pending' AND {_OUTCOME} {IN_LIST}"""
 
 
-def requests_of_runs(db: Connection, runs: list[int]) -> dict[int, list[Request]]:
+def requests_of_runs(db: Connection, runs: list[int]) -> dict[int, list[RequestOutcome]]:
     """The requests that each of these runs made, in order. A run that made none is left out."""
     query = f"""SELECT request.run, request.tool, {_OUTCOME} FROM approvals AS request
                 WHERE request.run {IN_LIST} AND request.outcome = 'pending' ORDER BY request.run, request.n"""
     found = defaultdict(list)
     for run, tool, outcome in db.execute(query, (json_list(runs),)):
-        found[run].append(Request(tool, outcome))
+        found[run].append(RequestOutcome(tool, outcome))
     return dict(found)
 
 

@@ -22,7 +22,7 @@ from crux_local.catalog.digest import entry_digest
 from crux_local.privacy.inert import one_line
 from crux_local.runs.captured import mark_format_1
 from crux_local.runs.run import assemble
-from crux_local.runs.spans import Detail, Event, Link, Origin, Report, Span, Withheld
+from crux_local.runs.spans import Event, Link, Origin, Report, Span, SpanDetail, WithheldValue
 from crux_local.store import reports, runs, schema, search_index, traces
 from crux_local.store.database import LOCK_WAIT_SECONDS, Connection, StoreUnavailable, checkpoint, pragma, transaction
 from crux_local.store.runs import AssembledRun, StoredRun
@@ -47,7 +47,7 @@ class _PackedDetail(Struct, array_like=True, gc=False):
     message: str
     events: list[Event] | None
     links: list[Link] | None
-    withheld: dict[str, Withheld] | None
+    withheld: dict[str, WithheldValue] | None
 
 
 _decode_heads = msgspec.msgpack.Decoder(list[Span]).decode
@@ -70,7 +70,7 @@ class _OldReports:
         query = "SELECT origin, heads, details FROM old_spans WHERE run = ? ORDER BY rowid"
         for origin, heads, details in self._db.execute(query, (run,)):
             for span, packed in zip(_decode_heads(heads), _decode_details(details), strict=True):
-                detail = Detail(
+                detail = SpanDetail(
                     origin=self._origin(origin),
                     attributes=dict(zip(self._keys(packed.keys), packed.values, strict=True)),
                     kind=packed.kind,

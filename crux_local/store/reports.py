@@ -9,9 +9,20 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from crux_local.runs.captured import without_captured
-from crux_local.runs.details import merged_detail
-from crux_local.runs.spans import Clue, Detail, Event, Fact, Link, ModelCall, Origin, Report, Span, Wire, Withheld
-from crux_local.runs.tree import Node
+from crux_local.runs.spans import (
+    ErrorInfo,
+    Event,
+    Fact,
+    Link,
+    ModelCall,
+    Origin,
+    Report,
+    Span,
+    SpanDetail,
+    SpanFormat,
+    WithheldValue,
+)
+from crux_local.runs.tree import Node, merge_details
 from crux_local.store.database import Connection
 from crux_local.store.sql import IN_LIST, encode, json_list
 
@@ -24,8 +35,8 @@ class _StoredMeaning(Struct, omit_defaults=True, gc=False):
     is_root: bool = False
     facts: list[Fact] | None = None
     model: ModelCall | None = None
-    clue: Clue | None = None
-    wire: Wire = "otlp"
+    clue: ErrorInfo | None = None
+    wire: SpanFormat = "otlp"
     prompt: str | None = None
 
 
@@ -36,7 +47,7 @@ class _StoredDetail(Struct, omit_defaults=True, gc=False):
     message: str = ""
     events: list[Event] | None = None
     links: list[Link] | None = None
-    withheld: dict[str, Withheld] | None = None
+    withheld: dict[str, WithheldValue] | None = None
     captured: tuple[str, ...] = ()
 
 
@@ -136,7 +147,7 @@ def spans_of_run(db: Connection, run: int) -> list[Span]:
     return [_span(row) for row in db.execute(f"SELECT {_SPAN_COLUMNS} {_OF_RUN}", (run,))]
 
 
-def reports_of_run(db: Connection, run: int, keys: Collection[str] | None = None) -> Iterator[tuple[Span, Detail]]:
+def reports_of_run(db: Connection, run: int, keys: Collection[str] | None = None) -> Iterator[tuple[Span, SpanDetail]]:
     """Whole reports, one at a time since a run can be too large for memory: those under `keys`, or all of them."""
 
     @lru_cache(_ORIGINS_HELD)
@@ -151,7 +162,7 @@ def reports_of_run(db: Connection, run: int, keys: Collection[str] | None = None
     for row in rows:
         origin_number, attributes, text = row[-3:]
         rest = _decode_detail(text)
-        detail = Detail(
+        detail = SpanDetail(
             origin=origin(origin_number),
             attributes=msgspec.json.decode(attributes),
             kind=rest.kind,
@@ -179,9 +190,9 @@ def save_merged(db: Connection, run: int, nodes: list[Node]) -> None:
             continue
         # Only the attributes are wanted, and the rest can be large.
         reports = [
-            (head, Detail(detail.origin, detail.attributes)) for head, detail in reports_of_run(db, run, node.keys)
+            (head, SpanDetail(detail.origin, detail.attributes)) for head, detail in reports_of_run(db, run, node.keys)
         ]
-        attributes = attributes_json(merged_detail(reports).attributes)
+        attributes = attributes_json(merge_details(reports).attributes)
         span = node.span
         parent_id = node.parent.span.span_id if node.parent else span.parent_id
         columns = (span.trace_id, span.span_id, parent_id, span.name, span.start, span.end, span.status, attributes)
@@ -200,7 +211,7 @@ def _remove_captured_from_origins(db: Connection) -> dict[int, tuple[int, bool]]
         origin = _decode_origin(text)
         if origin.captured:
             loses_service = "service.name" in origin.captured
-            clean = without_captured(Detail(origin, {})).origin
+            clean = without_captured(SpanDetail(origin, {})).origin
             replacements[n] = _stored_origin(db, clean, None if loses_service else service)[0], loses_service
     return replacements
 
@@ -240,7 +251,7 @@ def _columns_without_captured(
     for fact in meaning.facts or ():
         fact.captured_reason = None
     detail = without_captured(
-        Detail(
+        SpanDetail(
             origin=Origin(),
             attributes=msgspec.json.decode(attributes),
             events=rest.events,

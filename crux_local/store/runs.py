@@ -11,7 +11,7 @@ from crux_local.catalog.discoveries import GATEWAY_SERVICE
 from crux_local.runs.run import Run
 from crux_local.runs.spans import REPORTED, Span, server_name
 from crux_local.runs.steps import Step, named_servers
-from crux_local.runs.verdict import verdict
+from crux_local.runs.verdict import build_verdict
 from crux_local.store import reports, search_index
 from crux_local.store.database import Connection
 from crux_local.store.inference import first_tools, infer_servers
@@ -150,7 +150,7 @@ def save(db: Connection, runs: list[AssembledRun]) -> None:
     rows = []
     for each in runs:
         stored, run, report_count = each.stored, each.run, each.report_count
-        headline = "" if run.status == "ok" else verdict(run).headline
+        headline = "" if run.status == "ok" else build_verdict(run).headline
         rows.append(
             (stored.n, stored.id, run.name, run.status, run.start, run.end, headline, len(run.nodes), report_count)
         )

@@ -10,9 +10,9 @@ from crux_local.limits import SEARCHED_WORDS
 from crux_local.runs.call_values import parsed_if_json
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.run import Run
-from crux_local.runs.spans import Detail, Origin, Span, Withheld, server_name
+from crux_local.runs.spans import Origin, Span, SpanDetail, WithheldValue, server_name
 from crux_local.runs.steps import Step
-from crux_local.runs.verdict import verdict
+from crux_local.runs.verdict import build_verdict
 
 # Letters, digits and marks of any script, with `_` and `-`. The ranges that are left out hold punctuation.
 _WORD = re.compile("[0-9a-z_\\-\xc0-\u1fff\u2c00-\u2fff\u3040-\U0010ffff]{1,200}")
@@ -123,7 +123,7 @@ class RunWords:
                     _remembered.clear()
                 _remembered[shown] = words
 
-    def add_report(self, span: Span, detail: Detail) -> None:
+    def add_report(self, span: Span, detail: SpanDetail) -> None:
         if self._is_full():
             return
         self.ids.add(span.span_id)
@@ -148,7 +148,7 @@ class RunWords:
 
     def add_outcome(self, run: Run) -> None:
         """These words are added even to a run that has more than the limit."""
-        headline = "" if run.status == "ok" else verdict(run).headline
+        headline = "" if run.status == "ok" else build_verdict(run).headline
         self._shown.update((run.name, run.status, OUTCOME_WORDS.get(run.status, ""), headline))
         for step in run.steps:
             self._add_step(step)
@@ -182,7 +182,7 @@ class RunWords:
             fields = [(key, value) for key, value in captured.items() if isinstance(value, str | int | float)]
             self.ids.update(pair_word(key, str(value)) for key, value in fields[:_MOST_FIELDS])
 
-    def _add_attributes(self, attributes: dict[str, Any], withheld: dict[str, Withheld] | None) -> None:
+    def _add_attributes(self, attributes: dict[str, Any], withheld: dict[str, WithheldValue] | None) -> None:
         # "denied" must not find every run that has `deniedToolCount=0`, so such a key is found only whole.
         self._shown.update([(key, "") if value in _NOTHING else key for key, value in attributes.items()])
         try:

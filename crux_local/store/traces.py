@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable
 import msgspec
 from msgspec import Struct
 
-from crux_local.runs.joining import TRACES_IN_A_RUN, Cue
+from crux_local.runs.joining import TRACES_IN_A_RUN, TraceSummary
 from crux_local.store.database import Connection
 from crux_local.store.sql import IN_LIST, encode, json_list
 
-_decode_cue = msgspec.json.Decoder(Cue).decode
+_decode_cue = msgspec.json.Decoder(TraceSummary).decode
 # Enough traces on either side of the new ones to hold a whole run.
 NEIGHBOURS = TRACES_IN_A_RUN + 20
 
@@ -68,17 +68,17 @@ def delete_if_empty(db: Connection, numbers: Iterable[int]) -> None:
         db.execute(f"DELETE FROM {table} WHERE trace {IN_LIST}", (gone,))
 
 
-def stored_cues(db: Connection, process: str, traces: Iterable[str]) -> list[Cue]:
+def stored_cues(db: Connection, process: str, traces: Iterable[str]) -> list[TraceSummary]:
     rows = db.execute(f"SELECT cue FROM cues WHERE trace {IN_LIST} AND +process = ?", (json_list(traces), process))
     return [_decode_cue(cue) for (cue,) in rows]
 
 
-def save_cues(db: Connection, process: str, cues: list[Cue]) -> None:
+def save_cues(db: Connection, process: str, cues: list[TraceSummary]) -> None:
     rows = [(process, cue.start, cue.trace_id, encode(cue).decode()) for cue in cues]
     db.executemany("INSERT OR REPLACE INTO cues VALUES (?, ?, ?, ?)", rows)
 
 
-def cues_around(db: Connection, process: str, first: int, last: int) -> list[tuple[Cue, str | None]]:
+def cues_around(db: Connection, process: str, first: int, last: int) -> list[tuple[TraceSummary, str | None]]:
     """In order of start, each with the leader that it has now."""
     select = "SELECT cue, leader FROM cues LEFT JOIN joins USING (trace) WHERE process = ? AND start"
     before = db.execute(f"{select} < ? ORDER BY start DESC, trace DESC LIMIT {NEIGHBOURS}", (process, first))
@@ -87,7 +87,7 @@ def cues_around(db: Connection, process: str, first: int, last: int) -> list[tup
     return [(_decode_cue(cue), leader) for cue, leader in (*reversed(before.fetchall()), *during, *after)]
 
 
-def sizes_before(db: Connection, process: str, cues: list[tuple[Cue, str | None]]) -> dict[str, int]:
+def sizes_before(db: Connection, process: str, cues: list[tuple[TraceSummary, str | None]]) -> dict[str, int]:
     """For each leader of these traces, how many more of its run's came before them."""
     own = {cue.trace_id for cue, _ in cues}
     if not (earlier := {leader for _, leader in cues if leader and leader not in own}):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 
 if TYPE_CHECKING:
     from crux_local.project.config import Server
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Declaration(Struct, frozen=True):
-    authored: Authored
+    authored: AuthoredSettings
     # Relative to the project root where it is inside it.
     file: str
     line: int | None

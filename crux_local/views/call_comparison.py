@@ -8,7 +8,7 @@ from msgspec import Struct
 from crux_local.privacy.secrets import MASK
 from crux_local.runs import vocabulary
 from crux_local.runs.arguments import masked_paths
-from crux_local.runs.call_values import Recorded, Result, parsed_if_json
+from crux_local.runs.call_values import CallResult, CallValue, parsed_if_json
 from crux_local.views.call_detail import CallDetail, RunCalls, find_call
 from crux_local.views.common import NotFound
 from crux_local.views.reader import Reader
@@ -18,7 +18,7 @@ from crux_local.views.side_by_side import Line, compare_lines
 Likeness = Literal["same", "alike", "different", "unknown"]
 
 
-class Difference(Struct):
+class ValueComparison(Struct):
     likeness: Likeness
     # Each changed part with some lines around it. None where the values are too long for that.
     stretches: list[list[Line]] | None = []
@@ -28,8 +28,8 @@ class CallComparison(Struct):
     headline: str
     before: CallDetail
     after: CallDetail
-    arguments: Difference
-    result: Difference
+    arguments: ValueComparison
+    result: ValueComparison
 
 
 def _lines(value: Any) -> list[str]:
@@ -38,32 +38,32 @@ def _lines(value: Any) -> list[str]:
     return text.split("\n")
 
 
-def _result_lines(result: Result, *, with_structured: bool) -> list[str]:
+def _result_lines(result: CallResult, *, with_structured: bool) -> list[str]:
     values = [part.get("text") if part["type"] == "text" else part for part in result.content]
     if with_structured or not values:
         values.append(result.structured)
     return [line for value in values for line in _lines(value)]
 
 
-def _difference(old: list[str], new: list[str], *, is_whole: bool) -> Difference:
+def _difference(old: list[str], new: list[str], *, is_whole: bool) -> ValueComparison:
     if old == new:
-        return Difference("same" if is_whole else "alike")
-    return Difference("different", compare_lines(old, new))
+        return ValueComparison("same" if is_whole else "alike")
+    return ValueComparison("different", compare_lines(old, new))
 
 
-def _is_known(value: Recorded) -> bool:
+def _is_known(value: CallValue) -> bool:
     return value.gap is None and not value.is_cut
 
 
-def _compare_arguments(old: Recorded | None, new: Recorded | None) -> Difference:
+def _compare_arguments(old: CallValue | None, new: CallValue | None) -> ValueComparison:
     if not (old and new and _is_known(old) and isinstance(old.value, dict) and _is_known(new)):
-        return Difference("unknown")
+        return ValueComparison("unknown")
     return _difference(_lines(old.value), _lines(new.value), is_whole=not masked_paths(old.value))
 
 
-def _compare_results(old: Recorded | None, new: Recorded | None) -> Difference:
+def _compare_results(old: CallValue | None, new: CallValue | None) -> ValueComparison:
     if not (old and new and _is_known(old) and _is_known(new)):
-        return Difference("unknown")
+        return ValueComparison("unknown")
     # Some frameworks record only the text of a result, which is no change in the server.
     with_structured = old.value.structured is not None and new.value.structured is not None
     old_lines, new_lines = (_result_lines(each.value, with_structured=with_structured) for each in (old, new))

@@ -8,20 +8,26 @@ from msgspec import Struct
 
 from crux_local.runs import vocabulary
 from crux_local.runs.arguments import masked_paths
-from crux_local.runs.call_values import OWN_COMMAND_SCOPE, Recorded, arguments_in, as_result, message_in, result_in
+from crux_local.runs.call_values import (
+    OWN_COMMAND_SCOPE,
+    CallValue,
+    as_result,
+    find_arguments,
+    find_message,
+    find_result,
+)
 from crux_local.runs.captured import without_captured
-from crux_local.runs.details import merged_detail
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runs.spans import Detail, server_name
+from crux_local.runs.spans import SpanDetail, server_name
 from crux_local.runs.steps import Step
-from crux_local.runs.tree import Node
+from crux_local.runs.tree import Node, merge_details
 from crux_local.store import call_queries, inference, listings, run_queries
 from crux_local.store.reports import reports_of_run
 from crux_local.store.run_queries import RunRow
 from crux_local.views.common import IMPORTING, NotFound, RunLink
 from crux_local.views.history import history_of
 from crux_local.views.reader import Reader
-from crux_local.views.run_steps import Steps
+from crux_local.views.run_steps import RunSteps
 from crux_local.views.server_state import state_of
 
 if TYPE_CHECKING:
@@ -32,7 +38,7 @@ _SPANS_OF_A_STEP = 8
 _CALL_ID = "crux.tool.call_id"
 
 
-class Flaw(Struct):
+class ArgumentError(Struct):
     path: tuple[str | int, ...]
     message: str
 
@@ -45,7 +51,7 @@ class SchemaUsed(Struct):
     definition_id: str
 
 
-class Target(Struct):
+class CallTarget(Struct):
     """A tool of a server in the config."""
 
     server: str
@@ -64,20 +70,20 @@ class CallDetail(Struct):
     duration_ms: float | None
     diagnosis: Diagnosis | None
     # Each is None where there was none, as for a call that a policy stopped. A result's value is a `Result`.
-    message: Recorded | None
-    arguments: Recorded | None
-    result: Recorded | None
-    flaws: list[Flaw]
+    message: CallValue | None
+    arguments: CallValue | None
+    result: CallValue | None
+    flaws: list[ArgumentError]
     schema: SchemaUsed | None
     # What Run again would call. None if the config has no such server.
-    target: Target | None
+    target: CallTarget | None
     # Whether `crux call` or a page's form made it.
     by_hand: bool
     # The runs that repeat it, newest first.
     repeats: list[RunLink] = []
 
 
-def flaws_in(reader: Reader, definition_id: str, arguments: dict[str, Any]) -> list[Flaw]:
+def find_argument_errors(reader: Reader, definition_id: str, arguments: dict[str, Any]) -> list[ArgumentError]:
     def make_check() -> "Check":
         # The validator is slow to import, and most pages can do without it.
         with IMPORTING:
@@ -86,7 +92,7 @@ def flaws_in(reader: Reader, definition_id: str, arguments: dict[str, Any]) -> l
         return Check(listings.definitions(reader.db, [definition_id])[definition_id].input_schema or {})
 
     check = reader.worked_out_once(("check", definition_id), make_check)
-    return [Flaw(flaw.path, flaw.message) for flaw in check.argument_flaws(arguments)]
+    return [ArgumentError(flaw.path, flaw.message) for flaw in check.argument_flaws(arguments)]
 
 
 def is_about_a_call(step: Step) -> bool:
@@ -100,16 +106,16 @@ class RunCalls:
     def __init__(self, reader: Reader, row: RunRow, *, with_captured: bool = True) -> None:
         self._reader, self._row, self._with_captured = reader, row, with_captured
         self.index = reader.run_index(row)
-        self.steps = Steps(reader, self.index, row.n)
+        self.steps = RunSteps(reader, self.index, row.n)
 
-    def detail_of(self, node: Node) -> Detail | None:
+    def detail_of(self, node: Node) -> SpanDetail | None:
         reports = list(reports_of_run(self._reader.db, self._row.n, node.keys))
         if not reports:
             return None
-        detail = merged_detail(reports)
+        detail = merge_details(reports)
         return detail if self._with_captured else without_captured(detail)
 
-    def _details(self, nodes: tuple[Node, ...]) -> list[Detail]:
+    def _details(self, nodes: tuple[Node, ...]) -> list[SpanDetail]:
         return [detail for detail in map(self.detail_of, nodes[:_SPANS_OF_A_STEP]) if detail]
 
     @cached_property
@@ -121,12 +127,12 @@ class RunCalls:
         steps = [step for step in self.index.steps_of.get(id(node), ()) if is_about_a_call(step)]
         return min(steps, key=lambda step: step.phase != "call", default=None)
 
-    def message_at(self, node: Node) -> Recorded | None:
+    def message_at(self, node: Node) -> CallValue | None:
         """For a span that is no call."""
         failed = [step for step in self.index.steps_of.get(id(node), ()) if step.status == "error"]
         if failed:
-            return message_in(self._details((failed[0].node, *failed[0].inner)))
-        return message_in(self._details((node,))) if node.span.status == "error" else None
+            return find_message(self._details((failed[0].node, *failed[0].inner)))
+        return find_message(self._details((node,))) if node.span.status == "error" else None
 
     def view(self, step: Step) -> CallDetail:
         shown = self.steps.view(step)
@@ -153,45 +159,45 @@ class RunCalls:
             call.message = self.message_at(step.node)
         if call.schema and call.arguments and isinstance(call.arguments.value, dict):
             masked = masked_paths(call.arguments.value)
-            flaws = flaws_in(self._reader, call.schema.definition_id, call.arguments.value)
+            flaws = find_argument_errors(self._reader, call.schema.definition_id, call.arguments.value)
             # A mask says nothing of the value that was sent.
             call.flaws = [flaw for flaw in flaws if not any(flaw.path[: len(path)] == path for path in masked)]
         return call
 
     def _add_values(self, call: CallDetail, step: Step) -> None:
         details = self._details((step.node, *step.inner))
-        call.arguments, call.schema = arguments_in(details), self._schema(step)
+        call.arguments, call.schema = find_arguments(details), self._schema(step)
         if step.status in ("ok", "error"):
-            call.result = result_in(details, failed=step.failed)
+            call.result = find_result(details, failed=step.failed)
         if call.result and call.result.gap is None:
             call.result.value = as_result(call.result.value)
         if step.status == "error":
-            call.message = message_in(details)
+            call.message = find_message(details)
             has_message = call.message is not None and call.message.gap is None
             said = call.result.value.text if call.result and call.result.gap is None else ""
             # Where the tool answered with an error, a framework's own message may be no more than a code.
             if said and (step.details.get("tool_answered") or not has_message):
-                call.message = Recorded(said)
+                call.message = CallValue(said)
 
     def _remote_name(self, step: Step, server: str) -> str:
         tool = step.tool or ""
         known = state_of(self._reader, server).remote_of(tool) if self._reader.knows(server) else None
         return self.steps.remote_of(step) or known or tool
 
-    def _target(self, step: Step) -> Target | None:
+    def _target(self, step: Step) -> CallTarget | None:
         configured = self._reader.authorship.configured
         server = self.steps.server_of(step)
         if step.tool is None or step.tool_kind == "local":
             return None
         if server is not None and server in configured:
-            return Target(server, self._remote_name(step, server), is_inferred=step.server is None)
+            return CallTarget(server, self._remote_name(step, server), is_inferred=step.server is None)
         if server is None or server != server_name(server):
             # The name that a server gives itself is often not its id in the config.
             found = inference.candidates(self._reader.db, step.tool, among=configured.keys())
             if len(found) == 1:
-                return Target(found[0].server, found[0].remote_name, is_inferred=True)
+                return CallTarget(found[0].server, found[0].remote_name, is_inferred=True)
             if server and server_name(server) in configured:
-                return Target(server_name(server), self._remote_name(step, server), is_inferred=True)
+                return CallTarget(server_name(server), self._remote_name(step, server), is_inferred=True)
         return None
 
     def _schema(self, step: Step) -> SchemaUsed | None:

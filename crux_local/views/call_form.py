@@ -8,17 +8,17 @@ from msgspec import Struct, field, to_builtins
 from crux_local.catalog.form import Field, form_fields
 from crux_local.errors import CruxError
 from crux_local.privacy.inert import INVISIBLE
-from crux_local.runs.arguments import Path, Repeatable, parse_object, path_text
-from crux_local.runs.call_values import Recorded
+from crux_local.runs.arguments import ArgumentPath, RepeatableArguments, parse_object, path_text
+from crux_local.runs.call_values import CallValue
 from crux_local.store import listings
-from crux_local.views.call_detail import CallDetail, Flaw, Target, find_call, flaws_in
+from crux_local.views.call_detail import ArgumentError, CallDetail, CallTarget, find_argument_errors, find_call
 from crux_local.views.common import NotFound
 from crux_local.views.reader import Reader
 from crux_local.views.server_state import state_of
 
 
 class CallForm(Struct):
-    target: Target
+    target: CallTarget
     # The first is for the arguments as a whole.
     fields: list[Field]
     has_schema: bool
@@ -27,7 +27,7 @@ class CallForm(Struct):
     arguments: str = "{}"
     # The call that it repeats, and what that sent which was not kept.
     original: CallDetail | None = None
-    to_type: list[Path] = []
+    to_type: list[ArgumentPath] = []
     has_values: bool = True
     # Sending the form twice with this id makes one call.
     id: str = field(default_factory=lambda: token_hex(12))
@@ -51,22 +51,22 @@ class CallForm(Struct):
 
 
 class ArgumentCheck(Struct):
-    flaws: list[Flaw] = []
+    flaws: list[ArgumentError] = []
     # Why the text cannot be sent at all.
     problem: str | None = None
 
 
-def _remote_name(reader: Reader, target: Target) -> str | None:
+def _remote_name(reader: Reader, target: CallTarget) -> str | None:
     return state_of(reader, target.server).remote_of(target.tool) if reader.knows(target.server) else None
 
 
-def _latest_definition(reader: Reader, target: Target) -> str | None:
+def _latest_definition(reader: Reader, target: CallTarget) -> str | None:
     remote = _remote_name(reader, target)
     listed = None if remote is None else state_of(reader, target.server).tools[remote].listed
     return listed.definition if listed else None
 
 
-def call_form(reader: Reader, target: Target) -> CallForm:
+def call_form(reader: Reader, target: CallTarget) -> CallForm:
     if target.server not in reader.authorship.configured:
         raise NotFound(f"{target.server!r} is not a server in the config, so its tools cannot be called from here")
     definition = _latest_definition(reader, target)
@@ -79,7 +79,9 @@ def call_form(reader: Reader, target: Target) -> CallForm:
     return CallForm(target, fields, has_schema, in_catalog=_remote_name(reader, target) is not None)
 
 
-def to_repeat(reader: Reader, span: str, run_id: str = "") -> tuple[CallDetail, Target, Repeatable]:
+def find_call_to_repeat(
+    reader: Reader, span: str, run_id: str = ""
+) -> tuple[CallDetail, CallTarget, RepeatableArguments]:
     original = find_call(reader, span, run_id)
     if original.target is None:
         why = (
@@ -89,21 +91,21 @@ def to_repeat(reader: Reader, span: str, run_id: str = "") -> tuple[CallDetail, 
             "`crux discover` would tell"
         )
         raise CruxError(f"that call cannot be run again: {why}")
-    return original, original.target, Repeatable.of(original.arguments or Recorded())
+    return original, original.target, RepeatableArguments.of(original.arguments or CallValue())
 
 
 def repeat_form(reader: Reader, span: str, run_id: str) -> CallForm:
-    original, target, repeatable = to_repeat(reader, span, run_id)
+    original, target, repeatable = find_call_to_repeat(reader, span, run_id)
     form = call_form(reader, target)
     form.original, form.to_type, form.has_values = original, repeatable.to_type, repeatable.has_values
     form.arguments = json.dumps(repeatable.known, indent=2, ensure_ascii=False)
     return form
 
 
-def check_arguments(reader: Reader, target: Target, text: str) -> ArgumentCheck:
+def check_arguments(reader: Reader, target: CallTarget, text: str) -> ArgumentCheck:
     try:
         arguments = parse_object(text)
     except CruxError as error:
         return ArgumentCheck(problem=str(error))
     definition = _latest_definition(reader, target)
-    return ArgumentCheck(flaws_in(reader, definition, arguments) if definition else [])
+    return ArgumentCheck(find_argument_errors(reader, definition, arguments) if definition else [])

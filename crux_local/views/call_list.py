@@ -10,9 +10,9 @@ from msgspec import Struct
 from crux_local.runs.spans import StepStatus, server_name
 from crux_local.store import run_queries
 from crux_local.store.call_queries import CallFilter, CallQuery, KindTotals, StoredCall, bar_mark
-from crux_local.views.charts import BUCKETS, Bucket, Histogram, bucket_edges, histogram_of, percentile
+from crux_local.views.charts import BUCKETS, Bucket, Histogram, bucket_edges, histogram_from_buckets, percentile
 from crux_local.views.common import milliseconds, moment
-from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, paged, time_range
+from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, fetch_page, time_range
 from crux_local.views.reader import Reader
 
 TOP = 6
@@ -109,7 +109,9 @@ def list_calls(reader: Reader, wanted: CallFilter, cursor: str = "", limit: int 
         )
 
     fetch = _query(reader, wanted).page
-    page = paged(fetch, key=lambda call: (call.started, call.run, call.n), key_length=3, cursor=cursor, limit=limit)
+    page = fetch_page(
+        fetch, key=lambda call: (call.started, call.run, call.n), key_length=3, cursor=cursor, limit=limit
+    )
     runs = run_queries.by_numbers(reader.db, [call.run for call in page.rows])
     return CallList([listed(call) for call in page.rows], page.next, page.previous)
 
@@ -153,7 +155,7 @@ def _chart(edges: list[int], kinds: list[KindTotals], wanted: CallFilter) -> His
     calls = "".join(each.bars for each in drawn)
     failures = "".join(each.bars for each in drawn if each.kind.status == "error")
     marks = map(bar_mark, range(BUCKETS))
-    chart = histogram_of(edges, [Bucket(calls.count(mark), failures.count(mark)) for mark in marks])
+    chart = histogram_from_buckets(edges, [Bucket(calls.count(mark), failures.count(mark)) for mark in marks])
     return chart if chart.count else None
 
 

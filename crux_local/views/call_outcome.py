@@ -9,7 +9,7 @@ from msgspec import Struct
 from crux_local.gateway.by_hand import Answer, CallRequest
 from crux_local.privacy.issued import issued_in
 from crux_local.privacy.secrets import mask_values
-from crux_local.runs.call_values import Result
+from crux_local.runs.call_values import CallResult
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.store import run_queries
 from crux_local.views.call_comparison import CallComparison, compare_with_original
@@ -58,14 +58,14 @@ class CallOutcome(Struct):
         return outcome
 
     @property
-    def readable_result(self) -> Result | None:
+    def readable_result(self) -> CallResult | None:
         if self.result is None:
             return None
         content = self.result.get("content") or []
         # A result that breaks the protocol is passed on, and is then shown as the JSON that it is.
         if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-            return Result(content, self.result.get("structuredContent"))
-        return Result([], dict(self.result))
+            return CallResult(content, self.result.get("structuredContent"))
+        return CallResult([], dict(self.result))
 
     def add_stored_facts(self, reader: Reader, run_id: str) -> None:
         row = run_queries.find(reader.db, run_id)

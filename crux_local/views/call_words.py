@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from crux_local.privacy.capture import Capture
 from crux_local.runs.arguments import path_text
-from crux_local.runs.call_values import Gap, Recorded
+from crux_local.runs.call_values import CallValue, MissingReason
 from crux_local.views import words
 from crux_local.views.call_comparison import Likeness
-from crux_local.views.call_detail import Flaw, SchemaUsed
+from crux_local.views.call_detail import ArgumentError, SchemaUsed
 from crux_local.views.run_steps import StepView
 
 _LIKENESS: dict[Likeness, str] = {
@@ -29,7 +29,7 @@ def schema_used(schema: SchemaUsed | None) -> str:
     return f"version {schema.number}, " + ("current" if schema.number == schema.latest else f"now {schema.latest}")
 
 
-def flaw(found: Flaw) -> str:
+def flaw(found: ArgumentError) -> str:
     return f"{path_text(found.path)}: {found.message}" if found.path else found.message
 
 
@@ -44,7 +44,7 @@ def step_result(step: StepView) -> str:
     return outcome if state in outcome or step.phase in ("policy", "approval") else f"{state}: {outcome}"
 
 
-def _how_to_keep(gap: Gap, names: list[str], capturing: Capture) -> str:
+def _how_to_keep(gap: MissingReason, names: list[str], capturing: Capture) -> str:
     what = "the " + " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
     needed = {"errors" if name == "message" else "payloads" for name in names}
     setting = f"`capture = {json.dumps(sorted(needed | capturing))}` under `[privacy]` in crux.toml"
@@ -74,9 +74,9 @@ def _how_to_keep(gap: Gap, names: list[str], capturing: Capture) -> str:
     return f"This sender did not send {what}. If it has a setting for recording content, turn that on{at_this_end}."
 
 
-def capture_advice(values: Mapping[str, Recorded | None], capturing: Capture) -> list[str]:
+def capture_advice(values: Mapping[str, CallValue | None], capturing: Capture) -> list[str]:
     """`values` has any of `message`, `arguments` and `result`. `capturing` is what this end captures now."""
-    missing: dict[Gap, list[str]] = {}
+    missing: dict[MissingReason, list[str]] = {}
     for name, value in values.items():
         if value and value.gap:
             missing.setdefault(value.gap, []).append(name)

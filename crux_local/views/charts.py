@@ -42,7 +42,7 @@ def bucket_edges(first: int, last: int) -> list[int]:
     return [start + n * width for n in range(BUCKETS + 1)]
 
 
-def histogram_of(edges: list[int], buckets: list[Bucket]) -> Histogram:
+def histogram_from_buckets(edges: list[int], buckets: list[Bucket]) -> Histogram:
     return Histogram(
         start=moment(edges[0]),
         end=moment(edges[-1]),
@@ -71,4 +71,4 @@ def histogram(points: Sequence[tuple[int, bool, int | None]]) -> Histogram | Non
         Bucket(count, failed, percentile(ordered, 0.5), percentile(ordered, 0.95))
         for count, failed, ordered in zip(counts, failures, map(sorted, durations), strict=True)
     ]
-    return histogram_of(edges, buckets)
+    return histogram_from_buckets(edges, buckets)

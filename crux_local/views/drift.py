@@ -12,7 +12,7 @@ from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import Change, Harm, Severity, ToolDiff, ToolEntry, ranked_tools
 from crux_local.catalog.diff.findings import WORST_FIRST
 from crux_local.catalog.history import ListChange
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.store import run_queries
 from crux_local.store.sql import END_OF_TIME
 from crux_local.views.common import IMPORTING, RunLink, moment
@@ -195,7 +195,7 @@ def changes_between(
                     yield change, _tool_change(reader, server, change, entry)
 
 
-def _rule_findings(reader: Reader, change: ListChange, authored: Authored) -> tuple[Change, ...]:
+def _rule_findings(reader: Reader, change: ListChange, authored: AuthoredSettings) -> tuple[Change, ...]:
     # It loads the runtime, which a start need not wait for.
     with IMPORTING:
         from crux_local.project.rules import rule_findings

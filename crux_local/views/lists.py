@@ -61,7 +61,7 @@ def time_range(since: str, until: str) -> TimeRange:
     return during
 
 
-class Paged(Struct, Generic[T]):
+class ListPage(Struct, Generic[T]):
     rows: list[T]
     # The cursors of the older page and of the newer one.
     next: str | None
@@ -75,13 +75,13 @@ def _position(cursor: str, key_length: int) -> Position:
     return Position(tuple(int(part, 16) for part in parts), newer=cursor.startswith(_NEWER))
 
 
-def paged(
+def fetch_page(
     fetch: Callable[[Position | None, int], list[T]],
     key: Callable[[T], tuple[int, ...]],
     key_length: int,
     cursor: str,
     limit: int,
-) -> Paged[T]:
+) -> ListPage[T]:
     """One page, newest first. `fetch` gives rows going away from a position, or else from the newest."""
 
     def cursor_at(row: T) -> str:
@@ -94,9 +94,9 @@ def paged(
     rows = fetch(position, limit + 1)
     if position and position.newer:
         if len(rows) <= limit:
-            return paged(fetch, key, key_length, "", limit)
+            return fetch_page(fetch, key, key_length, "", limit)
         rows = rows[limit - 1 :: -1]
-        return Paged(rows, next=cursor_at(rows[-1]), previous=_NEWER + cursor_at(rows[0]))
+        return ListPage(rows, next=cursor_at(rows[-1]), previous=_NEWER + cursor_at(rows[0]))
     has_more, rows = len(rows) > limit, rows[:limit]
     previous = _NEWER + (cursor_at(rows[0]) if rows else cursor) if position else None
-    return Paged(rows, next=cursor_at(rows[-1]) if has_more else None, previous=previous)
+    return ListPage(rows, next=cursor_at(rows[-1]) if has_more else None, previous=previous)

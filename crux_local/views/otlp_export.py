@@ -11,10 +11,9 @@ from typing import Any
 from crux_local.ingest.dialects.exported import MARK, Exported, History
 from crux_local.ingest.wires.common import DROPPED_ATTRIBUTES, DROPPED_EVENTS, DROPPED_LINKS, TRACE_STATE
 from crux_local.limits import REQUEST_BYTES, REQUEST_RUN_SPANS, SPAN_BYTES
-from crux_local.runs.details import merged_detail
 from crux_local.runs.run import assemble
-from crux_local.runs.spans import Detail, Origin, Span
-from crux_local.runs.tree import Node
+from crux_local.runs.spans import Origin, Span, SpanDetail
+from crux_local.runs.tree import Node, merge_details
 from crux_local.store import discoveries, listings
 from crux_local.store.reports import reports_of_run, spans_of_run
 from crux_local.store.run_queries import RunFilter, RunRow
@@ -73,7 +72,7 @@ def _hex_id(given: str, size: int) -> str:
     return given if len(given) == 2 * size and _is_hex(given) else blake2b(given.encode(), digest_size=size).hexdigest()
 
 
-def _otlp_span(node: Node, detail: Detail, trace: str) -> Json:
+def _otlp_span(node: Node, detail: SpanDetail, trace: str) -> Json:
     span = node.span
     parent = node.parent.span.span_id if node.parent else span.parent_id
     events = [
@@ -106,7 +105,7 @@ def _envelope(name: str, at: int = 1) -> Json:
     return ids | {"name": "crux.catalog", "startTimeUnixNano": str(at), "endTimeUnixNano": str(at), "attributes": []}
 
 
-class _Request:
+class _ExportLine:
     """One line of the output. It has every listing that its spans name, so it can be sent alone."""
 
     def __init__(self, reader: Reader) -> None:
@@ -153,7 +152,7 @@ class _Request:
         return f'{{"resourceSpans":[{",".join(resources)}]}}\n'
 
 
-class _Exporter:
+class _RunExporter:
     def __init__(self, reader: Reader, rows: list[RunRow]) -> None:
         self._reader, self._rows = reader, rows
         self._numbers = {row.n for row in rows}
@@ -176,13 +175,13 @@ class _Exporter:
     def _run(self, row: RunRow) -> Iterator[tuple[Origin, Json, Exported]]:
         run = assemble(spans_of_run(self._reader.db, row.n))
         self._note_servers([step.server for step in run.steps] + [fact.server for _, fact in run.offers])
-        by_key: dict[str, list[tuple[Span, Detail]]] = defaultdict(list)
+        by_key: dict[str, list[tuple[Span, SpanDetail]]] = defaultdict(list)
         for report in reports_of_run(self._reader.db, row.n):
             by_key[report[0].key].append(report)
         trace = next((node.span.trace_id for node in run.nodes if node.span.trace_id), row.id)
         for node in run.nodes:
             reports = [report for key in node.keys for report in by_key[key]]
-            detail = merged_detail(reports)
+            detail = merge_details(reports)
             exported = Exported(row.id, [head for head, _ in reports], detail.withheld)
             if any(event.withheld for event in detail.events or ()):
                 exported.event_withheld = [event.withheld for event in detail.events or ()]
@@ -216,10 +215,10 @@ def chosen_runs(reader: Reader, ids: Sequence[str], wanted: RunFilter) -> list[R
 
 def otlp_lines(reader: Reader, rows: list[RunRow], *, whole_catalog: bool = False) -> Iterator[str]:
     """The runs, and the history of their servers or of all. There is one line unless the export is large."""
-    request = _Request(reader)
-    for origin, span, exported in _Exporter(reader, rows).spans(whole_catalog):
+    request = _ExportLine(reader)
+    for origin, span, exported in _RunExporter(reader, rows).spans(whole_catalog):
         if request.size > LINE_BYTES or request.span_count > _LINE_SPANS:
             yield request.line()
-            request = _Request(reader)
+            request = _ExportLine(reader)
         request.add(origin, span, exported)
     yield request.line()

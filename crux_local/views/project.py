@@ -16,7 +16,7 @@ from crux_local.privacy.settings import DEFAULT_PRIVACY
 from crux_local.project.lock import LOCK_NAME, Lock, read_lock
 from crux_local.project.privacy import load_privacy
 from crux_local.project.retention import Retention, read_retention
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.views.authorship import Authorship, Consumer, Declaration, Use
 from crux_local.views.common import IMPORTING
 from crux_local.views.source import Source, source_of
@@ -222,7 +222,7 @@ class Project:
         for skipped in self.config.skipped if self.config else ():
             file = self._shown(skipped.file)
             declarations[skipped.id].append(
-                Declaration(Authored(), file, skipped.line, "config", not_started=skipped.message)
+                Declaration(AuthoredSettings(), file, skipped.line, "config", not_started=skipped.message)
             )
         for id, declaration in self._source.declarations:
             declarations[id].append(declaration)

@@ -8,17 +8,17 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from crux_local.runs.approvals import Outcome
-from crux_local.runs.details import merged_detail
+from crux_local.runs.approvals import ApprovalOutcome
 from crux_local.runs.diagnosis import Phase
 from crux_local.runs.steps import Step
+from crux_local.runs.tree import merge_details
 from crux_local.store import approvals, reports, run_queries
 from crux_local.store.approvals import ApprovalHistory, ApprovalRow
 from crux_local.views.common import RunLink, moment
 from crux_local.views.reader import Reader
 from crux_local.views.run_index import RunIndex
 
-ANSWERS: dict[str, Outcome] = {"ok": "approved", "denied": "denied", "invalid": "invalid"}
+ANSWERS: dict[str, ApprovalOutcome] = {"ok": "approved", "denied": "denied", "invalid": "invalid"}
 _SHOWN_APPROVALS = 10
 _SHOWN_ATTEMPTS = 5
 # How many later calls of the same tool are read to find the one that was approved.
@@ -42,13 +42,13 @@ class ApprovalView(Struct):
     tool: str | None
     # The model's id for the call, which tells apart several requests for one tool.
     call_id: str | None
-    outcome: Outcome
+    outcome: ApprovalOutcome
     events: list[ApprovalEvent]
     # Attempts to answer that are not among the events.
     attempts_left_out: int
 
 
-class Approvals:
+class RunApprovals:
     def __init__(self, reader: Reader, index: RunIndex, n: int) -> None:
         self._reader, self._n = reader, n
         self._steps = [step for step in index.run.steps if step.phase == "approval" and step.fact.ref]
@@ -70,7 +70,7 @@ class Approvals:
             return ApprovalHistory(request=None, outcome=ANSWERS[row.status], answers=[row])
         return ApprovalHistory(request=row, outcome="waiting", answers=[])
 
-    def outcome(self, step: Step) -> Outcome | None:
+    def outcome(self, step: Step) -> ApprovalOutcome | None:
         """For an answer, what it said. For a request, what has become of it since."""
         if step.phase != "approval":
             return None
@@ -85,7 +85,7 @@ class Approvals:
         return not outcomes or "waiting" in outcomes
 
     @cached_property
-    def _outcomes(self) -> dict[tuple[str | None, str | None], set[Outcome | None]]:
+    def _outcomes(self) -> dict[tuple[str | None, str | None], set[ApprovalOutcome | None]]:
         outcomes = defaultdict(set)
         for step in self.latest_steps():
             outcomes[step.tool, step.fact.ref].add(self.outcome(step))
@@ -149,7 +149,7 @@ class Approvals:
         ]
 
     def _call_id(self, run: int, step: Step) -> str | None:
-        detail = merged_detail(list(reports.reports_of_run(self._reader.db, run, step.node.keys)))
+        detail = merge_details(list(reports.reports_of_run(self._reader.db, run, step.node.keys)))
         call_id = detail.attributes.get("crux.tool.call_id")
         return call_id if isinstance(call_id, str) else None
 

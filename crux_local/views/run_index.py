@@ -9,7 +9,7 @@ from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.run import Run
 from crux_local.runs.steps import Step
 from crux_local.runs.tokens import count_tokens
-from crux_local.runs.verdict import in_flight, verdict
+from crux_local.runs.verdict import build_verdict, steps_in_flight
 
 
 def _failures(run: Run) -> list[int]:
@@ -34,13 +34,13 @@ def _distinct_warnings(run: Run) -> list[Diagnosis]:
 class RunIndex:
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.verdict = verdict(run)
+        self.verdict = build_verdict(run)
         self.tokens = count_tokens(run.nodes)
         # Places in the waterfall.
         self.failures = _failures(run)
         self.warnings = [warning for step in run.steps for warning in step.fact.warnings]
         self.distinct_warnings = _distinct_warnings(run)
-        self.in_flight = in_flight(run) if run.is_open else []
+        self.in_flight = steps_in_flight(run) if run.is_open else []
         # By the `id` of every node that traced the step.
         self.steps_of: dict[int, list[Step]] = defaultdict(list)
         # Steps that differ only in when they happened and how they went, each group in order of time.

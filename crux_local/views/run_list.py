@@ -15,9 +15,9 @@ from crux_local.store import run_queries
 from crux_local.store.approvals import requests_of_runs
 from crux_local.store.run_queries import MatchedStep, RunFilter, RunQuery, RunRow
 from crux_local.store.steps import WENT_WRONG, Position
-from crux_local.views.charts import Bucket, Histogram, bucket_edges, histogram, histogram_of
+from crux_local.views.charts import Bucket, Histogram, bucket_edges, histogram, histogram_from_buckets
 from crux_local.views.common import milliseconds, moment
-from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, paged, time_range
+from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, fetch_page, time_range
 from crux_local.views.reader import Reader
 
 # Counting many more of the runs that match a step or a search would take too long.
@@ -81,7 +81,7 @@ class RunSummary(Struct):
 class ListedRun(RunSummary):
     servers: list[str] = []
     # For a suspended run, what became of its requests for approval.
-    approval: approvals.Standing | None = None
+    approval: approvals.ApprovalState | None = None
     step: StepMatch | None = None
 
 
@@ -113,8 +113,8 @@ def _listed(reader: Reader, query: RunQuery, numbers: list[int]) -> list[ListedR
         run.servers = servers.get(n, [])
         run.step = StepMatch.of(steps[n]) if n in steps else None
         if n in requests:
-            run.approval = approvals.standing([request.outcome for request in requests[n]])
-            run.headline = approvals.headline(requests[n])
+            run.approval = approvals.overall_state([request.outcome for request in requests[n]])
+            run.headline = approvals.describe_requests(requests[n])
         listed.append(run)
     return listed
 
@@ -125,7 +125,7 @@ def _chart_of_all(query: RunQuery, newest: int) -> Histogram | None:
     if not oldest:
         return None
     edges = bucket_edges(oldest[0][0], newest)
-    return histogram_of(edges, [Bucket(count, failures) for count, failures in query.counts(edges)])
+    return histogram_from_buckets(edges, [Bucket(count, failures) for count, failures in query.counts(edges)])
 
 
 def list_runs(reader: Reader, wanted: RunFilter, cursor: str = "", limit: int = PAGE) -> RunList:
@@ -142,7 +142,7 @@ def list_runs(reader: Reader, wanted: RunFilter, cursor: str = "", limit: int = 
         latest[:] = query.page(None, CHARTED_RUNS + 1)
         return latest[:count]
 
-    page = paged(fetch, key=lambda run: run[:2], key_length=2, cursor=cursor, limit=limit)
+    page = fetch_page(fetch, key=lambda run: run[:2], key_length=2, cursor=cursor, limit=limit)
     if query.is_simple and page.rows and not page.previous:
         chart = _chart_of_all(query, newest=page.rows[0][0])
     else:

@@ -1,21 +1,98 @@
 """A run's steps, tied to the Catalog and to other runs."""
 
 from datetime import datetime
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, get_args
 
 from msgspec import Struct
 
-from crux_local.runs.approvals import Outcome
+from crux_local.runs.approvals import ApprovalOutcome
 from crux_local.runs.diagnosis import Diagnosis, Phase
 from crux_local.runs.spans import REPORTED, StepStatus
-from crux_local.runs.steps import Step
-from crux_local.store import run_queries
+from crux_local.runs.steps import Step, named_servers
+from crux_local.store import inference, run_queries
+from crux_local.store.inference import CandidateServer
 from crux_local.views.common import RunLink, milliseconds, moment
 from crux_local.views.reader import Reader
-from crux_local.views.run_approvals import Approvals
+from crux_local.views.run_approvals import RunApprovals
 from crux_local.views.run_index import RunIndex
-from crux_local.views.run_servers import InferredServers, Undecided, notes_on
+
+# The servers of a run's steps where the spans name none, as far as the Catalog can tell.
+
+_SHOWN = 4
+
+
+class UnassignedTool(Struct):
+    """A tool that was called, and that the Catalog gives to no single server."""
+
+    tool: str
+    # Those that have a tool of that name: none, or several.
+    servers: list[str]
+
+
+def _listed(names: list[str], last_word: str) -> str:
+    shown = names if len(names) <= _SHOWN + 1 else [*names[:_SHOWN], f"{len(names) - _SHOWN} more"]
+    return f"{', '.join(shown[:-1])} {last_word} {shown[-1]}" if len(shown) > 1 else shown[0]
+
+
+def _describe_unassigned(undecided: list[UnassignedTool], *, is_mcp: bool) -> list[str]:
+    """Why these calls have no server, and what would give them one."""
+    by_servers: dict[tuple[str, ...], list[str]] = {}
+    for each in undecided:
+        # A page shows what is between backticks as a command, which no outside name may pass for.
+        tool, *names = (name.replace("`", "'") for name in (each.tool, *each.servers))
+        by_servers.setdefault(tuple(names), []).append(tool)
+    notes = []
+    for servers, tools in sorted(by_servers.items()):
+        if servers:
+            finding = f"{_listed(tools, 'and')} could be on {_listed(list(servers), 'or')}."
+            advice = (
+                "`crux discover` would settle it if that is out of date. "
+                f"Otherwise have the app prefix each server's tools, as in {servers[0]}_{tools[0]}."
+            )
+        else:
+            finding = f"No server in the Catalog has {_listed(tools, 'or')}."
+            advice = ("" if is_mcp else "If an MCP server does, ") + "`crux discover` would settle which."
+        notes.append(f"{finding} {advice}")
+    return notes
+
+
+class InferredServers:
+    def __init__(self, reader: Reader, steps: list[Step]) -> None:
+        self._reader, self._steps = reader, steps
+        self._candidates = cache(self._find)
+
+    def _find(self, name: str, is_runtime: bool = False) -> list[CandidateServer]:
+        return inference.candidates(self._reader.db, name, named_servers(self._steps) if is_runtime else None)
+
+    def _only(self, name: str, is_runtime: bool = False) -> CandidateServer | None:
+        found = self._candidates(name, is_runtime)
+        return found[0] if len(found) == 1 else None
+
+    def tool_of(self, step: Step) -> CandidateServer | None:
+        return self._only(step.infer_by, is_runtime=not step.inferred) if step.infer_by else None
+
+    @cached_property
+    def _of_connections(self) -> dict[int | None, str | None]:
+        tools = inference.first_tools(self._steps)
+        return {connection: inference.server_of_tools(self._reader.db, names) for connection, names in tools.items()}
+
+    def server_of(self, step: Step) -> str | None:
+        if step.infer_by == "" and step.phase != "call":
+            return self._of_connections.get(step.connection)
+        tool = self.tool_of(step)
+        return tool.server if tool else None
+
+    def undecided(self, calls: list[Step]) -> list[UnassignedTool]:
+        """Takes calls that have no server."""
+        names = dict.fromkeys(call.infer_by for call in calls if call.inferred)
+        return [
+            UnassignedTool(name, [self._reader.public_id(each.server) for each in self._candidates(name, False)])
+            for name in names
+            if name
+        ]
+
 
 # In the order in which they happen to one call.
 PHASES: tuple[Phase, ...] = ("connect", "discover", "policy", "approval", "call", "cleanup")
@@ -74,7 +151,7 @@ class PhaseCell(Struct):
     # The step that went worst.
     step: StepView | None
     # For approvals, what became of each request.
-    outcomes: list[Outcome] = []
+    outcomes: list[ApprovalOutcome] = []
 
 
 class ServerRow(Struct):
@@ -84,7 +161,7 @@ class ServerRow(Struct):
     phases: list[PhaseCell]
     server_inferred: bool = False
     is_mcp: bool = True
-    undecided: list[Undecided] = []
+    undecided: list[UnassignedTool] = []
 
     @property
     def name(self) -> str:
@@ -97,14 +174,14 @@ class ServerRow(Struct):
 
     @property
     def notes(self) -> list[str]:
-        return notes_on(self.undecided, is_mcp=self.is_mcp)
+        return _describe_unassigned(self.undecided, is_mcp=self.is_mcp)
 
 
-class Steps:
+class RunSteps:
     def __init__(self, reader: Reader, index: RunIndex, n: int) -> None:
         self._reader, self._index, self._n = reader, index, n
         self._inferred = InferredServers(reader, index.run.steps)
-        self.approvals = Approvals(reader, index, n)
+        self.approvals = RunApprovals(reader, index, n)
 
     def server_of(self, step: Step) -> str | None:
         return step.server or self._inferred.server_of(step)
@@ -182,7 +259,7 @@ class Steps:
         )
 
     def _cell(self, phase: Phase, steps: list[Step]) -> PhaseCell:
-        outcomes: list[Outcome | None] = []
+        outcomes: list[ApprovalOutcome | None] = []
         if phase == "approval":
             # A request and its answers count once.
             latest = set(map(id, self.approvals.latest_steps()))

@@ -7,18 +7,18 @@ from msgspec import Struct
 
 from crux_local.catalog.comparison import Difference
 from crux_local.catalog.discoveries import UPDATE
-from crux_local.runs.approvals import headline, standing
+from crux_local.runs.approvals import describe_requests, overall_state
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.problems import Problem
 from crux_local.runs.steps import Step
-from crux_local.runs.verdict import describe, unanswered
+from crux_local.runs.verdict import describe_problem, describe_unanswered
 from crux_local.store import approvals, discoveries, run_queries
 from crux_local.views.common import moment
 from crux_local.views.drift import ToolChange, changes_between
 from crux_local.views.reader import Reader
 from crux_local.views.run_approvals import ApprovalView
 from crux_local.views.run_index import RunIndex
-from crux_local.views.run_steps import Steps, StepView
+from crux_local.views.run_steps import RunSteps, StepView
 from crux_local.views.server_state import SinceItWorked, attempt_of, since_it_worked, state_of
 
 _SHOWN_CHANGES = 5
@@ -41,7 +41,7 @@ class OtherProblem(Struct):
     recovered: bool
 
 
-class Waiting(Struct):
+class StepInFlight(Struct):
     text: str
     span: str
     since: datetime
@@ -65,7 +65,7 @@ class VerdictView(Struct):
     # Whether the run is still under way, which a status such as `error` does not say.
     is_open: bool = False
     # The oldest steps in flight. In a long session the headline is often about an earlier failure.
-    waiting: list[Waiting] = []
+    waiting: list[StepInFlight] = []
     other_problems: list[OtherProblem] = []
     other_problems_left_out: int = 0
     approvals: list[ApprovalView] = []
@@ -99,7 +99,7 @@ def _list_fingerprint(reader: Reader, run: int, server: str) -> str | None:
     return reader.outcome(rows[-1].outcome).fingerprint if rows else None
 
 
-def _explain_step(reader: Reader, n: int, steps: Steps, step: Step, server: str, view: VerdictView) -> None:
+def _explain_step(reader: Reader, n: int, steps: RunSteps, step: Step, server: str, view: VerdictView) -> None:
     if step.phase in ("connect", "discover"):
         rows = [row for each, row in discoveries.of_run(reader.db, n) if each == server and row.at >= step.start]
         connection = attempt_of(reader, server, rows[0]).connection if rows else step.details
@@ -121,7 +121,7 @@ def _explain_step(reader: Reader, n: int, steps: Steps, step: Step, server: str,
             view.differences = [Difference("tool list fingerprint", old, new)]
 
 
-def _changed_during(reader: Reader, index: RunIndex, steps: Steps) -> list[RelatedChange]:
+def _changed_during(reader: Reader, index: RunIndex, steps: RunSteps) -> list[RelatedChange]:
     since: dict[str, int] = {}
     called: dict[str, set[str]] = {}
     for step in (alike[0] for alike in index.alike.values()):
@@ -146,7 +146,7 @@ def _other_problems(problems: list[Problem]) -> list[OtherProblem]:
     for problem in problems[1:]:
         if first.step and problem.step and first.step.status == problem.step.status == "denied":
             continue  # the headline counts them
-        text, status = describe(problem), problem.step.status if problem.is_stop and problem.step else "error"
+        text, status = describe_problem(problem), problem.step.status if problem.is_stop and problem.step else "error"
         alike = found.setdefault(text, OtherProblem(text, 0, problem.node.span.key, status, recovered=True))
         alike.count += 1
         alike.recovered = alike.recovered and problem.recovered
@@ -166,7 +166,7 @@ def _add_problems(view: VerdictView, index: RunIndex) -> None:
     view.other_problems_left_out = sum(problem.count for problem in others[_SHOWN_PROBLEMS:])
 
 
-def verdict_of(reader: Reader, index: RunIndex, n: int, steps: Steps) -> VerdictView:
+def verdict_view(reader: Reader, index: RunIndex, n: int, steps: RunSteps) -> VerdictView:
     found = index.verdict
     step = found.step
     view = VerdictView(
@@ -182,15 +182,15 @@ def verdict_of(reader: Reader, index: RunIndex, n: int, steps: Steps) -> Verdict
         _add_problems(view, index)
     requests = approvals.requests_of_runs(reader.db, [n]).get(n) if index.run.status == "suspended" else None
     if requests:
-        view.state = standing([request.outcome for request in requests])
-        view.headline = view.headline if found.problems else headline(requests)
+        view.state = overall_state([request.outcome for request in requests])
+        view.headline = view.headline if found.problems else describe_requests(requests)
     view.approvals, view.approvals_left_out = steps.approvals.views()
     if step and step.failed and (server := steps.server_of(step)) and reader.knows(server):
         _explain_step(reader, n, steps, step, server, view)
     view.changed_during_run = _changed_during(reader, index, steps)
     view.warnings = index.distinct_warnings[: 2 * _SHOWN_CHANGES]
     view.waiting = [
-        Waiting(text=unanswered(each), span=each.node.span.key, since=moment(each.start))
+        StepInFlight(text=describe_unanswered(each), span=each.node.span.key, since=moment(each.start))
         for each in index.in_flight[:_SHOWN_PROBLEMS]
     ]
     return view

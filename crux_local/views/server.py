@@ -11,7 +11,7 @@ from crux_local.catalog.definitions import PARTIAL, Definition
 from crux_local.catalog.diff import Severity
 from crux_local.gateway.status import UpstreamStatus, running_gateways
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.store import listings
 from crux_local.views.authorship import Consumer, Declaration
 from crux_local.views.catalog import ServerSummary, summary_of
@@ -78,7 +78,7 @@ class ServerDetail(ServerSummary):
     matching: int
     # When nothing matches: the nearest remote names that the server has listed.
     similar_names: list[str]
-    authored: Authored | None
+    authored: AuthoredSettings | None
     # The first of `declarations`.
     declaration: Declaration | None
     declarations: tuple[Declaration, ...]

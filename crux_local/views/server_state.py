@@ -11,7 +11,7 @@ from crux_local.catalog.comparison import Difference, differences
 from crux_local.catalog.discoveries import UPDATE, CalledTool
 from crux_local.catalog.observations import Observation
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.store import discoveries
 from crux_local.store.discoveries import DiscoveryRow
 from crux_local.views.common import RunLink, moment
@@ -23,7 +23,7 @@ class ServerState(Struct):
     # By remote name.
     tools: dict[str, ToolState]
     # Each declaration as it is now; or else as each prompt last reported it, the latest first.
-    written: list[Authored]
+    written: list[AuthoredSettings]
     latest: Observation | None
     last_success: Observation | None
     # The time of the latest call of each kind that reached a tool.
@@ -33,7 +33,7 @@ class ServerState(Struct):
     gateway_prefixes: set[str]
 
     @property
-    def authored(self) -> Authored | None:
+    def authored(self) -> AuthoredSettings | None:
         return next(iter(self.written), None)
 
     @property
@@ -83,7 +83,7 @@ def _work_out(reader: Reader, server: str) -> ServerState:
         reported: dict[str | None, object] = {}
         for outcome in (each.outcome for each in findings if "authored" in each.outcome.connection):
             reported.setdefault(outcome.prompt, outcome.connection["authored"])
-        written = [msgspec.convert(each, Authored) for each in reported.values()]
+        written = [msgspec.convert(each, AuthoredSettings) for each in reported.values()]
     for authored in written:
         for remote in authored.allow or ():
             is_pattern = authored.globs and not set(remote).isdisjoint("*?[{")

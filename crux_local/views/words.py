@@ -6,7 +6,7 @@ from itertools import groupby
 
 from crux_local.catalog.comparison import Difference
 from crux_local.catalog.diff import Change
-from crux_local.runs.approvals import tally
+from crux_local.runs.approvals import describe_outcomes
 from crux_local.views.run_approvals import ApprovalEvent, ApprovalView
 from crux_local.views.run_list import StepMatch
 from crux_local.views.run_steps import PhaseCell, StepView
@@ -210,7 +210,7 @@ def phase_outcome(cell: PhaseCell, cells: list[PhaseCell], is_open: bool) -> str
         was_open = connect is not None and connect.status == "ok"
         return "not reported" if cell.phase == "cleanup" and was_open and not is_open else None
     if len(cell.outcomes) > 1:
-        return tally(cell.outcomes)
+        return describe_outcomes(cell.outcomes)
     if cell.count > 1 and cell.failures:
         return f"{cell.failures:,} of {cell.count:,} failed"
     if cell.count > 1 and cell.phase == "call" and cell.step.status == "ok":

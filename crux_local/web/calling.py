@@ -21,8 +21,8 @@ from crux_local.gateway.by_hand import CallRequest, call_by_hand
 from crux_local.guards.http import Refused, has_launch_token, require_launch_token
 from crux_local.privacy.inert import one_line, visible
 from crux_local.runs.arguments import parse_object, refuse_placeholders
-from crux_local.views.call_detail import Target
-from crux_local.views.call_form import CallForm, call_form, check_arguments, repeat_form, to_repeat
+from crux_local.views.call_detail import CallTarget
+from crux_local.views.call_form import CallForm, call_form, check_arguments, find_call_to_repeat, repeat_form
 from crux_local.views.call_outcome import CallOutcome
 from crux_local.views.common import IMPORTING, NotFound
 from crux_local.views.reader import Reader
@@ -168,7 +168,7 @@ async def _form_data(request: Request) -> dict[str, str]:
 def _form_for(given: Mapping[str, str], reader: Reader) -> CallForm:
     if given.get("span"):
         return repeat_form(reader, given["span"], given.get("run", ""))
-    return call_form(reader, Target(given.get("server", ""), given.get("tool", "")))
+    return call_form(reader, CallTarget(given.get("server", ""), given.get("tool", "")))
 
 
 class Calling:
@@ -252,7 +252,7 @@ class Calling:
             raise CruxError(f"the body must be {{server, tool, arguments}}: {error}") from None
         if given.repeats and not (given.server or given.tool):
             await self._site.notice_edits()
-            original, target, repeatable = await self._site.read(partial(to_repeat, span=given.repeats))
+            original, target, repeatable = await self._site.read(partial(find_call_to_repeat, span=given.repeats))
             arguments = repeatable.completed(given.arguments, given_by="`arguments`")
             call = CallRequest(target.server, target.tool, arguments, (original.run.id, original.span_id))
         elif given.server and given.tool and not given.repeats:
@@ -264,7 +264,7 @@ class Calling:
     async def _check(self, request: Request) -> Response:
         """It reads the Catalog and reaches no server, so it needs no token."""
         given = await _form_data(request)
-        target = Target(given.get("server", ""), given.get("tool", ""))
+        target = CallTarget(given.get("server", ""), given.get("tool", ""))
         checked = await self._site.read(partial(check_arguments, target=target, text=given.get("arguments", "")))
         return self._pages.respond(request, Page("", checked))
 

@@ -7,9 +7,9 @@ from typing import Any
 from markupsafe import Markup
 
 from crux_local.privacy.inert import visible
-from crux_local.runs.arguments import Path
+from crux_local.runs.arguments import ArgumentPath
 from crux_local.views import call_words
-from crux_local.views.call_detail import Flaw
+from crux_local.views.call_detail import ArgumentError
 
 # Past this many rows a browser gets slow, so what is left is indented text. Nothing is left out.
 _MOST_ROWS = 3000
@@ -30,26 +30,26 @@ def _is_short_list(value: Any) -> bool:
 
 
 class _Tree:
-    def __init__(self, flaws: Sequence[Flaw]) -> None:
+    def __init__(self, flaws: Sequence[ArgumentError]) -> None:
         self.unplaced = list(flaws)
         self._rows_left = _MOST_ROWS
 
-    def _take_flaws(self, path: Path) -> Markup:
+    def _take_flaws(self, path: ArgumentPath) -> Markup:
         here = [flaw for flaw in self.unplaced if flaw.path == path]
         self.unplaced = [flaw for flaw in self.unplaced if flaw.path != path]
         return Markup().join(Markup('<span class="flaw">{}</span>').format(visible(flaw.message)) for flaw in here)
 
-    def _has_flaw_in(self, path: Path) -> bool:
+    def _has_flaw_in(self, path: ArgumentPath) -> bool:
         return any(flaw.path[: len(path)] == path for flaw in self.unplaced)
 
-    def members(self, value: dict[str, Any] | list[Any], path: Path) -> Markup:
+    def members(self, value: dict[str, Any] | list[Any], path: ArgumentPath) -> Markup:
         if len(value) > self._rows_left or len(path) > _DEEPEST:
             return Markup("<pre>{}</pre>").format(_json(value, indent=2))
         self._rows_left -= len(value)
         pairs: Any = value.items() if isinstance(value, dict) else enumerate(value)
         return Markup("<ul>{}</ul>").format(Markup().join(self._row(member, (*path, key)) for key, member in pairs))
 
-    def _row(self, value: Any, path: Path) -> Markup:
+    def _row(self, value: Any, path: ArgumentPath) -> Markup:
         key = Markup('<span class="key">{}</span>').format(visible(str(path[-1])) or '""')
         flaws = self._take_flaws(path)
         has_flaw_inside = self._has_flaw_in(path)
@@ -63,7 +63,7 @@ class _Tree:
         return Markup('<li class="leaf">{} <span class="value">{}</span>{}</li>').format(key, text, flaws)
 
 
-def json_tree(value: Any, flaws: Sequence[Flaw] = ()) -> Markup:
+def json_tree(value: Any, flaws: Sequence[ArgumentError] = ()) -> Markup:
     tree = _Tree(flaws)
     has_members = isinstance(value, dict | list) and bool(value)
     html = tree.members(value, ()) if has_members else Markup("<pre>{}</pre>").format(_json(value))

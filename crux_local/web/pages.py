@@ -19,7 +19,7 @@ from crux_local.store.call_queries import CallFilter
 from crux_local.store.database import StoreUnavailable
 from crux_local.store.run_queries import RunFilter, totals
 from crux_local.store.steps import causes_of_calls, server_names
-from crux_local.views.call_detail import Target
+from crux_local.views.call_detail import CallTarget
 from crux_local.views.call_form import call_form
 from crux_local.views.call_list import TOP, CallSummary, list_calls, summarize_calls
 from crux_local.views.catalog import catalog
@@ -27,11 +27,10 @@ from crux_local.views.common import NotFound
 from crux_local.views.drift import drift_feed
 from crux_local.views.lists import LARGEST_PAGE, PAGE, BadFilter
 from crux_local.views.reader import Reader
-from crux_local.views.run_detail import run_detail
+from crux_local.views.run_detail import run_detail, shared_run
 from crux_local.views.run_list import list_runs
 from crux_local.views.run_markdown import MARKDOWN_SPANS, run_markdown
 from crux_local.views.server import server_detail
-from crux_local.views.shared_run import shared_run
 from crux_local.views.sign_in import sign_in_state
 from crux_local.views.status import status
 from crux_local.views.tool import tool_detail
@@ -205,7 +204,7 @@ class Pages:
             name, choices = name_in(place[end + len(TOOLS) :]), _texts(request, "version", "old", "new")
             tool = tool_detail(reader, id, name, *choices)
             can_call = id in reader.authorship.configured and not is_api(request)
-            form = call_form(reader, Target(id, tool.remote_name)) if can_call else None
+            form = call_form(reader, CallTarget(id, tool.remote_name)) if can_call else None
             return Page("tool.html", tool, {"form": form, "has_token": has_launch_token(request)})
         page = _number(request, "page", 1)
         is_whole = is_api(request) and "page" not in request.query_params

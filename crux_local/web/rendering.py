@@ -19,8 +19,8 @@ from crux_local.privacy.inert import INVISIBLE, code_point, decoded, visible
 from crux_local.runs.call_values import parsed_if_json
 from crux_local.units import format_size
 from crux_local.views import call_words, words
+from crux_local.views.run_detail import SharedRun
 from crux_local.views.run_steps import PHASES
-from crux_local.views.shared_run import SharedRun
 from crux_local.views.side_by_side import side_by_side
 from crux_local.web import drawings, links
 from crux_local.web.assets import STATIC, TEMPLATES

@@ -7,7 +7,7 @@ import anyio
 from click.testing import CliRunner
 
 from crux_local.cli import main
-from crux_local.runs.arguments import Repeatable
+from crux_local.runs.arguments import RepeatableArguments
 from crux_local.store import retention
 from tests.privacy.test_captured import refusals
 from tests.support.mock_server import tool
@@ -60,7 +60,7 @@ def test_no_captured_byte_stays_and_every_run_does(new_local, tmp_path, monkeypa
     assert (local.runs(q=WORD), len(local.runs(q="refund"))) == ([], 60)
     assert WORD not in json.dumps(local.everything())
     call = local.run(local.runs(q="refund")[0].id).values.call
-    assert Repeatable.of(call.arguments).to_type == [("order_id",)]
+    assert RepeatableArguments.of(call.arguments).to_type == [("order_id",)]
     with closing(sqlite3.connect(local.path)) as db:
         assert db.execute("SELECT count(*) FROM spans").fetchone()[0] == sum(run.span_count for run in before)
     assert json.loads(prune(local.path).stdout)["uncaptured_runs"] == 0

@@ -9,14 +9,13 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import parse_capture
-from crux_local.runs.arguments import Repeatable, parse_object
+from crux_local.runs.arguments import RepeatableArguments, parse_object
 from crux_local.runtime import mcp_source, prompt
 from crux_local.runtime.validation import Check
-from crux_local.views import briefs
+from crux_local.views import mcp_results
 from crux_local.views.call_detail import find_call
-from crux_local.views.run_detail import run_detail
+from crux_local.views.run_detail import run_detail, shared_run
 from crux_local.views.run_markdown import run_markdown
-from crux_local.views.shared_run import shared_run
 from tests.frameworks.test_captures import FRAMEWORKS, replay
 from tests.support.corpus import CORPUS, needs_corpus
 from tests.support.mock_server import tool
@@ -71,7 +70,7 @@ def test_the_terminal_and_an_agent_get_the_values_first(tmp_path, new_local):
     [run] = local.runs()
     printed = crux("runs", run.id, "--db", local.path, cwd=tmp_path).stdout
     assert printed.index("division by zero") < printed.index('"order_id": "ORD-1"') < printed.index("Fix:")
-    brief = local.view(briefs.run, run.id)
+    brief = local.view(mcp_results.run, run.id)
     assert (brief["untrusted_message"], brief["untrusted_arguments"]) == ("division by zero", '{"order_id":"ORD-1"}')
 
 
@@ -104,7 +103,7 @@ def test_only_what_was_stored_exactly_can_be_sent_again(tmp_path, new_local):
     }
     local = new_local(BOTH)
     local.post(app_run(tmp_path, exact | altered), "protobuf")
-    repeatable = Repeatable.of(shown(local).values.call.arguments)
+    repeatable = RepeatableArguments.of(shown(local).values.call.arguments)
     assert repeatable.known == exact | {"deep": {"kept": 1}}
     with pytest.raises(CruxError, match=r"deep\.api_key was masked"):
         repeatable.completed({key: value for key, value in altered.items() if key != "deep"}, given_by="--args")
@@ -117,7 +116,7 @@ def test_only_what_was_stored_exactly_can_be_sent_again(tmp_path, new_local):
 def test_of_arguments_that_were_cut_or_withheld_only_the_names_are_offered(tmp_path, new_local, capture, value):
     local = new_local(capture)
     local.post(app_run(tmp_path, {"filter": {"id": 1, "name": "a"}, "order_id": value}), "protobuf")
-    repeatable = Repeatable.of(shown(local).values.call.arguments)
+    repeatable = RepeatableArguments.of(shown(local).values.call.arguments)
     assert (repeatable.known, repeatable.to_type) == ({}, [("filter",), ("order_id",)])
     with pytest.raises(CruxError, match="Give filter, order_id in"):
         repeatable.completed(None, given_by="--args")
@@ -157,7 +156,7 @@ def test_each_instrumentation_gives_its_arguments_or_is_known_to_have_none(new_l
     if emitter in ("mcpsdk", "fastmcp"):
         assert arguments.gap == "never"
     else:
-        assert Repeatable.of(arguments).known == {"query": "ada"}
+        assert RepeatableArguments.of(arguments).known == {"query": "ada"}
 
 
 def test_crux_for_typescript_has_arguments_only_on_its_devtools_wire(new_local):
@@ -169,7 +168,7 @@ def test_crux_for_typescript_has_arguments_only_on_its_devtools_wire(new_local):
     by_otel.send(*run.otel())
     by_devtools.send_records(run.records())
     assert "withDevtools" in shown(by_otel, BOTH).values.advice[0]
-    assert Repeatable.of(shown(by_devtools).values.call.arguments).known == {"city": "Oslo"}
+    assert RepeatableArguments.of(shown(by_devtools).values.call.arguments).known == {"city": "Oslo"}
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def whole(names, at, complete=True, **authored):
     run = traced(names, at)
     connect, discover = run.spans
     listing = Listing(listed_tools(tools(names)), "whole", complete)
-    connect.attributes[vocabulary.AUTHORED] = msgspec.json.encode(vocabulary.Authored(**authored)).decode()
+    connect.attributes[vocabulary.AUTHORED] = msgspec.json.encode(vocabulary.AuthoredSettings(**authored)).decode()
     discover.attributes[vocabulary.LISTING] = msgspec.json.encode(listing).decode()
     discover.status = "ok" if complete else "error"
     return run

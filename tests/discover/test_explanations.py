@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from crux_local.runs.error_codes import HTTP_STATUSES, RPC_CODES
+from crux_local.runs.advice import HTTP_STATUSES, RPC_CODES
 from crux_local.runtime import stdio, streamable_http
 from tests.support.servers import Mock, http_server
 

@@ -10,7 +10,7 @@ from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff import diff_lists, diff_tools, word_diff
 from crux_local.catalog.digest import definition_digest
 from crux_local.project.rules import rule_findings
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 from tests.drift.generated import DRAFTS
 from tests.drift.test_verdicts import CLOSED, INTEGER, NULL, NUMBER, STRING, array, obj, tagged
 
@@ -179,7 +179,7 @@ def test_findings_about_the_list():
     ],
 )
 def test_a_rename_is_checked_against_the_rules(rules, kinds):
-    assert [each.kind for each in rule_findings([DELETE], [REMOVE], Authored(globs=True, **rules))] == kinds
+    assert [each.kind for each in rule_findings([DELETE], [REMOVE], AuthoredSettings(globs=True, **rules))] == kinds
 
 
 def test_importing_the_diff_loads_no_validator():

@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 
 IMPORTS = (
     'import { mcp, stdio, streamableHttp } from "@use-crux/mcp"; '
@@ -34,7 +34,7 @@ const files = mcp({
     })  # fmt: skip
     crm, files = snapshot.sources
     assert (crm.id, crm.file, crm.line, crm.dynamic) == ("crm", "src/servers.ts", 3, ())
-    assert crm.authored == Authored(
+    assert crm.authored == AuthoredSettings(
         transport="streamable-http",
         endpoint="https://crm.example/v1/•••",
         header_names=("Authorization", "X-Team"),
@@ -70,13 +70,13 @@ def test_what_is_not_a_literal_is_dynamic(indexed, fields, dynamic):
     assert set(found.dynamic) == dynamic
     assert found.id == (None if "id" in dynamic else "crm")
     for field in dynamic - {"id"}:
-        assert getattr(found.authored, field) == getattr(Authored(), field)
+        assert getattr(found.authored, field) == getattr(AuthoredSettings(), field)
 
 
 @pytest.mark.parametrize("field", ["transport: async ({ a }) => stdio(a)", "transport() {}", "transport: pick"])
 def test_a_function_is_a_resolver(indexed, field):
     (found,) = indexed({"a.ts": IMPORTS + f"function pick() {{}}; mcp({{ id: 'a', {field} }})"}).sources
-    assert (found.authored, found.dynamic) == (Authored(transport="resolver"), ())
+    assert (found.authored, found.dynamic) == (AuthoredSettings(transport="resolver"), ())
 
 
 def test_constants_are_followed_across_files(indexed):
@@ -89,7 +89,7 @@ def test_constants_are_followed_across_files(indexed):
                   tools: { ...base, allow: [...names.read, "c"] } } satisfies Config);""",
     }).sources  # fmt: skip
     assert (found.id, found.dynamic) == ("crm", ())
-    assert found.authored == Authored(
+    assert found.authored == AuthoredSettings(
         "streamable-http", endpoint="https://crm.example/v1", prefix="crm_", allow=("a", "b", "c")
     )
 

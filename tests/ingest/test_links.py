@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, TraceFlags, TraceState, set_span_in_context
 
 from crux_local.privacy.settings import PrivacySettings
-from crux_local.views.shared_run import shared_run
+from crux_local.views.run_detail import shared_run
 from tests.support.spans import json_spans
 
 MARKER = "tulipzq"

@@ -8,10 +8,10 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from crux_local.errors import CruxError
 from crux_local.runs.captured import mark_format_1, without_captured
-from crux_local.runs.spans import Detail, Event, Fact, Origin, Span
+from crux_local.runs.spans import Event, Fact, Origin, Span, SpanDetail
 from crux_local.runtime import ApprovalRequired, Block, mcp_source, prompt, tool_middleware, tool_policy
+from crux_local.views.run_detail import shared_run
 from crux_local.views.run_markdown import run_markdown
-from crux_local.views.shared_run import shared_run
 from tests.support import spans
 from tests.support.mock_server import tool
 from tests.support.recorded import Recorded
@@ -107,7 +107,7 @@ def test_a_report_of_format_1_gets_its_marks():
     fact = Fact("policy", "blocked", details={"policy": "guard", "reason": SAID})
     span = Span("t", "s", None, "crux.tool.policy", 1, 2, "ok", facts=[fact])
     given = {"crux.capture": "payloads", "crux.reason": SAID, "input.value": SAID, "note": SAID, "http.route": "/a"}
-    detail = Detail(Origin("", dict(given)), dict(given), message=SAID, events=[Event("seen", 1, dict(given))])
+    detail = SpanDetail(Origin("", dict(given)), dict(given), message=SAID, events=[Event("seen", 1, dict(given))])
     mark_format_1(span, detail)
 
     assert (fact.details, fact.captured_reason) == ({"policy": "guard"}, SAID)

@@ -32,7 +32,7 @@ def by_runtime(tools, at, *, prompt=None, allow=None, prefix="", release=None, s
         for tool in tools
     )
     connect, discover = run.spans
-    authored = vocabulary.Authored(prefix=prefix, allow=None if allow is None else tuple(allow))
+    authored = vocabulary.AuthoredSettings(prefix=prefix, allow=None if allow is None else tuple(allow))
     connect.attributes[vocabulary.AUTHORED] = msgspec.json.encode(authored).decode()
     connect.attributes |= {"serverVersion": release} if release else {}
     discover.attributes[vocabulary.LISTING] = msgspec.json.encode(Listing(listed)).decode()

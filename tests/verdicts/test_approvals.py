@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from crux_local.runs.approvals import standing
+from crux_local.runs.approvals import overall_state
 from crux_local.runtime import ApprovalInvalid, ApprovalRequired, ToolCall, binding, tool_policy
 from crux_local.views import run_detail, words
+from crux_local.views.run_detail import shared_run
 from crux_local.views.run_markdown import run_markdown
-from crux_local.views.shared_run import shared_run
 from crux_local.web.rendering import render_standalone
 from tests.support.spans import CruxRun
 
@@ -177,7 +177,7 @@ def test_outcomes_and_the_filter_agree_with_a_replay_when_ids_repeat(local, seed
 
     assert {id: [each.outcome for each in local.run(id).verdict.approvals] for id in expected} == expected
     waiting = {run.id for run in local.runs(status="waiting")}
-    assert waiting == {id for id, outcomes in expected.items() if standing(outcomes) == "waiting"}
+    assert waiting == {id for id, outcomes in expected.items() if overall_state(outcomes) == "waiting"}
 
 
 async def test_a_run_that_asked_is_found_by_what_the_list_says_of_it_now(local, ask, resume):

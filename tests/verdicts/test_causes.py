@@ -6,8 +6,8 @@ from mcp.server.lowlevel import Server
 from mcp.shared import _otel
 from mcp.shared.exceptions import MCPError
 
-from crux_local.runs.causes import explain, read_clue
-from crux_local.runs.spans import Clue
+from crux_local.runs.causes import diagnose, read_error
+from crux_local.runs.spans import ErrorInfo
 
 pytestmark = pytest.mark.anyio
 MESSAGE = "'timeout' must be positive, or the request timed out"
@@ -58,8 +58,8 @@ async def test_invalid_params_through_our_runtime_is_no_timeout(local, support, 
     ],
 )
 def test_the_cause_of_an_error(kind, message, codes, cause):
-    assert read_clue(kind, message, **codes).cause == cause
+    assert read_error(kind, message, **codes).cause == cause
 
 
 def test_a_code_on_one_layer_of_a_call_outranks_the_words_on_another():
-    assert explain("call", Clue("timeout", {"rpc_code": -32602})).cause == "tool_error"
+    assert diagnose("call", ErrorInfo("timeout", {"rpc_code": -32602})).cause == "tool_error"

@@ -15,9 +15,9 @@ from pydantic_ai.models.test import TestModel
 from crux_local.runtime import Block, SourceError, mcp_source, prompt, stdio, tool_middleware, tool_policy
 from crux_local.runtime.providers.pydantic_ai import PromptToolset
 from crux_local.runtime.wire import shutdown
-from crux_local.views import briefs, words
+from crux_local.views import mcp_results, words
+from crux_local.views.run_detail import shared_run
 from crux_local.views.run_markdown import run_markdown
-from crux_local.views.shared_run import shared_run
 from tests.support.mock_server import tool
 from tests.support.servers import http_server
 from tests.support.spans import CruxRun, Span, sdk_request
@@ -52,7 +52,7 @@ async def test_an_exception_in_the_app_outranks_what_it_had_handled(local, suppo
     assert story(local) == ["The run ended with OutOfStock", second]
     assert (local.runs()[0].status, local.runs()[0].headline) == ("error", "The run ended with OutOfStock")
     assert b"private" not in local.stored_bytes()
-    for told in (run_markdown(local.run()).replace("\\", ""), json.dumps(local.view(briefs.run, local.run().id))):
+    for told in (run_markdown(local.run()).replace("\\", ""), json.dumps(local.view(mcp_results.run, local.run().id))):
         assert told.index("OutOfStock") < told.index(second)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from crux_local.views import briefs
+from crux_local.views import mcp_results
 from tests.drift.test_harm import in_tags
 from tests.drift.test_verdicts import INTEGER, STRING, array, obj, tagged
 from tests.support.listings import by_devtools, by_runtime, deliver, spans_of
@@ -33,7 +33,7 @@ def test_the_warning_lasts_while_some_consumer_offers_the_tool(local, report):  
 
 def test_a_coding_agent_can_page_through_every_parameter(local):  # noqa: F811
     deliver(local, [by_runtime([tool("wide", obj(**{f"p{number}": array() for number in range(70)}))], 1)])
-    first, second = (local.view(briefs.tool, "crm", "wide", page) for page in (1, 2))
+    first, second = (local.view(mcp_results.tool, "crm", "wide", page) for page in (1, 2))
     assert (first["next_page"], second["next_page"], first["refusal_count"]) == (2, None, 70)
     lines = first["untrusted_parameters"] + second["untrusted_parameters"]
     assert sorted(lines) == sorted(f"p{number}: array" for number in range(70))

@@ -173,7 +173,7 @@ def _read_runtime_facts(attributes: Attributes, fact: Fact, details: dict[str, A
     if vocabulary.LISTING in attributes:
         fact.listing = findings.add_listing(attributes.pop(vocabulary.LISTING))
     if vocabulary.AUTHORED in attributes and (
-        authored := parsed(attributes.pop(vocabulary.AUTHORED), vocabulary.Authored)
+        authored := parsed(attributes.pop(vocabulary.AUTHORED), vocabulary.AuthoredSettings)
     ):
         details["authored"] = msgspec.to_builtins(authored)
 

@@ -17,7 +17,7 @@ from crux_local.limits import JSON_VALUES, has_too_many_values
 from crux_local.privacy.keys import REASONS
 from crux_local.privacy.names import safe_key
 from crux_local.privacy.shapes import checked_shape, names_shape
-from crux_local.runs.spans import DETAIL_TYPES, Detail, ListingRef, Report, Span, Withheld
+from crux_local.runs.spans import DETAIL_TYPES, ListingRef, Report, Span, SpanDetail, WithheldValue
 
 MARK = "crux.local.export"
 _DAMAGED = f"{MARK} is damaged, or from a newer version"
@@ -39,14 +39,14 @@ class Exported(Struct, omit_defaults=True, gc=False):
 
     run_id: str = ""
     reports: list[Span] = []
-    withheld: dict[str, Withheld] | None = None
-    event_withheld: list[dict[str, Withheld] | None] = []
+    withheld: dict[str, WithheldValue] | None = None
+    event_withheld: list[dict[str, WithheldValue] | None] = []
     # On the first span under each resource.
-    resource_withheld: dict[str, Withheld] | None = None
+    resource_withheld: dict[str, WithheldValue] | None = None
     # As JSON, by id, on the first span of a request that needs each.
     listings: dict[str, str] = {}
     history: History | None = None
-    link_withheld: list[dict[str, Withheld] | None] = []
+    link_withheld: list[dict[str, WithheldValue] | None] = []
 
 
 _decode = msgspec.json.Decoder(Exported).decode
@@ -65,7 +65,7 @@ def _within_limit(json: str) -> str:
     return json
 
 
-def _read(exported: Exported, detail: Detail, findings: Findings) -> list[Report]:
+def _read(exported: Exported, detail: SpanDetail, findings: Findings) -> list[Report]:
     for listing_id, json in exported.listings.items():
         findings.exported_listings[listing_id] = findings.add_listing(_within_limit(json))
     if exported.history:
@@ -81,7 +81,7 @@ def _read(exported: Exported, detail: Detail, findings: Findings) -> list[Report
         link.withheld = _withheld(withheld)
     # The attributes and events of all its reports were merged, so one of them takes the lot.
     return [
-        Report(span, Detail(detail.origin, {}) if n else detail, exported.run_id, has_text_ids=True)
+        Report(span, SpanDetail(detail.origin, {}) if n else detail, exported.run_id, has_text_ids=True)
         for n, span in enumerate(exported.reports)
     ]
 
@@ -98,17 +98,17 @@ def _details(details: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _withheld(withheld: dict[str, Withheld] | None) -> dict[str, Withheld] | None:
+def _withheld(withheld: dict[str, WithheldValue] | None) -> dict[str, WithheldValue] | None:
     return withheld and {safe_key(key): _checked(each) for key, each in withheld.items() if each.reason in REASONS}
 
 
-def _checked(withheld: Withheld) -> Withheld:
+def _checked(withheld: WithheldValue) -> WithheldValue:
     shape = withheld.shape
     if shape and withheld.reason in ("header", "environment"):
         shape = names_shape(shape.strip("{}").split(", "))
     elif shape:
         shape = checked_shape(shape, names_only_fields=False)
-    return Withheld(withheld.reason, shape, withheld.digest if _are_digests(withheld.digest or "") else None)
+    return WithheldValue(withheld.reason, shape, withheld.digest if _are_digests(withheld.digest or "") else None)
 
 
 def _check(span: Span, run_id: str, findings: Findings) -> None:

@@ -5,8 +5,8 @@ import re
 from crux_local.ingest.dialects import model_calls, pauses
 from crux_local.ingest.dialects.reading import integer, text
 from crux_local.ingest.wires.common import own_key
-from crux_local.runs.causes import read_clue
-from crux_local.runs.spans import Clue, Report
+from crux_local.runs.causes import read_error
+from crux_local.runs.spans import ErrorInfo, Report
 
 _GROUP_MEMBER = re.compile(r"^ +\| ([\w.]+(?:Error|Exception|Timeout))(?:: (.*))?$", re.MULTILINE)
 _READ_OF_TRACEBACK = 4000
@@ -26,10 +26,10 @@ def read(report: Report) -> None:
         span.clue = _clue(report)
 
 
-def _clue(report: Report) -> Clue:
+def _clue(report: Report) -> ErrorInfo:
     detail = report.detail
     if detail.message == "cancelled":
-        return Clue("unknown", {"stage": "cancelled"})
+        return ErrorInfo("unknown", {"stage": "cancelled"})
     said = dict(detail.attributes)
     for event in detail.events or ():
         if event.name == "exception":
@@ -45,4 +45,4 @@ def _clue(report: Report) -> Clue:
             kind, message = members[-1]
     http_status = integer(said.get("http.response.status_code", said.get("http.status_code")))
     rpc_code = integer(said.get("rpc.response.status_code", said.get("rpc.jsonrpc.error_code")))
-    return read_clue("" if kind == "tool_error" else kind, message, http_status, rpc_code)
+    return read_error("" if kind == "tool_error" else kind, message, http_status, rpc_code)

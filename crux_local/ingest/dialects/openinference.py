@@ -21,7 +21,7 @@ def read(report: Report, findings: Findings) -> None:
         result = attributes.get("output.value")
         fact = note_call(report, tool, outcome_of(result, tool))
         if is_openai_agents and result is None and "input.value" in attributes and span.status != "error":
-            # It waits for approval, or it returned None. `runs.pauses` tells which from what the agent did next.
+            # It waits for approval, or it returned None. `runs.step_status` tells which from what the agent did next.
             fact.status = "pending"
     elif kind == "AGENT" and span.parent_id:
         span.facts = [Fact(layer="agent")]

@@ -166,7 +166,7 @@ def _read_google_adk(report: Report, tool: str, tool_kind: str | None) -> None:
         # It marks the span for an error that the tool reports, and not for one that the client raises.
         fact.details["unreported"] = LOST_CONNECTION
     elif tool_kind == "local" and result == "{}" and tool != "exit_loop":
-        # A call that waits for a person looks the same. `runs.pauses` goes by whether the agent went on.
+        # A call that waits for a person looks the same. `runs.step_status` goes by whether the agent went on.
         fact.status = "unknown"
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from crux_local.ingest.dialects.conventions import request_fact
 from crux_local.ingest.dialects.reading import Findings, integer, parsed, text
 from crux_local.ingest.dialects.results import read_handshake, read_listing
-from crux_local.runs.causes import read_clue
+from crux_local.runs.causes import read_error
 from crux_local.runs.spans import Fact, Report
 
 
@@ -18,7 +18,7 @@ def read(report: Report, findings: Findings) -> None:
         span.facts = [Fact(layer="chatter", request_id=request_id)]
     elif span.name == "mcp.client.session":
         # A command that cannot be started leaves no other span.
-        if span.status == "error" and read_clue("", report.detail.message).cause in (
+        if span.status == "error" and read_error("", report.detail.message).cause in (
             "command_not_found",
             "not_executable",
         ):

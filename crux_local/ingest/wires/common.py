@@ -9,7 +9,7 @@ from zlib import crc32
 
 from crux_local.errors import CruxError
 from crux_local.limits import REJECTED_SPANS, TooDeep
-from crux_local.runs.spans import Origin, Span, SpanStatus, Wire
+from crux_local.runs.spans import Origin, Span, SpanFormat, SpanStatus
 
 # These fields of OTLP are kept as attributes, and so are redacted, searched and shown like any other. The keys are
 # those that OpenTelemetry gives them in formats that have no such fields.
@@ -70,7 +70,7 @@ def new_span(
     start: int,
     end: int,
     status: SpanStatus,
-    wire: Wire = "otlp",
+    wire: SpanFormat = "otlp",
 ) -> Span:
     if not 0 < start <= end <= _LATEST_TIME:
         start = checked_time(start) or checked_time(end) or time.time_ns()

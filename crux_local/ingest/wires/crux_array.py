@@ -10,7 +10,7 @@ from crux_local.ingest.wires import span_limits
 from crux_local.ingest.wires.common import BadSpan, Receipt, checked_time, new_span
 from crux_local.ingest.wires.json_input import check_array_lengths, decode_json, json_error
 from crux_local.limits import REQUEST_SPANS, TooDeep, check_nesting
-from crux_local.runs.spans import Detail, Event, Origin, Report, SpanStatus
+from crux_local.runs.spans import Event, Origin, Report, SpanDetail, SpanStatus
 
 # A root's id is not hex here, so ids are only required to be plain.
 PlainId = Annotated[str, Meta(pattern=r"^[\w.:-]{1,128}\Z")]
@@ -65,7 +65,7 @@ def _report(encoded: Raw, origin: Origin) -> Report:
         status=_STATUSES[status.code],
         wire="array",
     )
-    detail = Detail(origin, attributes, message=status.message or "", events=events or None)
+    detail = SpanDetail(origin, attributes, message=status.message or "", events=events or None)
     return Report(span, detail, has_text_ids=True, weight=span_limits.weigh(detail, len(encoded)))
 
 

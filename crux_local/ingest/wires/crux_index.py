@@ -12,8 +12,8 @@ from crux_local.ingest.wires import span_limits
 from crux_local.ingest.wires.common import BadRequest, checked_time, refusing
 from crux_local.ingest.wires.json_input import decode_json
 from crux_local.limits import LISTING_TOOLS, UPDATE_VALUES, check_nesting
-from crux_local.runs.causes import explain
-from crux_local.runs.spans import Clue
+from crux_local.runs.causes import diagnose
+from crux_local.runs.spans import ErrorInfo
 
 _OWNER = "mcp.server:"
 
@@ -130,7 +130,7 @@ def discovery_of(update: Update, server: str, listing: Listing | None) -> Discov
             "connect" if stage in ("connect", "transport-configuration") else "discover"
         )
         outcome = Outcome(
-            "failed", diagnosis=explain(phase, Clue(STAGE_CAUSES.get(stage, "unknown"), {"stage": stage}))
+            "failed", diagnosis=diagnose(phase, ErrorInfo(STAGE_CAUSES.get(stage, "unknown"), {"stage": stage}))
         )
     else:
         facts = update.owner_facts or _OwnerFacts()

@@ -12,7 +12,7 @@ from crux_local.ingest.wires.common import BadSpan, checked_time
 from crux_local.ingest.wires.crux_array import PlainId
 from crux_local.ingest.wires.json_input import check_array_lengths, decode_json, json_error
 from crux_local.limits import NESTING, REQUEST_RECORDS, TooDeep, check_nesting
-from crux_local.runs.spans import Detail, Event, Origin, Report, Span, SpanStatus
+from crux_local.runs.spans import Event, Origin, Report, Span, SpanDetail, SpanStatus
 
 OLDEST_VERSION = 2
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -166,7 +166,7 @@ def _report(record: _Record, fields: dict[str, Any], origin: Origin) -> Report:
     attributes = {_OTEL_KEYS[key]: value for key, value in given.items() if value is not None}
     root = record.segment_id or record.run_id
     span = Span(record.trace_id or "", record.span_id or root, None, "", None, None, "unset", wire="records")
-    detail = Detail(origin, {})
+    detail = SpanDetail(origin, {})
     if record.type.startswith("run:") and record.type in _REQUIRED:
         span.span_id, span.is_root = root, True
         _read_extent(record, span, detail, attributes)
@@ -179,7 +179,7 @@ def _report(record: _Record, fields: dict[str, Any], origin: Origin) -> Report:
     return Report(span, detail, record.run_id, has_text_ids=True)
 
 
-def _read_extent(record: _Record, span: Span, detail: Detail, attributes: dict[str, Any]) -> None:
+def _read_extent(record: _Record, span: Span, detail: SpanDetail, attributes: dict[str, Any]) -> None:
     span.name = f"run.resume {attributes.get('crux.reason', '')}" if record.resumed_at else record.name
     span.start = _nanoseconds(record.started_at or record.resumed_at)
     span.end = _nanoseconds(record.ended_at or record.suspended_at)
@@ -210,7 +210,7 @@ def _read_extent(record: _Record, span: Span, detail: Detail, attributes: dict[s
     detail.events = events or None
 
 
-def _read_event(record: _Record, span: Span, detail: Detail, attributes: dict[str, Any]) -> None:
+def _read_event(record: _Record, span: Span, detail: SpanDetail, attributes: dict[str, Any]) -> None:
     name = record.name if record.type == "span:event" else f"crux.{record.type}"
     if record.type == "artifact":
         attributes["crux.artifact.kind"] = kind = attributes.pop("crux.kind", None)

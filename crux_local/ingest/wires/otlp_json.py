@@ -25,7 +25,7 @@ from crux_local.ingest.wires.common import (
 from crux_local.ingest.wires.json_input import check_array_lengths, counted_array, decode_json, json_error
 from crux_local.ingest.wires.otlp_protobuf import STATUSES
 from crux_local.limits import NESTING, TooDeep
-from crux_local.runs.spans import Detail, Event, Link, Origin, Report
+from crux_local.runs.spans import Event, Link, Origin, Report, SpanDetail
 
 # OTLP JSON spends up to four JSON values on one value of an attribute.
 _JSON_VALUES = 4 * limits.SPAN_VALUES
@@ -223,7 +223,7 @@ def _report(encoded: Raw | bytes, origin: Origin, origin_weight: int) -> Report:
     parent_id = _id(parent_id, 8, "parent span id") if parent_id and parent_id.strip("0") else None
     status = given.status or _Status()
     attributes = add_span_fields(_attributes(given.attributes), given)
-    detail = Detail(origin, attributes, _enum(given.kind) % 6, status.message or "")
+    detail = SpanDetail(origin, attributes, _enum(given.kind) % 6, status.message or "")
     detail.withheld = withheld
     if given.events:
         span_limits.check_count("events", len(given.events))

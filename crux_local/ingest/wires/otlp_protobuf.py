@@ -29,7 +29,7 @@ from crux_local.ingest.wires.common import (
 )
 from crux_local.ingest.wires.protobuf_layout import Bytes
 from crux_local.limits import RESOURCE_BYTES
-from crux_local.runs.spans import Detail, Event, Link, Origin, Report, SpanStatus
+from crux_local.runs.spans import Event, Link, Origin, Report, SpanDetail, SpanStatus
 
 STATUSES: dict[Any, SpanStatus] = {1: "ok", 2: "error"}
 _NO_TRACE, _NO_SPAN = bytes(16), bytes(8)
@@ -129,7 +129,7 @@ def _report(encoded: Bytes, origin: Origin, origin_weight: int) -> Report:
         raise BadSpan("the span id must be 8 bytes, not all zero")
     if parent_id and len(parent_id) != 8:
         raise BadSpan("the parent span id must be 8 bytes or empty")
-    detail = Detail(origin, add_span_fields(dict(map(_attribute, given.attributes[:])), given), given.kind)
+    detail = SpanDetail(origin, add_span_fields(dict(map(_attribute, given.attributes[:])), given), given.kind)
     status: SpanStatus = "unset"
     if encoded_status := given.status:
         status, detail.message = _PLAIN_STATUSES.get(encoded_status) or _status(encoded_status)

@@ -5,7 +5,7 @@ from msgspec import Raw
 from crux_local import limits
 from crux_local.ingest.wires.common import BadRequest, BadSpan
 from crux_local.limits import MIB
-from crux_local.runs.spans import Detail, Withheld
+from crux_local.runs.spans import SpanDetail, WithheldValue
 from crux_local.runs.vocabulary import LISTING
 
 _COUNTS = {
@@ -47,7 +47,7 @@ def check_json(json: Raw | bytes, most_values: int = limits.SPAN_VALUES) -> None
             raise TooLarge(f"it has more than the limit of {most_values:,} JSON values")
 
 
-def weigh(detail: Detail, size: int) -> int:
+def weigh(detail: SpanDetail, size: int) -> int:
     """The weight of a report that came as `size` bytes. Raises `BadSpan` if it has too many of something."""
     if size <= SURELY_WITHIN_BYTES and detail.events is None and detail.links is None:
         return size
@@ -61,20 +61,20 @@ def weigh(detail: Detail, size: int) -> int:
     return size + _EVENT_WEIGHT * (len(events) + len(links))
 
 
-def _check_listing(detail: Detail) -> None:
+def _check_listing(detail: SpanDetail) -> None:
     """A tool list is held to the limit here, as the process's own lists come by no wire and have their own limits."""
     listing = detail.attributes.get(LISTING)
     if isinstance(listing, str) and limits.has_too_many_values(listing):
         del detail.attributes[LISTING]
-        detail.withheld = (detail.withheld or {}) | {LISTING: Withheld("too_large", f"string({len(listing)})")}
+        detail.withheld = (detail.withheld or {}) | {LISTING: WithheldValue("too_large", f"string({len(listing)})")}
 
 
-def left_out(sizes: dict[str, int], why: TooLarge) -> dict[str, Withheld]:
+def left_out(sizes: dict[str, int], why: TooLarge) -> dict[str, WithheldValue]:
     """What is kept of the long attributes of a span that is too large, given their sizes by key."""
     # Without what `crux export` wrote into it, an exported span would be read as a different one.
     if not sizes or any(key.startswith(_EXPORT_PREFIX) for key in sizes):
         raise why
-    return {key: Withheld("too_large", f"bytes({size})") for key, size in sizes.items()}
+    return {key: WithheldValue("too_large", f"bytes({size})") for key, size in sizes.items()}
 
 
 def check_request_count(what: str, count: int, limit: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from crux_local.errors import CruxError
 from crux_local.project.config.headers_helper import HeadersHelper
 from crux_local.project.config.references import Expansion, Syntax, file_text, path_from
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.sources import Source
 from crux_local.runtime.transports import Http, OAuth, Stdio, variables_named
@@ -36,7 +36,7 @@ class Server:
         return self.source.id
 
     @property
-    def authored(self) -> Authored:
+    def authored(self) -> AuthoredSettings:
         return self.source.authored
 
     def for_client(self) -> "Server":

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 
 
 class Declared(Struct, frozen=True, kw_only=True):
@@ -18,7 +18,7 @@ class Declared(Struct, frozen=True, kw_only=True):
 
 
 class IndexedSource(Declared, frozen=True, kw_only=True):
-    authored: Authored
+    authored: AuthoredSettings
     # `id`, and fields of `Authored`, that are not literals. They hold their default, which then means nothing.
     dynamic: tuple[str, ...]
 

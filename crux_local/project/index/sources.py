@@ -4,7 +4,7 @@ from typing import Any
 
 from crux_local.project.index.expressions import DYNAMIC, NOTHING, Call, Expression, Function, Items
 from crux_local.project.index.values import Fields, Values
-from crux_local.runs.vocabulary import Authored
+from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.runtime.transports import Http, Stdio
 
 _TRANSPORTS = {
@@ -17,13 +17,13 @@ _TRANSPORTS = {
 }
 
 
-def read_authored(call: Call, values: Values) -> tuple[Authored, list[str]]:
+def read_authored(call: Call, values: Values) -> tuple[AuthoredSettings, list[str]]:
     """With the names of the fields that are not literals."""
     options = values.options(call)
     rules = options if call.file.endswith(".py") else values.fields(options["tools"])
     reader = _Reader(values)
     facts = reader.transport(values.of(options["transport"]))
-    authored = Authored(
+    authored = AuthoredSettings(
         **{name: value for name, value in facts.items() if name not in reader.dynamic},
         prefix=reader.text("prefix", rules["prefix"]),
         allow=reader.texts("allow", rules["allow"]),

@@ -10,7 +10,7 @@ from contextlib import suppress
 import httpx2
 
 from crux_local.privacy.secrets import mask_values, safe_url
-from crux_local.runs.error_codes import HTTP_STATUSES, Meaning
+from crux_local.runs.advice import HTTP_STATUSES, Advice
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http
 from crux_local.runtime.wire.network_settings import check_network_settings
@@ -109,30 +109,30 @@ def status_failure(response: httpx2.Response, body: bytes, transport: Http, endp
     return failure
 
 
-def _meaning(response: httpx2.Response, body: bytes, endpoint: str) -> Meaning:
+def _meaning(response: httpx2.Response, body: bytes, endpoint: str) -> Advice:
     status = response.status_code
     if response.headers.get("cf-mitigated") == "challenge":
         fix = "Have the server's operator exempt the MCP endpoint from that check."
-        return Meaning("forbidden", "Cloudflare answered with a check that only a browser can pass", fix)
+        return Advice("forbidden", "Cloudflare answered with a check that only a browser can pass", fix)
     if status in (400, 403) and _BAD_HOST.search(body[:1024]):
         return HTTP_STATUSES[421]
     if status == 400 and b"plain HTTP request was sent to HTTPS port" in body[:1024]:
         return HTTP_STATUSES[497]
     if status == 404:
         fix = "Check the path in url. Most servers use /mcp, and a trailing slash can matter."
-        return Meaning("not_found", f"there is nothing at {endpoint}", fix)
+        return Advice("not_found", f"there is nothing at {endpoint}", fix)
     if status in (400, 405) and response.request.method == "GET":
         fix = 'Check that url is the MCP endpoint, and whether the transport\'s type should be "http".'
-        return Meaning("not_mcp", "the URL does not serve the legacy SSE transport", fix)
+        return Advice("not_mcp", "the URL does not serve the legacy SSE transport", fix)
     if status in HTTP_STATUSES:
         return HTTP_STATUSES[status]
     if 300 <= status < 400:
         fix = "Check that url is the MCP endpoint, and the rules of any proxy in front of it."
-        return Meaning("redirect", "the server redirected without saying where to", fix)
+        return Advice("redirect", "the server redirected without saying where to", fix)
     if status >= 500:
         fix = "Look at its logs, and those of any proxy in front of it, then try again."
-        return Meaning("server_error", "the server failed", fix)
-    return Meaning("not_mcp", "the URL did not accept an MCP request", "Check that url is the MCP endpoint.")
+        return Advice("server_error", "the server failed", fix)
+    return Advice("not_mcp", "the URL did not accept an MCP request", "Check that url is the MCP endpoint.")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -10,8 +10,8 @@ from mcp_types.version import KNOWN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from crux_local.privacy.inert import one_line
+from crux_local.runs.advice import RPC_CODES
 from crux_local.runs.causes import READ_THE_SERVERS_MESSAGE
-from crux_local.runs.error_codes import RPC_CODES
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.relay import RpcError
 from crux_local.runtime.wire.channel import message_too_deep, message_too_large

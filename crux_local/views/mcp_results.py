@@ -15,8 +15,9 @@ from crux_local.views.call_list import list_calls, summarize_calls
 from crux_local.views.catalog import catalog
 from crux_local.views.drift import ToolChange, drift_feed
 from crux_local.views.reader import Reader
-from crux_local.views.run_detail import SpanValues, run_detail
+from crux_local.views.run_detail import run_detail
 from crux_local.views.run_list import list_runs
+from crux_local.views.run_spans import SpanValues
 from crux_local.views.server import server_detail
 from crux_local.views.tool import tool_detail
 
