@@ -17,7 +17,7 @@ from crux_local.cli.call_report import print_comparison, result_text
 from crux_local.cli.signals import on_stop_signal
 from crux_local.cli.terminal import err, plain, print_json, state
 from crux_local.errors import CruxError
-from crux_local.gateway.by_hand import Answer, CallRequest, call_by_hand
+from crux_local.gateway.by_hand import CallAnswer, CallRequest, call_by_hand
 from crux_local.ingest.recorder import Recorder, recorder
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.inert import one_line, visible
@@ -100,7 +100,9 @@ def command(
     sys.exit({"ok": 0, "cancelled": _INTERRUPTED}.get(outcome.status, 1))
 
 
-async def _call(request: CallRequest, config: Config, database: Path, recording: Recorder, capture: Capture) -> Answer:
+async def _call(
+    request: CallRequest, config: Config, database: Path, recording: Recorder, capture: Capture
+) -> CallAnswer:
     task = asyncio.current_task()
     assert task is not None
     on_stop_signal(task.cancel)

@@ -16,10 +16,9 @@ import click
 from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.signals import on_stop_signal
-from crux_local.gateway.gateway import Gateway
-from crux_local.gateway.log import log_to_stderr
+from crux_local.gateway.gateway import Gateway, log_to_stderr
 from crux_local.gateway.server import GatewayServer
-from crux_local.gateway.stdio import Wire, serve_stdio
+from crux_local.gateway.stdio import ClientPipes, serve_stdio
 from crux_local.guards.access import TOKEN_VARIABLE, Access
 from crux_local.guards.sockets import DEFAULT_HOST, listen, port_of, url_of
 from crux_local.ingest.recorder import recorder
@@ -65,7 +64,7 @@ def command(
     if port is None and (host or names):
         raise click.UsageError("--host and --allow-host need --port.")
     at_terminal = sys.stdin.isatty()
-    wire = Wire.claim() if port is None else None  # before the hooks file can print
+    wire = ClientPipes.claim() if port is None else None  # before the hooks file can print
     log_to_stderr()
     database = paths.database_path(db, config)
     gateway = Gateway(load_config(config), database, plan=plan, context_budget=context_budget)

@@ -28,7 +28,7 @@ class CallRequest:
 
 
 @dataclass(frozen=True)
-class Answer:
+class CallAnswer:
     """With neither a result nor an error, the call was cancelled."""
 
     run_id: str
@@ -45,13 +45,13 @@ async def call_by_hand(
     capture: "Capture",
     ask: "Ask | None",
     on_progress: "OnProgress | None",
-) -> Answer:
+) -> CallAnswer:
     """Cancelling this tells the server to stop, closes it, and still gives an answer.
 
     Raises `CruxError`, and records nothing, if the config, its hooks or the lock cannot be used.
     """
     # These load the MCP SDK, which `crux local` starts without.
-    from crux_local.gateway.once import call_once
+    from crux_local.gateway.single_call import call_once
     from crux_local.privacy.names import unlisted_name
     from crux_local.runtime.failure import SourceError
     from crux_local.runtime.tracing import Run
@@ -75,9 +75,9 @@ async def call_by_hand(
         )
     except SourceError as error:
         run.end(f"{error.server}: {error.diagnosis.summary}")
-        return Answer(run.id, error=error)
+        return CallAnswer(run.id, error=error)
     except asyncio.CancelledError:
         run.end("it was cancelled")
-        return Answer(run.id)
+        return CallAnswer(run.id)
     run.end()
-    return Answer(run.id, result=result)
+    return CallAnswer(run.id, result=result)

@@ -1,36 +1,164 @@
 """Takes a client's call through the gateway's own refusals and then the runtime's governor."""
 
+import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
-from crux_local.gateway import bridge
-from crux_local.gateway.approvals import CANNOT_ASK
-from crux_local.gateway.hook_rules import fitted
-from crux_local.gateway.messages import Request
-from crux_local.gateway.offer import Offer
-from crux_local.gateway.refusals import refuse, refuse_for_outage
-from crux_local.gateway.upstream import Runs
+import anyio
+import mcp_types as types
+
+from crux_local.gateway import deferral
+from crux_local.gateway.hook_middleware import fitted
+from crux_local.gateway.messages import ClientChannel, ClientRequest, ask_one
+from crux_local.gateway.upstream import Runs, Upstream
+from crux_local.gateway.upstream_group import UpstreamGroup, with_server
+from crux_local.gateway.withholding import record_withheld
+from crux_local.privacy.inert import one_line, visible
 from crux_local.privacy.names import unlisted_name
 from crux_local.project.config.native import GatewaySettings
 from crux_local.runs import vocabulary
+from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
 from crux_local.runtime.binding import Approvals
 from crux_local.runtime.decisions import Decisions
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.governor import Governor
+from crux_local.runtime.governor import Governor, refusal
 from crux_local.runtime.ledger import MemoryLedger
-from crux_local.runtime.policy import approval_policies
-from crux_local.runtime.relay import Json
+from crux_local.runtime.policy import Policy, approval_policies
+from crux_local.runtime.relay import Client, Json, RpcError
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.tools import Tool, ToolCall, call_step, failed, new_call_id
 from crux_local.runtime.tracing import Privacy, Run, as_json
+
+# Asks the person at the client whether a call may go ahead, in either protocol era.
+
+CANNOT_ASK = (
+    "It needs a person's approval, and this client cannot ask for one: it does not support MCP elicitation. "
+    "Use a client that does, or take the tool out of require_approval."
+)
+_KEY = "approval"
+# With no fields, the form is a plain yes or no.
+_FORM = {"type": "object", "properties": {}}
+_NOT_APPROVED = {
+    "decline": "A person denied it.",
+    "cancel": "The question was dismissed without an answer.",
+}
+
+
+def can_ask(client: Client) -> bool:
+    modes = client.capabilities.get("elicitation")
+    # Naming no mode means forms.
+    return isinstance(modes, dict) and ("form" in modes or "url" not in modes)
+
+
+async def ask(channel: ClientChannel, request: ApprovalRequest, *, seconds: float) -> Approval:
+    form = {"mode": "form", "message": _question(request), "requestedSchema": _FORM}
+    with anyio.move_on_after(seconds):
+        try:
+            action = (await ask_one(channel, "elicitation/create", form, key=_KEY)).get("action")
+        except RpcError:
+            action = None
+        if action == "accept":
+            return request.approve()
+        return request.deny(_NOT_APPROVED.get(str(action), "The client gave no answer."))
+    return request.deny(f"Nobody answered within {seconds:g} s.")
+
+
+def _question(request: ApprovalRequest) -> str:
+    arguments = visible(json.dumps(request.arguments, indent=2, ensure_ascii=False))
+    tool, server = one_line(request.tool), one_line(request.server)
+    return f"Allow {tool}, of the server {server}, to run with these arguments?\n\n{arguments}"
+
+
+# Calls that the gateway answers before any hook sees them. What a model is told never quotes a server.
+
+PLAN_MODE = "The gateway is in plan mode, so no server's tools can be used."
+_PLAN = Policy("plan mode", "*", "block", PLAN_MODE)
+_PROBLEMS = {
+    "name_collision": "More than one tool has this name.",
+    "invalid_name": "Model APIs refuse this tool's name.",
+    "invalid_schema": "This tool's definition is invalid.",
+}
+
+
+def refuse(run: Run, offer: UpstreamGroup, call: ToolCall) -> ToolResult:
+    """For a name that is not offered."""
+    identity = {"crux.tool.name": unlisted_name(call.name)}
+    if offer.plan:
+        owner = next((each.tools[call.name] for each in offer.upstreams.values() if call.name in each.tools), None)
+        Decisions(run, owner.identity if owner else identity, Privacy()).policy(_PLAN)
+        return refusal(PLAN_MODE)
+    if withheld := offer.withheld(call.name):
+        record_withheld(run, *withheld)
+        problem = withheld[1].problem
+        return replace(refusal(_why_withheld(problem)), diagnosis=problem)
+    with call_step(run, call, identity, Privacy()) as step:
+        return failed(step, _unknown(offer, call.name))
+
+
+def _unknown(offer: UpstreamGroup, name: str) -> Failure:
+    summary, fix = "no tool of this name is available", "No server was called. `crux status` shows each one."
+    last_server = offer.last_server_of.get(name)
+    if last_server:
+        suspects = [offer.upstreams[last_server]]
+    else:
+        # Only a prefix ties a name to a server whose tools are not known, unless it can be no other's.
+        suspects = [each for each in offer.upstreams.values() if _has_prefix_of(each, name)]
+        if not suspects and not any(each.tools for each in offer.upstreams.values()):
+            suspects = list(offer.upstreams.values())
+    absent = [each.id for each in suspects if each.state != "connected"]
+    if absent:
+        return Failure("tool_error", f"{summary} (not connected: {', '.join(absent)})", fix)
+    if last_server:
+        is_renamed = with_server(last_server, name) in offer.tools
+        summary += (
+            ": another server has one too, so each now starts with its server's name"
+            if is_renamed
+            else f": {last_server} no longer lists it"
+        )
+    failure = Failure("tool_error", summary, fix)
+    failure.reply = RpcError(types.INVALID_PARAMS, f"Unknown tool {one_line(name[:128])}: {summary}.")
+    return failure
+
+
+def _has_prefix_of(upstream: Upstream, name: str) -> bool:
+    prefix = upstream.server.source.selection.prefix
+    return bool(prefix) and name.startswith(prefix)
+
+
+def _why_withheld(problem: Diagnosis | None) -> str:
+    if problem is None:
+        return "No tool of this name is available."
+    # The fix is left out: an agent with a shell would accept the change itself.
+    return f"{problem.summary}. A person has to review it." if problem.cause == "drift" else _PROBLEMS[problem.cause]
+
+
+def refuse_for_outage(run: Run, upstream: Upstream, tool: Tool, call: ToolCall) -> ToolResult:
+    with tool.step(run, call) as step:
+        return failed(step, outage(upstream), f"The tool was not called. {next_attempt(upstream)}")
+
+
+def outage(upstream: Upstream) -> Failure:
+    why = upstream.diagnosis
+    if why is None:
+        return Failure("timeout", f"{upstream.id} is still starting", "Try again, or raise startup_wait_secs.")
+    return Failure(why.cause, f"{upstream.id} is not connected: {why.summary}", why.fix)
+
+
+def next_attempt(upstream: Upstream) -> str:
+    if upstream.next_retry_at:
+        seconds = (upstream.next_retry_at - datetime.now(UTC)).total_seconds()
+        return f"The gateway will try to connect again in {max(seconds, 1):.0f} s."
+    return "The gateway is reconnecting now." if upstream.state == "pending" else "It has auto_reconnect turned off."
+
 
 Ask = Callable[[ApprovalRequest], Awaitable[Approval]]
 
 
 @dataclass(frozen=True)
 class Caller:
-    request: Request
+    request: ClientRequest
     # None if no person can be asked. A call that needs approval is then refused, with `cannot_ask` as the reason.
     ask: Ask | None
     cannot_ask: str = CANNOT_ASK
@@ -38,11 +166,11 @@ class Caller:
     @property
     def used_bridge(self) -> bool:
         """Whether the call came inside `invoke_tool`, so that the client has not seen which tool it is for."""
-        return self.request.params.get("name") == bridge.INVOKE
+        return self.request.params.get("name") == deferral.INVOKE
 
 
 class Calls:
-    def __init__(self, offer: Offer, runs: Runs, settings: GatewaySettings):
+    def __init__(self, offer: UpstreamGroup, runs: Runs, settings: GatewaySettings):
         self._offer, self._runs = offer, runs
         self._is_strict = settings.strict_schemas
         self._policies = approval_policies(upstream.server.source for upstream in offer.upstreams.values())
@@ -54,12 +182,12 @@ class Calls:
         call = ToolCall(name, arguments, new_call_id())
         with self._runs.use(is_call=True) as run, call_step(run, call, {"crux.tool.name": name}, Privacy()) as step:
             try:
-                given = bridge.checked(name, arguments)
+                given = deferral.checked(name, arguments)
                 await self._offer.settle(lambda: self._offer.plan)
-                if name == bridge.DISCOVER:
-                    found = bridge.search(self._offer.deferred or self._offer.tools, **given)
+                if name == deferral.DISCOVER:
+                    found = deferral.search(self._offer.deferred or self._offer.tools, **given)
                 else:
-                    found = bridge.describe(self._offer.tools, **given)
+                    found = deferral.describe(self._offer.tools, **given)
             except Failure as failure:
                 return failed(step, failure)
             step.payload(vocabulary.RESULT, vocabulary.RESULT_SHAPE, found)
@@ -109,9 +237,9 @@ class Calls:
         upstream = self._offer.upstreams[tool.server]
         if upstream.state != "connected":
             return refuse_for_outage(run, upstream, tool, call)
-        if caller.used_bridge and not bridge.can_be_deferred(tool):
+        if caller.used_bridge and not deferral.can_be_deferred(tool):
             with tool.step(run, call) as step:
-                return failed(step, bridge.not_deferred(call.name))
+                return failed(step, deferral.not_deferred(call.name))
         governor = self._governor(caller, answer)
         sent_back: Json | None = None
         met_forgotten_session = False

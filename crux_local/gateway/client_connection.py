@@ -12,10 +12,10 @@ import mcp_types as types
 from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
-from crux_local.gateway.messages import Request, RequestId, as_id, as_object, error_reply
+from crux_local.gateway.messages import ClientRequest, RequestId, as_id, as_object, error_reply
 from crux_local.gateway.relay import ClientSide
 from crux_local.gateway.server import GatewayServer
-from crux_local.gateway.session import Session
+from crux_local.gateway.session import GatewaySession
 from crux_local.runtime.relay import Client, Json, RpcError
 from crux_local.runtime.tasks import uninterrupted
 
@@ -28,7 +28,7 @@ _UNNAMED = {"name": "unknown", "version": "0"}
 
 
 @dataclass(frozen=True)
-class _Channel:
+class _ConnectionChannel:
     connection: "ClientConnection"
     during: RequestId | None
 
@@ -48,7 +48,7 @@ class _Channel:
 class ClientConnection:
     def __init__(self, server: GatewayServer, write: Write, *, is_remote: bool = False):
         # Only in the older era. A request of the newer one says for itself whose it is.
-        self.session: Session | None = None
+        self.session: GatewaySession | None = None
         self._server, self._write, self._is_remote = server, write, is_remote
         self._serving: dict[RequestId, asyncio.Task[None]] = {}
         self._ids = itertools.count(1)
@@ -78,7 +78,9 @@ class ClientConnection:
             return None
         if self._has_introduced_itself:  # Some clients leave out `notifications/initialized`.
             self._end_handshake()
-        task = asyncio.create_task(self._serve(id, Request(str(method), params or {}, _Channel(self, id))))
+        task = asyncio.create_task(
+            self._serve(id, ClientRequest(str(method), params or {}, _ConnectionChannel(self, id)))
+        )
         self._serving[id] = task
         task.add_done_callback(lambda _: self._serving.pop(id))
         return task
@@ -109,7 +111,7 @@ class ClientConnection:
         while self._early:
             self._write(self._early.popleft(), None)
 
-    async def _serve(self, id: RequestId, request: Request) -> None:
+    async def _serve(self, id: RequestId, request: ClientRequest) -> None:
         try:
             self._write({"jsonrpc": "2.0", "id": id, "result": await self._result(id, request)}, id)
         except RpcError as error:
@@ -123,7 +125,7 @@ class ClientConnection:
             if self._was_initialized_early:
                 self._end_handshake()
 
-    async def _result(self, id: RequestId, request: Request) -> Json:
+    async def _result(self, id: RequestId, request: ClientRequest) -> Json:
         is_modern = types.PROTOCOL_VERSION_META_KEY in request.meta and not self.session
         if is_modern and (self._is_remote or request.method != "initialize"):
             session = self._server.session_like(_described_in(request), is_remote=self._is_remote)
@@ -139,7 +141,7 @@ class ClientConnection:
             await self._server.connect(session)
             return await session.serve(id, request)
 
-    async def _initialize(self, request: Request) -> Session:
+    async def _initialize(self, request: ClientRequest) -> GatewaySession:
         if self.session:
             raise RpcError(types.INVALID_REQUEST, "this session is already initialized")
         version = request.text("protocolVersion")
@@ -150,7 +152,9 @@ class ClientConnection:
         )
         # Over stdio, any other session is this same client's, from trying the newer era first.
         abandoned = [] if self._is_remote else list(self._server.sessions)
-        self.session = self._server.open_session(ClientSide(client, _Channel(self, None), is_remote=self._is_remote))
+        self.session = self._server.open_session(
+            ClientSide(client, _ConnectionChannel(self, None), is_remote=self._is_remote)
+        )
         for session in abandoned:
             await self._server.close_session(session)
         return self.session
@@ -188,7 +192,7 @@ def _message(method: str, params: Json) -> Json:
     return message | {"params": params} if params else message
 
 
-def _described_in(request: Request) -> Client:
+def _described_in(request: ClientRequest) -> Client:
     route = classify_inbound_request({"method": request.method, "params": request.params})
     if isinstance(route, InboundLadderRejection):
         raise RpcError(route.code, route.message, route.data)

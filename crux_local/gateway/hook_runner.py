@@ -27,7 +27,7 @@ _BLOCKED_SECS = 1.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class HookOutcome:
     """An exception travels as a value, because asyncio would act on a `CancelledError` or a `SystemExit`."""
 
     answer: Any = None
@@ -51,17 +51,17 @@ class _HookLoop:
         self.loop.set_default_executor(ThreadPoolExecutor(MOST_STUCK_RUNS))
         self._is_closing = False
         # The last work that the loop failed to start. Until the loop gets to it, it is still blocked.
-        self._withdrawn: Future[Outcome | None] | None = None
+        self._withdrawn: Future[HookOutcome | None] | None = None
         threading.Thread(target=self._serve, name="crux-hooks", daemon=True).start()
 
-    async def run(self, work: Callable[[], Awaitable[Outcome]], *, start_within: float) -> Outcome | None:
+    async def run(self, work: Callable[[], Awaitable[HookOutcome]], *, start_within: float) -> HookOutcome | None:
         """None if the loop is blocked, and then the work is never started."""
         if self._withdrawn and not self._withdrawn.done():
             return None
         # Whichever thread takes this first decides whether the work starts.
         decision = threading.Lock()
 
-        async def unless_withdrawn() -> Outcome | None:
+        async def unless_withdrawn() -> HookOutcome | None:
             return await work() if decision.acquire(blocking=False) else None
 
         submitted = asyncio.run_coroutine_threadsafe(unless_withdrawn(), self.loop)
@@ -84,7 +84,7 @@ class _HookLoop:
         self.loop.close()
 
 
-class _Run:
+class _HookRun:
     """One call of one hook, which may pass from a thread to an event loop."""
 
     def __init__(self, hook: Hook):
@@ -94,23 +94,23 @@ class _Run:
         self._task: asyncio.Task[Any] | None = None
         self._is_cancelled = False
 
-    def call(self, arguments: tuple[Any, ...]) -> Outcome:
+    def call(self, arguments: tuple[Any, ...]) -> HookOutcome:
         try:
             self._thread = threading.get_ident()
-            return Outcome(self.hook.function(*arguments))
+            return HookOutcome(self.hook.function(*arguments))
         except BaseException as error:
-            return Outcome(error=error)
+            return HookOutcome(error=error)
         finally:
             self._thread = None
 
-    async def wait_for(self, answer: Awaitable[Any]) -> Outcome:
+    async def wait_for(self, answer: Awaitable[Any]) -> HookOutcome:
         try:
             self._task, self._thread = asyncio.current_task(), threading.get_ident()
             if self._is_cancelled:
                 self.cancel()
-            return Outcome(await answer)
+            return HookOutcome(await answer)
         except BaseException as error:
-            return Outcome(error=error)
+            return HookOutcome(error=error)
         finally:
             self._thread = None
 
@@ -130,7 +130,7 @@ class _Run:
     def holds_its_loop(self) -> bool:
         return self._task is not None and asyncio.current_task(self._task.get_loop()) is self._task
 
-    def shares_loop_with(self, other: "_Run") -> bool:
+    def shares_loop_with(self, other: "_HookRun") -> bool:
         return bool(self._task and other._task and self._task.get_loop() is other._task.get_loop())
 
 
@@ -141,20 +141,20 @@ class HookRunner:
         self._turns: dict[tuple[Hook, str], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(MOST_RUNS_FOR_A_TOOL)
         )
-        self._running: dict[_Run, asyncio.Task[Outcome]] = {}
+        self._running: dict[_HookRun, asyncio.Task[HookOutcome]] = {}
         # Those that are still running after their time, each with the name of its tool.
-        self._overdue: dict[_Run, str] = {}
+        self._overdue: dict[_HookRun, str] = {}
 
     @property
     def stuck(self) -> dict[str, int]:
         """How many runs of each hook have not returned in time, without those that another hook holds up."""
         return dict(Counter(run.hook.name for run in self._overdue if self._held_up_by(run) is None))
 
-    async def run(self, hook: Hook, tool: str, arguments: tuple[Any, ...]) -> Outcome:
+    async def run(self, hook: Hook, tool: str, arguments: tuple[Any, ...]) -> HookOutcome:
         stuck_on = [name for run, name in self._overdue.items() if run.hook is hook]
         if len(stuck_on) >= MOST_STUCK_RUNS or stuck_on.count(tool) >= MOST_RUNS_FOR_A_TOOL:
-            return Outcome(error=HookTimedOut(f"{hook.name} is still stuck in {len(stuck_on)} earlier calls"))
-        run, turn = _Run(hook), self._turns[hook, tool]
+            return HookOutcome(error=HookTimedOut(f"{hook.name} is still stuck in {len(stuck_on)} earlier calls"))
+        run, turn = _HookRun(hook), self._turns[hook, tool]
         deadline = asyncio.get_running_loop().time() + self._timeout_secs
         try:
             async with asyncio.timeout_at(deadline):
@@ -162,12 +162,12 @@ class HookRunner:
                 running = self._start(run, tool, arguments, deadline, on_end=turn.release)
                 await asyncio.wait([running])
                 if running.cancelled():  # A hook has cancelled every task on its loop.
-                    return Outcome(error=asyncio.CancelledError())
+                    return HookOutcome(error=asyncio.CancelledError())
                 return running.result()
         except TimeoutError:
             blocker = self._held_up_by(run)
             why = f", because {blocker.hook.name} blocks the event loop" if blocker else ""
-            return Outcome(error=HookTimedOut(f"{hook.name} did not return within {self._timeout_secs:g} s{why}"))
+            return HookOutcome(error=HookTimedOut(f"{hook.name} did not return within {self._timeout_secs:g} s{why}"))
         finally:
             if run in self._running:
                 run.cancel()
@@ -179,8 +179,8 @@ class HookRunner:
             self._hook_loop.close()
 
     def _start(
-        self, run: _Run, tool: str, arguments: tuple[Any, ...], deadline: float, *, on_end: Callable[[], None]
-    ) -> asyncio.Task[Outcome]:
+        self, run: _HookRun, tool: str, arguments: tuple[Any, ...], deadline: float, *, on_end: Callable[[], None]
+    ) -> asyncio.Task[HookOutcome]:
         """The task lasts as long as the hook really runs, which may be long after its caller has given up."""
 
         def expire() -> None:
@@ -198,7 +198,7 @@ class HookRunner:
         task.add_done_callback(end)
         return task
 
-    async def _finish(self, run: _Run, arguments: tuple[Any, ...]) -> Outcome:
+    async def _finish(self, run: _HookRun, arguments: tuple[Any, ...]) -> HookOutcome:
         if inspect.iscoroutinefunction(run.hook.function):
             outcome = run.call(arguments)  # This only makes the coroutine.
         else:
@@ -210,14 +210,14 @@ class HookRunner:
         shared = await self._hook_loop.run(work, start_within=min(_BLOCKED_SECS, self._timeout_secs / 4))
         return shared or await _in_thread(lambda: asyncio.run(work()))
 
-    def _held_up_by(self, run: _Run) -> _Run | None:
+    def _held_up_by(self, run: _HookRun) -> _HookRun | None:
         others = (other for other in self._running if other is not run)
         return next((other for other in others if other.holds_its_loop and other.shares_loop_with(run)), None)
 
 
-async def _in_thread(work: Callable[[], Outcome]) -> Outcome:
+async def _in_thread(work: Callable[[], HookOutcome]) -> HookOutcome:
     """In a daemon thread, which unlike those of a pool cannot keep the process from exiting."""
-    outcome: Future[Outcome] = Future()
+    outcome: Future[HookOutcome] = Future()
     outcome.set_running_or_notify_cancel()
 
     def main() -> None:
@@ -225,10 +225,10 @@ async def _in_thread(work: Callable[[], Outcome]) -> Outcome:
             outcome.set_result(work())
         except BaseException as error:
             if not outcome.done():
-                outcome.set_result(Outcome(error=error))
+                outcome.set_result(HookOutcome(error=error))
 
     try:
         threading.Thread(target=main, name="crux-hook", daemon=True).start()
     except RuntimeError as error:  # The system allows no more threads.
-        return Outcome(error=error)
+        return HookOutcome(error=error)
     return await asyncio.wrap_future(outcome)

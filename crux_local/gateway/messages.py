@@ -17,7 +17,7 @@ CAN_NEED_INPUT = ("tools/call", "prompts/get", "resources/read")
 CAPABILITY_FOR = {"roots/list": "roots", "sampling/createMessage": "sampling", "elicitation/create": "elicitation"}
 
 
-class Channel(Protocol):
+class ClientChannel(Protocol):
     """The way back to a client, in either protocol era."""
 
     def notify(self, method: str, params: Json) -> None: ...
@@ -27,10 +27,10 @@ class Channel(Protocol):
 
 
 @dataclass(eq=False)
-class Request:
+class ClientRequest:
     method: str
     params: Json
-    channel: Channel
+    channel: ClientChannel
     # The client's answer to `roots/list`, once it has been asked during this request.
     roots: Json | None = None
 
@@ -46,7 +46,7 @@ class Request:
         return value
 
 
-async def ask_one(channel: Channel, method: str, params: Json, key: str = "question") -> Json:
+async def ask_one(channel: ClientChannel, method: str, params: Json, key: str = "question") -> Json:
     answers = await channel.ask({key: {"method": method, "params": params}})
     answer = answers.get(key)
     if not isinstance(answer, dict):

@@ -15,18 +15,43 @@ from crux_local.gateway.eras import is_modern
 from crux_local.gateway.messages import (
     CAN_NEED_INPUT,
     CAPABILITY_FOR,
-    Channel,
-    Request,
+    ClientChannel,
+    ClientRequest,
     as_id,
     as_object,
     ask_one,
     method_not_found,
     without,
 )
-from crux_local.gateway.pulse import Pulse
 from crux_local.runtime.failure import Failure, timed_out
 from crux_local.runtime.relay import Client, Json, RpcError
 from crux_local.runtime.tools import Tool
+
+# Waiting for shared state to change.
+
+
+class ChangeSignal:
+    """Whoever changes the state fires it, and every waiter looks again."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def fire(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def next(self, seconds: float | None) -> None:
+        event = self._event
+        await self.until(event.is_set, seconds)
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
+        """Returns when the condition holds or the time is up, whichever is first."""
+        if condition():
+            return
+        with anyio.move_on_after(seconds):
+            while not condition():
+                await self._event.wait()
+
 
 if TYPE_CHECKING:
     from crux_local.runtime.wire.session import Session
@@ -59,7 +84,7 @@ class ClientSide:
 
     client: Client
     # For what belongs to no request. The newer era has no such way.
-    channel: Channel | None = None
+    channel: ClientChannel | None = None
     # Whether it is served over HTTP, where it can leave without the gateway noticing.
     is_remote: bool = False
     log_level: str | None = None
@@ -72,7 +97,7 @@ class ClientSide:
 
 @dataclass(eq=False)
 class _UnderWay:
-    request: Request
+    request: ClientRequest
     wait: anyio.CancelScope
     progress_token: str | int | None
 
@@ -99,7 +124,7 @@ class ServerRelay:
         self._under_way: list[_UnderWay] = []
         self._tokens = itertools.count(1)
         self._roots_to_apply = 0
-        self._roots_applied = Pulse()
+        self._roots_applied = ChangeSignal()
         self._ping = ping
         self._releasing: set[asyncio.Task[None]] = set()
 
@@ -107,18 +132,23 @@ class ServerRelay:
         """A call that overtook the client's roots would run with the server's wider default."""
         await self._roots_applied.until(lambda: not self._roots_to_apply, self._timeout_secs)
 
-    async def call_tool(self, request: Request, tool: Tool, arguments: Json, trace: Json) -> Json:
+    async def call_tool(self, request: ClientRequest, tool: Tool, arguments: Json, trace: Json) -> Json:
         session = tool.connection.session
         # Some servers read keys in any case, and must get only the name and arguments that the rules have seen.
         params = {key: value for key, value in request.params.items() if key.casefold() not in ("name", "arguments")}
         params["arguments"] = arguments
         return await self._exchange(session, request, params, trace, lambda sent: session.call_tool(tool.raw, sent))
 
-    async def request(self, session: "Session", request: Request, params: Json, trace: Json) -> Json:
+    async def request(self, session: "Session", request: ClientRequest, params: Json, trace: Json) -> Json:
         return await self._exchange(session, request, params, trace, lambda sent: session.request(request.method, sent))
 
     async def _exchange(
-        self, session: "Session", request: Request, params: Json, trace: Json, send: Callable[[Json], Awaitable[Json]]
+        self,
+        session: "Session",
+        request: ClientRequest,
+        params: Json,
+        trace: Json,
+        send: Callable[[Json], Awaitable[Json]],
     ) -> Json:
         """Raises `Failure`."""
         meta = trace | self._meta_for(session, request)
@@ -138,7 +168,7 @@ class ServerRelay:
         self.has_abandoned_request = True
         raise timed_out("the result", self._timeout_secs)
 
-    def _meta_for(self, session: "Session", request: Request) -> Json:
+    def _meta_for(self, session: "Session", request: ClientRequest) -> Json:
         meta = without(request.meta, *_ENVELOPE)
         if self._side.is_shared and "progressToken" in meta:  # Two clients may have chosen the same one.
             meta["progressToken"] = next(self._tokens)
@@ -146,7 +176,9 @@ class ServerRelay:
             meta[types.LOG_LEVEL_META_KEY] = self._side.log_level or LOG_LEVELS[0]
         return meta
 
-    async def _until_complete(self, request: Request, params: Json, send: Callable[[Json], Awaitable[Json]]) -> Json:
+    async def _until_complete(
+        self, request: ClientRequest, params: Json, send: Callable[[Json], Awaitable[Json]]
+    ) -> Json:
         """A server of the newer era answers with questions, until it has been sent all that it needs."""
         for _ in range(_MOST_ROUNDS):
             result = await send(params)
@@ -163,7 +195,7 @@ class ServerRelay:
         summary = f"the server asked for more input {_MOST_ROUNDS} times, in place of a result"
         raise Failure("server_error", summary, "Look at the server's logs.")
 
-    async def _answers(self, request: Request, questions: dict[str, Json]) -> Json:
+    async def _answers(self, request: ClientRequest, questions: dict[str, Json]) -> Json:
         try:
             with self._waiting_for_client():
                 return await request.channel.ask(questions)
@@ -233,7 +265,7 @@ class ServerRelay:
             raise RpcError(types.INVALID_REQUEST, "this client can be asked only while it waits for a result")
         return await ask_one(request.channel, method, params)
 
-    def _possible_causes(self) -> list[Request]:
+    def _possible_causes(self) -> list[ClientRequest]:
         """The requests that a message from the server may be sent back with, latest first."""
         if self._side.is_shared and len(self._under_way) > 1:
             return []  # It does not say which it is for, and they may be from different clients.
@@ -268,7 +300,7 @@ class ServerRelay:
             self._side.channel.notify("notifications/progress", params)
 
 
-def _wants_log(request: Request, level: object) -> bool:
+def _wants_log(request: ClientRequest, level: object) -> bool:
     """In the newer era, each request says from what level it wants the server's log."""
     lowest = request.meta.get(types.LOG_LEVEL_META_KEY)
     return lowest in LOG_LEVELS and level in LOG_LEVELS[LOG_LEVELS.index(lowest) :]

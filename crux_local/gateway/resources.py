@@ -11,8 +11,8 @@ from urllib.parse import quote
 import anyio
 import mcp_types as types
 
-from crux_local.gateway.features import Servers
-from crux_local.gateway.messages import Request, as_object
+from crux_local.gateway.forwarding import Forwarder
+from crux_local.gateway.messages import ClientRequest, as_object
 from crux_local.gateway.upstream import Upstream
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.relay import Json, RpcError
@@ -28,8 +28,8 @@ def _marker(upstream: Upstream) -> str:
     return f"crux://{quote(upstream.id, safe='')}/"
 
 
-class Resources:
-    def __init__(self, servers: Servers):
+class ResourceRouter:
+    def __init__(self, servers: Forwarder):
         self._servers = servers
         # From the latest listings: the servers that have each URI, and each template.
         self._listed: dict[str, dict[str, list[Upstream]]] = {method: {} for method in _LISTS}
@@ -41,7 +41,7 @@ class Resources:
         self._subscriptions: dict[str, tuple[Upstream, str]] = {}
         self._listening: dict[str, asyncio.Task[None]] = {}
 
-    async def listing(self, request: Request) -> Json:
+    async def listing(self, request: ClientRequest) -> Json:
         key, field = _LISTS[request.method]
         listed = await self._servers.list_all(await self._servers.having("resources"), request, key)
         owners: dict[str, list[Upstream]] = defaultdict(list)
@@ -55,7 +55,7 @@ class Resources:
             entries.append(entry | {field: _marker(upstream) + uri} if len(owners[uri]) > 1 else entry)
         return {key: entries}
 
-    async def read(self, request: Request) -> Json:
+    async def read(self, request: ClientRequest) -> Json:
         asked = request.text("uri")
         upstream, uri = await self.route(asked, request)
         result = await self._servers.forward(upstream, request, request.params | {"uri": uri})
@@ -76,7 +76,7 @@ class Resources:
                     if len(self._linked) > _MOST_LINKS:
                         del self._linked[next(iter(self._linked))]
 
-    async def route(self, uri: str, request: Request) -> tuple[Upstream, str]:
+    async def route(self, uri: str, request: ClientRequest) -> tuple[Upstream, str]:
         """The server for a URI or a template, and its own form of it. No other server is told of it."""
         upstreams = await self._servers.having("resources")
         for upstream in upstreams:
@@ -87,7 +87,7 @@ class Resources:
             if uri not in self._linked and not any(uri in listed for listed in self._listed.values()):
                 for method in _LISTS:
                     with suppress(RpcError):
-                        await self.listing(Request(method, {}, request.channel))
+                        await self.listing(ClientRequest(method, {}, request.channel))
             owners = [each for each in self._owners(uri) if each in upstreams]
         if len(owners) == 1:
             return owners[0], uri
@@ -109,11 +109,11 @@ class Resources:
         longest = max((length for length, _ in fitting), default=0)
         return [*dict.fromkeys(owner for length, owners in fitting if length == longest for owner in owners)]
 
-    async def subscribe(self, uri: str, request: Request) -> None:
+    async def subscribe(self, uri: str, request: ClientRequest) -> None:
         upstream, own_uri = await self.route(uri, request)
         if not upstream.is_modern:
             params = {"uri": own_uri}
-            await self._servers.forward(upstream, Request("resources/subscribe", params, request.channel), params)
+            await self._servers.forward(upstream, ClientRequest("resources/subscribe", params, request.channel), params)
         self._subscriptions[uri] = upstream, own_uri
         self._subscribed[upstream.id][own_uri] += 1
         self._listen(upstream)

@@ -9,12 +9,11 @@ from mcp_types.version import LATEST_HANDSHAKE_VERSION
 from opentelemetry.trace import TracerProvider
 
 from crux_local.gateway import eras
-from crux_local.gateway.features import TASKS_EXTENSION
+from crux_local.gateway.config import GatewayConfig
+from crux_local.gateway.forwarding import TASKS_EXTENSION
 from crux_local.gateway.messages import as_object, without
-from crux_local.gateway.offer import Setup
-from crux_local.gateway.pulse import Pulse
-from crux_local.gateway.relay import ClientSide
-from crux_local.gateway.session import Session
+from crux_local.gateway.relay import ChangeSignal, ClientSide
+from crux_local.gateway.session import GatewaySession
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.secrets import scrub
 from crux_local.runtime.relay import Client
@@ -29,24 +28,24 @@ MOST_CONNECTED = 16
 
 
 class GatewayServer:
-    def __init__(self, setup: Setup, provider: TracerProvider, capture: Capture):
+    def __init__(self, setup: GatewayConfig, provider: TracerProvider, capture: Capture):
         self.setup = setup
-        self.sessions: list[Session] = []
+        self.sessions: list[GatewaySession] = []
         # What the latest client calls itself.
         self.client: str | None = None
         # It fires when a session starts, and when a server of any session changes.
-        self.pulse = Pulse()
+        self.pulse = ChangeSignal()
         self._provider, self._capture = provider, capture
         self._own = self._new_session(ClientSide(Client(LATEST_HANDSHAKE_VERSION, eras.SERVER_INFO)))
         self._own.last_used -= _ALONE_LATER_SECS - _ALONE_AT_START_SECS
         # The newer era has no sessions, so there a client is known by what it says of itself.
-        self._by_description: dict[bytes, Session] = {}
+        self._by_description: dict[bytes, GatewaySession] = {}
 
     @property
-    def connected(self) -> list[Session]:
+    def connected(self) -> list[GatewaySession]:
         return [session for session in (self._own, *self.sessions) if session.is_connected]
 
-    def open_session(self, side: ClientSide) -> Session:
+    def open_session(self, side: ClientSide) -> GatewaySession:
         session = self._new_session(replace(side, client=self._as_servers_see(side.client)))
         name = side.client.info.get("name")
         if isinstance(name, str):
@@ -56,13 +55,13 @@ class GatewayServer:
         self.pulse.fire()
         return session
 
-    def session_like(self, client: Client, *, is_remote: bool) -> Session:
+    def session_like(self, client: Client, *, is_remote: bool) -> GatewaySession:
         description = msgspec.json.encode([client.info, client.capabilities], order="sorted")
         if self._by_description.get(description) not in self.sessions:
             self._by_description[description] = self.open_session(ClientSide(client, is_remote=is_remote))
         return self._by_description[description]
 
-    async def connect(self, session: Session) -> None:
+    async def connect(self, session: GatewaySession) -> None:
         if session.is_connected:
             return
         # Some servers cannot run twice, as when they open a port.
@@ -74,7 +73,7 @@ class GatewayServer:
         await session.connect()
         self.pulse.fire()
 
-    async def close_session(self, session: Session) -> None:
+    async def close_session(self, session: GatewaySession) -> None:
         try:
             await uninterrupted(session.disconnect())
         finally:
@@ -102,11 +101,11 @@ class GatewayServer:
                 await self._own.connect()
                 self.pulse.fire()
 
-    def _has_left(self, session: Session) -> bool:
+    def _has_left(self, session: GatewaySession) -> bool:
         return not session.is_in_use and time.monotonic() - session.last_used > IDLE_SECS
 
-    def _new_session(self, side: ClientSide) -> Session:
-        return Session(self.setup, side, SessionRuns("gateway", self._provider, self._capture), self.pulse.fire)
+    def _new_session(self, side: ClientSide) -> GatewaySession:
+        return GatewaySession(self.setup, side, SessionRuns("gateway", self._provider, self._capture), self.pulse.fire)
 
     def _as_servers_see(self, client: Client) -> Client:
         """A server must not answer with a task where a hook has to see the result."""

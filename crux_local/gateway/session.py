@@ -11,22 +11,23 @@ import anyio
 import mcp_types as types
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from crux_local.gateway import approvals, bridge, eras
+from crux_local.gateway import calls, deferral, eras
 from crux_local.gateway.calls import Caller, Calls
-from crux_local.gateway.features import Prompts, Servers, Tasks
+from crux_local.gateway.config import GatewayConfig
+from crux_local.gateway.forwarding import Forwarder, PromptRouter, TaskRouter
+from crux_local.gateway.input_requests import OpenQuestions
 from crux_local.gateway.messages import (
     CAN_NEED_INPUT,
-    Channel,
-    Request,
+    ClientChannel,
+    ClientRequest,
     RequestId,
     as_object,
     method_not_found,
     without,
 )
-from crux_local.gateway.offer import Offer, Setup
-from crux_local.gateway.questions import OpenQuestions
 from crux_local.gateway.relay import SUBSCRIPTION_ID, ClientSide
-from crux_local.gateway.resources import Resources
+from crux_local.gateway.resources import ResourceRouter
+from crux_local.gateway.upstream_group import UpstreamGroup
 from crux_local.runtime.connection import Connection
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.relay import Json, RpcError
@@ -39,25 +40,25 @@ _NEWER_ERA_ONLY = ("server/discover", "subscriptions/listen")
 _LATE_ANSWER_SECS = 60
 
 
-class Session:
+class GatewaySession:
     """Its servers can be closed while the client is away. The next request connects them again."""
 
-    def __init__(self, setup: Setup, side: ClientSide, runs: SessionRuns, on_change: Callable[[], None]):
+    def __init__(self, setup: GatewayConfig, side: ClientSide, runs: SessionRuns, on_change: Callable[[], None]):
         self.side, self.runs = side, runs
-        self.offer = Offer(setup, side, runs, self._take_notice)
+        self.offer = UpstreamGroup(setup, side, runs, self._take_notice)
         self.last_used = time.monotonic()
         self._settings, self._on_change = setup.settings, on_change
         self._is_modern = eras.is_modern(side.client)
         self._calls = Calls(self.offer, runs, setup.settings)
-        self._servers = Servers(setup, side, self.offer, runs)
+        self._servers = Forwarder(setup, side, self.offer, runs)
         self._prompts, self._resources, self._tasks = (
-            Prompts(self._servers),
-            Resources(self._servers),
-            Tasks(self._servers),
+            PromptRouter(self._servers),
+            ResourceRouter(self._servers),
+            TaskRouter(self._servers),
         )
         self._questions = OpenQuestions(setup.settings.approval_timeout_secs + _LATE_ANSWER_SECS)
         # The open `subscriptions/listen` requests of the newer era: each one's id, and what it asked for.
-        self._listeners: dict[Request, tuple[RequestId, Json]] = {}
+        self._listeners: dict[ClientRequest, tuple[RequestId, Json]] = {}
         # The URIs of `resources/subscribe`, in the older era.
         self._subscribed: set[str] = set()
         # The capabilities that the client was told of, and those that it has used.
@@ -104,7 +105,7 @@ class Session:
             finally:
                 await self.offer.disconnect()
 
-    async def serve(self, id: RequestId, request: Request) -> Json:
+    async def serve(self, id: RequestId, request: ClientRequest) -> Json:
         """Raises `RpcError`."""
         if request.method in (_OLDER_ERA_ONLY if self._is_modern else _NEWER_ERA_ONLY):
             raise method_not_found(request.method)
@@ -116,7 +117,7 @@ class Session:
             result = await self._result(request)
         return eras.in_envelope(result, request.method, self._is_modern)
 
-    async def _result(self, request: Request) -> Json:
+    async def _result(self, request: ClientRequest) -> Json:
         method = request.method
         if method == "tools/call":
             return await self._call(request)
@@ -150,7 +151,7 @@ class Session:
             return await self._tasks.serve(request)
         return await self._servers.forward_unknown(request)
 
-    def _without_any(self, request: Request) -> Json:
+    def _without_any(self, request: ClientRequest) -> Json:
         """A capability may have been declared for a late server, which has turned out not to have it."""
         kind = request.method.partition("/")[0]
         empty: dict[str, Json] = {
@@ -177,17 +178,17 @@ class Session:
             return {"supportedVersions": list(MODERN_PROTOCOL_VERSIONS), **result}
         return {"protocolVersion": self.side.client.protocol_version, "serverInfo": eras.SERVER_INFO, **result}
 
-    async def _call(self, request: Request) -> Json:
+    async def _call(self, request: ClientRequest) -> Json:
         arguments = request.params.get("arguments")
         if not isinstance(arguments, dict | None):
             raise RpcError(types.INVALID_PARAMS, "the arguments of tools/call must be an object")
         name, arguments = _unwrapped(request.text("name"), arguments or {})
-        if name in bridge.INPUTS:
+        if name in deferral.INPUTS:
             return dict((await self._calls.use_bridge(name, arguments)).raw)
         if "task" in request.params and "tasks" not in self._declared:
             request.params = without(request.params, "task")
-        ask = partial(approvals.ask, request.channel, seconds=self._settings.approval_timeout_secs)
-        caller = Caller(request, ask if approvals.can_ask(self.side.client) else None)
+        ask = partial(calls.ask, request.channel, seconds=self._settings.approval_timeout_secs)
+        caller = Caller(request, ask if calls.can_ask(self.side.client) else None)
         result = await self._calls.call(name, arguments, caller)
         server = self.offer.last_server_of.get(name)
         # To the client, a wrong name inside `invoke_tool` is only a wrong argument of a tool that does exist.
@@ -199,7 +200,7 @@ class Session:
             self._tasks.note(self.offer.upstreams[server], answer)
         return answer
 
-    async def _complete(self, request: Request) -> Json:
+    async def _complete(self, request: ClientRequest) -> Json:
         await self.offer.settle()
         reference = as_object(request.params.get("ref"))
         match reference:
@@ -219,7 +220,7 @@ class Session:
                 return {"completion": {"values": []}}
             raise
 
-    async def _change_subscription(self, request: Request) -> Json:
+    async def _change_subscription(self, request: ClientRequest) -> Json:
         uri = request.text("uri")
         if request.method == "resources/subscribe" and uri not in self._subscribed:
             await self._resources.subscribe(uri, request)
@@ -229,7 +230,7 @@ class Session:
             await self._resources.unsubscribe(uri)
         return {}
 
-    async def _listen(self, id: RequestId, request: Request) -> Json:
+    async def _listen(self, id: RequestId, request: ClientRequest) -> Json:
         """Until the client cancels it."""
         asked = request.params.get("notifications")
         uris = as_object(asked).get("resourceSubscriptions") or []
@@ -271,7 +272,7 @@ class Session:
             self._announce(method, params)
 
     def _announce(self, method: str, params: Json) -> None:
-        channel: Channel | None = self.side.channel
+        channel: ClientChannel | None = self.side.channel
         if channel:
             channel.notify(method, params)
         for request, (id, granted) in self._listeners.items():
@@ -311,8 +312,8 @@ class Session:
 
 def _unwrapped(name: str, arguments: Json) -> tuple[str, Json]:
     """The call inside a sound `invoke_tool`, so that everything after this sees the real name."""
-    if name == bridge.INVOKE:
+    if name == deferral.INVOKE:
         with suppress(Failure):
-            inner = bridge.checked(name, arguments)
+            inner = deferral.checked(name, arguments)
             return inner["name"], inner.get("args", {})
     return name, arguments

@@ -36,12 +36,12 @@ class _Log(io.FileIO):
 
 
 @dataclass(frozen=True)
-class Wire:
+class ClientPipes:
     incoming: BinaryIO
     outgoing: BinaryIO
 
     @classmethod
-    def claim(cls) -> "Wire":
+    def claim(cls) -> "ClientPipes":
         """From now on a `print`, as in a hook, goes to stderr, and nothing else can read the client's messages."""
         wire = cls(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
         with open(os.devnull, "rb") as nothing:  # noqa: PTH123
@@ -140,7 +140,7 @@ class _Outgoing(asyncio.Protocol):
             self._pipe.write(line)
 
 
-async def serve_stdio(server: GatewayServer, wire: Wire) -> None:
+async def serve_stdio(server: GatewayServer, wire: ClientPipes) -> None:
     """Until the client closes stdin."""
     outgoing = _Outgoing(wire.outgoing)
     if _is_pipe(wire.outgoing):

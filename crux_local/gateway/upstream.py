@@ -14,15 +14,12 @@ from typing import Protocol
 import anyio
 
 from crux_local.catalog.definitions import Listing
-from crux_local.gateway.backoff import LONGEST_WAIT_SECS, Backoff
-from crux_local.gateway.drift_guard import DriftGuard
 from crux_local.gateway.eras import is_modern
-from crux_local.gateway.findings import report_discovery, vetted
-from crux_local.gateway.log import explanation
-from crux_local.gateway.messages import CAN_NEED_INPUT, CAPABILITY_FOR, Request, ask_one
-from crux_local.gateway.pulse import Pulse
-from crux_local.gateway.relay import NO_ROOTS, ClientSide, ServerRelay
+from crux_local.gateway.messages import CAN_NEED_INPUT, CAPABILITY_FOR, ClientRequest, ask_one
+from crux_local.gateway.relay import NO_ROOTS, ChangeSignal, ClientSide, ServerRelay
 from crux_local.gateway.status import State
+from crux_local.gateway.withholding import DriftGuard, report_discovery, vetted
+from crux_local.privacy.inert import one_line
 from crux_local.project.config import Server
 from crux_local.project.config.native import GatewaySettings
 from crux_local.runs.diagnosis import Diagnosis
@@ -32,6 +29,42 @@ from crux_local.runtime.relay import Json
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.tools import Tool, exposed_tools
 from crux_local.runtime.tracing import Run
+
+_QUOTED_LINES = 12
+
+
+def explanation(error: SourceError) -> str:
+    """With the server's own words, which are scrubbed, and shown but never kept."""
+    diagnosis = error.diagnosis
+    lines = [f"{one_line(error.server)} failed: {diagnosis.summary} [{diagnosis.cause}]", f"  Fix: {diagnosis.fix}"]
+    for text in (error.detail, error.stderr):
+        lines += [f"  │ {line}" for line in text.splitlines()[-_QUOTED_LINES:]]
+    return "\n".join(lines)
+
+
+# How long to wait before the next connection attempt.
+
+LONGEST_WAIT_SECS = 300
+# A server that keeps dying just after it starts is treated as one that does not start.
+_QUICK_RESTARTS = 3
+
+
+class Backoff:
+    def __init__(self, first_secs: float):
+        self._first = self._next = first_secs
+        self._short_lives = 0
+
+    def after_failure(self) -> float:
+        wait, self._next = self._next, max(min(self._next * 2, LONGEST_WAIT_SECS), self._first)
+        return wait
+
+    def after_loss(self, lived_secs: float) -> float:
+        self._short_lives = self._short_lives + 1 if lived_secs < self._first else 0
+        if self._short_lives > _QUICK_RESTARTS:
+            return self.after_failure()
+        self._next = self._first
+        return 0
+
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +88,7 @@ class Shared:
     settings: GatewaySettings
     runs: Runs
     guard: DriftGuard
-    pulse: Pulse
+    pulse: ChangeSignal
     # The exposed names of each server.
     claims: Callable[[], Mapping[str, set[str]]]
     # Gives a server's listing the names that the client is to see.
@@ -147,7 +180,7 @@ class Upstream:
         await self.relay.until_roots_apply()
 
     @asynccontextmanager
-    async def turn(self, request: Request) -> AsyncIterator[None]:
+    async def turn(self, request: ClientRequest) -> AsyncIterator[None]:
         """Gives a server of the older era the roots of a client of the newer one, which has no session to keep them.
 
         Clients that cannot be told apart go one at a time, so that a question reaches the one that caused it.
@@ -166,7 +199,7 @@ class Upstream:
             await self._shared.pulse.until(lambda: not self.is_starting)
             yield
 
-    async def _roots_for(self, request: Request) -> Json | None:
+    async def _roots_for(self, request: ClientRequest) -> Json | None:
         if self.relay.roots is None:  # The server has shown no interest.
             return None
         if request.method not in CAN_NEED_INPUT:

@@ -32,7 +32,7 @@ class TokenNeeded(CruxError):
     pass
 
 
-class Refused(Exception):
+class RefusedRequest(Exception):
     def __init__(self, status: int, reason: str, fix: str) -> None:
         self.status, self.reason, self.fix = status, reason, fix
 
@@ -50,7 +50,7 @@ def require_launch_token(request: HTTPConnection) -> None:
         )
 
 
-def plain_refusal(_request: Request, refused: Refused) -> Response:
+def plain_refusal(_request: Request, refused: RefusedRequest) -> Response:
     return PlainTextResponse(f"Refused: {refused.reason}. {refused.fix}\n", refused.status)
 
 
@@ -62,7 +62,7 @@ class Guard:
         app: ASGIApp,
         access: Access,
         ingest: Container[str] = (),
-        refuse: Callable[[Request, Refused], Response] = plain_refusal,
+        refuse: Callable[[Request, RefusedRequest], Response] = plain_refusal,
         links: bool = False,
     ) -> None:
         self._app, self._access, self._ingest, self._refuse, self._links = app, access, ingest, refuse, links
@@ -84,7 +84,7 @@ class Guard:
                 app = _preflight(request)
             else:
                 app = self._check_token(request, in_path) or app
-        except Refused as refused:
+        except RefusedRequest as refused:
             app = self._refuse(request, refused)
 
         async def send_with_headers(message: Message) -> None:
@@ -101,7 +101,7 @@ class Guard:
         if not host or not self._access.allows_host(host[1]):
             name = host[1][:100] if host else "NAME"
             fix = f"Use localhost, or start with --allow-host {name}, which also requires a token."
-            raise Refused(403, "the Host header is not a name that this server answers to", fix)
+            raise RefusedRequest(403, "the Host header is not a name that this server answers to", fix)
 
     def _check_origin(self, request: HTTPConnection) -> str | None:
         """Returns the origin if it is another one that is allowed."""
@@ -113,11 +113,11 @@ class Guard:
         if is_link and origin is None and request.scope["method"] == "GET":
             return None  # the page that holds the link cannot read where it leads
         if request.scope["path"] not in self._ingest:
-            raise Refused(403, "a page from another origin cannot use this server", "Open the link itself.")
+            raise RefusedRequest(403, "a page from another origin cannot use this server", "Open the link itself.")
         if origin and origin.lower() in self._access.origins:
             return origin
         fix = f"To let it send data, start with --allow-origin {(origin or 'ORIGIN')[:200]}"
-        raise Refused(403, "the request comes from a page of another origin", fix)
+        raise RefusedRequest(403, "the request comes from a page of another origin", fix)
 
     def _check_token(self, request: HTTPConnection, in_path: str | None) -> Response | None:
         """Notes whether the request has the token. Returns a redirect where a link to a page holds it."""
@@ -136,7 +136,7 @@ class Guard:
             fix = "Send the token as `Authorization: Bearer TOKEN`"
             if self._links:
                 fix += ", or open the link that was printed at start"
-            raise Refused(401, "the token is missing or wrong", fix + ".")
+            raise RefusedRequest(401, "the token is missing or wrong", fix + ".")
         return None
 
 

@@ -65,13 +65,13 @@ def _run(given: argparse.Namespace, command: list[str]) -> NoReturn:
 
     settings = {"id": given.id, "db": given.db, "capture": capture, "state": given.state}
     if command:
-        from crux_local.tap import stdio
+        from crux_local.tap import stdio_relay
 
-        stdio.relay(command, Copies({**settings, "command": command, "url": None, "headers": {}}))
+        stdio_relay.relay(command, Copies({**settings, "command": command, "url": None, "headers": {}}))
 
     from crux_local.advised_commands import shell_quoted
     from crux_local.runtime.transports import Http
-    from crux_local.tap import remote
+    from crux_local.tap import http_relay
 
     if given.state:
         os.environ["CRUX_STATE_DIR"] = given.state
@@ -80,7 +80,7 @@ def _run(given: argparse.Namespace, command: list[str]) -> NoReturn:
     is_plain = Http("streamable-http", given.url).facts()["endpoint"] == given.url
     login = shell_quoted(["crux", "login", given.id, "--url", given.url if is_plain else "URL"])
     transport = Http("streamable-http", given.url, headers, login_command=login)
-    remote.relay(transport, Copies({**settings, "command": [], "url": given.url, "headers": headers}))
+    http_relay.relay(transport, Copies({**settings, "command": [], "url": given.url, "headers": headers}))
 
 
 def _headers(bearer_from: str | None) -> dict[str, str]:

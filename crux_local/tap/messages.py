@@ -28,7 +28,7 @@ _MESSAGE_START = re.compile(rb'\{\s*"(?:jsonrpc|result|id|method)"')
 UNREAD = "crux/unread"
 
 
-class Messages:
+class MessageReader:
     def __init__(self, on_noise: Callable[[str], None] = lambda _: None) -> None:
         self._on_noise = on_noise
         self._line = bytearray()

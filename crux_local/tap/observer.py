@@ -31,7 +31,7 @@ _NEXT_PAGE_NS = 5 * 10**9
 
 
 @dataclass(slots=True)
-class _Request:
+class _OpenRequest:
     method: str
     run: Run
     step: Step
@@ -68,8 +68,8 @@ class Observer:
         self._runs = runs
         self._attributes = attributes
         self._started = started
-        self._unanswered: dict[RequestKey, _Request] = {}
-        self._connecting: _Request | None = None
+        self._unanswered: dict[RequestKey, _OpenRequest] = {}
+        self._connecting: _OpenRequest | None = None
         self._was_probe_refused = False
         # What the client declared in `initialize`.
         self._capabilities: dict[str, Any] = {}
@@ -141,13 +141,13 @@ class Observer:
             name = method if _IS_METHOD_NAME(method) else "request"
             run = self._runs.hold(at=at)
             attributes = {"crux.serverId": self._attributes["crux.serverId"], "crux.askedBy": key[0]}
-            self._unanswered[key] = _Request(name, run, run.request(name, attributes, self.privacy, at), at)
+            self._unanswered[key] = _OpenRequest(name, run, run.request(name, attributes, self.privacy, at), at)
 
-    def _begin(self, phase: Phase, method: str, at: int) -> _Request:
+    def _begin(self, phase: Phase, method: str, at: int) -> _OpenRequest:
         run = self._runs.hold(at=at)
-        return _Request(method, run, run.step(phase, self._attributes, self.privacy, started=at), at)
+        return _OpenRequest(method, run, run.step(phase, self._attributes, self.privacy, started=at), at)
 
-    def _begin_connecting(self, method: str, params: dict[str, Any], at: int) -> _Request:
+    def _begin_connecting(self, method: str, params: dict[str, Any], at: int) -> _OpenRequest:
         meta = _object(params.get("_meta"))
         client = _object(params.get("clientInfo") or meta.get(f"{_META}clientInfo")).get("name")
         if isinstance(client, str):
@@ -165,7 +165,7 @@ class Observer:
         self._connecting.step.set({"crux.protocolVersion": self._claim(meta.get(f"{_META}protocolVersion"))})
         return self._connecting
 
-    def _begin_call(self, params: dict[str, Any], at: int, *, is_read: bool) -> _Request:
+    def _begin_call(self, params: dict[str, Any], at: int, *, is_read: bool) -> _OpenRequest:
         name = params.get("name")
         name = name if isinstance(name, str) else ""
         tool = self._tools.get(name)
@@ -181,13 +181,13 @@ class Observer:
         if is_read:
             schema = tool.definition.input_schema if tool else None
             _keep_payload(step, vocabulary.ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, params.get("arguments", {}), schema)
-        return _Request("tools/call", run, step, at, tool=tool, unlisted_name=None if tool else shown)
+        return _OpenRequest("tools/call", run, step, at, tool=tool, unlisted_name=None if tool else shown)
 
-    def _begin_page(self, params: dict[str, Any], at: int) -> _Request:
+    def _begin_page(self, params: dict[str, Any], at: int) -> _OpenRequest:
         cursor = params.get("cursor")
         if self._listing is not None and cursor == self._listing.next_cursor:
             listing, self._listing = self._listing, None
-            return _Request("tools/list", listing.run, listing.step, at, listing=listing)
+            return _OpenRequest("tools/list", listing.run, listing.step, at, listing=listing)
         request = self._begin("discover", "tools/list", at)
         # Since 2026-07-28 each request declares the client's capabilities.
         declared = _object(params.get("_meta")).get(f"{_META}clientCapabilities", self._capabilities)
@@ -197,7 +197,7 @@ class Observer:
 
     # Answers
 
-    def _answer(self, request: _Request, message: Message, at: int) -> None:
+    def _answer(self, request: _OpenRequest, message: Message, at: int) -> None:
         result = _object(message.get("result"))
         failure = None
         if message.get("error") is not None:
@@ -251,7 +251,7 @@ class Observer:
         self._end(self._connecting, None, at)
         self.is_connected = True
 
-    def _take_page(self, request: _Request, listing: OpenListing, result: dict[str, Any], at: int) -> None:
+    def _take_page(self, request: _OpenRequest, listing: OpenListing, result: dict[str, Any], at: int) -> None:
         if not isinstance(result.get("tools"), list):
             fix = "Check that the command or URL is an MCP server, and update the server if it is."
             self._end(request, Failure("not_mcp", "the reply to tools/list is not valid MCP", fix), at)
@@ -268,10 +268,10 @@ class Observer:
         """Ends the listing whose next page the client did not ask for, if there is one."""
         listing, self._listing = self._listing, None
         if listing is not None:
-            request = _Request("tools/list", listing.run, listing.step, listing.last_at, listing=listing)
+            request = _OpenRequest("tools/list", listing.run, listing.step, listing.last_at, listing=listing)
             self._end(request, None, listing.last_at)
 
-    def _take_result(self, request: _Request, result: dict[str, Any], at: int) -> None:
+    def _take_result(self, request: _OpenRequest, result: dict[str, Any], at: int) -> None:
         is_error = result.get("isError") is True
         request.step.set({"crux.isError": is_error, "crux.mcpErrorState": "none"})
         if not is_error:
@@ -296,11 +296,11 @@ class Observer:
 
     # Endings
 
-    def _end_unknown(self, request: _Request, at: int) -> None:
+    def _end_unknown(self, request: _OpenRequest, at: int) -> None:
         request.step.set({"crux.expired": True})
         self._end(request, None, at)
 
-    def _end(self, request: _Request, failure: Failure | None, at: int, *, is_whole_list: bool = False) -> None:
+    def _end(self, request: _OpenRequest, failure: Failure | None, at: int, *, is_whole_list: bool = False) -> None:
         step = request.step
         if request is self._connecting:
             self._connecting, self._connect_failure = None, failure

@@ -33,7 +33,7 @@ from crux_local.runtime.wire.stderr import StderrTail
 from crux_local.store.database import limit_memory
 from crux_local.tap import failures
 from crux_local.tap.copies import Copy, Inbox
-from crux_local.tap.messages import Messages
+from crux_local.tap.messages import MessageReader
 from crux_local.tap.observer import Cleanup, Observer
 
 # An editor runs a tap for each of its servers, all day.
@@ -48,7 +48,7 @@ _SHORTEST_PRIVATE_VALUE = 6
 
 
 @dataclass(frozen=True)
-class Settings:
+class TapSettings:
     """What `crux tap` was given."""
 
     id: str
@@ -78,7 +78,7 @@ class Settings:
 class _ProjectPrivacy:
     """An editor starts the tap in any folder, so the settings are those of the project that has the database."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: TapSettings) -> None:
         folder = settings.database.parent
         root = folder.parent if folder.name == paths.DATA_FOLDER else paths.project_root()
         self._config = root / paths.CONFIG_NAME
@@ -111,10 +111,10 @@ def _failure(fields: dict[str, Any]) -> Failure:
     return Failure(fields["cause"], fields["summary"], fields["fix"], detail=fields["detail"], **fields["evidence"])
 
 
-class _Connection:
+class _CopyReader:
     """Gives each copy to the observer, and works out who ended the connection."""
 
-    def __init__(self, settings: Settings, recording: Recorder, started: int) -> None:
+    def __init__(self, settings: TapSettings, recording: Recorder, started: int) -> None:
         self._transport = settings.transport()
         private_values = frozenset(self._transport.private_values())
         self._stderr = StderrTail()
@@ -131,8 +131,8 @@ class _Connection:
             started=started,
         )
         self._messages = {
-            "client": Messages(),
-            "server": Messages(on_noise=lambda sample: self.observer.warn(stdout_noise(sample))),
+            "client": MessageReader(),
+            "server": MessageReader(on_noise=lambda sample: self.observer.warn(stdout_noise(sample))),
         }
         self._cleanup: Cleanup | None = None
         self._has_server_left = False
@@ -235,14 +235,14 @@ def record(inbox: Inbox) -> None:
     if not copies:
         return
     _, started, fields = copies[0]
-    settings = Settings(**fields)
+    settings = TapSettings(**fields)
     if settings.state:
         os.environ["CRUX_STATE_DIR"] = settings.state
     limit_memory(_SQLITE_BYTES)
     privacy = _ProjectPrivacy(settings)
     try:
         with recorder(settings.database, privacy.current(), TAP_SERVICE, lazy=True) as recording:
-            connection = _Connection(settings, recording, started)
+            connection = _CopyReader(settings, recording, started)
             writing = _Writing(recording, inbox)
             while copies is not None:
                 recording.pipeline.privacy = privacy.current()

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from crux_local.gateway.by_hand import Answer, CallRequest
+from crux_local.gateway.by_hand import CallAnswer, CallRequest
 from crux_local.privacy.issued import issued_in
 from crux_local.privacy.secrets import mask_values
 from crux_local.runs.call_values import CallResult
@@ -45,7 +45,7 @@ class CallOutcome(Struct):
     not_recorded: str | None = None
 
     @classmethod
-    def of(cls, request: CallRequest, answer: Answer) -> "CallOutcome":
+    def of(cls, request: CallRequest, answer: CallAnswer) -> "CallOutcome":
         outcome = cls(request.server, request.tool, "cancelled", None, None)
         if answer.error:
             error = answer.error

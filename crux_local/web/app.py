@@ -12,7 +12,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from crux_local.errors import CruxError
-from crux_local.guards.http import Guard, Refused, TokenNeeded, plain_refusal
+from crux_local.guards.http import Guard, RefusedRequest, TokenNeeded, plain_refusal
 from crux_local.views.common import NotFound
 from crux_local.web.actions import Actions
 from crux_local.web.assets import STATIC
@@ -48,7 +48,7 @@ def make_app(site: Site) -> ASGIApp:
             response.status_code = 401
         return response
 
-    def refuse(request: Request, refused: Refused) -> Response:
+    def refuse(request: Request, refused: RefusedRequest) -> Response:
         is_sending = request.method != "GET" and (request.scope["path"] in ingest or "/v1/" in request.scope["path"])
         return (receiver.refuse if is_sending else plain_refusal)(request, refused)
 

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 
 from starlette.requests import Request
 
-from crux_local.guards.http import Refused
+from crux_local.guards.http import RefusedRequest
 from crux_local.limits import MIB, REQUEST_BYTES
 
 # For all the requests that are being read or written at once. Small ones get through beside the largest.
@@ -23,9 +23,9 @@ _GZIP_STEP_BYTES = 64 * 1024
 _DEFLATE_STEP_BYTES = 4096
 
 
-def _too_large() -> Refused:
+def _too_large() -> RefusedRequest:
     reason = f"the body is over the limit of {REQUEST_BYTES // MIB} MiB a request, after inflating"
-    return Refused(413, reason, "Send smaller batches: lower OTEL_BSP_MAX_EXPORT_BATCH_SIZE.")
+    return RefusedRequest(413, reason, "Send smaller batches: lower OTEL_BSP_MAX_EXPORT_BATCH_SIZE.")
 
 
 def free_memory() -> None:
@@ -63,7 +63,7 @@ class Share:
         growth = size - self.size
         with Share._changed:
             if not Share._changed.wait_for(lambda: Share._held_by_all + growth <= _BUDGET_BYTES, wait_seconds):
-                raise Refused(503, "too much is being sent at once", "Exporters retry this by themselves.")
+                raise RefusedRequest(503, "too much is being sent at once", "Exporters retry this by themselves.")
             Share._held_by_all += growth
             self.size = size
             if growth < 0:
@@ -96,7 +96,7 @@ def _inflate(body: bytes, encoding: str, share: Share) -> bytes:
         except (OSError, EOFError, zlib.error) as error:
             fault = "is cut short" if isinstance(error, EOFError) else "is damaged, or is not compressed"
             fix = "Send Content-Encoding only with a body that is compressed that way."
-            raise Refused(400, f"the {encoding} body {fault}", fix) from None
+            raise RefusedRequest(400, f"the {encoding} body {fault}", fix) from None
         return inflated.getvalue()
 
 
@@ -105,7 +105,9 @@ async def read_body(request: Request) -> AsyncIterator[bytes]:
     """The inflated body. It counts against the budget until the block ends."""
     encoding = request.headers.get("content-encoding", "identity").strip().lower()
     if encoding not in ("identity", "", "gzip", "x-gzip", "deflate"):
-        raise Refused(415, "the Content-Encoding is not gzip or deflate", "Set the exporter's compression to gzip.")
+        raise RefusedRequest(
+            415, "the Content-Encoding is not gzip or deflate", "Set the exporter's compression to gzip."
+        )
     if int(request.headers.get("content-length", 0)) > REQUEST_BYTES:
         raise _too_large()
     with Share() as share:

@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 from crux_local.errors import CruxError
 from crux_local.gateway.by_hand import CallRequest, call_by_hand
-from crux_local.guards.http import Refused, has_launch_token, require_launch_token
+from crux_local.guards.http import RefusedRequest, has_launch_token, require_launch_token
 from crux_local.privacy.inert import one_line, visible
 from crux_local.runs.arguments import parse_object, refuse_placeholders
 from crux_local.views.call_detail import CallTarget
@@ -146,7 +146,7 @@ def _load_the_gateway() -> None:
     """This takes most of a second, in which spans must still arrive."""
     import_module("mcp")
     with IMPORTING:
-        import_module("crux_local.gateway.once")
+        import_module("crux_local.gateway.single_call")
         import_module("crux_local.ingest.recorder")
 
 
@@ -154,7 +154,7 @@ async def _body(request: Request) -> bytes:
     try:
         async with read_body(request) as body:
             return body
-    except Refused as refused:
+    except RefusedRequest as refused:
         raise CruxError(refused.reason) from None
 
 

@@ -9,7 +9,7 @@ import grpc
 
 from crux_local.errors import CruxError
 from crux_local.guards.access import Access
-from crux_local.guards.http import Refused
+from crux_local.guards.http import RefusedRequest
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.limits import MIB, REQUEST_BYTES
 from crux_local.web import otlp_replies
@@ -61,13 +61,15 @@ class GrpcReceiver:
             offered = dict(context.invocation_metadata()).get("authorization")
             if not self._access.accepts_header(offered if isinstance(offered, str) else None):
                 fix = "Set OTEL_EXPORTER_OTLP_HEADERS=authorization=Bearer%20TOKEN"
-                raise Refused(401, "the token is missing or wrong", fix)
+                raise RefusedRequest(401, "the token is missing or wrong", fix)
             with Share() as share, as_refusal():
                 # gRPC tells the size of a message only when all of it is in memory, so there must be room for any.
                 share.resize(REQUEST_BYTES, wait_seconds=_LONGEST_WAIT_SECONDS)
                 body = next(messages, None)
                 if body is None:
-                    raise Refused(400, "the call has no message that can be read", "Check the sender's batch size.")
+                    raise RefusedRequest(
+                        400, "the call has no message that can be read", "Check the sender's batch size."
+                    )
                 share.resize(len(body))
                 if len(body) > LARGE_BYTES:
                     # gRPC has made two other copies on the way.
@@ -76,12 +78,12 @@ class GrpcReceiver:
                     self._notices.drop(signal)
                     return otlp_replies.success("protobuf")
                 receipt = self._pipeline.traces(body, "protobuf").result()
-        except Refused as refused:
+        except RefusedRequest as refused:
             self._abort(request, refused, context)
         note_rejections(self._notices, request, receipt)
         return otlp_replies.success("protobuf", receipt)
 
-    def _abort(self, request: str, refused: Refused, context: grpc.ServicerContext) -> NoReturn:
+    def _abort(self, request: str, refused: RefusedRequest, context: grpc.ServicerContext) -> NoReturn:
         code = _CODES.get(refused.status, grpc.StatusCode.INVALID_ARGUMENT)
         self._notices.refuse(request, code.name, refused.reason, refused.fix)
         context.abort(code, f"{refused.reason}. {refused.fix}")

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from crux_local.errors import CruxError
-from crux_local.guards.http import Refused
+from crux_local.guards.http import RefusedRequest
 from crux_local.ingest.pipeline import Encoding, Pipeline
 from crux_local.ingest.wires import crux_index, crux_records
 from crux_local.ingest.wires.common import Receipt
@@ -35,9 +35,9 @@ def as_refusal() -> Iterator[None]:
     try:
         yield
     except StoreUnavailable as error:
-        raise Refused(503, str(error), "Nothing was stored; exporters retry this by themselves.") from None
+        raise RefusedRequest(503, str(error), "Nothing was stored; exporters retry this by themselves.") from None
     except CruxError as error:
-        raise Refused(400, str(error).rstrip("."), "Check what the sender posts to this path.") from None
+        raise RefusedRequest(400, str(error).rstrip("."), "Check what the sender posts to this path.") from None
 
 
 def note_rejections(notices: Notices, request: str, receipt: Receipt) -> None:
@@ -53,7 +53,7 @@ def _otlp_encoding(request: Request) -> Encoding:
     if encoding := _encoding(request):
         return encoding
     fix = "Send application/x-protobuf or application/json: set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf."
-    raise Refused(415, "the Content-Type is not one of OTLP's", fix)
+    raise RefusedRequest(415, "the Content-Type is not one of OTLP's", fix)
 
 
 class Receiver:
@@ -76,12 +76,12 @@ class Receiver:
                     return await handler(request)
             except ClientDisconnect:
                 return Response(status_code=400)
-            except Refused as refused:
+            except RefusedRequest as refused:
                 return self.refuse(request, refused)
 
         return endpoint
 
-    def refuse(self, request: Request, refused: Refused) -> Response:
+    def refuse(self, request: Request, refused: RefusedRequest) -> Response:
         self._notices.refuse(f"{request.method} {request.scope['path']}", refused.status, refused.reason, refused.fix)
         encoding = _encoding(request) or "json"
         body = otlp_replies.failure(encoding, refused.status, f"{refused.reason}. {refused.fix}")

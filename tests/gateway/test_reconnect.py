@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import anyio
 import pytest
 
-from crux_local.gateway.backoff import Backoff
+from crux_local.gateway.upstream import Backoff
 from tests.gateway.harness import eventually, outcomes, text_of
 from tests.support.servers import http_server
 

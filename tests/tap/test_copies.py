@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crux_local.tap import copies, messages
-from crux_local.tap.messages import UNREAD, Messages
+from crux_local.tap.messages import UNREAD, MessageReader
 
 SENT = [{"jsonrpc": "2.0", "id": number, "result": {"text": 'é😀\n"id":9}'}} for number in range(3)]
 LINES = [json.dumps(each, ensure_ascii=False) for each in SENT]
@@ -20,7 +20,7 @@ STREAM = f"Starting {{…}}\r\n\n{LINES[0]}\r\nno newline{LINES[1]}\n[{LINES[2]}
 @given(st.lists(st.integers(0, len(STREAM))))
 def test_messages_are_found_however_the_stream_is_cut(cuts):
     noise = []
-    reader = Messages(on_noise=noise.append)
+    reader = MessageReader(on_noise=noise.append)
     pieces = [STREAM[start:end] for start, end in pairwise([0, *sorted(cuts), len(STREAM)])]
     assert [message for piece in pieces for message in reader.read(piece)] == SENT
     assert noise == ["Starting {…}\r", "no newline"]
@@ -29,7 +29,7 @@ def test_messages_are_found_however_the_stream_is_cut(cuts):
 def test_the_id_of_a_long_message_is_never_that_of_an_inner_object(monkeypatch):
     monkeypatch.setattr(messages, "LONGEST_READ", 2000)
     inner = {"id": 9, "text": "x" * 5000, "last": {"id": 9}}
-    reader = Messages()
+    reader = MessageReader()
     for message in ({"result": inner, "jsonrpc": "2.0", "id": "a"}, {"jsonrpc": "2.0", "id": "a", "result": inner}):
         assert reader.read(json.dumps(message).encode()) + reader.read(b"\n") == [{"id": "a", UNREAD: True}]
 

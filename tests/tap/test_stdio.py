@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from crux_local.tap.messages import LONGEST_READ
-from crux_local.tap.stdio import batch_command_line
+from crux_local.tap.stdio_relay import batch_command_line
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import run_detail
 from tests.support.mock_server import tool

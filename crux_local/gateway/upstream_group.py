@@ -3,24 +3,18 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from crux_local.catalog.definitions import ListedTool, Listing
-from crux_local.gateway import bridge
-from crux_local.gateway.drift_guard import DriftGuard
-from crux_local.gateway.hook_rules import Hooks
-from crux_local.gateway.hook_runner import HookRunner
-from crux_local.gateway.hooks import Hook
-from crux_local.gateway.pulse import Pulse
-from crux_local.gateway.relay import ClientSide
+from crux_local.gateway import deferral
+from crux_local.gateway.config import GatewayConfig
+from crux_local.gateway.hook_middleware import Hooks
+from crux_local.gateway.relay import ChangeSignal, ClientSide
 from crux_local.gateway.status import UpstreamStatus
 from crux_local.gateway.upstream import Runs, Shared, Upstream
 from crux_local.privacy.secrets import scrub
-from crux_local.project.config import Server
-from crux_local.project.config.native import GatewaySettings
 from crux_local.runtime.connection import Discovery
 from crux_local.runtime.relay import Json
 from crux_local.runtime.selection import RawTool, exposed_names, without_collisions
@@ -31,34 +25,18 @@ from crux_local.runtime.tools import Tool
 _RELISTING_SECS = 1.0
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What the config says, which is the same for every client."""
-
-    servers: Sequence[Server]
-    settings: GatewaySettings
-    guard: DriftGuard
-    hooks: Sequence[Hook]
-    hook_runner: HookRunner
-    plan: bool
-    # Another client's config has no prefixes, since that client tells tools apart by their server.
-    names_by_server: bool
-    # Whether the config has more servers than these, whose tools a hook's pattern may be for.
-    is_partial: bool = False
-
-
 def with_server(server: str, name: str) -> str:
     """A name that two servers use, as it is told apart."""
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', server)}_{name}"
 
 
-class Offer:
+class UpstreamGroup:
     """`on_notice` gets a server's id, and the method and parameters of its notice about prompts or resources."""
 
-    def __init__(self, setup: Setup, side: ClientSide, runs: Runs, on_notice: Callable[[str, str, Json], None]):
+    def __init__(self, setup: GatewayConfig, side: ClientSide, runs: Runs, on_notice: Callable[[str, str, Json], None]):
         servers, settings, guard = setup.servers, setup.settings, setup.guard
         self.plan, self.hooks = setup.plan, Hooks(setup.hooks, setup.hook_runner)
-        self.pulse = Pulse()
+        self.pulse = ChangeSignal()
         shared = Shared(
             side=side,
             settings=settings,
@@ -208,9 +186,9 @@ class Offer:
         self.tools = tools
         self.last_server_of |= {name: tool.server for name, tool in tools.items()}
         self.deferred = {}
-        if bridge.is_over_budget(cost, self._settings.context_budget):
-            self.deferred = {name: tool for name, tool in tools.items() if bridge.can_be_deferred(tool)}
-        listing = bridge.bridge_tools(self.deferred.values()) if self.deferred else []
+        if deferral.is_over_budget(cost, self._settings.context_budget):
+            self.deferred = {name: tool for name, tool in tools.items() if deferral.can_be_deferred(tool)}
+        listing = deferral.bridge_tools(self.deferred.values()) if self.deferred else []
         listing += [tool.raw | {"name": name} for name, tool in tools.items() if name not in self.deferred]
         if listing != self._listing and self._was_listed:
             self.revision += 1

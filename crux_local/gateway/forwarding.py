@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import mcp_types as types
 
 from crux_local import limits
+from crux_local.gateway.calls import PLAN_MODE, next_attempt, outage
+from crux_local.gateway.config import GatewayConfig
 from crux_local.gateway.eras import is_modern
-from crux_local.gateway.messages import Request, as_object, method_not_found, without
-from crux_local.gateway.offer import Offer, Setup, with_server
-from crux_local.gateway.refusals import PLAN_MODE, next_attempt, outage
+from crux_local.gateway.messages import ClientRequest, as_object, method_not_found, without
 from crux_local.gateway.relay import LOG_LEVELS, ClientSide
 from crux_local.gateway.upstream import Runs, Upstream
+from crux_local.gateway.upstream_group import UpstreamGroup, with_server
 from crux_local.privacy.inert import one_line
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.relay import Json, RpcError
@@ -28,10 +29,10 @@ _OLD_RESOURCE_NOT_FOUND = -32002
 _MOST_TASKS = 10_000
 
 
-class Servers:
+class Forwarder:
     """One client's servers, for requests that no rule applies to."""
 
-    def __init__(self, setup: Setup, side: ClientSide, offer: Offer, runs: Runs):
+    def __init__(self, setup: GatewayConfig, side: ClientSide, offer: UpstreamGroup, runs: Runs):
         self._setup, self._side, self._offer, self._runs = setup, side, offer, runs
 
     @property
@@ -85,7 +86,7 @@ class Servers:
             parts.append(f"# The server {upstream.id}\n\n{text}" if prefix or len(self.all) > 1 else text)
         return "\n\n".join(parts)
 
-    async def forward(self, upstream: Upstream, request: Request, params: Json) -> Json:
+    async def forward(self, upstream: Upstream, request: ClientRequest, params: Json) -> Json:
         """Raises `RpcError`: the server's own, or one that says why it gave none."""
         try:
             async with upstream.turn(request):
@@ -97,7 +98,7 @@ class Servers:
                 error = RpcError(types.INVALID_PARAMS, error.message, error.data)
             raise error from None
 
-    async def _send(self, upstream: Upstream, request: Request, params: Json) -> Json:
+    async def _send(self, upstream: Upstream, request: ClientRequest, params: Json) -> Json:
         connection = upstream.connection
         if connection is None or upstream.state != "connected":
             raise RpcError(types.INTERNAL_ERROR, f"{outage(upstream).summary}. {next_attempt(upstream)}")
@@ -109,7 +110,9 @@ class Servers:
         ):
             return await upstream.relay.request(connection.session, request, params, trace_context(step))
 
-    async def list_all(self, upstreams: Sequence[Upstream], request: Request, key: str) -> list[tuple[Upstream, Json]]:
+    async def list_all(
+        self, upstreams: Sequence[Upstream], request: ClientRequest, key: str
+    ) -> list[tuple[Upstream, Json]]:
         """Every page of each server's list. One server's failure leaves the others' entries."""
         lists = await asyncio.gather(*(self._list(each, request, key) for each in upstreams))
         errors = [each for each in lists if isinstance(each, RpcError)]
@@ -123,7 +126,7 @@ class Servers:
                 logger.warning("%s is left out of %s: %s", one_line(upstream.id), request.method, entries)
         return found
 
-    async def _list(self, upstream: Upstream, request: Request, key: str) -> list[Json] | RpcError:
+    async def _list(self, upstream: Upstream, request: ClientRequest, key: str) -> list[Json] | RpcError:
         entries: list[Json] = []
         params = without(request.params, "cursor")
         cursors: list[object] = []
@@ -144,7 +147,7 @@ class Servers:
         summary = f"its list repeats a cursor, or runs past the limit of {limits.LISTING_PAGES} pages"
         return RpcError(types.INTERNAL_ERROR, f"{upstream.id}: {summary}.")
 
-    async def set_log_level(self, request: Request) -> Json:
+    async def set_log_level(self, request: ClientRequest) -> Json:
         level = request.text("level")
         if level not in LOG_LEVELS:
             raise RpcError(types.INVALID_PARAMS, f"level must be one of {', '.join(LOG_LEVELS)}")
@@ -157,7 +160,7 @@ class Servers:
         if self._side.log_level and "logging" in upstream.capabilities and not upstream.is_modern:
             await upstream.tell("logging/setLevel", {"level": self._side.log_level})
 
-    async def forward_unknown(self, request: Request) -> Json:
+    async def forward_unknown(self, request: ClientRequest) -> Json:
         """With several servers, nothing says which an unknown method is for."""
         could_pass_the_rules = self._setup.plan or request.method.casefold().startswith("tools/")
         if len(self._offer.upstreams) != 1 or not self.all or could_pass_the_rules:
@@ -165,15 +168,15 @@ class Servers:
         return await self.forward(self.all[0], request, request.params)
 
 
-class Prompts:
+class PromptRouter:
     """They take their server's prefix, as tools do. A name that two servers use also takes the server's name."""
 
-    def __init__(self, servers: Servers):
+    def __init__(self, servers: Forwarder):
         self._servers = servers
         # The server and its own name for each prompt, from the latest listing.
         self._routes: dict[str, tuple[Upstream, str]] = {}
 
-    async def listing(self, request: Request) -> Json:
+    async def listing(self, request: ClientRequest) -> Json:
         listed = await self._servers.list_all(await self._servers.having("prompts"), request, "prompts")
         names = [upstream.server.source.selection.prefix + str(prompt.get("name")) for upstream, prompt in listed]
         uses = Counter(name for name, _ in {(name, pair[0].id) for name, pair in zip(names, listed, strict=True)})
@@ -185,16 +188,16 @@ class Prompts:
             prompts.append(prompt | {"name": exposed})
         return {"prompts": prompts}
 
-    async def get(self, request: Request) -> Json:
+    async def get(self, request: ClientRequest) -> Json:
         upstream, name = await self.route(request.text("name"), request)
         return await self._servers.forward(upstream, request, request.params | {"name": name})
 
-    async def route(self, name: str, request: Request) -> tuple[Upstream, str]:
+    async def route(self, name: str, request: ClientRequest) -> tuple[Upstream, str]:
         upstreams = await self._servers.having("prompts")
         # A server may answer for a prompt that it does not list.
         possible = [each for each in upstreams if name.startswith(each.server.source.selection.prefix)]
         if name not in self._routes and len(upstreams) > 1:
-            await self.listing(Request("prompts/list", {}, request.channel))
+            await self.listing(ClientRequest("prompts/list", {}, request.channel))
         if name in self._routes and self._routes[name][0] in upstreams:
             return self._routes[name]
         if len(possible) == 1:
@@ -202,10 +205,10 @@ class Prompts:
         raise self._servers.not_found(f"Unknown prompt {one_line(name[:128])}")
 
 
-class Tasks:
+class TaskRouter:
     """A server may answer a call with a task, which the client then asks about by its id."""
 
-    def __init__(self, servers: Servers):
+    def __init__(self, servers: Forwarder):
         self._servers = servers
         self._owners: dict[str, Upstream] = {}
 
@@ -216,7 +219,7 @@ class Tasks:
             if len(self._owners) > _MOST_TASKS:
                 del self._owners[next(iter(self._owners))]
 
-    async def serve(self, request: Request) -> Json:
+    async def serve(self, request: ClientRequest) -> Json:
         upstreams = [each for each in self._servers.all if self._servers.can_run_tasks(each)]
         if not upstreams:
             raise method_not_found(request.method)

@@ -11,22 +11,22 @@ from typing import Any
 
 import mcp_types as types
 
-from crux_local.gateway.messages import Request, as_object, without
+from crux_local.gateway.messages import ClientRequest, as_object, without
 from crux_local.runtime.relay import Json, RpcError
 
-Work = Callable[[Request], Coroutine[Any, Any, Json]]
+Work = Callable[[ClientRequest], Coroutine[Any, Any, Json]]
 
 
 class _Rounds:
     """A request and its repeats. To the work, it is the channel of one request."""
 
-    def __init__(self, request: Request, work: Work):
+    def __init__(self, request: ClientRequest, work: Work):
         self.subject = _subject(request)
         # The round that the client is waiting on. There is none between a question and its answer.
-        self._current: Request | None = request
+        self._current: ClientRequest | None = request
         self._questions: list[tuple[dict[str, Json], asyncio.Future[Json]]] = []
         self._has_news = asyncio.Event()
-        self.task = asyncio.create_task(work(Request(request.method, request.params, self)))
+        self.task = asyncio.create_task(work(ClientRequest(request.method, request.params, self)))
         self.task.add_done_callback(lambda _: self._has_news.set())
 
     def notify(self, method: str, params: Json) -> None:
@@ -44,7 +44,7 @@ class _Rounds:
         self._has_news.set()
         return await answers
 
-    def resume(self, request: Request) -> None:
+    def resume(self, request: ClientRequest) -> None:
         self._current = request
         _, answers = self._questions.pop(0)
         if not answers.done():  # Otherwise whoever asked has given up.
@@ -78,7 +78,7 @@ class OpenQuestions:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    async def serve(self, request: Request, work: Work) -> Json:
+    async def serve(self, request: ClientRequest, work: Work) -> Json:
         answers = request.params.get("inputResponses", {})
         if not isinstance(answers, dict) or not all(isinstance(answer, dict) for answer in answers.values()):
             raise RpcError(types.INVALID_PARAMS, "inputResponses must be an object, and so must each answer in it")
@@ -96,7 +96,7 @@ class OpenQuestions:
         tasks = [self._give_up(state) for state in list(self._waiting)]
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _resume(self, request: Request) -> _Rounds:
+    def _resume(self, request: ClientRequest) -> _Rounds:
         state = request.text("requestState")
         if state not in self._waiting:
             message = "requestState is not one that this gateway gave out, or it has expired or been used"
@@ -116,7 +116,7 @@ class OpenQuestions:
         return rounds.task
 
 
-def _subject(request: Request) -> Json:
+def _subject(request: ClientRequest) -> Json:
     """What must be the same in a repeat."""
     params = without(request.params, "_meta", "inputResponses", "requestState")
     return params | {"method": request.method, "arguments": params.get("arguments") or {}}

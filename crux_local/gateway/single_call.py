@@ -12,10 +12,10 @@ import mcp_types as types
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from crux_local.gateway.calls import Ask, Caller, Calls
-from crux_local.gateway.gateway import read_setup
-from crux_local.gateway.messages import Request
-from crux_local.gateway.offer import Offer
+from crux_local.gateway.gateway import read_gateway_config
+from crux_local.gateway.messages import ClientRequest
 from crux_local.gateway.relay import ClientSide
+from crux_local.gateway.upstream_group import UpstreamGroup
 from crux_local.privacy.names import unlisted_name
 from crux_local.project.config import Config
 from crux_local.runtime.connection import load_sdk
@@ -81,12 +81,12 @@ async def call_once(
 
     Raises `SourceError` if the server cannot be used, and `CruxError` if the config, its hooks or the lock cannot.
     """
-    setup = read_setup(config, database, only=server)
+    setup = read_gateway_config(config, database, only=server)
     (chosen,) = setup.servers
     setup = replace(setup, servers=[replace(chosen, auto_reconnect=False)], is_partial=len(config.servers) > 1)
     load_sdk()
     runs, channel = _OneRun(run), _ProgressOnly(on_progress)
-    offer = Offer(setup, ClientSide(_CLIENT, channel), runs, on_notice=lambda *_: None)
+    offer = UpstreamGroup(setup, ClientSide(_CLIENT, channel), runs, on_notice=lambda *_: None)
     upstream = offer.upstreams[chosen.id]
     with closing(setup.hook_runner):
         offer.connect()
@@ -94,7 +94,7 @@ async def call_once(
             await offer.pulse.until(lambda: not upstream.is_starting)
             if upstream.error:
                 raise upstream.error
-            request = Request("tools/call", {"_meta": {"progressToken": 1}}, channel)
+            request = ClientRequest("tools/call", {"_meta": {"progressToken": 1}}, channel)
             assert upstream.discovery is not None
             listed = upstream.discovery.listing.tools
             names = {each.definition.name: each.exposed_name for each in listed}

@@ -2,14 +2,36 @@
 
 import hashlib
 import os
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from crux_local.errors import CruxError
+from crux_local.gateway.hook_runner import HookRunner
+from crux_local.gateway.hooks import Hook
+from crux_local.gateway.withholding import DriftGuard
 from crux_local.project.config import Server
+from crux_local.project.config.native import GatewaySettings
 from crux_local.runtime.tasks import settled
 from crux_local.runtime.transports import Stdio, Transport
+
+
+@dataclass(frozen=True)
+class GatewayConfig:
+    """What the config says, which is the same for every client."""
+
+    servers: Sequence[Server]
+    settings: GatewaySettings
+    guard: DriftGuard
+    hooks: Sequence[Hook]
+    hook_runner: HookRunner
+    plan: bool
+    # Another client's config has no prefixes, since that client tells tools apart by their server.
+    names_by_server: bool
+    # Whether the config has more servers than these, whose tools a hook's pattern may be for.
+    is_partial: bool = False
+
 
 # Digests of the configs of the gateways above this process.
 _VARIABLE = "CRUX_GATEWAY_CHAIN"

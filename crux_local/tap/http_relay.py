@@ -93,7 +93,7 @@ class _Exchange:
         return "method" in self.message and "id" in self.message and not self.is_answered
 
 
-class _Remote:
+class _HttpRelay:
     def __init__(self, transport: Http, http: httpx2.AsyncClient, copies: Copies) -> None:
         self._transport = transport
         self._endpoint: str = transport.facts()["endpoint"]
@@ -367,13 +367,13 @@ async def _relay(transport: Http, copies: Copies) -> None:
         with suppress(RuntimeError):
             loop.call_soon_threadsafe(lines.put_nowait, None)
 
-    async def pass_messages(remote: _Remote) -> None:
+    async def pass_messages(remote: _HttpRelay) -> None:
         while (line := await lines.get()) is not None:
             await remote.send(line)
         await remote.last_answers()
 
     http = _http_client(transport)
-    remote = _Remote(transport, http, copies)
+    remote = _HttpRelay(transport, http, copies)
     passing = asyncio.create_task(pass_messages(remote))
 
     def stop(number: int, _frame: object) -> None:
