@@ -11,7 +11,7 @@ from rich.text import Text
 
 from crux_local.catalog.diff import Harm, ListDiff, diff_lists
 from crux_local.catalog.diff.gate import fails
-from crux_local.cli.discovering import Recorded, discover_and_record
+from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record
 from crux_local.cli.drift_report import Report
 from crux_local.cli.explanation import explain
 from crux_local.cli.terminal import out, plain
@@ -27,7 +27,7 @@ _MARKDOWN_WARNINGS = 20
 
 @dataclass(frozen=True)
 class Checked:
-    listed: Recorded
+    listed: DiscoveryWithHistory
     # Empty if the discovery failed: an outage removes no tool.
     diff: ListDiff
 

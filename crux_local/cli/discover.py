@@ -11,7 +11,7 @@ from rich.table import Table
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.discovering import Recorded, discover_and_record, unconfigured_server
+from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record, unconfigured_server
 from crux_local.cli.explanation import explain
 from crux_local.cli.terminal import out, plain, print_json, state, table
 from crux_local.privacy.capture import Capture
@@ -81,7 +81,7 @@ def _one_off(id: str, url: str | None, words: tuple[str, ...]) -> Server:
     return unconfigured_server(id, transport)
 
 
-def _as_data(result: Recorded) -> dict[str, Any]:
+def _as_data(result: DiscoveryWithHistory) -> dict[str, Any]:
     tools = [
         {
             "name": tool.exposed_name,
@@ -95,7 +95,7 @@ def _as_data(result: Recorded) -> dict[str, Any]:
     return {key: getattr(result, key) for key in shown} | {"tools": tools}
 
 
-def _summary(results: Sequence[Recorded]) -> Table:
+def _summary(results: Sequence[DiscoveryWithHistory]) -> Table:
     summary = table("SERVER", "STATUS", "TOOLS", "TIME", "RUN")
     for result in results:
         tools = result.listing.tools

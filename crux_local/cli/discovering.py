@@ -20,7 +20,7 @@ from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.config import Server, load_config
 from crux_local.project.config.references import crux_syntax
 from crux_local.project.config.server import Template
-from crux_local.project.discovery import Discovered, Stage, discover
+from crux_local.project.discovery import DiscoveryResult, Stage, discover
 from crux_local.runtime.transports import Http, Stdio
 from crux_local.views.known_names import last_known_names
 from crux_local.views.portability import portability_warnings
@@ -29,7 +29,7 @@ from crux_local.views.server_state import SinceItWorked, attempt_of, since_it_wo
 
 
 @dataclass(frozen=True)
-class Recorded(Discovered):
+class DiscoveryWithHistory(DiscoveryResult):
     # Only for a server that failed, and that has worked before.
     since_it_worked: SinceItWorked | None = None
     stale_tools: int = 0
@@ -54,7 +54,7 @@ def named_server(name: str, config: Path | None, *, url: str | None, sse: bool) 
 
 def discover_and_record(
     servers: Sequence[Server], configured: Sequence[Server], database: Path, privacy: PrivacySettings
-) -> list[Recorded]:
+) -> list[DiscoveryWithHistory]:
     """`configured` has every server that these could collide with."""
     with closing(Reader(database)) as reader, reader.snapshot():
         last_known = last_known_names(reader, configured)
@@ -64,20 +64,20 @@ def discover_and_record(
         return [_with_history(reader, _with_portability(result)) for result in results]
 
 
-def _with_portability(result: Discovered) -> Discovered:
+def _with_portability(result: DiscoveryResult) -> DiscoveryResult:
     return replace(result, warnings=(*result.warnings, *portability_warnings(result.listing.tools)))
 
 
-def _with_history(reader: Reader, result: Discovered) -> Recorded:
+def _with_history(reader: Reader, result: DiscoveryResult) -> DiscoveryWithHistory:
     if not result.diagnosis or not (latest := (state := state_of(reader, result.id)).latest):
-        return Recorded(**vars(result))
+        return DiscoveryWithHistory(**vars(result))
     since = since_it_worked(reader, result.id, latest.at, attempt_of(reader, result.id, latest).connection)
-    return Recorded(**vars(result), since_it_worked=since, stale_tools=state.stale_count)
+    return DiscoveryWithHistory(**vars(result), since_it_worked=since, stale_tools=state.stale_count)
 
 
 def _discover_with_progress(
     servers: Sequence[Server], database: Path, privacy: PrivacySettings, last_known: Mapping[str, set[str]]
-) -> list[Discovered]:
+) -> list[DiscoveryResult]:
     """A signal closes every child before it ends us."""
     stages: dict[str, Stage] = dict.fromkeys((server.id for server in servers), "connecting")
     spinner = Spinner("dots")
@@ -89,7 +89,7 @@ def _discover_with_progress(
             grid.add_row(mark, plain(id), plain(stage, "dim"))
         return grid
 
-    async def run() -> list[Discovered]:
+    async def run() -> list[DiscoveryResult]:
         if task := asyncio.current_task():
             on_stop_signal(task.cancel)
         return await discover(

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from crux_local.cli.discovering import Recorded
+from crux_local.cli.discovering import DiscoveryWithHistory
 from crux_local.cli.terminal import out, plain
 from crux_local.privacy.inert import visible
 from crux_local.runs.diagnosis import Diagnosis
@@ -14,7 +14,7 @@ _SHOWN_GROUPS = 10
 _SHOWN_IN_A_GROUP = 5
 
 
-def explain(result: Recorded) -> None:
+def explain(result: DiscoveryWithHistory) -> None:
     """Print why a server failed, and what to look at in one that worked."""
     if diagnosis := result.diagnosis:
         doing = "connect" if diagnosis.phase == "connect" else "list its tools"

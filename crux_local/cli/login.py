@@ -13,17 +13,17 @@ from rich.text import Text
 from crux_local import paths
 from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
-from crux_local.cli.discovering import Recorded, named_server
+from crux_local.cli.discovering import DiscoveryWithHistory, named_server
 from crux_local.cli.explanation import explain
 from crux_local.cli.signals import on_stop_signal
 from crux_local.cli.terminal import err, out, plain, state
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.capture import Capture
-from crux_local.project.discovery import Discovered
+from crux_local.project.discovery import DiscoveryResult
 from crux_local.project.privacy import load_privacy
 from crux_local.project.sign_in import sign_in_and_discover
-from crux_local.runtime.oauth.callback import Callback
-from crux_local.runtime.oauth.sign_in import Prompts
+from crux_local.runtime.oauth.callback import CallbackServer
+from crux_local.runtime.oauth.sign_in import SignInDisplay
 from crux_local.views.known_names import last_known_names
 from crux_local.views.reader import Reader
 from crux_local.views.words import counted
@@ -49,12 +49,12 @@ def command(
     with closing(Reader(database)) as reader, reader.snapshot():
         last_known = last_known_names(reader, configured)
 
-    async def sign_in() -> Discovered:
+    async def sign_in() -> DiscoveryResult:
         task = asyncio.current_task()
         assert task is not None
         on_stop_signal(task.cancel)
-        callback = Callback()
-        prompts = Prompts(
+        callback = CallbackServer()
+        prompts = SignInDisplay(
             open_url=lambda address: _send_person_to(address, callback, open_browser=not no_open),
             stage_done=lambda stage, found: _print_stage("ok", stage, found),
         )
@@ -83,7 +83,7 @@ def _print_stage(status: str, stage: str, found: str) -> None:
     err.print(state(status, stage) + Text(" " * (15 - len(stage))) + plain(found, "dim"), soft_wrap=True)
 
 
-def _send_person_to(url: str, callback: Callback, *, open_browser: bool) -> None:
+def _send_person_to(url: str, callback: CallbackServer, *, open_browser: bool) -> None:
     err.print("\nOpening your browser. If it does not open, go to:" if open_browser else "\nOpen this in a browser:")
     click.echo(url)
     if open_browser:
@@ -96,7 +96,7 @@ def _send_person_to(url: str, callback: Callback, *, open_browser: bool) -> None
     err.print()
 
 
-def _read_pasted(callback: Callback) -> None:
+def _read_pasted(callback: CallbackServer) -> None:
     line = sys.stdin.readline()
     if not line or callback.offer(line.strip()):
         asyncio.get_running_loop().remove_reader(sys.stdin)
@@ -104,14 +104,14 @@ def _read_pasted(callback: Callback) -> None:
         err.print("That is not the answer to this sign-in. Paste the whole address.")
 
 
-def _report(result: Discovered, commands: CommandCompleter | None) -> None:
+def _report(result: DiscoveryResult, commands: CommandCompleter | None) -> None:
     diagnosis = result.diagnosis
     if diagnosis is None:
         _print_stage("ok", "first request", f"it lists {counted(len(result.listing.tools), 'tool')}")
         out.print(plain(f"Signed in to {result.id}."), soft_wrap=True)
     else:
         _print_stage("failed", str(diagnosis.evidence.get("step", "first request")), "")
-        explain(Recorded(**vars(result)))
+        explain(DiscoveryWithHistory(**vars(result)))
         show_run = f"crux runs {result.run_id}"
         show_run = commands.complete(show_run) if commands else show_run
         out.print(Text("  Every request: ", "dim") + plain(show_run), soft_wrap=True)

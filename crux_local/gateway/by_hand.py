@@ -54,14 +54,14 @@ async def call_by_hand(
     from crux_local.gateway.single_call import call_once
     from crux_local.privacy.names import unlisted_name
     from crux_local.runtime.failure import SourceError
-    from crux_local.runtime.tracing import Run
+    from crux_local.runtime.tracing import TracedRun
 
     attributes: dict[str, Any] = {vocabulary.BY_HAND: True}
     if request.repeats:
         attributes[vocabulary.REPEATS_RUN], attributes[vocabulary.REPEATS_SPAN] = request.repeats
     # The database indexes repeats by this form of name.
     name = f"call {unlisted_name(request.tool)}{' again' if request.repeats else ''}"
-    run = Run(name, provider, capture, attributes)
+    run = TracedRun(name, provider, capture, attributes)
     try:
         result = await call_once(
             config,

@@ -20,16 +20,15 @@ from crux_local.project.config.native import GatewaySettings
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
-from crux_local.runtime.binding import Approvals
-from crux_local.runtime.decisions import Decisions
+from crux_local.runtime.approval_issuer import ApprovalIssuer
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.governor import Governor, refusal
+from crux_local.runtime.governor import DecisionRecorder, Governor, blocked_result
 from crux_local.runtime.ledger import MemoryLedger
 from crux_local.runtime.policy import Policy, approval_policies
-from crux_local.runtime.relay import Client, Json, RpcError
+from crux_local.runtime.protocol import ClientIdentity, Json, RpcError
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.tools import Tool, ToolCall, call_step, failed, new_call_id
-from crux_local.runtime.tracing import Privacy, Run, as_json
+from crux_local.runtime.tools import Tool, ToolCall, new_call_id, record_failure, start_call_step
+from crux_local.runtime.tracing import StepPrivacy, TracedRun, as_json
 
 # Asks the person at the client whether a call may go ahead, in either protocol era.
 
@@ -46,7 +45,7 @@ _NOT_APPROVED = {
 }
 
 
-def can_ask(client: Client) -> bool:
+def can_ask(client: ClientIdentity) -> bool:
     modes = client.capabilities.get("elicitation")
     # Naming no mode means forms.
     return isinstance(modes, dict) and ("form" in modes or "url" not in modes)
@@ -82,19 +81,19 @@ _PROBLEMS = {
 }
 
 
-def refuse(run: Run, offer: UpstreamGroup, call: ToolCall) -> ToolResult:
+def refuse(run: TracedRun, offer: UpstreamGroup, call: ToolCall) -> ToolResult:
     """For a name that is not offered."""
     identity = {"crux.tool.name": unlisted_name(call.name)}
     if offer.plan:
         owner = next((each.tools[call.name] for each in offer.upstreams.values() if call.name in each.tools), None)
-        Decisions(run, owner.identity if owner else identity, Privacy()).policy(_PLAN)
-        return refusal(PLAN_MODE)
+        DecisionRecorder(run, owner.identity if owner else identity, StepPrivacy()).policy(_PLAN)
+        return blocked_result(PLAN_MODE)
     if withheld := offer.withheld(call.name):
         record_withheld(run, *withheld)
         problem = withheld[1].problem
-        return replace(refusal(_why_withheld(problem)), diagnosis=problem)
-    with call_step(run, call, identity, Privacy()) as step:
-        return failed(step, _unknown(offer, call.name))
+        return replace(blocked_result(_why_withheld(problem)), diagnosis=problem)
+    with start_call_step(run, call, identity, StepPrivacy()) as step:
+        return record_failure(step, _unknown(offer, call.name))
 
 
 def _unknown(offer: UpstreamGroup, name: str) -> Failure:
@@ -134,9 +133,9 @@ def _why_withheld(problem: Diagnosis | None) -> str:
     return f"{problem.summary}. A person has to review it." if problem.cause == "drift" else _PROBLEMS[problem.cause]
 
 
-def refuse_for_outage(run: Run, upstream: Upstream, tool: Tool, call: ToolCall) -> ToolResult:
+def refuse_for_outage(run: TracedRun, upstream: Upstream, tool: Tool, call: ToolCall) -> ToolResult:
     with tool.step(run, call) as step:
-        return failed(step, outage(upstream), f"The tool was not called. {next_attempt(upstream)}")
+        return record_failure(step, outage(upstream), f"The tool was not called. {next_attempt(upstream)}")
 
 
 def outage(upstream: Upstream) -> Failure:
@@ -175,12 +174,15 @@ class Calls:
         self._is_strict = settings.strict_schemas
         self._policies = approval_policies(upstream.server.source for upstream in offer.upstreams.values())
         # Another process's hooks may differ, so an approval from there is no good here.
-        self._approvals = Approvals(MemoryLedger(), settings.approval_timeout_secs)
+        self._approvals = ApprovalIssuer(MemoryLedger(), settings.approval_timeout_secs)
 
     async def use_bridge(self, name: str, arguments: Json) -> ToolResult:
         """Answer a search or a schema request; or say what is wrong with the arguments of any bridge tool."""
         call = ToolCall(name, arguments, new_call_id())
-        with self._runs.use(is_call=True) as run, call_step(run, call, {"crux.tool.name": name}, Privacy()) as step:
+        with (
+            self._runs.use(is_call=True) as run,
+            start_call_step(run, call, {"crux.tool.name": name}, StepPrivacy()) as step,
+        ):
             try:
                 given = deferral.checked(name, arguments)
                 await self._offer.settle(lambda: self._offer.plan)
@@ -189,7 +191,7 @@ class Calls:
                 else:
                     found = deferral.describe(self._offer.tools, **given)
             except Failure as failure:
-                return failed(step, failure)
+                return record_failure(step, failure)
             step.payload(vocabulary.RESULT, vocabulary.RESULT_SHAPE, found)
             return ToolResult.of(as_json(found))
 
@@ -204,7 +206,7 @@ class Calls:
             answer = await caller.ask(request)
             return await self._attempt(run, replace(call, arguments=request.arguments), caller, answer)
 
-    async def _attempt(self, run: Run, call: ToolCall, caller: Caller, answer: Approval | None) -> ToolResult:
+    async def _attempt(self, run: TracedRun, call: ToolCall, caller: Caller, answer: Approval | None) -> ToolResult:
         tool = await self._find(call.name, answer)
         if tool is None or not self._offer.upstreams[tool.server].needs_turns:
             return await self._govern(run, tool, call, caller, answer)
@@ -220,7 +222,7 @@ class Calls:
 
     async def _govern(
         self,
-        run: Run,
+        run: TracedRun,
         tool: Tool | None,
         call: ToolCall,
         caller: Caller,
@@ -239,7 +241,7 @@ class Calls:
             return refuse_for_outage(run, upstream, tool, call)
         if caller.used_bridge and not deferral.can_be_deferred(tool):
             with tool.step(run, call) as step:
-                return failed(step, deferral.not_deferred(call.name))
+                return record_failure(step, deferral.not_deferred(call.name))
         governor = self._governor(caller, answer)
         sent_back: Json | None = None
         met_forgotten_session = False
@@ -277,12 +279,12 @@ class Calls:
             policies = [replace(policy, action="block", reason=caller.cannot_ask) for policy in policies]
         return Governor((*hooks, *policies), self._approvals, strict=self._is_strict)
 
-    async def _void(self, run: Run, call: ToolCall, answer: Approval, refused: ToolResult) -> ToolResult:
+    async def _void(self, run: TracedRun, call: ToolCall, answer: Approval, refused: ToolResult) -> ToolResult:
         """The tool was withdrawn while the person was deciding."""
         await self._approvals.spend(answer.request)
         invalid = ApprovalInvalid(answer.request, ["availability"])
         identity = {"crux.serverId": answer.request.server, "crux.tool.name": unlisted_name(call.name)}
-        Decisions(run, identity, Privacy()).invalid(invalid)
+        DecisionRecorder(run, identity, StepPrivacy()).invalid(invalid)
         return _invalid(f"the tool was withdrawn. {refused.text.rstrip('.')}")
 
 

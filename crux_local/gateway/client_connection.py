@@ -16,8 +16,8 @@ from crux_local.gateway.messages import ClientRequest, RequestId, as_id, as_obje
 from crux_local.gateway.relay import ClientSide
 from crux_local.gateway.server import GatewayServer
 from crux_local.gateway.session import GatewaySession
-from crux_local.runtime.relay import Client, Json, RpcError
-from crux_local.runtime.tasks import uninterrupted
+from crux_local.runtime.cancellation import run_to_completion
+from crux_local.runtime.protocol import ClientIdentity, Json, RpcError
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class ClientConnection:
         tasks = list(self._serving.values())
         for task in tasks:
             task.cancel()
-        await uninterrupted(asyncio.gather(*tasks, return_exceptions=True))
+        await run_to_completion(asyncio.gather(*tasks, return_exceptions=True))
         if self.session:
             await self._server.close_session(self.session)
 
@@ -145,7 +145,7 @@ class ClientConnection:
         if self.session:
             raise RpcError(types.INVALID_REQUEST, "this session is already initialized")
         version = request.text("protocolVersion")
-        client = Client(
+        client = ClientIdentity(
             protocol_version=version if version in HANDSHAKE_PROTOCOL_VERSIONS else LATEST_HANDSHAKE_VERSION,
             info=as_object(request.params.get("clientInfo")) or _UNNAMED,
             capabilities=as_object(request.params.get("capabilities")),
@@ -192,10 +192,10 @@ def _message(method: str, params: Json) -> Json:
     return message | {"params": params} if params else message
 
 
-def _described_in(request: ClientRequest) -> Client:
+def _described_in(request: ClientRequest) -> ClientIdentity:
     route = classify_inbound_request({"method": request.method, "params": request.params})
     if isinstance(route, InboundLadderRejection):
         raise RpcError(route.code, route.message, route.data)
     if not isinstance(route.client_capabilities, dict):
         raise RpcError(types.INVALID_PARAMS, "the client's capabilities must be an object")
-    return Client(route.protocol_version, as_object(route.client_info) or _UNNAMED, route.client_capabilities)
+    return ClientIdentity(route.protocol_version, as_object(route.client_info) or _UNNAMED, route.client_capabilities)

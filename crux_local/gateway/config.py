@@ -13,7 +13,7 @@ from crux_local.gateway.hooks import Hook
 from crux_local.gateway.withholding import DriftGuard
 from crux_local.project.config import Server
 from crux_local.project.config.native import GatewaySettings
-from crux_local.runtime.tasks import settled
+from crux_local.runtime.cancellation import await_if_needed
 from crux_local.runtime.transports import Stdio, Transport
 
 
@@ -54,7 +54,7 @@ def marked(server: Server, chain: str) -> Server:
     written = server.source.transport
 
     async def resolve(context: Any) -> Any:
-        transport: Any = written if isinstance(written, Transport) else await settled(written(context))
+        transport: Any = written if isinstance(written, Transport) else await await_if_needed(written(context))
         if isinstance(transport, Stdio):
             return replace(transport, env={**transport.env, _VARIABLE: chain})
         return transport

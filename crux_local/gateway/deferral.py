@@ -9,7 +9,7 @@ from crux_local.privacy.inert import one_line
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.tools import Tool
-from crux_local.runtime.validation import Check
+from crux_local.runtime.validation import SchemaChecker
 
 DISCOVER, SCHEMA, INVOKE = "discover_tools", "get_tool_schema", "invoke_tool"
 _BUDGET_PERCENT = 15
@@ -35,7 +35,7 @@ INPUTS = {
     SCHEMA: _taking("name", name=_NAME),
     INVOKE: _taking("name", name=_NAME, args={"type": "object", "description": "The tool's arguments."}),
 }
-_CHECKS = {name: Check(schema) for name, schema in INPUTS.items()}
+_CHECKS = {name: SchemaChecker(schema) for name, schema in INPUTS.items()}
 
 
 def is_over_budget(tokens: int, context_budget: int) -> bool:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from crux_local.gateway.messages import as_object, without
 from crux_local.privacy.inert import one_line
-from crux_local.runtime.relay import Client, Json
+from crux_local.runtime.protocol import ClientIdentity, Json
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.tracing import as_json
 
@@ -26,7 +26,7 @@ _CACHEABLE = (
 )
 
 
-def is_modern(client: Client) -> bool:
+def is_modern(client: ClientIdentity) -> bool:
     return client.protocol_version in MODERN_PROTOCOL_VERSIONS
 
 

@@ -17,7 +17,7 @@ from crux_local.gateway.upstream import Runs, Upstream
 from crux_local.gateway.upstream_group import UpstreamGroup, with_server
 from crux_local.privacy.inert import one_line
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.relay import Json, RpcError
+from crux_local.runtime.protocol import Json, RpcError
 from crux_local.runtime.tools import trace_context
 
 logger = logging.getLogger(__name__)

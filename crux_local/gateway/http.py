@@ -25,8 +25,8 @@ from crux_local.gateway.server import GatewayServer
 from crux_local.guards.access import Access
 from crux_local.guards.http import Guard
 from crux_local.guards.upgrades import Http11Protocol
-from crux_local.runtime.relay import Json, RpcError
-from crux_local.runtime.tasks import uninterrupted
+from crux_local.runtime.cancellation import run_to_completion
+from crux_local.runtime.protocol import Json, RpcError
 
 PATH = "/mcp"
 _SESSION_ID = "mcp-session-id"
@@ -293,4 +293,4 @@ async def serve_http(server: GatewayServer, sockets: list[socket.socket], access
     try:
         await _Listener(config).serve(sockets)
     finally:
-        await uninterrupted(*(session.close() for session in endpoint.sessions.values()))
+        await run_to_completion(*(session.close() for session in endpoint.sessions.values()))

@@ -12,7 +12,7 @@ from typing import Any
 import mcp_types as types
 
 from crux_local.gateway.messages import ClientRequest, as_object, without
-from crux_local.runtime.relay import Json, RpcError
+from crux_local.runtime.protocol import Json, RpcError
 
 Work = Callable[[ClientRequest], Coroutine[Any, Any, Json]]
 

@@ -7,7 +7,7 @@ import mcp_types as types
 import msgspec
 
 from crux_local import limits
-from crux_local.runtime.relay import Json, RpcError
+from crux_local.runtime.protocol import Json, RpcError
 from crux_local.surrogates import replace_lone_surrogates
 
 RequestId = str | int

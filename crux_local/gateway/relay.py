@@ -24,7 +24,7 @@ from crux_local.gateway.messages import (
     without,
 )
 from crux_local.runtime.failure import Failure, timed_out
-from crux_local.runtime.relay import Client, Json, RpcError
+from crux_local.runtime.protocol import ClientIdentity, Json, RpcError
 from crux_local.runtime.tools import Tool
 
 # Waiting for shared state to change.
@@ -54,7 +54,7 @@ class ChangeSignal:
 
 
 if TYPE_CHECKING:
-    from crux_local.runtime.wire.session import Session
+    from crux_local.runtime.client.session import McpSession
 
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 NO_ROOTS: Json = {"roots": []}
@@ -82,7 +82,7 @@ _APPLYING_ROOTS_SECS = 0.1
 class ClientSide:
     """The client, as the relays of its servers see it."""
 
-    client: Client
+    client: ClientIdentity
     # For what belongs to no request. The newer era has no such way.
     channel: ClientChannel | None = None
     # Whether it is served over HTTP, where it can leave without the gateway noticing.
@@ -139,12 +139,12 @@ class ServerRelay:
         params["arguments"] = arguments
         return await self._exchange(session, request, params, trace, lambda sent: session.call_tool(tool.raw, sent))
 
-    async def request(self, session: "Session", request: ClientRequest, params: Json, trace: Json) -> Json:
+    async def request(self, session: "McpSession", request: ClientRequest, params: Json, trace: Json) -> Json:
         return await self._exchange(session, request, params, trace, lambda sent: session.request(request.method, sent))
 
     async def _exchange(
         self,
-        session: "Session",
+        session: "McpSession",
         request: ClientRequest,
         params: Json,
         trace: Json,
@@ -168,7 +168,7 @@ class ServerRelay:
         self.has_abandoned_request = True
         raise timed_out("the result", self._timeout_secs)
 
-    def _meta_for(self, session: "Session", request: ClientRequest) -> Json:
+    def _meta_for(self, session: "McpSession", request: ClientRequest) -> Json:
         meta = without(request.meta, *_ENVELOPE)
         if self._side.is_shared and "progressToken" in meta:  # Two clients may have chosen the same one.
             meta["progressToken"] = next(self._tokens)

@@ -15,7 +15,7 @@ from crux_local.gateway.forwarding import Forwarder
 from crux_local.gateway.messages import ClientRequest, as_object
 from crux_local.gateway.upstream import Upstream
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.relay import Json, RpcError
+from crux_local.runtime.protocol import Json, RpcError
 
 # For each listing: the key of its entries, and the field that identifies one.
 _LISTS = {"resources/list": ("resources", "uri"), "resources/templates/list": ("resourceTemplates", "uriTemplate")}

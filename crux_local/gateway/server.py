@@ -16,9 +16,9 @@ from crux_local.gateway.relay import ChangeSignal, ClientSide
 from crux_local.gateway.session import GatewaySession
 from crux_local.privacy.capture import Capture
 from crux_local.privacy.secrets import scrub
-from crux_local.runtime.relay import Client
-from crux_local.runtime.sessions import SessionRuns
-from crux_local.runtime.tasks import uninterrupted
+from crux_local.runtime.cancellation import run_to_completion
+from crux_local.runtime.protocol import ClientIdentity
+from crux_local.runtime.session_runs import SessionRuns
 
 # With no client for this long, the gateway connects by itself, so that `crux status` and the Catalog know its servers.
 _ALONE_AT_START_SECS, _ALONE_LATER_SECS = 0.5, 5
@@ -36,7 +36,7 @@ class GatewayServer:
         # It fires when a session starts, and when a server of any session changes.
         self.pulse = ChangeSignal()
         self._provider, self._capture = provider, capture
-        self._own = self._new_session(ClientSide(Client(LATEST_HANDSHAKE_VERSION, eras.SERVER_INFO)))
+        self._own = self._new_session(ClientSide(ClientIdentity(LATEST_HANDSHAKE_VERSION, eras.SERVER_INFO)))
         self._own.last_used -= _ALONE_LATER_SECS - _ALONE_AT_START_SECS
         # The newer era has no sessions, so there a client is known by what it says of itself.
         self._by_description: dict[bytes, GatewaySession] = {}
@@ -55,7 +55,7 @@ class GatewayServer:
         self.pulse.fire()
         return session
 
-    def session_like(self, client: Client, *, is_remote: bool) -> GatewaySession:
+    def session_like(self, client: ClientIdentity, *, is_remote: bool) -> GatewaySession:
         description = msgspec.json.encode([client.info, client.capabilities], order="sorted")
         if self._by_description.get(description) not in self.sessions:
             self._by_description[description] = self.open_session(ClientSide(client, is_remote=is_remote))
@@ -75,7 +75,7 @@ class GatewayServer:
 
     async def close_session(self, session: GatewaySession) -> None:
         try:
-            await uninterrupted(session.disconnect())
+            await run_to_completion(session.disconnect())
         finally:
             session.runs.close()
             if session in self.sessions:
@@ -83,7 +83,7 @@ class GatewayServer:
             self._by_description = {key: each for key, each in self._by_description.items() if each is not session}
 
     async def close(self) -> None:
-        await uninterrupted(*(self.close_session(session) for session in (self._own, *self.sessions)))
+        await run_to_completion(*(self.close_session(session) for session in (self._own, *self.sessions)))
 
     async def look_after_sessions(self) -> None:
         """Until cancelled."""
@@ -107,7 +107,7 @@ class GatewayServer:
     def _new_session(self, side: ClientSide) -> GatewaySession:
         return GatewaySession(self.setup, side, SessionRuns("gateway", self._provider, self._capture), self.pulse.fire)
 
-    def _as_servers_see(self, client: Client) -> Client:
+    def _as_servers_see(self, client: ClientIdentity) -> ClientIdentity:
         """A server must not answer with a task where a hook has to see the result."""
         extensions = as_object(client.capabilities.get("extensions"))
         has_result_hooks = any(hook.event == "tool_result" for hook in self.setup.hooks)

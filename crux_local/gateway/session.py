@@ -30,8 +30,8 @@ from crux_local.gateway.resources import ResourceRouter
 from crux_local.gateway.upstream_group import UpstreamGroup
 from crux_local.runtime.connection import Connection
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.relay import Json, RpcError
-from crux_local.runtime.sessions import SessionRuns
+from crux_local.runtime.protocol import Json, RpcError
+from crux_local.runtime.session_runs import SessionRuns
 
 _LISTS = ("tools", "prompts", "resources")
 _OLDER_ERA_ONLY = ("initialize", "ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")

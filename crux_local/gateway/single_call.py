@@ -20,23 +20,23 @@ from crux_local.privacy.names import unlisted_name
 from crux_local.project.config import Config
 from crux_local.runtime.connection import load_sdk
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.governor import refusal
-from crux_local.runtime.relay import Client, Json, RpcError
+from crux_local.runtime.governor import blocked_result
+from crux_local.runtime.protocol import ClientIdentity, Json, RpcError
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.tools import OnProgress, ToolCall, call_step, failed, new_call_id
-from crux_local.runtime.tracing import Privacy, Run
+from crux_local.runtime.tools import OnProgress, ToolCall, new_call_id, record_failure, start_call_step
+from crux_local.runtime.tracing import StepPrivacy, TracedRun
 
 # It asks for the era that a discovery asks for, since a server of both eras may list other tools in each.
-_CLIENT = Client(MODERN_PROTOCOL_VERSIONS[-1], {"name": "crux-local", "version": version("crux-local")})
+_CLIENT = ClientIdentity(MODERN_PROTOCOL_VERSIONS[-1], {"name": "crux-local", "version": version("crux-local")})
 _CANNOT_ASK = "It needs a person's approval. Call it from a terminal, or from the tool's page."
 
 
 class _OneRun:
-    def __init__(self, run: Run):
+    def __init__(self, run: TracedRun):
         self.id, self._run = run.id, run
 
     @contextmanager
-    def use(self, *, is_call: bool = False) -> Iterator[Run]:
+    def use(self, *, is_call: bool = False) -> Iterator[TracedRun]:
         yield self._run
 
 
@@ -58,17 +58,17 @@ class _ProgressOnly:
         raise RpcError(types.METHOD_NOT_FOUND, "Crux does not answer a server's questions.")
 
 
-def _refuse_unlisted(run: Run, call: ToolCall, listed: list[str]) -> ToolResult:
+def _refuse_unlisted(run: TracedRun, call: ToolCall, listed: list[str]) -> ToolResult:
     similar = get_close_matches(call.name, listed, 1)
     fix = f"Did you mean {similar[0]}?" if similar else "`crux catalog` shows the tools of each server."
-    with call_step(run, call, {"crux.tool.name": unlisted_name(call.name)}, Privacy()) as step:
-        return failed(step, Failure("tool_error", "the server lists no tool of this name", fix))
+    with start_call_step(run, call, {"crux.tool.name": unlisted_name(call.name)}, StepPrivacy()) as step:
+        return record_failure(step, Failure("tool_error", "the server lists no tool of this name", fix))
 
 
 async def call_once(
     config: Config,
     database: Path,
-    run: Run,
+    run: TracedRun,
     *,
     server: str,
     tool: str,
@@ -106,7 +106,7 @@ async def call_once(
             hidden_by = next(each.hidden_by for each in listed if each.exposed_name == name)
             if hidden_by and result.outcome == "blocked":
                 # The gateway tells a model that there is no such tool, but this caller owns the config.
-                return refusal(f"The config hides this tool: {hidden_by}.")
+                return blocked_result(f"The config hides this tool: {hidden_by}.")
             return result
         finally:
             await offer.disconnect()

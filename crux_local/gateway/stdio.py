@@ -17,7 +17,7 @@ from crux_local import limits
 from crux_local.gateway.client_connection import ClientConnection
 from crux_local.gateway.messages import RequestId, decode, error_reply, too_long
 from crux_local.gateway.server import GatewayServer
-from crux_local.runtime.relay import Json, RpcError
+from crux_local.runtime.protocol import Json, RpcError
 
 logger = logging.getLogger(__name__)
 

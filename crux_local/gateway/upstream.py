@@ -23,12 +23,12 @@ from crux_local.privacy.inert import one_line
 from crux_local.project.config import Server
 from crux_local.project.config.native import GatewaySettings
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runtime.connection import Connection, Discovery, Pages
+from crux_local.runtime.connection import Connection, LiveDiscovery, ToolPages
 from crux_local.runtime.failure import Failure, SourceError, unexpected
-from crux_local.runtime.relay import Json
+from crux_local.runtime.protocol import Json
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.tools import Tool, exposed_tools
-from crux_local.runtime.tracing import Run
+from crux_local.runtime.tracing import TracedRun
 
 _QUOTED_LINES = 12
 
@@ -77,7 +77,7 @@ class Runs(Protocol):
 
     id: str
 
-    def use(self, *, is_call: bool = False) -> AbstractContextManager[Run]: ...
+    def use(self, *, is_call: bool = False) -> AbstractContextManager[TracedRun]: ...
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Upstream:
         self.next_retry_at: datetime | None = None
         self.run_id: str | None = None
         # From the last listing that worked, and kept through an outage. `vetted` knows nothing of collisions.
-        self.discovery: Discovery | None = None
+        self.discovery: LiveDiscovery | None = None
         self.vetted = Listing(())
         self.tools: dict[str, Tool] = {}
         self._shared = shared
@@ -296,11 +296,11 @@ class Upstream:
         self._settled = doubts
         self._shared.pulse.fire()
 
-    def _is_news(self, pages: Pages) -> bool:
+    def _is_news(self, pages: ToolPages) -> bool:
         assert self.discovery is not None
         return _by_name(pages) != _by_name(self.discovery.pages)
 
-    async def _adopt(self, run: Run, discovery: Discovery) -> None:
+    async def _adopt(self, run: TracedRun, discovery: LiveDiscovery) -> None:
         if discovery.error:
             discovery.record({})
             raise discovery.error
@@ -329,7 +329,7 @@ class Upstream:
             await asyncio.wait(self._calls, timeout=None if self.server.source.call_timeout_secs else LONGEST_WAIT_SECS)
 
     @contextmanager
-    def _recording(self) -> Iterator[Run]:
+    def _recording(self) -> Iterator[TracedRun]:
         with self._shared.runs.use() as run:
             self.run_id = run.id
             # Some clients start a gateway, ask its version and stop it, which says nothing against a server.
@@ -344,7 +344,7 @@ class Upstream:
         self._shared.on_change()
 
 
-def _by_name(pages: Pages) -> list[RawTool]:
+def _by_name(pages: ToolPages) -> list[RawTool]:
     return sorted(pages.tools, key=lambda tool: str(tool.get("name")))
 
 

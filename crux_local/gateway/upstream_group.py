@@ -15,10 +15,10 @@ from crux_local.gateway.relay import ChangeSignal, ClientSide
 from crux_local.gateway.status import UpstreamStatus
 from crux_local.gateway.upstream import Runs, Shared, Upstream
 from crux_local.privacy.secrets import scrub
-from crux_local.runtime.connection import Discovery
-from crux_local.runtime.relay import Json
+from crux_local.runtime.cancellation import run_to_completion
+from crux_local.runtime.connection import LiveDiscovery
+from crux_local.runtime.protocol import Json
 from crux_local.runtime.selection import RawTool, exposed_names, without_collisions
-from crux_local.runtime.tasks import uninterrupted
 from crux_local.runtime.tools import Tool
 
 # A listing that takes longer is not waited for; clients get a change notice afterwards.
@@ -75,7 +75,7 @@ class UpstreamGroup:
         tasks, self._connecting = self._connecting, []
         for task in tasks:
             task.cancel()
-        await uninterrupted(asyncio.gather(*tasks, return_exceptions=True))
+        await run_to_completion(asyncio.gather(*tasks, return_exceptions=True))
         for upstream in self.upstreams.values():
             upstream.pause()
 
@@ -95,7 +95,7 @@ class UpstreamGroup:
             await self.upstreams[tool.server].ready()
         return self.tools.get(name)
 
-    def withheld(self, name: str) -> tuple[Discovery, ListedTool] | None:
+    def withheld(self, name: str) -> tuple[LiveDiscovery, ListedTool] | None:
         """A listed tool of this name that is not offered; for choice, one with a problem."""
         found = [
             (discovery, tool)

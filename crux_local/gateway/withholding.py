@@ -12,12 +12,12 @@ from crux_local.project.lock import LOCK_NAME, read_lock
 from crux_local.project.rules import rule_findings
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runtime.connection import Discovery
-from crux_local.runtime.decisions import Decisions
+from crux_local.runtime.connection import LiveDiscovery
+from crux_local.runtime.governor import DecisionRecorder
 from crux_local.runtime.policy import Policy
-from crux_local.runtime.selection import RawTool, withholding
+from crux_local.runtime.selection import RawTool, with_problems
 from crux_local.runtime.sources import Source
-from crux_local.runtime.tracing import Run
+from crux_local.runtime.tracing import TracedRun
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class DriftGuard:
 _MOST_REPORTED = 20
 
 
-def vetted(discovery: Discovery, guard: DriftGuard) -> Listing:
+def vetted(discovery: LiveDiscovery, guard: DriftGuard) -> Listing:
     """Comparing changed schemas can take a moment, so run this off the event loop."""
     server = discovery.connection.source.id
 
@@ -85,10 +85,10 @@ def vetted(discovery: Discovery, guard: DriftGuard) -> Listing:
             return Diagnosis("discover", "invalid_schema", f'"{name}" has an invalid definition: {flaw}', fix)
         return guard.problem(server, name, raw)
 
-    return withholding(discovery.listing, problem)
+    return with_problems(discovery.listing, problem)
 
 
-def record_withheld(run: Run, discovery: Discovery, tool: ListedTool) -> None:
+def record_withheld(run: TracedRun, discovery: LiveDiscovery, tool: ListedTool) -> None:
     """A policy step that names what keeps this tool from the client."""
     server = discovery.connection.source.id
     if tool.problem:
@@ -101,10 +101,12 @@ def record_withheld(run: Run, discovery: Discovery, tool: ListedTool) -> None:
         "crux.remoteName": tool.definition.name,
         vocabulary.DISCOVERY_RUN: None if run.id == discovery.run_id else discovery.run_id,
     }
-    Decisions(run, attributes, discovery.connection.privacy).policy(Policy(id, "*", "block", reason), tool.problem)
+    DecisionRecorder(run, attributes, discovery.connection.privacy).policy(
+        Policy(id, "*", "block", reason), tool.problem
+    )
 
 
-def report_discovery(run: Run, discovery: Discovery, previous: Discovery | None) -> None:
+def report_discovery(run: TracedRun, discovery: LiveDiscovery, previous: LiveDiscovery | None) -> None:
     connection, tools = discovery.connection, discovery.listing.tools
     for tool in [tool for tool in tools if tool.problem and tool.problem.cause == "drift"][:_MOST_REPORTED]:
         record_withheld(run, discovery, tool)

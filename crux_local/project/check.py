@@ -13,7 +13,7 @@ from crux_local.project.lock import LOCK_NAME, Lock, lockable
 from crux_local.project.rules import rule_findings
 
 if TYPE_CHECKING:  # it loads the MCP client, which a page has no need of
-    from crux_local.project.discovery import Discovered
+    from crux_local.project.discovery import DiscoveryResult
 
 
 def compare_with_lock(locked: Collection[Definition], live: Collection[Definition], server: Server) -> ListDiff:
@@ -25,7 +25,7 @@ def compare_with_lock(locked: Collection[Definition], live: Collection[Definitio
     return _with_findings(diff, rule_findings(locked, live, server.authored))
 
 
-def drift(lock: Lock, server: Server, listed: "Discovered") -> ListDiff:
+def drift(lock: Lock, server: Server, listed: "DiscoveryResult") -> ListDiff:
     diff = compare_with_lock(lock.servers.get(server.id, {}).values(), lockable(listed.raw_tools).values(), server)
     findings = []
     if server.id not in lock.servers:

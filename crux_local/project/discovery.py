@@ -13,10 +13,10 @@ from crux_local.catalog.definitions import Listing
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.project.config import Server
 from crux_local.runs.diagnosis import TOOL_PROBLEMS, Diagnosis
-from crux_local.runtime.connection import Connection, Discovery, load_sdk
+from crux_local.runtime.connection import Connection, LiveDiscovery, load_sdk
 from crux_local.runtime.failure import SourceError
 from crux_local.runtime.selection import RawTool, exposed_names
-from crux_local.runtime.tracing import Run
+from crux_local.runtime.tracing import TracedRun
 
 MOST_AT_ONCE = 32
 
@@ -25,7 +25,7 @@ Progress = Callable[[str, Stage], None]
 
 
 @dataclass(frozen=True)
-class Discovered:
+class DiscoveryResult:
     id: str
     run_id: str
     duration_ms: float
@@ -47,17 +47,17 @@ class Discovered:
         return "degraded" if any(warning.cause in TOOL_PROBLEMS for warning in self.warnings) else "ok"
 
 
-class Attempt:
+class DiscoveryRun:
     """One server's discovery. `record` ends its run."""
 
-    def __init__(self, server: Server, run: Run):
+    def __init__(self, server: Server, run: TracedRun):
         self.id = server.id
         self.started = self.finished = time.time_ns()
         self.run = run
         # Another client's config is judged as that client would use it, and not as a model API would.
         self._is_another_clients = server.source.selection.names_by_server
         self.connection = Connection((server.for_client() if self._is_another_clients else server).source)
-        self.discovery: Discovery | None = None
+        self.discovery: LiveDiscovery | None = None
         self.error: SourceError | None = None
 
     async def make(self, on_progress: Progress) -> None:
@@ -81,7 +81,7 @@ class Attempt:
             return {self.id: exposed_names(self.discovery.listing)}
         return {}
 
-    def record(self, claims: Mapping[str, set[str]]) -> Discovered:
+    def record(self, claims: Mapping[str, set[str]]) -> DiscoveryResult:
         discovery, error, noise = self.discovery, self.error, self.connection.noise
         if discovery:
             discovery.record({} if self._is_another_clients else claims)
@@ -91,7 +91,7 @@ class Attempt:
         problems = [tool.problem for tool in listing.tools if tool.problem]
         if discovery:
             problems += discovery.idle_rules
-        return Discovered(
+        return DiscoveryResult(
             id=self.id,
             run_id=self.run.id,
             duration_ms=(self.finished - self.started) / 1e6,
@@ -112,19 +112,19 @@ async def discover(
     capture: Capture = NO_CAPTURE,
     on_progress: Progress = lambda server, stage: None,
     last_known: Mapping[str, set[str]] | None = None,
-) -> list[Discovered]:
+) -> list[DiscoveryResult]:
     """One run and one result for each server, in order. A server's failure is in its result.
 
     `last_known` has the exposed names of configured servers, from `Selection.exposed_names`. It stands in for
     any that is not listed now, so that a collision does not vanish when its other side is down or not named.
     """
     load_sdk()
-    attempts: dict[str, Attempt] = {}
+    attempts: dict[str, DiscoveryRun] = {}
     turns = asyncio.Semaphore(MOST_AT_ONCE)
 
     async def attempt(server: Server) -> None:
         async with turns:
-            attempts[server.id] = Attempt(server, Run(f"discover {server.id}", provider, capture))
+            attempts[server.id] = DiscoveryRun(server, TracedRun(f"discover {server.id}", provider, capture))
             await attempts[server.id].make(on_progress)
 
     try:

@@ -10,22 +10,22 @@ from crux_local.errors import CruxError
 from crux_local.privacy.capture import Capture
 from crux_local.project.config import Server
 from crux_local.project.config.server import Template
-from crux_local.project.discovery import Attempt, Discovered
+from crux_local.project.discovery import DiscoveryResult, DiscoveryRun
 from crux_local.runtime.failure import Failure, SourceError
-from crux_local.runtime.oauth.saved import Saved
-from crux_local.runtime.tracing import Run
+from crux_local.runtime.oauth.saved import SignInFolder
+from crux_local.runtime.tracing import TracedRun
 from crux_local.runtime.transports import Http
 
 if TYPE_CHECKING:
-    from crux_local.runtime.oauth.callback import Callback
-    from crux_local.runtime.oauth.sign_in import Prompts
+    from crux_local.runtime.oauth.callback import CallbackServer
+    from crux_local.runtime.oauth.sign_in import SignInDisplay
 
 
 def _not_remote(server: Server) -> CruxError:
     return CruxError(f"{server.id} is started as a command, and only a server with a url can be signed in to.")
 
 
-def saved_for(server: Server) -> Saved:
+def saved_for(server: Server) -> SignInFolder:
     """Runs nothing that the config names. Raises `CruxError` if the server has no URL."""
     template = server.source.transport
     try:
@@ -34,7 +34,7 @@ def saved_for(server: Server) -> Saved:
         raise CruxError(f"{server.id}: {failure.summary}. {failure.fix}") from None
     if url is None:
         raise _not_remote(server)
-    return Saved(url)
+    return SignInFolder(url)
 
 
 def sign_out(server: Server) -> bool:
@@ -46,7 +46,7 @@ def sign_out(server: Server) -> bool:
 
 
 async def _remote_transport(server: Server) -> Http:
-    from crux_local.runtime.wire.http_failures import check_settings
+    from crux_local.runtime.client.http_failures import check_settings
 
     if not isinstance(server.source.written, Http):
         raise _not_remote(server)
@@ -68,16 +68,16 @@ async def sign_in_and_discover(
     server: Server,
     provider: TracerProvider,
     *,
-    prompts: "Prompts",
-    callback: "Callback",
+    prompts: "SignInDisplay",
+    callback: "CallbackServer",
     capture: Capture,
     last_known: Mapping[str, set[str]],
-) -> Discovered:
+) -> DiscoveryResult:
     """A failure to sign in is in the result. Raises `CruxError` for a server that cannot use OAuth as configured."""
     from crux_local.runtime.oauth.sign_in import sign_in
 
     transport = await _remote_transport(server)
-    attempt = Attempt(server, Run(f"sign in {server.id}", provider, capture))
+    attempt = DiscoveryRun(server, TracedRun(f"sign in {server.id}", provider, capture))
     try:
         await sign_in(server.source, transport, attempt.run, prompts, callback)
         await attempt.make(on_progress=lambda server, stage: None)

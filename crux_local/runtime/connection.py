@@ -11,17 +11,17 @@ from crux_local.privacy.inert import one_line
 from crux_local.privacy.secrets import mask_values, scrub
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis, Phase
+from crux_local.runtime.cancellation import run_to_completion
 from crux_local.runtime.failure import Failure, SourceError, timed_out
-from crux_local.runtime.patterns import quoted
-from crux_local.runtime.relay import Relay
-from crux_local.runtime.selection import RawTool, withholding, without_collisions
+from crux_local.runtime.patterns import quote_name
+from crux_local.runtime.protocol import Relay
+from crux_local.runtime.selection import RawTool, with_problems, without_collisions
 from crux_local.runtime.sources import Source
-from crux_local.runtime.tasks import uninterrupted
-from crux_local.runtime.tracing import Privacy, Run, Step, as_json
+from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep, as_json
 from crux_local.runtime.transports import Http, Stdio, Transport
 
 if TYPE_CHECKING:
-    from crux_local.runtime.wire.session import Session
+    from crux_local.runtime.client.session import McpSession
 
 _MOST_FORGOTTEN = 4
 
@@ -35,11 +35,11 @@ def _contract(tool: RawTool) -> RawTool:
     return {key: value for key, value in tool.items() if key not in ("_meta", "icons")}
 
 
-def load_sdk() -> type["Session"]:
+def load_sdk() -> type["McpSession"]:
     """Importing `mcp` takes a second. It waits for the first connection, and is charged to no server."""
-    from crux_local.runtime.wire.session import Session
+    from crux_local.runtime.client.session import McpSession
 
-    return Session
+    return McpSession
 
 
 class Connection:
@@ -49,11 +49,11 @@ class Connection:
     """
 
     transport: Transport
-    session: "Session"
+    session: "McpSession"
 
     def __init__(self, source: Source, on_tools_changed: Callable[[], None] | None = None, relay: Relay | None = None):
         self.source = source
-        self.privacy = Privacy(source.capture)
+        self.privacy = StepPrivacy(source.capture)
         self.connected = False
         # Stray output on a child's stdout: the first warning of it, and a scrubbed sample that is never kept.
         self.noise: Diagnosis | None = None
@@ -69,11 +69,11 @@ class Connection:
         self._needs_closing = False
         self._renewing = asyncio.Lock()
         # Sessions that the server forgot. Each stays open until `close`, for any call that it still has in flight.
-        self._forgotten: list[Session] = []
+        self._forgotten: list[McpSession] = []
         # What the server listed when its session was last renewed, by remote name.
         self._relisted: dict[str, RawTool] | None = None
 
-    async def connect(self, run: Run, context: Any = None) -> None:
+    async def connect(self, run: TracedRun, context: Any = None) -> None:
         """Raises `SourceError`."""
         session_class = load_sdk()
         with self._connect_step(run) as step:
@@ -87,7 +87,7 @@ class Connection:
                     self._describe(shown)
                     self.session = session_class(self.transport, shown, self._on_tools_changed, self._relay)
                     private = frozenset(self.transport.private_values())
-                    step.privacy = self.privacy = Privacy(self.source.capture, private, self.stderr)
+                    step.privacy = self.privacy = StepPrivacy(self.source.capture, private, self.stderr)
                     self._needs_closing = True
                     with step.as_current():
                         await self.session.open(self.source.timeout_secs)
@@ -103,7 +103,7 @@ class Connection:
             self.connected = True
             step.set(self.reported())
 
-    def _connect_step(self, run: Run) -> Step:
+    def _connect_step(self, run: TracedRun) -> TracedStep:
         authored = {vocabulary.AUTHORED: as_json(self.source.authored)}
         return run.step("connect", self.attributes | authored, self.privacy)
 
@@ -111,7 +111,7 @@ class Connection:
         endpoint = transport.facts().get("endpoint")
         self.attributes |= {"crux.transport": transport.kind, "crux.endpoint": endpoint}
 
-    def _connect_failed(self, step: Step, failure: Failure) -> SourceError:
+    def _connect_failed(self, step: TracedStep, failure: Failure) -> SourceError:
         step.set({"crux.failurePhase": "connect" if self._needs_closing else "transport-configuration"})
         if self._needs_closing and isinstance(self.transport, Http):
             failure.fix = " ".join([failure.fix, *self.transport.caveats])
@@ -160,9 +160,9 @@ class Connection:
             self.noise, self.noise_sample = warning.diagnosis(phase), self.privacy.scrubbed(warning.detail)[:120]
         return [warning.diagnosis(phase)]
 
-    async def list_tools(self) -> "Pages":
+    async def list_tools(self) -> "ToolPages":
         """List every page, and record nothing. A failure is in the result, with what had been listed."""
-        pages = Pages(time.time_ns())
+        pages = ToolPages(time.time_ns())
         try:
             async with asyncio.timeout(self.source.timeout_secs):
                 async for page in self.session.tool_pages():
@@ -174,7 +174,7 @@ class Connection:
             pages.failure = timed_out("the tool list", self.source.timeout_secs)
         return pages
 
-    async def discover(self, run: Run, pages: "Pages | None" = None) -> "Discovery":
+    async def discover(self, run: TracedRun, pages: "ToolPages | None" = None) -> "LiveDiscovery":
         """List the tools, unless `pages` has them, and judge them. Then `record` the result."""
         step = run.step("discover", self.attributes, self.privacy, started=pages.started if pages else None)
         if self._relay:
@@ -188,9 +188,9 @@ class Connection:
         failure = pages.failure
         judged = self.source.selection.apply(pages.tools, self.session.schema_flaw)
         listing = Listing(tuple(tool for tool, _ in judged.values()), complete=failure is None)
-        listing = withholding(listing, lambda tool: self._task_problem(tool, judged[tool.definition.name][1]))
+        listing = with_problems(listing, lambda tool: self._task_problem(tool, judged[tool.definition.name][1]))
         step.set({"crux.pageCount": pages.count, "crux.failurePhase": failure and "discover"})
-        return Discovery(
+        return LiveDiscovery(
             connection=self,
             run_id=run.id,
             pages=pages,
@@ -207,12 +207,12 @@ class Connection:
         """A client that is relayed may be able to do what the runtime cannot."""
         if self._relay or not requires_task(raw) or self.session.runs_calls_as_tasks:
             return None
-        name = quoted(tool.definition.name)
+        name = quote_name(tool.definition.name)
         summary = f"{name} can be called only as a task, and the server offers no tasks that Crux can use"
         fix = "Have the server make its taskSupport optional, or leave the tool out with a filter."
         return Diagnosis("discover", "needs_tasks", summary, fix)
 
-    async def session_for(self, tool: RawTool) -> "Session":
+    async def session_for(self, tool: RawTool) -> "McpSession":
         """The session to call a tool in: a new one, if a remote server has dropped the last. Raises `Failure`."""
         async with self._renewing:
             is_lost = self.session.is_forgotten or self.has_ended
@@ -226,7 +226,7 @@ class Connection:
 
     async def _renew(self, transport: Http) -> None:
         session = load_sdk()(transport, self.source.written or transport, self._on_tools_changed)
-        unused: Session | None = session
+        unused: McpSession | None = session
         try:
             async with asyncio.timeout(self.source.timeout_secs):
                 await session.open(self.source.timeout_secs)
@@ -242,7 +242,7 @@ class Connection:
             raise timed_out("a new session", self.source.timeout_secs).before_sending() from None
         finally:
             if unused:
-                await uninterrupted(unused.close())
+                await run_to_completion(unused.close())
 
     @property
     def has_ended(self) -> bool:
@@ -253,7 +253,7 @@ class Connection:
         """Wait until the connection ends, as when the child dies, and say why."""
         return await self.session.ended()
 
-    def record_loss(self, run: Run, why: Failure) -> SourceError:
+    def record_loss(self, run: TracedRun, why: Failure) -> SourceError:
         """As a failed connect, which is what makes a server's tools stale."""
         failure = Failure(why.cause, f"the connection was lost: {why.summary}", why.fix, detail=why.detail)
         failure.evidence = why.evidence
@@ -261,13 +261,13 @@ class Connection:
             step.set(self.reported() | {"crux.failurePhase": vocabulary.CONNECTION_LOST_STAGE})
             return self.error(step.fail(failure), failure)
 
-    async def close(self, run: Run) -> None:
+    async def close(self, run: TracedRun) -> None:
         """Finishes even if the caller is cancelled. A failure to close is recorded, not raised."""
         if self._needs_closing:
             self._needs_closing = False
-            await uninterrupted(self._close(run))
+            await run_to_completion(self._close(run))
 
-    async def _close(self, run: Run) -> None:
+    async def _close(self, run: TracedRun) -> None:
         started = time.time_ns()
         await asyncio.gather(self.session.close(), *(session.close() for session in self._forgotten))
         channel = self.session.channel
@@ -282,7 +282,7 @@ class Connection:
 
 
 @dataclass
-class Pages:
+class ToolPages:
     started: int
     tools: list[RawTool] = field(default_factory=list)
     count: int = 0
@@ -290,12 +290,12 @@ class Pages:
 
 
 @dataclass
-class Discovery:
+class LiveDiscovery:
     """Its span stays open until `record`, because collisions are known only once the others have listed."""
 
     connection: Connection
     run_id: str
-    pages: Pages
+    pages: ToolPages
     listing: Listing
     # As the server sent them, by remote name.
     raw_tools: dict[str, RawTool]
@@ -303,7 +303,7 @@ class Discovery:
     warnings: list[Diagnosis]
     # The author's rules for this server that match none of its tools. `record` adds them to `warnings`.
     idle_rules: list[Diagnosis]
-    step: Step
+    step: TracedStep
     finished_at: int
     fingerprint: str | None = None
 

@@ -3,7 +3,7 @@
 from crux_local.errors import CruxError
 from crux_local.runs.causes import READ_THE_EXCEPTION
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
-from crux_local.runtime.relay import RpcError
+from crux_local.runtime.protocol import RpcError
 
 
 class Failure(CruxError):

@@ -10,16 +10,86 @@ import msgspec
 
 from crux_local import limits
 from crux_local.privacy.names import unlisted_name
+from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequired
-from crux_local.runtime.binding import Approvals, Subject
-from crux_local.runtime.decisions import Decisions
-from crux_local.runtime.failure import Failure
-from crux_local.runtime.policy import Block, Middleware, Policy, Rewrite
+from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
+from crux_local.runtime.approval_issuer import ApprovalIssuer, ApprovalSubject
+from crux_local.runtime.cancellation import await_if_needed
+from crux_local.runtime.failure import Failure, unexpected
+from crux_local.runtime.policy import Block, CallRule, Middleware, Policy, Rewrite
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.tasks import settled
-from crux_local.runtime.tools import OnProgress, Send, Tool, ToolCall, call_step, failed
-from crux_local.runtime.tracing import Privacy, Run
+from crux_local.runtime.tools import OnProgress, Send, Tool, ToolCall, record_failure, start_call_step
+from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep, as_json
+
+# Policy decisions and approvals, as steps of a run.
+
+_BOUNDARIES = {"request_approval": "approval.request", "patch": "tool.result"}
+
+
+@dataclass(frozen=True)
+class DecisionRecorder:
+    """Those about one call. Text that code or a person wrote about a call may quote it, so it needs capture."""
+
+    run: TracedRun
+    attributes: dict[str, Any]
+    privacy: StepPrivacy
+
+    def policy(self, policy: Policy, diagnosis: Diagnosis | None = None) -> None:
+        """`diagnosis` is for a block that Crux itself decided on, and so can give a cause and a fix for."""
+        with self._decision(policy, "warn" if policy.action == "report" else policy.action) as step:
+            self._authored_reason(step, policy.reason)
+            step.set({vocabulary.DIAGNOSIS: diagnosis and as_json(diagnosis)})
+
+    def hook(self, rule: CallRule, action: str, reason: str = "") -> None:
+        with self._decision(rule, action) as step:
+            self._captured_reason(step, reason)
+
+    def fault(self, rule: CallRule, error: Exception, boundary: str = "tool.call") -> None:
+        with self._decision(rule, "block") as step:
+            failure = unexpected(rule.id, error)
+            step.set({"crux.boundary": boundary})
+            self._authored_reason(step, failure.summary)
+            step.fail(failure)
+
+    def requested(self, request: ApprovalRequest) -> None:
+        with self._approval(request, "request") as step:
+            step.set({"crux.approved": False, vocabulary.EXPIRES_AT: request.expires_at})
+            self._authored_reason(step, request.reason)
+
+    def answered(self, approval: Approval) -> None:
+        with self._approval(approval.request, "approved" if approval.approved else "denied") as step:
+            step.set({"crux.approved": approval.approved})
+            self._captured_reason(step, approval.reason)
+
+    def invalid(self, invalid: ApprovalInvalid) -> None:
+        with self._approval(invalid.request, "token-mismatch") as step:
+            step.set({vocabulary.CHANGED: invalid.changed, "crux.isError": True})
+            self._authored_reason(step, invalid.why)
+            fix = "The tool was not called. Call it without the approval to ask again."
+            step.fail(Failure("unknown", invalid.why, fix))
+
+    def _decision(self, rule: CallRule, action: str) -> TracedStep:
+        decision = {
+            "crux.policyId": rule.id,
+            "crux.action": action,
+            "crux.mode": "report" if action == "warn" else "enforce",
+            "crux.boundary": _BOUNDARIES.get(action, "tool.call"),
+        }
+        return self.run.step("policy", self.attributes | decision, self.privacy)
+
+    def _approval(self, request: ApprovalRequest, phase: str) -> TracedStep:
+        asked_in = None if phase == "request" else request.run_id
+        approval = {"crux.approvalId": request.id, "crux.phase": phase, vocabulary.REQUEST_RUN: asked_in}
+        return self.run.step("approval", self.attributes | approval, self.privacy)
+
+    def _authored_reason(self, step: TracedStep, reason: str) -> None:
+        if reason:
+            step.set({vocabulary.REASON: self.privacy.scrubbed(reason), vocabulary.REASON_IS_AUTHORED: True})
+
+    def _captured_reason(self, step: TracedStep, reason: str) -> None:
+        if reason and "payloads" in step.capture:
+            step.set({vocabulary.REASON: self.privacy.scrubbed(reason)})
+
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +107,14 @@ def _own_copy(arguments: Any) -> dict[str, Any]:
         raise Failure("tool_error", f"the arguments are {flaw}", _ASK_THE_MODEL) from None
 
 
-def refusal(reason: str) -> ToolResult:
+def blocked_result(reason: str) -> ToolResult:
     return ToolResult.of(f"This call was blocked by policy. {reason}".strip(), "blocked")
 
 
-class _Passage:
+class _PendingCall:
     """One call on its way. It has a `result` once something has answered in the server's place."""
 
-    def __init__(self, run: Run, tool: Tool | None, call: ToolCall, answer: Approval | None):
+    def __init__(self, run: TracedRun, tool: Tool | None, call: ToolCall, answer: Approval | None):
         self.run, self.tool, self.answer = run, tool, answer
         self.call = call if call.session_id else replace(call, session_id=run.id)
         self.result: ToolResult | None = None
@@ -55,17 +125,19 @@ class _Passage:
         identity = tool.identity if tool else {"crux.tool.name": unlisted_name(call.name)}
         if not tool and answer:
             identity["crux.serverId"] = answer.request.server
-        privacy = tool.connection.privacy if tool else Privacy()
-        self.decisions = Decisions(run, identity | {"crux.tool.call_id": call.id}, privacy)
+        privacy = tool.connection.privacy if tool else StepPrivacy()
+        self.decisions = DecisionRecorder(run, identity | {"crux.tool.call_id": call.id}, privacy)
 
     def shown(self) -> ToolCall:
         return replace(self.call, arguments=_own_copy(self.call.arguments))
 
     def reject(self, failure: Failure, told: str = "") -> None:
         run, call, decisions = self.run, self.call, self.decisions
-        step = self.tool.step(run, call) if self.tool else call_step(run, call, decisions.attributes, Privacy())
+        step = (
+            self.tool.step(run, call) if self.tool else start_call_step(run, call, decisions.attributes, StepPrivacy())
+        )
         with step:
-            self.result = failed(step, failure, told)
+            self.result = record_failure(step, failure, told)
 
     def invalid(self, error: ApprovalInvalid) -> ApprovalInvalid:
         self.decisions.invalid(error)
@@ -75,13 +147,13 @@ class _Passage:
 @dataclass(frozen=True)
 class Governor:
     rules: Sequence[Policy | Middleware] = ()
-    approvals: Approvals = field(default_factory=Approvals)
+    approvals: ApprovalIssuer = field(default_factory=ApprovalIssuer)
     # Whether a mismatch with the tool's schemas fails the call. Otherwise it is a warning.
     strict: bool = True
 
     async def call_all(
         self,
-        run: Run,
+        run: TracedRun,
         tools: Mapping[str, Tool],
         calls: Sequence[tuple[ToolCall, Approval | None]],
         *,
@@ -93,13 +165,13 @@ class Governor:
 
         Raises `ApprovalRequired` or `ApprovalInvalid`; then no tool was called.
         """
-        passages = [_Passage(run, tools.get(call.name), call, answer) for call, answer in calls]
+        passages = [_PendingCall(run, tools.get(call.name), call, answer) for call, answer in calls]
         for passage in passages:
             await self._judge(passage, scope)
         requests = []
         for passage in passages:
             if passage.tool and passage.asking and not passage.result and not passage.answer:
-                subject = Subject(passage.tool, passage.call, passage.asking, scope)
+                subject = ApprovalSubject(passage.tool, passage.call, passage.asking, scope)
                 requests.append(await self.approvals.issue(subject, run.id))
                 passage.decisions.requested(requests[-1])
         if requests:
@@ -108,7 +180,7 @@ class Governor:
             await self._take_answer(passage)
         return [await self._finish(passage, on_progress, send) for passage in passages]
 
-    async def _judge(self, passage: _Passage, scope: str | None) -> None:
+    async def _judge(self, passage: _PendingCall, scope: str | None) -> None:
         tool, answer = passage.tool, passage.answer
         if answer and not answer.approved:
             passage.result = ToolResult.of(f"A person denied this call. {answer.reason}".strip(), "denied")
@@ -137,19 +209,19 @@ class Governor:
             await self._apply_policies(passage, tool)
         if answer:  # first, since arguments that no longer fit mean that the schema has changed
             try:
-                await self.approvals.verify(answer.request, Subject(tool, passage.call, passage.asking, scope))
+                await self.approvals.verify(answer.request, ApprovalSubject(tool, passage.call, passage.asking, scope))
             except ApprovalInvalid as error:
                 raise passage.invalid(error) from None
         if flaw and not passage.result:
             summary = f"{_DO_NOT_FIT}: {flaw.rule}"
             passage.reject(Failure("tool_error", summary, _ASK_THE_MODEL, detail=flaw.message), told=flaw.message)
 
-    async def _before(self, passage: _Passage) -> None:
+    async def _before(self, passage: _PendingCall) -> None:
         for rule in self.rules:
             if not (isinstance(rule, Middleware) and rule.before and rule.matches(passage.call.name)):
                 continue
             try:
-                match await settled(rule.before(passage.shown())):
+                match await await_if_needed(rule.before(passage.shown())):
                     case None:
                         pass
                     case Rewrite(arguments):
@@ -158,7 +230,7 @@ class Governor:
                         passage.call = replace(passage.call, arguments=rewritten)
                         passage.decisions.hook(rule, "rewrite")
                     case Block(reason):
-                        passage.result = refusal(reason)
+                        passage.result = blocked_result(reason)
                         passage.decisions.hook(rule, "block", reason)
                     case ToolResult() as result:
                         passage.result, passage.handled = result, True
@@ -170,30 +242,30 @@ class Governor:
             if passage.result:
                 return
 
-    async def _apply_policies(self, passage: _Passage, tool: Tool) -> None:
+    async def _apply_policies(self, passage: _PendingCall, tool: Tool) -> None:
         applying = []
         for rule in self.rules:
             if not (isinstance(rule, Policy) and rule.covers(tool)):
                 continue
             try:
-                if rule.when is None or await settled(rule.when(passage.shown())):
+                if rule.when is None or await await_if_needed(rule.when(passage.shown())):
                     applying.append(rule)
             except Exception as error:
                 self._deny_for_fault(passage, rule, error)
         passage.asking = [policy for policy in applying if policy.action == "request_approval"]
         if block := next((policy for policy in applying if policy.action == "block"), None):
-            passage.result = refusal(block.reason)
+            passage.result = blocked_result(block.reason)
         for policy in applying:
             # Recording a request that is not going to be made would read as one still waiting.
             if policy.action != "request_approval" or not (passage.result or passage.answer):
                 passage.decisions.policy(policy)
 
-    def _deny_for_fault(self, passage: _Passage, rule: Policy | Middleware, error: Exception) -> None:
+    def _deny_for_fault(self, passage: _PendingCall, rule: Policy | Middleware, error: Exception) -> None:
         logger.warning("%s raised %s, so the call was blocked", rule.id, type(error).__name__)
         passage.decisions.fault(rule, error)
-        passage.result = refusal("A check failed to run.")
+        passage.result = blocked_result("A check failed to run.")
 
-    async def _take_answer(self, passage: _Passage) -> None:
+    async def _take_answer(self, passage: _PendingCall) -> None:
         answer = passage.answer
         if answer is None or (answer.approved and passage.result):
             return
@@ -202,7 +274,7 @@ class Governor:
             raise passage.invalid(ApprovalInvalid(answer.request, ["nonce"]))
         passage.decisions.answered(answer)
 
-    async def _finish(self, passage: _Passage, on_progress: OnProgress | None, send: Send | None) -> ToolResult:
+    async def _finish(self, passage: _PendingCall, on_progress: OnProgress | None, send: Send | None) -> ToolResult:
         if passage.result and not passage.handled:
             return passage.result
         assert passage.tool is not None
@@ -213,7 +285,7 @@ class Governor:
             if not (isinstance(rule, Middleware) and rule.after and rule.matches(passage.call.name)):
                 continue
             try:
-                patched = await settled(rule.after(passage.shown(), deepcopy(result)))
+                patched = await await_if_needed(rule.after(passage.shown(), deepcopy(result)))
                 if not isinstance(patched, ToolResult | None):
                     raise TypeError("an after hook returns None or ToolResult")
             except Exception as error:  # it may have been there to redact

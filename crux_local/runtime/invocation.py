@@ -10,16 +10,16 @@ import anyio
 
 from crux_local.errors import CruxError
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequired
-from crux_local.runtime.connection import Connection, Discovery
+from crux_local.runtime.cancellation import run_to_completion
+from crux_local.runtime.connection import Connection, LiveDiscovery
 from crux_local.runtime.failure import SourceError
 from crux_local.runtime.governor import Governor
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.schemas import refers_to_network
 from crux_local.runtime.selection import exposed_names
 from crux_local.runtime.sources import Source
-from crux_local.runtime.tasks import uninterrupted
 from crux_local.runtime.tools import OnProgress, Tool, ToolCall, exposed_tools, new_call_id
-from crux_local.runtime.tracing import Privacy, Run
+from crux_local.runtime.tracing import StepPrivacy, TracedRun
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 class Tools:
     """The tools of an open prompt. Iterating gives each `Tool`; `in` and `[]` take an exposed name."""
 
-    def __init__(self, run: Run, sources: Sequence[Source], governor: Governor, context: Any, scope: str | None):
+    def __init__(self, run: TracedRun, sources: Sequence[Source], governor: Governor, context: Any, scope: str | None):
         self.run = run
         # Exposed names that an allowlist expects and no server listed.
         self.unavailable: tuple[str, ...] = ()
@@ -107,7 +107,7 @@ class Tools:
             raise
 
     async def _prepare(self) -> None:
-        discoveries: dict[str, Discovery] = {}
+        discoveries: dict[str, LiveDiscovery] = {}
         errors: dict[str, SourceError | None] = {connection.source.id: None for connection in self._connections}
 
         async def prepare(connection: Connection) -> None:
@@ -139,7 +139,7 @@ class Tools:
             absent = (name for name in rules.allow or () if name not in discovery.raw_tools and not rules.globs)
             self.unavailable += tuple(rules.prefix + name for name in absent)
 
-    def _check_rules(self, discoveries: Sequence[Discovery]) -> None:
+    def _check_rules(self, discoveries: Sequence[LiveDiscovery]) -> None:
         """Warns of each rule that matches no tool, in the log and in the run."""
         for discovery in discoveries:
             for warning in discovery.idle_rules:
@@ -160,7 +160,7 @@ class Tools:
         """`error` is what ended the invocation, if anything did."""
         self._closed = True
         try:
-            await uninterrupted(*(connection.close(self.run) for connection in self._connections))
+            await run_to_completion(*(connection.close(self.run) for connection in self._connections))
         finally:
             if self._unanswered:
                 self.run.suspend()
@@ -171,11 +171,11 @@ class Tools:
             self.run.end()
             return
         private_values = frozenset(value for each in self._connections for value in each.privacy.private_values)
-        self.run.record_exception(failure, Privacy(private_values=private_values))
+        self.run.record_exception(failure, StepPrivacy(private_values=private_values))
         self.run.end(_safe_summary(failure))
 
 
-def _refuse_faulty_tools(discovery: Discovery) -> None:
+def _refuse_faulty_tools(discovery: LiveDiscovery) -> None:
     """Raises `SourceError`, except for a tool that the protocol has a client leave out while it uses the others."""
     connection = discovery.connection
     for tool in discovery.listing.tools:

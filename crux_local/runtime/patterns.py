@@ -59,15 +59,15 @@ def correction(pattern: str, names: Collection[str]) -> str:
         return "A pattern cannot be negated. Name the tools that it is for."
     closest = [name for name in names if may_mean(pattern, name)]
     closest = closest or get_close_matches(pattern[:_LONGEST_QUOTED], names, n=1)
-    question = f"Did you mean {quoted(closest[0])}? " if closest else ""
+    question = f"Did you mean {quote_name(closest[0])}? " if closest else ""
     return f"{question}Correct the rule, or remove it."
 
 
 def applied_anyway(names: Sequence[str]) -> str:
     """Follows "matches no tool", for a rule that is applied to the tools that it may have been meant for."""
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-    return f" as it is written, so it is applied to {quoted(names[0])}{others}"
+    return f" as it is written, so it is applied to {quote_name(names[0])}{others}"
 
 
-def quoted(name: str) -> str:
+def quote_name(name: str) -> str:
     return f'"{one_line(scrub(name[:_LONGEST_QUOTED])) or " "}"'

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, get_args
 
 from crux_local.errors import CruxError
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runtime.patterns import applied_anyway, correction, glob, may_mean, quoted, unmatched_parts
+from crux_local.runtime.patterns import applied_anyway, correction, glob, may_mean, quote_name, unmatched_parts
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tools import Tool, ToolCall
@@ -38,7 +38,7 @@ After = Callable[[ToolCall, ToolResult], ToolResult | Awaitable[ToolResult | Non
 
 
 @dataclass(frozen=True)
-class Rule:
+class CallRule:
     id: str
     match: Match
     # The exposed names of tools that `match` misses, but may have been meant for. See `checked_against`.
@@ -66,10 +66,10 @@ class Rule:
         for part in self._unmatched_parts(remote_names):
             near = [name for name, remote in remote_names.items() if _may_mean(part, name) or _may_mean(part, remote)]
             written = part if isinstance(part, str) else part.pattern
-            summary = f"the pattern {quoted(written)} of {self.id} matches no tool"
+            summary = f"the pattern {quote_name(written)} of {self.id} matches no tool"
             if near:
                 summary += applied_anyway(near)
-                fix = f"Match the exposed name, with its prefix, as in {quoted(near[0])}."
+                fix = f"Match the exposed name, with its prefix, as in {quote_name(near[0])}."
             else:
                 fix = correction(written, remote_names)
             meant.update(near)
@@ -96,7 +96,7 @@ def _may_mean(pattern: Match, name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Policy(Rule):
+class Policy(CallRule):
     action: Action
     reason: str = ""
     when: When | None = None
@@ -134,7 +134,7 @@ def approval_policies(sources: Iterable[Source]) -> list[Policy]:
 
 
 @dataclass(frozen=True)
-class Middleware(Rule):
+class Middleware(CallRule):
     before: Before | None = None
     after: After | None = None
 

@@ -11,14 +11,14 @@ from opentelemetry import trace
 from crux_local.catalog.fingerprints import fingerprint
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import Capture, capture_from_environment, parse_capture
-from crux_local.runtime.binding import DEFAULT_TTL_SECS, Approvals
+from crux_local.runtime.approval_issuer import DEFAULT_TTL_SECS, ApprovalIssuer
 from crux_local.runtime.connection import load_sdk
 from crux_local.runtime.governor import Governor
 from crux_local.runtime.invocation import Tools
 from crux_local.runtime.ledger import FileLedger, Ledger
 from crux_local.runtime.policy import Middleware, Policy, approval_policies
 from crux_local.runtime.sources import Source
-from crux_local.runtime.tracing import Run
+from crux_local.runtime.tracing import TracedRun
 from crux_local.runtime.transports import Fixture
 
 
@@ -53,7 +53,7 @@ class Prompt:
         """`open` for a framework that enters and leaves in different tasks. The caller must `close` the tools."""
         load_sdk()
         attributes = {"crux.prompt.id": self.id, "crux.toolSourceCount": len(self.sources)}
-        run = Run(self.id, self.tracer_provider, self.capture, attributes)
+        run = TracedRun(self.id, self.tracer_provider, self.capture, attributes)
         tools = Tools(run, self.sources, self.governor, context, scope)
         await tools.open()
         return tools
@@ -106,6 +106,6 @@ def prompt(
                 raise CruxError(f"{id}: more than one {kind} has the id {name!r}")
     if not 0 < approval_ttl_secs < 1e9:
         raise CruxError(f"{id}: approval_ttl_secs must be positive and finite")
-    approvals = Approvals(FileLedger() if ledger is None else ledger, approval_ttl_secs)
+    approvals = ApprovalIssuer(FileLedger() if ledger is None else ledger, approval_ttl_secs)
     governor = Governor((*rules, *approval_policies(sources)), approvals)
     return Prompt(id, sources, governor, parse_capture(capture) | capture_from_environment(), tracer_provider)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from crux_local import limits
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.failure import Failure, too_large
-from crux_local.runtime.relay import Json
+from crux_local.runtime.protocol import Json
 
 Outcome = Literal["ok", "error", "blocked", "denied"]
 Part = dict[str, Any]

@@ -18,7 +18,7 @@ _ONE_SCHEMA = {
 }  # fmt: skip
 
 
-def schema_flaw(tool: dict[str, Any]) -> str | None:
+def find_schema_error(tool: dict[str, Any]) -> str | None:
     """The first thing wrong with a tool from `tools/list`, starting with its JSON path."""
     schema = tool.get("inputSchema")
     if not isinstance(schema, dict):

@@ -11,8 +11,8 @@ from crux_local import limits, paths
 from crux_local.catalog.definitions import Definition, ListedTool, Listing
 from crux_local.privacy.inert import one_line
 from crux_local.runs.diagnosis import Cause, Diagnosis
-from crux_local.runtime.patterns import applied_anyway, correction, glob, may_mean, quoted, unmatched_parts
-from crux_local.runtime.schemas import schema_flaw
+from crux_local.runtime.patterns import applied_anyway, correction, glob, may_mean, quote_name, unmatched_parts
+from crux_local.runtime.schemas import find_schema_error
 
 LONGEST_NAME = 64
 _BAD_CHARACTER = re.compile(r"^[^A-Za-z_]|[^A-Za-z0-9_-]")
@@ -97,13 +97,13 @@ class Selection:
     def _idle_allow_rule(self, field: str, rule: str, remote_names: Collection[str]) -> Diagnosis:
         bare = rule.removeprefix(self.prefix)
         if bare != rule and not _unmatched([bare], remote_names, as_globs=self.globs):
-            fix = f"Write {quoted(bare)}: {field} takes the server's own names, without the prefix."
+            fix = f"Write {quote_name(bare)}: {field} takes the server's own names, without the prefix."
         else:
             fix = self._correction(field, rule, remote_names)
-        return _problem("rule_unmatched", f"{field} {quoted(rule)} matches no tool", fix)
+        return _problem("rule_unmatched", f"{field} {quote_name(rule)} matches no tool", fix)
 
     def _idle_restriction(self, field: str, rule: str, remote_names: Collection[str]) -> Diagnosis:
-        summary = f"{field} {quoted(rule)} matches no tool"
+        summary = f"{field} {quote_name(rule)} matches no tool"
         meant = [name for name in remote_names if self.restricting([rule], name) is not None]
         if meant:
             return _problem("rule_unmatched", summary + applied_anyway(meant), self._correction(field, rule, meant))
@@ -127,7 +127,7 @@ class Selection:
             tool, raw = self._judge(raw, protocol_flaw)
             first, first_raw = judged.setdefault(tool.definition.name, (tool, raw))
             if first.exposed and first_raw != raw:
-                flaw = f"{quoted(first.definition.name)} is listed twice, with different definitions"
+                flaw = f"{quote_name(first.definition.name)} is listed twice, with different definitions"
                 problem = _problem("name_collision", flaw, f"Correct the server, {_LEAVE_OUT}.")
                 judged[tool.definition.name] = replace(first, problem=problem), first_raw
         return judged
@@ -144,8 +144,8 @@ class Selection:
         if rule := self.hidden_by(definition.name):
             return ListedTool(definition, name, hidden_by=rule), raw
         problem = self._name_problem(raw.get("name"))
-        if not problem and (flaw := flaw or schema_flaw(raw) or protocol_flaw(definition.input_schema)):
-            summary = f"{quoted(definition.name)} has an invalid schema: {one_line(flaw)[:300]}"
+        if not problem and (flaw := flaw or find_schema_error(raw) or protocol_flaw(definition.input_schema)):
+            summary = f"{quote_name(definition.name)} has an invalid schema: {one_line(flaw)[:300]}"
             problem = _problem("invalid_schema", summary, f"Correct the schema in the server, {_LEAVE_OUT}.")
         return ListedTool(definition, name, problem=problem), raw
 
@@ -156,7 +156,7 @@ class Selection:
             return None  # The name is the server's own, so the client would get it without us too.
         name, fix = self.prefix + remote, "Rename it in the server"
         if bad := _BAD_CHARACTER.search(name):
-            flaw = f"{'contains' if bad.start() else 'starts with'} {quoted(bad[0])}, which model APIs refuse"
+            flaw = f"{'contains' if bad.start() else 'starts with'} {quote_name(bad[0])}, which model APIs refuse"
             if bad.start() < len(self.prefix):
                 fix = "Use only letters, digits, _ and - in the prefix, starting with a letter"
             elif not _BAD_CHARACTER.search("_" + name):
@@ -167,7 +167,7 @@ class Selection:
                 fix = f"Shorten the prefix to at most {LONGEST_NAME - len(remote)} characters"
         else:
             return None
-        return _problem("invalid_name", f"the name {quoted(name)} {flaw}", f"{fix}, {_LEAVE_OUT}.")
+        return _problem("invalid_name", f"the name {quote_name(name)} {flaw}", f"{fix}, {_LEAVE_OUT}.")
 
 
 def _unmatched(rules: Iterable[str], names: Collection[str], *, as_globs: bool) -> list[str]:
@@ -176,7 +176,7 @@ def _unmatched(rules: Iterable[str], names: Collection[str], *, as_globs: bool) 
     return [rule for rule in dict.fromkeys(rules) if rule not in names]
 
 
-def withholding(listing: Listing, problem_of: Callable[[ListedTool], Diagnosis | None]) -> Listing:
+def with_problems(listing: Listing, problem_of: Callable[[ListedTool], Diagnosis | None]) -> Listing:
     """The listing, with each exposed tool given the problem found in it, if any."""
     tools = (replace(tool, problem=problem_of(tool)) if tool.exposed else tool for tool in listing.tools)
     return replace(listing, tools=tuple(tools))
@@ -196,13 +196,13 @@ def without_collisions(server: str, listing: Listing, claims: Mapping[str, set[s
 
     def problem_of(tool: ListedTool) -> Diagnosis | None:
         rival = rivals.get(tool.exposed_name)
-        return collision(server, rival, tool.exposed_name) if rival else None
+        return diagnose_collision(server, rival, tool.exposed_name) if rival else None
 
-    return withholding(listing, problem_of) if rivals else listing
+    return with_problems(listing, problem_of) if rivals else listing
 
 
-def collision(server: str, rival: str, name: str) -> Diagnosis:
-    summary = f"the servers {server} and {rival} both expose {quoted(name)}"
+def diagnose_collision(server: str, rival: str, name: str) -> Diagnosis:
+    summary = f"the servers {server} and {rival} both expose {quote_name(name)}"
     fix = f"Set a different prefix on {server} or {rival}, {_LEAVE_OUT}."
     return Diagnosis("discover", "name_collision", summary, fix, evidence={"other_server": rival})
 

@@ -7,9 +7,9 @@ from typing import Any
 from crux_local.errors import CruxError
 from crux_local.privacy.capture import NO_CAPTURE, Capture, parse_capture
 from crux_local.runs.vocabulary import AuthoredSettings
+from crux_local.runtime.cancellation import await_if_needed
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.selection import Selection
-from crux_local.runtime.tasks import settled
 from crux_local.runtime.transports import Http, Transport
 
 DEFAULT_TIMEOUT_SECS = 30.0
@@ -37,7 +37,7 @@ class Source:
         transport = self.transport
         if not isinstance(transport, Transport):
             try:
-                transport = await settled(transport(context))
+                transport = await await_if_needed(transport(context))
             except Failure:
                 raise
             except Exception as error:

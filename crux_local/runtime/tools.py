@@ -17,15 +17,15 @@ from crux_local.catalog.definitions import ListedTool, schema_fingerprint
 from crux_local.runs import vocabulary
 from crux_local.runs.causes import CORRECT_THE_CALL
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runtime.connection import Discovery, requires_task
+from crux_local.runtime.connection import LiveDiscovery, requires_task
 from crux_local.runtime.failure import Failure, timed_out
-from crux_local.runtime.relay import Json
+from crux_local.runtime.protocol import Json
 from crux_local.runtime.results import InvalidResult, ToolResult, check_parts, invalid_result
-from crux_local.runtime.tracing import Privacy, Run, Step
+from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep
 
 if TYPE_CHECKING:
-    from crux_local.runtime.validation import Check
-    from crux_local.runtime.wire.session import Session
+    from crux_local.runtime.client.session import McpSession
+    from crux_local.runtime.validation import SchemaChecker
 
 # Progress so far, the total if known, and a message.
 OnProgress = Callable[[float, float | None, str | None], Awaitable[None]]
@@ -53,20 +53,22 @@ def new_call_id() -> str:
     return f"call_{token_hex(8)}"
 
 
-def _check(schema: Any) -> "Check":
-    from crux_local.runtime.validation import Check  # jsonschema is slow to import
+def _check(schema: Any) -> "SchemaChecker":
+    from crux_local.runtime.validation import SchemaChecker  # jsonschema is slow to import
 
-    return Check(schema)
+    return SchemaChecker(schema)
 
 
-def call_step(run: Run, call: ToolCall, attributes: dict[str, Any], privacy: Privacy, schema: Any = None) -> Step:
+def start_call_step(
+    run: TracedRun, call: ToolCall, attributes: dict[str, Any], privacy: StepPrivacy, schema: Any = None
+) -> TracedStep:
     identity = {"gen_ai.operation.name": "execute_tool", "crux.tool.call_id": call.id}
     step = run.step("call", attributes | identity, privacy, f"execute_tool {attributes['crux.tool.name']}")
     step.payload(vocabulary.ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, call.arguments, schema)
     return step
 
 
-def failed(step: Step, failure: Failure, told: str = "") -> ToolResult:
+def record_failure(step: TracedStep, failure: Failure, told: str = "") -> ToolResult:
     """Record a failure, and put it as a result that the model can act on."""
     step.set({"crux.isError": True, "crux.mcpErrorState": "error"})
     told = told or step.privacy.scrubbed(failure.detail)[:500]
@@ -79,7 +81,7 @@ def failed(step: Step, failure: Failure, told: str = "") -> ToolResult:
     )
 
 
-def trace_context(step: Step) -> Json:
+def trace_context(step: TracedStep) -> Json:
     """The `_meta` that puts a traced server's spans under this step."""
     # Not the global propagator, which would also hand the application's baggage to the server.
     meta: Json = {}
@@ -87,7 +89,7 @@ def trace_context(step: Step) -> Json:
     return meta
 
 
-async def _task_result(session: "Session", task_id: str) -> Json:
+async def _task_result(session: "McpSession", task_id: str) -> Json:
     """The server holds this request until the task ends. A task outlives it, and so has to be cancelled by name."""
     try:
         return await session.request("tasks/result", {"taskId": task_id})
@@ -101,7 +103,7 @@ async def _task_result(session: "Session", task_id: str) -> Json:
 
 
 class Tool:
-    def __init__(self, listed: ListedTool, discovery: Discovery):
+    def __init__(self, listed: ListedTool, discovery: LiveDiscovery):
         self.name = listed.exposed_name
         self.definition = listed.definition
         self.remote_name = listed.definition.name
@@ -138,22 +140,22 @@ class Tool:
         return self.definition.token_cost(self.name)
 
     @cached_property
-    def input_check(self) -> "Check":
+    def input_check(self) -> "SchemaChecker":
         return _check(self.input_schema)
 
     @cached_property
-    def output_check(self) -> "Check":
+    def output_check(self) -> "SchemaChecker":
         return _check(self.definition.output_schema)
 
-    def step(self, run: Run, call: ToolCall) -> Step:
-        step = call_step(run, call, self._attributes, self.connection.privacy, schema=self.input_schema)
+    def step(self, run: TracedRun, call: ToolCall) -> TracedStep:
+        step = start_call_step(run, call, self._attributes, self.connection.privacy, schema=self.input_schema)
         if run.id != self._discovery.run_id:
             step.set({vocabulary.DISCOVERY_RUN: self._discovery.run_id})
         return step
 
     async def call(
         self,
-        run: Run,
+        run: TracedRun,
         call: ToolCall,
         *,
         on_progress: OnProgress | None = None,
@@ -176,12 +178,12 @@ class Tool:
                 warnings += self._judge_result(raw, strict)
                 result = self._recorded(step, ToolResult(raw))
             except Failure as failure:
-                result = failed(step, failure, self._whether_it_ran(failure, step))
+                result = record_failure(step, failure, self._whether_it_ran(failure, step))
             finally:
                 step.warn([*warnings, *self.connection.new_warnings("call")])
         return replace(result, duration_ms=(time.perf_counter() - started) * 1000)
 
-    def _whether_it_ran(self, failure: Failure, step: Step) -> str:
+    def _whether_it_ran(self, failure: Failure, step: TracedStep) -> str:
         """What the model is told, so that it knows whether the call is safe to repeat."""
         if failure.did_not_run:
             verdict = "It did not run."
@@ -238,7 +240,7 @@ class Tool:
                 raise
         return await self._call_in(await self.connection.session_for(self.raw), params, on_progress)
 
-    async def _call_in(self, session: "Session", params: Json, on_progress: OnProgress | None) -> Json:
+    async def _call_in(self, session: "McpSession", params: Json, on_progress: OnProgress | None) -> Json:
         if not (requires_task(self.raw) and session.runs_calls_as_tasks):
             return await session.call_tool(self.raw, params, on_progress)
         reply = await session.call_tool(self.raw, params | {"task": {}}, on_progress)
@@ -264,7 +266,7 @@ class Tool:
             return [Diagnosis("call", "schema_mismatch", invalid.summary, fix)]
         return []
 
-    def _recorded(self, step: Step, result: ToolResult) -> ToolResult:
+    def _recorded(self, step: TracedStep, result: ToolResult) -> ToolResult:
         shown = {key: result.raw[key] for key in ("content", "structuredContent") if key in result.raw}
         step.payload(vocabulary.RESULT, vocabulary.RESULT_SHAPE, shown, self.definition.output_schema)
         step.set({"crux.isError": result.is_error, "crux.mcpErrorState": "none"})
@@ -274,6 +276,6 @@ class Tool:
         return ToolResult(result.raw, "error", step.fail(reported))
 
 
-def exposed_tools(discovery: Discovery) -> dict[str, Tool]:
+def exposed_tools(discovery: LiveDiscovery) -> dict[str, Tool]:
     """By exposed name, from a discovery that has been recorded."""
     return {tool.exposed_name: Tool(tool, discovery) for tool in discovery.listing.tools if tool.exposed}

@@ -69,7 +69,7 @@ def _http_status(error: BaseException) -> int | None:
     return int(status) if isinstance(status, int) and 400 <= status < 600 else None
 
 
-class Privacy(msgspec.Struct, frozen=True):
+class StepPrivacy(msgspec.Struct, frozen=True):
     """What a server's steps may keep, and the configured values to mask in it."""
 
     capture: Capture = NO_CAPTURE
@@ -80,7 +80,7 @@ class Privacy(msgspec.Struct, frozen=True):
         return scrub(text, self.private_values)[:_LONGEST_DETAIL]
 
 
-class Run:
+class TracedRun:
     """A root span, which is a child of `parent`, else of the application's current span if there is one."""
 
     def __init__(
@@ -104,24 +104,29 @@ class Run:
         )
 
     def step(
-        self, phase: Phase, attributes: Mapping[str, Any], privacy: Privacy, name: str = "", started: int | None = None
-    ) -> "Step":
-        step = Step(self, phase, privacy, name, started)
+        self,
+        phase: Phase,
+        attributes: Mapping[str, Any],
+        privacy: StepPrivacy,
+        name: str = "",
+        started: int | None = None,
+    ) -> "TracedStep":
+        step = TracedStep(self, phase, privacy, name, started)
         step.set(attributes)
         return step
 
     def request(
-        self, method: str, attributes: Mapping[str, Any], privacy: Privacy, started: int | None = None
-    ) -> "Step":
+        self, method: str, attributes: Mapping[str, Any], privacy: StepPrivacy, started: int | None = None
+    ) -> "TracedStep":
         """A span for a request that belongs to no phase, such as `resources/read`."""
-        span = Step(self, None, privacy, method, started)
+        span = TracedStep(self, None, privacy, method, started)
         span.set({"mcp.method.name": method, **attributes})
         return span
 
     def suspend(self) -> None:
         self.root.set_attributes({"crux.run.suspended": True, "crux.run.suspend_reason": "approval"})
 
-    def record_exception(self, error: BaseException, privacy: Privacy) -> None:
+    def record_exception(self, error: BaseException, privacy: StepPrivacy) -> None:
         """The exception that is ending the run. Its class and HTTP status are safe to keep; its message is not."""
         self.root.set_attribute("error.type", type(error).__name__)
         # An exception's attributes and `__str__` are the application's code. A fault there must not lose the run.
@@ -138,10 +143,10 @@ class Run:
         self.root.end(at)
 
 
-class Step:
+class TracedStep:
     """As a context manager it ends the span, and records an exception without its text."""
 
-    def __init__(self, run: Run, phase: Phase | None, privacy: Privacy, name: str, started: int | None):
+    def __init__(self, run: TracedRun, phase: Phase | None, privacy: StepPrivacy, name: str, started: int | None):
         self.id, self.phase, self.privacy = token_hex(8), phase, privacy
         self.capture = run.capture | privacy.capture
         self._run, self._failed = run, False

@@ -64,14 +64,14 @@ def _with_defaults(standard: dict[str, Keyword]) -> dict[str, Keyword]:
     return _as_servers_mean(standard) | {"required": required}
 
 
-class Flaw(NamedTuple):
+class SchemaViolation(NamedTuple):
     # The rule that the value breaks, which is safe to keep.
     rule: str
     # It quotes the value.
     message: str
 
 
-class ArgumentFlaw(msgspec.Struct, frozen=True):
+class ArgumentViolation(msgspec.Struct, frozen=True):
     """For a person who has the arguments before them."""
 
     path: tuple[str | int, ...]
@@ -94,7 +94,7 @@ def _errors_of_meant_alternative(union: ValidationError) -> list[ValidationError
     return min((errors for errors in by_alternative.values() if not is_ruled_out(errors)), key=distance, default=[])
 
 
-def _placed(error: ValidationError) -> list[ArgumentFlaw]:
+def _placed(error: ValidationError) -> list[ArgumentViolation]:
     """A missing or an unknown key is a flaw of that key, and not of the object around it."""
     path: tuple[str | int, ...] = tuple(error.absolute_path)
     value: Any = error.instance
@@ -104,24 +104,24 @@ def _placed(error: ValidationError) -> list[ArgumentFlaw]:
     if meant:
         return [flaw for each in meant for flaw in _placed(each)]
     if error.validator == "required":
-        return [ArgumentFlaw((*path, name), "it is required") for name in rule if name not in value]
+        return [ArgumentViolation((*path, name), "it is required") for name in rule if name not in value]
     if error.validator == "additionalProperties" and "patternProperties" not in schema:
         unknown = [key for key in value if key not in schema.get("properties", ())]
-        return [ArgumentFlaw((*path, key), "the schema has no such key") for key in unknown]
+        return [ArgumentViolation((*path, key), "the schema has no such key") for key in unknown]
     if error.context and all(each.validator == "type" for each in error.context):
         types = dict.fromkeys(each.message.rpartition(" is not of type ")[2] for each in error.context)
-        return [ArgumentFlaw(path, f"it is not of type {' or '.join(types)}")]
+        return [ArgumentViolation(path, f"it is not of type {' or '.join(types)}")]
     # Most messages begin by quoting the value, which can be long and is in view anyway.
     quoted = f"{value!r} "
     message = f"it {error.message.removeprefix(quoted)}" if error.message.startswith(quoted) else error.message
-    return [ArgumentFlaw(path, message[:_LONGEST_MESSAGE])]
+    return [ArgumentViolation(path, message[:_LONGEST_MESSAGE])]
 
 
 def _argument_budget(arguments: dict[str, Any]) -> Budget:
     return Budget(_ARGUMENT_STEPS + _STEPS_A_BYTE * len(msgspec.json.encode(arguments)))
 
 
-class Check:
+class SchemaChecker:
     def __init__(self, schema: Any):
         self._document = Document(schema)
         self._validator = Validator(self._document, _as_servers_mean)
@@ -130,7 +130,7 @@ class Check:
     def _validator_with_defaults(self) -> Validator:
         return Validator(self._document, _with_defaults)
 
-    def argument_flaw(self, arguments: dict[str, Any]) -> Flaw | None:
+    def argument_flaw(self, arguments: dict[str, Any]) -> SchemaViolation | None:
         """Policies count on this check, so arguments that cannot be checked have a flaw."""
         try:
             # The schema as it is written goes first, since under `oneOf` or `not` the looser reading can refuse more.
@@ -138,18 +138,18 @@ class Check:
                 return None
             return _flaw(self._validator_with_defaults, arguments, _argument_budget(arguments))
         except Exception as fault:  # a cycle of references, a runaway pattern, a malformed keyword
-            return Flaw(f"the schema could not be applied ({type(fault).__name__})", "")
+            return SchemaViolation(f"the schema could not be applied ({type(fault).__name__})", "")
 
-    def argument_flaws(self, arguments: dict[str, Any]) -> list[ArgumentFlaw]:
+    def argument_flaws(self, arguments: dict[str, Any]) -> list[ArgumentViolation]:
         """All of them, up to a limit, each at its place."""
         try:
             errors = list(islice(self._validator.errors(arguments, _argument_budget(arguments)), _MOST_FLAWS))
             flaws = [flaw for error in errors for flaw in _placed(error)]
         except Exception as fault:
-            return [ArgumentFlaw((), f"the schema could not be applied ({type(fault).__name__})")]
+            return [ArgumentViolation((), f"the schema could not be applied ({type(fault).__name__})")]
         return list(dict.fromkeys(flaws))[:_MOST_FLAWS]
 
-    def result_flaw(self, result: Any) -> Flaw | None:
+    def result_flaw(self, result: Any) -> SchemaViolation | None:
         """The tool has run, so a result is not thrown away for being too costly to check."""
         try:
             return _flaw(self._validator, result, Budget(_RESULT_STEPS))
@@ -157,11 +157,11 @@ class Check:
             return None
 
 
-def _flaw(validator: Validator, value: Any, budget: Budget) -> Flaw | None:
+def _flaw(validator: Validator, value: Any, budget: Budget) -> SchemaViolation | None:
     error = best_match(validator.errors(value, budget))
     if error is None:
         return None
     place = "/".join(map(str, error.absolute_schema_path))[:200] or "the schema"
     # This message alone quotes nothing but the schema.
     missing = f" ({error.message[:200]})" if error.validator == "required" else ""
-    return Flaw(f"{place} is not met{missing}", f"{error.json_path}: {error.message}"[:_LONGEST_MESSAGE])
+    return SchemaViolation(f"{place} is not met{missing}", f"{error.json_path}: {error.message}"[:_LONGEST_MESSAGE])

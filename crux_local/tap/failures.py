@@ -4,8 +4,8 @@ from typing import Any
 
 from crux_local.privacy.inert import one_line
 from crux_local.runs.causes import CORRECT_THE_CALL
+from crux_local.runtime.client.launch import exit_failure
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.wire.launch import exit_failure
 from crux_local.tap.messages import LONGEST_READ
 
 METHOD_NOT_FOUND = -32601

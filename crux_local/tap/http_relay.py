@@ -18,11 +18,11 @@ import httpx2
 
 from crux_local.errors import CruxError
 from crux_local.privacy.issued import all_issued
+from crux_local.runtime.client import http_failures as explain
+from crux_local.runtime.client.http_settings import trusted_authorities
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.oauth.tokens import token_auth
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
-from crux_local.runtime.wire import http_failures as explain
-from crux_local.runtime.wire.network_settings import trusted_authorities
 from crux_local.tap.copies import Copies, say
 
 Message = dict[str, Any]

@@ -8,8 +8,8 @@ from crux_local.catalog.definitions import Definition, ListedTool, Listing, list
 from crux_local.privacy.inert import one_line
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runtime.schemas import schema_flaw
-from crux_local.runtime.tracing import Run, Step, as_json
+from crux_local.runtime.schemas import find_schema_error
+from crux_local.runtime.tracing import TracedRun, TracedStep, as_json
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class KnownTool:
 
 @dataclass
 class OpenListing:
-    run: Run
-    step: Step
+    run: TracedRun
+    step: TracedStep
     # False if the client began in the middle, with a cursor that we did not see it get.
     is_from_first_page: bool
     # When the latest page came.
@@ -44,7 +44,7 @@ class OpenListing:
                 flaw: str | None = f"it is {limits.TooDeep()}"
                 raw = {key: value for key, value in raw.items() if isinstance(value, str)}
             else:
-                flaw = schema_flaw(raw)
+                flaw = find_schema_error(raw)
             definition = Definition.from_wire(raw, paths.local_key())
             self.tools.setdefault(definition.name, ListedTool(definition, definition.name))
             if flaw:

@@ -11,8 +11,8 @@ from crux_local.privacy.secrets import mask_values
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Phase
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.sessions import SessionRuns
-from crux_local.runtime.tracing import Privacy, Run, Step
+from crux_local.runtime.session_runs import SessionRuns
+from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep
 from crux_local.tap import failures
 from crux_local.tap.listings import KnownTool, OpenListing
 from crux_local.tap.messages import UNREAD, Message
@@ -33,8 +33,8 @@ _NEXT_PAGE_NS = 5 * 10**9
 @dataclass(slots=True)
 class _OpenRequest:
     method: str
-    run: Run
-    step: Step
+    run: TracedRun
+    step: TracedStep
     started: int
     tool: KnownTool | None = None
     # The name of a tool that was called though it was not seen in a list.
@@ -61,7 +61,7 @@ def _key(asker: Side, id: Any) -> RequestKey | None:
 class Observer:
     """Times are Unix nanoseconds. Each is when the relay passed the message, which may be a while ago."""
 
-    def __init__(self, runs: SessionRuns, attributes: dict[str, Any], privacy: Privacy, started: int) -> None:
+    def __init__(self, runs: SessionRuns, attributes: dict[str, Any], privacy: StepPrivacy, started: int) -> None:
         """`attributes` name the server and its transport, on each step."""
         self.privacy = privacy
         self.is_connected = False
@@ -362,7 +362,7 @@ class Observer:
         self._runs.close(f"{server}: {self._connect_failure.summary}" if self._connect_failure else None, at)
 
 
-def _keep_payload(step: Step, key: str, shape_key: str, value: Any, schema: Any) -> None:
+def _keep_payload(step: TracedStep, key: str, shape_key: str, value: Any, schema: Any) -> None:
     # Of a value that is nested too deeply to capture, the shape is still kept.
     with suppress(RecursionError):
         step.payload(key, shape_key, value, schema)

@@ -24,12 +24,11 @@ from crux_local.privacy.secrets import is_secret_key
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.privacy import load_privacy
 from crux_local.runs.vocabulary import TAP_SERVICE
+from crux_local.runtime.client.launch import StderrTail, find_program, launch_failure, stdout_noise
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.sessions import SessionRuns
-from crux_local.runtime.tracing import Privacy
+from crux_local.runtime.session_runs import SessionRuns
+from crux_local.runtime.tracing import StepPrivacy
 from crux_local.runtime.transports import Http, Stdio
-from crux_local.runtime.wire.launch import launch_failure, locate, stdout_noise
-from crux_local.runtime.wire.stderr import StderrTail
 from crux_local.store.database import limit_memory
 from crux_local.tap import failures
 from crux_local.tap.copies import Copy, Inbox
@@ -127,7 +126,7 @@ class _CopyReader:
         self.observer = Observer(
             runs=SessionRuns(settings.id, recording.provider),
             attributes=attributes,
-            privacy=Privacy(private_values=private_values, stderr=lambda: self._stderr.scrubbed(private_values)),
+            privacy=StepPrivacy(private_values=private_values, stderr=lambda: self._stderr.scrubbed(private_values)),
             started=started,
         )
         self._messages = {
@@ -195,7 +194,7 @@ class _CopyReader:
         assert isinstance(self._transport, Stdio)
         name = self._transport.facts()["executable"]
         try:
-            program = locate(Stdio(self._transport.command), name, os.environ.get("PATH", os.defpath))
+            program = find_program(Stdio(self._transport.command), name, os.environ.get("PATH", os.defpath))
         except Failure as failure:
             return failure
         return launch_failure(OSError(code or errno.EIO, ""), program, name)

@@ -31,7 +31,7 @@ from crux_local.views.run_steps import RunSteps
 from crux_local.views.server_state import state_of
 
 if TYPE_CHECKING:
-    from crux_local.runtime.validation import Check
+    from crux_local.runtime.validation import SchemaChecker
 
 # A call that was traced by more spans than this has its values in the first of them.
 _SPANS_OF_A_STEP = 8
@@ -84,12 +84,12 @@ class CallDetail(Struct):
 
 
 def find_argument_errors(reader: Reader, definition_id: str, arguments: dict[str, Any]) -> list[ArgumentError]:
-    def make_check() -> "Check":
+    def make_check() -> "SchemaChecker":
         # The validator is slow to import, and most pages can do without it.
         with IMPORTING:
-            from crux_local.runtime.validation import Check
+            from crux_local.runtime.validation import SchemaChecker
 
-        return Check(listings.definitions(reader.db, [definition_id])[definition_id].input_schema or {})
+        return SchemaChecker(listings.definitions(reader.db, [definition_id])[definition_id].input_schema or {})
 
     check = reader.worked_out_once(("check", definition_id), make_check)
     return [ArgumentError(flaw.path, flaw.message) for flaw in check.argument_flaws(arguments)]

@@ -187,12 +187,12 @@ def clashes_of(reader: Reader, server: str) -> dict[str, Diagnosis]:
     if configured is None or configured.source.selection.names_by_server:
         return {}
     # A config has been read, so the runtime is already loaded.
-    from crux_local.runtime.selection import collision
+    from crux_local.runtime.selection import diagnose_collision
 
     claims = reader.remembered("", "claims", lambda: _claims(reader), basis=reader.revisions)
     own = names_in_config(reader, server)
     return {
-        own[name]: collision(server, next(rival for rival in claims[name] if rival != server), name)
+        own[name]: diagnose_collision(server, next(rival for rival in claims[name] if rival != server), name)
         for name in sorted(own.keys() & claims.keys())
     }
 

@@ -21,12 +21,12 @@ from crux_local.web.rediscovery import Rediscovery
 from crux_local.web.site import Site
 
 if TYPE_CHECKING:
-    from crux_local.project.discovery import Discovered
+    from crux_local.project.discovery import DiscoveryResult
 
 _SHOWN = ("id", "status", "run_id", "duration_ms", "diagnosis", "warnings", "detail", "stderr", "stdout_sample")
 
 
-def _as_data(result: "Discovered") -> dict[str, Any]:
+def _as_data(result: "DiscoveryResult") -> dict[str, Any]:
     return {name: getattr(result, name) for name in _SHOWN} | {"tool_count": len(result.listing.tools)}
 
 

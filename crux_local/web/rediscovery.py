@@ -12,7 +12,7 @@ from crux_local.web.site import Site
 
 if TYPE_CHECKING:
     from crux_local.project.config import Server
-    from crux_local.project.discovery import Discovered
+    from crux_local.project.discovery import DiscoveryResult
 
 
 def _launch_of(server: "Server") -> dict[str, Any]:
@@ -28,7 +28,7 @@ def _same_entry(one: "Server", other: "Server") -> bool:
 class Rediscovery:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._running: dict[asyncio.Task[list[Discovered]], dict[str, Server]] = {}
+        self._running: dict[asyncio.Task[list[DiscoveryResult]], dict[str, Server]] = {}
         # What a person has asked to be started: by launching `crux local`, or by pressing Rediscover.
         self._consented = {id: _launch_of(server) for id, server in site.project.servers.items()}
 
@@ -36,7 +36,7 @@ class Rediscovery:
         """Whether its command or URL is new or changed, so that `--watch` leaves it alone."""
         return self._site.settings.watch is not None and self._consented.get(server.id) != _launch_of(server)
 
-    async def on_request(self, ids: Sequence[str] | None) -> "list[Discovered]":
+    async def on_request(self, ids: Sequence[str] | None) -> "list[DiscoveryResult]":
         """Discovers the named servers, or all of them, because a person asked."""
         await asyncio.to_thread(self._site.project.read_again)
         configured = self._site.project.servers
@@ -67,7 +67,7 @@ class Rediscovery:
             with suppress(asyncio.CancelledError, CruxError):
                 await task
 
-    async def _join_or_start(self, servers: "dict[str, Server]") -> "list[Discovered]":
+    async def _join_or_start(self, servers: "dict[str, Server]") -> "list[DiscoveryResult]":
         """Asking again while it runs starts no second child, and hanging up does not cut it short."""
         task = None
         for running, its_servers in self._running.items():
@@ -85,7 +85,7 @@ class Rediscovery:
             raise _Superseded("this discovery was stopped, because the config changed while it ran")
         return task.result()
 
-    async def _discover(self, servers: "list[Server]") -> "list[Discovered]":
+    async def _discover(self, servers: "list[Server]") -> "list[DiscoveryResult]":
         await asyncio.to_thread(import_module, "mcp")  # it takes most of a second, in which spans must still arrive
         from crux_local.ingest.recorder import Recorder
         from crux_local.project.discovery import discover

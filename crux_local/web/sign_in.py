@@ -19,7 +19,7 @@ from crux_local.web.site import Site
 
 if TYPE_CHECKING:
     from crux_local.project.config import Server
-    from crux_local.project.discovery import Discovered
+    from crux_local.project.discovery import DiscoveryResult
 
 
 @dataclass
@@ -30,7 +30,7 @@ class _Attempt:
     # What each stage that succeeded has found.
     stages: dict[str, str] = field(default_factory=dict)
     authorization_url: str | None = None
-    result: "Discovered | None" = None
+    result: "DiscoveryResult | None" = None
     # Set once there is somewhere to send the browser, or the attempt has ended.
     is_ready: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -129,18 +129,18 @@ class SignIns:
         await asyncio.to_thread(import_module, "crux_local.runtime.oauth.sign_in")
         from crux_local.ingest.recorder import Recorder
         from crux_local.project.sign_in import sign_in_and_discover
-        from crux_local.runtime.oauth.callback import Callback
-        from crux_local.runtime.oauth.sign_in import Prompts
+        from crux_local.runtime.oauth.callback import CallbackServer
+        from crux_local.runtime.oauth.sign_in import SignInDisplay
         from crux_local.views.known_names import last_known_names
 
         configured = list(self._site.project.servers.values())
         last_known = await self._site.read(lambda reader: last_known_names(reader, configured))
-        recorder, callback = Recorder(self._site.pipeline), Callback()
+        recorder, callback = Recorder(self._site.pipeline), CallbackServer()
         try:
             attempt.result = await sign_in_and_discover(
                 server,
                 recorder.provider,
-                prompts=Prompts(open_url=attempt.send_browser_to, stage_done=attempt.stages.__setitem__),
+                prompts=SignInDisplay(open_url=attempt.send_browser_to, stage_done=attempt.stages.__setitem__),
                 callback=callback,
                 capture=self._site.pipeline.privacy.capture,
                 last_known=last_known,

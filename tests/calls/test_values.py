@@ -11,7 +11,7 @@ from crux_local.errors import CruxError
 from crux_local.privacy.capture import parse_capture
 from crux_local.runs.arguments import RepeatableArguments, parse_object
 from crux_local.runtime import mcp_source, prompt
-from crux_local.runtime.validation import Check
+from crux_local.runtime.validation import SchemaChecker
 from crux_local.views import mcp_results
 from crux_local.views.call_detail import find_call
 from crux_local.views.run_detail import run_detail, shared_run
@@ -87,7 +87,7 @@ def test_a_flaw_in_a_union_is_that_of_the_alternative_that_was_meant():
         {"type": "object", "properties": {"kind": {"const": kind}}, "required": [key]}
         for kind, key in (("card", "last4"), ("bank", "iban"))
     ]
-    check = Check({"properties": {"to": {"anyOf": [{"type": "null"}, *alternatives]}}})
+    check = SchemaChecker({"properties": {"to": {"anyOf": [{"type": "null"}, *alternatives]}}})
     assert [flaw.path for flaw in check.argument_flaws({"to": {"kind": "bank"}})] == [("to", "iban")]
     assert [flaw.path for flaw in check.argument_flaws({"to": 5})] == [("to",)]
 
@@ -127,7 +127,7 @@ def test_of_arguments_that_were_cut_or_withheld_only_the_names_are_offered(tmp_p
 
 
 def test_a_value_of_none_of_a_unions_types_is_told_the_types():
-    check = Check({"properties": {"zip": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}})
+    check = SchemaChecker({"properties": {"zip": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}})
     assert [flaw.message for flaw in check.argument_flaws({"zip": "007"})] == ["it is not of type 'integer' or 'null'"]
 
 

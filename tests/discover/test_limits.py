@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from crux_local.runtime import mcp_source, prompt, stdio
-from crux_local.runtime.wire import shutdown
-from crux_local.runtime.wire.child import Child
+from crux_local.runtime.client import shutdown
+from crux_local.runtime.client.stdio import StdioChannel
 
 SERVER = str(Path(__file__).with_name("flooding_server.py"))
 REFUSALS = {
@@ -25,7 +25,7 @@ REFUSALS = {
 APPLICATION = """
 import asyncio, json, resource, sys
 from crux_local.runtime import *
-from crux_local.runtime.wire import shutdown
+from crux_local.runtime.client import shutdown
 
 async def diagnosis(flood):
     source = mcp_source(id="s", transport=stdio(command=sys.executable, args=["-IS", sys.argv[1], flood]))
@@ -57,7 +57,7 @@ def test_what_is_past_a_limit_is_refused_by_name(diagnoses, flood):
 
 @pytest.mark.anyio
 async def test_a_flood_of_notices_waits_in_the_child_and_is_no_noise(monkeypatch, recorded):
-    backlogs, enough, receive = [], asyncio.Event(), Child.pipe_data_received
+    backlogs, enough, receive = [], asyncio.Event(), StdioChannel.pipe_data_received
 
     def measured(child, fd, data):
         receive(child, fd, data)
@@ -65,7 +65,7 @@ async def test_a_flood_of_notices_waits_in_the_child_and_is_no_noise(monkeypatch
         if len(backlogs) == 12:
             enough.set()
 
-    monkeypatch.setattr(Child, "pipe_data_received", measured)
+    monkeypatch.setattr(StdioChannel, "pipe_data_received", measured)
     monkeypatch.setattr(shutdown, "GRACE_SECS", 0.1)
     source = mcp_source(id="s", transport=stdio(command=sys.executable, args=["-IS", SERVER, "notices"]))
     async with prompt(id="p", use=[source], tracer_provider=recorded.provider).open() as tools:

@@ -7,7 +7,7 @@ import pytest
 from crux_local.project.config import Server
 from crux_local.project.discovery import discover
 from crux_local.runtime import mcp_source, stdio
-from crux_local.runtime.wire import shutdown
+from crux_local.runtime.client import shutdown
 from tests.support.servers import Mock
 
 TOKEN = "hunter2-dummy-value"

@@ -8,8 +8,8 @@ from crux_local.privacy.capture import parse_capture
 from crux_local.project.config import load_config
 from crux_local.project.discovery import discover
 from crux_local.project.sign_in import sign_in_and_discover
-from crux_local.runtime.oauth.callback import Callback
-from crux_local.runtime.oauth.sign_in import Prompts
+from crux_local.runtime.oauth.callback import CallbackServer
+from crux_local.runtime.oauth.sign_in import SignInDisplay
 from tests.support.authorization import authorization_server, consent
 from tests.support.recorded import Recorded
 
@@ -74,12 +74,12 @@ class Project:
                 browsers[0].start()
 
         async def run():
-            callback = Callback()
+            callback = CallbackServer()
             try:
                 return await sign_in_and_discover(
                     self.server,
                     self.recorded.provider,
-                    prompts=Prompts(open_url),
+                    prompts=SignInDisplay(open_url),
                     callback=callback,
                     capture=EVERYTHING,
                     last_known={},

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from crux_local.runtime import stdio, streamable_http
-from crux_local.runtime.wire import session
+from crux_local.runtime.client import session
 from tests.support.mock_server import MODERN, tool
 from tests.support.servers import http_server
 

@@ -13,7 +13,7 @@ from crux_local.errors import CruxError
 from crux_local.runtime import SourceError, ToolCall, fixture, mcp_source, prompt, stdio, streamable_http, tool_policy
 from crux_local.runtime.connection import Connection
 from crux_local.runtime.tools import exposed_tools
-from crux_local.runtime.tracing import Run
+from crux_local.runtime.tracing import TracedRun
 from tests.support.mock_server import tool
 from tests.support.servers import Mock, http_server
 
@@ -178,7 +178,7 @@ async def test_nothing_is_left_after_200_invocations_cancelled_at_random_points(
 
 
 async def test_a_connection_outlives_its_run_and_reports_notices_and_death(crm, recorded):
-    changed, run = asyncio.Event(), Run("connect", recorded.provider)
+    changed, run = asyncio.Event(), TracedRun("connect", recorded.provider)
     connection = Connection(mcp_source(id="crm", transport=crm.transport()), changed.set)
     try:
         await connection.connect(run)
@@ -186,7 +186,7 @@ async def test_a_connection_outlives_its_run_and_reports_notices_and_death(crm, 
         discovery.record({})
         run.end()
         await exposed_tools(discovery)["search"].call(
-            Run("call", recorded.provider), ToolCall("search", {"announce": True}, "1")
+            TracedRun("call", recorded.provider), ToolCall("search", {"announce": True}, "1")
         )
         await changed.wait()
         psutil.Process(crm.pids[0]).kill()
@@ -197,7 +197,7 @@ async def test_a_connection_outlives_its_run_and_reports_notices_and_death(crm, 
 
 
 async def test_the_newer_era_is_asked_for_change_notices(tmp_path):
-    mock, changed, run = Mock(tmp_path, era="modern", list_changed=True), asyncio.Event(), Run("connect")
+    mock, changed, run = Mock(tmp_path, era="modern", list_changed=True), asyncio.Event(), TracedRun("connect")
     connection = Connection(mcp_source(id="crm", transport=mock.transport()), changed.set)
     try:
         await connection.connect(run)

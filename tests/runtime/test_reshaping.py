@@ -14,7 +14,7 @@ from crux_local.catalog.portability.rules import DEFAULT_MODES
 from crux_local.runtime import tool_policy
 from crux_local.runtime.providers import anthropic, google, openai, openai_responses
 from crux_local.runtime.providers.pydantic_ai import PromptToolset
-from crux_local.runtime.validation import Check
+from crux_local.runtime.validation import SchemaChecker
 from tests.support.mock_server import tool
 
 pytestmark = pytest.mark.anyio
@@ -114,7 +114,7 @@ async def test_media_goes_to_each_api_that_takes_it(support):
 
 def test_a_required_parameter_with_a_default_may_be_left_out_of_arguments_but_not_of_a_result():
     paged = having(limit={"type": "integer", "default": 10}, query=TEXT) | {"required": ["limit", "query"]}
-    check = Check(having(page=paged))
+    check = SchemaChecker(having(page=paged))
     assert check.argument_flaw({"page": {"query": "a"}}) is None
     assert "'query' is a required" in check.argument_flaw({"page": {}}).message
     assert check.argument_flaw({"page": {"query": "a", "limit": "many"}})

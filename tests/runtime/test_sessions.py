@@ -9,8 +9,8 @@ import pytest
 from crux_local.ingest.recorder import recorder
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.sessions import CALLS_A_RUN, IDLE_NS, SessionRuns
-from crux_local.runtime.tracing import Privacy
+from crux_local.runtime.session_runs import CALLS_A_RUN, IDLE_NS, SessionRuns
+from crux_local.runtime.tracing import StepPrivacy
 
 CALL = {"crux.serverId": "files", "crux.tool.name": "read", "crux.remoteName": "read"}
 
@@ -30,7 +30,7 @@ def session(tmp_path):
 
 def call(runs, at=None):
     run = runs.hold(is_call=True, at=at)
-    run.step("call", CALL, Privacy(), started=at).end(at=at)
+    run.step("call", CALL, StepPrivacy(), started=at).end(at=at)
     runs.release(run, at)
 
 
@@ -44,7 +44,7 @@ def eventually(read, expected):
 def test_a_run_rolls_over_and_waits_for_its_slow_call(session):
     runs, rows = session
     runs.name_client("cursor")
-    with runs.use(is_call=True) as first, first.step("call", CALL, Privacy()):
+    with runs.use(is_call=True) as first, first.step("call", CALL, StepPrivacy()):
         for _ in range(CALLS_A_RUN + 1):
             call(runs)
         assert first.root.is_recording()
@@ -67,7 +67,7 @@ def test_an_idle_run_ends_when_it_was_last_used(session):
 def test_a_call_in_flight_is_running_until_it_ends(session):
     runs, rows = session
     query = "SELECT name, runs.status, steps.status, tool FROM runs JOIN steps ON run_id = id"
-    with runs.use(is_call=True) as run, run.step("call", CALL, Privacy()):
+    with runs.use(is_call=True) as run, run.step("call", CALL, StepPrivacy()):
         runs.end_if_idle(time.time_ns() + 2 * IDLE_NS)
         eventually(lambda: rows(query), [("files", "running", "running", "read")])
     runs.name_client("zed")
@@ -80,7 +80,9 @@ def test_a_call_in_flight_is_running_until_it_ends(session):
 def test_another_request_is_a_span_and_no_step(session):
     runs, rows = session
     with runs.use() as run:
-        run.request("resources/read", {}, Privacy()).end(Failure("server_error", "it failed", "Fix it.", rpc_code=-1))
+        run.request("resources/read", {}, StepPrivacy()).end(
+            Failure("server_error", "it failed", "Fix it.", rpc_code=-1)
+        )
     runs.close()
     assert rows("SELECT name FROM spans WHERE parent_id IS NOT NULL") == [("resources/read",)]
     assert rows("SELECT status, (SELECT count(*) FROM steps) FROM runs") == [("error", 0)]

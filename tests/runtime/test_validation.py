@@ -3,14 +3,14 @@
 import pytest
 
 from crux_local.runtime import validation
-from crux_local.runtime.validation import Check
+from crux_local.runtime.validation import SchemaChecker
 
 RUNAWAY, BAIT = r"^(a|aa|a?)+\1$", "a" * 80 + "!"
 DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(50)} | {"d50": {}}
 
 
 def check(schema, **root):
-    return Check({"type": "object", "properties": {"v": schema}, **root})
+    return SchemaChecker({"type": "object", "properties": {"v": schema}, **root})
 
 
 @pytest.mark.parametrize(

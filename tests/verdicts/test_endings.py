@@ -13,8 +13,8 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
 from crux_local.runtime import Block, SourceError, mcp_source, prompt, stdio, tool_middleware, tool_policy
+from crux_local.runtime.client import shutdown
 from crux_local.runtime.providers.pydantic_ai import PromptToolset
-from crux_local.runtime.wire import shutdown
 from crux_local.views import mcp_results, words
 from crux_local.views.run_detail import shared_run
 from crux_local.views.run_markdown import run_markdown

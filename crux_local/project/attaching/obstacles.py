@@ -10,7 +10,7 @@ from crux_local.advised_commands import shell_quoted
 from crux_local.privacy.secrets import is_secret_key, safe_url
 from crux_local.project.config.clients import DESKTOP_FILE
 from crux_local.project.config.taps import Entry, crux_command
-from crux_local.runtime.oauth.saved import Saved
+from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.transports import Http
 
 _HTTP_TYPES = ("http", "streamable-http", "streamableHttp", "streamable_http")
@@ -97,7 +97,7 @@ def _of_sign_in(name: str, entry: Entry, file: Path) -> str | None:
     headers: dict[str, str] = entry.get("headers") or entry.get("http_headers") or {}
     if "bearer_token_env_var" in entry or any(is_secret_key(each) or "key" in each.lower() for each in headers):
         return None
-    if Saved(url).sign_in() is not None:
+    if SignInFolder(url).sign_in() is not None:
         return None
     if not _is_loopback(url) or _asks_for_a_credential(url):
         login = shell_quoted(["crux", "login", name, "--config", str(file)])

@@ -34,7 +34,7 @@ def _response(status: str, title: str, text: str, location: str | None = None) -
     return f"HTTP/1.1 {status}\r\n{_HEADERS}{redirect}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
-class Callback:
+class CallbackServer:
     """The browser is kept waiting until `close`, so that it can be told how the whole sign-in went."""
 
     def __init__(self) -> None:

@@ -23,10 +23,10 @@ from mcp.client.oauth import (
 )
 
 from crux_local.privacy.issued import remember_issued
-from crux_local.runtime.oauth.saved import Saved
+from crux_local.runtime.client.http_settings import trusted_authorities
+from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.oauth.tokens import is_same_origin
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http, OAuth
-from crux_local.runtime.wire.network_settings import trusted_authorities
 
 CLIENT_NAME = "Crux Local"
 _SECRET_FIELDS = ("code", "code_verifier", "refresh_token", "client_secret")
@@ -86,7 +86,7 @@ def issuer_of_client(transport: Http) -> str | None:
     """
     if transport.oauth.issuer:
         return transport.oauth.issuer
-    sign_in = Saved(transport.url).sign_in()
+    sign_in = SignInFolder(transport.url).sign_in()
     return sign_in.issuer if sign_in and sign_in.client_id == transport.oauth.client_id else None
 
 
@@ -125,7 +125,7 @@ def user_auth(
         store, user = _UNSAVED_TOKENS, sha256(str(oauth.client_secret).encode(errors="replace")).hexdigest()
     else:
         try:
-            store, user = FileOAuthStore(Saved(transport.url).folder(), encryption_key=None), "local"
+            store, user = FileOAuthStore(SignInFolder(transport.url).folder(), encryption_key=None), "local"
         except OSError as error:
             raise OAuthError(str(error), reason="store_failed") from None
     try:

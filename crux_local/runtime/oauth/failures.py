@@ -9,9 +9,9 @@ import httpx2
 from mcp.client.oauth import AuthorizationRequiredError, OAuthError, PreRegistrationRequiredError
 
 from crux_local.runs.diagnosis import Cause
+from crux_local.runtime.client.http_failures import network_failure
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http
-from crux_local.runtime.wire.http_failures import network_failure
 
 Stage = Literal["metadata", "registration", "authorization", "token"]
 

@@ -9,11 +9,11 @@ import httpx2
 from mcp.client.oauth import Challenge
 
 from crux_local.privacy.secrets import is_secret_key
+from crux_local.runtime.client.http_settings import trusted_authorities
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.oauth.saved import Saved
+from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.oauth.tokens import is_same_origin
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
-from crux_local.runtime.wire.network_settings import trusted_authorities
 
 # RFC 6749 allows more in a scope, but these are all that real ones hold, and they are inert wherever they are shown.
 _SCOPE = re.compile(r"[\w.:/@*+#-]{1,120}", re.ASCII)
@@ -23,7 +23,7 @@ _PROBE_SECS = 3
 _PROBE_BYTES = 256 * 1024
 
 
-def challenge_of(response: httpx2.Response, transport: Http) -> Challenge | None:
+def read_challenge(response: httpx2.Response, transport: Http) -> Challenge | None:
     """Unlike the SDK, this also reads a 403 that names a scope and leaves out `insufficient_scope`."""
     if response.status_code != 403:
         return Challenge.from_response(response, transport.url)
@@ -35,7 +35,7 @@ def challenge_of(response: httpx2.Response, transport: Http) -> Challenge | None
 
 async def look_for_metadata(response: httpx2.Response, transport: Http) -> None:
     """A server may offer OAuth only at a well-known URL of its own origin. If so, that is saved as its challenge."""
-    challenge = challenge_of(response, transport)
+    challenge = read_challenge(response, transport)
     if challenge is None or challenge.resource_metadata_url or "authorization" in response.request.headers:
         return
     if transport.has_credential():
@@ -52,7 +52,7 @@ async def look_for_metadata(response: httpx2.Response, transport: Http) -> None:
         async with httpx2.AsyncClient(mounts=LOOPBACK_MOUNTS, verify=trusted_authorities()) as client:
             for path, field in fields.items():
                 if field in await _start_of(client, server.copy_with(path=path, query=None, fragment=None)):
-                    Saved(transport.url).save_challenge(challenge.params, missing_scopes=())
+                    SignInFolder(transport.url).save_challenge(challenge.params, missing_scopes=())
                     return
 
 
@@ -84,7 +84,7 @@ def _configured_credential(transport: Http) -> str:
 
 def _lacks_scope(scopes: Sequence[str], transport: Http, *, sent_token: bool) -> Failure:
     summary = f"the server wants {_listed(scopes)}"
-    sign_in = Saved(transport.url).sign_in()
+    sign_in = SignInFolder(transport.url).sign_in()
     if transport.has_credential() and not sent_token:
         fix = f"Put a credential that has it in {_configured_credential(transport)}."
     elif transport.oauth.grant == "client_credentials":
@@ -126,7 +126,7 @@ def _unauthorized(response: httpx2.Response, challenge: Challenge, transport: Ht
             "Check url, and any resource or issuer in its oauth settings. "
             f"If the provider has moved, run `{transport.login_command}`."
         )
-    elif challenge.resource_metadata_url or oauth.client_id or oauth.issuer or Saved(transport.url).challenge():
+    elif challenge.resource_metadata_url or oauth.client_id or oauth.issuer or SignInFolder(transport.url).challenge():
         summary, fix = "the server needs an OAuth sign-in", f"Run `{transport.login_command}`."
     else:
         summary = "the server wants a credential, and none is configured"
@@ -134,9 +134,9 @@ def _unauthorized(response: httpx2.Response, challenge: Challenge, transport: Ht
     return Failure("unauthorized", summary, fix)
 
 
-def refusal(response: httpx2.Response, transport: Http) -> Failure | None:
+def diagnose_refusal(response: httpx2.Response, transport: Http) -> Failure | None:
     """None for a response that is not about the credential."""
-    challenge = challenge_of(response, transport)
+    challenge = read_challenge(response, transport)
     if challenge is None:
         return None
     request = response.request

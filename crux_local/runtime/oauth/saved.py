@@ -42,7 +42,7 @@ class SavedChallenge(msgspec.Struct, frozen=True):
     missing_scopes: tuple[str, ...] = ()
 
 
-class Saved:
+class SignInFolder:
     def __init__(self, url: str):
         self._name = sha256(url.encode(errors="replace")).hexdigest()[:32]
 

@@ -24,11 +24,11 @@ from crux_local.privacy.secrets import mask_values, safe_url
 from crux_local.runs import vocabulary
 from crux_local.runtime.failure import SourceError
 from crux_local.runtime.oauth import client
-from crux_local.runtime.oauth.callback import Callback
+from crux_local.runtime.oauth.callback import CallbackServer
 from crux_local.runtime.oauth.failures import Stage, sign_in_failure
-from crux_local.runtime.oauth.saved import Saved, SavedChallenge, SignIn
+from crux_local.runtime.oauth.saved import SavedChallenge, SignIn, SignInFolder
 from crux_local.runtime.sources import Source
-from crux_local.runtime.tracing import Privacy, Run, Step, as_json
+from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep, as_json
 from crux_local.runtime.transports import Http
 
 # Each authorization server gets its own path, so that one cannot pass off another's code as its own (RFC 9700).
@@ -45,7 +45,7 @@ _CLIENT_KINDS = {
 
 
 @dataclass(frozen=True)
-class Prompts:
+class SignInDisplay:
     """How a sign-in talks to the person."""
 
     # Takes the authorization URL. It must not wait for the person.
@@ -57,7 +57,7 @@ class Prompts:
 class _Stages(OAuthSteps):
     """The SDK's steps, each in a span that lasts until the next begins."""
 
-    def __init__(self, run: Run, step: Step, prompts: Prompts):
+    def __init__(self, run: TracedRun, step: TracedStep, prompts: SignInDisplay):
         self.current: Stage = "metadata"
         self._run, self._step, self._prompts = run, step, prompts
         self._span = self._start_span("metadata", step.span)
@@ -161,8 +161,8 @@ class _TracedHttpClient(client.OAuthHttpClient):
             span.end()
 
 
-async def _authorize(transport: Http, stages: _Stages, prompts: Prompts, callback: Callback) -> Tokens:
-    oauth, saved = transport.oauth, Saved(transport.url)
+async def _authorize(transport: Http, stages: _Stages, prompts: SignInDisplay, callback: CallbackServer) -> Tokens:
+    oauth, saved = transport.oauth, SignInFolder(transport.url)
     set_up = partial(
         client.user_auth, transport, steps=stages, http_client=partial(_TracedHttpClient, transport, stages)
     )
@@ -202,9 +202,11 @@ async def _authorize(transport: Http, stages: _Stages, prompts: Prompts, callbac
     return tokens
 
 
-async def sign_in(source: Source, transport: Http, run: Run, prompts: Prompts, callback: Callback) -> None:
+async def sign_in(
+    source: Source, transport: Http, run: TracedRun, prompts: SignInDisplay, callback: CallbackServer
+) -> None:
     """Raises `SourceError`. Whatever happens, an earlier sign-in stays until a new one has succeeded."""
-    privacy = Privacy(source.capture, frozenset(transport.private_values()))
+    privacy = StepPrivacy(source.capture, frozenset(transport.private_values()))
     attributes = {
         "crux.sourceKind": "mcp",
         "crux.serverId": source.id,
@@ -223,7 +225,7 @@ async def sign_in(source: Source, transport: Http, run: Run, prompts: Prompts, c
                 raise
             if stages.current == "metadata" or error.error_code == "invalid_scope":
                 # What the server once asked for may be the cause, and must not make every later attempt fail.
-                Saved(transport.url).forget_challenge()
+                SignInFolder(transport.url).forget_challenge()
             failure = sign_in_failure(error, stages.current, transport)
             raise SourceError(source.id, step.fail(failure), privacy.scrubbed(failure.detail)) from None
         client.remember_tokens(tokens)

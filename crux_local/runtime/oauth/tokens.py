@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import httpx2
 
 from crux_local.privacy.issued import remember_issued
-from crux_local.runtime.oauth.saved import Saved, SignIn
+from crux_local.runtime.oauth.saved import SignIn, SignInFolder
 from crux_local.runtime.transports import Http
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def is_same_origin(url: httpx2.URL, transport: Http) -> bool:
 class _TokenAuth(httpx2.Auth):
     def __init__(self, transport: Http):
         self._transport = transport
-        self._saved = Saved(transport.url)
+        self._saved = SignInFolder(transport.url)
         self._sign_in: SignIn | None = None
         self._user_auth: UserAuth | None = None
         # Reading them from the store for each request would double what a call costs this process.
@@ -97,9 +97,9 @@ class _TokenAuth(httpx2.Auth):
         return token
 
     def _save_challenge(self, response: httpx2.Response) -> None:
-        from crux_local.runtime.oauth.refusals import challenge_of
+        from crux_local.runtime.oauth.refusals import read_challenge
 
-        challenge = challenge_of(response, self._transport)
+        challenge = read_challenge(response, self._transport)
         if challenge is None or self._transport.oauth.grant == "client_credentials":
             return
         if challenge.insufficient_scope or challenge.resource_metadata_url:

@@ -6,7 +6,7 @@ from typing import Any
 
 from crux_local.runtime import Approval, ToolCall, ToolResult, Tools
 from crux_local.runtime.providers.common import PDF, Media, as_dict, parts_of
-from crux_local.runtime.providers.offers import call_all, offered
+from crux_local.runtime.providers.conversion import call_all, offered
 
 _ACCEPTED = (
     PDF,

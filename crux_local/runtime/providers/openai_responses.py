@@ -5,7 +5,7 @@ from typing import Any
 
 from crux_local.runtime import Approval, ToolResult, Tools
 from crux_local.runtime.providers.common import PDF, WEB_IMAGES, Media, as_dict, parts_of
-from crux_local.runtime.providers.offers import call_all, offered
+from crux_local.runtime.providers.conversion import call_all, offered
 from crux_local.runtime.providers.openai import call_of, data_url, function_of
 
 

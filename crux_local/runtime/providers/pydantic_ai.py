@@ -21,7 +21,7 @@ from pydantic_core import SchemaValidator, core_schema
 from crux_local.catalog.portability.rules import DEFAULT_MODES, Mode
 from crux_local.runtime import Approval, ApprovalRequest, ApprovalRequired, Prompt, Tools
 from crux_local.runtime.providers.common import PDF, WEB_IMAGES, Media, parts_of
-from crux_local.runtime.providers.offers import offered, shape_of
+from crux_local.runtime.providers.conversion import offered, shape_of
 
 _REQUEST = "crux_approval_request"
 _DENIAL = "crux_denial"

@@ -14,7 +14,7 @@ from opentelemetry.trace import TracerProvider
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.privacy.inert import one_line
 from crux_local.runs import vocabulary
-from crux_local.runtime.tracing import Run
+from crux_local.runtime.tracing import TracedRun
 
 CALLS_A_RUN = 500
 # A client may also do nothing but read resources.
@@ -33,12 +33,12 @@ class SessionRuns:
         self._provider = provider
         self._capture = capture
         # The run that takes new steps. The first step after a rollover starts another.
-        self._current: Run | None = None
+        self._current: TracedRun | None = None
         self._calls = 0
         self._requests = 0
         self._last_used = 0
         # Each run that has not ended, with the number of its steps that are under way.
-        self._under_way: dict[Run, int] = {}
+        self._under_way: dict[TracedRun, int] = {}
 
     def name_client(self, name: str) -> None:
         """`name` is what the client calls itself."""
@@ -46,7 +46,7 @@ class SessionRuns:
         for run in self._under_way:
             self._name(run)
 
-    def hold(self, *, is_call: bool = False, at: int | None = None) -> Run:
+    def hold(self, *, is_call: bool = False, at: int | None = None) -> TracedRun:
         """The run for a step that starts. It stays open, even past a rollover, until it is given to `release`."""
         at = at or time.time_ns()
         self.end_if_idle(at)
@@ -60,7 +60,7 @@ class SessionRuns:
         self._last_used = at
         return self._current
 
-    def release(self, run: Run, at: int | None = None) -> None:
+    def release(self, run: TracedRun, at: int | None = None) -> None:
         if run not in self._under_way:
             return  # The session was closed first.
         at = at or time.time_ns()
@@ -71,7 +71,7 @@ class SessionRuns:
             self._end_if_done(run, at)
 
     @contextmanager
-    def use(self, *, is_call: bool = False) -> Iterator[Run]:
+    def use(self, *, is_call: bool = False) -> Iterator[TracedRun]:
         run = self.hold(is_call=is_call)
         try:
             yield run
@@ -92,14 +92,16 @@ class SessionRuns:
         self._under_way.clear()
         self._current = None
 
-    def _start(self, at: int) -> Run:
+    def _start(self, at: int) -> TracedRun:
         # An empty context keeps the run out of the trace of whichever request happens to start it.
-        run = Run(self._server, self._provider, self._capture, {vocabulary.SESSION: self.id}, at, parent=Context())
+        run = TracedRun(
+            self._server, self._provider, self._capture, {vocabulary.SESSION: self.id}, at, parent=Context()
+        )
         self._name(run)
         self._under_way[run] = 0
         return run
 
-    def _name(self, run: Run) -> None:
+    def _name(self, run: TracedRun) -> None:
         if self.client:
             run.name = f"{self.client} → {self._server}"
             run.root.update_name(run.name)
@@ -111,7 +113,7 @@ class SessionRuns:
         if finished is not None:
             self._end_if_done(finished, at)
 
-    def _end_if_done(self, run: Run, at: int) -> None:
+    def _end_if_done(self, run: TracedRun, at: int) -> None:
         if self._under_way[run] == 0:
             del self._under_way[run]
             run.end(at=at)

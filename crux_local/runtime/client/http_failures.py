@@ -11,9 +11,9 @@ import httpx2
 
 from crux_local.privacy.secrets import mask_values, safe_url
 from crux_local.runs.advice import HTTP_STATUSES, Advice
+from crux_local.runtime.client.http_settings import check_network_settings
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http
-from crux_local.runtime.wire.network_settings import check_network_settings
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
@@ -93,10 +93,10 @@ def redirect_failure(response: httpx2.Response, to: httpx2.URL, transport: Http,
 
 
 def status_failure(response: httpx2.Response, body: bytes, transport: Http, endpoint: str) -> Failure:
-    from crux_local.runtime.oauth.refusals import refusal  # it imports the SDK
+    from crux_local.runtime.oauth.refusals import diagnose_refusal  # it imports the SDK
 
     status = response.status_code
-    refused = refusal(response, transport)
+    refused = diagnose_refusal(response, transport)
     cause, summary, fix = (
         (refused.cause, refused.summary, refused.fix) if refused else _meaning(response, body, endpoint)
     )

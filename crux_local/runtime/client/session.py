@@ -21,24 +21,24 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from crux_local import limits
+from crux_local.runtime.cancellation import run_to_completion
+from crux_local.runtime.client.channel import InProcessChannel, ServerChannel, message_too_deep
+from crux_local.runtime.client.dispatcher import Dispatcher
+from crux_local.runtime.client.http import HttpChannel, RequestFailed
+from crux_local.runtime.client.http_failures import SessionForgotten
+from crux_local.runtime.client.negotiation import Agreement, Negotiation, ProbeIgnored, as_object, envelope
+from crux_local.runtime.client.rpc_failures import explained, malformed
+from crux_local.runtime.client.stdio import StdioChannel
 from crux_local.runtime.failure import Failure, too_large
-from crux_local.runtime.relay import Client, Json, Relay
+from crux_local.runtime.protocol import ClientIdentity, Json, Relay
 from crux_local.runtime.selection import RawTool
-from crux_local.runtime.tasks import uninterrupted
 from crux_local.runtime.transports import Fixture, Http, Stdio, Transport
-from crux_local.runtime.wire.channel import Channel, InProcess, message_too_deep
-from crux_local.runtime.wire.child import Child
-from crux_local.runtime.wire.dispatcher import Dispatcher
-from crux_local.runtime.wire.http import Refused, Remote
-from crux_local.runtime.wire.http_failures import SessionForgotten
-from crux_local.runtime.wire.negotiation import Agreement, Negotiation, ProbeIgnored, as_object, envelope
-from crux_local.runtime.wire.rpc_failures import explained, malformed
 
 CLOSE_SECS = 5
 _PROBE_SECS = 1.5
 _ACKNOWLEDGE_SECS = 0.2
 _WRONG_TRANSPORT = ("not_mcp", "bad_request", "not_found")
-OWN_CLIENT = Client(MODERN_PROTOCOL_VERSIONS[-1], {"name": "crux-local", "version": version("crux-local")})
+OWN_CLIENT = ClientIdentity(MODERN_PROTOCOL_VERSIONS[-1], {"name": "crux-local", "version": version("crux-local")})
 # The destinations of servers that exit or fall silent at `server/discover`. A process finds that out once for each.
 _hurt_by_probe: set[str] = set()
 
@@ -47,11 +47,11 @@ for _logger in ("mcp", "client"):
     logging.getLogger(_logger).addHandler(logging.NullHandler())
 
 
-def _channel(transport: Transport, shown: Transport) -> Channel:
+def _channel(transport: Transport, shown: Transport) -> ServerChannel:
     if isinstance(transport, Http):
-        return Remote(transport, shown.facts()["endpoint"])
+        return HttpChannel(transport, shown.facts()["endpoint"])
     server = transport.server if isinstance(transport, Fixture) else transport
-    return Child(server, shown.facts()["executable"]) if isinstance(server, Stdio) else InProcess(server)
+    return StdioChannel(server, shown.facts()["executable"]) if isinstance(server, Stdio) else InProcessChannel(server)
 
 
 def _other_transport(transport: Transport, failure: Failure) -> Http | None:
@@ -70,7 +70,7 @@ def _bytes_in(page: dict[str, Any]) -> int:
         raise message_too_deep() from None
 
 
-class Session:
+class McpSession:
     """The SDK's task groups live in a task of their own, so that they never wrap the application's code."""
 
     def __init__(
@@ -144,14 +144,16 @@ class Session:
         started = time.monotonic()
         await self._start()
         # A host that is as slow to answer the handshake may have been waking up, and have nothing against the probe.
-        if isinstance(self.channel, Child) or time.monotonic() - started < probe_secs:
+        if isinstance(self.channel, StdioChannel) or time.monotonic() - started < probe_secs:
             _hurt_by_probe.add(destination)
 
     def _can_probe(self) -> bool:
         if self._client.protocol_version not in MODERN_PROTOCOL_VERSIONS:
             return False
         # On Windows the SDK runs the child, and does not say whether it has started or why it ended.
-        return self._transport.kind != "sse" and not (sys.platform == "win32" and isinstance(self.channel, Child))
+        return self._transport.kind != "sse" and not (
+            sys.platform == "win32" and isinstance(self.channel, StdioChannel)
+        )
 
     async def _start(self) -> None:
         self._scope = anyio.CancelScope()
@@ -162,7 +164,7 @@ class Session:
             raise self.channel.failure
 
     async def _replace_channel(self) -> None:
-        await uninterrupted(self.close())
+        await run_to_completion(self.close())
         self.channel = _channel(self._transport, self._shown)
 
     async def close(self) -> None:
@@ -261,7 +263,7 @@ class Session:
             raise self.channel.failure.before_sending()
         try:
             return await self._dispatcher.send_raw_request(method, params, {**options, "headers": headers})
-        except Refused as refused:
+        except RequestFailed as refused:
             if isinstance(refused.failure, SessionForgotten):
                 self.is_forgotten = True
                 if self._relay:  # Its owner connects again, and restores what its client had set up.
@@ -313,7 +315,7 @@ class Session:
         """`params` has all but the tool's name. Cancelling this tells the server to stop."""
         arguments = params.get("arguments", {})
         options: CallOptions = {"on_progress": on_progress} if on_progress else {}
-        if self.is_modern and isinstance(self.channel, Remote):
+        if self.is_modern and isinstance(self.channel, HttpChannel):
             mirrored = inbound.mcp_param_headers(inbound.x_mcp_header_map(tool["inputSchema"]), arguments)
             options["headers"] = {inbound.MCP_NAME_HEADER: inbound.encode_header_value(tool["name"]), **mirrored}
         return await self._request("tools/call", {"name": tool["name"], **params}, options)

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from crux_local.privacy.inert import one_line
 from crux_local.runs.advice import RPC_CODES
 from crux_local.runs.causes import READ_THE_SERVERS_MESSAGE
+from crux_local.runtime.client.channel import message_too_deep, message_too_large
+from crux_local.runtime.client.http import RequestFailed
 from crux_local.runtime.failure import Failure, unexpected
-from crux_local.runtime.relay import RpcError
-from crux_local.runtime.wire.channel import message_too_deep, message_too_large
-from crux_local.runtime.wire.http import Refused
+from crux_local.runtime.protocol import RpcError
 
 
 def malformed(what: str, detail: str = "") -> Failure:
@@ -39,7 +39,7 @@ def explained(error: BaseException, method: str) -> Failure:
         error = error.exceptions[0]
     if isinstance(error, Failure):
         return error
-    if isinstance(error, Refused):
+    if isinstance(error, RequestFailed):
         return error.failure
     if isinstance(error, ValidationError):
         return malformed(f"the reply to {method}", str(error))

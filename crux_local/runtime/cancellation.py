@@ -14,7 +14,7 @@ class StrayCancellation(Exception):
     pass
 
 
-async def settled(value: T | Awaitable[T]) -> T:
+async def await_if_needed(value: T | Awaitable[T]) -> T:
     """What an author's function returned, whether it was sync or async.
 
     A function that awaits a cancelled task raises `CancelledError` though nobody has cancelled the caller. Passed
@@ -31,7 +31,7 @@ async def settled(value: T | Awaitable[T]) -> T:
         raise StrayCancellation("it awaited something that was cancelled") from cancelled
 
 
-async def uninterrupted(*work: Awaitable[Any]) -> None:
+async def run_to_completion(*work: Awaitable[Any]) -> None:
     """Finish all the work, concurrently, however often the caller is cancelled. Then pass that on."""
     tasks = [asyncio.ensure_future(each) for each in work]
     interruption = None

@@ -21,7 +21,7 @@ class RpcError(CruxError):
 
 
 @dataclass(frozen=True)
-class Client:
+class ClientIdentity:
     """What a client says of itself. A server is told the same."""
 
     protocol_version: str
@@ -30,7 +30,7 @@ class Client:
 
 
 class Relay(Protocol):
-    client: Client
+    client: ClientIdentity
 
     async def answer(self, method: str, params: Json) -> Json:
         """The client's answer to a server's request. Raises `RpcError`."""

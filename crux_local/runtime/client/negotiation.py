@@ -11,12 +11,12 @@ from mcp.shared import inbound
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION, MODERN_PROTOCOL_VERSIONS
 
+from crux_local.runtime.client.channel import ServerChannel
+from crux_local.runtime.client.dispatcher import Dispatcher
+from crux_local.runtime.client.http import RequestFailed
+from crux_local.runtime.client.rpc_failures import malformed, protocol_mismatch
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.relay import Client, Json
-from crux_local.runtime.wire.channel import Channel
-from crux_local.runtime.wire.dispatcher import Dispatcher
-from crux_local.runtime.wire.http import Refused
-from crux_local.runtime.wire.rpc_failures import malformed, protocol_mismatch
+from crux_local.runtime.protocol import ClientIdentity, Json
 
 # The TypeScript client also accepts this draft, so servers that answer with it are still about.
 _HANDSHAKE_VERSIONS = ("2024-10-07", *HANDSHAKE_PROTOCOL_VERSIONS)
@@ -43,7 +43,7 @@ def as_object(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def envelope(client: Client, protocol_version: str) -> Json:
+def envelope(client: ClientIdentity, protocol_version: str) -> Json:
     """What each request of the 2026-07-28 era carries in its `_meta`, in place of a handshake."""
     return {
         types.PROTOCOL_VERSION_META_KEY: protocol_version,
@@ -54,8 +54,8 @@ def envelope(client: Client, protocol_version: str) -> Json:
 
 @dataclass
 class Negotiation:
-    client: Client
-    channel: Channel
+    client: ClientIdentity
+    channel: ServerChannel
     dispatcher: Dispatcher
     sdk_session: ClientSession
 
@@ -79,7 +79,7 @@ class Negotiation:
         error = asking.exception()
         if error is None:
             return asking.result()
-        if self.channel.failure or (isinstance(error, Refused) and _is_final(error.failure)):
+        if self.channel.failure or (isinstance(error, RequestFailed) and _is_final(error.failure)):
             raise error
         return None
 
@@ -118,7 +118,7 @@ class Negotiation:
         except MCPError as error:
             # Unless this error is about versions, the server is of the older era and the first one says more.
             raise (error if error.code == types.UNSUPPORTED_PROTOCOL_VERSION else refusal) from None
-        except Refused:
+        except RequestFailed:
             raise refusal from None
 
     async def _discover(self) -> Agreement:

@@ -10,7 +10,7 @@ from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from opentelemetry.trace import INVALID_SPAN
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from crux_local.runtime.relay import Json, Relay, RpcError
+from crux_local.runtime.protocol import Json, Relay, RpcError
 
 
 def _with_trace_context(params: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

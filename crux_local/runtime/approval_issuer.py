@@ -12,16 +12,16 @@ from crux_local.catalog.definitions import Definition
 from crux_local.catalog.digest import definition_digest
 from crux_local.privacy.digests import keyed_digest
 from crux_local.runtime.approval import ApprovalInvalid, ApprovalRequest, exact_json
+from crux_local.runtime.cancellation import await_if_needed
 from crux_local.runtime.ledger import FileLedger, Ledger
 from crux_local.runtime.policy import Policy
-from crux_local.runtime.tasks import settled
 from crux_local.runtime.tools import Tool, ToolCall
 
 DEFAULT_TTL_SECS = 3600.0
 
 
 @dataclass(frozen=True)
-class Subject:
+class ApprovalSubject:
     """What an approval is for."""
 
     tool: Tool
@@ -48,11 +48,11 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Approvals:
+class ApprovalIssuer:
     ledger: Ledger = field(default_factory=FileLedger)
     ttl_secs: float = DEFAULT_TTL_SECS
 
-    async def issue(self, subject: Subject, run_id: str) -> ApprovalRequest:
+    async def issue(self, subject: ApprovalSubject, run_id: str) -> ApprovalRequest:
         request = ApprovalRequest(
             id=f"approval_{secrets.token_hex(12)}",
             server=subject.tool.server,
@@ -66,14 +66,14 @@ class Approvals:
             nonce=secrets.token_hex(32),
         )
         record = json.dumps(subject.digests(request.nonce))
-        await settled(self.ledger.put(request.ledger_key(), record, self.ttl_secs + 1))
+        await await_if_needed(self.ledger.put(request.ledger_key(), record, self.ttl_secs + 1))
         return request
 
-    async def verify(self, request: ApprovalRequest, subject: Subject) -> None:
+    async def verify(self, request: ApprovalRequest, subject: ApprovalSubject) -> None:
         """Raises `ApprovalInvalid`. It spends nothing."""
         if time.time() >= request.expires_at:
             raise ApprovalInvalid(request, ["expired"])
-        record = await settled(self.ledger.get(request.ledger_key()))
+        record = await await_if_needed(self.ledger.get(request.ledger_key()))
         if record is None:
             raise ApprovalInvalid(request, ["nonce"])
         asked = json.loads(record)
@@ -81,4 +81,4 @@ class Approvals:
             raise ApprovalInvalid(request, changed)
 
     async def spend(self, request: ApprovalRequest) -> bool:
-        return bool(await settled(self.ledger.delete(request.ledger_key())))
+        return bool(await await_if_needed(self.ledger.delete(request.ledger_key())))

@@ -21,13 +21,19 @@ from mcp.shared.message import SessionMessage
 from mcp_types import JSONRPCMessage, jsonrpc_message_adapter
 
 from crux_local import limits
+from crux_local.runtime.client.channel import ServerChannel, message_too_deep, message_too_large
+from crux_local.runtime.client.launch import (
+    StderrTail,
+    environment_advice,
+    exit_failure,
+    find_program,
+    launch_failure,
+    stdout_noise,
+)
+from crux_local.runtime.client.shutdown import shut_down, watchdog
+from crux_local.runtime.client.streams import PipeStream, as_line
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Stdio
-from crux_local.runtime.wire.channel import Channel, message_too_deep, message_too_large
-from crux_local.runtime.wire.launch import environment_advice, exit_failure, launch_failure, locate, stdout_noise
-from crux_local.runtime.wire.shutdown import shut_down, watchdog
-from crux_local.runtime.wire.stderr import StderrTail
-from crux_local.runtime.wire.streams import PipeStream, as_line
 from crux_local.surrogates import replace_lone_surrogates
 
 STDIN, STDOUT, STDERR = 0, 1, 2
@@ -55,7 +61,7 @@ class _Stdin(PipeStream):
             self._pipe.write(as_line(item))
 
 
-class Child(Channel, asyncio.SubprocessProtocol):
+class StdioChannel(ServerChannel, asyncio.SubprocessProtocol):
     _process: asyncio.SubprocessTransport
 
     def __init__(self, transport: Stdio, name: str):
@@ -104,7 +110,7 @@ class Child(Channel, asyncio.SubprocessProtocol):
         if "\0" in "".join([transport.command, transport.cwd or "", *transport.args, *env, *env.values()]):
             summary = "its command, arguments or environment hold a NUL character"
             raise Failure("not_executable", summary, "Remove it. A file saved as UTF-16 is the usual source.")
-        program = locate(transport, self._name, env.get("PATH", os.defpath))
+        program = find_program(transport, self._name, env.get("PATH", os.defpath))
         try:
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: self, program, *transport.args, env=env, cwd=transport.cwd, start_new_session=True

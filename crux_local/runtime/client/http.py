@@ -15,13 +15,13 @@ from mcp.shared.inbound import MCP_METHOD_HEADER
 from mcp_types import JSONRPCError
 
 from crux_local import limits
+from crux_local.runtime.client import http_failures as explain
+from crux_local.runtime.client.channel import ServerChannel, message_too_large
+from crux_local.runtime.client.http_settings import trusted_authorities
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.oauth.refusals import look_for_metadata
 from crux_local.runtime.oauth.tokens import token_auth
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
-from crux_local.runtime.wire import http_failures as explain
-from crux_local.runtime.wire.channel import Channel, message_too_large
-from crux_local.runtime.wire.network_settings import trusted_authorities
 from crux_local.surrogates import replace_lone_surrogates
 
 _MOST_REDIRECTS = 5
@@ -29,7 +29,7 @@ _PROBE_SECS = 2
 _ENDPOINT_EVENT = re.compile(rb"(?m)^event: ?endpoint\r?$")
 
 
-class Refused(PerRequestError):
+class RequestFailed(PerRequestError):
     """Fails one request. The SDK hands it to that request's caller and stays connected."""
 
     def __init__(self, failure: Failure):
@@ -37,7 +37,7 @@ class Refused(PerRequestError):
         self.failure = failure
 
 
-class Remote(Channel):
+class HttpChannel(ServerChannel):
     def __init__(self, transport: Http, endpoint: str):
         super().__init__()
         self.transport = transport
@@ -49,12 +49,12 @@ class Remote(Channel):
         explain.check_settings(self.transport)
         url, limit = self.transport.url, limits.MCP_MESSAGE_BYTES
         if self.transport.kind == "sse":
-            factory: Any = lambda **_: _Client(self)  # noqa: E731
+            factory: Any = lambda **_: _McpHttpClient(self)  # noqa: E731
             async with sse_client(url, httpx_client_factory=factory, max_sse_event_size=limit) as streams:
                 yield streams
         else:
             async with (
-                _Client(self) as client,
+                _McpHttpClient(self) as client,
                 streamable_http_client(
                     url, http_client=client, max_sse_event_size=limit, keep_open_on_network_error=True
                 ) as streams,
@@ -62,8 +62,8 @@ class Remote(Channel):
                 yield streams
 
 
-class _Client(httpx2.AsyncClient):
-    def __init__(self, channel: Remote):
+class _McpHttpClient(httpx2.AsyncClient):
+    def __init__(self, channel: HttpChannel):
         super().__init__(
             headers={name: value.strip() for name, value in channel.transport.headers.items()},
             timeout=None,  # each step has its own
@@ -85,9 +85,9 @@ class _Client(httpx2.AsyncClient):
                 return response  # an optional stream of notices
             return await self._checked(response)
         except httpx2.RequestError as error:
-            raise Refused(explain.network_failure(error, self._channel.endpoint)) from None
+            raise RequestFailed(explain.network_failure(error, self._channel.endpoint)) from None
         except Failure as failure:
-            raise Refused(failure) from None
+            raise RequestFailed(failure) from None
 
     async def _follow(self, request: httpx2.Request) -> httpx2.Response:
         transport = self._channel.transport
@@ -167,7 +167,7 @@ class _Client(httpx2.AsyncClient):
 class _Events(httpx2.AsyncByteStream):
     """An event stream in whole, mended lines."""
 
-    def __init__(self, response: httpx2.Response, channel: Channel, may_be_legacy: bool):
+    def __init__(self, response: httpx2.Response, channel: ServerChannel, may_be_legacy: bool):
         self._response, self._channel, self._may_be_legacy = response, channel, may_be_legacy
 
     async def __aiter__(self) -> AsyncIterator[bytes]:

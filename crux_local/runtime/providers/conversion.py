@@ -11,7 +11,7 @@ from crux_local.catalog.portability.reshaping import Reshaped, reshaped
 from crux_local.catalog.portability.rules import Mode
 from crux_local.privacy.inert import one_line
 from crux_local.runtime import Approval, Tool, ToolCall, ToolResult, Tools
-from crux_local.runtime.relay import Json
+from crux_local.runtime.protocol import Json
 
 logger = logging.getLogger(__name__)
 # An application asks for the specs at every turn.

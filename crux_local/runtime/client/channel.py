@@ -21,7 +21,7 @@ def message_too_deep() -> Failure:
     return too_large(f"it sent a message {limits.TooDeep()}")
 
 
-class Channel(ABC):
+class ServerChannel(ABC):
     def __init__(self) -> None:
         self.ended = asyncio.Event()
         # Why it ended, unless we ended it.
@@ -48,7 +48,7 @@ class Channel(ABC):
         return None
 
 
-class InProcess(Channel):
+class InProcessChannel(ServerChannel):
     def __init__(self, server: Any):
         super().__init__()
         self._server = server
