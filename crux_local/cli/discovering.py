@@ -22,10 +22,15 @@ from crux_local.project.config.references import crux_syntax
 from crux_local.project.config.server import Template
 from crux_local.project.discovery import DiscoveryResult, Stage, discover
 from crux_local.runtime.transports import Http, Stdio
-from crux_local.views.known_names import last_known_names
 from crux_local.views.portability import portability_warnings
 from crux_local.views.reader import Reader
-from crux_local.views.server_state import SinceItWorked, attempt_of, since_it_worked, state_of
+from crux_local.views.server_state import (
+    SinceItWorked,
+    compare_with_last_success,
+    describe_discovery,
+    last_known_names,
+    read_server_state,
+)
 
 
 @dataclass(frozen=True)
@@ -69,9 +74,11 @@ def _with_portability(result: DiscoveryResult) -> DiscoveryResult:
 
 
 def _with_history(reader: Reader, result: DiscoveryResult) -> DiscoveryWithHistory:
-    if not result.diagnosis or not (latest := (state := state_of(reader, result.id)).latest):
+    if not result.diagnosis or not (latest := (state := read_server_state(reader, result.id)).latest):
         return DiscoveryWithHistory(**vars(result))
-    since = since_it_worked(reader, result.id, latest.at, attempt_of(reader, result.id, latest).connection)
+    since = compare_with_last_success(
+        reader, result.id, latest.at, describe_discovery(reader, result.id, latest).connection
+    )
     return DiscoveryWithHistory(**vars(result), since_it_worked=since, stale_tools=state.stale_count)
 
 

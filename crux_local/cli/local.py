@@ -20,9 +20,9 @@ from crux_local.privacy.inert import one_line
 from crux_local.units import parse_duration
 from crux_local.views.project import Project
 from crux_local.web.demo import DEMO_LOCK, load_demo
-from crux_local.web.notices import Notices, Refusal
+from crux_local.web.notices import Notice, Notices
 from crux_local.web.serving import Ports, serve
-from crux_local.web.site import Settings, Site
+from crux_local.web.site import Site, SiteSettings
 
 PORT = click.IntRange(0, 65535)
 
@@ -64,7 +64,7 @@ def command(
         raise CruxError(f"--watch needs servers: describe them in {paths.CONFIG_NAME}, or pass --config")
     access = Access.for_host(host, hosts=hosts, origins=origins)
     ports = Ports.open(host, port, grpc_port)
-    settings = Settings(
+    settings = SiteSettings(
         access=access,
         otlp_port=port_of(ports.otlp),
         grpc_port=port_of(ports.grpc),
@@ -119,5 +119,5 @@ def _greet(site: Site, host: str, base: str, link: str, as_json: bool) -> None:
     click.echo("Press Ctrl-C to stop.")
 
 
-def _announce(refusal: Refusal) -> None:
+def _announce(refusal: Notice) -> None:
     click.echo(one_line(f"{refusal.request} ({refusal.answer}): {refusal.reason}. {refusal.fix}"), err=True)

@@ -24,8 +24,8 @@ from crux_local.project.privacy import load_privacy
 from crux_local.project.sign_in import sign_in_and_discover
 from crux_local.runtime.oauth.callback import CallbackServer
 from crux_local.runtime.oauth.sign_in import SignInDisplay
-from crux_local.views.known_names import last_known_names
 from crux_local.views.reader import Reader
+from crux_local.views.server_state import last_known_names
 from crux_local.views.words import counted
 
 

@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from crux_local.errors import NotFound
 from crux_local.privacy.secrets import MASK
 from crux_local.runs import vocabulary
 from crux_local.runs.arguments import masked_paths
 from crux_local.runs.call_values import CallResult, CallValue, parsed_if_json
 from crux_local.views.call_detail import CallDetail, RunCalls, find_call
-from crux_local.views.common import NotFound
 from crux_local.views.reader import Reader
-from crux_local.views.side_by_side import Line, compare_lines
+from crux_local.views.side_by_side import ComparedLine, compare_lines
 
 # `alike` is for values that are equal as far as they were kept, which a mask or a cut leaves open.
 Likeness = Literal["same", "alike", "different", "unknown"]
@@ -21,7 +21,7 @@ Likeness = Literal["same", "alike", "different", "unknown"]
 class ValueComparison(Struct):
     likeness: Likeness
     # Each changed part with some lines around it. None where the values are too long for that.
-    stretches: list[list[Line]] | None = []
+    stretches: list[list[ComparedLine]] | None = []
 
 
 class CallComparison(Struct):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from crux_local.errors import NotFound
 from crux_local.runs import vocabulary
 from crux_local.runs.arguments import masked_paths
 from crux_local.runs.call_values import (
@@ -24,11 +25,11 @@ from crux_local.runs.tree import Node, merge_details
 from crux_local.store import call_queries, inference, listings, run_queries
 from crux_local.store.reports import reports_of_run
 from crux_local.store.run_queries import RunRow
-from crux_local.views.common import IMPORTING, NotFound, RunLink
-from crux_local.views.history import history_of
-from crux_local.views.reader import Reader
+from crux_local.views.history import read_history
+from crux_local.views.project import IMPORT_LOCK
+from crux_local.views.reader import Reader, RunLink
 from crux_local.views.run_steps import RunSteps
-from crux_local.views.server_state import state_of
+from crux_local.views.server_state import read_server_state
 
 if TYPE_CHECKING:
     from crux_local.runtime.validation import SchemaChecker
@@ -86,7 +87,7 @@ class CallDetail(Struct):
 def find_argument_errors(reader: Reader, definition_id: str, arguments: dict[str, Any]) -> list[ArgumentError]:
     def make_check() -> "SchemaChecker":
         # The validator is slow to import, and most pages can do without it.
-        with IMPORTING:
+        with IMPORT_LOCK:
             from crux_local.runtime.validation import SchemaChecker
 
         return SchemaChecker(listings.definitions(reader.db, [definition_id])[definition_id].input_schema or {})
@@ -181,7 +182,7 @@ class RunCalls:
 
     def _remote_name(self, step: Step, server: str) -> str:
         tool = step.tool or ""
-        known = state_of(self._reader, server).remote_of(tool) if self._reader.knows(server) else None
+        known = read_server_state(self._reader, server).remote_of(tool) if self._reader.knows(server) else None
         return self.steps.remote_of(step) or known or tool
 
     def _target(self, step: Step) -> CallTarget | None:
@@ -204,7 +205,7 @@ class RunCalls:
         server = self.steps.server_of(step)
         if server is None or not self._reader.knows(server):
             return None
-        known = history_of(self._reader, server).versions.get(self._remote_name(step, server), ())
+        known = read_history(self._reader, server).versions.get(self._remote_name(step, server), ())
         versions = [version for version in known if version.has_definition]
         earlier = [version for version in versions if version.first.at <= (step.end or step.start)]
         fingerprint = step.details.get("input_fingerprint")

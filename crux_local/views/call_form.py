@@ -6,15 +6,14 @@ from secrets import token_hex
 from msgspec import Struct, field, to_builtins
 
 from crux_local.catalog.form import Field, form_fields
-from crux_local.errors import CruxError
+from crux_local.errors import CruxError, NotFound
 from crux_local.privacy.inert import INVISIBLE
 from crux_local.runs.arguments import ArgumentPath, RepeatableArguments, parse_object, path_text
 from crux_local.runs.call_values import CallValue
 from crux_local.store import listings
 from crux_local.views.call_detail import ArgumentError, CallDetail, CallTarget, find_argument_errors, find_call
-from crux_local.views.common import NotFound
 from crux_local.views.reader import Reader
-from crux_local.views.server_state import state_of
+from crux_local.views.server_state import read_server_state
 
 
 class CallForm(Struct):
@@ -57,12 +56,12 @@ class ArgumentCheck(Struct):
 
 
 def _remote_name(reader: Reader, target: CallTarget) -> str | None:
-    return state_of(reader, target.server).remote_of(target.tool) if reader.knows(target.server) else None
+    return read_server_state(reader, target.server).remote_of(target.tool) if reader.knows(target.server) else None
 
 
 def _latest_definition(reader: Reader, target: CallTarget) -> str | None:
     remote = _remote_name(reader, target)
-    listed = None if remote is None else state_of(reader, target.server).tools[remote].listed
+    listed = None if remote is None else read_server_state(reader, target.server).tools[remote].listed
     return listed.definition if listed else None
 
 

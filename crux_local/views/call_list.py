@@ -10,8 +10,8 @@ from msgspec import Struct
 from crux_local.runs.spans import StepStatus, server_name
 from crux_local.store import run_queries
 from crux_local.store.call_queries import CallFilter, CallQuery, KindTotals, StoredCall, bar_mark
+from crux_local.units import to_datetime, to_milliseconds
 from crux_local.views.charts import BUCKETS, Bucket, Histogram, bucket_edges, histogram_from_buckets, percentile
-from crux_local.views.common import milliseconds, moment
 from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, fetch_page, time_range
 from crux_local.views.reader import Reader
 
@@ -102,8 +102,8 @@ def list_calls(reader: Reader, wanted: CallFilter, cursor: str = "", limit: int 
             remote_name=call.kind.remote_name,
             status=call.kind.status,
             cause=call.kind.cause,
-            started_at=moment(call.started),
-            duration_ms=None if call.duration is None else milliseconds(call.duration),
+            started_at=to_datetime(call.started),
+            duration_ms=None if call.duration is None else to_milliseconds(call.duration),
             server_inferred=bool(call.kind.is_inferred),
             is_mcp=bool(call.kind.is_mcp),
         )
@@ -141,8 +141,8 @@ def _failure_groups(server: str | None, tool: str | None, kinds: list[KindTotals
             tool=tool,
             cause=cause,
             count=_count(alike),
-            first_seen_at=moment(min(each.first for each in alike)),
-            last_seen_at=moment(max(each.last for each in alike)),
+            first_seen_at=to_datetime(min(each.first for each in alike)),
+            last_seen_at=to_datetime(max(each.last for each in alike)),
         )
         for cause, alike in by_cause.items()
     ]

@@ -15,14 +15,21 @@ from crux_local.gateway.status import GatewayStatus, running_gateways
 from crux_local.paths import CONFIG_NAME
 from crux_local.runs.diagnosis import TOOL_PROBLEMS, Diagnosis
 from crux_local.runs.spans import REPORTED
-from crux_local.views.authorship import Consumer
-from crux_local.views.common import moment
-from crux_local.views.consumers import Selector, clashes_of, consumers_of, hidden_from_all, offers_of, selectors_of
-from crux_local.views.history import history_of
+from crux_local.units import to_datetime
+from crux_local.views.consumers import (
+    ConsumerSelection,
+    find_collisions,
+    find_consumers,
+    find_offers,
+    find_selections,
+    rule_hiding_from_all,
+)
+from crux_local.views.declarations import Consumer
+from crux_local.views.history import read_history
 from crux_local.views.lock_status import LockState, server_lock
 from crux_local.views.portability import server_warnings
 from crux_local.views.reader import Reader
-from crux_local.views.server_state import state_of
+from crux_local.views.server_state import read_server_state
 
 ServerStatus = Literal["never_observed", "ok", "degraded", "failed"]
 # `no` is a server that only runs have shown. `disabled` is declared, and turned off there.
@@ -81,8 +88,8 @@ def _declared(reader: Reader, server: str) -> Declared:
     declarations = reader.authorship.declarations.get(server)
     if declarations:
         return "disabled" if all(each.not_started for each in declarations) else "yes"
-    latest = state_of(reader, server).latest
-    if latest and latest.outcome.prompt in reader.authorship.known_prompts and not consumers_of(reader, server):
+    latest = read_server_state(reader, server).latest
+    if latest and latest.outcome.prompt in reader.authorship.known_prompts and not find_consumers(reader, server):
         # The prompt that last used it is in the source, and no longer does.
         return "no_longer"
     was_declared_in = latest.outcome.connection.get("authored", {}) if latest else {}
@@ -92,7 +99,7 @@ def _declared(reader: Reader, server: str) -> Declared:
     return "no_longer" if present and config == PurePath(present).name else "no"
 
 
-def _rule_warnings(selector: Selector, remote_names: Collection[str] | None) -> list[Diagnosis]:
+def _rule_warnings(selector: ConsumerSelection, remote_names: Collection[str] | None) -> list[Diagnosis]:
     """By the consumer's rules as the files read now, or else as its latest discovery found them."""
     rules = selector.use.rules if selector.use else None
     if rules is not None and remote_names is not None:
@@ -108,9 +115,9 @@ def _rule_warnings(selector: Selector, remote_names: Collection[str] | None) -> 
 
 def _warnings(reader: Reader, server: str) -> list[Diagnosis]:
     """Those about each consumer's rules, and the others of the latest discovery that worked."""
-    state, selectors = state_of(reader, server), selectors_of(reader, server)
+    state, selectors = read_server_state(reader, server), find_selections(reader, server)
     remote_names = None
-    if any(each.names_every_tool for each in history_of(reader, server).observations):
+    if any(each.names_every_tool for each in read_history(reader, server).observations):
         remote_names = [remote for remote, tool in state.tools.items() if tool.availability in ("active", "stale")]
     warnings = [each for selector in selectors for each in _rule_warnings(selector, remote_names)]
 
@@ -125,7 +132,7 @@ def _warnings(reader: Reader, server: str) -> list[Diagnosis]:
 
 
 def _summary(reader: Reader, server: str) -> ServerSummary:
-    state, offers = state_of(reader, server), offers_of(reader, server)
+    state, offers = read_server_state(reader, server), find_offers(reader, server)
     latest = state.latest.outcome if state.latest else None
     active = [offers[remote] for remote, tool in state.tools.items() if tool.availability == "active"]
     unoffered = [each for each in active if not any(offer.state == "offered" for offer in each)]
@@ -152,21 +159,21 @@ def _summary(reader: Reader, server: str) -> ServerSummary:
         declared=_declared(reader, server),
         self_reported=server.startswith(REPORTED),
         transport=transport or (state.authored.transport if state.authored else None),
-        last_attempt_at=moment(state.latest.at) if state.latest else None,
-        last_success_at=moment(state.last_success.at) if state.last_success else None,
+        last_attempt_at=to_datetime(state.latest.at) if state.latest else None,
+        last_success_at=to_datetime(state.last_success.at) if state.last_success else None,
         diagnosis=diagnosis,
         tool_counts=dict(Counter(tool.availability for tool in state.tools.values())),
         withheld_count=sum(any(offer.problem for offer in each) for each in unoffered),
-        hidden_count=sum(hidden_from_all(each) is not None for each in unoffered),
+        hidden_count=sum(rule_hiding_from_all(each) is not None for each in unoffered),
         token_cost=token_cost,
         lock=server_lock(reader, server).state,
         warnings=_warnings(reader, server) + server_warnings(reader, server),
     )
 
 
-def summary_of(reader: Reader, server: str) -> ServerSummary:
+def summarize_server(reader: Reader, server: str) -> ServerSummary:
     # A clash depends on other servers too.
-    clashes = tuple(diagnosis.summary for diagnosis in clashes_of(reader, server).values())
+    clashes = tuple(diagnosis.summary for diagnosis in find_collisions(reader, server).values())
     key = ("summary", reader.public_id(server), hash(clashes))
     return reader.remembered(server, key, lambda: _summary(reader, server))
 
@@ -180,12 +187,12 @@ def catalog(reader: Reader) -> Catalog:
     servers = reader.servers()
     relations: dict[Consumer, list[str]] = {}
     for server in servers:
-        for consumer in consumers_of(reader, server):
+        for consumer in find_consumers(reader, server):
             # A config is one consumer, though it declares each server on another line.
             user = Consumer(consumer.id, "config") if consumer.kind == "config" else consumer
             relations.setdefault(user, []).append(reader.public_id(server))
     return Catalog(
-        servers=sorted((summary_of(reader, server) for server in servers), key=_place),
+        servers=sorted((summarize_server(reader, server) for server in servers), key=_place),
         relations=[Relation(user, used) for user, used in sorted(relations.items(), key=lambda pair: pair[0].id)],
         index_notes=reader.authorship.notes,
         gateways=running_gateways(reader.path),

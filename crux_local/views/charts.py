@@ -6,7 +6,7 @@ from math import ceil
 
 from msgspec import Struct
 
-from crux_local.views.common import milliseconds, moment
+from crux_local.units import to_datetime, to_milliseconds
 
 BUCKETS = 60
 _MINUTE, _HOUR, _DAY = 60, 3600, 86_400
@@ -31,7 +31,7 @@ class Histogram(Struct):
 
 def percentile(ordered: Sequence[int], share: float) -> float | None:
     """By nearest rank, in milliseconds."""
-    return milliseconds(ordered[ceil(share * len(ordered)) - 1]) if ordered else None
+    return to_milliseconds(ordered[ceil(share * len(ordered)) - 1]) if ordered else None
 
 
 def bucket_edges(first: int, last: int) -> list[int]:
@@ -44,8 +44,8 @@ def bucket_edges(first: int, last: int) -> list[int]:
 
 def histogram_from_buckets(edges: list[int], buckets: list[Bucket]) -> Histogram:
     return Histogram(
-        start=moment(edges[0]),
-        end=moment(edges[-1]),
+        start=to_datetime(edges[0]),
+        end=to_datetime(edges[-1]),
         bucket_seconds=(edges[1] - edges[0]) // 10**9,
         count=sum(bucket.count for bucket in buckets),
         failures=sum(bucket.failures for bucket in buckets),

@@ -11,15 +11,15 @@ from crux_local.catalog.availability import ToolState
 from crux_local.catalog.observations import Observation
 from crux_local.catalog.outline import Entry
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.views.authorship import Consumer, Use
-from crux_local.views.history import history_of
+from crux_local.views.declarations import Consumer, ServerUse
+from crux_local.views.history import read_history
 from crux_local.views.reader import Reader
-from crux_local.views.server_state import state_of
+from crux_local.views.server_state import read_server_state
 
 NOT_SELECTED = "not in its selection"
 
 
-class Offer(Struct, gc=False):
+class ToolOffer(Struct, gc=False):
     """What one consumer makes of one tool."""
 
     # None stands for whatever listed the server last, where no consumer is known by name.
@@ -36,12 +36,12 @@ class Offer(Struct, gc=False):
         return self.state in ("offered", "withheld")
 
 
-class Selector(Struct):
+class ConsumerSelection(Struct):
     """A consumer, with all that is known of its selection."""
 
     consumer: Consumer | None
     # Its rules as the files read now. They outrank what its runs showed.
-    use: Use | None
+    use: ServerUse | None
     # Its own successful discoveries, oldest first.
     observations: list[Observation]
 
@@ -53,34 +53,38 @@ class Selector(Struct):
         return self.consumer.kind != "config" or any(each.outcome.by_gateway for each in self.observations)
 
 
-def _selectors(reader: Reader, server: str) -> list[Selector]:
+def _selectors(reader: Reader, server: str) -> list[ConsumerSelection]:
     by_prompt: dict[str | None, list[Observation]] = defaultdict(list)
-    for observation in history_of(reader, server).observations:
+    for observation in read_history(reader, server).observations:
         by_prompt[observation.outcome.prompt] += [] if observation.failed else [observation]
     unnamed = by_prompt.pop(None, [])
 
     uses = reader.authorship.uses.get(server, ())
     found = [
-        Selector(use.consumer, use, unnamed if use.consumer.kind == "config" else by_prompt.get(use.consumer.id, []))
+        ConsumerSelection(
+            use.consumer, use, unnamed if use.consumer.kind == "config" else by_prompt.get(use.consumer.id, [])
+        )
         for use in uses
     ]
     declared = {use.consumer.id for use in uses} | reader.authorship.known_prompts
-    found += [Selector(Consumer(id), None, by_prompt[id]) for id in sorted(map(str, by_prompt.keys() - declared))]
-    return found or [Selector(None, None, unnamed)]
+    found += [
+        ConsumerSelection(Consumer(id), None, by_prompt[id]) for id in sorted(map(str, by_prompt.keys() - declared))
+    ]
+    return found or [ConsumerSelection(None, None, unnamed)]
 
 
-def selectors_of(reader: Reader, server: str) -> list[Selector]:
+def find_selections(reader: Reader, server: str) -> list[ConsumerSelection]:
     """The config first. There is always at least one."""
     return reader.remembered(server, "selectors", lambda: _selectors(reader, server))
 
 
-def consumers_of(reader: Reader, server: str) -> list[Consumer]:
+def find_consumers(reader: Reader, server: str) -> list[Consumer]:
     """Those that offer some of the server's tools to a model."""
-    selectors = selectors_of(reader, server)
+    selectors = find_selections(reader, server)
     return list(dict.fromkeys(each.consumer for each in selectors if each.consumer and each.is_in_use))
 
 
-def _last_word(selector: Selector, tool: ToolState) -> Observation | None:
+def _last_word(selector: ConsumerSelection, tool: ToolState) -> Observation | None:
     """The consumer's latest discovery; or for a tool that is gone, its latest from when the tool was there."""
     observations = selector.observations
     if tool.removed_in is not None:
@@ -89,16 +93,16 @@ def _last_word(selector: Selector, tool: ToolState) -> Observation | None:
     return observations[-1] if observations else None
 
 
-def _as_observed(selector: Selector, tool: ToolState, called_from: set[tuple[str, str]]) -> Offer:
+def _as_observed(selector: ConsumerSelection, tool: ToolState, called_from: set[tuple[str, str]]) -> ToolOffer:
     consumer = selector.consumer
     if consumer is None:
-        return _from_entry(None, tool.listed) if tool.listed else Offer(None, "offered", tool.name)
+        return _from_entry(None, tool.listed) if tool.listed else ToolOffer(None, "offered", tool.name)
     observation = _last_word(selector, tool)
     if observation is None:
-        return Offer(consumer, "unknown", tool.name)
+        return ToolOffer(consumer, "unknown", tool.name)
     if observation.listed is None:
         was_called = (observation.outcome.fingerprint, tool.remote) in called_from
-        return Offer(consumer, "offered" if was_called else "unknown", tool.name)
+        return ToolOffer(consumer, "offered" if was_called else "unknown", tool.name)
     if tool.remote in observation.listed.entries:
         return _from_entry(consumer, observation.listed.entries[tool.remote])
 
@@ -107,48 +111,48 @@ def _as_observed(selector: Selector, tool: ToolState, called_from: set[tuple[str
     authored = observation.outcome.connection.get("authored")
     if authored is None or authored.get("globs"):
         if observation.names_every_tool:
-            return Offer(consumer, "offered", name)
-        return Offer(consumer, "hidden", name, hidden_by=NOT_SELECTED)
+            return ToolOffer(consumer, "offered", name)
+        return ToolOffer(consumer, "hidden", name, hidden_by=NOT_SELECTED)
     if tool.remote in authored.get("deny", ()):
-        return Offer(consumer, "hidden", name, hidden_by=f'deny "{tool.remote}"')
+        return ToolOffer(consumer, "hidden", name, hidden_by=f'deny "{tool.remote}"')
     if tool.remote not in authored.get("allow", [tool.remote]):
-        return Offer(consumer, "hidden", name, hidden_by="not in allow")
-    return Offer(consumer, "offered", name)
+        return ToolOffer(consumer, "hidden", name, hidden_by="not in allow")
+    return ToolOffer(consumer, "offered", name)
 
 
-def _from_entry(consumer: Consumer | None, entry: Entry) -> Offer:
+def _from_entry(consumer: Consumer | None, entry: Entry) -> ToolOffer:
     if entry.hidden_by:
-        return Offer(consumer, "hidden", entry.name, hidden_by=entry.hidden_by)
-    return Offer(consumer, "withheld" if entry.problem else "offered", entry.name, problem=entry.problem)
+        return ToolOffer(consumer, "hidden", entry.name, hidden_by=entry.hidden_by)
+    return ToolOffer(consumer, "withheld" if entry.problem else "offered", entry.name, problem=entry.problem)
 
 
-def _offer(server: str, selector: Selector, tool: ToolState, called_from: set[tuple[str, str]]) -> Offer:
+def _offer(server: str, selector: ConsumerSelection, tool: ToolState, called_from: set[tuple[str, str]]) -> ToolOffer:
     use = selector.use
     observed = _as_observed(selector, tool, called_from)
     if use is None or use.rules is None:
         return observed
     name = observed.name if use.prefix is None else use.prefix + tool.remote
     if rule := use.rules.hidden_by(tool.remote):
-        return Offer(use.consumer, "hidden", name, hidden_by=rule)
+        return ToolOffer(use.consumer, "hidden", name, hidden_by=rule)
     # A problem that was found under another name, or with another server, may have been put right since.
     problem = observed.problem
     if problem and problem.cause == "invalid_name" and observed.name != name:
         problem = None
-    if problem and use.consumer.kind == "config" and is_clash(server, problem):
+    if problem and use.consumer.kind == "config" and is_collision_between_servers(server, problem):
         problem = None
-    return Offer(use.consumer, "withheld" if problem else "offered", name, problem=problem)
+    return ToolOffer(use.consumer, "withheld" if problem else "offered", name, problem=problem)
 
 
-def is_clash(server: str, problem: Diagnosis) -> bool:
+def is_collision_between_servers(server: str, problem: Diagnosis) -> bool:
     """Whether two servers claim the name. A server that lists one name twice has the same cause."""
     # Format 1 has no evidence here, and always began with the two ids.
     names_another = "other_server" in problem.evidence or problem.summary.startswith(f"{server} and ")
     return problem.cause == "name_collision" and names_another
 
 
-def _own_offers(reader: Reader, server: str) -> dict[str, list[Offer]]:
-    def work_out() -> dict[str, list[Offer]]:
-        state, selectors = state_of(reader, server), selectors_of(reader, server)
+def _own_offers(reader: Reader, server: str) -> dict[str, list[ToolOffer]]:
+    def work_out() -> dict[str, list[ToolOffer]]:
+        state, selectors = read_server_state(reader, server), find_selections(reader, server)
         called_from = {(call.list_fingerprint, call.remote) for call in state.calls}
         return {
             remote: [_offer(server, selector, tool, called_from) for selector in selectors]
@@ -162,7 +166,7 @@ def names_in_config(reader: Reader, server: str) -> dict[str, str]:
     """The names under which the config now exposes a configured server's tools, with the remote name of each."""
 
     def work_out() -> dict[str, str]:
-        tools = state_of(reader, server).tools
+        tools = read_server_state(reader, server).tools
         return {
             offers[0].name: remote
             for remote, offers in _own_offers(reader, server).items()
@@ -181,7 +185,7 @@ def _claims(reader: Reader) -> dict[str, list[str]]:
     return {name: servers for name, servers in claims.items() if len(servers) > 1}
 
 
-def clashes_of(reader: Reader, server: str) -> dict[str, Diagnosis]:
+def find_collisions(reader: Reader, server: str) -> dict[str, Diagnosis]:
     """By remote name. A clash is within one consumer, and marks both servers whichever was discovered last."""
     configured = reader.authorship.configured.get(server)
     if configured is None or configured.source.selection.names_by_server:
@@ -197,28 +201,28 @@ def clashes_of(reader: Reader, server: str) -> dict[str, Diagnosis]:
     }
 
 
-def offers_of(reader: Reader, server: str) -> dict[str, list[Offer]]:
-    """By remote name, in the order of `selectors_of`."""
+def find_offers(reader: Reader, server: str) -> dict[str, list[ToolOffer]]:
+    """By remote name, in the order of `find_selections`."""
     offers = _own_offers(reader, server)
     clashing = {}
-    for remote, problem in clashes_of(reader, server).items():
+    for remote, problem in find_collisions(reader, server).items():
         of_config, *of_others = offers[remote]
         clashing[remote] = [replace(of_config, state="withheld", problem=problem), *of_others]
     return offers | clashing if clashing else offers
 
 
-def users_among(reader: Reader, server: str, offers: list[Offer]) -> list[str]:
+def find_consumer_ids(reader: Reader, server: str, offers: list[ToolOffer]) -> list[str]:
     """The ids of the consumers that would offer the tool to a model."""
-    pairs = zip(selectors_of(reader, server), offers, strict=True)
+    pairs = zip(find_selections(reader, server), offers, strict=True)
     users = [offer.consumer for selector, offer in pairs if selector.is_in_use and offer.is_selected]
     return list(dict.fromkeys(consumer.id for consumer in users if consumer))
 
 
-def usual_name(offers: list[Offer]) -> str:
+def usual_name(offers: list[ToolOffer]) -> str:
     """The one name by which pages call a tool. It does not depend on which consumer ran last."""
     return next((offer.name for offer in offers if offer.is_selected), offers[0].name)
 
 
-def hidden_from_all(offers: list[Offer]) -> str | None:
+def rule_hiding_from_all(offers: list[ToolOffer]) -> str | None:
     """The first rule, if every consumer hides the tool."""
     return offers[0].hidden_by if all(offer.state == "hidden" for offer in offers) else None

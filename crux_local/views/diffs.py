@@ -25,18 +25,18 @@ _LARGEST_STORED = 1_000_000
 
 
 @cache
-def judge_id() -> str:
+def diff_code_digest() -> str:
     """A digest of the code and the rules that make diffs. After an upgrade, stored ones are made anew."""
     package = Path(crux_local.__file__).parent
     files = [*package.glob("catalog/**/*.*"), *package.glob("project/*.py"), *package.glob("runtime/*.py")]
-    return digest_of([path.read_bytes() for path in sorted(files) if path.suffix in (".py", ".toml")])
+    return short_digest([path.read_bytes() for path in sorted(files) if path.suffix in (".py", ".toml")])
 
 
-def digest_of(value: object) -> str:
+def short_digest(value: object) -> str:
     return blake2b(msgspec.msgpack.encode(value), digest_size=12).hexdigest()
 
 
-def definitions_of(reader: Reader, change: ListChange) -> tuple[list[Definition], list[Definition]]:
+def read_changed_definitions(reader: Reader, change: ListChange) -> tuple[list[Definition], list[Definition]]:
     """The tools that the change touched, before and after it."""
     versions = [version for step in change.steps.values() for version in (step.old, step.new) if version]
     known = listings.definitions(reader.db, (version.entry.definition for version in versions))
@@ -60,7 +60,7 @@ def _key_of(change: ListChange) -> str:
         (remote, [version and (version.entry.digest, version.scope) for version in (step.old, step.new)])
         for remote, step in sorted(change.steps.items())
     ]
-    return digest_of((sides, change.unchanged_count))
+    return short_digest((sides, change.unchanged_count))
 
 
 def _rank(diff: ListDiff) -> tuple[Severity, int]:
@@ -77,11 +77,11 @@ def _as_json(diff: ListDiff) -> str:
     return ""
 
 
-def kept_diff(reader: Reader, server: str, key: str, work_out: Callable[[], ListDiff], basis: str = "") -> ListDiff:
+def cached_diff(reader: Reader, server: str, key: str, work_out: Callable[[], ListDiff], basis: str = "") -> ListDiff:
     """One diff is stored for each key. It holds for as long as the code and `basis` are the same."""
 
     def read_or_work_out() -> ListDiff:
-        judge = judge_id() + basis
+        judge = diff_code_digest() + basis
         if stored := changes.diff_json(reader.db, server, key, judge):
             return msgspec.json.decode(stored, type=ListDiff)
         diff = work_out()
@@ -93,21 +93,21 @@ def kept_diff(reader: Reader, server: str, key: str, work_out: Callable[[], List
 
 
 def _diff(reader: Reader, change: ListChange) -> ListDiff:
-    before, after = definitions_of(reader, change)
+    before, after = read_changed_definitions(reader, change)
     # The tools that did not change are not read. Only their number matters, and only if the list has grown or emptied.
     count = change.unchanged_count if len(after) > len(before) else min(change.unchanged_count, 1)
     others = [Definition(f"\0{number}") for number in range(count)]
     return diff_lists(before + others, after + others)
 
 
-def diff_of(reader: Reader, server: str, change: ListChange) -> ListDiff:
-    return kept_diff(reader, server, _key_of(change), lambda: _diff(reader, change))
+def diff_change(reader: Reader, server: str, change: ListChange) -> ListDiff:
+    return cached_diff(reader, server, _key_of(change), lambda: _diff(reader, change))
 
 
-def rank_of(reader: Reader, server: str, change: ListChange) -> tuple[Severity, int]:
+def rank_change(reader: Reader, server: str, change: ListChange) -> tuple[Severity, int]:
     """Its severity, and its `Harm`."""
-    ranks = reader.kept(server, "ranks", lambda: changes.diff_ranks(reader.db, server, judge_id()))
+    ranks = reader.kept(server, "ranks", lambda: changes.diff_ranks(reader.db, server, diff_code_digest()))
     key = _key_of(change)
     if key not in ranks:
-        ranks[key] = _rank(diff_of(reader, server, change))
+        ranks[key] = _rank(diff_change(reader, server, change))
     return ranks[key]

@@ -15,15 +15,16 @@ from crux_local.catalog.history import ListChange
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.store import run_queries
 from crux_local.store.sql import END_OF_TIME
-from crux_local.views.common import IMPORTING, RunLink, moment
-from crux_local.views.consumers import Offer, hidden_from_all, offers_of, users_among, usual_name
-from crux_local.views.diffs import definitions_of, diff_of
-from crux_local.views.history import history_of
+from crux_local.units import to_datetime
+from crux_local.views.consumers import ToolOffer, find_consumer_ids, find_offers, rule_hiding_from_all, usual_name
+from crux_local.views.diffs import diff_change, read_changed_definitions
+from crux_local.views.history import read_history
 from crux_local.views.lists import time_range
 from crux_local.views.lock_status import LockState, is_checked, server_lock
-from crux_local.views.reader import Reader
-from crux_local.views.reviews import Judged, Reviews, count_by_severity, judged
-from crux_local.views.server_state import attempt_of, gateway_names, state_of
+from crux_local.views.project import IMPORT_LOCK
+from crux_local.views.reader import Reader, RunLink
+from crux_local.views.reviews import RankedChange, Reviews, count_by_severity, ranked_changes
+from crux_local.views.server_state import describe_discovery, gateway_names, read_server_state
 
 FEED_PAGE = 10
 SHOWN_TOOLS = 12
@@ -69,7 +70,7 @@ class ToolChange(Struct):
     new_version: int | None
     # Consumer ids. For a rename, those that were offered the tool under its old name too.
     used_by: list[str]
-    offers: list[Offer]
+    offers: list[ToolOffer]
     impact: Impact | None
 
 
@@ -109,7 +110,7 @@ class DriftFeed(Struct):
 
 
 def _last_listed(reader: Reader, server: str, change: ListChange, remote: str) -> int:
-    observations = history_of(reader, server).observations
+    observations = read_history(reader, server).observations
     for place in reversed(range(bisect_left(observations, change.at, key=lambda each: each.at))):
         listed = observations[place].comparable
         if listed is not None and remote in listed.names:
@@ -128,7 +129,7 @@ def _impact(reader: Reader, server: str, change: ListChange, entry: ToolEntry, i
         # The server changed at some time before anyone listed it again, and calls can fail in between.
         worked = calls(limit=1, until=change.at, only="ok")
         since = max([_last_listed(reader, server, change, remote), *(call.at + _MICROSECOND for call in worked)])
-    later = history_of(reader, server).versions[remote][old.number :]
+    later = read_history(reader, server).versions[remote][old.number :]
     until = next((each.first.at for each in later if each.entry.digest == old.entry.digest), None)
 
     before = calls(limit=_COUNTED_CALLS, until=since - 1)
@@ -144,12 +145,12 @@ def _impact(reader: Reader, server: str, change: ListChange, entry: ToolEntry, i
     linked_before, linked_failed = before[:_LINKED_CALLS], failed if is_whole else failed[:_LINKED_CALLS]
     runs = reader.run_links([call.run for call in linked_before + linked_failed])
     return Impact(
-        since=moment(since),
-        until=moment(until) if until else None,
+        since=to_datetime(since),
+        until=to_datetime(until) if until else None,
         calls_before=len(before),
-        latest_before=[CallLink(runs[call.run], call.span_id, moment(call.at)) for call in linked_before],
+        latest_before=[CallLink(runs[call.run], call.span_id, to_datetime(call.at)) for call in linked_before],
         failed_since=len(failed),
-        latest_failed=[CallLink(runs[call.run], call.span_id, moment(call.at)) for call in linked_failed],
+        latest_failed=[CallLink(runs[call.run], call.span_id, to_datetime(call.at)) for call in linked_failed],
     )
 
 
@@ -157,14 +158,14 @@ def _tool_change(
     reader: Reader, server: str, change: ListChange, entry: ToolEntry, is_whole: bool = False
 ) -> ToolChange:
     old, new = change.steps[entry.former_name or entry.name].old, change.steps[entry.name].new
-    every_offer = offers_of(reader, server)
+    every_offer = find_offers(reader, server)
     offers = every_offer[entry.name]
-    used_by = users_among(reader, server, offers)
-    hidden_by = hidden_from_all(offers)
+    used_by = find_consumer_ids(reader, server, offers)
+    hidden_by = rule_hiding_from_all(offers)
     if entry.former_name:
         former_offers = every_offer[entry.former_name]
-        used_by = list(dict.fromkeys(users_among(reader, server, former_offers) + used_by))
-        hidden_by = hidden_from_all(former_offers) and hidden_by
+        used_by = list(dict.fromkeys(find_consumer_ids(reader, server, former_offers) + used_by))
+        hidden_by = rule_hiding_from_all(former_offers) and hidden_by
     return ToolChange(
         name=usual_name(offers),
         remote_name=entry.name,
@@ -185,11 +186,11 @@ def changes_between(
     reader: Reader, server: str, tools: Collection[str], after: int, until: int
 ) -> Iterator[tuple[ListChange, ToolChange]]:
     """Newest first, without what is cosmetic. A tool goes by any of its names, and no tools means all of them."""
-    state = state_of(reader, server)
+    state = read_server_state(reader, server)
     remotes = {state.remote_of(name) for name in tools}
-    for change in reversed(history_of(reader, server).changes):
+    for change in reversed(read_history(reader, server).changes):
         if after < change.at <= until and (not tools or not remotes.isdisjoint(change.steps)):
-            for entry in ranked_tools(diff_of(reader, server, change)):
+            for entry in ranked_tools(diff_change(reader, server, change)):
                 is_wanted = not tools or entry.name in remotes or (entry.former_name or entry.name) in remotes
                 if is_wanted and entry.severity != "cosmetic":
                     yield change, _tool_change(reader, server, change, entry)
@@ -197,41 +198,41 @@ def changes_between(
 
 def _rule_findings(reader: Reader, change: ListChange, authored: AuthoredSettings) -> tuple[Change, ...]:
     # It loads the runtime, which a start need not wait for.
-    with IMPORTING:
+    with IMPORT_LOCK:
         from crux_local.project.rules import rule_findings
 
     listed = change.observation.listed
     unchanged = [Definition(name) for name in sorted(listed.names - change.steps.keys())] if listed else []
-    before, after = definitions_of(reader, change)
+    before, after = read_changed_definitions(reader, change)
     return rule_findings(before + unchanged, after + unchanged, authored)
 
 
 def _findings(reader: Reader, server: str, change: ListChange) -> list[Change]:
-    diff = diff_of(reader, server, change)
+    diff = diff_change(reader, server, change)
     # A selection never held the tools that a rule hides.
     if not diff.removed or not change.observation.names_every_tool:
         return list(diff.findings)
     about_rules: dict[tuple[str, str], Change] = {}
-    for authored in state_of(reader, server).written:
+    for authored in read_server_state(reader, server).written:
         if authored.allow or authored.deny or authored.require_approval:
             about_rules |= {(each.path, each.kind): each for each in _rule_findings(reader, change, authored)}
     return [*about_rules.values(), *diff.findings]
 
 
-def _event(reader: Reader, each: Judged, is_accepted: bool, is_whole: bool) -> DriftEvent:
+def _event(reader: Reader, each: RankedChange, is_accepted: bool, is_whole: bool) -> DriftEvent:
     server, change = each.server, each.change
-    before, after = (attempt_of(reader, server, seen) for seen in (change.previous, change.observation))
+    before, after = (describe_discovery(reader, server, seen) for seen in (change.previous, change.observation))
     old, new = (attempt.connection.get("reported_version") for attempt in (before, after))
     if not old or not new or old == new:
         old = new = None
     comes_or_goes = any(step.old is None or step.new is None for step in change.steps.values())
-    ranked = ranked_tools(diff_of(reader, server, change))
+    ranked = ranked_tools(diff_change(reader, server, change))
     shown = ranked if is_whole else ranked[:SHOWN_TOOLS]
     failing = server_lock(reader, server).failing if is_checked(reader, server) else frozenset()
     return DriftEvent(
         id=change.id,
         server=reader.public_id(server),
-        at=moment(change.at),
+        at=to_datetime(change.at),
         at_ns=str(change.at),
         scope="selection" if comes_or_goes and not change.observation.names_every_tool else "whole",
         severity=each.severity,
@@ -248,7 +249,7 @@ def _event(reader: Reader, each: Judged, is_accepted: bool, is_whole: bool) -> D
     )
 
 
-def _urgency(each: Judged) -> tuple[bool, int, int]:
+def _urgency(each: RankedChange) -> tuple[bool, int, int]:
     """Text that is concealed from a person comes even before a break, which shows itself soon enough."""
     return each.harm != Harm.SUSPICIOUS_TEXT, WORST_FIRST.index(each.severity), each.harm
 
@@ -259,7 +260,7 @@ def _failing_check(reader: Reader, servers: Collection[str]) -> dict[str, CheckF
         state = server_lock(reader, server).state
         if state == "differs" or state == "absent":
             found[server] = state
-        elif state_of(reader, server).is_failing:
+        elif read_server_state(reader, server).is_failing:
             found[server] = "failed"
     return found
 
@@ -282,7 +283,9 @@ def drift_feed(
     """
     servers = [reader.server_key(server)] if server else reader.servers()
     reviews, during = Reviews(reader), time_range(since, until)
-    within = [each for id in servers for each in judged(reader, id) if during.since <= each.change.at < during.until]
+    within = [
+        each for id in servers for each in ranked_changes(reader, id) if during.since <= each.change.at < during.until
+    ]
     every = [(each, reviews.is_settled(each)) for each in within]
     if change:
         shown = [each for each, _ in every if each.change.id == change]

@@ -131,5 +131,5 @@ class _Loader:
         return self._reader.worked_out_once(("parts", entry.definition), work_out)
 
 
-def history_of(reader: Reader, server: str) -> History:
+def read_history(reader: Reader, server: str) -> History:
     return reader.kept(server, "history", lambda: _Loader(reader, server)).history()

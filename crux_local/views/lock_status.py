@@ -14,9 +14,9 @@ from crux_local.catalog.history import History, ListChange, ToolStep, Version, a
 from crux_local.privacy.digests import digests_differ, keyed_digest
 from crux_local.project.lock import Tools, in_lock_order
 from crux_local.store import listings
-from crux_local.views.consumers import hidden_from_all, is_clash, offers_of
-from crux_local.views.diffs import digest_of, kept_diff
-from crux_local.views.history import history_of
+from crux_local.views.consumers import find_offers, is_collision_between_servers, rule_hiding_from_all
+from crux_local.views.diffs import cached_diff, short_digest
+from crux_local.views.history import read_history
 from crux_local.views.reader import Reader
 
 LockState = Literal["matches", "differs", "absent"]
@@ -84,7 +84,7 @@ def _check(reader: Reader, server: str, locked: Tools, differing: dict[str, Vers
         else:
             live[remote] = _as_locked(reader, version, locked.get(remote))
     if server not in reader.authorship.configured:
-        hidden = {remote for remote, offers in offers_of(reader, server).items() if hidden_from_all(offers)}
+        hidden = {remote for remote, offers in find_offers(reader, server).items() if rule_hiding_from_all(offers)}
         return diff_lists(*([tool for tool in side.values() if tool.name not in hidden] for side in (locked, live)))
     # A config has been read, so the runtime is already loaded.
     from crux_local.project.check import compare_with_lock
@@ -93,7 +93,7 @@ def _check(reader: Reader, server: str, locked: Tools, differing: dict[str, Vers
 
 
 def _server_lock(reader: Reader, server: str) -> ServerLock:
-    locked, history = _locked_tools(reader, server), history_of(reader, server)
+    locked, history = _locked_tools(reader, server), read_history(reader, server)
     if locked is None:
         return ServerLock("absent")
     if not any(each.comparable for each in history.observations):
@@ -114,17 +114,17 @@ def _server_lock(reader: Reader, server: str) -> ServerLock:
 
     failing_tools = {
         remote
-        for remote, offers in offers_of(reader, server).items()
+        for remote, offers in find_offers(reader, server).items()
         if history.current(remote) and (problem := offers[0].problem)
-        if problem.cause == "name_collision" and not is_clash(server, problem)
+        if problem.cause == "name_collision" and not is_collision_between_servers(server, problem)
     }
     has_failed = bool(failing_tools)
     if differing:
         compared = [(remote, version and version.entry.definition) for remote, version in differing.items()]
-        hidden = [remote for remote, offers in offers_of(reader, server).items() if hidden_from_all(offers)]
+        hidden = [remote for remote, offers in find_offers(reader, server).items() if rule_hiding_from_all(offers)]
         declared = reader.authorship.declarations.get(server)
-        basis = digest_of((reader.authorship.locked_at, compared, declared, sorted(hidden)))
-        diff = kept_diff(reader, server, "lock", lambda: _check(reader, server, locked, differing), basis)
+        basis = short_digest((reader.authorship.locked_at, compared, declared, sorted(hidden)))
+        diff = cached_diff(reader, server, "lock", lambda: _check(reader, server, locked, differing), basis)
         has_failed |= fails(diff)
         failing_tools.update(diff.added, diff.removed)
         failing_tools.update(name for name, tool in diff.changed.items() if failing(tool.changes, DEFAULT_THRESHOLD))
@@ -168,6 +168,6 @@ def _is_settled(reader: Reader, server: str, history: History, at: int, remote: 
 def change_lock(reader: Reader, server: str, change: ListChange) -> LockState:
     if _locked_tools(reader, server) is None:
         return "absent"
-    history = history_of(reader, server)
+    history = read_history(reader, server)
     settled = (_is_settled(reader, server, history, change.at, *each) for each in change.steps.items())
     return "matches" if all(settled) else "differs"

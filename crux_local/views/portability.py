@@ -14,9 +14,9 @@ from crux_local.catalog.portability.rules import DEFAULT_MODES, Mode
 from crux_local.privacy.inert import one_line
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.store import listings
-from crux_local.views.consumers import Offer, offers_of
+from crux_local.views.consumers import ToolOffer, find_offers
 from crux_local.views.reader import Reader
-from crux_local.views.server_state import state_of
+from crux_local.views.server_state import read_server_state
 
 
 def _only_clashes(problem: Diagnosis | None) -> bool:
@@ -24,7 +24,7 @@ def _only_clashes(problem: Diagnosis | None) -> bool:
     return problem is not None and "other_server" in problem.evidence
 
 
-def _may_reach_a_model(offer: Offer) -> bool:
+def _may_reach_a_model(offer: ToolOffer) -> bool:
     return offer.state in ("offered", "unknown") or _only_clashes(offer.problem)
 
 
@@ -40,10 +40,10 @@ def portability_warnings(tools: Iterable[ListedTool]) -> list[Diagnosis]:
 
 def server_warnings(reader: Reader, server: str) -> list[Diagnosis]:
     """For the tools that the server has now, and that some consumer offers to a model."""
-    offers = offers_of(reader, server)
-    offered: dict[str, list[Offer]] = {}
+    offers = find_offers(reader, server)
+    offered: dict[str, list[ToolOffer]] = {}
     definition_ids: dict[str, str] = {}
-    for remote, tool in sorted(state_of(reader, server).tools.items()):
+    for remote, tool in sorted(read_server_state(reader, server).tools.items()):
         if tool.availability in ("active", "stale") and tool.listed and is_servers_own(tool):
             offered[remote] = [offer for offer in offers[remote] if _may_reach_a_model(offer)]
             if offered[remote] and tool.listed.has_schema:
@@ -64,12 +64,12 @@ def is_servers_own(tool: ToolState) -> bool:
     return tool.scope != PARTIAL
 
 
-def tool_refusals(definition: Definition, offers: list[Offer], modes: tuple[Mode, ...]) -> list[Refusal]:
+def tool_refusals(definition: Definition, offers: list[ToolOffer], modes: tuple[Mode, ...]) -> list[Refusal]:
     """For a tool's own page, which says so even of a tool that is hidden."""
     return _name_refusals(offers, modes) + schema_refusals(definition.input_schema, modes)
 
 
-def _name_refusals(offers: list[Offer], modes: tuple[Mode, ...]) -> list[Refusal]:
+def _name_refusals(offers: list[ToolOffer], modes: tuple[Mode, ...]) -> list[Refusal]:
     names = dict.fromkeys(offer.name for offer in offers if offer.state == "offered")
     return list(dict.fromkeys(refusal for name in names for refusal in name_refusals(name, modes)))
 

@@ -17,9 +17,19 @@ from crux_local.project.lock import LOCK_NAME, Lock, read_lock
 from crux_local.project.privacy import load_privacy
 from crux_local.project.retention import Retention, read_retention
 from crux_local.runs.vocabulary import AuthoredSettings
-from crux_local.views.authorship import Authorship, Consumer, Declaration, Use
-from crux_local.views.common import IMPORTING
-from crux_local.views.source import Source, source_of
+from crux_local.views.declarations import (
+    Consumer,
+    Declaration,
+    ProjectDeclarations,
+    ServerUse,
+    SourceDeclarations,
+    collect_source_declarations,
+)
+
+# Held around a late import of anything that loads the runtime. Two threads that enter one package by different
+# modules can each hold the import lock that the other needs, and Python then raises in one of them.
+IMPORT_LOCK = threading.RLock()
+
 
 if TYPE_CHECKING:
     from crux_local.project.config import Config, Server
@@ -64,12 +74,12 @@ class Project:
         # Why the file cannot be read as it is now, with the place.
         self.config_problem: str | None = None
         self.lock_problem: str | None = None
-        self.authorship = Authorship()
+        self.authorship = ProjectDeclarations()
         # Changes whenever anything above does.
         self.revision = 0
         self.on_change: Callable[[], object] = lambda: None
         self._index: ProjectIndex | None = None
-        self._source = Source()
+        self._source = SourceDeclarations()
         self._stamps: list[Stamp | None] = []
         self._lock_stamp: Stamp | None = None
         self._locked_at = 0
@@ -112,7 +122,7 @@ class Project:
         """Other clients' files that could be used, for a project that has no config. They are not read."""
         if self.root is None or self.config_path:
             return ()
-        with IMPORTING:
+        with IMPORT_LOCK:
             from crux_local.project.config.clients import files_found
 
         return files_found(self.root)
@@ -160,14 +170,14 @@ class Project:
         """Once; or again at every change, until the event is set."""
         if self.root is None:
             return
-        with IMPORTING:
+        with IMPORT_LOCK:
             from crux_local.project.index import ProjectIndex
 
         index = self._index = self._index or ProjectIndex(self.root)
 
         def take_snapshot() -> None:
             with self._reading:
-                self._source = source_of(index.snapshot)
+                self._source = collect_source_declarations(index.snapshot)
                 self._publish()
 
         if until:
@@ -187,7 +197,7 @@ class Project:
         config, retention, privacy = None, None, DEFAULT_PRIVACY
         if path is not None:
             # That package is slow to import, and a start without a config can do without it.
-            with IMPORTING:
+            with IMPORT_LOCK:
                 from crux_local.project.config import load_config
 
             try:
@@ -213,12 +223,12 @@ class Project:
 
     def _publish(self) -> None:
         declarations: dict[str, list[Declaration]] = defaultdict(list)
-        uses: dict[str, list[Use]] = defaultdict(list)
+        uses: dict[str, list[ServerUse]] = defaultdict(list)
         config_name = self._shown(self.config_path or (self.root / CONFIG_NAME if self.root else None))
         for id, server in self.servers.items():
             file, rules = self._shown(server.file), server.source.selection
             declarations[id].append(Declaration(server.authored, file, server.line, "config"))
-            uses[id].append(Use(Consumer(config_name, "config", file, server.line), rules, rules.prefix))
+            uses[id].append(ServerUse(Consumer(config_name, "config", file, server.line), rules, rules.prefix))
         for skipped in self.config.skipped if self.config else ():
             file = self._shown(skipped.file)
             declarations[skipped.id].append(
@@ -229,7 +239,7 @@ class Project:
         for id, use in self._source.uses:
             uses[id].append(use)
 
-        authorship = Authorship(
+        authorship = ProjectDeclarations(
             declarations={id: tuple(each) for id, each in declarations.items()},
             uses={id: tuple(each) for id, each in uses.items()},
             known_prompts=self._source.known_prompts,

@@ -3,27 +3,45 @@
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from crux_local.runs.run import SILENCE_NS, assemble
+from msgspec import Struct
+
+from crux_local.errors import NotFound
+from crux_local.runs.run import SILENCE_NS, RunStatus, assemble
 from crux_local.runs.spans import REPORTED, server_name
 from crux_local.store import discoveries, listings, reports, run_queries, search_index
 from crux_local.store.changes import StoredDiff
 from crux_local.store.database import Connection, explain_sqlite_errors, open_for_reading, transaction
 from crux_local.store.run_queries import RunRow
-from crux_local.views.authorship import Authorship
-from crux_local.views.common import NotFound, RunLink
+from crux_local.units import to_datetime
+from crux_local.views.declarations import ProjectDeclarations
 from crux_local.views.run_index import RunIndex
+
+# What several views share.
+
+
+class RunLink(Struct):
+    id: str
+    name: str
+    status: RunStatus
+    started_at: datetime
+
+    @classmethod
+    def of(cls, row: RunRow) -> "RunLink":
+        return cls(row.id, row.name, row.status, to_datetime(row.started))
+
 
 T = TypeVar("T")
 _REMEMBERED = 30_000
-_NO_PROJECT = Authorship()
+_NO_PROJECT = ProjectDeclarations()
 
 
 class Reader:
-    def __init__(self, path: Path, authorship: Callable[[], Authorship] = lambda: _NO_PROJECT) -> None:
+    def __init__(self, path: Path, authorship: Callable[[], ProjectDeclarations] = lambda: _NO_PROJECT) -> None:
         self.path = path
         self._db: Connection | None = None
         # Which database was read last, and how many commits it had then.

@@ -11,13 +11,13 @@ from crux_local.catalog.diff import Severity
 from crux_local.catalog.diff.findings import WORST_FIRST
 from crux_local.catalog.history import ListChange
 from crux_local.store import changes
-from crux_local.views.diffs import rank_of
-from crux_local.views.history import history_of
+from crux_local.views.diffs import rank_change
+from crux_local.views.history import read_history
 from crux_local.views.lock_status import LockState, change_lock
 from crux_local.views.reader import Reader
 
 
-class Judged(Struct, gc=False):
+class RankedChange(Struct, gc=False):
     server: str
     change: ListChange
     severity: Severity
@@ -27,22 +27,22 @@ class Judged(Struct, gc=False):
     repeated_at: int | None = None
 
 
-def _judge(reader: Reader, server: str) -> list[Judged]:
+def _judge(reader: Reader, server: str) -> list[RankedChange]:
     found = []
     next_time: dict[str, int] = {}
-    for change in reversed(history_of(reader, server).changes):
-        severity, harm = rank_of(reader, server, change)
+    for change in reversed(read_history(reader, server).changes):
+        severity, harm = rank_change(reader, server, change)
         if severity != "cosmetic":
             lock = change_lock(reader, server, change)
-            found.append(Judged(server, change, severity, harm, lock, repeated_at=next_time.get(change.id)))
+            found.append(RankedChange(server, change, severity, harm, lock, repeated_at=next_time.get(change.id)))
             next_time[change.id] = change.at
     return found
 
 
-def judged(reader: Reader, server: str) -> list[Judged]:
+def ranked_changes(reader: Reader, server: str) -> list[RankedChange]:
     """Newest first, without the changes in which only noise differs."""
     # A discovery that changes nothing leaves the same list of changes.
-    changes = history_of(reader, server).changes
+    changes = read_history(reader, server).changes
     return reader.remembered(server, "judged", lambda: _judge(reader, server), basis=changes)
 
 
@@ -53,7 +53,7 @@ class Reviews:
         self._marks = changes.reviews(reader.db)
         self._format_1_marks = changes.format_1_reviews(reader.db)
 
-    def is_accepted(self, each: Judged) -> bool:
+    def is_accepted(self, each: RankedChange) -> bool:
         # A report that arrives late can date a change earlier than it was when it was marked.
         marks = self._marks.get(each.change.id, [])
         place = bisect_left(marks, (each.change.at, False))
@@ -61,11 +61,11 @@ class Reviews:
             return marks[place][1]
         return bool(self._format_1_marks) and self._format_1_marks.get(_format_1_id(each), -1) >= each.change.at
 
-    def is_settled(self, each: Judged) -> bool:
+    def is_settled(self, each: RankedChange) -> bool:
         return each.lock == "matches" or self.is_accepted(each)
 
 
-def _format_1_id(each: Judged) -> str:
+def _format_1_id(each: RankedChange) -> str:
     """Format 1 named a change by the two listings, and a review of it stood for every earlier occurrence too."""
     compared = filter(None, (each.change.previous_in_scope, each.change.observation))
     listings = [observation.outcome.listing for observation in compared]
@@ -73,13 +73,13 @@ def _format_1_id(each: Judged) -> str:
     return blake2b(f"{each.server}\n{signatures}".encode(), digest_size=8).hexdigest()
 
 
-def count_by_severity(changes: Iterable[Judged]) -> dict[Severity, int]:
+def count_by_severity(changes: Iterable[RankedChange]) -> dict[Severity, int]:
     """Worst first."""
     counts = Counter(each.severity for each in changes)
     return {severity: counts[severity] for severity in WORST_FIRST if counts[severity]}
 
 
-def unreviewed(reader: Reader, servers: Iterable[str]) -> dict[Severity, int]:
+def count_unreviewed(reader: Reader, servers: Iterable[str]) -> dict[Severity, int]:
     reviews = Reviews(reader)
-    changes = (each for server in servers for each in judged(reader, server))
+    changes = (each for server in servers for each in ranked_changes(reader, server))
     return count_by_severity(each for each in changes if not reviews.is_settled(each))

@@ -14,8 +14,8 @@ from crux_local.runs.steps import Step
 from crux_local.runs.tree import merge_details
 from crux_local.store import approvals, reports, run_queries
 from crux_local.store.approvals import ApprovalHistory, ApprovalRow
-from crux_local.views.common import RunLink, moment
-from crux_local.views.reader import Reader
+from crux_local.units import to_datetime
+from crux_local.views.reader import Reader, RunLink
 from crux_local.views.run_index import RunIndex
 
 ANSWERS: dict[str, ApprovalOutcome] = {"ok": "approved", "denied": "denied", "invalid": "invalid"}
@@ -139,7 +139,7 @@ class RunApprovals:
         return [
             ApprovalEvent(
                 what=what,
-                at=moment(step.start),
+                at=to_datetime(step.start),
                 run=RunLink.of(run_row),
                 span=step.node.span.key,
                 status=step.status,

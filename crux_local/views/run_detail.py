@@ -3,13 +3,14 @@
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from crux_local.errors import NotFound
 from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.runs.tokens import Tokens
 from crux_local.store import run_queries
 from crux_local.store.run_queries import RunRow
+from crux_local.units import to_datetime
 from crux_local.views.call_comparison import CallComparison, compare_with_original
-from crux_local.views.common import NotFound, RunLink, moment
-from crux_local.views.reader import Reader
+from crux_local.views.reader import Reader, RunLink
 from crux_local.views.run_list import RunSummary
 from crux_local.views.run_spans import RunSpans, SpanPanel, SpanValues, SpanView
 from crux_local.views.run_steps import ServerRow, StepView
@@ -103,7 +104,11 @@ def run_detail(
     traces = [trace for trace in {node.span.trace_id for node in nodes} if trace]
     # The list's row can lag behind a large run that is still arriving.
     summary = replace(
-        RunSummary.of(row), name=run.name, status=run.status, span_count=len(run.nodes), started_at=moment(run.start)
+        RunSummary.of(row),
+        name=run.name,
+        status=run.status,
+        span_count=len(run.nodes),
+        started_at=to_datetime(run.start),
     )
     return RunDetail(
         **asdict(summary),

@@ -15,8 +15,8 @@ from crux_local.store import run_queries
 from crux_local.store.approvals import requests_of_runs
 from crux_local.store.run_queries import MatchedStep, RunFilter, RunQuery, RunRow
 from crux_local.store.steps import WENT_WRONG, Position
+from crux_local.units import to_datetime, to_milliseconds
 from crux_local.views.charts import Bucket, Histogram, bucket_edges, histogram, histogram_from_buckets
-from crux_local.views.common import milliseconds, moment
 from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, fetch_page, time_range
 from crux_local.views.reader import Reader
 
@@ -49,7 +49,7 @@ class StepMatch(Struct):
             server=kind.server and server_name(kind.server),
             tool=kind.tool,
             cause=kind.cause,
-            duration_ms=None if step.duration is None else milliseconds(step.duration),
+            duration_ms=None if step.duration is None else to_milliseconds(step.duration),
             others=step.count - 1,
         )
 
@@ -71,8 +71,8 @@ class RunSummary(Struct):
             id=row.id,
             name=row.name,
             status="incomplete" if went_silent else row.status,
-            started_at=moment(row.started),
-            duration_ms=milliseconds(max(row.ended - row.started, 0)) if row.started else 0,
+            started_at=to_datetime(row.started),
+            duration_ms=to_milliseconds(max(row.ended - row.started, 0)) if row.started else 0,
             span_count=row.span_count,
             headline=WENT_SILENT if went_silent else row.headline,
         )
@@ -152,5 +152,5 @@ def list_runs(reader: Reader, wanted: RunFilter, cursor: str = "", limit: int = 
         next=page.next,
         previous=page.previous,
         chart=chart,
-        chart_since=moment(latest[CHARTED_RUNS - 1][0]) if len(latest) > CHARTED_RUNS else None,
+        chart_since=to_datetime(latest[CHARTED_RUNS - 1][0]) if len(latest) > CHARTED_RUNS else None,
     )

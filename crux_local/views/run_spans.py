@@ -16,12 +16,12 @@ from crux_local.runs.tree import Node, merge_details
 from crux_local.runs.vocabulary import CLIENT, TAP_SERVICE
 from crux_local.store.reports import reports_of_run
 from crux_local.store.run_queries import RunRow
+from crux_local.units import to_datetime, to_milliseconds
 from crux_local.views.call_detail import CallDetail, RunCalls
 from crux_local.views.call_words import capture_advice
-from crux_local.views.common import milliseconds, moment
 from crux_local.views.reader import Reader
 from crux_local.views.run_steps import StepView
-from crux_local.views.server_state import state_of
+from crux_local.views.server_state import read_server_state
 
 # A withheld value as a page shows it: why it was withheld, and the setting that would keep it.
 
@@ -141,8 +141,8 @@ class RunSpans:
         end = None if span.status == "running" else span.end
         return SpanView(
             span.span_id, node.parent.span.span_id if node.parent else span.parent_id, span.name or "span not received",
-            span.key, span.trace_id, node.depth, milliseconds(max(node.start - self.run.start, 0)),
-            milliseconds(end - span.start) if span.start and end else None,
+            span.key, span.trace_id, node.depth, to_milliseconds(max(node.start - self.run.start, 0)),
+            to_milliseconds(end - span.start) if span.start and end else None,
             self.steps.state(step) if step else span.status, step.phase if step else None,
             subject if subject and subject not in span.name else None, span.service, span.model,
         )  # fmt: skip
@@ -177,12 +177,12 @@ class RunSpans:
             step.tool
             for step in steps
             if step.tool and (server := self.steps.server_of(step)) and self.reader.knows(server)
-            if state_of(self.reader, server).remote_of(step.tool) is not None
+            if read_server_state(self.reader, server).remote_of(step.tool) is not None
         ]
         events = [
             EventView(
                 event.name,
-                milliseconds(max(event.at - node.start, 0)),
+                to_milliseconds(max(event.at - node.start, 0)),
                 event.attributes,
                 withheld_views(event.withheld),
             )
@@ -194,7 +194,7 @@ class RunSpans:
         ]
         return SpanPanel(
             span=self.span(node),
-            started_at=moment(node.start) if node.start else None,
+            started_at=to_datetime(node.start) if node.start else None,
             kind=_KINDS[detail.kind % 6],
             message=detail.message,
             wires=sorted({span.wire for span, _ in reports}),

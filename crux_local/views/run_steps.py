@@ -13,8 +13,8 @@ from crux_local.runs.spans import REPORTED, StepStatus
 from crux_local.runs.steps import Step, named_servers
 from crux_local.store import inference, run_queries
 from crux_local.store.inference import CandidateServer
-from crux_local.views.common import RunLink, milliseconds, moment
-from crux_local.views.reader import Reader
+from crux_local.units import to_datetime, to_milliseconds
+from crux_local.views.reader import Reader, RunLink
 from crux_local.views.run_approvals import RunApprovals
 from crux_local.views.run_index import RunIndex
 
@@ -214,8 +214,8 @@ class RunSteps:
             remote_name=self.remote_of(step),
             self_reported=bool(server and server.startswith(REPORTED)),
             in_catalog=bool(server and self._reader.knows(server)),
-            started_at=moment(step.start),
-            duration_ms=None if step.end is None else milliseconds(step.end - step.start),
+            started_at=to_datetime(step.start),
+            duration_ms=None if step.end is None else to_milliseconds(step.end - step.start),
             span=step.node.span.key,
             warnings=step.fact.warnings,
             details=details | {"asks": True} if is_request else details,

@@ -13,13 +13,18 @@ from crux_local.runs.problems import Problem
 from crux_local.runs.steps import Step
 from crux_local.runs.verdict import describe_problem, describe_unanswered
 from crux_local.store import approvals, discoveries, run_queries
-from crux_local.views.common import moment
+from crux_local.units import to_datetime
 from crux_local.views.drift import ToolChange, changes_between
 from crux_local.views.reader import Reader
 from crux_local.views.run_approvals import ApprovalView
 from crux_local.views.run_index import RunIndex
 from crux_local.views.run_steps import RunSteps, StepView
-from crux_local.views.server_state import SinceItWorked, attempt_of, since_it_worked, state_of
+from crux_local.views.server_state import (
+    SinceItWorked,
+    compare_with_last_success,
+    describe_discovery,
+    read_server_state,
+)
 
 _SHOWN_CHANGES = 5
 _SHOWN_PROBLEMS = 5
@@ -87,7 +92,7 @@ def _changes(
 ) -> list[RelatedChange]:
     """`but` has the run's own attempts, whose index updates can be dated just after their spans."""
     found = (
-        RelatedChange(reader.public_id(server), moment(change.at), tool)
+        RelatedChange(reader.public_id(server), to_datetime(change.at), tool)
         for change, tool in changes_between(reader, server, tools, after, until)
         if change.observation.attempt.removeprefix(UPDATE) not in but
     )
@@ -102,15 +107,15 @@ def _list_fingerprint(reader: Reader, run: int, server: str) -> str | None:
 def _explain_step(reader: Reader, n: int, steps: RunSteps, step: Step, server: str, view: VerdictView) -> None:
     if step.phase in ("connect", "discover"):
         rows = [row for each, row in discoveries.of_run(reader.db, n) if each == server and row.at >= step.start]
-        connection = attempt_of(reader, server, rows[0]).connection if rows else step.details
-        view.since_it_worked = since_it_worked(reader, server, step.start, connection)
-        if (state := state_of(reader, server)).is_failing:
+        connection = describe_discovery(reader, server, rows[0]).connection if rows else step.details
+        view.since_it_worked = compare_with_last_success(reader, server, step.start, connection)
+        if (state := read_server_state(reader, server)).is_failing:
             view.stale_tools = state.stale_count
     elif step.phase == "call" and step.tool:
         remote = steps.remote_of(step) or step.tool
         worked = run_queries.calls(reader.db, server, remote, 1, until=step.start, only="ok")
         view.changes = _changes(reader, server, {remote}, worked[0].at if worked else 0, step.start)
-        view.tool_last_worked = moment(worked[0].at) if worked else None
+        view.tool_last_worked = to_datetime(worked[0].at) if worked else None
     elif step.phase == "approval" and step.tool:
         history = steps.approvals.history(step)
         if history is None or history.request is None:
@@ -190,7 +195,7 @@ def verdict_view(reader: Reader, index: RunIndex, n: int, steps: RunSteps) -> Ve
     view.changed_during_run = _changed_during(reader, index, steps)
     view.warnings = index.distinct_warnings[: 2 * _SHOWN_CHANGES]
     view.waiting = [
-        StepInFlight(text=describe_unanswered(each), span=each.node.span.key, since=moment(each.start))
+        StepInFlight(text=describe_unanswered(each), span=each.node.span.key, since=to_datetime(each.start))
         for each in index.in_flight[:_SHOWN_PROBLEMS]
     ]
     return view

@@ -1,7 +1,8 @@
 """One server: its tools, who is offered which, and its latest discoveries."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from difflib import get_close_matches
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -9,29 +10,109 @@ from msgspec.structs import asdict
 from crux_local.catalog.availability import Availability, StaleReason, ToolState
 from crux_local.catalog.definitions import PARTIAL, Definition
 from crux_local.catalog.diff import Severity
+from crux_local.errors import CruxError
 from crux_local.gateway.status import UpstreamStatus, running_gateways
+from crux_local.privacy.secrets import safe_url
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.store import listings
-from crux_local.views.authorship import Consumer, Declaration
-from crux_local.views.catalog import ServerSummary, summary_of
-from crux_local.views.common import moment
+from crux_local.units import to_datetime
+from crux_local.views.catalog import ServerSummary, summarize_server
 from crux_local.views.consumers import (
-    Offer,
-    consumers_of,
-    hidden_from_all,
-    offers_of,
-    selectors_of,
-    users_among,
+    ToolOffer,
+    find_consumer_ids,
+    find_consumers,
+    find_offers,
+    find_selections,
+    rule_hiding_from_all,
     usual_name,
 )
-from crux_local.views.history import history_of
+from crux_local.views.declarations import Consumer, Declaration
+from crux_local.views.history import read_history
 from crux_local.views.lock_status import is_checked, server_lock
-from crux_local.views.missing import why_missing
 from crux_local.views.reader import Reader
-from crux_local.views.reviews import unreviewed
-from crux_local.views.server_state import Attempt, SinceItWorked, attempt_of, since_it_worked, state_of
-from crux_local.views.timeline import Timeline, timeline_of
+from crux_local.views.reviews import count_unreviewed
+from crux_local.views.server_state import (
+    DiscoveryView,
+    SinceItWorked,
+    compare_with_last_success,
+    describe_discovery,
+    read_server_state,
+)
+from crux_local.views.timeline import Timeline, build_timeline
+from crux_local.views.words import sentence
+
+# Whether a configured server is signed in to, or asks to be.
+
+if TYPE_CHECKING:
+    from crux_local.project.config import Server
+
+
+class SignInState(Struct):
+    # None while signed out.
+    signed_in_at: datetime | None
+    issuer: str | None
+    scopes: tuple[str, ...]
+    # Scopes that a request has lacked, and that the next sign-in asks for.
+    missing_scopes: tuple[str, ...]
+    # Whether the latest discovery was refused for want of a token.
+    was_refused: bool
+
+
+def sign_in_state(server: "Server", latest: Diagnosis | None) -> SignInState | None:
+    """None for a server that has never asked for a sign-in, or that needs no person. It reads no token."""
+    from crux_local.project.sign_in import saved_for
+    from crux_local.runtime.transports import Http
+
+    written = server.source.written
+    if not isinstance(written, Http) or written.has_authorization() or written.oauth.grant == "client_credentials":
+        return None
+    try:
+        saved = saved_for(server)
+    except CruxError:
+        return None  # a discovery says which variable is missing
+    sign_in, challenge = saved.sign_in(), saved.challenge()
+    if not (sign_in or challenge or written.oauth.client_id or written.oauth.issuer):
+        return None
+    granted = sign_in.granted_scopes if sign_in else ()
+    return SignInState(
+        signed_in_at=datetime.fromtimestamp(sign_in.at, UTC) if sign_in else None,
+        issuer=safe_url(sign_in.issuer).partition("://")[2].rstrip("/") if sign_in else None,
+        scopes=granted,
+        missing_scopes=tuple(scope for scope in challenge.missing_scopes if scope not in granted) if challenge else (),
+        was_refused=latest is not None and latest.cause == "unauthorized",
+    )
+
+
+# Answers "why is my tool missing?".
+
+_NAMED_RULES = 5
+_STALE = {
+    "failed": "The latest connect or discovery failed, so it may or may not still be there.",
+    "incomplete": "The latest listing broke off, so it may or may not still be there.",
+    "unseen": "The server has since reported a list whose tools were not sent, and it has not been called since.",
+    "unselected": "No app selects it any more. The server may have renamed it, or the app now filters it out. "
+    "`crux discover` shows the whole list.",
+}
+
+
+def explain_missing_tool(tool: ToolState, offers: list[ToolOffer]) -> str | None:
+    """Why no model is offered the tool, or why some model may not be. A rule of one consumer among several is not."""
+    if tool.availability == "expected":
+        return "An allowlist names it, but no discovery has returned it. Check its spelling against the remote names."
+    if tool.removed_in:
+        when = f"on {to_datetime(tool.removed_in.at):%Y-%m-%d at %H:%M} UTC"
+        if tool.removed_in.tool_count is None:
+            return f"Gone from the app's selection {when}: the server removed it, or the app now filters it out."
+        return f"The server stopped listing it {when}."
+    if rule_hiding_from_all(offers):
+        rules = [f"{offer.consumer.id if offer.consumer else 'the model'}: {offer.hidden_by}" for offer in offers]
+        return f"The server lists it, but a rule hides it from {'; and from '.join(rules[:_NAMED_RULES])}."
+    for offer in offers:
+        if offer.problem:
+            return f"{sentence(offer.problem.summary)} {offer.problem.fix}"
+    return _STALE[tool.stale_reason] if tool.stale_reason else None
+
 
 _SHOWN_ATTEMPTS = 8
 _ORDER = ("active", "stale", "expected", "removed")
@@ -56,7 +137,7 @@ class ToolSummary(Struct):
     last_seen_at: datetime | None
     # Why a model is not offered it, or may not be.
     why_missing: str | None
-    offers: list[Offer]
+    offers: list[ToolOffer]
     # The ids of the consumers that select it for a model.
     used_by: list[str]
 
@@ -88,8 +169,8 @@ class ServerDetail(ServerSummary):
     # The remote names on which `crux check` fails, and how many further tools differ from the lock.
     failing_check: list[str]
     other_differences: int
-    attempts: list[Attempt]
-    last_success: Attempt | None
+    attempts: list[DiscoveryView]
+    last_success: DiscoveryView | None
     since_it_worked: SinceItWorked | None
     unreviewed: dict[Severity, int]
     timeline: Timeline | None
@@ -98,7 +179,7 @@ class ServerDetail(ServerSummary):
 
 
 def tool_summary(
-    reader: Reader, server: str, tool: ToolState, definition: Definition | None, offers: list[Offer]
+    reader: Reader, server: str, tool: ToolState, definition: Definition | None, offers: list[ToolOffer]
 ) -> ToolSummary:
     entry = tool.listed
     fingerprints: tuple[str | None, str | None] = (None, None)
@@ -117,24 +198,26 @@ def tool_summary(
         availability=tool.availability,
         stale_reason=tool.stale_reason,
         exposed=is_there and any(offer.state in ("offered", "unknown") for offer in offers),
-        hidden_by=hidden_from_all(offers),
+        hidden_by=rule_hiding_from_all(offers),
         problem=next((offer.problem for offer in offers if offer.problem), None) if is_there else None,
         description=definition.description if definition else None,
         input_fingerprint=fingerprints[0],
         output_fingerprint=fingerprints[1],
         has_schema=has_schema,
         token_cost=entry.token_cost if entry and has_schema else None,
-        last_seen_at=moment(tool.seen_at) if tool.seen_at else None,
-        why_missing=why_missing(tool, offers),
+        last_seen_at=to_datetime(tool.seen_at) if tool.seen_at else None,
+        why_missing=explain_missing_tool(tool, offers),
         offers=offers,
-        used_by=users_among(reader, server, offers),
+        used_by=find_consumer_ids(reader, server, offers),
     )
 
 
-def _consumers(reader: Reader, server: str, offers: dict[str, list[Offer]]) -> list[ConsumerSummary]:
-    present = [tool for tool in state_of(reader, server).tools.values() if tool.availability in ("active", "stale")]
+def _consumers(reader: Reader, server: str, offers: dict[str, list[ToolOffer]]) -> list[ConsumerSummary]:
+    present = [
+        tool for tool in read_server_state(reader, server).tools.values() if tool.availability in ("active", "stale")
+    ]
     found = []
-    for place, selector in enumerate(selectors_of(reader, server)):
+    for place, selector in enumerate(find_selections(reader, server)):
         if selector.consumer is None:
             continue
         offered = [tool for tool in present if offers[tool.remote][place].state == "offered"]
@@ -150,13 +233,13 @@ def _consumers(reader: Reader, server: str, offers: dict[str, list[Offer]]) -> l
                 prefix=prefix,
                 offered_count=len(offered) if is_known else None,
                 token_cost=sum(tool.listed.token_cost for tool in offered if tool.listed and tool.listed.has_schema),
-                last_discovery_at=moment(latest.at) if latest else None,
+                last_discovery_at=to_datetime(latest.at) if latest else None,
             )
         )
     return found
 
 
-def _matching(tools: dict[str, ToolState], offers: dict[str, list[Offer]], words: str) -> list[ToolState]:
+def _matching(tools: dict[str, ToolState], offers: dict[str, list[ToolOffer]], words: str) -> list[ToolState]:
     wanted = words.casefold()
     matching = [
         tool
@@ -165,14 +248,14 @@ def _matching(tools: dict[str, ToolState], offers: dict[str, list[Offer]], words
     ]
 
     def place(tool: ToolState) -> tuple[int, bool, str]:
-        return _ORDER.index(tool.availability), hidden_from_all(offers[tool.remote]) is not None, tool.remote
+        return _ORDER.index(tool.availability), rule_hiding_from_all(offers[tool.remote]) is not None, tool.remote
 
     return sorted(matching, key=place)
 
 
 def server_detail(reader: Reader, public_id: str, q: str = "", page: slice = slice(None)) -> ServerDetail:
     server = reader.server_key(public_id)
-    state, offers, lock = state_of(reader, server), offers_of(reader, server), server_lock(reader, server)
+    state, offers, lock = read_server_state(reader, server), find_offers(reader, server), server_lock(reader, server)
     matching = _matching(state.tools, offers, q)
     shown = matching[page]
     definitions = listings.definitions(reader.db, (tool.listed.definition for tool in shown if tool.listed))
@@ -180,29 +263,31 @@ def server_detail(reader: Reader, public_id: str, q: str = "", page: slice = sli
     for tool in shown:
         definition = definitions[tool.listed.definition] if tool.listed else None
         tools.append(tool_summary(reader, server, tool, definition, offers[tool.remote]))
-    latest = history_of(reader, server).observations[-_SHOWN_ATTEMPTS:]
-    attempts = [attempt_of(reader, server, observation) for observation in reversed(latest)]
+    latest = read_history(reader, server).observations[-_SHOWN_ATTEMPTS:]
+    attempts = [describe_discovery(reader, server, observation) for observation in reversed(latest)]
     declarations = reader.authorship.declarations.get(server, ())
     gateways = running_gateways(reader.path)
     return ServerDetail(
-        **asdict(summary_of(reader, server)),
+        **asdict(summarize_server(reader, server)),
         tools=tools,
         matching=len(matching),
         similar_names=[] if matching else get_close_matches(q[:100], state.tools),
         authored=state.authored,
         declaration=declarations[0] if declarations else None,
         declarations=declarations,
-        used_by=consumers_of(reader, server),
+        used_by=find_consumers(reader, server),
         consumers=_consumers(reader, server, offers),
         fails_check=is_checked(reader, server) and lock.state in ("differs", "absent"),
         failing_check=sorted(lock.failing),
         other_differences=lock.passing,
         attempts=attempts,
-        last_success=attempt_of(reader, server, state.last_success) if state.last_success else None,
+        last_success=describe_discovery(reader, server, state.last_success) if state.last_success else None,
         since_it_worked=(
-            since_it_worked(reader, server, latest[-1].at, attempts[0].connection) if state.is_failing else None
+            compare_with_last_success(reader, server, latest[-1].at, attempts[0].connection)
+            if state.is_failing
+            else None
         ),
-        unreviewed=unreviewed(reader, [server]),
-        timeline=timeline_of(reader, server, [tool.remote for tool in shown]),
+        unreviewed=count_unreviewed(reader, [server]),
+        timeline=build_timeline(reader, server, [tool.remote for tool in shown]),
         connections=[each for gateway in gateways for each in gateway.servers if each.id == server],
     )

@@ -1,5 +1,6 @@
 """A server's present state, and its attempts, as several views need them."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -10,13 +11,14 @@ from crux_local.catalog.availability import ToolState, availability
 from crux_local.catalog.comparison import Difference, differences
 from crux_local.catalog.discoveries import UPDATE, CalledTool
 from crux_local.catalog.observations import Observation
+from crux_local.project.config import Server
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.store import discoveries
 from crux_local.store.discoveries import DiscoveryRow
-from crux_local.views.common import RunLink, moment
-from crux_local.views.history import history_of
-from crux_local.views.reader import Reader
+from crux_local.units import to_datetime
+from crux_local.views.history import read_history
+from crux_local.views.reader import Reader, RunLink
 
 
 class ServerState(Struct):
@@ -52,7 +54,7 @@ class ServerState(Struct):
         return None
 
 
-class Attempt(Struct):
+class DiscoveryView(Struct):
     at: datetime
     succeeded: bool
     run: RunLink | None
@@ -72,7 +74,7 @@ class SinceItWorked(Struct):
 
 
 def _work_out(reader: Reader, server: str) -> ServerState:
-    history, calls = history_of(reader, server), discoveries.called_tools(reader.db, server)
+    history, calls = read_history(reader, server), discoveries.called_tools(reader.db, server)
     tools = availability(history, calls)
     newest_first = history.observations[::-1]
     findings = list(dict.fromkeys(each.found for each in newest_first))
@@ -103,23 +105,23 @@ def _work_out(reader: Reader, server: str) -> ServerState:
     )
 
 
-def state_of(reader: Reader, server: str) -> ServerState:
+def read_server_state(reader: Reader, server: str) -> ServerState:
     return reader.remembered(server, "state", lambda: _work_out(reader, server))
 
 
 def gateway_names(reader: Reader, server: str, remote: str) -> list[str]:
     """What gateways have called the tool. A call to it after it was removed has only such a name."""
-    return [prefix + remote for prefix in sorted(state_of(reader, server).gateway_prefixes)]
+    return [prefix + remote for prefix in sorted(read_server_state(reader, server).gateway_prefixes)]
 
 
-def attempt_of(reader: Reader, server: str, discovery: DiscoveryRow | Observation) -> Attempt:
+def describe_discovery(reader: Reader, server: str, discovery: DiscoveryRow | Observation) -> DiscoveryView:
     """Crux reports an attempt twice, as spans and as an index update. Each knows something that the other lacks."""
     reports = discoveries.reports_of(reader.db, server, discovery.at, discovery.attempt.removeprefix(UPDATE))
     traced, updated = reports[0], reports[-1]
     outcome, other = reader.outcome(traced.outcome), reader.outcome(updated.outcome)
     listing = outcome.listing or other.listing
-    return Attempt(
-        at=moment(discovery.at),
+    return DiscoveryView(
+        at=to_datetime(discovery.at),
         succeeded=outcome.kind != "failed",
         run=reader.run_links([traced.run]).get(traced.run),
         diagnosis=outcome.diagnosis,
@@ -130,9 +132,29 @@ def attempt_of(reader: Reader, server: str, discovery: DiscoveryRow | Observatio
     )
 
 
-def since_it_worked(reader: Reader, server: str, at: int, connection: dict[str, Any]) -> SinceItWorked | None:
+def compare_with_last_success(reader: Reader, server: str, at: int, connection: dict[str, Any]) -> SinceItWorked | None:
     row = discoveries.last_success(reader.db, server, at)
     if row is None:
         return None
-    worked = attempt_of(reader, server, row)
+    worked = describe_discovery(reader, server, row)
     return SinceItWorked(worked.at, worked.run, list(differences(worked.connection, connection)))
+
+
+# The names that servers exposed when they last listed their tools.
+
+
+def last_known_names(reader: Reader, servers: Sequence[Server]) -> dict[str, set[str]]:
+    """`last_known` for `discover`. Give every configured server, and call it inside `reader.snapshot()`.
+
+    Today's rules are applied to the stored names, so a prefix that was just added settles a collision.
+    """
+    return {server.id: server.source.selection.exposed_names(_usable_tools(reader, server.id)) for server in servers}
+
+
+def _usable_tools(reader: Reader, server: str) -> list[str]:
+    return [
+        tool.remote
+        for tool in read_server_state(reader, server).tools.values()
+        if tool.availability in ("active", "stale")
+        and not (tool.listed and tool.listed.problem and tool.listed.problem.cause == "invalid_schema")
+    ]

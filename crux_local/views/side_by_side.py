@@ -13,7 +13,7 @@ _CONTEXT = 4
 MOST_LINES = 3000
 
 
-class Line(Struct):
+class ComparedLine(Struct):
     changed: bool
     old: str | None
     new: str | None
@@ -23,17 +23,17 @@ def _lines(definition: Definition) -> list[str]:
     return json.dumps(to_builtins(definition), indent=2, sort_keys=True, ensure_ascii=False).split("\n")
 
 
-def side_by_side(old: Definition, new: Definition) -> list[list[Line]] | None:
+def side_by_side(old: Definition, new: Definition) -> list[list[ComparedLine]] | None:
     return compare_lines(_lines(old), _lines(new))
 
 
-def compare_lines(before: list[str], after: list[str]) -> list[list[Line]] | None:
+def compare_lines(before: list[str], after: list[str]) -> list[list[ComparedLine]] | None:
     """Each changed stretch with some lines around it. None where the texts are too long."""
     if max(len(before), len(after)) > MOST_LINES:
         return None
     return [
         [
-            Line(operation != "equal", left, right)
+            ComparedLine(operation != "equal", left, right)
             for operation, old_start, old_end, new_start, new_end in group
             for left, right in zip_longest(before[old_start:old_end], after[new_start:new_end])
         ]

@@ -10,24 +10,24 @@ from msgspec.structs import replace
 from crux_local.catalog.availability import replay
 from crux_local.catalog.history import History
 from crux_local.catalog.observations import Finding, Observation
-from crux_local.views.common import RunLink, moment
-from crux_local.views.history import history_of
-from crux_local.views.reader import Reader
-from crux_local.views.server_state import state_of
+from crux_local.units import to_datetime
+from crux_local.views.history import read_history
+from crux_local.views.reader import Reader, RunLink
+from crux_local.views.server_state import read_server_state
 
 COLUMNS = 30
 ROWS = 40
 Cell = Literal["absent", "active", "changed", "stale", "removed"]
 
 
-class Column(Struct):
+class TimelineColumn(Struct):
     at: datetime
     failed: bool
     run: RunLink | None
 
 
 class Timeline(Struct):
-    columns: list[Column]
+    columns: list[TimelineColumn]
     # By remote name. Tools that changed come first.
     rows: dict[str, list[Cell]]
     tool_count: int
@@ -59,8 +59,8 @@ def _without_repeats(history: History, start: int) -> History:
     return replace(history, observations=observations)
 
 
-def _cells(reader: Reader, server: str) -> tuple[list[Column], dict[str, list[Cell]]]:
-    history = history_of(reader, server)
+def _cells(reader: Reader, server: str) -> tuple[list[TimelineColumn], dict[str, list[Cell]]]:
+    history = read_history(reader, server)
     start = _drawn_from(history)
     changed_in = {
         change.observation.key: {remote for remote, step in change.steps.items() if step.old and step.new}
@@ -70,7 +70,7 @@ def _cells(reader: Reader, server: str) -> tuple[list[Column], dict[str, list[Ce
     last_drawn: tuple[bool, dict[str, Cell]] | None = None
     # Where no list is reported, a call's fingerprint is the only sign that a schema changed.
     called_with: dict[str, str] = {}
-    calls = state_of(reader, server).calls
+    calls = read_server_state(reader, server).calls
     for observation, tools in replay(_without_repeats(history, start), calls, in_full_from=start):
         if observation is None or observation.at < start:
             continue
@@ -90,12 +90,15 @@ def _cells(reader: Reader, server: str) -> tuple[list[Column], dict[str, list[Ce
     links = reader.run_links([observation.run for observation, _ in columns])
     remotes = columns[-1][1] if columns else {}
     return (
-        [Column(moment(observation.at), observation.failed, links.get(observation.run)) for observation, _ in columns],
+        [
+            TimelineColumn(to_datetime(observation.at), observation.failed, links.get(observation.run))
+            for observation, _ in columns
+        ],
         {remote: [cells.get(remote, "absent") for _, cells in columns] for remote in remotes},
     )
 
 
-def timeline_of(reader: Reader, server: str, remote_names: list[str]) -> Timeline | None:
+def build_timeline(reader: Reader, server: str, remote_names: list[str]) -> Timeline | None:
     columns, cells = reader.remembered(server, "timeline", lambda: _cells(reader, server))
     rows = {remote: cells[remote] for remote in remote_names if remote in cells}
     if len(columns) < 2 or not rows:

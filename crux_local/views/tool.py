@@ -14,24 +14,25 @@ from crux_local.catalog.diff import ToolDiff, diff_tools
 from crux_local.catalog.parameters import Parameter, parameters
 from crux_local.catalog.portability import Refusal
 from crux_local.catalog.portability.rules import DEFAULT_MODES, OPTIONAL_MODES
+from crux_local.errors import NotFound
 from crux_local.runs.vocabulary import Capabilities
 from crux_local.store import listings, run_queries
+from crux_local.units import to_datetime, to_milliseconds
 from crux_local.views.charts import Histogram, histogram, percentile
-from crux_local.views.common import NotFound, RunLink, milliseconds, moment
-from crux_local.views.consumers import offers_of
-from crux_local.views.diffs import diff_of
-from crux_local.views.history import history_of
+from crux_local.views.consumers import find_offers
+from crux_local.views.diffs import diff_change
+from crux_local.views.history import read_history
 from crux_local.views.portability import is_servers_own, tool_refusals
-from crux_local.views.reader import Reader
+from crux_local.views.reader import Reader, RunLink
 from crux_local.views.server import ToolSummary, tool_summary
-from crux_local.views.server_state import attempt_of, gateway_names, state_of
+from crux_local.views.server_state import describe_discovery, gateway_names, read_server_state
 
 CHARTED_CALLS = 5000
 _SHOWN_CALLS = 10
 _SHOWN_VERSIONS = 50
 
 
-class Version(Struct):
+class VersionView(Struct):
     # None for a schema of which only the fingerprint was reported.
     id: str | None
     number: int
@@ -45,15 +46,15 @@ class Version(Struct):
     reported_version: str | None
 
 
-class Comparison(Struct):
-    old: Version
-    new: Version
+class VersionComparison(Struct):
+    old: VersionView
+    new: VersionView
     old_definition: Definition
     new_definition: Definition
     diff: ToolDiff
 
 
-class Call(Struct):
+class ToolCallRow(Struct):
     run: RunLink
     span_id: str
     at: datetime
@@ -73,7 +74,7 @@ class Usage(Struct):
 class ToolDetail(ToolSummary):
     server: str
     # The version on show: the latest, or the one asked for.
-    version: Version | None
+    version: VersionView | None
     definition: Definition | None
     # True when the definition is as a model was shown it, which can differ from the server's.
     as_shown_to_model: bool
@@ -82,8 +83,8 @@ class ToolDetail(ToolSummary):
     # What model providers refuse of this version: by default, and only in a strict or an older mode.
     refusals: list[Refusal]
     mode_refusals: list[Refusal]
-    versions: list[Version]
-    comparison: Comparison | None
+    versions: list[VersionView]
+    comparison: VersionComparison | None
     # Of `versions`, which has the latest 50 and any that was asked for.
     version_count: int
     # Remote names, where a change looked like a rename.
@@ -92,11 +93,11 @@ class ToolDetail(ToolSummary):
     # The capabilities of the clients that the server does not list it to, while it does to others.
     not_listed_to: tuple[Capabilities, ...]
     usage: Usage | None
-    recent_calls: list[Call]
+    recent_calls: list[ToolCallRow]
 
 
 def _find(reader: Reader, server: str, name: str) -> ToolState:
-    state = state_of(reader, server)
+    state = read_server_state(reader, server)
     remote = state.remote_of(name)
     if remote is None:
         raise NotFound(f"{reader.public_id(server)} has never listed a tool named {name!r}")
@@ -108,8 +109,8 @@ class _Versions:
 
     def __init__(self, reader: Reader, server: str, remote: str) -> None:
         self._reader, self._server, self._remote = reader, server, remote
-        self._observations = history_of(reader, server).observations
-        self._listed = [each for each in history_of(reader, server).versions.get(remote, ()) if each.has_definition]
+        self._observations = read_history(reader, server).observations
+        self._listed = [each for each in read_history(reader, server).versions.get(remote, ()) if each.has_definition]
         self._called = self._only_called(remote)
         self.count = len(self._listed) + len(self._called)
 
@@ -126,9 +127,9 @@ class _Versions:
             if listed is not None and self._remote in listed.names:
                 yield observation.at, listed.entries[self._remote].definition
 
-    def _only_called(self, remote: str) -> list[Version]:
+    def _only_called(self, remote: str) -> list[VersionView]:
         """Schemas that calls have named by fingerprint, and that no listing has held."""
-        calls = sorted(state_of(self._reader, self._server).calls.items(), key=lambda pair: pair[1])
+        calls = sorted(read_server_state(self._reader, self._server).calls.items(), key=lambda pair: pair[1])
         latest = {call.input_fingerprint: (call, at) for call, at in calls if call.remote == remote}
         latest.pop("", None)
         for _, id in self._definitions_listed():
@@ -137,11 +138,11 @@ class _Versions:
             latest.pop(self._fingerprints(id)[0] or "", None)
         first_number = self._listed[-1].number + 1 if self._listed else 1
         return [
-            Version(
+            VersionView(
                 id=None,
                 number=number,
                 first_seen_at=None,
-                last_seen_at=moment(at),
+                last_seen_at=to_datetime(at),
                 scope=None,
                 input_fingerprint=call.input_fingerprint,
                 output_fingerprint=call.output_fingerprint or None,
@@ -161,21 +162,23 @@ class _Versions:
                 return max(self._observations[place].at, version.first.at)
         return version.first.at
 
-    def _view(self, version: history.Version) -> Version:
+    def _view(self, version: history.Version) -> VersionView:
         input_fingerprint, output_fingerprint = self._fingerprints(version.entry.definition)
-        return Version(
+        return VersionView(
             id=version.entry.definition,
             number=version.number,
-            first_seen_at=moment(version.first.at),
-            last_seen_at=moment(self._last_seen(version)),
+            first_seen_at=to_datetime(version.first.at),
+            last_seen_at=to_datetime(self._last_seen(version)),
             scope=version.scope,
             input_fingerprint=input_fingerprint,
             output_fingerprint=output_fingerprint,
             token_cost=version.entry.token_cost,
-            reported_version=attempt_of(self._reader, self._server, version.first).connection.get("reported_version"),
+            reported_version=describe_discovery(self._reader, self._server, version.first).connection.get(
+                "reported_version"
+            ),
         )
 
-    def up_to(self, number: int | None) -> list[Version]:
+    def up_to(self, number: int | None) -> list[VersionView]:
         """A page of versions, oldest first: the latest, or those that end with an older one."""
         listed = self._listed[-_SHOWN_VERSIONS:]
         if number is not None and listed and number < listed[0].number:
@@ -183,7 +186,7 @@ class _Versions:
             listed = [*older[-_SHOWN_VERSIONS:], listed[-1]]
         return [*map(self._view, listed), *self._called[-_SHOWN_VERSIONS:]]
 
-    def pick(self, wanted: str) -> Version:
+    def pick(self, wanted: str) -> VersionView:
         """By number, definition id or input fingerprint."""
         for called in self._called:
             if wanted in (str(called.number), called.input_fingerprint):
@@ -198,24 +201,26 @@ class _Versions:
                     return self._view(then[-1])
         raise NotFound("that version of the tool is not known")
 
-    def compare(self, before: Version, after: Version) -> Comparison:
+    def compare(self, before: VersionView, after: VersionView) -> VersionComparison:
         if before.id is None or after.id is None:
             raise NotFound("only the fingerprint of that version was reported, so it cannot be compared")
         old, new = self.definition(before.id), self.definition(after.id)
         if before.scope != after.scope:
             old, new = history.as_in_a_selection(old), history.as_in_a_selection(new)
         key = (before.id, after.id, before.scope != after.scope)
-        return Comparison(before, after, old, new, self._reader.worked_out_once(key, lambda: diff_tools(old, new)))
+        return VersionComparison(
+            before, after, old, new, self._reader.worked_out_once(key, lambda: diff_tools(old, new))
+        )
 
 
 def _renames(reader: Reader, server: str, remote: str) -> tuple[str | None, str | None]:
     """The names from which and to which the tool was last renamed."""
     renamed_from = renamed_to = None
-    for change in history_of(reader, server).changes:
+    for change in read_history(reader, server).changes:
         step = change.steps.get(remote)
         if step is None or (step.old and step.new):
             continue
-        renames = diff_of(reader, server, change).renamed if len(change.steps) > 1 else ()
+        renames = diff_change(reader, server, change).renamed if len(change.steps) > 1 else ()
         if step.new:
             renamed_from, renamed_to = next((each.old for each in renames if each.new == remote), None), None
         else:
@@ -238,7 +243,7 @@ def tool_detail(
     tool = _find(reader, server, name)
     versions = _Versions(reader, server, tool.remote)
     definition = versions.definition(tool.listed.definition) if tool.listed else None
-    summary = tool_summary(reader, server, tool, definition, offers_of(reader, server)[tool.remote])
+    summary = tool_summary(reader, server, tool, definition, find_offers(reader, server)[tool.remote])
     shown = versions.pick(version) if version else None
     latest = versions.up_to(shown.number if shown else None)
     if shown:
@@ -286,11 +291,11 @@ def tool_detail(
         not_listed_to=tool.not_listed_to,
         usage=_usage(calls),
         recent_calls=[
-            Call(
+            ToolCallRow(
                 run=links[call.run],
                 span_id=call.span_id,
-                at=moment(call.at),
-                duration_ms=None if call.duration is None else milliseconds(call.duration),
+                at=to_datetime(call.at),
+                duration_ms=None if call.duration is None else to_milliseconds(call.duration),
                 status=call.status,
                 server_inferred=bool(call.is_inferred),
             )

@@ -16,7 +16,7 @@ from crux_local.guards.http import require_launch_token
 from crux_local.store import changes, retention
 from crux_local.views.catalog import check_can_forget
 from crux_local.web.links import with_query
-from crux_local.web.pages import Page, Pages, is_api
+from crux_local.web.pages import Page, PageRoutes, is_api
 from crux_local.web.rediscovery import Rediscovery
 from crux_local.web.site import Site
 
@@ -34,8 +34,8 @@ def _done(request: Request, next_page: str) -> Response:
     return Response(status_code=204) if is_api(request) else RedirectResponse(next_page, 303)
 
 
-class Actions:
-    def __init__(self, site: Site, pages: Pages, rediscovery: Rediscovery) -> None:
+class ActionRoutes:
+    def __init__(self, site: Site, pages: PageRoutes, rediscovery: Rediscovery) -> None:
         self._site, self._pages, self._rediscovery = site, pages, rediscovery
         handlers = {
             "/rediscover": self._rediscover,

@@ -11,26 +11,24 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from crux_local.errors import CruxError
+from crux_local.errors import CruxError, NotFound
 from crux_local.guards.http import Guard, RefusedRequest, TokenNeeded, plain_refusal
-from crux_local.views.common import NotFound
-from crux_local.web.actions import Actions
+from crux_local.web.actions import ActionRoutes
 from crux_local.web.assets import STATIC
 from crux_local.web.background import background_tasks
-from crux_local.web.calling import Calling
-from crux_local.web.mistakes import wrong_path
-from crux_local.web.pages import Pages
-from crux_local.web.receiver import Receiver
+from crux_local.web.pages import PageRoutes
+from crux_local.web.receiver import Receiver, wrong_path
 from crux_local.web.rediscovery import Rediscovery
-from crux_local.web.sign_in import SignIns
+from crux_local.web.sign_in import SignInRoutes
 from crux_local.web.site import Site
+from crux_local.web.tool_calls import CallRoutes
 
 
 def make_app(site: Site) -> ASGIApp:
     rediscovery = Rediscovery(site)
-    receiver, pages = Receiver(site.pipeline, site.notices), Pages(site, rediscovery)
-    sign_ins = SignIns(site, pages)
-    calling = Calling(site, pages)
+    receiver, pages = Receiver(site.pipeline, site.notices), PageRoutes(site, rediscovery)
+    sign_ins = SignInRoutes(site, pages)
+    calling = CallRoutes(site, pages)
     ingest = {route.path for route in receiver.routes}
 
     async def unrouted(request: Request, error: Exception) -> Response:
@@ -61,7 +59,7 @@ def make_app(site: Site) -> ASGIApp:
         routes=[
             *receiver.routes,
             *pages.routes,
-            *Actions(site, pages, rediscovery).routes,
+            *ActionRoutes(site, pages, rediscovery).routes,
             *sign_ins.routes,
             *calling.routes,
             Mount("/static", StaticFiles(directory=STATIC)),

@@ -6,18 +6,61 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from threading import Event
 
 from crux_local.errors import CruxError
+from crux_local.project.retention import Retention
 from crux_local.store import changes
 from crux_local.store.changes import StoredDiff
-from crux_local.views.catalog import summary_of
+from crux_local.units import parse_duration, parse_size
+from crux_local.views.catalog import summarize_server
 from crux_local.views.lock_status import server_lock
 from crux_local.views.reader import Reader
-from crux_local.views.reviews import judged
+from crux_local.views.reviews import ranked_changes
 from crux_local.web.rediscovery import Rediscovery
 from crux_local.web.rendering import compile_templates
-from crux_local.web.retention import apply_retention
 from crux_local.web.site import Site
+
+# Deletes old runs for as long as the config says so.
+
+PRUNE_SECONDS = 60
+# An editor that saves as one types passes through "3d" on the way from "3h" to "30d". Deleting cannot be undone,
+# so a rule that was edited has to stand this long before it is applied.
+SETTLE_SECONDS = 5
+_LOOK_SECONDS = 0.25
+
+
+def _prune(site: Site, rule: Retention, stop: Event) -> None:
+    from crux_local.store.retention import prune
+
+    def is_wanted() -> bool:
+        site.project.read_again()
+        return site.project.retention == rule and not stop.is_set()
+
+    prune(
+        site.pipeline.writer,
+        older_than=parse_duration(rule.older_than) if rule.older_than else None,
+        max_bytes=parse_size(rule.max_size) if rule.max_size else None,
+        is_wanted=is_wanted,
+    )
+
+
+async def apply_retention(site: Site, stop: Event) -> None:
+    """Prunes at the start, every minute, and soon after the rule is edited."""
+    rule = site.project.retention
+    due = time.monotonic()
+    while True:
+        if site.project.retention != rule:
+            rule = site.project.retention
+            due = time.monotonic() + SETTLE_SECONDS
+        if rule is not None and time.monotonic() >= due:
+            try:
+                await asyncio.to_thread(_prune, site, rule, stop)
+            except CruxError as error:
+                site.notices.refuse("[retention]", "failed", str(error), "It will be tried again.")
+            due = time.monotonic() + PRUNE_SECONDS
+        await asyncio.sleep(_LOOK_SECONDS)
+
 
 Job = Callable[[], Awaitable[object]]
 
@@ -29,10 +72,10 @@ _GAP_SECONDS = 0.05
 
 
 def _warm_server(server: str, is_viewed: bool, reader: Reader) -> None:
-    judged(reader, server)
+    ranked_changes(reader, server)
     server_lock(reader, server)
     if is_viewed:
-        summary_of(reader, server)
+        summarize_server(reader, server)
 
 
 def _take_unsaved_diffs(reader: Reader) -> list[StoredDiff]:

@@ -12,10 +12,10 @@ from crux_local.guards.access import Access
 from crux_local.guards.http import RefusedRequest
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.limits import MIB, REQUEST_BYTES
-from crux_local.web import otlp_replies
-from crux_local.web.bodies import LARGE_BYTES, Share, free_memory
+from crux_local.web import receiver
 from crux_local.web.notices import Notices
 from crux_local.web.receiver import as_refusal, note_rejections
+from crux_local.web.request_bodies import LARGE_BYTES, Share, free_memory
 
 _WORKERS = 4
 _LONGEST_WAIT_SECONDS = 10
@@ -76,12 +76,12 @@ class GrpcReceiver:
                     free_memory()
                 if signal != "traces":
                     self._notices.drop(signal)
-                    return otlp_replies.success("protobuf")
+                    return receiver.encode_success("protobuf")
                 receipt = self._pipeline.traces(body, "protobuf").result()
         except RefusedRequest as refused:
             self._abort(request, refused, context)
         note_rejections(self._notices, request, receipt)
-        return otlp_replies.success("protobuf", receipt)
+        return receiver.encode_success("protobuf", receipt)
 
     def _abort(self, request: str, refused: RefusedRequest, context: grpc.ServicerContext) -> NoReturn:
         code = _CODES.get(refused.status, grpc.StatusCode.INVALID_ARGUMENT)

@@ -29,7 +29,7 @@ def _is_short_list(value: Any) -> bool:
     return len(_json(value)) <= _LONGEST_ON_ONE_LINE
 
 
-class _Tree:
+class _JsonTreeWriter:
     def __init__(self, flaws: Sequence[ArgumentError]) -> None:
         self.unplaced = list(flaws)
         self._rows_left = _MOST_ROWS
@@ -64,7 +64,7 @@ class _Tree:
 
 
 def json_tree(value: Any, flaws: Sequence[ArgumentError] = ()) -> Markup:
-    tree = _Tree(flaws)
+    tree = _JsonTreeWriter(flaws)
     has_members = isinstance(value, dict | list) and bool(value)
     html = tree.members(value, ()) if has_members else Markup("<pre>{}</pre>").format(_json(value))
     # These are about a key that is missing, or about the value as a whole.

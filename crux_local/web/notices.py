@@ -15,7 +15,7 @@ _RECENT = timedelta(minutes=10)
 _ANNOUNCED = 50
 
 
-class Refusal(Struct):
+class Notice(Struct):
     at: datetime
     # Such as `POST /v1/traces`.
     request: str
@@ -27,11 +27,11 @@ class Refusal(Struct):
 
 
 class Notices:
-    def __init__(self, announce: Callable[[Refusal], None]) -> None:
+    def __init__(self, announce: Callable[[Notice], None]) -> None:
         self.revision = 0
         # Requests, by signal.
         self.not_stored: Counter[str] = Counter()
-        self._refusals: dict[tuple[str, ...], Refusal] = {}
+        self._refusals: dict[tuple[str, ...], Notice] = {}
         self._announce, self._announced = announce, 0
         self._lock = Lock()
 
@@ -39,7 +39,7 @@ class Notices:
         key = (safe_span_name(request[:200]), str(answer), safe_sentences(reason[:600]), fix)
         with self._lock:
             earlier = self._refusals.pop(key, None)
-            refusal = self._refusals[key] = Refusal(datetime.now(UTC), *key, earlier.count + 1 if earlier else 1)
+            refusal = self._refusals[key] = Notice(datetime.now(UTC), *key, earlier.count + 1 if earlier else 1)
             if len(self._refusals) > _KEPT:
                 del self._refusals[next(iter(self._refusals))]
             self.revision += 1
@@ -55,7 +55,7 @@ class Notices:
     def count_recent(self) -> int:
         return sum(datetime.now(UTC) - each.at < _RECENT for each in self.refusals())
 
-    def refusals(self) -> list[Refusal]:
+    def refusals(self) -> list[Notice]:
         """Newest first."""
         with self._lock:
             return list(reversed(self._refusals.values()))

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from crux_local.errors import CruxError
+from crux_local.errors import CruxError, NotFound
 from crux_local.guards.http import has_launch_token
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.database import StoreUnavailable
@@ -23,22 +23,19 @@ from crux_local.views.call_detail import CallTarget
 from crux_local.views.call_form import call_form
 from crux_local.views.call_list import TOP, CallSummary, list_calls, summarize_calls
 from crux_local.views.catalog import catalog
-from crux_local.views.common import NotFound
 from crux_local.views.drift import drift_feed
 from crux_local.views.lists import LARGEST_PAGE, PAGE, BadFilter
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import run_detail, shared_run
 from crux_local.views.run_list import list_runs
 from crux_local.views.run_markdown import MARKDOWN_SPANS, run_markdown
-from crux_local.views.server import server_detail
-from crux_local.views.sign_in import sign_in_state
-from crux_local.views.status import status
+from crux_local.views.server import server_detail, sign_in_state
 from crux_local.views.tool import tool_detail
 from crux_local.views.words import cause_word
 from crux_local.web.links import TOOLS, name_in, with_query
 from crux_local.web.rediscovery import Rediscovery
 from crux_local.web.rendering import render, render_standalone
-from crux_local.web.setup import setup
+from crux_local.web.setup import count_stored, describe_setup
 from crux_local.web.site import Site
 
 WATERFALL_ROWS = 250
@@ -89,7 +86,7 @@ def _call_summary(reader: Reader, request: Request) -> CallSummary:
     return summarize_calls(reader, _call_filter(request), request.query_params.get("sort", ""), top)
 
 
-class Pages:
+class PageRoutes:
     def __init__(self, site: Site, rediscovery: Rediscovery) -> None:
         self._site = site
         self._rediscovery = rediscovery
@@ -102,7 +99,7 @@ class Pages:
             ("/catalog/{place:path}", "/api/catalog/{place:path}"): self._server_or_tool,
             ("/drift", "/api/drift"): self._drift,
             ("/setup", "/api/setup"): self._setup,
-            ("/api/status",): lambda reader, _: Page("", status(reader)),
+            ("/api/status",): lambda reader, _: Page("", count_stored(reader)),
         }
         self.routes = [Route(path, partial(self._answer, each)) for paths, each in queries.items() for path in paths]
 
@@ -239,4 +236,4 @@ class Pages:
         return Page("drift.html", feed, {"shows_reviewed": shows_reviewed, "is_watching": is_watching})
 
     def _setup(self, reader: Reader, request: Request, is_empty_state: bool = False) -> Page:
-        return Page("setup.html", setup(reader, self._site, request.url), {"is_empty_state": is_empty_state})
+        return Page("setup.html", describe_setup(reader, self._site, request.url), {"is_empty_state": is_empty_state})

@@ -5,6 +5,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 import msgspec
+from google.rpc.code_pb2 import INVALID_ARGUMENT, PERMISSION_DENIED, RESOURCE_EXHAUSTED, UNAUTHENTICATED, UNAVAILABLE
+from google.rpc.status_pb2 import Status
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTracePartialSuccess,
+    ExportTraceServiceResponse,
+)
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,9 +21,31 @@ from crux_local.ingest.pipeline import Encoding, Pipeline
 from crux_local.ingest.wires import crux_index, crux_records
 from crux_local.ingest.wires.common import Receipt
 from crux_local.store.database import StoreUnavailable
-from crux_local.web import otlp_replies
-from crux_local.web.bodies import read_body
 from crux_local.web.notices import Notices
+from crux_local.web.request_bodies import read_body
+
+# OTLP's replies, in the encoding of the request.
+
+MEDIA_TYPES: dict[Encoding, str] = {"protobuf": "application/x-protobuf", "json": "application/json"}
+_CODES = {401: UNAUTHENTICATED, 403: PERMISSION_DENIED, 413: RESOURCE_EXHAUSTED, 503: UNAVAILABLE}
+
+
+def encode_success(encoding: Encoding, receipt: Receipt | None = None) -> bytes:
+    if receipt is None or not receipt.rejected:
+        return b"{}" if encoding == "json" else b""
+    count, message = receipt.rejected.total(), receipt.message()
+    if encoding == "json":
+        return msgspec.json.encode({"partialSuccess": {"rejectedSpans": str(count), "errorMessage": message}})
+    partial = ExportTracePartialSuccess(rejected_spans=count, error_message=message)
+    return ExportTraceServiceResponse(partial_success=partial).SerializeToString()
+
+
+def encode_failure(encoding: Encoding, http_status: int, message: str) -> bytes:
+    code = _CODES.get(http_status, INVALID_ARGUMENT)
+    if encoding == "json":
+        return msgspec.json.encode({"code": code, "message": message})
+    return bytes(Status(code=code, message=message).SerializeToString())
+
 
 TRACES = "/v1/traces"
 RECORDS = "/api/observability/records"
@@ -84,23 +112,23 @@ class Receiver:
     def refuse(self, request: Request, refused: RefusedRequest) -> Response:
         self._notices.refuse(f"{request.method} {request.scope['path']}", refused.status, refused.reason, refused.fix)
         encoding = _encoding(request) or "json"
-        body = otlp_replies.failure(encoding, refused.status, f"{refused.reason}. {refused.fix}")
+        body = encode_failure(encoding, refused.status, f"{refused.reason}. {refused.fix}")
         headers = {"retry-after": "1"} if refused.status == 503 else None
-        return Response(body, refused.status, headers, otlp_replies.MEDIA_TYPES[encoding])
+        return Response(body, refused.status, headers, MEDIA_TYPES[encoding])
 
     async def _traces(self, request: Request) -> Response:
         encoding = _otlp_encoding(request)
         async with read_body(request) as body:
             receipt = await wrap_future(self._pipeline.traces(body, encoding))
         note_rejections(self._notices, f"POST {TRACES}", receipt)
-        return Response(otlp_replies.success(encoding, receipt), media_type=otlp_replies.MEDIA_TYPES[encoding])
+        return Response(encode_success(encoding, receipt), media_type=MEDIA_TYPES[encoding])
 
     async def _other_signal(self, request: Request) -> Response:
         encoding = _otlp_encoding(request)
         async for _ in request.stream():
             pass
         self._notices.drop(request.scope["path"].removeprefix("/v1/"))
-        return Response(otlp_replies.success(encoding), media_type=otlp_replies.MEDIA_TYPES[encoding])
+        return Response(encode_success(encoding), media_type=MEDIA_TYPES[encoding])
 
     async def _records(self, request: Request) -> Response:
         async with read_body(request) as body:
@@ -123,3 +151,31 @@ class Receiver:
         async with read_body(request) as body:
             crux_index.check_snapshot(body)
         return Response(status_code=204)
+
+
+# Recognises the usual ways of pointing an exporter at the wrong thing.
+
+_TLS_HANDSHAKE = b"\x16\x03"
+_HTTP2_PREFACE = b"PRI * HTTP/2"
+
+
+def wrong_path(path: str, base_url: str) -> RefusedRequest:
+    if path.count("/v1/") > 1:
+        fix = f"The exporter adds {TRACES} itself: set OTEL_EXPORTER_OTLP_ENDPOINT={base_url}"
+        return RefusedRequest(404, "the path is doubled", fix)
+    if "/api/observability/" in path or "/api/index/" in path:
+        return RefusedRequest(404, "this is not a route of Crux's that is served here", f"Set serverUrl to {base_url}")
+    fix = f"Set OTEL_EXPORTER_OTLP_ENDPOINT={base_url}, or where the whole URL is asked for, {base_url}{TRACES}"
+    return RefusedRequest(404, f"spans are taken at {TRACES}, not at this path", fix)
+
+
+def wrong_protocol(opening: bytes, grpc_url: str | None) -> tuple[str, RefusedRequest] | None:
+    """What a connection speaks instead of HTTP/1.1, from its first bytes."""
+    if opening.startswith(_HTTP2_PREFACE):
+        other = f"OTEL_EXPORTER_OTLP_ENDPOINT={grpc_url}" if grpc_url else "start with --otlp-grpc-port 4317"
+        fix = f"Set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, or {other}"
+        return "HTTP/2", RefusedRequest(400, "gRPC was sent to an HTTP port", fix)
+    if opening.startswith(_TLS_HANDSHAKE):
+        fix = "Begin the endpoint with http://, or for gRPC set OTEL_EXPORTER_OTLP_INSECURE=true"
+        return "TLS", RefusedRequest(400, "TLS was sent to a port that is not encrypted", fix)
+    return None

@@ -6,8 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from crux_local.errors import CruxError
-from crux_local.views.common import NotFound
+from crux_local.errors import CruxError, NotFound
 from crux_local.web.site import Site
 
 if TYPE_CHECKING:
@@ -89,7 +88,7 @@ class Rediscovery:
         await asyncio.to_thread(import_module, "mcp")  # it takes most of a second, in which spans must still arrive
         from crux_local.ingest.recorder import Recorder
         from crux_local.project.discovery import discover
-        from crux_local.views.known_names import last_known_names
+        from crux_local.views.server_state import last_known_names
 
         configured = list(self._site.project.servers.values())
         last_known = await self._site.read(lambda reader: last_known_names(reader, configured))

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -10,10 +11,12 @@ from secrets import token_hex
 from typing import Any
 
 import msgspec
-from jinja2 import Environment, FileSystemLoader, StrictUndefined, pass_context
+from jinja2 import Environment, FileSystemBytecodeCache, FileSystemLoader, StrictUndefined, pass_context
+from jinja2.bccache import Bucket
 from jinja2.runtime import Context
 from markupsafe import Markup, escape
 
+from crux_local import paths
 from crux_local.advised_commands import CommandCompleter, shell_quoted
 from crux_local.privacy.inert import INVISIBLE, code_point, decoded, visible
 from crux_local.runs.call_values import parsed_if_json
@@ -22,10 +25,39 @@ from crux_local.views import call_words, words
 from crux_local.views.run_detail import SharedRun
 from crux_local.views.run_steps import PHASES
 from crux_local.views.side_by_side import side_by_side
-from crux_local.web import drawings, links
+from crux_local.web import catalog_graph, links
 from crux_local.web.assets import STATIC, TEMPLATES
-from crux_local.web.compiled_templates import CompiledTemplates
 from crux_local.web.json_tree import json_tree
+
+# Keeps compiled templates between starts, since compiling them takes longer than the rest of a first page.
+
+
+class CompiledTemplates(FileSystemBytecodeCache):
+    """They are kept in the user's state folder. Where that cannot be used, they are compiled at each start."""
+
+    def __init__(self, settings: Path) -> None:
+        """`settings` is the file that sets up the environment, on which the compiled code also depends."""
+        super().__init__(directory="", pattern="%s")
+        self._settings = settings
+
+    def get_source_checksum(self, source: str) -> str:
+        return super().get_source_checksum(source + self._settings.read_text("utf-8"))
+
+    def _find_folder(self) -> None:
+        folder = paths.state_folder() / "templates"
+        folder.mkdir(exist_ok=True)
+        self.directory = str(folder)
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        with suppress(OSError, EOFError):
+            self._find_folder()
+            super().load_bytecode(bucket)
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        with suppress(OSError):
+            self._find_folder()
+            super().dump_bytecode(bucket)
+
 
 _LONGEST_TEXT = 200_000
 _TONES = {
@@ -106,7 +138,7 @@ _environment.globals.update(
     # In the address of each static file, so that a browser never keeps an older release's.
     LAUNCH=token_hex(4),
     NOTHING_CHANGED=words.NOTHING_CHANGED, PHASES=PHASES,
-    catalog_graph=drawings.catalog_graph, phase_outcome=words.phase_outcome, run_url=links.run_url,
+    catalog_graph=catalog_graph.catalog_graph, phase_outcome=words.phase_outcome, run_url=links.run_url,
     server_url=links.server_url, side_by_side=side_by_side,
     step_outcome=words.step_outcome, timedelta=timedelta, tool_url=links.tool_url, with_query=links.with_query,
     words=words,

@@ -15,7 +15,7 @@ from crux_local.errors import CruxError
 from crux_local.guards.sockets import listen, url_of
 from crux_local.guards.upgrades import Http11Protocol
 from crux_local.web.app import make_app
-from crux_local.web.mistakes import wrong_protocol
+from crux_local.web.receiver import wrong_protocol
 from crux_local.web.site import Site
 
 CRUX_PORT, OTLP_HTTP_PORT, OTLP_GRPC_PORT = 4400, 4318, 4317

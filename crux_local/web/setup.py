@@ -10,12 +10,126 @@ from crux_local import paths
 from crux_local.advised_commands import shell_quoted
 from crux_local.guards.sockets import url_of
 from crux_local.project.retention import Retention
+from crux_local.store import run_queries
+from crux_local.store.database import size_on_disk
 from crux_local.views.reader import Reader
-from crux_local.views.status import Status, status
-from crux_local.web.framework_setup import FRAMEWORKS, FrameworkSetup
-from crux_local.web.notices import Refusal
+from crux_local.web.notices import Notice
 from crux_local.web.receiver import TRACES
 from crux_local.web.site import Site
+
+# How to make each agent framework send spans. These are the lines that `tests/frameworks/recording` runs.
+
+
+class FrameworkSetup(Struct, frozen=True):
+    id: str
+    title: str
+    install: str
+    code: str
+    # What its spans give, and what they lack.
+    note: str
+
+
+_OTEL = "opentelemetry-sdk opentelemetry-exporter-otlp-proto-http"
+_PROVIDER_IMPORTS = """\
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor"""
+_PROVIDER = """\
+provider = TracerProvider()
+provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+trace.set_tracer_provider(provider)"""
+
+
+def _with_provider(import_line: str = "", last_line: str = "") -> str:
+    return f"{import_line}\n{_PROVIDER_IMPORTS}\n\n{_PROVIDER}\n{last_line}".strip()
+
+
+def _with_openinference(module: str, instrumentor: str) -> str:
+    import_line = f"from openinference.instrumentation.{module} import {instrumentor}"
+    return _with_provider(import_line, f"{instrumentor}().instrument()")
+
+
+FRAMEWORKS = [
+    FrameworkSetup(
+        id="langgraph",
+        title="LangGraph and LangChain",
+        install=f"pip install openinference-instrumentation-langchain {_OTEL}",
+        code=_with_openinference("langchain", "LangChainInstrumentor"),
+        note="Gives calls, tokens and pauses. With langchain-mcp-adapters there is no span of a connect, "
+        "so a server that is down at the start leaves no run.",
+    ),
+    FrameworkSetup(
+        id="openai-agents",
+        title="OpenAI Agents SDK",
+        install=f"pip install openinference-instrumentation-openai-agents {_OTEL}",
+        code=_with_openinference("openai_agents", "OpenAIAgentsInstrumentor"),
+        note="Gives connects, lists, calls, tokens and pauses. It takes the place of the SDK's upload to OpenAI.",
+    ),
+    FrameworkSetup(
+        id="vercel-ai",
+        title="Vercel AI SDK",
+        install="npm install @ai-sdk/otel @opentelemetry/sdk-node",
+        code="""\
+import { OpenTelemetry } from '@ai-sdk/otel'
+import { NodeSDK } from '@opentelemetry/sdk-node'
+import { registerTelemetry } from 'ai'
+
+const sdk = new NodeSDK()
+sdk.start()
+registerTelemetry(new OpenTelemetry())
+
+// Before the process ends:
+await sdk.shutdown()""",
+        note="Gives calls, tokens and pauses. There is no span of a connect, "
+        "so a server that is down at the start leaves no run.",
+    ),
+    FrameworkSetup(
+        id="google-adk",
+        title="Google ADK",
+        install=f"pip install {_OTEL}",
+        code=_with_provider(),
+        note="Gives connects, lists, calls and tokens. A pause, or a server that dies in a call, "
+        "shows only with `ADK_TELEMETRY_SCHEMA_VERSION_OPT_IN=1`.",
+    ),
+    FrameworkSetup(
+        id="strands",
+        title="Strands",
+        install="pip install 'strands-agents[otel]'",
+        code="from strands.telemetry import StrandsTelemetry\n\nStrandsTelemetry().setup_otlp_exporter()",
+        note="Gives connects, lists, calls, tokens and pauses.",
+    ),
+    FrameworkSetup(
+        id="llamaindex",
+        title="LlamaIndex",
+        install=f"pip install openinference-instrumentation-llama-index {_OTEL}",
+        code=_with_openinference("llama_index", "LlamaIndexInstrumentor"),
+        note="Gives connects, lists, calls, tokens and pauses. A streamed OpenAI answer has token counts only if "
+        "`stream_options` asks for them.",
+    ),
+    FrameworkSetup(
+        id="pydantic-ai",
+        title="pydantic-ai",
+        install=f"pip install {_OTEL}",
+        code=_with_provider("from pydantic_ai import Agent", "Agent.instrument_all()"),
+        note="Gives connects, lists, calls, tokens and pauses. A toolset's `id` names its server.",
+    ),
+]
+
+
+# How much is stored.
+
+
+class StoreTotals(Struct):
+    spans: int
+    runs: int
+    servers: int
+    db_bytes: int
+
+
+def count_stored(reader: Reader) -> StoreTotals:
+    runs, spans = run_queries.totals(reader.db)
+    return StoreTotals(spans, runs, len(reader.servers()), size_on_disk(reader.path))
 
 
 class Snippet(Struct):
@@ -25,16 +139,16 @@ class Snippet(Struct):
     code: str
 
 
-class Setup(Struct):
+class SetupView(Struct):
     endpoints: dict[str, str]
     needs_token: bool
     snippets: list[Snippet]
     frameworks: list[FrameworkSetup]
-    refusals: list[Refusal]
+    refusals: list[Notice]
     # Requests, by signal.
     not_stored: dict[str, int]
     database: str
-    status: Status
+    status: StoreTotals
     capture: list[str]
     retention: Retention | None
     config: str | None
@@ -113,7 +227,7 @@ def _snippets(site: Site, base: str) -> list[Snippet]:
     ]  # fmt: skip
 
 
-def setup(reader: Reader, site: Site, url: URL) -> Setup:
+def describe_setup(reader: Reader, site: Site, url: URL) -> SetupView:
     base, host, settings = f"http://{url.netloc}", url.hostname or "localhost", site.settings
     endpoints = {"OTLP/HTTP": base + TRACES}
     if settings.otlp_port not in (0, url.port):
@@ -122,7 +236,7 @@ def setup(reader: Reader, site: Site, url: URL) -> Setup:
         endpoints["OTLP/gRPC"] = url_of(host, settings.grpc_port)
     endpoints["Crux devtools"] = base
     project = site.project
-    return Setup(
+    return SetupView(
         endpoints=endpoints,
         needs_token=settings.access.token is not None,
         snippets=_snippets(site, base),
@@ -130,7 +244,7 @@ def setup(reader: Reader, site: Site, url: URL) -> Setup:
         refusals=site.notices.refusals(),
         not_stored=dict(site.notices.not_stored),
         database=str(site.path),
-        status=status(reader),
+        status=count_stored(reader),
         capture=sorted(site.pipeline.privacy.capture),
         retention=project.retention,
         config=str(project.config_path) if project.config_path else None,

@@ -10,11 +10,10 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from crux_local.errors import CruxError
+from crux_local.errors import CruxError, NotFound
 from crux_local.guards.http import require_launch_token
-from crux_local.views.common import NotFound
 from crux_local.web.links import server_url, with_query
-from crux_local.web.pages import Page, Pages, is_api
+from crux_local.web.pages import Page, PageRoutes, is_api
 from crux_local.web.site import Site
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class _Attempt:
+class _SignInProgress:
     """It is kept in memory only, so its page can show the error text that the run does not keep."""
 
     id: str
@@ -53,10 +52,10 @@ class _Attempt:
         }
 
 
-class SignIns:
-    def __init__(self, site: Site, pages: Pages) -> None:
+class SignInRoutes:
+    def __init__(self, site: Site, pages: PageRoutes) -> None:
         self._site, self._pages = site, pages
-        self._attempts: dict[str, _Attempt] = {}
+        self._attempts: dict[str, _SignInProgress] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._starting = asyncio.Lock()
         handlers = [("/login", "POST", self._start), ("/login", "GET", self._show), ("/logout", "POST", self._sign_out)]
@@ -87,7 +86,7 @@ class SignIns:
 
     async def _start(self, request: Request) -> Response:
         server = await self._configured(request)
-        attempt = _Attempt(server.id)
+        attempt = _SignInProgress(server.id)
         async with self._starting:
             # The person has left the earlier attempt, which may hold the port that this one needs.
             await self._cancel(server.id)
@@ -124,14 +123,14 @@ class SignIns:
         await asyncio.to_thread(sign_out, server)
         return Response(status_code=204) if is_api(request) else RedirectResponse(server_url(server.id), 303)
 
-    async def _sign_in(self, server: "Server", attempt: _Attempt, origin: str) -> None:
+    async def _sign_in(self, server: "Server", attempt: _SignInProgress, origin: str) -> None:
         # Importing the SDK takes most of a second, in which spans must still arrive.
         await asyncio.to_thread(import_module, "crux_local.runtime.oauth.sign_in")
         from crux_local.ingest.recorder import Recorder
         from crux_local.project.sign_in import sign_in_and_discover
         from crux_local.runtime.oauth.callback import CallbackServer
         from crux_local.runtime.oauth.sign_in import SignInDisplay
-        from crux_local.views.known_names import last_known_names
+        from crux_local.views.server_state import last_known_names
 
         configured = list(self._site.project.servers.values())
         last_known = await self._site.read(lambda reader: last_known_names(reader, configured))
@@ -152,6 +151,6 @@ class SignIns:
             await callback.close("Back to Crux Local", "You can close this tab.", origin + _page_after(attempt))
 
 
-def _page_after(attempt: _Attempt) -> str:
+def _page_after(attempt: _SignInProgress) -> str:
     has_failed = attempt.result is not None and attempt.result.diagnosis is not None
     return with_query("/login", server=attempt.id) if has_failed else server_url(attempt.id)

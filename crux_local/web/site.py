@@ -21,7 +21,7 @@ from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.store.database import Connection, last_change
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
-from crux_local.views.reviews import unreviewed
+from crux_local.views.reviews import count_unreviewed
 from crux_local.web.notices import Notices
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ _CLOCK_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Settings:
+class SiteSettings:
     access: Access
     # Where OTLP/HTTP is taken besides the main port, and OTLP/gRPC. Zero for none.
     otlp_port: int = 0
@@ -42,7 +42,7 @@ class Settings:
 
 
 class Site:
-    def __init__(self, pipeline: Pipeline, project: Project, settings: Settings, notices: Notices) -> None:
+    def __init__(self, pipeline: Pipeline, project: Project, settings: SiteSettings, notices: Notices) -> None:
         self.pipeline, self.project, self.settings, self.notices = pipeline, project, settings, notices
         self.path = pipeline.writer.path
         # Changes that await review, for the badge on every page. Kept up in the background.
@@ -91,7 +91,7 @@ class Site:
         await asyncio.wrap_future(self.pipeline.writer.submit(work))
 
     async def count_unreviewed(self) -> None:
-        self.unreviewed = await self.read(lambda reader: unreviewed(reader, reader.revisions))
+        self.unreviewed = await self.read(lambda reader: count_unreviewed(reader, reader.revisions))
 
     def evidence_version(self) -> tuple[object, int]:
         """Changes with any process's commit, and with the project's files."""

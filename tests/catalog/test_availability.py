@@ -8,8 +8,8 @@ import pytest
 from crux_local.catalog.availability import replay
 from crux_local.catalog.definitions import Listing
 from crux_local.runs import vocabulary
-from crux_local.views.history import history_of
-from crux_local.views.server_state import state_of
+from crux_local.views.history import read_history
+from crux_local.views.server_state import read_server_state
 from tests.support.spans import CruxRun, listed_tools, tool
 
 
@@ -113,7 +113,7 @@ def test_the_catalog_is_the_same_for_every_arrival_order(new_local, seed):
 
     # The views skip the discoveries that later ones make redundant. That must give what all of them would.
     def from_every_one(reader):
-        *_, (_, tools) = replay(history_of(reader, "crm"), state_of(reader, "crm").calls, in_full_from=0)
+        *_, (_, tools) = replay(read_history(reader, "crm"), read_server_state(reader, "crm").calls, in_full_from=0)
         return {name: state.availability for name, state in tools.items()}
 
     assert first.tools("crm") == first.view(from_every_one)

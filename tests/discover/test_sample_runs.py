@@ -11,7 +11,7 @@ from crux_local.store.run_queries import RunFilter
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import run_detail
 from crux_local.views.run_list import list_runs
-from crux_local.views.server_state import state_of
+from crux_local.views.server_state import read_server_state
 from crux_local.web.demo import load_demo
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +23,7 @@ def availability_after(files, database):
         for path in files:
             pipeline.traces(path.read_bytes(), "json").result()
     with closing(Reader(database)) as reader, reader.snapshot():
-        states = {server: state_of(reader, server) for server in reader.servers()}
+        states = {server: read_server_state(reader, server) for server in reader.servers()}
     return {f"{id}/{name}": tool.availability for id, state in states.items() for name, tool in state.tools.items()}
 
 

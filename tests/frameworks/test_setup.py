@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from crux_local.web.framework_setup import FRAMEWORKS
+from crux_local.web.setup import FRAMEWORKS
 
 AGENTS = Path(__file__).parent / "recording" / "agents"
 DOCS = Path(__file__).parents[2] / "docs" / "sending-data.md"

@@ -9,7 +9,7 @@ from crux_local.privacy.names import safe_sentences
 from crux_local.project.config import load_config
 from crux_local.project.sign_in import saved_for, sign_out
 from crux_local.runtime.oauth import failures
-from crux_local.views.sign_in import sign_in_state
+from crux_local.views.server import sign_in_state
 from tests.support.authorization import METADATA, RESOURCE_METADATA
 from tests.support.servers import http_server
 

@@ -11,7 +11,7 @@ import pytest
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.store.database import open_for_reading
 from crux_local.views.project import Project
-from crux_local.web import retention
+from crux_local.web import background
 from tests.support.mock_server import tool
 from tests.support.servers import Mock, wait_until
 from tests.support.site import crux
@@ -97,7 +97,7 @@ def test_a_rule_that_is_added_applies_once_it_has_stood_for_a_moment(new_site, t
     saved = time.monotonic()
     assert site.api("/setup")["retention"]["older_than"] == "30d"
     wait_until(lambda: [run["name"] for run in site.runs()] == ["new"], 30)
-    assert time.monotonic() - saved >= retention.SETTLE_SECONDS - 0.5
+    assert time.monotonic() - saved >= background.SETTLE_SECONDS - 0.5
 
 
 EDITS = {
@@ -126,7 +126,7 @@ def test_an_edit_stops_a_pruning_that_is_under_way(tmp_path, monkeypatch, edit):
     monkeypatch.setattr(pruning, "_delete_oldest", delete_one_and_edit)
     with closing(Pipeline(tmp_path / "local.db")) as pipeline:
         pipeline.traces(protobuf([Span(f"old {n}", start=-(10**11)) for n in range(5)]), "protobuf").result()
-        retention._prune(SimpleNamespace(project=project, pipeline=pipeline), project.retention, Event())
+        background._prune(SimpleNamespace(project=project, pipeline=pipeline), project.retention, Event())
     with closing(open_for_reading(tmp_path / "local.db")) as db:
         assert db.execute("SELECT count(*) FROM runs").fetchone()[0] == 4
 

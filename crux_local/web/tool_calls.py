@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from crux_local.errors import CruxError
+from crux_local.errors import CruxError, NotFound
 from crux_local.gateway.by_hand import CallRequest, call_by_hand
 from crux_local.guards.http import RefusedRequest, has_launch_token, require_launch_token
 from crux_local.privacy.inert import one_line, visible
@@ -24,10 +24,10 @@ from crux_local.runs.arguments import parse_object, refuse_placeholders
 from crux_local.views.call_detail import CallTarget
 from crux_local.views.call_form import CallForm, call_form, check_arguments, find_call_to_repeat, repeat_form
 from crux_local.views.call_outcome import CallOutcome
-from crux_local.views.common import IMPORTING, NotFound
+from crux_local.views.project import IMPORT_LOCK
 from crux_local.views.reader import Reader
-from crux_local.web.bodies import read_body
-from crux_local.web.pages import Page, Pages
+from crux_local.web.pages import Page, PageRoutes
+from crux_local.web.request_bodies import read_body
 from crux_local.web.site import Site
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ class _LiveCall:
 def _load_the_gateway() -> None:
     """This takes most of a second, in which spans must still arrive."""
     import_module("mcp")
-    with IMPORTING:
+    with IMPORT_LOCK:
         import_module("crux_local.gateway.single_call")
         import_module("crux_local.ingest.recorder")
 
@@ -171,8 +171,8 @@ def _form_for(given: Mapping[str, str], reader: Reader) -> CallForm:
     return call_form(reader, CallTarget(given.get("server", ""), given.get("tool", "")))
 
 
-class Calling:
-    def __init__(self, site: Site, pages: Pages) -> None:
+class CallRoutes:
+    def __init__(self, site: Site, pages: PageRoutes) -> None:
         self._site, self._pages = site, pages
         self._live: dict[str, _LiveCall] = {}
         self._used_ids: OrderedDict[str, None] = OrderedDict()
