@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from crux_local.errors import CruxError
-from crux_local.privacy.inert import visible
+from crux_local.privacy.escaping import visible
 
 # Help lives here so that `crux --help` imports no command.
 COMMANDS = {

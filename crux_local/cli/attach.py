@@ -15,7 +15,7 @@ from crux_local.cli import attaching, options
 from crux_local.cli.attaching import Change, say, say_of_server
 from crux_local.cli.terminal import plain
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import Capture
+from crux_local.privacy.settings import Capture
 from crux_local.project.attaching.plans import LAUNCHER, Plan, plan_attach
 from crux_local.project.attaching.saving import is_under_version_control
 

@@ -19,8 +19,8 @@ from crux_local.cli.terminal import err, plain, print_json, state
 from crux_local.errors import CruxError
 from crux_local.gateway.by_hand import CallAnswer, CallRequest, call_by_hand
 from crux_local.ingest.recorder import Recorder, recorder
-from crux_local.privacy.capture import Capture
-from crux_local.privacy.inert import one_line, visible
+from crux_local.privacy.escaping import one_line, visible
+from crux_local.privacy.settings import Capture
 from crux_local.project.config import Config, load_config
 from crux_local.runs.arguments import parse_object
 from crux_local.runtime.approval import Approval, ApprovalRequest

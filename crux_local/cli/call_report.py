@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from crux_local.cli.terminal import out, plain, state
-from crux_local.privacy.inert import visible
+from crux_local.privacy.escaping import visible
 from crux_local.runs.call_values import CallResult, CallValue, parsed_if_json
 from crux_local.units import format_size
 from crux_local.views import call_words, words

@@ -12,7 +12,7 @@ from crux_local.advised_commands import CommandCompleter, shell_quoted
 from crux_local.cli import options
 from crux_local.cli.terminal import err, out, plain, print_json, state, table
 from crux_local.cli.tool_report import print_tool
-from crux_local.ingest.filing import catch_up
+from crux_local.ingest.storing import catch_up
 from crux_local.store import retention
 from crux_local.store.writer import Writer
 from crux_local.views import words

@@ -12,7 +12,7 @@ from crux_local.cli import ci_reports, drift_report, options
 from crux_local.cli.checking import Checked, advice_for, check_servers, markdown_report, print_report
 from crux_local.cli.terminal import out, plain, print_json
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import Capture
+from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
 from crux_local.project.config.server import Skipped
 from crux_local.project.lock import LOCK_NAME, read_lock

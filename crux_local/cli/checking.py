@@ -15,7 +15,7 @@ from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record
 from crux_local.cli.drift_report import Report
 from crux_local.cli.explanation import explain
 from crux_local.cli.terminal import out, plain
-from crux_local.privacy.inert import markdown
+from crux_local.privacy.escaping import escape_markdown
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.check import drift
 from crux_local.project.config import Config, Server
@@ -54,14 +54,14 @@ class Checked:
         return {key: getattr(self.listed, key) for key in shown} | asdict(self.diff)
 
     def markdown_lines(self, *, show_all: bool) -> Iterator[str]:
-        yield from ("", f"### {markdown(self.listed.id)}: {self.outcome}")
+        yield from ("", f"### {escape_markdown(self.listed.id)}: {self.outcome}")
         yield from self.report.markdown_lines(show_all=show_all)
         diagnoses = [each for each in (self.listed.diagnosis, *self.listed.warnings) if each]
         shown = diagnoses if show_all else diagnoses[:_MARKDOWN_WARNINGS]
         if shown:
             yield ""
         for diagnosis in shown:
-            yield f"- `{diagnosis.cause}`: {markdown(diagnosis.summary)}. {markdown(diagnosis.fix)}"
+            yield f"- `{diagnosis.cause}`: {escape_markdown(diagnosis.summary)}. {escape_markdown(diagnosis.fix)}"
         if len(shown) < len(diagnoses):
             yield f"- … and {len(diagnoses) - len(shown)} more, which `--all` lists."
 
@@ -112,7 +112,7 @@ def markdown_report(checked: list[Checked], skipped: Sequence[Skipped], advice: 
     for each in sorted(checked, key=lambda each: each.harm):
         lines += each.markdown_lines(show_all=show_all)
     for server in skipped:
-        lines += ["", f"### {markdown(server.id)}: skipped", "", f"Server {markdown(server.message)}"]
+        lines += ["", f"### {escape_markdown(server.id)}: skipped", "", f"Server {escape_markdown(server.message)}"]
     return "\n".join(lines)
 
 
@@ -120,4 +120,4 @@ def _markdown_advice(advice: str) -> str:
     """Commands stay code, and the rest, which names servers, stays text."""
     parts = advice.split("`")
     # The brackets keep the spaces at either end of a part.
-    return "".join(f"`{part}`" if index % 2 else markdown(f"({part})")[1:-1] for index, part in enumerate(parts))
+    return "".join(f"`{part}`" if index % 2 else escape_markdown(f"({part})")[1:-1] for index, part in enumerate(parts))

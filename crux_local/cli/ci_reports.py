@@ -14,7 +14,7 @@ import click
 from crux_local.cli.checking import Checked
 from crux_local.cli.drift_report import Entry
 from crux_local.errors import CruxError
-from crux_local.privacy.inert import code_point, one_line, visible
+from crux_local.privacy.escaping import code_point, one_line, visible
 from crux_local.project.config.server import Skipped
 from crux_local.runs.diagnosis import Diagnosis
 

@@ -14,7 +14,7 @@ from crux_local.cli import options
 from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record, unconfigured_server
 from crux_local.cli.explanation import explain
 from crux_local.cli.terminal import out, plain, print_json, state, table
-from crux_local.privacy.capture import Capture
+from crux_local.privacy.settings import Capture
 from crux_local.project.config import Server, load_config
 from crux_local.project.privacy import load_privacy
 from crux_local.runtime.transports import Http, Stdio

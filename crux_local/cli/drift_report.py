@@ -15,7 +15,7 @@ from crux_local.catalog.diff import Change, Harm, ListDiff, Severity, ToolEntry,
 from crux_local.catalog.diff.findings import WORST_FIRST
 from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, THRESHOLDS, failing, reaches
 from crux_local.cli.terminal import out, plain, state
-from crux_local.privacy.inert import code_point, markdown, one_line
+from crux_local.privacy.escaping import code_point, escape_markdown, one_line
 from crux_local.views import words
 
 _CONTEXT = 40
@@ -115,12 +115,12 @@ class Entry(NamedTuple):
 
     def markdown_lines(self) -> Iterator[str]:
         marks = {"equal": "{}", "delete": "<del>{}</del>", "insert": "<ins>{}</ins>"}
-        yield f"- **{self.severity}** {markdown(self.subject)}: {markdown(self.summary)}"
+        yield f"- **{self.severity}** {escape_markdown(self.subject)}: {escape_markdown(self.summary)}"
         for change in self.changes:
-            line = f"  - {change.severity}, {markdown(change.path)}: {markdown(_message(change))}"
+            line = f"  - {change.severity}, {escape_markdown(change.path)}: {escape_markdown(_message(change))}"
             if change.kind == "text":
                 # The brackets keep the spaces at either end of a passage.
-                passages = (marks[op].format(markdown(f"({text})")[1:-1]) for op, text in _passages(change))
+                passages = (marks[op].format(escape_markdown(f"({text})")[1:-1]) for op, text in _passages(change))
                 line += f"<br>{''.join(passages)}"
             yield line
         for witness in self.witnesses:
@@ -180,7 +180,7 @@ class Report:
             out.print(f"… and {self._left_out(shown)}. Add --all to see everything.", style="dim", soft_wrap=True)
 
     def markdown_lines(self, *, show_all: bool) -> Iterator[str]:
-        summary = [f"| {heading} | {markdown(names)} |" for heading, names in self.summary()]
+        summary = [f"| {heading} | {escape_markdown(names)} |" for heading, names in self.summary()]
         if summary:
             yield from ("", "| Worst change | Tools |", "|---|---|", *summary)
         shown = self.entries if show_all else self.most_harmful()

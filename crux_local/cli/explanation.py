@@ -4,7 +4,7 @@ from rich.text import Text
 
 from crux_local.cli.discovering import DiscoveryWithHistory
 from crux_local.cli.terminal import out, plain
-from crux_local.privacy.inert import visible
+from crux_local.privacy.escaping import visible
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.views.server_state import SinceItWorked
 from crux_local.views.words import since_it_worked

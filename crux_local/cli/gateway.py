@@ -22,7 +22,7 @@ from crux_local.gateway.stdio import ClientPipes, serve_stdio
 from crux_local.guards.access import TOKEN_VARIABLE, Access
 from crux_local.guards.sockets import DEFAULT_HOST, listen, port_of, url_of
 from crux_local.ingest.recorder import recorder
-from crux_local.privacy.capture import Capture
+from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
 from crux_local.project.privacy import load_privacy
 

@@ -9,17 +9,17 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 from crux_local.cli import options
 from crux_local.cli.terminal import err, out, plain, print_json
-from crux_local.ingest.files import Imported, import_file
+from crux_local.ingest.files import ImportSummary, import_file
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.paths import database_path
-from crux_local.privacy.capture import Capture
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
+from crux_local.privacy.settings import Capture
 from crux_local.project.privacy import load_privacy
 from crux_local.store import search_index
 from crux_local.views.words import counted
 
 
-def _import(pipeline: Pipeline, name: str) -> Imported:
+def _import(pipeline: Pipeline, name: str) -> ImportSummary:
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn())
     try:
         with (
@@ -30,10 +30,10 @@ def _import(pipeline: Pipeline, name: str) -> Imported:
             watched = progress.wrap_file(cast(BinaryIO, file), size, description=one_line(name))
             return import_file(pipeline, name, watched)
     except OSError as error:
-        return Imported(name, problem_count=1, problems=[f"cannot be read: {error.strerror}"])
+        return ImportSummary(name, problem_count=1, problems=[f"cannot be read: {error.strerror}"])
 
 
-def _report(imported: Imported, as_json: bool) -> None:
+def _report(imported: ImportSummary, as_json: bool) -> None:
     for problem in imported.problems:
         err.print(plain(f"crux: {imported.file}: {problem}"), soft_wrap=True)
     if unnamed := imported.problem_count - len(imported.problems):

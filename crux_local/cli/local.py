@@ -15,8 +15,8 @@ from crux_local.errors import CruxError
 from crux_local.guards.access import Access
 from crux_local.guards.sockets import DEFAULT_HOST, port_of, url_of
 from crux_local.ingest.pipeline import Pipeline
-from crux_local.privacy.capture import Capture
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
+from crux_local.privacy.settings import Capture
 from crux_local.units import parse_duration
 from crux_local.views.project import Project
 from crux_local.web.demo import DEMO_LOCK, load_demo

@@ -10,7 +10,7 @@ from crux_local.cli import options
 from crux_local.cli.checking import Checked, check_servers, print_report
 from crux_local.cli.explanation import explain
 from crux_local.cli.terminal import out, plain, print_json
-from crux_local.privacy.capture import Capture
+from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
 from crux_local.project.lock import LOCK_NAME, Lock, lockable, read_lock
 from crux_local.project.privacy import load_privacy

@@ -18,7 +18,7 @@ from crux_local.cli.explanation import explain
 from crux_local.cli.signals import on_stop_signal
 from crux_local.cli.terminal import err, out, plain, state
 from crux_local.ingest.recorder import recording
-from crux_local.privacy.capture import Capture
+from crux_local.privacy.settings import Capture
 from crux_local.project.discovery import DiscoveryResult
 from crux_local.project.privacy import load_privacy
 from crux_local.project.sign_in import sign_in_and_discover

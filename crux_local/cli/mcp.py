@@ -16,7 +16,7 @@ from pydantic import Field
 from crux_local import paths
 from crux_local.cli import options
 from crux_local.errors import CruxError
-from crux_local.privacy.inert import one_line, visible
+from crux_local.privacy.escaping import one_line, visible
 from crux_local.runs.run import RunStatus
 from crux_local.runs.spans import StepStatus
 from crux_local.store.call_queries import CallFilter

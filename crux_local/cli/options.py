@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from crux_local.privacy.capture import parse_capture
+from crux_local.privacy.settings import parse_capture
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from crux_local.cli import options
 from crux_local.cli.terminal import err, out, plain, print_json
 from crux_local.errors import CruxError
-from crux_local.ingest.filing import catch_up
+from crux_local.ingest.storing import catch_up
 from crux_local.paths import database_path
 from crux_local.store.database import size_on_disk
 from crux_local.store.retention import prune

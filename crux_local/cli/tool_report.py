@@ -5,7 +5,7 @@ from rich.text import Text
 
 from crux_local.catalog.parameters import Parameter
 from crux_local.cli.terminal import out, plain, state, table
-from crux_local.privacy.inert import decoded, visible
+from crux_local.privacy.escaping import reveal_hidden_messages, visible
 from crux_local.views.tool import ToolDetail
 
 _DEEPEST_INDENT = 10
@@ -22,7 +22,7 @@ def print_tool(tool: ToolDetail) -> None:
         problem = f"{refusal.refused_by} will refuse it: {refusal.path} {refusal.problem}. {refusal.fix}."
         out.print(state("risky", "not_portable:") + " " + plain(problem), soft_wrap=True)
     if tool.description:
-        out.print(Padding(Text(visible(decoded(tool.description))), (1, 0, 0, 2), expand=False))
+        out.print(Padding(Text(visible(reveal_hidden_messages(tool.description))), (1, 0, 0, 2), expand=False))
     if tool.parameters:
         _print_rows("PARAMETER", tool.parameters)
     else:
@@ -37,7 +37,10 @@ def _print_rows(heading: str, rows: list[Parameter]) -> None:
         name = plain(row.name, "bold" if row.kind == "property" else "dim")
         if row.required:
             name += Text(" (required)")
-        notes = [plain(decoded(row.description or "")), plain(decoded("; ".join(row.rules)), "dim")]
+        notes = [
+            plain(reveal_hidden_messages(row.description or "")),
+            plain(reveal_hidden_messages("; ".join(row.rules)), "dim"),
+        ]
         indented = Padding(name, (0, 0, 0, 2 * min(row.depth, _DEEPEST_INDENT)), expand=False)
         shown.add_row(indented, plain(row.type, "cyan"), Text("\n").join(note for note in notes if note))
     out.line()

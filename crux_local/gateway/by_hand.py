@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
     from crux_local.gateway.calls import Ask
-    from crux_local.privacy.capture import Capture
+    from crux_local.privacy.settings import Capture
     from crux_local.project.config import Config
     from crux_local.runtime.failure import SourceError
     from crux_local.runtime.results import ToolResult
@@ -52,7 +52,7 @@ async def call_by_hand(
     """
     # These load the MCP SDK, which `crux local` starts without.
     from crux_local.gateway.single_call import call_once
-    from crux_local.privacy.names import unlisted_name
+    from crux_local.privacy.names import safe_unlisted_name
     from crux_local.runtime.failure import SourceError
     from crux_local.runtime.tracing import TracedRun
 
@@ -60,7 +60,7 @@ async def call_by_hand(
     if request.repeats:
         attributes[vocabulary.REPEATS_RUN], attributes[vocabulary.REPEATS_SPAN] = request.repeats
     # The database indexes repeats by this form of name.
-    name = f"call {unlisted_name(request.tool)}{' again' if request.repeats else ''}"
+    name = f"call {safe_unlisted_name(request.tool)}{' again' if request.repeats else ''}"
     run = TracedRun(name, provider, capture, attributes)
     try:
         result = await call_once(

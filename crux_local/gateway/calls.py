@@ -14,8 +14,8 @@ from crux_local.gateway.messages import ClientChannel, ClientRequest, ask_one
 from crux_local.gateway.upstream import Runs, Upstream
 from crux_local.gateway.upstream_group import UpstreamGroup, with_server
 from crux_local.gateway.withholding import record_withheld
-from crux_local.privacy.inert import one_line, visible
-from crux_local.privacy.names import unlisted_name
+from crux_local.privacy.escaping import one_line, visible
+from crux_local.privacy.names import safe_unlisted_name
 from crux_local.project.config.native import GatewaySettings
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis
@@ -83,7 +83,7 @@ _PROBLEMS = {
 
 def refuse(run: TracedRun, offer: UpstreamGroup, call: ToolCall) -> ToolResult:
     """For a name that is not offered."""
-    identity = {"crux.tool.name": unlisted_name(call.name)}
+    identity = {"crux.tool.name": safe_unlisted_name(call.name)}
     if offer.plan:
         owner = next((each.tools[call.name] for each in offer.upstreams.values() if call.name in each.tools), None)
         DecisionRecorder(run, owner.identity if owner else identity, StepPrivacy()).policy(_PLAN)
@@ -283,7 +283,7 @@ class Calls:
         """The tool was withdrawn while the person was deciding."""
         await self._approvals.spend(answer.request)
         invalid = ApprovalInvalid(answer.request, ["availability"])
-        identity = {"crux.serverId": answer.request.server, "crux.tool.name": unlisted_name(call.name)}
+        identity = {"crux.serverId": answer.request.server, "crux.tool.name": safe_unlisted_name(call.name)}
         DecisionRecorder(run, identity, StepPrivacy()).invalid(invalid)
         return _invalid(f"the tool was withdrawn. {refused.text.rstrip('.')}")
 

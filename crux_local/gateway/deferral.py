@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.tools import Tool

@@ -9,7 +9,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from crux_local.gateway.messages import as_object, without
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.runtime.protocol import ClientIdentity, Json
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.tracing import as_json

@@ -15,7 +15,7 @@ from crux_local.gateway.messages import ClientRequest, as_object, method_not_fou
 from crux_local.gateway.relay import LOG_LEVELS, ClientSide
 from crux_local.gateway.upstream import Runs, Upstream
 from crux_local.gateway.upstream_group import UpstreamGroup, with_server
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.protocol import Json, RpcError
 from crux_local.runtime.tools import trace_context

@@ -19,8 +19,8 @@ from crux_local.gateway.server import GatewayServer
 from crux_local.gateway.status import GatewayStatus, StatusFile, UpstreamStatus
 from crux_local.gateway.withholding import DriftGuard
 from crux_local.ingest.recorder import Recorder
-from crux_local.privacy.capture import Capture
-from crux_local.privacy.inert import visible
+from crux_local.privacy.escaping import visible
+from crux_local.privacy.settings import Capture
 from crux_local.project.config import Config
 from crux_local.project.config.files import Document
 from crux_local.project.config.native import GatewaySettings, read_gateway

@@ -14,8 +14,8 @@ from crux_local.gateway.forwarding import TASKS_EXTENSION
 from crux_local.gateway.messages import as_object, without
 from crux_local.gateway.relay import ChangeSignal, ClientSide
 from crux_local.gateway.session import GatewaySession
-from crux_local.privacy.capture import Capture
 from crux_local.privacy.secrets import scrub
+from crux_local.privacy.settings import Capture
 from crux_local.runtime.cancellation import run_to_completion
 from crux_local.runtime.protocol import ClientIdentity
 from crux_local.runtime.session_runs import SessionRuns

@@ -16,7 +16,7 @@ from crux_local.gateway.gateway import read_gateway_config
 from crux_local.gateway.messages import ClientRequest
 from crux_local.gateway.relay import ClientSide
 from crux_local.gateway.upstream_group import UpstreamGroup
-from crux_local.privacy.names import unlisted_name
+from crux_local.privacy.names import safe_unlisted_name
 from crux_local.project.config import Config
 from crux_local.runtime.connection import load_sdk
 from crux_local.runtime.failure import Failure
@@ -61,7 +61,7 @@ class _ProgressOnly:
 def _refuse_unlisted(run: TracedRun, call: ToolCall, listed: list[str]) -> ToolResult:
     similar = get_close_matches(call.name, listed, 1)
     fix = f"Did you mean {similar[0]}?" if similar else "`crux catalog` shows the tools of each server."
-    with start_call_step(run, call, {"crux.tool.name": unlisted_name(call.name)}, StepPrivacy()) as step:
+    with start_call_step(run, call, {"crux.tool.name": safe_unlisted_name(call.name)}, StepPrivacy()) as step:
         return record_failure(step, Failure("tool_error", "the server lists no tool of this name", fix))
 
 

@@ -19,7 +19,7 @@ from crux_local.gateway.messages import CAN_NEED_INPUT, CAPABILITY_FOR, ClientRe
 from crux_local.gateway.relay import NO_ROOTS, ChangeSignal, ClientSide, ServerRelay
 from crux_local.gateway.status import State
 from crux_local.gateway.withholding import DriftGuard, report_discovery, vetted
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.project.config import Server
 from crux_local.project.config.native import GatewaySettings
 from crux_local.runs.diagnosis import Diagnosis

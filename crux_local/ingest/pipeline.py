@@ -11,17 +11,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from crux_local.catalog.discoveries import CalledTool, Discovery
-from crux_local.ingest.dialects import interpret
-from crux_local.ingest.dialects.reading import Findings, text
-from crux_local.ingest.filing import catch_up, file_reports
+from crux_local.ingest.formats import crux_array, crux_index, crux_records
+from crux_local.ingest.formats.validation import BadSpan, Receipt, refusing
+from crux_local.ingest.instrumentations import interpret
+from crux_local.ingest.instrumentations.reading import Findings, text
 from crux_local.ingest.redaction import ReportRedactor
-from crux_local.ingest.wires import crux_array, crux_index, crux_records
-from crux_local.ingest.wires.common import BadSpan, Receipt, refusing
+from crux_local.ingest.storing import catch_up, file_reports
 from crux_local.limits import MIB, REQUEST_RUN_SPANS
 from crux_local.paths import local_key
-from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.privacy.digests import value_digest
-from crux_local.privacy.settings import DEFAULT_PRIVACY, PrivacySettings
+from crux_local.privacy.settings import DEFAULT_PRIVACY, NO_CAPTURE, Capture, PrivacySettings
 from crux_local.runs.spans import Origin, Report
 from crux_local.store import inference, listings
 from crux_local.store.database import Connection
@@ -228,7 +227,7 @@ class Pipeline:
     def traces(self, body: bytes, encoding: Encoding) -> Future[Receipt]:
         """OTLP, or Crux's JSON array."""
         # Protobuf takes 4 MB of memory, which a process that records only its own spans can do without.
-        from crux_local.ingest.wires import otlp_json, otlp_protobuf
+        from crux_local.ingest.formats import otlp_json, otlp_protobuf
 
         is_array = body[:64].lstrip(b" \t\r\n\xef\xbb\xbf").startswith(b"[")
         wire = otlp_protobuf if encoding == "protobuf" else crux_array if is_array else otlp_json
@@ -239,15 +238,15 @@ class Pipeline:
         receipt, redactor = Receipt(), self._redactor(self.privacy.also_capturing(also))
         return self.writer.submit_batches(_batches(make, receipt, redactor), receipt, size)
 
-    def records(self, batch: crux_records.Batch, size: int) -> Future[list[Disposition]]:
+    def records(self, batch: crux_records.CruxRecordBatch, size: int) -> Future[list[Disposition]]:
         dispositions: list[Disposition] = []
 
         def accepted(_receipt: Receipt) -> Iterator[Report]:
             origin = Origin()
             for index, encoded in enumerate(batch.records):
                 try:
-                    report = crux_records.report_of(encoded, origin)
-                except crux_records.Rejected as why:
+                    report = crux_records.decode_record(encoded, origin)
+                except crux_records.RecordRejected as why:
                     dispositions.append(Disposition(index, why.record_id, "rejected", why.code, False, why.message))
                 else:
                     dispositions.append(Disposition(index, report.span.part, "accepted", "accepted", False))

@@ -19,10 +19,9 @@ from opentelemetry.trace import StatusCode
 from opentelemetry.util.types import Attributes
 
 from crux_local.errors import CruxError
+from crux_local.ingest.formats.validation import Receipt, new_span
 from crux_local.ingest.pipeline import Pipeline
-from crux_local.ingest.wires.common import Receipt, new_span
-from crux_local.privacy.capture import parse_capture
-from crux_local.privacy.settings import PrivacySettings
+from crux_local.privacy.settings import PrivacySettings, parse_capture
 from crux_local.runs.run import SILENCE_NS
 from crux_local.runs.spans import Event, Origin, Report, SpanDetail, SpanStatus
 from crux_local.runs.vocabulary import CAPTURE, SESSION

@@ -13,7 +13,8 @@ from crux_local.privacy.digests import keyed_digest
 from crux_local.privacy.names import LONGEST_NAME
 from crux_local.privacy.secrets import safe_url, scrub
 from crux_local.privacy.settings import PrivacySettings
-from crux_local.privacy.statements import query_summary
+from crux_local.privacy.sql import query_summary
+from crux_local.privacy.withheld import WithheldValue
 from crux_local.runs import vocabulary
 from crux_local.runs.captured import event_reason_needs_capture, set_reason_apart, span_reason_needs_capture
 from crux_local.runs.diagnosis import Diagnosis
@@ -27,7 +28,6 @@ from crux_local.runs.spans import (
     Report,
     Span,
     SpanDetail,
-    WithheldValue,
     server_name,
 )
 

@@ -12,12 +12,13 @@ import msgspec
 from crux_local.limits import has_too_many_values, is_too_deep
 from crux_local.privacy import names
 from crux_local.privacy.digests import value_digest
-from crux_local.privacy.keys import REASONS, Reason, Rule, number_limit, rule_for
+from crux_local.privacy.keys import Rule, number_limit, rule_for
 from crux_local.privacy.names import LONGEST_NAME
 from crux_local.privacy.safe_keys import Form
 from crux_local.privacy.secrets import MASK, TOKEN_PREFIX, query_names, scrub, scrub_value
 from crux_local.privacy.settings import DEFAULT_PRIVACY, PrivacySettings
 from crux_local.privacy.shapes import LONGEST_SHAPE, checked_shape, names_shape, shape
+from crux_local.privacy.withheld import REASONS, Reason
 
 LONGEST_CAPTURED = 16_384
 _LONGEST_LIST = 32

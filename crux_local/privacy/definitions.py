@@ -8,8 +8,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from crux_local.privacy.issued import issued_in
-from crux_local.privacy.secrets import KNOWN_TOKEN, MASK, RANDOM_TOKEN, is_secret_key, words_of
+from crux_local.privacy.secrets import KNOWN_TOKEN, MASK, RANDOM_TOKEN, find_issued, is_secret_key, words_of
 
 # Each of these takes only unbroken text of a bounded length, so a server cannot hide instructions behind a mask.
 _PRIVATE_KEY = re.compile(
@@ -96,7 +95,7 @@ _remembered = lru_cache(maxsize=8192)(_mask_text)
 
 
 def mask_text(text: str) -> str:
-    for token in issued_in(text):
+    for token in find_issued(text):
         text = text.replace(token, MASK)
     return _remembered(text) if len(text) <= 2048 else _mask_text(text)
 

@@ -3,50 +3,15 @@
 import re
 from functools import lru_cache
 from math import inf
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from crux_local.privacy.capture import CaptureKind
 from crux_local.privacy.safe_keys import SAFE_KEYS, Form
 from crux_local.privacy.secrets import is_secret_key, words_of
+from crux_local.privacy.withheld import Reason
 
-Reason = Literal[
-    "unknown_key",
-    "unrecognised",
-    "payload",
-    "error",
-    "secret",
-    "header",
-    "environment",
-    "arguments",
-    "meta",
-    "binary",
-    "digest",
-    "too_large",
-]
 # How the value under a key is treated: as a safe form, as withheld for a reason, or in one of four special ways.
 Rule = Form | Reason | Literal["count", "query", "command", "shape"]
 
-
-class Explanation(NamedTuple):
-    why: str
-    # The kind of capture that would keep the value.
-    capture: CaptureKind | None = None
-
-
-REASONS: dict[str, Explanation] = {
-    "unknown_key": Explanation("A value under a key that is not known to be safe can be personal.", "payloads"),
-    "unrecognised": Explanation("A long, multi-line or JSON value can hold anything.", "payloads"),
-    "payload": Explanation("Arguments, results and prompts can hold personal data.", "payloads"),
-    "error": Explanation("Error text often quotes credentials and data.", "errors"),
-    "secret": Explanation("Its key or its form marks it as a secret."),
-    "header": Explanation("Header values carry credentials."),
-    "environment": Explanation("Environment values carry credentials."),
-    "arguments": Explanation("Command arguments carry credentials."),
-    "meta": Explanation("MCP `_meta` is private to the client and the server."),
-    "binary": Explanation("Binary data is not kept."),
-    "digest": Explanation("An unkeyed digest of private data can be guessed back."),
-    "too_large": Explanation("It was left out to keep the span within the limits."),
-}
 
 _PAYLOAD = (
     "text|query|prompts?|messages?|inputs?|outputs?|preview|contents?|delta|body|filter|data|raw|base64|payload"

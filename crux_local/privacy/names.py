@@ -3,7 +3,7 @@
 import ipaddress
 import re
 
-from crux_local.privacy.field_words import FIELD_WORDS
+from crux_local.privacy.safe_keys import FIELD_WORDS
 from crux_local.privacy.secrets import MASK, mask_tokens, safe_path, safe_url, scrub
 
 LONGEST_NAME = 256
@@ -189,7 +189,7 @@ def without_parameters(address: str, route: str) -> str:
     return "/".join(segments) + question_mark + query
 
 
-def unlisted_name(name: str) -> str:
+def safe_unlisted_name(name: str) -> str:
     """A name that matches no tool is whatever the model wrote. This form of it is safe to keep."""
     could_name_a_tool = re.fullmatch(r"[\w./:-]{0,128}", name)
     return safe_path(safe_span_name(name)) if could_name_a_tool else MASK

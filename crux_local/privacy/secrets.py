@@ -6,7 +6,37 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus
 
-from crux_local.privacy.issued import issued_in
+# The tokens, codes and secrets that authorization servers have issued to this process.
+#
+# A server can quote them back in an error or a result. They are not in any config, and they change with each refresh,
+# so they are kept here for everything that masks text.
+
+# A token is remembered anew at each use, so only those that were replaced long ago are dropped.
+_MOST_REMEMBERED = 256
+# Masking anything shorter would hide ordinary words.
+_SHORTEST = 6
+
+_secrets: dict[str, None] = {}
+
+
+def remember_issued(*secrets: str | None) -> None:
+    for secret in secrets:
+        if secret and len(secret) >= _SHORTEST:
+            _secrets.pop(secret, None)
+            _secrets[secret] = None
+    for oldest in list(_secrets)[:-_MOST_REMEMBERED]:
+        _secrets.pop(oldest, None)
+
+
+def find_issued(text: str) -> list[str]:
+    """Those that the text holds."""
+    return [secret for secret in list(_secrets) if secret in text] if _secrets else []
+
+
+def all_issued() -> list[str]:
+    """For a process that hands its messages to another one to be recorded."""
+    return list(_secrets)
+
 
 MASK = "•••"
 
@@ -152,7 +182,7 @@ def _mask_assignments(text: str) -> str:
 
 def mask_values(text: str, known: Iterable[str]) -> str:
     """Mask each known value, also where it was URL-encoded, and any OAuth token that this process holds."""
-    known = [*known, *issued_in(text)]
+    known = [*known, *find_issued(text)]
     forms = {form for value in known if value for form in (value, quote(value, safe=""), quote_plus(value))}
     for form in sorted(forms, key=len, reverse=True):
         # A value as short as "1" is masked only where it stands alone, or nothing would be left to read.
@@ -166,7 +196,7 @@ def mask_tokens(text: str) -> str:
 
 def scrub(text: str, known: Iterable[str] = ()) -> str:
     """The text without the known values and without anything that looks like a secret."""
-    text = mask_values(text, known) if known or issued_in(text) else text
+    text = mask_values(text, known) if known or find_issued(text) else text
     if "://" in text:
         text = _URL.sub(lambda url: safe_url(url[0]), text)
     if "@" in text and ":" in text:

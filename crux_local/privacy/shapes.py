@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from crux_local.privacy.field_words import FIELD_WORDS
 from crux_local.privacy.names import safe_key, safe_label
+from crux_local.privacy.safe_keys import FIELD_WORDS
 from crux_local.privacy.secrets import MASK, words_of
 
 LONGEST_SHAPE = 1024

@@ -10,7 +10,7 @@ import anyio
 from opentelemetry.trace import TracerProvider
 
 from crux_local.catalog.definitions import Listing
-from crux_local.privacy.capture import NO_CAPTURE, Capture
+from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.project.config import Server
 from crux_local.runs.diagnosis import TOOL_PROBLEMS, Diagnosis
 from crux_local.runtime.connection import Connection, LiveDiscovery, load_sdk

@@ -15,7 +15,7 @@ from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, failing
 from crux_local.catalog.diff.normal_form import tidied
 from crux_local.catalog.documents import as_text
 from crux_local.errors import CruxError
-from crux_local.privacy.inert import INVISIBLE, one_line
+from crux_local.privacy.escaping import INVISIBLE, one_line
 from crux_local.project.json_files import checked_tool, read_json
 
 LOCK_NAME = "crux.lock"

@@ -8,8 +8,7 @@ from msgspec import Meta, Struct
 
 from crux_local import paths
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import NO_CAPTURE, Capture, parse_capture
-from crux_local.privacy.settings import PrivacySettings
+from crux_local.privacy.settings import NO_CAPTURE, Capture, PrivacySettings, parse_capture
 
 if TYPE_CHECKING:
     from crux_local.project.config.files import Document

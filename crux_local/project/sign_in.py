@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from opentelemetry.trace import TracerProvider
 
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import Capture
+from crux_local.privacy.settings import Capture
 from crux_local.project.config import Server
 from crux_local.project.config.server import Template
 from crux_local.project.discovery import DiscoveryResult, DiscoveryRun

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from crux_local.privacy.attributes import is_kept_by_default
 from crux_local.privacy.keys import rule_for
 from crux_local.privacy.shapes import LONGEST_SHAPE, shape
+from crux_local.privacy.withheld import WithheldValue
 from crux_local.runs import vocabulary
 from crux_local.runs.call_values import parsed_if_json
-from crux_local.runs.spans import STATUS_MESSAGE, Event, Fact, Link, Span, SpanDetail, WithheldValue
+from crux_local.runs.spans import STATUS_MESSAGE, Event, Fact, Link, Span, SpanDetail
 
 EventOrLink = TypeVar("EventOrLink", Event, Link)
 

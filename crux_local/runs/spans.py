@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from crux_local.privacy.withheld import WithheldValue
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
 from crux_local.runs.vocabulary import AuthoredSettings
 
@@ -103,13 +104,6 @@ class Span(Struct, array_like=True, gc=False):
     prompt: str | None = None
     # Tells apart the reports of one span, so that a repeat counts once.
     part: str = ""
-
-
-class WithheldValue(Struct, frozen=True, array_like=True):
-    reason: str
-    shape: str | None = None
-    # A `value_digest` of the text, by which a search finds it. For a list, one for each item, with spaces between.
-    digest: str | None = None
 
 
 class Event(Struct, array_like=True, gc=False):

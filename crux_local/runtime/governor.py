@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from crux_local import limits
-from crux_local.privacy.names import unlisted_name
+from crux_local.privacy.names import safe_unlisted_name
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
@@ -122,7 +122,7 @@ class _PendingCall:
         self.was_rewritten = False
         self.warning: Diagnosis | None = None
         self.asking: list[Policy] = []
-        identity = tool.identity if tool else {"crux.tool.name": unlisted_name(call.name)}
+        identity = tool.identity if tool else {"crux.tool.name": safe_unlisted_name(call.name)}
         if not tool and answer:
             identity["crux.serverId"] = answer.request.server
         privacy = tool.connection.privacy if tool else StepPrivacy()

@@ -8,7 +8,7 @@ from functools import lru_cache
 from wcmatch import fnmatch
 
 from crux_local.errors import CruxError
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.privacy.secrets import scrub
 
 _ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}")

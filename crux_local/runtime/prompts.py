@@ -10,7 +10,7 @@ from opentelemetry import trace
 
 from crux_local.catalog.fingerprints import fingerprint
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import Capture, capture_from_environment, parse_capture
+from crux_local.privacy.settings import Capture, capture_from_environment, parse_capture
 from crux_local.runtime.approval_issuer import DEFAULT_TTL_SECS, ApprovalIssuer
 from crux_local.runtime.connection import load_sdk
 from crux_local.runtime.governor import Governor

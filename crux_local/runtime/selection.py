@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from crux_local import limits, paths
 from crux_local.catalog.definitions import Definition, ListedTool, Listing
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.runs.diagnosis import Cause, Diagnosis
 from crux_local.runtime.patterns import applied_anyway, correction, glob, may_mean, quote_name, unmatched_parts
 from crux_local.runtime.schemas import find_schema_error

@@ -11,8 +11,8 @@ from secrets import token_hex
 from opentelemetry.context import Context
 from opentelemetry.trace import TracerProvider
 
-from crux_local.privacy.capture import NO_CAPTURE, Capture
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
+from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.runs import vocabulary
 from crux_local.runtime.tracing import TracedRun
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import NO_CAPTURE, Capture, parse_capture
+from crux_local.privacy.settings import NO_CAPTURE, Capture, parse_capture
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.runtime.cancellation import await_if_needed
 from crux_local.runtime.failure import Failure, unexpected

@@ -12,8 +12,8 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import StatusCode, TracerProvider
 
-from crux_local.privacy.capture import NO_CAPTURE, Capture
 from crux_local.privacy.secrets import scrub, scrub_value
+from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.privacy.shapes import result_shape, shape
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis, Phase

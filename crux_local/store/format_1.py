@@ -19,10 +19,11 @@ from sqlite_utils import Database
 
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.digest import entry_digest
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
+from crux_local.privacy.withheld import WithheldValue
 from crux_local.runs.captured import mark_format_1
 from crux_local.runs.run import assemble
-from crux_local.runs.spans import Event, Link, Origin, Report, Span, SpanDetail, WithheldValue
+from crux_local.runs.spans import Event, Link, Origin, Report, Span, SpanDetail
 from crux_local.store import reports, runs, schema, search_index, traces
 from crux_local.store.database import LOCK_WAIT_SECONDS, Connection, StoreUnavailable, checkpoint, pragma, transaction
 from crux_local.store.runs import AssembledRun, StoredRun

@@ -8,20 +8,9 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from crux_local.privacy.withheld import WithheldValue
 from crux_local.runs.captured import without_captured
-from crux_local.runs.spans import (
-    ErrorInfo,
-    Event,
-    Fact,
-    Link,
-    ModelCall,
-    Origin,
-    Report,
-    Span,
-    SpanDetail,
-    SpanFormat,
-    WithheldValue,
-)
+from crux_local.runs.spans import ErrorInfo, Event, Fact, Link, ModelCall, Origin, Report, Span, SpanDetail, SpanFormat
 from crux_local.runs.tree import Node, merge_details
 from crux_local.store.database import Connection
 from crux_local.store.sql import IN_LIST, encode, json_list

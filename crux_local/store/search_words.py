@@ -7,10 +7,11 @@ from typing import Any
 from zlib import crc32
 
 from crux_local.limits import SEARCHED_WORDS
+from crux_local.privacy.withheld import WithheldValue
 from crux_local.runs.call_values import parsed_if_json
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.run import Run
-from crux_local.runs.spans import Origin, Span, SpanDetail, WithheldValue, server_name
+from crux_local.runs.spans import Origin, Span, SpanDetail, server_name
 from crux_local.runs.steps import Step
 from crux_local.runs.verdict import build_verdict
 

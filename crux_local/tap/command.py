@@ -5,7 +5,7 @@ import os
 from typing import NoReturn
 
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import parse_capture
+from crux_local.privacy.settings import parse_capture
 from crux_local.tap.copies import Copies
 
 _DESCRIPTION = """\

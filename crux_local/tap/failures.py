@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.runs.causes import CORRECT_THE_CALL
 from crux_local.runtime.client.launch import exit_failure
 from crux_local.runtime.failure import Failure

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import httpx2
 
 from crux_local.errors import CruxError
-from crux_local.privacy.issued import all_issued
+from crux_local.privacy.secrets import all_issued
 from crux_local.runtime.client import http_failures as explain
 from crux_local.runtime.client.http_settings import trusted_authorities
 from crux_local.runtime.failure import Failure, unexpected

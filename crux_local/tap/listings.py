@@ -5,7 +5,7 @@ from typing import Any
 
 from crux_local import limits, paths
 from crux_local.catalog.definitions import Definition, ListedTool, Listing, list_fingerprint, schema_fingerprint
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.schemas import find_schema_error

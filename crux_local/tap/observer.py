@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from crux_local.privacy.inert import one_line
-from crux_local.privacy.names import unlisted_name
+from crux_local.privacy.escaping import one_line
+from crux_local.privacy.names import safe_unlisted_name
 from crux_local.privacy.secrets import mask_values
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Phase
@@ -169,7 +169,7 @@ class Observer:
         name = params.get("name")
         name = name if isinstance(name, str) else ""
         tool = self._tools.get(name)
-        shown = name if tool else unlisted_name(name)
+        shown = name if tool else safe_unlisted_name(name)
         run = self._runs.hold(is_call=True, at=at)
         attributes = self._attributes | {"gen_ai.operation.name": "execute_tool", "crux.tool.name": shown}
         if tool:

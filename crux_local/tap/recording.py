@@ -17,11 +17,9 @@ from msgspec.structs import replace
 from crux_local import paths
 from crux_local.errors import CruxError
 from crux_local.ingest.recorder import Recorder, recorder
-from crux_local.privacy.capture import parse_capture
-from crux_local.privacy.inert import one_line
-from crux_local.privacy.issued import remember_issued
-from crux_local.privacy.secrets import is_secret_key
-from crux_local.privacy.settings import PrivacySettings
+from crux_local.privacy.escaping import one_line
+from crux_local.privacy.secrets import is_secret_key, remember_issued
+from crux_local.privacy.settings import PrivacySettings, parse_capture
 from crux_local.project.privacy import load_privacy
 from crux_local.runs.vocabulary import TAP_SERVICE
 from crux_local.runtime.client.launch import StderrTail, find_program, launch_failure, stdout_noise

@@ -7,7 +7,7 @@ from msgspec import Struct, field, to_builtins
 
 from crux_local.catalog.form import Field, form_fields
 from crux_local.errors import CruxError, NotFound
-from crux_local.privacy.inert import INVISIBLE
+from crux_local.privacy.escaping import INVISIBLE
 from crux_local.runs.arguments import ArgumentPath, RepeatableArguments, parse_object, path_text
 from crux_local.runs.call_values import CallValue
 from crux_local.store import listings

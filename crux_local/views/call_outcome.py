@@ -7,8 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from crux_local.gateway.by_hand import CallAnswer, CallRequest
-from crux_local.privacy.issued import issued_in
-from crux_local.privacy.secrets import mask_values
+from crux_local.privacy.secrets import find_issued, mask_values
 from crux_local.runs.call_values import CallResult
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.store import run_queries
@@ -20,7 +19,7 @@ from crux_local.views.reader import Reader
 def _without_tokens(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     """A server can quote the OAuth token that it was sent, which is never shown."""
     text = msgspec.json.encode(raw).decode()
-    masked: Mapping[str, Any] = msgspec.json.decode(mask_values(text, ())) if issued_in(text) else raw
+    masked: Mapping[str, Any] = msgspec.json.decode(mask_values(text, ())) if find_issued(text) else raw
     return masked
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from crux_local.privacy.capture import Capture
+from crux_local.privacy.settings import Capture
 from crux_local.runs.arguments import path_text
 from crux_local.runs.call_values import CallValue, MissingReason
 from crux_local.views import words

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from crux_local.catalog.diff import Change
 from crux_local.catalog.parameters import as_line
-from crux_local.privacy.capture import NO_CAPTURE, Capture
+from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import call_words, words

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from hashlib import blake2b
 from typing import Any
 
-from crux_local.ingest.dialects.exported import MARK, Exported, History
-from crux_local.ingest.wires.common import DROPPED_ATTRIBUTES, DROPPED_EVENTS, DROPPED_LINKS, TRACE_STATE
+from crux_local.ingest.formats.otlp import DROPPED_ATTRIBUTES, DROPPED_EVENTS, DROPPED_LINKS, TRACE_STATE
+from crux_local.ingest.instrumentations.exported import EXPORT_ATTRIBUTE, ExportedHistory, ExportedSpan
 from crux_local.limits import REQUEST_BYTES, REQUEST_RUN_SPANS, SPAN_BYTES
 from crux_local.runs.run import assemble
 from crux_local.runs.spans import Origin, Span, SpanDetail
@@ -118,7 +118,7 @@ class _ExportLine:
         # The first resource that has each listing. Importing must meet it before any span that names it.
         self._listings: dict[str, int] = {}
 
-    def add(self, origin: Origin, span: Json, exported: Exported) -> None:
+    def add(self, origin: Origin, span: Json, exported: ExportedSpan) -> None:
         place = self._places.setdefault(key := encode(origin), len(self._resources))
         if place == len(self._resources):
             self._resources.append((origin, []))
@@ -133,11 +133,11 @@ class _ExportLine:
                 if len(listing) + sum(map(len, exported.listings.values())) <= _LISTING_BYTES_A_SPAN:
                     exported.listings[ref.id] = listing
                 else:
-                    self._append(place, _envelope(ref.id), Exported(listings={ref.id: listing}))
+                    self._append(place, _envelope(ref.id), ExportedSpan(listings={ref.id: listing}))
         self._append(place, span, exported)
 
-    def _append(self, place: int, span: Json, exported: Exported) -> None:
-        span["attributes"].append({"key": MARK, "value": _value(encode(exported).decode())})
+    def _append(self, place: int, span: Json, exported: ExportedSpan) -> None:
+        span["attributes"].append({"key": EXPORT_ATTRIBUTE, "value": _value(encode(exported).decode())})
         text = _dumps(span)
         self._resources[place][1].append(text)
         self.size += len(text)
@@ -157,7 +157,7 @@ class _RunExporter:
         self._reader, self._rows = reader, rows
         self._numbers = {row.n for row in rows}
         self._servers: set[str] = set()
-        self._histories: deque[History] = deque()
+        self._histories: deque[ExportedHistory] = deque()
 
     def _note_servers(self, servers: Iterable[str | None]) -> None:
         db = self._reader.db
@@ -170,9 +170,9 @@ class _RunExporter:
                 for row in rows[first : first + _DISCOVERIES_A_SPAN]:
                     attempts[row.outcome].append((row.at, row.attempt))
                 outcomes = [(self._reader.outcome(n), each) for n, each in attempts.items()]
-                self._histories.append(History(server, outcomes, [] if first else called_tools))
+                self._histories.append(ExportedHistory(server, outcomes, [] if first else called_tools))
 
-    def _run(self, row: RunRow) -> Iterator[tuple[Origin, Json, Exported]]:
+    def _run(self, row: RunRow) -> Iterator[tuple[Origin, Json, ExportedSpan]]:
         run = assemble(spans_of_run(self._reader.db, row.n))
         self._note_servers([step.server for step in run.steps] + [fact.server for _, fact in run.offers])
         by_key: dict[str, list[tuple[Span, SpanDetail]]] = defaultdict(list)
@@ -182,7 +182,7 @@ class _RunExporter:
         for node in run.nodes:
             reports = [report for key in node.keys for report in by_key[key]]
             detail = merge_details(reports)
-            exported = Exported(row.id, [head for head, _ in reports], detail.withheld)
+            exported = ExportedSpan(row.id, [head for head, _ in reports], detail.withheld)
             if any(event.withheld for event in detail.events or ()):
                 exported.event_withheld = [event.withheld for event in detail.events or ()]
             if any(link.withheld for link in detail.links or ()):
@@ -190,13 +190,13 @@ class _RunExporter:
             exported.history = self._histories.popleft() if self._histories else None
             yield detail.origin, _otlp_span(node, detail, trace), exported
 
-    def spans(self, whole_catalog: bool) -> Iterator[tuple[Origin, Json, Exported]]:
+    def spans(self, whole_catalog: bool) -> Iterator[tuple[Origin, Json, ExportedSpan]]:
         self._note_servers(self._reader.revisions if whole_catalog else ())
         for row in self._rows:
             yield from self._run(row)
         for history in self._histories:
             at = max((attempts[0][0] for _, attempts in history.discoveries), default=1)
-            yield Origin("crux-local"), _envelope(history.server, at), Exported(history=history)
+            yield Origin("crux-local"), _envelope(history.server, at), ExportedSpan(history=history)
 
 
 def _matching(reader: Reader, wanted: RunFilter) -> Iterator[str]:

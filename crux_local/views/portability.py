@@ -11,7 +11,7 @@ from crux_local.catalog.availability import ToolState
 from crux_local.catalog.definitions import PARTIAL, Definition, ListedTool
 from crux_local.catalog.portability import Refusal, count_refusals, name_refusals, schema_refusals
 from crux_local.catalog.portability.rules import DEFAULT_MODES, Mode
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.store import listings
 from crux_local.views.consumers import ToolOffer, find_offers

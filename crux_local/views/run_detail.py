@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from crux_local.errors import NotFound
-from crux_local.privacy.capture import NO_CAPTURE, Capture
+from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.runs.tokens import Tokens
 from crux_local.store import run_queries
 from crux_local.store.run_queries import RunRow

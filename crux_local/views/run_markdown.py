@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from crux_local.privacy.inert import markdown
+from crux_local.privacy.escaping import escape_markdown
 from crux_local.views import call_words, words
 from crux_local.views.run_detail import RunDetail
 from crux_local.views.run_steps import PHASES
@@ -26,7 +26,7 @@ def _steps(run: RunDetail) -> Iterator[str]:
             call_words.step_result(step),
             words.duration(step.duration_ms),
         )
-        yield "| " + " | ".join(markdown(cell or "–") for cell in cells) + " |"
+        yield "| " + " | ".join(escape_markdown(cell or "–") for cell in cells) + " |"
     yield ""
     if len(run.steps) < run.step_count:
         yield f"{len(run.steps):,} of {run.step_count:,} steps: those around the outcome, and the first failures.\n"
@@ -34,10 +34,10 @@ def _steps(run: RunDetail) -> Iterator[str]:
 
 def _lines(run: RunDetail) -> Iterator[str]:
     verdict = run.verdict
-    yield f"### {markdown(run.name)}: {words.state_word(verdict.state)}\n"
-    yield f"**{markdown(verdict.headline)}.**\n"
+    yield f"### {escape_markdown(run.name)}: {words.state_word(verdict.state)}\n"
+    yield f"**{escape_markdown(verdict.headline)}.**\n"
     for line in words.verdict_lines(verdict, "{:%Y-%m-%d %H:%M} UTC".format):
-        yield f"{markdown(line)}\n"
+        yield f"{escape_markdown(line)}\n"
     if run.phases:
         yield "| server | " + " | ".join(PHASES) + " |"
         yield "|---" * (len(PHASES) + 1) + "|"
@@ -49,11 +49,11 @@ def _lines(run: RunDetail) -> Iterator[str]:
                 f"{words.state_word(s.state)}: {text}" if s and words.state_word(s.state) not in text else text
                 for s, text in outcomes
             ]
-            yield "| " + " | ".join(map(markdown, [row.label, *cells])) + " |"
+            yield "| " + " | ".join(map(escape_markdown, [row.label, *cells])) + " |"
         yield ""
     yield from _steps(run)
     facts = (f"{run.started_at:%Y-%m-%d %H:%M:%S} UTC", words.duration(run.duration_ms))
-    yield f"Run {markdown(run.id)}, {', '.join(facts)}, {words.counted(run.span_count, 'span')}.\n"
+    yield f"Run {escape_markdown(run.id)}, {', '.join(facts)}, {words.counted(run.span_count, 'span')}.\n"
 
 
 def run_markdown(run: RunDetail) -> str:

@@ -5,12 +5,12 @@ from typing import Any
 from msgspec import Struct
 
 from crux_local.catalog.discoveries import GATEWAY_SERVICE
-from crux_local.privacy.capture import Capture
-from crux_local.privacy.keys import REASONS, Explanation
 from crux_local.privacy.secrets import MASK
+from crux_local.privacy.settings import Capture
+from crux_local.privacy.withheld import REASONS, ReasonText, WithheldValue
 from crux_local.runs.call_values import CallValue
 from crux_local.runs.captured import without_captured
-from crux_local.runs.spans import ModelCall, WithheldValue, server_name
+from crux_local.runs.spans import ModelCall, server_name
 from crux_local.runs.steps import Step
 from crux_local.runs.tree import Node, merge_details
 from crux_local.runs.vocabulary import CLIENT, TAP_SERVICE
@@ -48,7 +48,7 @@ def _keep_item(key: str, reason: str) -> str | None:
 def withheld_views(withheld: dict[str, WithheldValue] | None) -> list[WithheldView]:
     views = []
     for key, each in (withheld or {}).items():
-        explanation = REASONS.get(each.reason, Explanation(""))
+        explanation = REASONS.get(each.reason, ReasonText(""))
         keep = _keep_item(key, each.reason)
         views.append(WithheldView(key, explanation.why, each.shape, explanation.capture, keep))
     return views

@@ -4,9 +4,9 @@ import re
 import time
 from functools import partial
 
+from crux_local.ingest.formats import otlp_json
 from crux_local.ingest.pipeline import Pipeline
-from crux_local.ingest.wires import otlp_json
-from crux_local.privacy.capture import NO_CAPTURE, parse_capture
+from crux_local.privacy.settings import NO_CAPTURE, parse_capture
 from crux_local.web.assets import SAMPLE_RUNS
 
 DEMO_LOCK = SAMPLE_RUNS / "crux.lock"

@@ -6,7 +6,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from crux_local.privacy.inert import visible
+from crux_local.privacy.escaping import visible
 from crux_local.runs.arguments import ArgumentPath
 from crux_local.views import call_words
 from crux_local.views.call_detail import ArgumentError

@@ -17,9 +17,9 @@ from starlette.routing import Route
 
 from crux_local.errors import CruxError
 from crux_local.guards.http import RefusedRequest
+from crux_local.ingest.formats import crux_index, crux_records
+from crux_local.ingest.formats.validation import Receipt
 from crux_local.ingest.pipeline import Encoding, Pipeline
-from crux_local.ingest.wires import crux_index, crux_records
-from crux_local.ingest.wires.common import Receipt
 from crux_local.store.database import StoreUnavailable
 from crux_local.web.notices import Notices
 from crux_local.web.request_bodies import read_body

@@ -18,7 +18,7 @@ from markupsafe import Markup, escape
 
 from crux_local import paths
 from crux_local.advised_commands import CommandCompleter, shell_quoted
-from crux_local.privacy.inert import INVISIBLE, code_point, decoded, visible
+from crux_local.privacy.escaping import INVISIBLE, code_point, reveal_hidden_messages, visible
 from crux_local.runs.call_values import parsed_if_json
 from crux_local.units import format_size
 from crux_local.views import call_words, words
@@ -84,7 +84,7 @@ def _clipped(text: str, most: int = _LONGEST_TEXT) -> str:
 
 def _prose(text: str | None) -> Markup:
     """Text that a model reads, with each invisible character marked and each hidden message spelled out."""
-    escaped = str(escape(_clipped(decoded(text or "")).replace("\r\n", "\n")))
+    escaped = str(escape(_clipped(reveal_hidden_messages(text or "")).replace("\r\n", "\n")))
     escaped = re.sub("⟨hidden: [^⟨⟩]*⟩", r"<mark>\g<0></mark>", escaped)
     return Markup(INVISIBLE.sub(lambda match: f"<mark>⟨{code_point(match[0])}⟩</mark>", escaped))
 

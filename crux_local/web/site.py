@@ -17,7 +17,7 @@ from crux_local.catalog.diff import Severity
 from crux_local.gateway.status import running_gateways
 from crux_local.guards.access import Access
 from crux_local.ingest.pipeline import Pipeline
-from crux_local.privacy.capture import NO_CAPTURE, Capture
+from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.store.database import Connection, last_change
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader

@@ -19,7 +19,7 @@ from starlette.routing import Route
 from crux_local.errors import CruxError, NotFound
 from crux_local.gateway.by_hand import CallRequest, call_by_hand
 from crux_local.guards.http import RefusedRequest, has_launch_token, require_launch_token
-from crux_local.privacy.inert import one_line, visible
+from crux_local.privacy.escaping import one_line, visible
 from crux_local.runs.arguments import parse_object, refuse_placeholders
 from crux_local.views.call_detail import CallTarget
 from crux_local.views.call_form import CallForm, call_form, check_arguments, find_call_to_repeat, repeat_form

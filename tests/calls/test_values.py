@@ -8,7 +8,7 @@ import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import parse_capture
+from crux_local.privacy.settings import parse_capture
 from crux_local.runs.arguments import RepeatableArguments, parse_object
 from crux_local.runtime import mcp_source, prompt
 from crux_local.runtime.validation import SchemaChecker

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from crux_local import paths
 from crux_local.cli import main
-from crux_local.privacy.inert import INVISIBLE
+from crux_local.privacy.escaping import INVISIBLE
 from crux_local.project.lock import read_lock
 from tests.drift.test_properties import shuffled
 from tests.drift.test_verdicts import INTEGER, NULL, STRING, obj

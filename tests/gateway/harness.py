@@ -19,8 +19,7 @@ from crux_local.gateway.client_connection import ClientConnection
 from crux_local.gateway.gateway import Gateway
 from crux_local.gateway.status import running_gateways
 from crux_local.ingest.recorder import recorder
-from crux_local.privacy.capture import NO_CAPTURE
-from crux_local.privacy.settings import DEFAULT_PRIVACY
+from crux_local.privacy.settings import DEFAULT_PRIVACY, NO_CAPTURE
 from crux_local.project.config import load_config
 from crux_local.project.lock import Lock, lockable
 from crux_local.store.run_queries import RunFilter

@@ -6,8 +6,8 @@ from random import Random
 
 import pytest
 
-from crux_local.ingest.wires import crux_records
-from crux_local.ingest.wires.common import BadRequest
+from crux_local.ingest.formats import crux_records
+from crux_local.ingest.formats.validation import BadRequest
 from crux_local.limits import LISTING_TOOLS, NESTING, REJECTED_SPANS
 from crux_local.runs import vocabulary
 from tests.support.damage import ROUNDS, damaged_bytes, damaged_json

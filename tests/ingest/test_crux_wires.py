@@ -6,8 +6,8 @@ from itertools import permutations
 
 import pytest
 
-from crux_local.ingest.wires.common import BadRequest
-from crux_local.ingest.wires.crux_index import check_snapshot
+from crux_local.ingest.formats.crux_index import check_snapshot
+from crux_local.ingest.formats.validation import BadRequest
 from tests.support.spans import BEGINNING, CruxRun, crux_array, index_update, iso, new_id, otlp_json, tool
 
 TOOLS = [tool("search", q="string"), tool("update", id="integer")]

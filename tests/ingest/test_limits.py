@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from crux_local import limits
 from crux_local.ingest import pipeline
-from crux_local.ingest.wires import crux_array, crux_records, otlp_json, otlp_protobuf, protobuf_layout
-from crux_local.ingest.wires.common import BadRequest, Receipt
+from crux_local.ingest.formats import crux_array, crux_records, otlp_json, otlp_protobuf, protobuf_layout
+from crux_local.ingest.formats.validation import BadRequest, Receipt
 from crux_local.limits import MIB
 from crux_local.runs.spans import Origin
 from crux_local.surrogates import replace_lone_surrogates
@@ -160,8 +160,8 @@ def test_the_limits_on_records():
     with pytest.raises(BadRequest, match="100,000 records"):
         crux_records.decode_batch(outsized.RECORDS["empty records"](MIB))
     [record] = crux_records.decode_batch(outsized.RECORDS["array items"](MIB)).records
-    with pytest.raises(crux_records.Rejected) as rejected:
-        crux_records.report_of(record, Origin())
+    with pytest.raises(crux_records.RecordRejected) as rejected:
+        crux_records.decode_record(record, Origin())
     assert rejected.value.record_id == json.loads(bytes(record))["recordId"]
     assert rejected.value.message == "it has more than the limit of 120,000 JSON values"
 

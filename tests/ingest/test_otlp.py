@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 
-from crux_local.ingest.wires import otlp_protobuf
-from crux_local.ingest.wires.common import BadRequest
+from crux_local.ingest.formats import otlp_protobuf
+from crux_local.ingest.formats.validation import BadRequest
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.store import reports
 from tests.support.outsized import attribute, field

@@ -4,7 +4,7 @@ import threading
 import httpx2
 import pytest
 
-from crux_local.privacy.capture import parse_capture
+from crux_local.privacy.settings import parse_capture
 from crux_local.project.config import load_config
 from crux_local.project.discovery import discover
 from crux_local.project.sign_in import sign_in_and_discover

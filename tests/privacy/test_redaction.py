@@ -5,7 +5,7 @@ import json
 import pytest
 
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import parse_capture
+from crux_local.privacy.settings import parse_capture
 from tests.support.spans import CruxRun, Span, crux_array, index_update, otlp_json, sdk_request, served, tool
 
 # Nothing in its form gives it away, so only the place where it stands can.

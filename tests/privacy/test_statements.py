@@ -2,7 +2,7 @@
 
 import pytest
 
-from crux_local.privacy.statements import query_summary
+from crux_local.privacy.sql import query_summary
 from tests.support.spans import Span
 
 

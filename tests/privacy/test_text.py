@@ -3,7 +3,7 @@
 import pytest
 
 from crux_local.privacy.digests import digests_differ, keyed_digest
-from crux_local.privacy.inert import markdown, one_line
+from crux_local.privacy.escaping import escape_markdown, one_line
 from crux_local.privacy.secrets import safe_url, scrub
 
 
@@ -57,7 +57,7 @@ def test_digests_are_comparable_only_under_one_key():
 
 def test_invisible_characters_and_markup_are_made_inert():
     assert one_line("a\x1b[2J\u200b\nb\U000e0041") == "a⟨U+001B⟩[2J⟨U+200B⟩ b⟨U+E0041⟩"
-    assert markdown("[a](https://b) <i> @c") == r"\[a\](https\://b) \<i\> \@c"
+    assert escape_markdown("[a](https://b) <i> @c") == r"\[a\](https\://b) \<i\> \@c"
 
 
 @pytest.mark.parametrize("piece", ["[", "[a", "{a", "<a", "aB"])

@@ -15,10 +15,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from crux_local.catalog.definitions import Definition, ListedTool, list_fingerprint
 from crux_local.catalog.fingerprints import fingerprint
+from crux_local.ingest.formats import crux_records
 from crux_local.ingest.pipeline import Pipeline
-from crux_local.ingest.wires import crux_records
-from crux_local.privacy.capture import parse_capture
-from crux_local.privacy.settings import PrivacySettings
+from crux_local.privacy.settings import PrivacySettings, parse_capture
 from crux_local.store import run_queries
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import catalog, drift, otlp_export, run_detail, run_list

@@ -7,8 +7,8 @@ import pytest
 from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
-from crux_local.ingest.dialects.exported import MARK
-from crux_local.ingest.wires.common import BadRequest
+from crux_local.ingest.formats.validation import BadRequest
+from crux_local.ingest.instrumentations.exported import EXPORT_ATTRIBUTE
 from crux_local.views import otlp_export
 from tests.support.damage import ROUNDS, damaged_json
 from tests.support.spans import CruxRun, Span, crux_array, index_update, json_spans, tool
@@ -59,7 +59,7 @@ def test_it_is_plain_otlp_to_any_other_reader(crux, new_local):
     ParseDict(document := json.loads(output), TracesData())
 
     for span in json_spans(document):
-        span["attributes"] = [each for each in span["attributes"] if each["key"] != MARK]
+        span["attributes"] = [each for each in span["attributes"] if each["key"] != EXPORT_ATTRIBUTE]
     receipt = other.post(json.dumps(document).encode())
     assert (receipt.spans, receipt.message()) == (local.totals()[1], "")
 

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from crux_local.ingest import framing
+from crux_local.ingest import files
 from crux_local.store import database
 from tests.support.damage import ROUNDS, damaged_bytes
 from tests.support.spans import CruxRun, Span, crux_array, otlp_document, otlp_json, protobuf, record_batch, tool
@@ -117,7 +117,7 @@ def test_an_unreadable_file_does_not_stop_the_others(crux, local, saved, tmp_pat
 
 @pytest.mark.parametrize(("content", "kept"), [(b"x" * 3000 + b"\n" + LINES, 3), (PRETTY.encode() * 9, 0)])
 def test_the_limit_on_a_request_holds_for_each_line(crux, local, saved, monkeypatch, content, kept):
-    monkeypatch.setattr(framing, "REQUEST_BYTES", 1000)
+    monkeypatch.setattr(files, "REQUEST_BYTES", 1000)
     assert "limit of 64 MiB" in crux(local, "import", saved(gzip.compress(content))).stderr
     assert local.totals() == (kept, kept)
 

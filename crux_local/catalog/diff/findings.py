@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from msgspec import Struct
 
 from crux_local.catalog.diff.words import Op, word_diff
-from crux_local.privacy.inert import decoded
+from crux_local.privacy.escaping import reveal_hidden_messages
 
 Severity = Literal["breaking", "risky", "compatible", "cosmetic"]
 Verdict = Literal["breaking", "compatible", "cosmetic", "unknown"]
@@ -31,7 +31,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
 
     def passages(self) -> list[tuple[Op, str]]:
         """For `text`: what was kept, deleted and inserted, for a person to read, with hidden messages spelled out."""
-        return word_diff(decoded(self.old or ""), decoded(self.new or ""))
+        return word_diff(reveal_hidden_messages(self.old or ""), reveal_hidden_messages(self.new or ""))
 
 
 class ToolDiff(Struct, frozen=True):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from crux_local.catalog.diff.findings import Change
-from crux_local.privacy.inert import INVISIBLE, code_point, hidden_messages
+from crux_local.privacy.escaping import INVISIBLE, code_point, hidden_messages
 
 TEXT_KEYWORDS = ("description", "title", "$comment")
 # Emoji, flags and several scripts need these. Alone or in a pair, they hide nothing.

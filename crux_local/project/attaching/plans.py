@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from crux_local import paths
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import NO_CAPTURE, Capture
+from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.project.attaching.edits import Edit, EntryText, edited
 from crux_local.project.attaching.layout import KeyPath, layout_of
 from crux_local.project.attaching.obstacles import obstacle

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct, structs
 
 from crux_local.errors import CruxError
-from crux_local.privacy.capture import parse_capture
+from crux_local.privacy.settings import parse_capture
 from crux_local.project.config.files import Document, Place
 from crux_local.project.config.includes import Table, included
 from crux_local.project.config.references import Expansion, crux_syntax

@@ -9,7 +9,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp_types.version import KNOWN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.runs.advice import RPC_CODES
 from crux_local.runs.causes import READ_THE_SERVERS_MESSAGE
 from crux_local.runtime.client.channel import message_too_deep, message_too_large

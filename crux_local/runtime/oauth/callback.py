@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from mcp.client.oauth import OAuthError
 
-from crux_local.privacy.issued import remember_issued
+from crux_local.privacy.secrets import remember_issued
 
 WAIT_SECS = 600
 # An answer with the wrong state may come from a tab of an earlier attempt, just ahead of the right one.

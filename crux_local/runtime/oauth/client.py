@@ -22,7 +22,7 @@ from mcp.client.oauth import (
     client_credentials,
 )
 
-from crux_local.privacy.issued import remember_issued
+from crux_local.privacy.secrets import remember_issued
 from crux_local.runtime.client.http_settings import trusted_authorities
 from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.oauth.tokens import is_same_origin

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import httpx2
 
-from crux_local.privacy.issued import remember_issued
+from crux_local.privacy.secrets import remember_issued
 from crux_local.runtime.oauth.saved import SignIn, SignInFolder
 from crux_local.runtime.transports import Http
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from crux_local.catalog.portability import name_refusals
 from crux_local.catalog.portability.reshaping import Reshaped, reshaped
 from crux_local.catalog.portability.rules import Mode
-from crux_local.privacy.inert import one_line
+from crux_local.privacy.escaping import one_line
 from crux_local.runtime import Approval, Tool, ToolCall, ToolResult, Tools
 from crux_local.runtime.protocol import Json
 

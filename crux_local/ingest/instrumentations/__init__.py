@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from crux_local.ingest.dialects import (
+from crux_local.ingest.instrumentations import (
     conventions,
     crux,
     exported,
@@ -14,7 +14,7 @@ from crux_local.ingest.dialects import (
     pydantic_ai,
     traceloop,
 )
-from crux_local.ingest.dialects.reading import Findings
+from crux_local.ingest.instrumentations.reading import Findings
 from crux_local.runs.spans import Report
 
 Dialect = Callable[[Report, Findings], None]
@@ -40,7 +40,7 @@ _BY_SCOPE: dict[str, Dialect] = {
 def interpret(report: Report, findings: Findings) -> list[Report]:
     """Returns the reports to store, which is the given one unless it stands for several."""
     attributes = report.detail.attributes
-    if exported.MARK in attributes:
+    if exported.EXPORT_ATTRIBUTE in attributes:
         return exported.read(report, findings)
     if report.span.wire == "records":
         crux.read(report, findings)

@@ -7,7 +7,7 @@ So the result is read too, but only for the mark that its envelope carries: what
 import msgspec
 from msgspec import Raw, Struct
 
-from crux_local.ingest.dialects.reading import text
+from crux_local.ingest.instrumentations.reading import text
 from crux_local.runs.causes import CONNECTION_CLOSED
 from crux_local.runs.spans import Fact, Report
 from crux_local.runs.steps import LOST_CONNECTION, TOOL_ERROR

@@ -15,19 +15,10 @@ from opentelemetry.proto.common.v1 import common_pb2
 from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 
-from crux_local.ingest.wires import protobuf_layout, span_limits
-from crux_local.ingest.wires.common import (
-    BadRequest,
-    BadSpan,
-    Receipt,
-    add_event_fields,
-    add_link_fields,
-    add_span_fields,
-    checked_time,
-    new_span,
-    origin_of,
-)
-from crux_local.ingest.wires.protobuf_layout import Bytes
+from crux_local.ingest.formats import protobuf_layout, validation
+from crux_local.ingest.formats.otlp import add_event_fields, add_link_fields, add_span_fields, origin_of
+from crux_local.ingest.formats.protobuf_layout import Bytes
+from crux_local.ingest.formats.validation import BadRequest, BadSpan, Receipt, checked_time, new_span
 from crux_local.limits import RESOURCE_BYTES
 from crux_local.runs.spans import Event, Link, Origin, Report, SpanDetail, SpanStatus
 
@@ -134,25 +125,25 @@ def _report(encoded: Bytes, origin: Origin, origin_weight: int) -> Report:
     if encoded_status := given.status:
         status, detail.message = _PLAIN_STATUSES.get(encoded_status) or _status(encoded_status)
     if events := given.events:
-        span_limits.check_count("events", len(events))
+        validation.check_count("events", len(events))
         detail.events = [_event(event) for event in events]
     if links := given.links:
-        span_limits.check_count("links", len(links))
+        validation.check_count("links", len(links))
         detail.links = [_link(link) for link in links if len(link.trace_id) == 16 and len(link.span_id) == 8]
     parent = parent_id.hex() if parent_id and parent_id != _NO_SPAN else None
     span = new_span(
         trace_id.hex(), span_id.hex(), parent, given.name, given.start_time_unix_nano, given.end_time_unix_nano, status
     )
-    return Report(span, detail, weight=origin_weight + span_limits.weigh(detail, len(encoded)))
+    return Report(span, detail, weight=origin_weight + validation.weigh(detail, len(encoded)))
 
 
 def _large_report(encoded: Bytes, origin: Origin, origin_weight: int) -> Report:
     withheld = {}
     try:
         protobuf_layout.check_counts(encoded)
-    except span_limits.TooLarge as why:
+    except validation.TooLarge as why:
         encoded, sizes = protobuf_layout.without_long_attributes(encoded)
-        withheld = span_limits.left_out(sizes, why)
+        withheld = validation.left_out(sizes, why)
         protobuf_layout.check_counts(encoded)
     report = _report(encoded, origin, origin_weight)
     report.detail.withheld = withheld | (report.detail.withheld or {}) or None
@@ -164,10 +155,10 @@ def _reason(error: Exception) -> str:
 
 
 def _resource(encoded: Bytes) -> dict[str, Any]:
-    span_limits.check_size(len(encoded), RESOURCE_BYTES)
+    validation.check_size(len(encoded), RESOURCE_BYTES)
     protobuf_layout.check_counts(encoded, "resource")
     attributes = _parse_resource(encoded).attributes
-    span_limits.check_count("attributes", len(attributes))
+    validation.check_count("attributes", len(attributes))
     return dict(map(_attribute, attributes))
 
 
@@ -187,7 +178,7 @@ def _reports(resource_spans: protobuf_layout.ResourceSpans, receipt: Receipt) ->
         return
     for scope_spans in scopes:
         try:
-            span_limits.check_size(len(scope_spans.scope), RESOURCE_BYTES)
+            validation.check_size(len(scope_spans.scope), RESOURCE_BYTES)
             origin = origin_of(resource, _parse_scope(scope_spans.scope).name)
         except (BadSpan, DecodeError) as error:
             receipt.reject(f"its scope is unusable: {_reason(error)}", len(scope_spans.spans))
@@ -195,7 +186,7 @@ def _reports(resource_spans: protobuf_layout.ResourceSpans, receipt: Receipt) ->
         # The first span to be kept also carries the weight of this copy of the resource.
         origin_weight = len(resource_spans.resource)
         for encoded in scope_spans.spans:
-            read = _report if len(encoded) <= span_limits.SURELY_WITHIN_BYTES else _large_report
+            read = _report if len(encoded) <= validation.SURELY_WITHIN_BYTES else _large_report
             try:
                 yield read(encoded, origin, origin_weight)
                 origin_weight = 0

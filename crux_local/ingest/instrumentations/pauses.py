@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from crux_local.ingest.dialects.reading import parsed, text
+from crux_local.ingest.instrumentations.reading import parsed, text
 from crux_local.runs.spans import Fact, Report
 
 # LangGraph, LlamaIndex, pydantic-ai and Strands pause by raising these, which tracers record like any exception.

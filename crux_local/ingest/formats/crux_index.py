@@ -7,10 +7,9 @@ from msgspec import Meta, Struct
 
 from crux_local.catalog.definitions import Definition, ListedTool, Listing, list_fingerprint
 from crux_local.catalog.discoveries import UPDATE, Discovery, Outcome
-from crux_local.ingest.dialects.crux import STAGE_CAUSES
-from crux_local.ingest.wires import span_limits
-from crux_local.ingest.wires.common import BadRequest, checked_time, refusing
-from crux_local.ingest.wires.json_input import decode_json
+from crux_local.ingest.formats import validation
+from crux_local.ingest.formats.validation import BadRequest, checked_time, decode_json, refusing
+from crux_local.ingest.instrumentations.crux import STAGE_CAUSES
 from crux_local.limits import LISTING_TOOLS, UPDATE_VALUES, check_nesting
 from crux_local.runs.causes import diagnose
 from crux_local.runs.spans import ErrorInfo
@@ -96,7 +95,7 @@ class Update(_Message):
 
 def decode_update(body: bytes) -> Update:
     with refusing("the update"):
-        span_limits.check_json(body, UPDATE_VALUES)
+        validation.check_json(body, UPDATE_VALUES)
     update = decode_json(body, Update, "a Project Index update")
     if update.operation == "replace" and update.definitions is None:
         raise BadRequest("a replace update needs definitions")

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 
 from crux_local import limits
-from crux_local.ingest.wires import span_limits
+from crux_local.ingest.formats import validation
 
 Bytes = bytes | memoryview
 
@@ -161,26 +161,26 @@ def find_spans(body: bytes) -> list[ResourceSpans]:
     found = []
     scope_count = span_count = resource_bytes = 0
     all_resource_spans, _ = fields_of(body)
-    span_limits.check_request_count("resources", len(all_resource_spans), limits.REQUEST_RESOURCES)
+    validation.check_request_count("resources", len(all_resource_spans), limits.REQUEST_RESOURCES)
     for resource_spans in all_resource_spans:
         resource, all_scope_spans = fields_of(resource_spans)
         scope_count += len(all_scope_spans)
-        span_limits.check_request_count("scopes", scope_count, limits.REQUEST_SCOPES)
+        validation.check_request_count("scopes", scope_count, limits.REQUEST_SCOPES)
         scopes = []
         for scope_spans in all_scope_spans:
             scope, spans = fields_of(scope_spans)
             span_count += len(spans)
-            span_limits.check_request_count("spans", span_count, limits.REQUEST_SPANS)
+            validation.check_request_count("spans", span_count, limits.REQUEST_SPANS)
             scopes.append(ScopeSpans(_merged(scope), spans))
         found.append(ResourceSpans(_merged(resource), scopes))
         resource_bytes += len(found[-1].resource) * len(scopes)
-    span_limits.check_repeated_resources(resource_bytes)
+    validation.check_repeated_resources(resource_bytes)
     return found
 
 
 def _count(kind: str, counts: Counter[str]) -> None:
     counts[kind] += 1
-    span_limits.check_count(_LIMIT_OF.get(kind, "values"), counts[kind])
+    validation.check_count(_LIMIT_OF.get(kind, "values"), counts[kind])
 
 
 def check_counts(encoded: Bytes, kind: str = "span") -> None:
@@ -188,7 +188,7 @@ def check_counts(encoded: Bytes, kind: str = "span") -> None:
     if len(encoded) <= _UNCOUNTED_BYTES:
         return
     message = memoryview(encoded)
-    span_limits.check_size(len(message))
+    validation.check_size(len(message))
     counts: Counter[str] = Counter()
     unvisited = [(kind, 0, len(message))]
     while unvisited:
@@ -211,13 +211,13 @@ def without_long_attributes(encoded: Bytes) -> tuple[memoryview, dict[str, int]]
         kind = _INSIDE["span"].get(number)
         if kind:
             _count(kind, counts)
-        if kind == "attribute" and end - start > span_limits.LONG_ATTRIBUTE_BYTES:
-            span_limits.check_size(len(rest) + field_start - copied)
+        if kind == "attribute" and end - start > validation.LONG_ATTRIBUTE_BYTES:
+            validation.check_size(len(rest) + field_start - copied)
             rest += span[copied:field_start]
             copied = end
             keys, _ = _split_in_place(span[start:end])
             key = next(iter(keys), b"")
-            sizes[str(key[: span_limits.LONGEST_KEY], errors="replace")] = end - start
-    span_limits.check_size(len(rest) + len(span) - copied)
+            sizes[str(key[: validation.LONGEST_KEY], errors="replace")] = end - start
+    validation.check_size(len(rest) + len(span) - copied)
     rest += span[copied:]
     return memoryview(rest), sizes

@@ -6,9 +6,16 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from crux_local.ingest.wires import span_limits
-from crux_local.ingest.wires.common import BadSpan, Receipt, checked_time, new_span
-from crux_local.ingest.wires.json_input import check_array_lengths, decode_json, json_error
+from crux_local.ingest.formats import validation
+from crux_local.ingest.formats.validation import (
+    BadSpan,
+    Receipt,
+    check_array_lengths,
+    checked_time,
+    decode_json,
+    json_error,
+    new_span,
+)
 from crux_local.limits import REQUEST_SPANS, TooDeep, check_nesting
 from crux_local.runs.spans import Event, Origin, Report, SpanDetail, SpanStatus
 
@@ -49,7 +56,7 @@ def _nanoseconds(milliseconds: float) -> int:
 
 
 def _report(encoded: Raw, origin: Origin) -> Report:
-    span_limits.check_json(encoded)
+    validation.check_json(encoded)
     given = _decode_span(encoded)
     attributes, status = given.attributes or {}, given.status or _Status()
     events = [Event(event.name, _nanoseconds(event.time), event.attributes or {}) for event in given.events or ()]
@@ -66,7 +73,7 @@ def _report(encoded: Raw, origin: Origin) -> Report:
         wire="array",
     )
     detail = SpanDetail(origin, attributes, message=status.message or "", events=events or None)
-    return Report(span, detail, has_text_ids=True, weight=span_limits.weigh(detail, len(encoded)))
+    return Report(span, detail, has_text_ids=True, weight=validation.weigh(detail, len(encoded)))
 
 
 def decode(body: bytes, receipt: Receipt) -> Iterator[Report]:

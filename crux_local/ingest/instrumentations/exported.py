@@ -11,21 +11,21 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from crux_local.catalog.discoveries import CalledTool, Discovery, Outcome
-from crux_local.ingest.dialects.reading import Findings
-from crux_local.ingest.wires.common import BadSpan, checked_time
+from crux_local.ingest.formats.validation import BadSpan, checked_time
+from crux_local.ingest.instrumentations.reading import Findings
 from crux_local.limits import JSON_VALUES, has_too_many_values
-from crux_local.privacy.keys import REASONS
 from crux_local.privacy.names import safe_key
 from crux_local.privacy.shapes import checked_shape, names_shape
-from crux_local.runs.spans import DETAIL_TYPES, ListingRef, Report, Span, SpanDetail, WithheldValue
+from crux_local.privacy.withheld import REASONS, WithheldValue
+from crux_local.runs.spans import DETAIL_TYPES, ListingRef, Report, Span, SpanDetail
 
-MARK = "crux.local.export"
-_DAMAGED = f"{MARK} is damaged, or from a newer version"
+EXPORT_ATTRIBUTE = "crux.local.export"
+_DAMAGED = f"{EXPORT_ATTRIBUTE} is damaged, or from a newer version"
 _is_detail_name = re.compile(r"[a-z_]{1,32}").fullmatch
 _are_digests = re.compile(r"[0-9a-f]{12}(?: [0-9a-f]{12}){0,31}").fullmatch
 
 
-class History(Struct, omit_defaults=True):
+class ExportedHistory(Struct, omit_defaults=True):
     """Evidence for the Catalog that none of the exported runs gives."""
 
     server: Annotated[str, Meta(min_length=1)]
@@ -34,7 +34,7 @@ class History(Struct, omit_defaults=True):
     called_tools: list[tuple[CalledTool, int]] = msgspec.field(default_factory=list, name="proofs")
 
 
-class Exported(Struct, omit_defaults=True, gc=False):
+class ExportedSpan(Struct, omit_defaults=True, gc=False):
     """The reports of one span. With none, the span that carries this is only an envelope."""
 
     run_id: str = ""
@@ -45,27 +45,27 @@ class Exported(Struct, omit_defaults=True, gc=False):
     resource_withheld: dict[str, WithheldValue] | None = None
     # As JSON, by id, on the first span of a request that needs each.
     listings: dict[str, str] = {}
-    history: History | None = None
+    history: ExportedHistory | None = None
     link_withheld: list[dict[str, WithheldValue] | None] = []
 
 
-_decode = msgspec.json.Decoder(Exported).decode
+_decode = msgspec.json.Decoder(ExportedSpan).decode
 
 
 def read(report: Report, findings: Findings) -> list[Report]:
     try:
-        return _read(_decode(_within_limit(report.detail.attributes.pop(MARK))), report.detail, findings)
+        return _read(_decode(_within_limit(report.detail.attributes.pop(EXPORT_ATTRIBUTE))), report.detail, findings)
     except (ValueError, TypeError, RecursionError):
         raise BadSpan(_DAMAGED) from None
 
 
 def _within_limit(json: str) -> str:
     if isinstance(json, str | bytes) and has_too_many_values(json):
-        raise BadSpan(f"{MARK} has more than the limit of {JSON_VALUES:,} JSON values")
+        raise BadSpan(f"{EXPORT_ATTRIBUTE} has more than the limit of {JSON_VALUES:,} JSON values")
     return json
 
 
-def _read(exported: Exported, detail: SpanDetail, findings: Findings) -> list[Report]:
+def _read(exported: ExportedSpan, detail: SpanDetail, findings: Findings) -> list[Report]:
     for listing_id, json in exported.listings.items():
         findings.exported_listings[listing_id] = findings.add_listing(_within_limit(json))
     if exported.history:
@@ -123,7 +123,7 @@ def _check(span: Span, run_id: str, findings: Findings) -> None:
             checked_time(checked_time(fact.at) - (fact.details or {}).get("took", 0))
 
 
-def _read_history(history: History, findings: Findings) -> None:
+def _read_history(history: ExportedHistory, findings: Findings) -> None:
     for given, attempts in history.discoveries:
         outcome = replace(given, listing=_listing(given.listing, findings), connection=_details(given.connection))
         findings.discoveries += [Discovery(history.server, checked_time(at), each, outcome) for at, each in attempts]

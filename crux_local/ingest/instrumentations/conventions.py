@@ -1,7 +1,7 @@
 """OpenTelemetry's MCP conventions, as the official Python SDK also writes them."""
 
-from crux_local.ingest.dialects.reading import Findings, integer, text
-from crux_local.ingest.dialects.tool_calls import outcome_of
+from crux_local.ingest.instrumentations.reading import Findings, integer, text
+from crux_local.ingest.instrumentations.tool_calls import outcome_of
 from crux_local.paths import local_key
 from crux_local.privacy.digests import value_digest
 from crux_local.runs.diagnosis import Phase

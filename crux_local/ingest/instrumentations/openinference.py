@@ -1,9 +1,9 @@
 """OpenInference, which traces LangGraph, LlamaIndex, the OpenAI Agents SDK and more. It never names a tool's server."""
 
 from crux_local.catalog.definitions import PARTIAL, Definition
-from crux_local.ingest.dialects.reading import Findings, parsed, text
-from crux_local.ingest.dialects.results import note_tools
-from crux_local.ingest.dialects.tool_calls import note_call, outcome_of
+from crux_local.ingest.instrumentations.reading import Findings, parsed, text
+from crux_local.ingest.instrumentations.results import note_tools
+from crux_local.ingest.instrumentations.tool_calls import note_call, outcome_of
 from crux_local.runs.spans import Fact, Report
 
 _OPENAI_AGENTS = "openinference.instrumentation.openai_agents"

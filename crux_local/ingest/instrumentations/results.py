@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from crux_local.catalog.definitions import PARTIAL, Definition, ListedTool, Listing, Scope
-from crux_local.ingest.dialects.reading import Findings, parsed, text
+from crux_local.ingest.instrumentations.reading import Findings, parsed, text
 from crux_local.paths import local_key
 from crux_local.runs.spans import REPORTED, Fact
 

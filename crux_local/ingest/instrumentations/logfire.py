@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from crux_local.ingest.dialects.conventions import request_fact
-from crux_local.ingest.dialects.reading import Findings, parsed, text
-from crux_local.ingest.dialects.results import read_handshake, read_listing
+from crux_local.ingest.instrumentations.conventions import request_fact
+from crux_local.ingest.instrumentations.reading import Findings, parsed, text
+from crux_local.ingest.instrumentations.results import read_handshake, read_listing
 from crux_local.runs.spans import Report
 
 _NAME = re.compile(r"MCP (?:(request)|server handle request|client handle request): (\S+)(?: (.+))?")

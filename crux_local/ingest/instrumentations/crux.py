@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from crux_local.ingest.dialects.reading import Findings, parsed, text
+from crux_local.ingest.instrumentations.reading import Findings, parsed, text
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
 from crux_local.runs.spans import DETAIL_TYPES, Event, Fact, Report, StepStatus

@@ -40,7 +40,7 @@ def hidden_messages(text: str) -> list[str]:
     return [_spelled(match) for match in _SPELLED.finditer(text) if match.lastgroup != "flag"]
 
 
-def decoded(text: str) -> str:
+def reveal_hidden_messages(text: str) -> str:
     """The text with each hidden message spelled out in its place. This is for a person, never for a model."""
     return _SPELLED.sub(lambda match: match[0] if match.lastgroup == "flag" else f"⟨hidden: {_spelled(match)}⟩", text)
 
@@ -49,6 +49,6 @@ def one_line(text: str) -> str:
     return " ".join(visible(text).split())
 
 
-def markdown(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """One line that renders as itself: no markup, links or mentions."""
     return _MARKDOWN.sub(r"\\\g<0>", one_line(text))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from crux_local.ingest.dialects.reading import integer, text
+from crux_local.ingest.instrumentations.reading import integer, text
 from crux_local.runs.spans import ModelCall, Report
 
 _MODELS = ("gen_ai.request.model", "gen_ai.response.model", "llm.model_name")

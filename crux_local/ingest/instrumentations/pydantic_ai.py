@@ -6,10 +6,10 @@ from typing import Any
 from msgspec import Struct
 
 from crux_local.catalog.definitions import PARTIAL, Definition
-from crux_local.ingest.dialects import frameworks, pauses
-from crux_local.ingest.dialects.reading import Findings, parsed
-from crux_local.ingest.dialects.results import note_tools
-from crux_local.ingest.dialects.tool_calls import Outcome, genai_tool, note_call
+from crux_local.ingest.instrumentations import frameworks, pauses
+from crux_local.ingest.instrumentations.reading import Findings, parsed
+from crux_local.ingest.instrumentations.results import note_tools
+from crux_local.ingest.instrumentations.tool_calls import Outcome, genai_tool, note_call
 from crux_local.runs.spans import Fact, Report
 
 

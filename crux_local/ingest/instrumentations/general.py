@@ -2,9 +2,9 @@
 
 import re
 
-from crux_local.ingest.dialects import model_calls, pauses
-from crux_local.ingest.dialects.reading import integer, text
-from crux_local.ingest.wires.common import own_key
+from crux_local.ingest.formats.validation import own_key
+from crux_local.ingest.instrumentations import model_calls, pauses
+from crux_local.ingest.instrumentations.reading import integer, text
 from crux_local.runs.causes import read_error
 from crux_local.runs.spans import ErrorInfo, Report
 

@@ -1,7 +1,7 @@
 """FastMCP: the conventions, plus the name that a server gives itself."""
 
-from crux_local.ingest.dialects import conventions
-from crux_local.ingest.dialects.reading import Findings, text
+from crux_local.ingest.instrumentations import conventions
+from crux_local.ingest.instrumentations.reading import Findings, text
 from crux_local.runs.spans import REPORTED, Report
 
 

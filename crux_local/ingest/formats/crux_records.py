@@ -7,10 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from crux_local.ingest.wires import span_limits
-from crux_local.ingest.wires.common import BadSpan, checked_time
-from crux_local.ingest.wires.crux_array import PlainId
-from crux_local.ingest.wires.json_input import check_array_lengths, decode_json, json_error
+from crux_local.ingest.formats import validation
+from crux_local.ingest.formats.crux_array import PlainId
+from crux_local.ingest.formats.validation import BadSpan, check_array_lengths, checked_time, decode_json, json_error
 from crux_local.limits import NESTING, REQUEST_RECORDS, TooDeep, check_nesting
 from crux_local.runs.spans import Event, Origin, Report, Span, SpanDetail, SpanStatus
 
@@ -29,7 +28,7 @@ class SourceHealth(Struct, rename="camel"):
     deadline_dropped: int = 0
 
 
-class Batch(Struct, rename="camel"):
+class CruxRecordBatch(Struct, rename="camel"):
     records: list[Raw]
     source_health: SourceHealth | None = None
 
@@ -76,7 +75,7 @@ class _Identified(Struct, rename="camel"):
     record_id: Raw
 
 
-class Rejected(Exception):
+class RecordRejected(Exception):
     def __init__(self, record: Raw, code: str, message: str) -> None:
         self.record_id = _id_of(record)
         self.code = code
@@ -130,15 +129,15 @@ def _nanoseconds(moment: datetime | None) -> int | None:
     return None if moment is None else checked_time((moment - _EPOCH) // _MICROSECOND * 1000)
 
 
-def decode_batch(body: bytes) -> Batch:
+def decode_batch(body: bytes) -> CruxRecordBatch:
     what = "a batch of Crux records"
     check_array_lengths(body, what, [("records", "records", REQUEST_RECORDS)])
-    return decode_json(body, Batch, what)
+    return decode_json(body, CruxRecordBatch, what)
 
 
-def report_of(encoded: Raw, origin: Origin) -> Report:
+def decode_record(encoded: Raw, origin: Origin) -> Report:
     try:
-        span_limits.check_json(encoded)
+        validation.check_json(encoded)
         fields = msgspec.json.decode(encoded)
         text = bytes(encoded)
         if text.count(b"{") + text.count(b"[") > NESTING:
@@ -146,12 +145,12 @@ def report_of(encoded: Raw, origin: Origin) -> Report:
         version = fields.get("schemaVersion") if isinstance(fields, dict) else None
         if isinstance(version, int) and version < OLDEST_VERSION:
             message = f"record version {version} is older than {OLDEST_VERSION}; upgrade Crux"
-            raise Rejected(encoded, "unsupported_schema_version", message)
+            raise RecordRejected(encoded, "unsupported_schema_version", message)
         report = _report(msgspec.convert(fields, _Record), fields, origin)
-        report.weight = span_limits.weigh(report.detail, len(encoded))
+        report.weight = validation.weigh(report.detail, len(encoded))
         return report
     except (BadSpan, TooDeep, ValueError, RecursionError) as error:
-        raise Rejected(encoded, "invalid_record", json_error(error)) from None
+        raise RecordRejected(encoded, "invalid_record", json_error(error)) from None
 
 
 def _report(record: _Record, fields: dict[str, Any], origin: Origin) -> Report:
@@ -191,7 +190,7 @@ def _read_extent(record: _Record, span: Span, detail: SpanDetail, attributes: di
     detail.attributes = attributes
     at = span.end or span.start or 0
     events = []
-    span_limits.check_count("events", len(record.definition_refs or ()))
+    validation.check_count("events", len(record.definition_refs or ()))
     for ref in record.definition_refs or ():
         named = {f"crux.definition.{key}": ref[key] for key in ("id", "kind", "role") if key in ref}
         events.append(Event("crux.definition.ref", at, named))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from crux_local.ingest.dialects.conventions import request_fact
-from crux_local.ingest.dialects.reading import Findings, integer, parsed, text
-from crux_local.ingest.dialects.results import read_handshake, read_listing
+from crux_local.ingest.instrumentations.conventions import request_fact
+from crux_local.ingest.instrumentations.reading import Findings, integer, parsed, text
+from crux_local.ingest.instrumentations.results import read_handshake, read_listing
 from crux_local.runs.causes import read_error
 from crux_local.runs.spans import Fact, Report
 

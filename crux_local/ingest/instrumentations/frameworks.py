@@ -2,8 +2,8 @@
 
 import re
 
-from crux_local.ingest.dialects import pauses, tool_calls
-from crux_local.ingest.dialects.reading import Findings, integer, text
+from crux_local.ingest.instrumentations import pauses, tool_calls
+from crux_local.ingest.instrumentations.reading import Findings, integer, text
 from crux_local.runs.spans import Fact, Report
 
 _TELLING_KEYS = frozenset(

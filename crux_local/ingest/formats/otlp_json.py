@@ -10,20 +10,20 @@ import msgspec
 from msgspec import Raw, Struct
 
 from crux_local import limits
-from crux_local.ingest.wires import span_limits
-from crux_local.ingest.wires.common import (
+from crux_local.ingest.formats import validation
+from crux_local.ingest.formats.otlp import add_event_fields, add_link_fields, add_span_fields, origin_of
+from crux_local.ingest.formats.otlp_protobuf import STATUSES
+from crux_local.ingest.formats.validation import (
     BadRequest,
     BadSpan,
     Receipt,
-    add_event_fields,
-    add_link_fields,
-    add_span_fields,
+    check_array_lengths,
     checked_time,
+    counted_array,
+    decode_json,
+    json_error,
     new_span,
-    origin_of,
 )
-from crux_local.ingest.wires.json_input import check_array_lengths, counted_array, decode_json, json_error
-from crux_local.ingest.wires.otlp_protobuf import STATUSES
 from crux_local.limits import NESTING, TooDeep
 from crux_local.runs.spans import Event, Link, Origin, Report, SpanDetail
 
@@ -192,17 +192,17 @@ def _without_long_attributes(encoded: Raw | bytes) -> tuple[bytes, dict[str, int
     """The rest of a span, and the sizes of the attributes that were taken out, by key."""
     outline: Any = msgspec.json.decode(encoded, type=_SpanOutline)
     attributes = outline.attributes or b"[]"
-    msgspec.json.decode(attributes, type=counted_array(partial(span_limits.check_count, "attributes")))
+    msgspec.json.decode(attributes, type=counted_array(partial(validation.check_count, "attributes")))
     short = []
     sizes = {}
     for attribute in msgspec.json.decode(attributes, type=list[Raw] | None) or ():
-        if len(attribute) <= span_limits.LONG_ATTRIBUTE_BYTES:
+        if len(attribute) <= validation.LONG_ATTRIBUTE_BYTES:
             short.append(attribute)
         else:
             key = msgspec.json.decode(attribute, type=_Key).key
-            span_limits.check_size(len(key))
-            sizes[msgspec.json.decode(key, type=str)[: span_limits.LONGEST_KEY]] = len(attribute)
-    span_limits.check_size(len(encoded) - len(attributes) + sum(map(len, short)))
+            validation.check_size(len(key))
+            sizes[msgspec.json.decode(key, type=str)[: validation.LONGEST_KEY]] = len(attribute)
+    validation.check_size(len(encoded) - len(attributes) + sum(map(len, short)))
     outline.attributes = short
     return msgspec.json.encode(outline), sizes
 
@@ -210,11 +210,11 @@ def _without_long_attributes(encoded: Raw | bytes) -> tuple[bytes, dict[str, int
 def _report(encoded: Raw | bytes, origin: Origin, origin_weight: int) -> Report:
     withheld = None
     try:
-        span_limits.check_json(encoded, _JSON_VALUES)
-    except span_limits.TooLarge as why:
+        validation.check_json(encoded, _JSON_VALUES)
+    except validation.TooLarge as why:
         encoded, sizes = _without_long_attributes(encoded)
-        withheld = span_limits.left_out(sizes, why)
-        span_limits.check_json(encoded, _JSON_VALUES)
+        withheld = validation.left_out(sizes, why)
+        validation.check_json(encoded, _JSON_VALUES)
     given = _decode_span(encoded)
     trace_id, span_id = _id(given.trace_id, 16, "trace id"), _id(given.span_id, 8, "span id")
     if not trace_id.strip("0") or not span_id.strip("0"):
@@ -226,16 +226,16 @@ def _report(encoded: Raw | bytes, origin: Origin, origin_weight: int) -> Report:
     detail = SpanDetail(origin, attributes, _enum(given.kind) % 6, status.message or "")
     detail.withheld = withheld
     if given.events:
-        span_limits.check_count("events", len(given.events))
+        validation.check_count("events", len(given.events))
         detail.events = [_event(event) for event in given.events]
     if given.links:
-        span_limits.check_count("links", len(given.links))
+        validation.check_count("links", len(given.links))
         detail.links = [_link(link) for link in given.links if link.trace_id and link.span_id]
     start, end = checked_time(given.start_time_unix_nano or 0), checked_time(given.end_time_unix_nano or 0)
     span = new_span(
         trace_id, span_id, parent_id, given.name or "", start, end, status=STATUSES.get(_enum(status.code), "unset")
     )
-    return Report(span, detail, weight=origin_weight + span_limits.weigh(detail, len(encoded)))
+    return Report(span, detail, weight=origin_weight + validation.weigh(detail, len(encoded)))
 
 
 def _reports(resource_spans: _ResourceSpans, receipt: Receipt) -> Iterator[Report]:
@@ -243,16 +243,16 @@ def _reports(resource_spans: _ResourceSpans, receipt: Receipt) -> Iterator[Repor
     if not scopes:
         return
     try:
-        span_limits.check_size(len(resource_spans.resource), limits.RESOURCE_BYTES)
+        validation.check_size(len(resource_spans.resource), limits.RESOURCE_BYTES)
         resource = _attributes((_decode_resource(resource_spans.resource) or _Resource()).attributes)
-        span_limits.check_count("attributes", len(resource))
+        validation.check_count("attributes", len(resource))
     except _UNUSABLE as error:
         receipt.reject(f"its resource is unusable: {json_error(error)}", sum(len(each.spans or ()) for each in scopes))
         return
     for scope_spans in scopes:
         spans = scope_spans.spans or ()
         try:
-            span_limits.check_size(len(scope_spans.scope), limits.RESOURCE_BYTES)
+            validation.check_size(len(scope_spans.scope), limits.RESOURCE_BYTES)
             origin = origin_of(resource, (_decode_scope(scope_spans.scope) or _Scope()).name or "")
         except _UNUSABLE as error:
             receipt.reject(f"its scope is unusable: {json_error(error)}", len(spans))
@@ -278,7 +278,7 @@ def _resources(body: bytes) -> list[_ResourceSpans]:
     for each in resources:
         if not each.scope_spans and (each.snake_case or each.instrumentation_library_spans):
             raise BadRequest("OTLP JSON has its spans under scopeSpans, spelled in lowerCamelCase")
-    span_limits.check_repeated_resources(sum(len(each.resource) * len(each.scope_spans or ()) for each in resources))
+    validation.check_repeated_resources(sum(len(each.resource) * len(each.scope_spans or ()) for each in resources))
     return resources
 
 
