@@ -15,8 +15,8 @@ lint: .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: .venv/installed-benchmarks
-	$(BIN)/python -m benchmarks
+benchmarks: .venv/installed-test
+	$(BIN)/python -m benchmarks $(PARTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,58 +1,35 @@
-"""Times discovery of many slow servers, and of one large one. Run: python -m benchmarks.discovery"""
+"""Times `crux discover` of slow servers, of a large one, and of a command that does not exist."""
 
-import asyncio
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator
-from pathlib import Path
 
-from benchmarks.drift import TOOLS, tool
-from crux_local.ingest.recorder import recording
-from crux_local.privacy.settings import DEFAULT_PRIVACY
-from crux_local.project.config import Server
-from crux_local.project.discovery import discover
-from crux_local.runtime import mcp_source
-from crux_local.runtime.connection import load_sdk
+from benchmarks.bench import Bench
+from benchmarks.tables import Row, seconds_row
+from benchmarks.timing import median_of, time_command
+from benchmarks.workloads import search_tools
 from tests.support.servers import Mock
 
-
-def twenty_slow_servers(folder: Path) -> float:
-    """The whole command, from the start of Python to its exit."""
-    mock = Mock(folder, start_delay=1)
-    (folder / "crux.toml").write_text("".join(mock.toml(f"s{n}", f'prefix = "s{n}_"') for n in range(20)))
-    started = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "crux_local", "discover"], cwd=folder, check=True, capture_output=True)
-    return time.perf_counter() - started
+_MISSING_COMMAND = '[[mcp.servers]]\nname = "missing"\ntransport = { command = "no-such-mcp-server" }\n'
 
 
-def one_large_server(folder: Path) -> float:
-    """Until the listing is in a new database. It includes the server's own time, and not our imports."""
-    mock = Mock(folder, tools=[tool(number) for number in range(TOOLS)])
-    server = Server(mcp_source(id="large", transport=mock.transport()))
-    load_sdk()
-    started = time.perf_counter()
-    with recording(folder / "local.db", DEFAULT_PRIVACY) as provider:
-        (result,) = asyncio.run(discover([server], provider))
-    assert (result.status, len(result.listing.tools)) == ("ok", TOOLS)
-    return time.perf_counter() - started
+def measure(bench: Bench) -> Iterator[Row]:
+    def time_discovery(config: str, exit_status: int = 0) -> float:
+        def in_a_new_project() -> float:
+            folder = bench.new_folder()
+            (folder / "crux.toml").write_text(config)
+            return time_command(folder, "discover", exit_status=exit_status)
 
+        return median_of(bench.scaled(3), in_a_new_project)
 
-def measure() -> Iterator[tuple[str, str, str]]:
-    """Medians of three."""
-    for what, work, target in (
-        ("Discover 20 servers that each take 1 s to start", twenty_slow_servers, "under 5 s"),
-        ("Discover and record a 1,000-tool server", one_large_server, "under 1 s"),
-    ):
-        times = []
-        for _ in range(3):
-            with tempfile.TemporaryDirectory() as folder:
-                times.append(work(Path(folder)))
-        yield what, f"{statistics.median(times):.2f} s", target
+    slow = Mock(bench.new_folder(), start_delay=1)
+    yield seconds_row("A server that takes 1 s to start", time_discovery(slow.toml("slow")), target=1.3)
 
+    config = "".join(slow.toml(f"slow-{n}", f'prefix = "s{n}_"') for n in range(20))
+    yield seconds_row("20 such servers", time_discovery(config), target=5)
 
-if __name__ == "__main__":
-    for row in measure():
-        print(*row, sep=" | ")
+    yield seconds_row("A command that does not exist", time_discovery(_MISSING_COMMAND, exit_status=1), target=0.3)
+
+    tool_count = bench.scaled(1000)
+    small = Mock(bench.new_folder(), tools=search_tools(1))
+    large = Mock(bench.new_folder(), tools=search_tools(tool_count))
+    added = time_discovery(large.toml("large")) - time_discovery(small.toml("small"))
+    yield seconds_row(f"A server with {tool_count:,} tools, beyond the time for one tool", added, target=1)

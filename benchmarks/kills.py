@@ -1,25 +1,22 @@
-"""Kills `crux local` under load, a hundred times on one database. Run: python -m benchmarks.kills"""
+"""Kills `crux local` under load, again and again on one database, and checks that nothing acknowledged is lost."""
 
-import tempfile
 from collections.abc import Iterator
 from itertools import count
-from pathlib import Path
 from random import Random
 
+from benchmarks.bench import Bench
+from benchmarks.tables import Row, row
 from tests.support.kills import check_what_survived, kill_once
 
-KILLS = 100
 
-
-def measure() -> Iterator[tuple[str, str, str]]:
-    random, clock, acknowledged = Random(), count(), {}
-    with tempfile.TemporaryDirectory() as folder:
-        for _ in range(KILLS):
-            kill_once(Path(folder), random, clock, acknowledged)
-        check_what_survived(Path(folder), acknowledged)
-    yield f"SIGKILL under load, {KILLS} times", f"all {sum(acknowledged.values()):,} acknowledged spans kept", "all"
-
-
-if __name__ == "__main__":
-    for row in measure():
-        print(*row, sep=" | ")
+def measure(bench: Bench) -> Iterator[Row]:
+    folder = bench.new_folder()
+    kills = bench.scaled(20, at_least=3)
+    clock = count()
+    acknowledged: dict[str, int] = {}
+    for _ in range(kills):
+        kill_once(folder, Random(), clock, acknowledged)
+    check_what_survived(folder, acknowledged)
+    yield row(
+        f"SIGKILL under load, {kills} times", f"all {sum(acknowledged.values()):,} acknowledged spans kept", "all"
+    )

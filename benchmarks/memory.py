@@ -1,6 +1,6 @@
-"""Peak memory of `crux local` under the costliest requests, each in a process of its own with a cap on its memory.
+"""Measures the peak memory of `crux local` under the costliest requests, each in a new process with capped memory.
 
-Run: python -m benchmarks.memory [WORDS]. With words, each request whose wire and name hold them gets a row.
+`python -m benchmarks.memory [WORDS]` prints the peak for every outsized request whose format and name hold the words.
 """
 
 import gzip
@@ -11,53 +11,56 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
-from crux_local.limits import MIB
-from tests.support.outsized import WIRES, cap_memory, peak_megabytes
+from benchmarks.bench import Bench
+from benchmarks.tables import Row, megabytes_row
+from benchmarks.timing import peak_megabytes, wait_until_idle
+from tests.support.outsized import WIRES, cap_memory
 from tests.support.site import Site
 
-SIZE = 63 * MIB
-SENDERS = 6
-SENT_AT_ONCE = ("protobuf, at the limit: wide JSON", "JSON, at the limit: wide text and half an emoji", "JSON, scopes")
+_ALMOST_THE_LARGEST_REQUEST = 63 * 2**20
+_TARGET_MB = 400
 
 
-def wait_until_idle(site: Site) -> None:
-    """A large run is assembled after its request has been answered."""
-    process = psutil.Process(site.process.pid)
-    while process.cpu_percent(interval=1) > 10:
-        pass
+def measure(bench: Bench) -> Iterator[Row]:
+    size = min(bench.scaled(_ALMOST_THE_LARGEST_REQUEST), _ALMOST_THE_LARGEST_REQUEST)
+    peak = _measure_peak("protobuf", "at the limit: everything", size)
+    yield megabytes_row("A request of spans that are each at every [limit](reference.md#limits)", peak, _TARGET_MB)
+    peak = _measure_peak("protobuf", "at the limit: everything", size, options=("--capture", "payloads"))
+    yield megabytes_row("The same, when capturing payloads", peak, _TARGET_MB)
+    peak = _measure_peak("protobuf", "events", size)
+    yield megabytes_row("A request that is one span of events", peak, _TARGET_MB)
+    peak = _measure_peak("protobuf", "at the limit: wide JSON", size, senders=6)
+    yield megabytes_row("Six requests at once, of the largest results", peak, _TARGET_MB)
 
 
-def peak(path: str, content_type: str, body: bytes, senders: int) -> int:
+def _measure_peak(format: str, name: str, size: int, *, senders: int = 1, options: tuple[str, ...] = ()) -> float:
+    path, content_type, requests = WIRES[format]
     headers = {"content-type": content_type, "content-encoding": "gzip"}
-    zipped = gzip.compress(body, 1)
-    with tempfile.TemporaryDirectory() as folder, Site(Path(folder), preexec_fn=cap_memory) as site:
+    body = gzip.compress(requests[name](size), compresslevel=1)
+    with tempfile.TemporaryDirectory() as folder, Site(Path(folder), *options, preexec_fn=cap_memory) as site:
 
-        def send(_sender: int) -> None:
-            while (status := site.http.post(path, content=zipped, headers=headers, timeout=600).status_code) == 503:
-                time.sleep(1)
+        def send_until_taken(_sender: int) -> None:
+            while True:
+                status = site.http.post(path, content=body, headers=headers, timeout=600).status_code
+                if status != 503:
+                    break
+                time.sleep(0.2)
             assert status < 500
 
         with ThreadPoolExecutor(senders) as pool:
-            list(pool.map(send, range(senders)))
-        wait_until_idle(site)
-        return peak_megabytes(site)
+            list(pool.map(send_until_taken, range(senders)))
+        wait_until_idle(site.process.pid)  # A large run is assembled after its request has been answered.
+        return peak_megabytes(site.process.pid)
 
 
-def peaks(words: str = "") -> Iterator[tuple[str, int]]:
-    for wire, (path, content_type, requests) in WIRES.items():
-        for name, make in requests.items():
-            label = f"{wire}, {name}"
-            if words in label:
-                yield label, peak(path, content_type, make(SIZE), SENDERS if label in SENT_AT_ONCE else 1)
-
-
-def measure() -> Iterator[tuple[str, str, str]]:
-    found = dict(peaks())
-    yield f"Peak memory under the costliest of {len(found)} outsized requests", f"{max(found.values())} MB", "400 MB"
+def _print_every_peak(words: str) -> None:
+    for format, (_, _, requests) in WIRES.items():
+        for name in requests:
+            if words in f"{format}, {name}":
+                print(
+                    f"{format}, {name}: {_measure_peak(format, name, _ALMOST_THE_LARGEST_REQUEST):.0f} MB", flush=True
+                )
 
 
 if __name__ == "__main__":
-    for label, megabytes in peaks(" ".join(sys.argv[1:])):
-        print(label, f"{megabytes} MB", sep=" | ", flush=True)
+    _print_every_peak(" ".join(sys.argv[1:]))

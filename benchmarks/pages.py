@@ -1,94 +1,120 @@
-"""Times every page and API route at a million spans. Run: python -m benchmarks.pages [FOLDER]
-
-A folder that is given keeps its database for the next run.
-"""
+"""Times every page and its JSON twin at a million spans, when idle and under full ingest."""
 
 import multiprocessing
 import statistics
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.synchronize import Event
-from pathlib import Path
 from random import Random
 
 import httpx
-import psutil
 
-from benchmarks.ingest import timed
-from benchmarks.million import SERVERS, fill, present_batches
+from benchmarks.bench import Bench
+from benchmarks.installation import Installation
+from benchmarks.tables import Row, megabytes_row, milliseconds_row, row, seconds_row
+from benchmarks.timing import resident_megabytes, timed, wait_until_idle
 from tests.support.site import PROTOBUF, Site
 
-SAMPLES = 40
+# Each call of a route draws a new address, so that most requests are for something that was not asked for before.
+Route = Callable[[], str]
 
 
-def routes(site: Site) -> dict[str, Callable[[], str]]:
-    """Each draws a new address, so that most requests are for something not seen before."""
+def measure(bench: Bench) -> Iterator[Row]:
+    installation = bench.large_installation
+    samples = bench.scaled(20, at_least=2)
+    with Site(bench.copy_large_project()) as site:
+        site.page("/")
+        yield seconds_row("First Drift page after a start", timed(site.page, "/drift"))
+        routes = _routes(site, installation)
+        wait_until_idle(site.process.pid)
+        yield from _measure_routes(site, routes, samples, when="idle", target_ms=50)
+        yield milliseconds_row(
+            "p95 of Calls, with its summary of every call", _p95(site, lambda: "/calls", samples), 250
+        )
+        with _full_ingest(site, installation):
+            yield from _measure_routes(site, routes, samples, when="under full ingest", target_ms=200)
+            memory = resident_megabytes(site.process.pid)
+        yield megabytes_row("Memory after all of those, under full ingest", memory, target=150)
+
+
+def _measure_routes(site: Site, routes: dict[str, Route], samples: int, *, when: str, target_ms: int) -> Iterator[Row]:
+    times = {}
+    for name, route in routes.items():
+        times[name] = _p95(site, route, samples)
+        print(f"    {name}: {times[name] * 1000:.0f} ms", flush=True)
+    yield milliseconds_row(f"p95 of the median route, {when}", statistics.median(times.values()), target_ms)
+
+    slowest = max(times, key=times.get)
+    misses = sum(seconds * 1000 > target_ms for seconds in times.values())
+    measured = f"{times[slowest] * 1000:.0f} ms ({slowest})"
+    if misses:
+        measured += f"; {misses} over the target"
+    yield row(f"p95 of the slowest of {len(times)} routes, {when}", measured, f"{target_ms} ms", is_met=not misses)
+
+
+def _p95(site: Site, route: Route, samples: int) -> float:
+    times = [timed(site.page, route()) for _ in range(samples)]
+    return statistics.quantiles(times, n=20, method="inclusive")[-1]
+
+
+def _routes(site: Site, installation: Installation) -> dict[str, Route]:
+    pages = _pages(site, installation)
+    routes = dict(pages)
+    for name, page in pages.items():
+        routes[f"JSON of {name}"] = lambda page=page: "/api" + page()
+    for query in ("", "?status=error", "?server=server-0", "?q=billing", "?since=9d&until=8d"):
+        routes[f"`/api/calls{query}`"] = lambda query=query: f"/api/calls{query}"
+    routes["`/api/status`"] = lambda: "/api/status"
+    return routes
+
+
+def _pages(site: Site, installation: Installation) -> dict[str, Route]:
     random = Random(2)
-    runs = [run["id"] for query in ({}, {"status": "error"}) for run in site.runs(limit=1000, **query)]
-    cursor = site.api("/runs", server="server-9", limit=400)["next"]
-
-    def server() -> int:
-        return random.randrange(SERVERS)
+    server = partial(random.randrange, installation.servers)
+    runs = [run["id"] for run in site.runs(limit=1000) + site.runs(limit=1000, status="error")]
+    old_cursor = site.api("/runs", server="server-9", limit=installation.runs // 260)["next"]
+    drift_pages = max(1, installation.servers // 4)
 
     def tool() -> str:
         n = server()
         return f"/catalog/server-{n}/tools/tool_{n}_0"
 
+    def runs_by_step() -> str:
+        n = random.randrange(3)
+        return f"/runs?server=server-{n}&tool=tool_{n}_3&phase=call:failed"
+
     return {
         "runs": lambda: "/runs",
-        "runs, an old page": lambda: f"/runs?cursor={cursor}",
+        "an old page of runs": lambda: f"/runs?cursor={old_cursor}",
         "runs by status": lambda: f"/runs?status={random.choice(('error', 'ok', 'blocked'))}",
         "runs by server": lambda: f"/runs?server=server-{server()}",
         "runs by tool": lambda: f"/runs?tool=tool_{server()}_6",
         "runs by phase": lambda: f"/runs?phase={random.choice(('call', 'approval', 'connect:failed'))}",
-        "search": lambda: f"/runs?q={random.choice(('billing+flow', 'refused', f'tool_{server()}_'))}",
-        "search, no match": lambda: f"/runs?q=nothing{server()}",
-        "search, two common words": lambda: "/runs?q=flow+stdio",
-        "search by key=value": lambda: f"/runs?q=crux.serverId%3Dserver-{server()}",
-        "runs by one step": lambda: f"/runs?server=server-{server() % 3}&tool=tool_{server() % 3}_3&phase=call:failed",
+        "runs by one step": runs_by_step,
         "runs in a range": lambda: f"/runs?since={random.randint(10, 29)}d&until={random.randint(1, 9)}d",
-        "calls of a tool": lambda: f"/calls?tool=tool_{server()}_6",
+        "a search": lambda: f"/runs?q={random.choice(('billing+flow', 'refused', f'tool_{server()}_'))}",
+        "a search with no match": lambda: f"/runs?q=nothing{server()}",
+        "a search for two common words": lambda: "/runs?q=flow+stdio",
+        "a search by key=value": lambda: f"/runs?q=crux.serverId%3Dserver-{server()}",
+        "the calls of a tool": lambda: f"/calls?tool=tool_{server()}_6",
         "a run": lambda: f"/runs/{random.choice(runs)}",
-        "catalog": lambda: "/catalog",
+        "the Catalog": lambda: "/catalog",
         "a server": lambda: f"/catalog/server-{server()}",
         "the busiest server": lambda: "/catalog/server-0",
         "a tool": tool,
         "the busiest tool": lambda: "/catalog/server-0/tools/tool_0_0",
-        "two versions": lambda: f"{tool()}?old=1",
-        "drift": lambda: f"/drift?page={random.randint(1, 50)}",
-        "setup": lambda: "/setup",
+        "two versions of a tool": lambda: f"{tool()}?old=1",
+        "Drift": lambda: f"/drift?page={random.randint(1, drift_pages)}",
+        "Setup": lambda: "/setup",
     }
 
 
-def p95(site: Site, address: Callable[[], str]) -> float:
-    times = [1000 * timed(lambda: site.http.get(address()).raise_for_status()) for _ in range(SAMPLES)]
-    return statistics.quantiles(times, n=20, method="inclusive")[-1]
-
-
-def p95_of_each(site: Site) -> dict[str, float]:
-    addresses = routes(site)
-    addresses |= {f"/api {name}": lambda each=each: "/api" + each() for name, each in addresses.items()}
-    for query in ("", "status=error", "server=server-0", "q=billing", "since=9d&until=8d"):
-        addresses[f"/api calls {query}"] = lambda query=query: f"/api/calls?{query}"
-    addresses["/api status"] = lambda: "/api/status"
-    return {name: p95(site, address) for name, address in addresses.items()}
-
-
-def _send_without_pause(url: str, has_begun: Event) -> None:
-    with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
-        for body in present_batches(time.time_ns()):
-            http.post("/v1/traces", content=body, headers=PROTOBUF).raise_for_status()
-            has_begun.set()
-
-
 @contextmanager
-def full_ingest(site: Site) -> Iterator[None]:
-    """From a process of its own, which does not hold up the one that keeps the time."""
+def _full_ingest(site: Site, installation: Installation) -> Iterator[None]:
+    """The sender has a process of its own, so that it does not hold up the process that keeps the time."""
     has_begun = multiprocessing.Event()
-    sender = multiprocessing.Process(target=_send_without_pause, args=(site.url, has_begun))
+    sender = multiprocessing.Process(target=_send_without_pause, args=(site.url, installation, has_begun))
     sender.start()
     try:
         assert has_begun.wait(300)
@@ -99,37 +125,8 @@ def full_ingest(site: Site) -> Iterator[None]:
         sender.join()
 
 
-def _rows(when: str, times: dict[str, float], target: int, each_route: bool) -> Iterator[tuple[str, str, str]]:
-    if each_route:
-        yield from ((f"  {name}", f"{took:.0f} ms", f"{target} ms") for name, took in times.items())
-    slowest, median = max(times, key=times.__getitem__), statistics.median(times.values())
-    measured = f"median route {median:.0f} ms, slowest {times[slowest]:.0f} ms ({slowest})"
-    yield f"p95 of {len(times)} routes at 1,000,000 spans, {when}", measured, f"{target} ms"
-
-
-def measure(kept: Path | None = None, each_route: bool = False) -> Iterator[tuple[str, str, str]]:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = kept or Path(scratch)
-        with Site(folder) as site:
-            if not site.api("/status")["spans"]:
-                fill(site)
-            site.http.get("/api/runs?q=billing", timeout=600).raise_for_status()  # waits for the search index
-        began = time.perf_counter()
-        with Site(folder) as site:
-            site.page("/")
-            yield "Start to first page, at 1,000,000 spans", f"{time.perf_counter() - began:.2f} s", "1 s"
-            began = time.perf_counter()
-            site.page("/drift")
-            yield "First Drift page after a start, 800 changes", f"{time.perf_counter() - began:.2f} s", "–"
-            yield from _rows("idle", p95_of_each(site), 50, each_route)
-            took = p95(site, lambda: "/calls")
-            yield "p95 of Calls with its summary of every call, at 1,000,000 spans", f"{took:.0f} ms", "250 ms"
-            with full_ingest(site):
-                yield from _rows("under full ingest", p95_of_each(site), 200, each_route)
-                memory = psutil.Process(site.process.pid).memory_info().rss / 1e6
-            yield "Memory after all of those, under full ingest", f"{memory:.0f} MB", "150 MB"
-
-
-if __name__ == "__main__":
-    for row in measure(Path(sys.argv[1]) if sys.argv[1:] else None, each_route=True):
-        print(*row, sep=" | ", flush=True)
+def _send_without_pause(url: str, installation: Installation, has_begun: Event) -> None:
+    with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+        for body in installation.present_requests():
+            http.post("/v1/traces", content=body, headers=PROTOBUF).raise_for_status()
+            has_begun.set()
