@@ -6,11 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from crux_local.catalog.definitions import PARTIAL, Scope
-from crux_local.catalog.discoveries import CalledTool
-from crux_local.catalog.history import History
-from crux_local.catalog.observations import Finding, Listed, Observation
-from crux_local.catalog.outline import Entry
+from crux_local.catalog.definitions import PARTIAL, ListingEntry, Scope
+from crux_local.catalog.discoveries import CalledTool, IndexedListing, ResolvedDiscovery, ResolvedOutcome
+from crux_local.catalog.history import ServerHistory
 from crux_local.runs.vocabulary import Capabilities
 
 Availability = Literal["active", "stale", "removed", "expected"]
@@ -26,9 +24,9 @@ class ToolState(Struct, gc=False):
     # When it was last shown to exist.
     seen_at: int = 0
     # The observation that showed it to be gone.
-    removed_in: Observation | None = None
+    removed_in: ResolvedDiscovery | None = None
     # The latest listing entry. After an unknown list it may be out of date; `call` then has the fingerprints.
-    listed: Entry | None = None
+    listed: ListingEntry | None = None
     scope: Scope | None = None
     call: CalledTool | None = None
     # The capabilities of the clients that the server does not list it to, while it does to others.
@@ -36,7 +34,7 @@ class ToolState(Struct, gc=False):
 
 
 class _Tools:
-    def __init__(self, history: History, calls: list[CalledTool]) -> None:
+    def __init__(self, history: ServerHistory, calls: list[CalledTool]) -> None:
         self.by_remote: dict[str, ToolState] = {}
         self._history = history
         self._removals = _removals(history)
@@ -44,7 +42,7 @@ class _Tools:
         for call in calls:
             self._calls_by_list[call.list_fingerprint].append(call)
 
-    def observed(self, observation: Observation) -> None:
+    def observed(self, observation: ResolvedDiscovery) -> None:
         if observation.listed is not None:
             self._listed(observation, observation.listed)
         elif observation.failed:
@@ -72,7 +70,7 @@ class _Tools:
             if tool.availability != "removed":
                 tool.availability, tool.stale_reason = "stale", reason
 
-    def _listed(self, observation: Observation, listed: Listed) -> None:
+    def _listed(self, observation: ResolvedDiscovery, listed: IndexedListing) -> None:
         is_complete = listed.complete and not observation.failed
         for remote, entry in listed.entries.items():
             known = self.by_remote.get(remote)
@@ -104,20 +102,20 @@ class _Tools:
             self.by_remote[remote].availability, self.by_remote[remote].stale_reason = "stale", "unselected"
 
 
-def _removals(history: History) -> dict[tuple[int, str], set[str]]:
+def _removals(history: ServerHistory) -> dict[tuple[int, str], set[str]]:
     return {
         change.observation.key: {remote for remote, step in change.steps.items() if step.new is None}
         for change in history.changes
     }
 
 
-def _still_telling(history: History, observations: list[Observation]) -> list[Observation]:
+def _still_telling(history: ServerHistory, observations: list[ResolvedDiscovery]) -> list[ResolvedDiscovery]:
     """Those of the observations whose word on some tool no later one has replaced."""
     taking_away = {key: names for key, names in (history.dropped | _removals(history)).items() if names}
     times = {at for at, _ in taking_away}
     taken_away: set[str] = set()
     shown: dict[object, set[str]] = {}
-    findings_met: set[Finding] = set()
+    findings_met: set[ResolvedOutcome] = set()
     telling = []
     for observation in reversed(observations):
         found, is_telling = observation.found, False
@@ -137,9 +135,9 @@ def _still_telling(history: History, observations: list[Observation]) -> list[Ob
     return telling[::-1]
 
 
-def replay(
-    history: History, calls: dict[CalledTool, int], in_full_from: int | None = None
-) -> Iterator[tuple[Observation | None, dict[str, ToolState]]]:
+def replay_availability(
+    history: ServerHistory, calls: dict[CalledTool, int], in_full_from: int | None = None
+) -> Iterator[tuple[ResolvedDiscovery | None, dict[str, ToolState]]]:
     """The tools after each observation or call. `calls` has the time of the latest call of each kind.
 
     Before the time `in_full_from`, observations that later ones make redundant are skipped.
@@ -151,7 +149,7 @@ def replay(
     tools = _Tools(history, ordered_calls)
 
     reported = {each.outcome.fingerprint for each in every}
-    events: list[tuple[int, Observation | CalledTool]] = [(each.at, each) for each in observations]
+    events: list[tuple[int, ResolvedDiscovery | CalledTool]] = [(each.at, each) for each in observations]
     # A call that names a reported list says what that list held, and nothing about when.
     events += [(calls[call], call) for call in ordered_calls if call.list_fingerprint not in reported]
     for at, event in sorted(events, key=lambda pair: pair[0]):
@@ -163,9 +161,9 @@ def replay(
             yield event, tools.by_remote
 
 
-def availability(history: History, calls: dict[CalledTool, int]) -> dict[str, ToolState]:
+def current_tool_states(history: ServerHistory, calls: dict[CalledTool, int]) -> dict[str, ToolState]:
     """The tools as they are now, by remote name."""
-    last = deque(replay(history, calls), maxlen=1)
+    last = deque(replay_availability(history, calls), maxlen=1)
     tools = last[0][1] if last else {}
     for remote, tool in tools.items():
         # A selection lacks a tool's title, which an earlier whole listing of the same version had.

@@ -5,8 +5,9 @@ from hashlib import sha256
 from typing import Any
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff.normal_form import tidied
-from crux_local.catalog.documents import KEYWORDS, Document, Schema, as_text, listed
+from crux_local.catalog.json_schema.documents import KEYWORDS, Schema, SchemaDocument
+from crux_local.catalog.json_schema.instances import as_list, sorted_json
+from crux_local.catalog.json_schema.normal_form import normalize_schema
 
 _STANDARD_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/20[\d-]{5}/)?schema#?")
 _DRAFT_DEPENDENT = frozenset().union(*KEYWORDS.values()) - (KEYWORDS[7] & KEYWORDS[2020]) | {"$id", "$anchor"}
@@ -20,7 +21,7 @@ def _respell_type(schema: Schema) -> None:
         and branches
         and all(isinstance(each, dict) and each.keys() == {"type"} and each["type"] for each in branches)
     ):
-        schema["type"] = sorted((name for each in schema.pop("anyOf") for name in listed(each["type"])), key=str)
+        schema["type"] = sorted((name for each in schema.pop("anyOf") for name in as_list(each["type"])), key=str)
     if isinstance(schema.get("type"), list) and len(schema["type"]) == 1:
         schema["type"] = schema["type"][0]
 
@@ -42,8 +43,8 @@ def _depends_on_draft(schema: Schema) -> bool:
 def _essence(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return [schema]
-    document = Document(tidied(schema))
-    text = as_text(schema)
+    document = SchemaDocument(normalize_schema(schema))
+    text = sorted_json(schema)
     # A reference can lead into any part, even one that is not walked here.
     if "Of/" not in text and "%" not in text:
         for each in document.schemas:
@@ -63,7 +64,7 @@ def definition_digest(definition: Definition) -> str:
     schemas = [_essence(definition.input_schema), _essence(definition.output_schema)]
     texts = [definition.title or "", definition.description or ""]
     whole = [*texts, definition.annotations or {}, *schemas, definition.meta_digest]
-    return "sha256:" + sha256(as_text(whole).encode()).hexdigest()
+    return "sha256:" + sha256(sorted_json(whole).encode()).hexdigest()
 
 
 def entry_digest(definition: Definition) -> str:

@@ -9,22 +9,22 @@ from typing import Any
 
 from msgspec import Struct
 
-from crux_local.catalog.diff.proof.budget import Budget, Exhausted
+from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError
+from crux_local.catalog.json_schema.value_schemas import ValueSchema
 from crux_local.catalog.parameters import alternative_label, rules_of, type_of
-from crux_local.catalog.values import Value
 
 # This allows some thousands of fields. Any beyond them are typed as JSON.
 _MOST_STEPS = 400_000
 _STEPS_A_FIELD = 25
 
 
-class Member(Struct):
+class FormProperty(Struct):
     name: str
     field: int
     required: bool
 
 
-class Field(Struct, omit_defaults=True):
+class FormField(Struct, omit_defaults=True):
     # How the parameter table names its type, with what tells an alternative from the others.
     label: str = "any"
     description: str | None = None
@@ -33,7 +33,7 @@ class Field(Struct, omit_defaults=True):
     types: list[str] | None = None
     # As JSON, which keeps the digits of a number that JavaScript would round.
     choices: list[str] | None = None
-    properties: list[Member] = []
+    properties: list[FormProperty] = []
     # The field for a key that is not among `properties`, where the schema describes such keys.
     other_keys: int | None = None
     is_closed: bool = False
@@ -45,13 +45,13 @@ class Field(Struct, omit_defaults=True):
 class _Form:
     def __init__(self) -> None:
         self.budget = Budget(_MOST_STEPS)
-        self.fields: list[Field] = []
-        self.unopened: deque[tuple[Field, Value]] = deque()
+        self.fields: list[FormField] = []
+        self.unopened: deque[tuple[FormField, ValueSchema]] = deque()
         self._places: dict[object, int] = {}
 
-    def place_of(self, value: Value, around: Value | None = None) -> int:
+    def place_of(self, value: ValueSchema, around: ValueSchema | None = None) -> int:
         self.budget.spend(_STEPS_A_FIELD)
-        field = Field(
+        field = FormField(
             label=type_of(value) + (alternative_label(value) if around else ""),
             description="\n".join(value.descriptions) or None,
             rules=[rule for rule in rules_of(value) if not rule.startswith(("one of ", "always "))],
@@ -66,8 +66,10 @@ class _Form:
             self.unopened.append((field, value))
         return self._places[key]
 
-    def open(self, field: Field, value: Value) -> None:
-        field.properties = [Member(each.name, self.place_of(each.value), each.required) for each in value.properties]
+    def open(self, field: FormField, value: ValueSchema) -> None:
+        field.properties = [
+            FormProperty(each.name, self.place_of(each.value), each.required) for each in value.properties
+        ]
         field.positions = [self.place_of(each) for each in value.positions]
         if value.items is not None:
             field.items = self.place_of(value.items)
@@ -77,13 +79,13 @@ class _Form:
             field.alternatives = [self.place_of(each, around=value) for each in value.unions[0].alternatives]
 
 
-def form_fields(schema: Any) -> list[Field]:
+def form_fields(schema: Any) -> list[FormField]:
     """The first field is for the arguments as a whole."""
     form = _Form()
     try:
-        form.place_of(Value.of(schema if isinstance(schema, dict) else {}, form.budget))
+        form.place_of(ValueSchema.of(schema if isinstance(schema, dict) else {}, form.budget))
         while form.unopened:
             form.open(*form.unopened.popleft())
-    except Exhausted:
+    except BudgetExhaustedError:
         pass  # A field that was not opened takes any keys and items, so every value can still be given.
-    return form.fields or [Field()]
+    return form.fields or [FormField()]

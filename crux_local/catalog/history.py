@@ -13,18 +13,17 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from crux_local.catalog.definitions import Definition, Scope
+from crux_local.catalog.definitions import Definition, ListingEntry, Scope
 from crux_local.catalog.digest import entry_digest
-from crux_local.catalog.observations import Finding, Listed, Observation
-from crux_local.catalog.outline import Entry
-from crux_local.catalog.selections import Names, Selections, Succession
+from crux_local.catalog.discoveries import IndexedListing, ResolvedDiscovery, ResolvedOutcome
+from crux_local.catalog.selections import Selections, Succession, ToolNames
 from crux_local.runs.vocabulary import Capabilities
 
 # Crux's devtools send neither a tool's title nor its `_meta`, and no annotations but these.
 _SENT_ANNOTATIONS = ("title", "readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
 
 
-def as_in_a_selection(definition: Definition) -> Definition:
+def trim_to_selection_fields(definition: Definition) -> Definition:
     """The part of a definition that every wire reports."""
     annotations = definition.annotations
     if isinstance(annotations, dict):
@@ -32,17 +31,17 @@ def as_in_a_selection(definition: Definition) -> Definition:
     return replace(definition, title=None, meta_digest=None, meta_in_lock=None, annotations=annotations)
 
 
-class Parts(Struct, frozen=True):
+class DefinitionParts(Struct, frozen=True):
     """A definition in two parts, for comparing what different wires report."""
 
-    # The digest of `as_in_a_selection`.
+    # The digest of `trim_to_selection_fields`.
     common: str
     # What only a whole listing has.
     rest: object
 
     @classmethod
-    def of(cls, definition: Definition, digest: str) -> "Parts":
-        common = as_in_a_selection(definition)
+    def of(cls, definition: Definition, digest: str) -> "DefinitionParts":
+        common = trim_to_selection_fields(definition)
         annotations = definition.annotations if common.annotations != definition.annotations else None
         return cls(
             digest if common == definition else entry_digest(common),
@@ -50,15 +49,15 @@ class Parts(Struct, frozen=True):
         )
 
 
-class Version(Struct, eq=False):
+class ToolVersion(Struct, eq=False):
     """One definition of a tool, from when it was first listed until it was replaced or removed."""
 
     # From 1. A definition that comes back is a new version.
     number: int
     # The fullest report of it so far, and the scope of the listing that held that.
-    entry: Entry
+    entry: ListingEntry
     scope: Scope
-    first: Observation
+    first: ResolvedDiscovery
     ended_at: int | None = None
 
     @property
@@ -66,11 +65,11 @@ class Version(Struct, eq=False):
         return _has_definition(self.entry)
 
 
-class ToolStep(Struct):
+class VersionChange(Struct):
     """A tool that was added, changed or removed."""
 
-    old: Version | None
-    new: Version | None
+    old: ToolVersion | None
+    new: ToolVersion | None
     # What makes this step the same as another. It is fixed when the step is first seen.
     identity: str
 
@@ -78,12 +77,12 @@ class ToolStep(Struct):
 class ListChange(Struct, eq=False):
     """Everything that one observation showed to have changed."""
 
-    observation: Observation
+    observation: ResolvedDiscovery
     # The last comparable observation before it, and the last of those with the same scope.
-    previous: Observation
-    previous_in_scope: Observation | None
+    previous: ResolvedDiscovery
+    previous_in_scope: ResolvedDiscovery | None
     # By remote name.
-    steps: dict[str, ToolStep]
+    steps: dict[str, VersionChange]
     # How many other tools the server is known to have.
     unchanged_count: int
     # Equal whenever the server takes these same steps. With `at`, it names one change.
@@ -94,28 +93,28 @@ class ListChange(Struct, eq=False):
         return self.observation.at
 
 
-class History(Struct, eq=False):
+class ServerHistory(Struct, eq=False):
     # The observations that matter, oldest first. Of those that repeat between two changes, the first and the last.
-    observations: list[Observation]
+    observations: list[ResolvedDiscovery]
     # Oldest first.
     changes: list[ListChange]
     # By remote name, oldest first.
-    versions: dict[str, list[Version]]
+    versions: dict[str, list[ToolVersion]]
     # By the observation's key: tools that left every selection there, and that no whole listing vouches for.
-    dropped: dict[tuple[int, str], Names]
+    dropped: dict[tuple[int, str], ToolNames]
     # What has been found since anything was last learned, with the first time of each. Finding it again adds nothing.
-    settled: dict[Finding, int]
+    settled: dict[ResolvedOutcome, int]
     # By remote name: the capabilities whose last whole list lacked the tool, though others may still be listed it.
     not_listed_to: dict[str, set[Capabilities]]
 
-    def current(self, remote: str) -> Version | None:
+    def current(self, remote: str) -> ToolVersion | None:
         versions = self.versions.get(remote)
         return versions[-1] if versions and versions[-1].ended_at is None else None
 
-    def current_for(self, remote: str, capabilities: Capabilities) -> Version | None:
+    def current_for(self, remote: str, capabilities: Capabilities) -> ToolVersion | None:
         return None if capabilities in self.not_listed_to.get(remote, ()) else self.current(remote)
 
-    def had(self, remote: str, observation: Observation) -> bool:
+    def had(self, remote: str, observation: ResolvedDiscovery) -> bool:
         """Whether the server had the tool just after the observation, for any client."""
         for version in reversed(self.versions.get(remote, ())):
             if version.first.key <= observation.key:
@@ -123,27 +122,27 @@ class History(Struct, eq=False):
         return False
 
 
-def _has_definition(entry: Entry) -> bool:
+def _has_definition(entry: ListingEntry) -> bool:
     """False where a sender scrubbed the schema or left it out."""
     return entry.has_schema or entry.problem is not None
 
 
-def _step(old: Version | None, new: Version | None) -> ToolStep:
-    return ToolStep(old, new, f"{old.entry.digest if old else ''}>{new.entry.digest if new else ''}")
+def _step(old: ToolVersion | None, new: ToolVersion | None) -> VersionChange:
+    return VersionChange(old, new, f"{old.entry.digest if old else ''}>{new.entry.digest if new else ''}")
 
 
 class _Replay:
-    def __init__(self, parts_of: Callable[[Entry], Parts], selections: Selections) -> None:
+    def __init__(self, parts_of: Callable[[ListingEntry], DefinitionParts], selections: Selections) -> None:
         self._parts_of = parts_of
         self._selections = selections
         self.changes: list[ListChange] = []
-        self.versions: dict[str, list[Version]] = defaultdict(list)
-        self.dropped: dict[tuple[int, str], Names] = {}
-        self._current: dict[str, Version] = {}
+        self.versions: dict[str, list[ToolVersion]] = defaultdict(list)
+        self.dropped: dict[tuple[int, str], ToolNames] = {}
+        self._current: dict[str, ToolVersion] = {}
         # For each scope, the definition id that is known to stand for each tool's current version.
         self._agreeing: dict[Scope, dict[str, str]] = defaultdict(dict)
         # The step that brought each tool's current version.
-        self._arrivals: dict[str, ToolStep] = {}
+        self._arrivals: dict[str, VersionChange] = {}
         # Removals that only a selection showed. Another consumer can yet show that the tool never left.
         self._unconfirmed: dict[str, ListChange] = {}
         # Removals that only the first whole list for some capabilities showed. Another client can show the same.
@@ -151,10 +150,12 @@ class _Replay:
         # How many tools the last whole list for each set of capabilities had.
         self._whole_counts: dict[Capabilities, int] = {}
         # The tools in that list, and in any selection since.
-        self._listed_to: dict[Capabilities, Names] = {}
+        self._listed_to: dict[Capabilities, ToolNames] = {}
         self.not_listed_to: dict[str, set[Capabilities]] = {}
 
-    def observe(self, observation: Observation, listed: Listed, latest: dict[Scope, Observation]) -> bool:
+    def observe(
+        self, observation: ResolvedDiscovery, listed: IndexedListing, latest: dict[Scope, ResolvedDiscovery]
+    ) -> bool:
         """Returns whether it taught us anything. `latest` has the last earlier observation of each scope."""
         succession = self._selections.follow(observation, listed) if listed.scope == "selection" else None
         has_taught = succession is not None
@@ -165,7 +166,7 @@ class _Replay:
         if is_as_large and self._current.keys() >= succession.added:
             # The last whole list accounts for the server's size, so it is the filter that changed.
             succession = Succession()
-        steps: dict[str, ToolStep] = {}
+        steps: dict[str, VersionChange] = {}
 
         agreeing = self._agreeing[listed.scope]
         for entry in [each for each in listed.entries.values() if agreeing.get(each.remote) != each.definition]:
@@ -198,7 +199,7 @@ class _Replay:
             self.dropped[observation.key] = succession.dropped
         return has_taught or bool(steps)
 
-    def _note_who_is_listed(self, observation: Observation, listed: Listed, missing: set[str]) -> bool:
+    def _note_who_is_listed(self, observation: ResolvedDiscovery, listed: IndexedListing, missing: set[str]) -> bool:
         """Returns whether any of it is news."""
         capabilities = observation.outcome.capabilities
         before = self._listed_to.get(capabilities, frozenset())
@@ -216,7 +217,9 @@ class _Replay:
                 lacking.add(capabilities)
         return is_news
 
-    def _compare(self, observation: Observation, scope: Scope, entry: Entry, succession: Succession) -> ToolStep | None:
+    def _compare(
+        self, observation: ResolvedDiscovery, scope: Scope, entry: ListingEntry, succession: Succession
+    ) -> VersionChange | None:
         remote = entry.remote
         old = self._current.get(remote) or self._take_back_removal(observation, remote, succession)
         if old is None:
@@ -238,12 +241,12 @@ class _Replay:
             self._complete(old, entry)
         return None
 
-    def _agree(self, one: Entry, other: Entry) -> bool:
+    def _agree(self, one: ListingEntry, other: ListingEntry) -> bool:
         if one.digest == other.digest:
             return True
         return self._parts_of(one).common == self._parts_of(other).common
 
-    def _complete(self, version: Version, entry: Entry) -> None:
+    def _complete(self, version: ToolVersion, entry: ListingEntry) -> None:
         """A whole listing has shown the rest of a version that only a selection had reported."""
         version.entry, version.scope = entry, "whole"
         arrival = self._arrivals.get(entry.remote)
@@ -253,7 +256,9 @@ class _Replay:
             # More changed than the selection showed, so an acceptance of that must not stand for this.
             arrival.identity += f">{entry.digest}"
 
-    def _take_back_removal(self, observation: Observation, remote: str, succession: Succession) -> Version | None:
+    def _take_back_removal(
+        self, observation: ResolvedDiscovery, remote: str, succession: Succession
+    ) -> ToolVersion | None:
         if remote in self._unconfirmed:
             change = self._unconfirmed.pop(remote)
             counts = (change.observation.tool_count, observation.tool_count)
@@ -270,13 +275,13 @@ class _Replay:
         version.ended_at = None
         return version
 
-    def _begin(self, observation: Observation, scope: Scope, entry: Entry) -> Version:
+    def _begin(self, observation: ResolvedDiscovery, scope: Scope, entry: ListingEntry) -> ToolVersion:
         versions = self.versions[entry.remote]
-        versions.append(Version(len(versions) + 1, entry, scope, observation))
+        versions.append(ToolVersion(len(versions) + 1, entry, scope, observation))
         self._current[entry.remote] = versions[-1]
         return versions[-1]
 
-    def _end(self, remote: str, observation: Observation) -> Version:
+    def _end(self, remote: str, observation: ResolvedDiscovery) -> ToolVersion:
         for agreeing in self._agreeing.values():
             agreeing.pop(remote, None)
         version = self._current.pop(remote)
@@ -284,12 +289,12 @@ class _Replay:
         return version
 
 
-def replay(
+def build_history(
     server: str,
-    observations: Iterable[Observation],
-    parts_of: Callable[[Entry], Parts],
-    taking_turns: set[frozenset[Names]],
-) -> History:
+    observations: Iterable[ResolvedDiscovery],
+    parts_of: Callable[[ListingEntry], DefinitionParts],
+    taking_turns: set[frozenset[ToolNames]],
+) -> ServerHistory:
     """Takes observations oldest first.
 
     Replaying `History.observations` with the same `taking_turns` gives the same history again, so a caller that has
@@ -297,11 +302,11 @@ def replay(
     """
     observations = list(observations)
     state = _Replay(parts_of, Selections(observations, taking_turns))
-    kept: list[Observation] = []
+    kept: list[ResolvedDiscovery] = []
     # The findings since the last that taught us anything, each with its latest repeat.
-    repeats: dict[Finding, Observation | None] = {}
-    settled: dict[Finding, int] = {}
-    latest: dict[Scope, Observation] = {}
+    repeats: dict[ResolvedOutcome, ResolvedDiscovery | None] = {}
+    settled: dict[ResolvedOutcome, int] = {}
+    latest: dict[Scope, ResolvedDiscovery] = {}
     for observation in observations:
         listed = observation.found.comparable
         if observation.found in repeats:
@@ -323,4 +328,4 @@ def replay(
     for change in changes:
         steps = sorted((remote, step.identity) for remote, step in change.steps.items())
         change.id = blake2b(ascii((server, steps)).encode(), digest_size=8).hexdigest()
-    return History(kept, changes, dict(state.versions), state.dropped, settled, state.not_listed_to)
+    return ServerHistory(kept, changes, dict(state.versions), state.dropped, settled, state.not_listed_to)

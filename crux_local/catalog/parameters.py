@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from crux_local.catalog.diff.proof.budget import Budget, Exhausted
-from crux_local.catalog.values import Constraint, Union, Value
-from crux_local.catalog.wording import property_path
+from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError
+from crux_local.catalog.json_schema.subschemas import property_path
+from crux_local.catalog.json_schema.value_schemas import Constraint, Union, ValueSchema
 
 # A definition is spelled out wherever it is used if that takes no more work than this, which is about 400 rows.
 _STEPS_WITH_REPEATS = 20_000
@@ -60,11 +60,11 @@ class _Slot(NamedTuple):
     kind: Kind
     name: str
     path: str
-    value: Value
+    value: ValueSchema
     required: bool = False
 
 
-def parameters(schema: Any) -> list[Parameter]:
+def parameter_rows(schema: Any) -> list[Parameter]:
     """A row for each property, with what is inside it in deeper rows below."""
     table = _Table(schema, Budget(_STEPS_WITH_REPEATS), repeats=True)
     if not table.is_whole:
@@ -75,7 +75,7 @@ def parameters(schema: Any) -> list[Parameter]:
     return table.rows
 
 
-def as_line(row: Parameter) -> str:
+def format_parameter(row: Parameter) -> str:
     """The row as plain text, indented by its depth."""
     facts = [row.type, *(["required"] if row.required else []), *row.rules]
     line = f"{'  ' * row.depth}{row.name}: {'; '.join(facts)}"
@@ -90,8 +90,8 @@ class _Table:
         # Where the contents of a value are listed, by its identity.
         self._listed_at: dict[frozenset[int], str] = {}
         try:
-            self._add(_Slot("whole", "(all)", "", Value.of(schema, budget)), depth=0)
-        except Exhausted:
+            self._add(_Slot("whole", "(all)", "", ValueSchema.of(schema, budget)), depth=0)
+        except BudgetExhaustedError:
             self.is_whole = False
         if self.rows and _says_nothing(self.rows[0]):
             del self.rows[0]
@@ -154,7 +154,7 @@ class _Layout:
             self.descriptions.append(slot.value.title)
         self._fold(slot.value, slot.path, prefix="")
 
-    def _fold(self, value: Value, path: str, prefix: str) -> None:
+    def _fold(self, value: ValueSchema, path: str, prefix: str) -> None:
         self._folded.add(value.identity)
         self.descriptions += value.descriptions
         self.rules += [prefix + rule for rule in rules_of(value)]
@@ -174,7 +174,7 @@ class _Layout:
         for number, union in enumerate(value.unions, start=1):
             self._fold_union(value, union, path, prefix, group=f"{number}." if len(value.unions) > 1 else "")
 
-    def _fold_union(self, value: Value, union: Union, path: str, prefix: str, group: str) -> None:
+    def _fold_union(self, value: ValueSchema, union: Union, path: str, prefix: str, group: str) -> None:
         is_only_union = not group
         others = [each for each in union.alternatives if each.types != ["null"] or each.descriptions]
         if is_only_union and all(_is_bare(each) and each.choices is None for each in others):
@@ -189,16 +189,16 @@ class _Layout:
                 name = f"option {group}{number}{alternative_label(alternative)}"
                 self._add(value, _Slot("alternative", name, path, alternative))
 
-    def _can_fold(self, value: Value) -> bool:
+    def _can_fold(self, value: ValueSchema) -> bool:
         return len(self._folded) < _LEVELS_IN_A_ROW and not (value.identity and value.identity in self._folded)
 
-    def _add(self, holder: Value, slot: _Slot) -> None:
+    def _add(self, holder: ValueSchema, slot: _Slot) -> None:
         self.slots.append(slot)
         if not holder.identity <= self.identity:
             self.identity |= holder.identity
 
 
-def _is_bare(value: Value, levels: int = 1) -> bool:
+def _is_bare(value: ValueSchema, levels: int = 1) -> bool:
     """Whether its type and its choices are all that is said of it."""
     said = (value.constraints, value.descriptions, value.title, value.unresolved, value.is_closed)
     if any(said) or value.properties or value.other_properties or value.positions or value.unions:
@@ -206,7 +206,7 @@ def _is_bare(value: Value, levels: int = 1) -> bool:
     return value.items is None or (levels > 0 and value.items.choices is None and _is_bare(value.items, levels - 1))
 
 
-def alternative_label(alternative: Value) -> str:
+def alternative_label(alternative: ValueSchema) -> str:
     """What tells an alternative from the others: a property with one possible value, or else its name."""
     for each in alternative.properties:
         if each.value.choices and len(each.value.choices) == 1:
@@ -220,12 +220,12 @@ def _letters(text: str) -> str:
     return "".join(filter(str.isalnum, text.lower())) + "".join(each for each in text if not each.isprintable())
 
 
-def type_of(value: Value, inside: tuple[Value, ...] = ()) -> str:
+def type_of(value: ValueSchema, inside: tuple[ValueSchema, ...] = ()) -> str:
     """Such as `string | null`, `(string | number)[]`, `[number, number]` or `map of string`."""
     return " | ".join(_type_names(value, inside))
 
 
-def _type_names(value: Value, inside: tuple[Value, ...]) -> list[str]:
+def _type_names(value: ValueSchema, inside: tuple[ValueSchema, ...]) -> list[str]:
     """`inside` has the values whose types this one is a part of."""
     is_recursive = bool(value.identity) and any(value.identity == outer.identity for outer in inside)
     is_innermost = is_recursive or len(inside) >= _LEVELS_IN_A_ROW
@@ -245,7 +245,7 @@ def _type_names(value: Value, inside: tuple[Value, ...]) -> list[str]:
     return ["any"] if "any" in names else sorted(dict.fromkeys(names), key=lambda name: name == "null")
 
 
-def _spelled_out(name: str, value: Value, inside: tuple[Value, ...]) -> str:
+def _spelled_out(name: str, value: ValueSchema, inside: tuple[ValueSchema, ...]) -> str:
     if name == "array" and value.positions:
         members = [type_of(member, inside) for member in value.positions]
         if value.items is not None and value.items.types != []:
@@ -266,7 +266,7 @@ def _grouped(type_text: str) -> str:
     return f"({type_text})" if needs_brackets and not is_one_array else type_text
 
 
-def rules_of(value: Value) -> Iterator[str]:
+def rules_of(value: ValueSchema) -> Iterator[str]:
     if value.choices:
         yield _choices(value.choices)
     yield from filter(None, (_rule(constraint, value) for constraint in value.constraints))
@@ -283,7 +283,7 @@ def _choices(choices: list[Any]) -> str:
     return f"always {texts[0]}" if len(texts) == 1 else f"one of {', '.join(texts)}"
 
 
-def _rule(constraint: Constraint, value: Value) -> str | None:
+def _rule(constraint: Constraint, value: ValueSchema) -> str | None:
     keyword, given = constraint
     if keyword in _FLAGS and isinstance(given, bool):
         return _FLAGS[keyword] if given else None

@@ -11,16 +11,16 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from crux_local.catalog.observations import Listed, Observation
+from crux_local.catalog.discoveries import IndexedListing, ResolvedDiscovery
 
-Names = frozenset[str]
+ToolNames = frozenset[str]
 
 
 class Selected(Struct, eq=False):
     """One consumer's latest selection."""
 
     prompt: str | None
-    listed: Listed
+    listed: IndexedListing
     tool_count: int | None
 
 
@@ -28,26 +28,26 @@ class Succession(Struct):
     """How a selection differs from the one that it replaces."""
 
     # What the server seems to have removed and added.
-    removed: Names = frozenset()
-    added: Names = frozenset()
+    removed: ToolNames = frozenset()
+    added: ToolNames = frozenset()
     # What no selection holds any more, though nothing shows that the server removed it.
-    dropped: Names = frozenset()
+    dropped: ToolNames = frozenset()
 
 
 class Selections:
     """Feed it the observations of selections, oldest first."""
 
-    def __init__(self, every: Iterable[Observation], taking_turns: set[frozenset[Names]]) -> None:
+    def __init__(self, every: Iterable[ResolvedDiscovery], taking_turns: set[frozenset[ToolNames]]) -> None:
         """`taking_turns` has the pairs of selections that are known to be in use side by side, and is added to."""
         self._current: list[Selected] = []
         self._taking_turns = taking_turns
-        self._times: dict[Names, list[int]] = defaultdict(list)
+        self._times: dict[ToolNames, list[int]] = defaultdict(list)
         for observation in every:
             listed = observation.found.listed
             if listed is not None and listed.scope == "selection":
                 self._times[listed.names].append(observation.at)
 
-    def follow(self, observation: Observation, listed: Listed) -> Succession | None:
+    def follow(self, observation: ResolvedDiscovery, listed: IndexedListing) -> Succession | None:
         """None if the selection was already known just as it is."""
         new = Selected(observation.outcome.prompt, listed, observation.tool_count)
         if any(_says_the_same(known, new) for known in self._current):
@@ -81,7 +81,7 @@ class Selections:
             return old.prompt == new.prompt
         return _likeness(old.listed, new.listed) > 0 or not old.listed.names or not new.listed.names
 
-    def _take_turns(self, one: Names, other: Names) -> bool:
+    def _take_turns(self, one: ToolNames, other: ToolNames) -> bool:
         """Whether they recur as A, B, A, B. Where each has tools that the other lacks, A, B, A is enough."""
         pair = frozenset((one, other))
         if pair not in self._taking_turns:
@@ -102,7 +102,7 @@ def _says_the_same(known: Selected, new: Selected) -> bool:
     )
 
 
-def _renamed(old: Listed, new: Listed) -> tuple[Names, Names]:
+def _renamed(old: IndexedListing, new: IndexedListing) -> tuple[ToolNames, ToolNames]:
     """The old and new names of tools that have kept their definition under another name."""
     gone = {name: old.entries[name].digest for name in old.names - new.names}
     come = {name: new.entries[name].digest for name in new.names - old.names}
@@ -115,12 +115,12 @@ def _renamed(old: Listed, new: Listed) -> tuple[Names, Names]:
     )
 
 
-def _likeness(old: Listed, new: Listed) -> float:
+def _likeness(old: IndexedListing, new: IndexedListing) -> float:
     shared = len(old.names & new.names) or len(_renamed(old, new)[0])
     return shared / max(len(old.names | new.names), 1)
 
 
-def _server_s_part(old: Selected, new: Selected) -> tuple[Names, Names]:
+def _server_s_part(old: Selected, new: Selected) -> tuple[ToolNames, ToolNames]:
     """The removals and additions that a change of filter does not explain."""
     gone, come = old.listed.names - new.listed.names, new.listed.names - old.listed.names
     if old.tool_count is None or new.tool_count is None:

@@ -9,8 +9,8 @@ from typing import Any
 from msgspec.structs import asdict
 from rich.text import Text
 
-from crux_local.catalog.diff import Harm, ListDiff, diff_lists
-from crux_local.catalog.diff.gate import fails
+from crux_local.catalog.diff.results import ListDiff, Priority, fails_threshold
+from crux_local.catalog.diff.tools import diff_lists
 from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record
 from crux_local.cli.drift_report import Report
 from crux_local.cli.explanation import explain
@@ -44,10 +44,10 @@ class Checked:
         """For sorting, the worst first. Nothing is known to be safe about a server that could not be listed."""
         if self.listed.diagnosis:
             return 0
-        return self.report.entries[0].harm if self.report.entries else Harm.COSMETIC
+        return self.report.entries[0].harm if self.report.entries else Priority.COSMETIC
 
     def fails(self, threshold: str) -> bool:
-        return threshold != "never" if self.listed.diagnosis else fails(self.diff, threshold)
+        return threshold != "never" if self.listed.diagnosis else fails_threshold(self.diff, threshold)
 
     def as_data(self) -> dict[str, Any]:
         shown = ("id", "status", "run_id", "diagnosis", "warnings")

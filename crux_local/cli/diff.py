@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from crux_local.catalog.diff import diff_lists
-from crux_local.catalog.diff.gate import fails
+from crux_local.catalog.diff.results import fails_threshold
+from crux_local.catalog.diff.tools import diff_lists
 from crux_local.cli import drift_report, options
 from crux_local.cli.terminal import out, print_json
 from crux_local.project.saved_lists import read_sides
@@ -39,4 +39,4 @@ def command(
         out.print(tally)
         report.print_summary()
         report.print_entries(show_all=show_all)
-    sys.exit(int(fails(diff, fail_on)))
+    sys.exit(int(fails_threshold(diff, fail_on)))

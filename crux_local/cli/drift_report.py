@@ -11,9 +11,20 @@ from typing import Any, NamedTuple
 import click
 from rich.text import Text
 
-from crux_local.catalog.diff import Change, Harm, ListDiff, Severity, ToolEntry, harm_of, ranked_tools
-from crux_local.catalog.diff.findings import WORST_FIRST
-from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, THRESHOLDS, failing, reaches
+from crux_local.catalog.diff.results import (
+    DEFAULT_THRESHOLD,
+    THRESHOLDS,
+    WORST_FIRST,
+    Change,
+    ListDiff,
+    Priority,
+    RankedTool,
+    Severity,
+    change_priority,
+    failing_changes,
+    rank_tools,
+    reaches_threshold,
+)
 from crux_local.cli.terminal import out, plain, state
 from crux_local.privacy.escaping import code_point, escape_markdown, one_line
 from crux_local.views import words
@@ -25,20 +36,20 @@ _SHORT_REPORT = 40
 _SHOWN_FOR_EACH_HARM = 3
 _NAMED_IN_SUMMARY = 12
 _HEADINGS = {
-    Harm.SUSPICIOUS_TEXT: "Hidden or suspicious text",
-    Harm.ESCAPED_RULE: "Escapes one of your rules",
-    Harm.NOT_PORTABLE: "Refused by a model provider",
-    Harm.REMOVED: "Removed or renamed",
-    Harm.BREAKS_CALLERS: "Breaks callers",
-    Harm.NEEDS_DEFAULT: "Breaks callers unless the server fills in a default",
-    Harm.RUNS_CODE: "New, and may run code",
-    Harm.UNSETTLED: "May break callers",
-    Harm.LESS_SAFE: "Says that it is less safe",
-    Harm.NEW_TOOL: "New",
-    Harm.OTHER_RISK: "Other risks",
-    Harm.NEW_TEXT: "New text for the model",
-    Harm.NEW_TITLE: "New title",
-    Harm.COMPATIBLE: "Compatible",
+    Priority.SUSPICIOUS_TEXT: "Hidden or suspicious text",
+    Priority.ESCAPED_RULE: "Escapes one of your rules",
+    Priority.NOT_PORTABLE: "Refused by a model provider",
+    Priority.REMOVED: "Removed or renamed",
+    Priority.BREAKS_CALLERS: "Breaks callers",
+    Priority.NEEDS_DEFAULT: "Breaks callers unless the server fills in a default",
+    Priority.RUNS_CODE: "New, and may run code",
+    Priority.UNSETTLED: "May break callers",
+    Priority.LESS_SAFE: "Says that it is less safe",
+    Priority.NEW_TOOL: "New",
+    Priority.OTHER_RISK: "Other risks",
+    Priority.NEW_TEXT: "New text for the model",
+    Priority.NEW_TITLE: "New title",
+    Priority.COMPATIBLE: "Compatible",
 }
 
 
@@ -82,7 +93,7 @@ class Witness(NamedTuple):
 class Entry(NamedTuple):
     """One tool, or one finding about the list or the rules."""
 
-    harm: Harm
+    harm: Priority
     severity: Severity
     subject: str
     summary: str
@@ -99,7 +110,7 @@ class Entry(NamedTuple):
         return one_line(self.summary + worst)
 
     def fails(self, threshold: str) -> bool:
-        return reaches(self.severity, threshold) or bool(failing(self.changes, threshold))
+        return reaches_threshold(self.severity, threshold) or bool(failing_changes(self.changes, threshold))
 
     def lines(self) -> Iterator[Text]:
         marks = {"equal": ("{}", "dim"), "delete": ("[-{}-]", "red"), "insert": ("{{+{}+}}", "green")}
@@ -131,7 +142,7 @@ class Entry(NamedTuple):
 class Report:
     def __init__(self, diff: ListDiff) -> None:
         entries = [_finding_entry(finding) for finding in diff.findings]
-        entries += [_tool_entry(tool) for tool in ranked_tools(diff)]
+        entries += [_tool_entry(tool) for tool in rank_tools(diff)]
         self._counts = Counter(entry.severity for entry in entries)
         # The most harmful first, without the cosmetic.
         self.entries = sorted((each for each in entries if each.severity != "cosmetic"), key=lambda each: each.harm)
@@ -156,13 +167,13 @@ class Report:
         if _line_count(self.entries) <= _SHORT_REPORT:
             return self.entries
         shown: list[Entry] = []
-        by_harm: Counter[Harm] = Counter()
+        by_harm: Counter[Priority] = Counter()
         room = _SHORT_REPORT
         for entry in self.entries:
             by_harm[entry.harm] += 1
             has_room = room > 0 and by_harm[entry.harm] <= _SHOWN_FOR_EACH_HARM
             # An attack must not be able to hide behind a crowd of other changes.
-            if has_room or entry.harm <= Harm.ESCAPED_RULE:
+            if has_room or entry.harm <= Priority.ESCAPED_RULE:
                 shown.append(_shortened(entry))
                 room -= shown[-1].line_count
         return shown
@@ -206,8 +217,8 @@ def _change_count(entries: list[Entry]) -> int:
 
 def _shortened(entry: Entry) -> Entry:
     """With its worst few changes. A new tool keeps its description, which says what the tool is."""
-    least_harm = max(entry.harm, Harm.LESS_SAFE)
-    worst = [change for change in entry.changes if harm_of(change) <= least_harm][:5]
+    least_harm = max(entry.harm, Priority.LESS_SAFE)
+    worst = [change for change in entry.changes if change_priority(change) <= least_harm][:5]
     kept = [
         change
         for change in entry.changes
@@ -217,10 +228,10 @@ def _shortened(entry: Entry) -> Entry:
 
 
 def _finding_entry(finding: Change) -> Entry:
-    return Entry(harm_of(finding), finding.severity, subject=finding.path, summary=_message(finding))
+    return Entry(change_priority(finding), finding.severity, subject=finding.path, summary=_message(finding))
 
 
-def _tool_entry(tool: ToolEntry) -> Entry:
+def _tool_entry(tool: RankedTool) -> Entry:
     summaries = {"added": "new tool", "renamed": f"probably renamed from {tool.former_name}"}
     entry = Entry(tool.harm, tool.severity, subject=tool.name, summary=summaries.get(tool.kind, tool.kind))
     if tool.diff is None:

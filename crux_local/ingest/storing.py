@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from operator import attrgetter
 
-from crux_local.catalog.discoveries import CalledTool, Discovery, called_tool_of, discoveries_in
+from crux_local.catalog.discoveries import CalledTool, Discovery, find_called_tool, find_discoveries
 from crux_local.ingest.placement import Placement
 from crux_local.runs.run import assemble
 from crux_local.runs.spans import Report, Span, SpanDetail
@@ -113,9 +113,9 @@ def _save(db: Connection, assembled: list[AssembledRun]) -> None:
     called_tools: dict[tuple[int, CalledTool], int] = {}
     for each in assembled:
         stored, run = each.stored, each.run
-        discoveries += [(stored.n, discovery) for discovery in discoveries_in(run)]
+        discoveries += [(stored.n, discovery) for discovery in find_discoveries(run)]
         for step in run.steps:
-            called = called_tool_of(step) if step.phase == "call" else None
+            called = find_called_tool(step) if step.phase == "call" else None
             if called:
                 key = (stored.n if step.inferred else NO_RUN, called)
                 called_tools[key] = max(step.start, called_tools.get(key, 0))

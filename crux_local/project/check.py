@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff import Change, ListDiff, diff_lists, worst
-from crux_local.catalog.diff.findings import worst_first
+from crux_local.catalog.diff.results import Change, ListDiff, sort_by_priority, worst_severity
+from crux_local.catalog.diff.tools import diff_lists
 from crux_local.project.config import Server
 from crux_local.project.lock import LOCK_NAME, Lock, lockable
 from crux_local.project.rules import rule_findings
@@ -39,5 +39,7 @@ def drift(lock: Lock, server: Server, listed: "DiscoveryResult") -> ListDiff:
 
 
 def _with_findings(diff: ListDiff, more: Iterable[Change]) -> ListDiff:
-    findings = worst_first([*diff.findings, *more])
-    return replace(diff, findings=findings, severity=worst([diff.severity, *(each.severity for each in findings)]))
+    findings = sort_by_priority([*diff.findings, *more])
+    return replace(
+        diff, findings=findings, severity=worst_severity([diff.severity, *(each.severity for each in findings)])
+    )

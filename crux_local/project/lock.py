@@ -10,10 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from crux_local.catalog.definitions import LOCK_KEY, Definition
-from crux_local.catalog.diff import diff_tools, worst
-from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, failing
-from crux_local.catalog.diff.normal_form import tidied
-from crux_local.catalog.documents import as_text
+from crux_local.catalog.diff.results import DEFAULT_THRESHOLD, failing_changes, worst_severity
+from crux_local.catalog.diff.tools import diff_tools
+from crux_local.catalog.json_schema.instances import sorted_json
+from crux_local.catalog.json_schema.normal_form import normalize_schema
 from crux_local.errors import CruxError
 from crux_local.privacy.escaping import INVISIBLE, one_line
 from crux_local.project.json_files import checked_tool, read_json
@@ -42,7 +42,9 @@ def comparable(tool: Mapping[str, Any]) -> Definition:
 
 
 def in_lock_order(tool: Definition) -> Definition:
-    return replace(tool, input_schema=tidied(tool.input_schema), output_schema=tidied(tool.output_schema))
+    return replace(
+        tool, input_schema=normalize_schema(tool.input_schema), output_schema=normalize_schema(tool.output_schema)
+    )
 
 
 def lockable(raw_tools: Iterable[Mapping[str, Any]]) -> Tools:
@@ -64,12 +66,12 @@ class Lock:
         ((name, live),) = lockable([raw_tool]).items()
         if name not in self.servers[server]:
             return f"it is not in {LOCK_NAME}"
-        changes = failing(diff_tools(self.servers[server][name], live).changes, DEFAULT_THRESHOLD)
+        changes = failing_changes(diff_tools(self.servers[server][name], live).changes, DEFAULT_THRESHOLD)
         if not changes:
             return None
         # Paths and messages quote the server. This clause may reach a model, which must not read that.
         fields = dict.fromkeys(change.path.partition(".")[0].partition("[")[0] for change in changes)
-        return f"it differs from {LOCK_NAME} in {', '.join(fields)} ({worst(change.severity for change in changes)})"
+        return f"it differs from {LOCK_NAME} in {', '.join(fields)} ({worst_severity(change.severity for change in changes)})"
 
     def text(self) -> str:
         servers = {
@@ -78,7 +80,7 @@ class Lock:
         }
         text = json.dumps({"version": VERSION, "servers": servers}, indent=2, ensure_ascii=False)
         # Escaped, so that a reviewer sees what a model would.
-        return INVISIBLE.sub(lambda match: as_text(match[0])[1:-1], text) + "\n"
+        return INVISIBLE.sub(lambda match: sorted_json(match[0])[1:-1], text) + "\n"
 
     def write(self, path: Path) -> None:
         """A reader sees the old file or the new one, never a part."""
@@ -99,7 +101,7 @@ class Lock:
 
 def _entry(tool: Definition) -> dict[str, Any]:
     values = {key: getattr(tool, attribute) for key, attribute in _FIELDS.items()}
-    return {key: json.loads(as_text(value)) for key, value in values.items() if value is not None}
+    return {key: json.loads(sorted_json(value)) for key, value in values.items() if value is not None}
 
 
 def read_lock(path: Path) -> Lock | None:

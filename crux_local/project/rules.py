@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff import Change
-from crux_local.catalog.diff.findings import worst_first
-from crux_local.catalog.diff.renames import likely_renames
+from crux_local.catalog.diff.renames import find_renames
+from crux_local.catalog.diff.results import Change, sort_by_priority
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.runtime.selection import Selection
 
@@ -29,9 +28,9 @@ def rule_findings(
     if not removed:
         return ()
     added = [tool for name, tool in after.items() if name not in before]
-    renamed = {rename.old: rename.new for rename in likely_renames(removed, added)}
+    renamed = {rename.old: rename.new for rename in find_renames(removed, added)}
     gone = sorted(tool.name for tool in removed)
-    return worst_first([*_escapes(rules, renamed), *_idle_rules(rules, gone, list(after), renamed)])
+    return sort_by_priority([*_escapes(rules, renamed), *_idle_rules(rules, gone, list(after), renamed)])
 
 
 def _escapes(rules: Selection, renamed: dict[str, str]) -> Iterator[Change]:

@@ -7,9 +7,9 @@ This walk checks the same keywords by type, and names the place.
 from collections.abc import Iterator
 from typing import Any
 
-from crux_local.catalog.documents import Document
-from crux_local.catalog.keywords import IN_ANY_DRAFT, SCHEMA_LISTS, SCHEMA_MAPS
-from crux_local.catalog.places import places_in
+from crux_local.catalog.json_schema.documents import SchemaDocument
+from crux_local.catalog.json_schema.keywords import SCHEMA_LISTS, SCHEMA_MAPS, VALUE_RULES
+from crux_local.catalog.json_schema.subschemas import list_subschemas
 
 _METASCHEMAS = ("http://json-schema.org/draft-0", "https://json-schema.org/draft/")
 _ONE_SCHEMA = {
@@ -36,7 +36,9 @@ def find_schema_error(tool: dict[str, Any]) -> str | None:
 def refers_to_network(tool: dict[str, Any]) -> bool:
     """Such a schema may be sound. It cannot be used only because the protocol forbids fetching the rest of it."""
     roots = [tool[key] for key in ("inputSchema", "outputSchema") if isinstance(tool.get(key), dict)]
-    references = [str(place.schema.get("$ref")) for root in roots for place in places_in(Document(root), "")]
+    references = [
+        str(place.schema.get("$ref")) for root in roots for place in list_subschemas(SchemaDocument(root), "")
+    ]
     return any(each.startswith(("http://", "https://")) and not each.startswith(_METASCHEMAS) for each in references)
 
 
@@ -46,7 +48,7 @@ def _flaws(schema: Any, path: str, root: Any) -> Iterator[str]:
             yield f"{path} must be a schema"
         return
     for keyword, value in schema.items():
-        expected = IN_ANY_DRAFT.get(keyword)
+        expected = VALUE_RULES.get(keyword)
         if expected and not expected.test(value):
             yield f"{path}.{keyword} must be {expected.words}"
         elif keyword in SCHEMA_MAPS:

@@ -10,11 +10,11 @@ import msgspec
 from jsonschema import Draft7Validator, ValidationError
 from jsonschema.exceptions import best_match
 
-from crux_local.catalog.diff.proof.budget import Budget
-from crux_local.catalog.diff.proof.evaluation import all_distinct, is_multiple
-from crux_local.catalog.diff.proof.patterns import is_readable
-from crux_local.catalog.diff.proof.validation import Keyword, Validator
-from crux_local.catalog.documents import Document
+from crux_local.catalog.json_schema.budget import Budget
+from crux_local.catalog.json_schema.documents import SchemaDocument
+from crux_local.catalog.json_schema.instances import all_distinct, is_multiple
+from crux_local.catalog.json_schema.patterns import can_compile
+from crux_local.catalog.json_schema.validation import BoundedValidator, KeywordCheck
 
 # Arguments are the caller's, so their size may set the work. A result's size is up to the server.
 _ARGUMENT_STEPS, _STEPS_A_BYTE = 50_000, 200
@@ -23,12 +23,12 @@ _LONGEST_MESSAGE = 500
 _MOST_FLAWS = 50
 
 
-def _as_servers_mean(standard: dict[str, Keyword]) -> dict[str, Keyword]:
+def _as_servers_mean(standard: dict[str, KeywordCheck]) -> dict[str, KeywordCheck]:
     """Where `jsonschema` would refuse what the server's own validator takes, or would take too long."""
 
     def pattern(validator: Any, text: str, value: Any, schema: Any) -> Any:
-        errors = list(standard["pattern"](validator, text, value, schema)) if is_readable(text) else []
-        if errors and not value.isascii() and is_readable(in_ascii := f"(?a){text}"):
+        errors = list(standard["pattern"](validator, text, value, schema)) if can_compile(text) else []
+        if errors and not value.isascii() and can_compile(in_ascii := f"(?a){text}"):
             # JavaScript reads \W otherwise than Python and Rust do, and sees an emoji as two characters.
             units = "".join(map(chr, array("H", value.encode("utf-16"))[1:]))
             return errors if any(standard["pattern"](validator, in_ascii, units, schema)) else ()
@@ -53,7 +53,7 @@ def _as_servers_mean(standard: dict[str, Keyword]) -> dict[str, Keyword]:
     return {"pattern": pattern, "type": type_, "items": items, "multipleOf": multiple_of, "uniqueItems": unique_items}
 
 
-def _with_defaults(standard: dict[str, Keyword]) -> dict[str, Keyword]:
+def _with_defaults(standard: dict[str, KeywordCheck]) -> dict[str, KeywordCheck]:
     """Zod and others list a parameter that has a default as required, and the server fills it in all the same."""
 
     def required(validator: Any, names: Any, value: Any, schema: Any) -> Any:
@@ -123,12 +123,12 @@ def _argument_budget(arguments: dict[str, Any]) -> Budget:
 
 class SchemaChecker:
     def __init__(self, schema: Any):
-        self._document = Document(schema)
-        self._validator = Validator(self._document, _as_servers_mean)
+        self._document = SchemaDocument(schema)
+        self._validator = BoundedValidator(self._document, _as_servers_mean)
 
     @cached_property
-    def _validator_with_defaults(self) -> Validator:
-        return Validator(self._document, _with_defaults)
+    def _validator_with_defaults(self) -> BoundedValidator:
+        return BoundedValidator(self._document, _with_defaults)
 
     def argument_flaw(self, arguments: dict[str, Any]) -> SchemaViolation | None:
         """Policies count on this check, so arguments that cannot be checked have a flaw."""
@@ -157,7 +157,7 @@ class SchemaChecker:
             return None
 
 
-def _flaw(validator: Validator, value: Any, budget: Budget) -> SchemaViolation | None:
+def _flaw(validator: BoundedValidator, value: Any, budget: Budget) -> SchemaViolation | None:
     error = best_match(validator.errors(value, budget))
     if error is None:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from crux_local.catalog.diff import Severity
+from crux_local.catalog.diff.results import Severity
 from crux_local.store.database import Connection
 
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from crux_local.catalog.definitions import Listing
-from crux_local.catalog.discoveries import UPDATE, CalledTool, Discovery, Outcome
+from crux_local.catalog.discoveries import INDEX_UPDATE_PREFIX, CalledTool, Discovery, DiscoveryOutcome
 from crux_local.catalog.fingerprints import canonical_json
 from crux_local.runs.spans import REPORTED
 from crux_local.store.database import Connection
@@ -48,7 +48,7 @@ def _claim_safe_ids(db: Connection, servers: set[str]) -> set[str]:
     """Take over the updates that were filed under a server's safe id before its real one was known."""
     emptied = set()
     listing = "(SELECT json_extract(json, '$.listing[0]') FROM outcomes WHERE n = outcome)"
-    nameless = f"(attempt GLOB '{UPDATE}*' AND coalesce({listing}, ?3) = ?3)"
+    nameless = f"(attempt GLOB '{INDEX_UPDATE_PREFIX}*' AND coalesce({listing}, ?3) = ?3)"
     for server in servers:
         if (safe_id := crux_safe_id(server)) != server and not server.startswith(REPORTED):
             moved = db.execute(
@@ -131,7 +131,7 @@ def detach(db: Connection, runs: Iterable[int]) -> None:
 
 # An index update and the spans of the same attempt are at most this far apart.
 _SAME_ATTEMPT = 120 * 10**9
-_decode_outcome = msgspec.json.Decoder(Outcome).decode
+_decode_outcome = msgspec.json.Decoder(DiscoveryOutcome).decode
 
 
 class DiscoveryRow(Struct, frozen=True, gc=False):
@@ -161,7 +161,7 @@ def revisions(db: Connection) -> dict[str, int]:
     )
 
 
-def outcome(db: Connection, n: int) -> Outcome:
+def outcome(db: Connection, n: int) -> DiscoveryOutcome:
     return _decode_outcome(db.execute("SELECT json FROM outcomes WHERE n = ?", (n,)).fetchone()[0])
 
 
@@ -197,7 +197,7 @@ def last_success(db: Connection, server: str, before: int) -> DiscoveryRow | Non
 
 def reports_of(db: Connection, server: str, near: int, attempt: str) -> list[DiscoveryRow]:
     """An attempt as its spans and as its index update reported it, in that order. Either may be missing."""
-    attempts = (attempt, UPDATE + attempt)
+    attempts = (attempt, INDEX_UPDATE_PREFIX + attempt)
     query = f"{_SELECT} AND at BETWEEN ? AND ? AND attempt IN (?, ?) ORDER BY abs(at - ?) DESC"
     window = (max(near - _SAME_ATTEMPT, 0), min(near + _SAME_ATTEMPT, END_OF_TIME))
     # One connection can list its tools several times, and then the nearest in time is meant.

@@ -7,9 +7,8 @@ from hashlib import blake2b
 import msgspec
 from msgspec import Struct
 
-from crux_local.catalog.definitions import Definition, ListedTool, Listing, Scope
+from crux_local.catalog.definitions import Definition, ListedTool, Listing, ListingEntry, Scope, StoredListing
 from crux_local.catalog.digest import entry_digest
-from crux_local.catalog.outline import Entry, Outline
 from crux_local.runs.spans import ListingRef
 from crux_local.store.database import Connection
 from crux_local.store.sql import IN_LIST, encode, json_list
@@ -31,11 +30,11 @@ def pack(listing: Listing) -> PackedListing:
         definition = tool.definition.without_credentials()
         json = encode(definition)
         definitions[definition_id := _content_id(json)] = json
-        entries.append(Entry(
+        entries.append(ListingEntry(
             definition.name, tool.exposed_name, definition_id, entry_digest(definition),
             definition.token_cost(tool.exposed_name), definition.input_schema is not None, tool.hidden_by, tool.problem,
         ))  # fmt: skip
-    json = encode(Outline(listing.scope, listing.complete, entries))
+    json = encode(StoredListing(listing.scope, listing.complete, entries))
     meanings = sorted(encode([e.remote, e.name, e.digest, e.hidden_by, e.problem and e.problem.cause]) for e in entries)
     signature = _content_id(encode([listing.scope, listing.complete]) + b"".join(meanings))
     return PackedListing(ListingRef(_content_id(json), signature, listing.scope, listing.complete), json, definitions)
@@ -55,13 +54,13 @@ class _StoredOutline(Struct):
 
 _decode_outline = msgspec.json.Decoder(_StoredOutline).decode
 # A server's listings differ in a few entries, so they share the rest.
-_entry = lru_cache(20_000)(msgspec.json.Decoder(Entry).decode)
+_entry = lru_cache(20_000)(msgspec.json.Decoder(ListingEntry).decode)
 
 
-def outline(db: Connection, listing_id: str) -> Outline:
+def outline(db: Connection, listing_id: str) -> StoredListing:
     (json,) = db.execute("SELECT json FROM listings WHERE id = ?", (listing_id,)).fetchone()
     stored = _decode_outline(json)
-    return Outline(stored.scope, stored.complete, [_entry(bytes(each)) for each in stored.entries])
+    return StoredListing(stored.scope, stored.complete, [_entry(bytes(each)) for each in stored.entries])
 
 
 def definitions(db: Connection, ids: Iterable[str]) -> dict[str, Definition]:

@@ -5,7 +5,7 @@ from secrets import token_hex
 
 from msgspec import Struct, field, to_builtins
 
-from crux_local.catalog.form import Field, form_fields
+from crux_local.catalog.form import FormField, form_fields
 from crux_local.errors import CruxError, NotFound
 from crux_local.privacy.escaping import INVISIBLE
 from crux_local.runs.arguments import ArgumentPath, RepeatableArguments, parse_object, path_text
@@ -19,7 +19,7 @@ from crux_local.views.server_state import read_server_state
 class CallForm(Struct):
     target: CallTarget
     # The first is for the arguments as a whole.
-    fields: list[Field]
+    fields: list[FormField]
     has_schema: bool
     in_catalog: bool
     # As JSON.
@@ -70,7 +70,7 @@ def call_form(reader: Reader, target: CallTarget) -> CallForm:
         raise NotFound(f"{target.server!r} is not a server in the config, so its tools cannot be called from here")
     definition = _latest_definition(reader, target)
 
-    def read_schema() -> tuple[list[Field], bool]:
+    def read_schema() -> tuple[list[FormField], bool]:
         schema = listings.definitions(reader.db, [definition])[definition].input_schema if definition else None
         return form_fields(schema), schema is not None
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from crux_local.catalog.availability import ToolState
-from crux_local.catalog.observations import Observation
-from crux_local.catalog.outline import Entry
+from crux_local.catalog.definitions import ListingEntry
+from crux_local.catalog.discoveries import ResolvedDiscovery
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.views.declarations import Consumer, ServerUse
 from crux_local.views.history import read_history
@@ -43,7 +43,7 @@ class ConsumerSelection(Struct):
     # Its rules as the files read now. They outrank what its runs showed.
     use: ServerUse | None
     # Its own successful discoveries, oldest first.
-    observations: list[Observation]
+    observations: list[ResolvedDiscovery]
 
     @property
     def is_in_use(self) -> bool:
@@ -54,7 +54,7 @@ class ConsumerSelection(Struct):
 
 
 def _selectors(reader: Reader, server: str) -> list[ConsumerSelection]:
-    by_prompt: dict[str | None, list[Observation]] = defaultdict(list)
+    by_prompt: dict[str | None, list[ResolvedDiscovery]] = defaultdict(list)
     for observation in read_history(reader, server).observations:
         by_prompt[observation.outcome.prompt] += [] if observation.failed else [observation]
     unnamed = by_prompt.pop(None, [])
@@ -84,7 +84,7 @@ def find_consumers(reader: Reader, server: str) -> list[Consumer]:
     return list(dict.fromkeys(each.consumer for each in selectors if each.consumer and each.is_in_use))
 
 
-def _last_word(selector: ConsumerSelection, tool: ToolState) -> Observation | None:
+def _last_word(selector: ConsumerSelection, tool: ToolState) -> ResolvedDiscovery | None:
     """The consumer's latest discovery; or for a tool that is gone, its latest from when the tool was there."""
     observations = selector.observations
     if tool.removed_in is not None:
@@ -120,7 +120,7 @@ def _as_observed(selector: ConsumerSelection, tool: ToolState, called_from: set[
     return ToolOffer(consumer, "offered", name)
 
 
-def _from_entry(consumer: Consumer | None, entry: Entry) -> ToolOffer:
+def _from_entry(consumer: Consumer | None, entry: ListingEntry) -> ToolOffer:
     if entry.hidden_by:
         return ToolOffer(consumer, "hidden", entry.name, hidden_by=entry.hidden_by)
     return ToolOffer(consumer, "withheld" if entry.problem else "offered", entry.name, problem=entry.problem)

@@ -14,8 +14,9 @@ import msgspec
 
 import crux_local
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff import Harm, ListDiff, Severity, diff_lists, harm_of, ranked_tools
-from crux_local.catalog.history import ListChange, Version, as_in_a_selection
+from crux_local.catalog.diff.results import ListDiff, Priority, Severity, change_priority, rank_tools
+from crux_local.catalog.diff.tools import diff_lists
+from crux_local.catalog.history import ListChange, ToolVersion, trim_to_selection_fields
 from crux_local.store import changes, listings
 from crux_local.store.changes import StoredDiff
 from crux_local.views.reader import Reader
@@ -44,11 +45,11 @@ def read_changed_definitions(reader: Reader, change: ListChange) -> tuple[list[D
     added = [step.new for step in change.steps.values() if step.new and not step.old]
     adds_from_a_selection = any(version.scope != "whole" for version in added)
 
-    def compared(version: Version, other: Version | None) -> Definition:
+    def compared(version: ToolVersion, other: ToolVersion | None) -> Definition:
         """Where one side comes from a selection, only what a selection reports is compared."""
         is_partial = version.scope != "whole" or (other.scope != "whole" if other else adds_from_a_selection)
         definition = known[version.entry.definition]
-        return as_in_a_selection(definition) if is_partial else definition
+        return trim_to_selection_fields(definition) if is_partial else definition
 
     before = [compared(step.old, step.new) for step in change.steps.values() if step.old]
     after = [compared(step.new, step.old or step.new) for step in change.steps.values() if step.new]
@@ -64,8 +65,8 @@ def _key_of(change: ListChange) -> str:
 
 
 def _rank(diff: ListDiff) -> tuple[Severity, int]:
-    harms = [entry.harm for entry in ranked_tools(diff)] + [harm_of(finding) for finding in diff.findings]
-    return diff.severity, int(min(harms, default=Harm.COSMETIC))
+    harms = [entry.harm for entry in rank_tools(diff)] + [change_priority(finding) for finding in diff.findings]
+    return diff.severity, int(min(harms, default=Priority.COSMETIC))
 
 
 def _as_json(diff: ListDiff) -> str:

@@ -9,8 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff import Change, Harm, Severity, ToolDiff, ToolEntry, ranked_tools
-from crux_local.catalog.diff.findings import WORST_FIRST
+from crux_local.catalog.diff.results import WORST_FIRST, Change, Priority, RankedTool, Severity, ToolDiff, rank_tools
 from crux_local.catalog.history import ListChange
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.store import run_queries
@@ -118,7 +117,7 @@ def _last_listed(reader: Reader, server: str, change: ListChange, remote: str) -
     return change.at
 
 
-def _impact(reader: Reader, server: str, change: ListChange, entry: ToolEntry, is_whole: bool) -> Impact | None:
+def _impact(reader: Reader, server: str, change: ListChange, entry: RankedTool, is_whole: bool) -> Impact | None:
     remote = entry.former_name or entry.name
     old = change.steps[remote].old
     if old is None:
@@ -155,7 +154,7 @@ def _impact(reader: Reader, server: str, change: ListChange, entry: ToolEntry, i
 
 
 def _tool_change(
-    reader: Reader, server: str, change: ListChange, entry: ToolEntry, is_whole: bool = False
+    reader: Reader, server: str, change: ListChange, entry: RankedTool, is_whole: bool = False
 ) -> ToolChange:
     old, new = change.steps[entry.former_name or entry.name].old, change.steps[entry.name].new
     every_offer = find_offers(reader, server)
@@ -190,7 +189,7 @@ def changes_between(
     remotes = {state.remote_of(name) for name in tools}
     for change in reversed(read_history(reader, server).changes):
         if after < change.at <= until and (not tools or not remotes.isdisjoint(change.steps)):
-            for entry in ranked_tools(diff_change(reader, server, change)):
+            for entry in rank_tools(diff_change(reader, server, change)):
                 is_wanted = not tools or entry.name in remotes or (entry.former_name or entry.name) in remotes
                 if is_wanted and entry.severity != "cosmetic":
                     yield change, _tool_change(reader, server, change, entry)
@@ -226,7 +225,7 @@ def _event(reader: Reader, each: RankedChange, is_accepted: bool, is_whole: bool
     if not old or not new or old == new:
         old = new = None
     comes_or_goes = any(step.old is None or step.new is None for step in change.steps.values())
-    ranked = ranked_tools(diff_change(reader, server, change))
+    ranked = rank_tools(diff_change(reader, server, change))
     shown = ranked if is_whole else ranked[:SHOWN_TOOLS]
     failing = server_lock(reader, server).failing if is_checked(reader, server) else frozenset()
     return DriftEvent(
@@ -251,7 +250,7 @@ def _event(reader: Reader, each: RankedChange, is_accepted: bool, is_whole: bool
 
 def _urgency(each: RankedChange) -> tuple[bool, int, int]:
     """Text that is concealed from a person comes even before a break, which shows itself soon enough."""
-    return each.harm != Harm.SUSPICIOUS_TEXT, WORST_FIRST.index(each.severity), each.harm
+    return each.harm != Priority.SUSPICIOUS_TEXT, WORST_FIRST.index(each.severity), each.harm
 
 
 def _failing_check(reader: Reader, servers: Collection[str]) -> dict[str, CheckFailure]:

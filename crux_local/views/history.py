@@ -4,11 +4,16 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from crux_local.catalog.discoveries import UPDATE, Outcome
-from crux_local.catalog.history import History, Parts, replay
-from crux_local.catalog.observations import Finding, Listed, Observation
-from crux_local.catalog.outline import Entry
-from crux_local.catalog.selections import Names
+from crux_local.catalog.definitions import ListingEntry
+from crux_local.catalog.discoveries import (
+    INDEX_UPDATE_PREFIX,
+    DiscoveryOutcome,
+    IndexedListing,
+    ResolvedDiscovery,
+    ResolvedOutcome,
+)
+from crux_local.catalog.history import DefinitionParts, ServerHistory, build_history
+from crux_local.catalog.selections import ToolNames
 from crux_local.store import discoveries, listings
 from crux_local.views.reader import Reader
 
@@ -25,27 +30,29 @@ class _Loader:
     def __init__(self, reader: Reader, server: str) -> None:
         self._reader, self._server = reader, server
         self._revision: int | None = None
-        self._history = History(observations=[], changes=[], versions={}, dropped={}, settled={}, not_listed_to={})
-        self._listed: dict[str, Listed] = {}
-        self._findings: dict[tuple[int, int], Finding] = {}
+        self._history = ServerHistory(
+            observations=[], changes=[], versions={}, dropped={}, settled={}, not_listed_to={}
+        )
+        self._listed: dict[str, IndexedListing] = {}
+        self._findings: dict[tuple[int, int], ResolvedOutcome] = {}
         self._start_again()
 
     def _start_again(self) -> None:
-        self._older: list[Observation] = []
+        self._older: list[ResolvedDiscovery] = []
         self._older_until = -1
         self._checksum: tuple[int, ...] | None = None
-        self._taking_turns: set[frozenset[Names]] = set()
+        self._taking_turns: set[frozenset[ToolNames]] = set()
         # For each list fingerprint, an outcome that has its list.
         self._lists: dict[str, int] = {}
 
-    def history(self) -> History:
+    def history(self) -> ServerHistory:
         revision = self._reader.revisions.get(self._server)
         if revision != self._revision:
             self._history = self._load()
             self._revision = revision
         return self._history
 
-    def _load(self) -> History:
+    def _load(self) -> ServerHistory:
         db = self._reader.db
         if self._checksum != discoveries.checksum(db, self._server, self._older_until):
             self._start_again()
@@ -57,7 +64,7 @@ class _Loader:
         elif self._only_repeats(newer):
             return replace(self._history, observations=self._older + newer)
 
-        history = replay(self._server, self._older + newer, self._parts_of, self._taking_turns)
+        history = build_history(self._server, self._older + newer, self._parts_of, self._taking_turns)
         if len(newer) > _RECENT:
             self._older_until = newer[-_RECENT].at - 1
         self._older = [each for each in history.observations if each.at <= self._older_until]
@@ -65,7 +72,7 @@ class _Loader:
         recent = [each for each in newer if each.at > self._older_until]
         return replace(history, observations=self._older + recent)
 
-    def _only_repeats(self, newer: list[Observation]) -> bool:
+    def _only_repeats(self, newer: list[ResolvedDiscovery]) -> bool:
         """Whether the history stands as it is, which is so after nearly every run."""
         known, settled = self._history.observations[len(self._older) :], self._history.settled
         if not self._older or len(newer) > 2 * _RECENT:
@@ -73,21 +80,25 @@ class _Loader:
         differing = set(known).symmetric_difference(newer)
         return all(each.found in settled and each.at > settled[each.found] for each in differing)
 
-    def _read_newer(self) -> list[Observation]:
+    def _read_newer(self) -> list[ResolvedDiscovery]:
         rows = discoveries.discoveries_after(self._reader.db, self._server, self._older_until)
         numbers = sorted({n for _, _, n, _ in rows})
         for n in numbers:
             self._note_list(n)
         list_of = {n: self._list_of(n) for n in numbers}
         # Crux reports an attempt twice. Its spans know the run and the prompt, and its index update has the tools.
-        updates = {attempt.removeprefix(UPDATE): (at, n) for at, attempt, n, _ in rows if attempt.startswith(UPDATE)}
+        updates = {
+            attempt.removeprefix(INDEX_UPDATE_PREFIX): (at, n)
+            for at, attempt, n, _ in rows
+            if attempt.startswith(INDEX_UPDATE_PREFIX)
+        }
         traced = {attempt for _, attempt, _, _ in rows if attempt in updates}
         observations = []
         for at, attempt, n, run in rows:
             if attempt in traced:
                 updated_at, with_list = updates[attempt]
                 observations.append(self._observation(min(at, updated_at), attempt, run, (n, with_list)))
-            elif not traced or attempt.removeprefix(UPDATE) not in traced:
+            elif not traced or attempt.removeprefix(INDEX_UPDATE_PREFIX) not in traced:
                 observations.append(self._observation(at, attempt, run, (n, list_of[n])))
         if traced:
             observations.sort(key=attrgetter("at", "attempt"))
@@ -104,13 +115,15 @@ class _Loader:
         outcome = self._reader.outcome(n)
         return n if outcome.listing else self._lists.get(outcome.fingerprint or "", n)
 
-    def _observation(self, at: int, attempt: str, run: int, key: tuple[int, int]) -> Observation:
+    def _observation(self, at: int, attempt: str, run: int, key: tuple[int, int]) -> ResolvedDiscovery:
         """`key` has the numbers of its own outcome, and of the one that has its list."""
         if key not in self._findings:
-            self._findings[key] = Finding.of(*self._join(*map(self._reader.outcome, key)))
-        return Observation(at, attempt, run, self._findings[key])
+            self._findings[key] = ResolvedOutcome.of(*self._join(*map(self._reader.outcome, key)))
+        return ResolvedDiscovery(at, attempt, run, self._findings[key])
 
-    def _join(self, outcome: Outcome, with_list: Outcome) -> tuple[Outcome, Listed | None]:
+    def _join(
+        self, outcome: DiscoveryOutcome, with_list: DiscoveryOutcome
+    ) -> tuple[DiscoveryOutcome, IndexedListing | None]:
         if outcome.listing:
             return outcome, self._listed_by_id(outcome.listing.id)
         if outcome.kind == "failed" or with_list.listing is None:
@@ -119,17 +132,19 @@ class _Loader:
         joined = replace(outcome, listing=with_list.listing)
         return joined, listed if listed.scope == "selection" else listed.exposed_only()
 
-    def _listed_by_id(self, id: str) -> Listed:
+    def _listed_by_id(self, id: str) -> IndexedListing:
         if id not in self._listed:
-            self._listed[id] = Listed.of(self._reader.outline(id))
+            self._listed[id] = IndexedListing.of(self._reader.outline(id))
         return self._listed[id]
 
-    def _parts_of(self, entry: Entry) -> Parts:
-        def work_out() -> Parts:
-            return Parts.of(listings.definitions(self._reader.db, [entry.definition])[entry.definition], entry.digest)
+    def _parts_of(self, entry: ListingEntry) -> DefinitionParts:
+        def work_out() -> DefinitionParts:
+            return DefinitionParts.of(
+                listings.definitions(self._reader.db, [entry.definition])[entry.definition], entry.digest
+            )
 
         return self._reader.worked_out_once(("parts", entry.definition), work_out)
 
 
-def read_history(reader: Reader, server: str) -> History:
+def read_history(reader: Reader, server: str) -> ServerHistory:
     return reader.kept(server, "history", lambda: _Loader(reader, server)).history()

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from crux_local import paths
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff import ListDiff, diff_lists
-from crux_local.catalog.diff.gate import DEFAULT_THRESHOLD, failing, fails
+from crux_local.catalog.diff.results import DEFAULT_THRESHOLD, ListDiff, failing_changes, fails_threshold
+from crux_local.catalog.diff.tools import diff_lists
 from crux_local.catalog.digest import definition_digest
-from crux_local.catalog.history import History, ListChange, ToolStep, Version, as_in_a_selection
+from crux_local.catalog.history import ListChange, ServerHistory, ToolVersion, VersionChange, trim_to_selection_fields
 from crux_local.privacy.digests import digests_differ, keyed_digest
 from crux_local.project.lock import Tools, in_lock_order
 from crux_local.store import listings
@@ -42,7 +42,7 @@ def is_checked(reader: Reader, server: str) -> bool:
     return lock is not None and server in (configured or lock.servers)
 
 
-def _as_locked(reader: Reader, version: Version, locked: Definition | None) -> Definition:
+def _as_locked(reader: Reader, version: ToolVersion, locked: Definition | None) -> Definition:
     """The version as `crux lock` would write it. What was not reported of it is taken to be as it is in the lock."""
     if locked is not None and not version.has_definition:
         return locked
@@ -54,7 +54,7 @@ def _as_locked(reader: Reader, version: Version, locked: Definition | None) -> D
         return in_lock_order(live)
     if version.scope != "whole":
         live = replace(live, title=locked.title, meta_digest=locked.meta_digest)
-        if as_in_a_selection(live).annotations == as_in_a_selection(locked).annotations:
+        if trim_to_selection_fields(live).annotations == trim_to_selection_fields(locked).annotations:
             live = replace(live, annotations=locked.annotations)
     elif live.meta_digest and locked.meta_digest:
         expected = keyed_digest(paths.local_key(), locked.meta_digest.encode())
@@ -64,7 +64,7 @@ def _as_locked(reader: Reader, version: Version, locked: Definition | None) -> D
     return in_lock_order(live)
 
 
-def _is_locked(reader: Reader, server: str, version: Version, locked: Definition | None) -> bool:
+def _is_locked(reader: Reader, server: str, version: ToolVersion, locked: Definition | None) -> bool:
     def work_out() -> bool:
         assert locked is not None
         live = _as_locked(reader, version, locked)
@@ -76,7 +76,7 @@ def _is_locked(reader: Reader, server: str, version: Version, locked: Definition
     return locked is not None and reader.worked_out_once(key, work_out)
 
 
-def _check(reader: Reader, server: str, locked: Tools, differing: dict[str, Version | None]) -> ListDiff:
+def _check(reader: Reader, server: str, locked: Tools, differing: dict[str, ToolVersion | None]) -> ListDiff:
     live = dict(locked)
     for remote, version in differing.items():
         if version is None:
@@ -103,7 +103,7 @@ def _server_lock(reader: Reader, server: str) -> ServerLock:
     names = set(history.versions)
     if any(each.names_every_tool for each in history.observations):
         names.update(locked)
-    differing: dict[str, Version | None] = {}
+    differing: dict[str, ToolVersion | None] = {}
     for remote in sorted(names):
         # `crux check` declares no capabilities.
         version = history.current_for(remote, capabilities=())
@@ -125,10 +125,12 @@ def _server_lock(reader: Reader, server: str) -> ServerLock:
         declared = reader.authorship.declarations.get(server)
         basis = short_digest((reader.authorship.locked_at, compared, declared, sorted(hidden)))
         diff = cached_diff(reader, server, "lock", lambda: _check(reader, server, locked, differing), basis)
-        has_failed |= fails(diff)
+        has_failed |= fails_threshold(diff)
         failing_tools.update(diff.added, diff.removed)
-        failing_tools.update(name for name, tool in diff.changed.items() if failing(tool.changes, DEFAULT_THRESHOLD))
-        for finding in failing(diff.findings, DEFAULT_THRESHOLD):
+        failing_tools.update(
+            name for name, tool in diff.changed.items() if failing_changes(tool.changes, DEFAULT_THRESHOLD)
+        )
+        for finding in failing_changes(diff.findings, DEFAULT_THRESHOLD):
             failing_tools.update(name for name in (finding.old, finding.new) if isinstance(name, str))
     return ServerLock(
         state="differs" if has_failed else "matches",
@@ -142,7 +144,7 @@ def server_lock(reader: Reader, server: str) -> ServerLock:
     return reader.remembered(server, "lock", lambda: _server_lock(reader, server))
 
 
-def _locked_version(reader: Reader, server: str, versions: list[Version], locked: Definition) -> int:
+def _locked_version(reader: Reader, server: str, versions: list[ToolVersion], locked: Definition) -> int:
     """The number of the latest version that is the one in the lock, or 0."""
 
     def work_out() -> int:
@@ -151,7 +153,7 @@ def _locked_version(reader: Reader, server: str, versions: list[Version], locked
     return reader.remembered(server, ("locked version", locked.name), work_out)
 
 
-def _is_settled(reader: Reader, server: str, history: History, at: int, remote: str, step: ToolStep) -> bool:
+def _is_settled(reader: Reader, server: str, history: ServerHistory, at: int, remote: str, step: VersionChange) -> bool:
     """Whether the lock holds what the step led to, or was written afterwards and holds what came later."""
     locked = (_locked_tools(reader, server) or {}).get(remote)
     was_locked_since = at <= reader.authorship.locked_at

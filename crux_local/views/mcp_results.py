@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from crux_local.catalog.diff import Change
-from crux_local.catalog.parameters import as_line
+from crux_local.catalog.diff.results import Change
+from crux_local.catalog.parameters import format_parameter
 from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.run_queries import RunFilter
@@ -171,7 +171,7 @@ def tool(reader: Reader, server: str, name: str, page: int) -> Brief:
         "versions": found.version_count,
         "used_by": found.used_by,
         "untrusted_description": found.description,
-        "untrusted_parameters": [as_line(row) for row in found.parameters[(page - 1) * _MOST : page * _MOST]],
+        "untrusted_parameters": [format_parameter(row) for row in found.parameters[(page - 1) * _MOST : page * _MOST]],
         "next_page": page + 1 if len(found.parameters) > page * _MOST else None,
         "refusal_count": len(refusals) or None,
         "untrusted_refused_by": refusals[:_MOST_CHANGES] or None,

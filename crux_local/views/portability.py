@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from crux_local.catalog.availability import ToolState
 from crux_local.catalog.definitions import PARTIAL, Definition, ListedTool
-from crux_local.catalog.portability import Refusal, count_refusals, name_refusals, schema_refusals
-from crux_local.catalog.portability.rules import DEFAULT_MODES, Mode
+from crux_local.catalog.portability.refusals import ProviderRefusal, count_refusals, name_refusals, schema_refusals
+from crux_local.catalog.portability.rules import DEFAULT_MODES, ProviderMode
 from crux_local.privacy.escaping import one_line
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.store import listings
@@ -64,24 +64,26 @@ def is_servers_own(tool: ToolState) -> bool:
     return tool.scope != PARTIAL
 
 
-def tool_refusals(definition: Definition, offers: list[ToolOffer], modes: tuple[Mode, ...]) -> list[Refusal]:
+def tool_refusals(
+    definition: Definition, offers: list[ToolOffer], modes: tuple[ProviderMode, ...]
+) -> list[ProviderRefusal]:
     """For a tool's own page, which says so even of a tool that is hidden."""
     return _name_refusals(offers, modes) + schema_refusals(definition.input_schema, modes)
 
 
-def _name_refusals(offers: list[ToolOffer], modes: tuple[Mode, ...]) -> list[Refusal]:
+def _name_refusals(offers: list[ToolOffer], modes: tuple[ProviderMode, ...]) -> list[ProviderRefusal]:
     names = dict.fromkeys(offer.name for offer in offers if offer.state == "offered")
     return list(dict.fromkeys(refusal for name in names for refusal in name_refusals(name, modes)))
 
 
-def _schema_refusals_by_id(reader: Reader, definition_ids: frozenset[str]) -> dict[str, list[Refusal]]:
+def _schema_refusals_by_id(reader: Reader, definition_ids: frozenset[str]) -> dict[str, list[ProviderRefusal]]:
     """Only for those that have any."""
     definitions = listings.definitions(reader.db, definition_ids)
     found = {id: schema_refusals(definition.input_schema) for id, definition in definitions.items()}
     return {id: refusals for id, refusals in found.items() if refusals}
 
 
-def _warning(tool: str | None, refusal: Refusal) -> Diagnosis:
+def _warning(tool: str | None, refusal: ProviderRefusal) -> Diagnosis:
     evidence: dict[str, str | int] = {
         "path": refusal.path,
         "providers": ",".join(refusal.providers),

@@ -7,8 +7,7 @@ from hashlib import blake2b
 
 from msgspec import Struct
 
-from crux_local.catalog.diff import Severity
-from crux_local.catalog.diff.findings import WORST_FIRST
+from crux_local.catalog.diff.results import WORST_FIRST, Severity
 from crux_local.catalog.history import ListChange
 from crux_local.store import changes
 from crux_local.views.diffs import rank_change

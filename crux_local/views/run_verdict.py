@@ -5,8 +5,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from crux_local.catalog.comparison import Difference
-from crux_local.catalog.discoveries import UPDATE
+from crux_local.catalog.discoveries import INDEX_UPDATE_PREFIX, ConnectionDifference
 from crux_local.runs.approvals import describe_requests, overall_state
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.problems import Problem
@@ -82,7 +81,7 @@ class VerdictView(Struct):
     stale_tools: int = 0
     # For a failed call, changes since then. For an invalid approval, changes since it was asked for.
     changes: list[RelatedChange] = []
-    differences: list[Difference] = []
+    differences: list[ConnectionDifference] = []
     changed_during_run: list[RelatedChange] = []
     warnings: list[Diagnosis] = []
 
@@ -94,7 +93,7 @@ def _changes(
     found = (
         RelatedChange(reader.public_id(server), to_datetime(change.at), tool)
         for change, tool in changes_between(reader, server, tools, after, until)
-        if change.observation.attempt.removeprefix(UPDATE) not in but
+        if change.observation.attempt.removeprefix(INDEX_UPDATE_PREFIX) not in but
     )
     return list(islice(found, _SHOWN_CHANGES))
 
@@ -123,7 +122,7 @@ def _explain_step(reader: Reader, n: int, steps: RunSteps, step: Step, server: s
         view.changes = _changes(reader, server, {step.tool}, history.request.at, step.start)
         old, new = (_list_fingerprint(reader, run, server) for run in (history.request.run, n))
         if not view.changes and old and new and old != new:
-            view.differences = [Difference("tool list fingerprint", old, new)]
+            view.differences = [ConnectionDifference("tool list fingerprint", old, new)]
 
 
 def _changed_during(reader: Reader, index: RunIndex, steps: RunSteps) -> list[RelatedChange]:

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from crux_local.catalog.availability import Availability, StaleReason, ToolState
 from crux_local.catalog.definitions import PARTIAL, Definition
-from crux_local.catalog.diff import Severity
+from crux_local.catalog.diff.results import Severity
 from crux_local.errors import CruxError
 from crux_local.gateway.status import UpstreamStatus, running_gateways
 from crux_local.privacy.secrets import safe_url

@@ -7,10 +7,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from crux_local.catalog.availability import ToolState, availability
-from crux_local.catalog.comparison import Difference, differences
-from crux_local.catalog.discoveries import UPDATE, CalledTool
-from crux_local.catalog.observations import Observation
+from crux_local.catalog.availability import ToolState, current_tool_states
+from crux_local.catalog.discoveries import (
+    INDEX_UPDATE_PREFIX,
+    CalledTool,
+    ConnectionDifference,
+    ResolvedDiscovery,
+    compare_connections,
+)
 from crux_local.project.config import Server
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.vocabulary import AuthoredSettings
@@ -26,8 +30,8 @@ class ServerState(Struct):
     tools: dict[str, ToolState]
     # Each declaration as it is now; or else as each prompt last reported it, the latest first.
     written: list[AuthoredSettings]
-    latest: Observation | None
-    last_success: Observation | None
+    latest: ResolvedDiscovery | None
+    last_success: ResolvedDiscovery | None
     # The time of the latest call of each kind that reached a tool.
     calls: dict[CalledTool, int]
     # Every prefix under which a consumer has offered its tools, or is declared to.
@@ -70,12 +74,12 @@ class DiscoveryView(Struct):
 class SinceItWorked(Struct):
     at: datetime
     run: RunLink | None
-    differences: list[Difference]
+    differences: list[ConnectionDifference]
 
 
 def _work_out(reader: Reader, server: str) -> ServerState:
     history, calls = read_history(reader, server), discoveries.called_tools(reader.db, server)
-    tools = availability(history, calls)
+    tools = current_tool_states(history, calls)
     newest_first = history.observations[::-1]
     findings = list(dict.fromkeys(each.found for each in newest_first))
 
@@ -114,9 +118,11 @@ def gateway_names(reader: Reader, server: str, remote: str) -> list[str]:
     return [prefix + remote for prefix in sorted(read_server_state(reader, server).gateway_prefixes)]
 
 
-def describe_discovery(reader: Reader, server: str, discovery: DiscoveryRow | Observation) -> DiscoveryView:
+def describe_discovery(reader: Reader, server: str, discovery: DiscoveryRow | ResolvedDiscovery) -> DiscoveryView:
     """Crux reports an attempt twice, as spans and as an index update. Each knows something that the other lacks."""
-    reports = discoveries.reports_of(reader.db, server, discovery.at, discovery.attempt.removeprefix(UPDATE))
+    reports = discoveries.reports_of(
+        reader.db, server, discovery.at, discovery.attempt.removeprefix(INDEX_UPDATE_PREFIX)
+    )
     traced, updated = reports[0], reports[-1]
     outcome, other = reader.outcome(traced.outcome), reader.outcome(updated.outcome)
     listing = outcome.listing or other.listing
@@ -137,7 +143,7 @@ def compare_with_last_success(reader: Reader, server: str, at: int, connection: 
     if row is None:
         return None
     worked = describe_discovery(reader, server, row)
-    return SinceItWorked(worked.at, worked.run, list(differences(worked.connection, connection)))
+    return SinceItWorked(worked.at, worked.run, list(compare_connections(worked.connection, connection)))
 
 
 # The names that servers exposed when they last listed their tools.

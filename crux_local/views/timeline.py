@@ -7,9 +7,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from crux_local.catalog.availability import replay
-from crux_local.catalog.history import History
-from crux_local.catalog.observations import Finding, Observation
+from crux_local.catalog.availability import replay_availability
+from crux_local.catalog.discoveries import ResolvedDiscovery, ResolvedOutcome
+from crux_local.catalog.history import ServerHistory
 from crux_local.units import to_datetime
 from crux_local.views.history import read_history
 from crux_local.views.reader import Reader, RunLink
@@ -33,7 +33,7 @@ class Timeline(Struct):
     tool_count: int
 
 
-def _drawn_from(history: History) -> int:
+def _drawn_from(history: ServerHistory) -> int:
     """The time of the earliest event that can be among the columns."""
     events = {change.at for change in history.changes[-COLUMNS:]}
     events.update(
@@ -42,10 +42,10 @@ def _drawn_from(history: History) -> int:
     return sorted(events)[-COLUMNS] if len(events) >= COLUMNS else 0
 
 
-def _without_repeats(history: History, start: int) -> History:
+def _without_repeats(history: ServerHistory, start: int) -> ServerHistory:
     """From `start` on, leaves out each discovery that found what another has found since anything last happened."""
     changed_at = {change.at for change in history.changes[-COLUMNS:]}
-    met: set[Finding] = set()
+    met: set[ResolvedOutcome] = set()
     observations = []
     for observation in history.observations:
         found = observation.found
@@ -66,12 +66,12 @@ def _cells(reader: Reader, server: str) -> tuple[list[TimelineColumn], dict[str,
         change.observation.key: {remote for remote, step in change.steps.items() if step.old and step.new}
         for change in history.changes[-COLUMNS:]
     }
-    columns: list[tuple[Observation, dict[str, Cell]]] = []
+    columns: list[tuple[ResolvedDiscovery, dict[str, Cell]]] = []
     last_drawn: tuple[bool, dict[str, Cell]] | None = None
     # Where no list is reported, a call's fingerprint is the only sign that a schema changed.
     called_with: dict[str, str] = {}
     calls = read_server_state(reader, server).calls
-    for observation, tools in replay(_without_repeats(history, start), calls, in_full_from=start):
+    for observation, tools in replay_availability(_without_repeats(history, start), calls, in_full_from=start):
         if observation is None or observation.at < start:
             continue
         changed = set(changed_in.get(observation.key, ()))

@@ -10,9 +10,10 @@ from msgspec.structs import asdict, replace
 from crux_local.catalog import history
 from crux_local.catalog.availability import ToolState
 from crux_local.catalog.definitions import PARTIAL, Definition
-from crux_local.catalog.diff import ToolDiff, diff_tools
-from crux_local.catalog.parameters import Parameter, parameters
-from crux_local.catalog.portability import Refusal
+from crux_local.catalog.diff.results import ToolDiff
+from crux_local.catalog.diff.tools import diff_tools
+from crux_local.catalog.parameters import Parameter, parameter_rows
+from crux_local.catalog.portability.refusals import ProviderRefusal
 from crux_local.catalog.portability.rules import DEFAULT_MODES, OPTIONAL_MODES
 from crux_local.errors import NotFound
 from crux_local.runs.vocabulary import Capabilities
@@ -81,8 +82,8 @@ class ToolDetail(ToolSummary):
     parameters: list[Parameter]
     output_fields: list[Parameter]
     # What model providers refuse of this version: by default, and only in a strict or an older mode.
-    refusals: list[Refusal]
-    mode_refusals: list[Refusal]
+    refusals: list[ProviderRefusal]
+    mode_refusals: list[ProviderRefusal]
     versions: list[VersionView]
     comparison: VersionComparison | None
     # Of `versions`, which has the latest 50 and any that was asked for.
@@ -152,7 +153,7 @@ class _Versions:
             for number, (call, at) in enumerate(latest.values(), first_number)
         ]
 
-    def _last_seen(self, version: history.Version) -> int:
+    def _last_seen(self, version: history.ToolVersion) -> int:
         end = len(self._observations)
         if version.ended_at is not None:
             end = bisect_left(self._observations, version.ended_at, key=lambda each: each.at)
@@ -162,7 +163,7 @@ class _Versions:
                 return max(self._observations[place].at, version.first.at)
         return version.first.at
 
-    def _view(self, version: history.Version) -> VersionView:
+    def _view(self, version: history.ToolVersion) -> VersionView:
         input_fingerprint, output_fingerprint = self._fingerprints(version.entry.definition)
         return VersionView(
             id=version.entry.definition,
@@ -206,7 +207,7 @@ class _Versions:
             raise NotFound("only the fingerprint of that version was reported, so it cannot be compared")
         old, new = self.definition(before.id), self.definition(after.id)
         if before.scope != after.scope:
-            old, new = history.as_in_a_selection(old), history.as_in_a_selection(new)
+            old, new = history.trim_to_selection_fields(old), history.trim_to_selection_fields(new)
         key = (before.id, after.id, before.scope != after.scope)
         return VersionComparison(
             before, after, old, new, self._reader.worked_out_once(key, lambda: diff_tools(old, new))
@@ -279,8 +280,8 @@ def tool_detail(
         version=shown,
         definition=definition,
         as_shown_to_model=tool.scope == PARTIAL and summary.has_schema and not version,
-        parameters=parameters(definition.input_schema) if definition else [],
-        output_fields=parameters(definition.output_schema) if definition else [],
+        parameters=parameter_rows(definition.input_schema) if definition else [],
+        output_fields=parameter_rows(definition.output_schema) if definition else [],
         refusals=tool_refusals(judged, summary.offers, DEFAULT_MODES) if judged else [],
         mode_refusals=tool_refusals(judged, summary.offers, OPTIONAL_MODES) if judged else [],
         versions=[by_number[number] for number in sorted(by_number)],

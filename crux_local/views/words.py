@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from itertools import groupby
 
-from crux_local.catalog.comparison import Difference
-from crux_local.catalog.diff import Change
+from crux_local.catalog.diff.results import Change
+from crux_local.catalog.discoveries import ConnectionDifference
 from crux_local.runs.approvals import describe_outcomes
 from crux_local.views.run_approvals import ApprovalEvent, ApprovalView
 from crux_local.views.run_list import StepMatch
@@ -90,7 +90,7 @@ def change(each: Change) -> str:
     return each.message.removeprefix(f"{each.path.rpartition('.')[2]} ")
 
 
-def difference(each: Difference) -> str:
+def difference(each: ConnectionDifference) -> str:
     return each.what if each.old is None else f"{each.what} {each.old} → {each.new}"
 
 

@@ -13,7 +13,7 @@ from zlib import crc32
 import msgspec
 
 from crux_local.advised_commands import CommandCompleter
-from crux_local.catalog.diff import Severity
+from crux_local.catalog.diff.results import Severity
 from crux_local.gateway.status import running_gateways
 from crux_local.guards.access import Access
 from crux_local.ingest.pipeline import Pipeline

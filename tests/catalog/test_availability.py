@@ -5,7 +5,7 @@ from random import Random
 import msgspec
 import pytest
 
-from crux_local.catalog.availability import replay
+from crux_local.catalog.availability import replay_availability
 from crux_local.catalog.definitions import Listing
 from crux_local.runs import vocabulary
 from crux_local.views.history import read_history
@@ -113,7 +113,9 @@ def test_the_catalog_is_the_same_for_every_arrival_order(new_local, seed):
 
     # The views skip the discoveries that later ones make redundant. That must give what all of them would.
     def from_every_one(reader):
-        *_, (_, tools) = replay(read_history(reader, "crm"), read_server_state(reader, "crm").calls, in_full_from=0)
+        *_, (_, tools) = replay_availability(
+            read_history(reader, "crm"), read_server_state(reader, "crm").calls, in_full_from=0
+        )
         return {name: state.availability for name, state in tools.items()}
 
     assert first.tools("crm") == first.view(from_every_one)

@@ -7,14 +7,14 @@ from random import Random
 import pytest
 from jsonschema.validators import Draft202012Validator, validator_for
 
-from crux_local.catalog.parameters import as_line, parameters
+from crux_local.catalog.parameters import format_parameter, parameter_rows
 from tests.drift import generated
 from tests.drift.test_verdicts import CLOSED, INTEGER, NULL, NUMBER, STRING, array, obj, tagged
 from tests.support.corpus import CORPUS, needs_corpus
 
 
 def lines(schema):
-    return [as_line(row) for row in parameters(schema)]
+    return [format_parameter(row) for row in parameter_rows(schema)]
 
 
 def ref(name):
@@ -106,12 +106,12 @@ def test_a_union_at_the_top_level():
 
 def test_a_shared_definition_is_spelled_out_wherever_it_is_used():
     schema = obj(billing=ref("address"), shipping=ref("address")) | {"$defs": {"address": obj(street=STRING)}}
-    assert [row.path for row in parameters(schema)] == ["billing", "billing.street", "shipping", "shipping.street"]
+    assert [row.path for row in parameter_rows(schema)] == ["billing", "billing.street", "shipping", "shipping.street"]
 
 
 def test_a_large_schema_loses_nothing():
     schema = obj(**{f"p{number}": STRING for number in range(3000)}, last={"enum": list(range(500))})
-    rows = parameters(schema)
+    rows = parameter_rows(schema)
     assert (len(rows), rows[-1].rules[0][-8:]) == (3001, "498, 499")
 
 
@@ -126,7 +126,7 @@ def test_a_limit_says_that_it_applies():
     chain = {f"d{n}": obj(a=ref(f"d{n + 1}")) for n in range(2000)}
     assert "see the raw schema" in lines(obj(v=ref("d0")) | {"$defs": chain})[-1]
     wide = obj(**{f"p{number}": ref("big") for number in range(2000)}) | {"$defs": {"big": {"enum": list(range(5000))}}}
-    assert parameters(wide)[-1].kind == "omitted"
+    assert parameter_rows(wide)[-1].kind == "omitted"
 
 
 SAMPLES = {"null": None, "boolean": True, "integer": 1, "number": 1.5, "string": "a", "array": [], "object": {}}
@@ -149,7 +149,7 @@ def test_no_declared_type_is_left_out_of_a_generated_schema():
     random, checked = Random(0), 0
     for _ in range(1000):
         schema, _ = generated.pair(random)
-        rows = [row for row in parameters(schema) if row.path == "v" and row.kind == "property"]
+        rows = [row for row in parameter_rows(schema) if row.path == "v" and row.kind == "property"]
         kinds = kinds_named(rows[0].type)
         # Without a `type`, the table names what the keywords are about, though other values would pass too.
         (value,) = schema["properties"]["v"]["allOf"]
@@ -189,11 +189,11 @@ def facts_in(schema, root, path="", inside=()):
 
 
 def assert_table_is_right(schema):
-    rows = parameters(schema)
+    rows = parameter_rows(schema)
     said = {}
     for row in rows:
         place = row.path.rstrip("[]")
-        said[place] = said.get(place, "") + as_line(row)
+        said[place] = said.get(place, "") + format_parameter(row)
     facts = [(path.removeprefix(".").rstrip("[]"), word) for path, word in facts_in(schema, schema)]
     for place, word in facts:
         assert word in said[place], (place, word)

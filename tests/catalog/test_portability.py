@@ -6,9 +6,8 @@ from random import Random
 import pytest
 from jsonschema import Draft202012Validator
 
-from crux_local.catalog.portability import count_refusals, name_refusals, schema_refusals
-from crux_local.catalog.portability.checks import KEYWORD_CHECKS, SCHEMA_CHECKS
-from crux_local.catalog.portability.rules import DEFAULT_MODES, OPTIONAL_MODES, rules_for
+from crux_local.catalog.portability.refusals import count_refusals, name_refusals, schema_refusals
+from crux_local.catalog.portability.rules import DEFAULT_MODES, KEYWORD_CHECKS, OPTIONAL_MODES, SCHEMA_CHECKS, rules_for
 from tests.drift.test_verdicts import CLOSED, INTEGER, NULL, STRING, array, matching, obj
 from tests.support.corpus import CORPUS, needs_corpus
 

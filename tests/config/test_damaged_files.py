@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from crux_local.catalog.diff import diff_lists
+from crux_local.catalog.diff.tools import diff_lists
 from crux_local.errors import CruxError
 from crux_local.project.config import load_config
 from crux_local.project.saved_lists import read_sides

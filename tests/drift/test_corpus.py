@@ -4,7 +4,7 @@ import json
 
 from jsonschema import Draft7Validator, Draft202012Validator
 
-from crux_local.catalog.diff import diff_lists
+from crux_local.catalog.diff.tools import diff_lists
 from crux_local.project.saved_lists import read_sides
 from tests.support.corpus import CORPUS, needs_corpus
 

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from jsonschema.validators import validator_for
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff import diff_lists, diff_tools, word_diff
-from crux_local.catalog.diff.normal_form import tidied
+from crux_local.catalog.diff.tools import diff_lists, diff_tools
+from crux_local.catalog.diff.words import word_diff
 from crux_local.catalog.digest import definition_digest
-from crux_local.catalog.documents import KEYWORDS
+from crux_local.catalog.json_schema.documents import KEYWORDS
+from crux_local.catalog.json_schema.normal_form import normalize_schema
 from tests.drift import generated
 
 
@@ -133,8 +134,8 @@ def test_shuffling_changes_neither_digest_nor_meaning():
         schema, _ = generated.pair(random)
         other = shuffled(random, schema)
         assert definition_digest(tool(schema)) == definition_digest(tool(other))
-        assert tidied(schema) == tidied(other)
-        assert diff_tools(tool(schema), tool(tidied(other))).severity == "cosmetic"
+        assert normalize_schema(schema) == normalize_schema(other)
+        assert diff_tools(tool(schema), tool(normalize_schema(other))).severity == "cosmetic"
 
 
 WORDS = st.sampled_from(sorted({*KEYWORDS[2020], *KEYWORDS[7], "$id", "$defs", "$schema", "description", "default"}))

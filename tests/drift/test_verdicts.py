@@ -5,7 +5,7 @@ from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff import diff_tools
+from crux_local.catalog.diff.tools import diff_tools
 from tests.drift.generated import DRAFTS
 
 STRING, INTEGER, NUMBER, NULL = ({"type": name} for name in ("string", "integer", "number", "null"))

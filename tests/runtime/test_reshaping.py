@@ -8,8 +8,8 @@ from pydantic_ai import Agent
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
-from crux_local.catalog.portability import schema_refusals
-from crux_local.catalog.portability.reshaping import reshaped
+from crux_local.catalog.portability.refusals import schema_refusals
+from crux_local.catalog.portability.reshaping import reshape_schema
 from crux_local.catalog.portability.rules import DEFAULT_MODES
 from crux_local.runtime import tool_policy
 from crux_local.runtime.providers import anthropic, google, openai, openai_responses
@@ -45,7 +45,7 @@ SCHEMAS = [
 def test_a_reshaped_schema_is_taken_by_every_provider_and_allows_the_same_calls(schema, calls):
     before = json.dumps(schema)
     assert schema_refusals(schema)
-    shape = reshaped(schema, DEFAULT_MODES)
+    shape = reshape_schema(schema, DEFAULT_MODES)
     assert shape.refusals == [] == schema_refusals(shape.schema)
     for arguments in calls:
         Draft202012Validator(shape.schema).validate(arguments)
@@ -54,15 +54,15 @@ def test_a_reshaped_schema_is_taken_by_every_provider_and_allows_the_same_calls(
 
 
 def test_a_rule_that_is_taken_out_is_told_to_the_model():
-    shape = reshaped(having(level={"enum": [1, 2], "description": "How deep."}), ("google",))
+    shape = reshape_schema(having(level={"enum": [1, 2], "description": "How deep."}), ("google",))
     expected = 'How deep.\nMust also match this JSON Schema: {"enum": [1, 2]}'
     assert shape.schema["properties"]["level"] == {"description": expected}
 
 
 def test_a_schema_is_refused_if_reshaping_would_break_a_reference_or_it_is_malformed():
     referring = having(**{"a[]": TEXT, "b": {"$ref": "#/properties/a[]"}})
-    assert reshaped(referring, ("anthropic",)).refusals
-    assert reshaped({"type": "object", "anyOf": [{"properties": 1}]}, ("openai",)).refusals
+    assert reshape_schema(referring, ("anthropic",)).refusals
+    assert reshape_schema({"type": "object", "anyOf": [{"properties": 1}]}, ("openai",)).refusals
 
 
 async def test_only_the_provider_that_refuses_a_tool_goes_without_it(support, crm, caplog):

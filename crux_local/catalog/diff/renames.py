@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from crux_local.catalog.definitions import Definition
-from crux_local.catalog.diff.findings import Rename
-from crux_local.catalog.diff.normal_form import tidied
-from crux_local.catalog.documents import as_text
+from crux_local.catalog.diff.results import Rename
+from crux_local.catalog.json_schema.instances import sorted_json
+from crux_local.catalog.json_schema.normal_form import normalize_schema
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
 _FILLERS = frozenset({"a", "an", "the", "of", "to", "in", "for", "and", "or", "by", "with", "from"})
@@ -42,7 +42,7 @@ class _Traits(NamedTuple):
     def of(cls, tool: Definition) -> "_Traits":
         properties = tool.input_schema.get("properties") if isinstance(tool.input_schema, dict) else None
         parameters = frozenset(properties if isinstance(properties, dict) else ())
-        schema = as_text(tidied({"properties": properties})) if parameters else ""
+        schema = sorted_json(normalize_schema({"properties": properties})) if parameters else ""
         return cls(words_in(tool.name), words_in((tool.description or "")[:2000]), parameters, schema)
 
     def index_keys(self) -> Iterable[tuple[int, object]]:
@@ -91,7 +91,7 @@ def _likeness(old: _Traits, new: _Traits, schemas: Counter[str]) -> float:
     return round(score, 6)
 
 
-def likely_renames(removed: Iterable[Definition], added: Iterable[Definition]) -> tuple[Rename, ...]:
+def find_renames(removed: Iterable[Definition], added: Iterable[Definition]) -> tuple[Rename, ...]:
     old, new = ({tool.name: _Traits.of(tool) for tool in tools} for tools in (removed, added))
     schemas = Counter(traits.schema for traits in (*old.values(), *new.values()))
     having: dict[tuple[int, object], list[str]] = {}

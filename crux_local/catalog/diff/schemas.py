@@ -3,25 +3,26 @@
 import json
 from typing import Any, NamedTuple
 
-from crux_local.catalog.diff.descriptions import Describer
-from crux_local.catalog.diff.findings import Change, Verdict
-from crux_local.catalog.diff.nullable import with_null_spelled_out
-from crux_local.catalog.diff.outline import Outline
-from crux_local.catalog.diff.proof.budget import Budget, Exhausted
-from crux_local.catalog.diff.proof.comparison import Comparison
+from crux_local.catalog.diff.compatibility import SchemaComparison
+from crux_local.catalog.diff.merged_schemas import MergedSchema
+from crux_local.catalog.diff.results import Change, Compatibility
+from crux_local.catalog.diff.schema_changes import Describer
 from crux_local.catalog.diff.texts import unreported_text
-from crux_local.catalog.documents import Document, as_text
+from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError
+from crux_local.catalog.json_schema.documents import SchemaDocument
+from crux_local.catalog.json_schema.instances import sorted_json
+from crux_local.catalog.json_schema.normal_form import with_null_spelled_out
 
 
 class SchemaDiff(NamedTuple):
-    verdict: Verdict
+    verdict: Compatibility
     witness: Any
     changes: list[Change]
     witness_lacks_defaults: bool = False
 
 
 def diff_schemas(old: Any, new: Any, budget: Budget, *, output: bool) -> SchemaDiff:
-    if old == new and as_text(old) == as_text(new):
+    if old == new and sorted_json(old) == sorted_json(new):
         return SchemaDiff("cosmetic", None, [])
     path = "outputSchema" if output else "inputSchema"
     if new is None:
@@ -30,8 +31,8 @@ def diff_schemas(old: Any, new: Any, budget: Budget, *, output: bool) -> SchemaD
         added = Change(path, "schema", "compatible", "now promised", new=new)
         return SchemaDiff("compatible", None, [added, *unreported_text(path, None, new, [])])
 
-    before, after = Document(with_null_spelled_out(old)), Document(with_null_spelled_out(new))
-    comparison = Comparison(after, before, budget) if output else Comparison(before, after, budget)
+    before, after = SchemaDocument(with_null_spelled_out(old)), SchemaDocument(with_null_spelled_out(new))
+    comparison = SchemaComparison(after, before, budget) if output else SchemaComparison(before, after, budget)
     verdict, witness = comparison.verdict(closed_root=not output)
     changes: list[Change] = []
     try:
@@ -39,7 +40,7 @@ def diff_schemas(old: Any, new: Any, budget: Budget, *, output: bool) -> SchemaD
         describer = Describer(comparison, verdict, Budget(), output=output)
         for change in describer.changes(path, [before.root], [after.root]):
             changes.append(change)
-    except (Exhausted, RecursionError):
+    except (BudgetExhaustedError, RecursionError):
         changes.append(Change(path, "unsettled", "risky", "too intricate to list every change"))
     changes += list(unreported_text(path, old, new, changes))
     if not output and _is_object_schema(old) and not _is_object_schema(new):
@@ -53,19 +54,21 @@ def diff_schemas(old: Any, new: Any, budget: Budget, *, output: bool) -> SchemaD
     return SchemaDiff(verdict, witness, changes)
 
 
-def _witness_despite_defaults(before: Document, after: Document, comparison: Comparison, budget: Budget) -> Any:
+def _witness_despite_defaults(
+    before: SchemaDocument, after: SchemaDocument, comparison: SchemaComparison, budget: Budget
+) -> Any:
     """Arguments that are rejected even by a server that fills in defaults, or None."""
-    lenient = Document(json.loads(as_text(after.root)))
+    lenient = SchemaDocument(json.loads(sorted_json(after.root)))
     try:
         for schema in lenient.reachable.values():
             if isinstance(schema.get("required"), list):
-                properties = Outline(lenient, [schema]).properties
+                properties = MergedSchema(lenient, [schema]).properties
                 budget.spend(10 * len(properties))
-                defaulted = {name for name, each in properties.items() if Outline(lenient, each).values("default")}
+                defaulted = {name for name, each in properties.items() if MergedSchema(lenient, each).values("default")}
                 schema["required"] = [name for name in schema["required"] if str(name) not in defaulted]
-    except (Exhausted, RecursionError):
+    except (BudgetExhaustedError, RecursionError):
         return None
-    verdict, witness = Comparison(before, lenient, budget).verdict(closed_root=True)
+    verdict, witness = SchemaComparison(before, lenient, budget).verdict(closed_root=True)
     return witness if verdict == "breaking" and comparison.confirms(witness) else None
 
 
@@ -73,7 +76,9 @@ def _is_object_schema(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("type") == "object"
 
 
-def _summary(path: str, verdict: Verdict, changes: list[Change], comparison: Comparison, output: bool) -> Change | None:
+def _summary(
+    path: str, verdict: Compatibility, changes: list[Change], comparison: SchemaComparison, output: bool
+) -> Change | None:
     """A change that states the verdict, where no other does."""
     if verdict == "unknown":
         problems = [*comparison.receiver.problems, *comparison.sender.problems]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from crux_local.catalog.diff.findings import Change
+from crux_local.catalog.diff.results import Change
 from crux_local.privacy.escaping import INVISIBLE, code_point, hidden_messages
 
 TEXT_KEYWORDS = ("description", "title", "$comment")

@@ -1,5 +1,3 @@
-"""A diff of two texts, word by word."""
-
 import re
 from difflib import SequenceMatcher
 from typing import Literal
@@ -7,6 +5,7 @@ from typing import Literal
 Op = Literal["equal", "delete", "insert"]
 
 _TOKEN = re.compile(r"\w+|\s+|.", re.DOTALL)
+
 # Matching is cubic at worst, so a longer stretch is shown as replaced whole.
 _MOST_TOKENS = 3000
 

@@ -12,23 +12,22 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-from crux_local.catalog.documents import Document, Schema
-from crux_local.catalog.places import places_in
-from crux_local.catalog.portability import Refusal, schema_refusals
-from crux_local.catalog.portability.checks import KEYWORD_CHECKS
-from crux_local.catalog.portability.rules import Mode, rules_for
+from crux_local.catalog.json_schema.documents import Schema, SchemaDocument
+from crux_local.catalog.json_schema.subschemas import list_subschemas
+from crux_local.catalog.portability.refusals import ProviderRefusal, schema_refusals
+from crux_local.catalog.portability.rules import KEYWORD_CHECKS, ProviderMode, rules_for
 
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _LONGEST_PARAMETER = 64
 
 
 @dataclass(frozen=True)
-class Reshaped:
+class ReshapedSchema:
     schema: Schema
     # The server's name for each parameter that the model knows by another.
     original_names: dict[str, str] = field(default_factory=dict)
     # What the provider would still refuse.
-    refusals: list[Refusal] = field(default_factory=list)
+    refusals: list[ProviderRefusal] = field(default_factory=list)
 
     def original_arguments(self, arguments: Any) -> Any:
         if not self.original_names or not isinstance(arguments, dict):
@@ -36,18 +35,18 @@ class Reshaped:
         return {self.original_names.get(name, name): value for name, value in arguments.items()}
 
 
-def reshaped(input_schema: Schema, modes: tuple[Mode, ...]) -> Reshaped:
+def reshape_schema(input_schema: Schema, modes: tuple[ProviderMode, ...]) -> ReshapedSchema:
     """A schema that the modes take as it is comes back untouched."""
     refusals = schema_refusals(input_schema, modes)
     if not refusals:
-        return Reshaped(input_schema)
+        return ReshapedSchema(input_schema)
     try:
         return _rewritten(input_schema, {refusal.rule for refusal in refusals}, modes)
     except (AttributeError, TypeError):  # A keyword has a value of the wrong type.
-        return Reshaped(input_schema, refusals=refusals)
+        return ReshapedSchema(input_schema, refusals=refusals)
 
 
-def _rewritten(input_schema: Schema, refused: set[str], modes: tuple[Mode, ...]) -> Reshaped:
+def _rewritten(input_schema: Schema, refused: set[str], modes: tuple[ProviderMode, ...]) -> ReshapedSchema:
     root = deepcopy(input_schema)
     root.setdefault("type", "object")
     if "root_combination" in refused:
@@ -55,7 +54,9 @@ def _rewritten(input_schema: Schema, refused: set[str], modes: tuple[Mode, ...])
     root.setdefault("properties", {})
     _mend_keywords(root, modes)
     original_names = _rename_parameters(root, modes)
-    return Reshaped(root, original_names, schema_refusals(root, modes) or _broken_references(root, input_schema, modes))
+    return ReshapedSchema(
+        root, original_names, schema_refusals(root, modes) or _broken_references(root, input_schema, modes)
+    )
 
 
 def _say(schema: Schema, sentence: str) -> None:
@@ -70,7 +71,7 @@ def _into_description(schema: Schema, keyword: str) -> None:
 
 def _flatten(root: Schema) -> None:
     """Lists the parameters of every branch at the top level."""
-    document = Document(root)
+    document = SchemaDocument(root)
     forms: dict[str, list[Any]] = {}
     required: list[str] = []
     # A branch is certain if only `allOf` leads to it.
@@ -131,9 +132,9 @@ _REMEDIES: dict[str, Callable[[Schema, str], None]] = {
 }
 
 
-def _mend_keywords(root: Schema, modes: tuple[Mode, ...]) -> None:
+def _mend_keywords(root: Schema, modes: tuple[ProviderMode, ...]) -> None:
     rules = [rule for rule in rules_for(modes) if rule.check in _REMEDIES]
-    places = places_in(Document(root), "inputSchema")
+    places = list_subschemas(SchemaDocument(root), "inputSchema")
     is_loosened = False
     for place in places:
         _number_exclusive_bounds(place.schema)
@@ -157,7 +158,7 @@ def _number_exclusive_bounds(schema: Schema) -> None:
             schema[exclusive] = schema.pop(bound)
 
 
-def _rename_parameters(root: Schema, modes: tuple[Mode, ...]) -> dict[str, str]:
+def _rename_parameters(root: Schema, modes: tuple[ProviderMode, ...]) -> dict[str, str]:
     patterns = [rule.allowed for rule in rules_for(modes) if rule.check == "parameter_name"]
     properties = root["properties"]
     new_names: dict[str, str] = {}
@@ -181,7 +182,7 @@ def _rename_parameters(root: Schema, modes: tuple[Mode, ...]) -> dict[str, str]:
     return {new_name: name for name, new_name in new_names.items()}
 
 
-def _broken_references(root: Schema, original: Schema, modes: tuple[Mode, ...]) -> list[Refusal]:
+def _broken_references(root: Schema, original: Schema, modes: tuple[ProviderMode, ...]) -> list[ProviderRefusal]:
     """If a reference pointed into a part that has moved, the schema is no better than it was."""
     if _unresolved(root) > _unresolved(original):
         return schema_refusals(original, modes)
@@ -189,6 +190,6 @@ def _broken_references(root: Schema, original: Schema, modes: tuple[Mode, ...]) 
 
 
 def _unresolved(root: Schema) -> int:
-    document = Document(root)
-    referring = [place.schema for place in places_in(document, "inputSchema") if "$ref" in place.schema]
+    document = SchemaDocument(root)
+    referring = [place.schema for place in list_subschemas(document, "inputSchema") if "$ref" in place.schema]
     return sum(document.target(schema) is None for schema in referring)

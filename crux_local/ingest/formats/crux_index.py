@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from crux_local.catalog.definitions import Definition, ListedTool, Listing, list_fingerprint
-from crux_local.catalog.discoveries import UPDATE, Discovery, Outcome
+from crux_local.catalog.discoveries import INDEX_UPDATE_PREFIX, Discovery, DiscoveryOutcome
 from crux_local.ingest.formats import validation
 from crux_local.ingest.formats.validation import BadRequest, checked_time, decode_json, refusing
 from crux_local.ingest.instrumentations.crux import STAGE_CAUSES
@@ -128,7 +128,7 @@ def discovery_of(update: Update, server: str, listing: Listing | None) -> Discov
         phase: Literal["connect", "discover"] = (
             "connect" if stage in ("connect", "transport-configuration") else "discover"
         )
-        outcome = Outcome(
+        outcome = DiscoveryOutcome(
             "failed", diagnosis=diagnose(phase, ErrorInfo(STAGE_CAUSES.get(stage, "unknown"), {"stage": stage}))
         )
     else:
@@ -139,10 +139,10 @@ def discovery_of(update: Update, server: str, listing: Listing | None) -> Discov
             "reported_version": identity.version, "implementation": facts.implementation,
         }  # fmt: skip
         fingerprint = update.revision or list_fingerprint(listing.tools)
-        outcome = Outcome("listed", None, fingerprint, connection={k: v for k, v in connection.items() if v})
+        outcome = DiscoveryOutcome("listed", None, fingerprint, connection={k: v for k, v in connection.items() if v})
     # The middle of the id is the connect span's, which ties the update to its run.
     parts = update.update_id.split(":")
-    attempt = UPDATE + (parts[1] if len(parts) == 3 else update.update_id)
+    attempt = INDEX_UPDATE_PREFIX + (parts[1] if len(parts) == 3 else update.update_id)
     return Discovery(server, checked_time(round(update.observed_at.timestamp() * 1000) * 10**6), attempt, outcome)
 
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from crux_local.catalog.discoveries import CalledTool, Discovery, Outcome
+from crux_local.catalog.discoveries import CalledTool, Discovery, DiscoveryOutcome
 from crux_local.ingest.formats.validation import BadSpan, checked_time
 from crux_local.ingest.instrumentations.reading import Findings
 from crux_local.limits import JSON_VALUES, has_too_many_values
@@ -30,7 +30,7 @@ class ExportedHistory(Struct, omit_defaults=True):
 
     server: Annotated[str, Meta(min_length=1)]
     # Each outcome with the time and the id of its attempts.
-    discoveries: list[tuple[Outcome, list[tuple[int, str]]]] = []
+    discoveries: list[tuple[DiscoveryOutcome, list[tuple[int, str]]]] = []
     called_tools: list[tuple[CalledTool, int]] = msgspec.field(default_factory=list, name="proofs")
 
 

@@ -6,26 +6,26 @@ from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
-from crux_local.catalog.portability import name_refusals
-from crux_local.catalog.portability.reshaping import Reshaped, reshaped
-from crux_local.catalog.portability.rules import Mode
+from crux_local.catalog.portability.refusals import name_refusals
+from crux_local.catalog.portability.reshaping import ReshapedSchema, reshape_schema
+from crux_local.catalog.portability.rules import ProviderMode
 from crux_local.privacy.escaping import one_line
 from crux_local.runtime import Approval, Tool, ToolCall, ToolResult, Tools
 from crux_local.runtime.protocol import Json
 
 logger = logging.getLogger(__name__)
 # An application asks for the specs at every turn.
-_shapes: WeakKeyDictionary[Tool, dict[tuple[Mode, ...], Reshaped]] = WeakKeyDictionary()
+_shapes: WeakKeyDictionary[Tool, dict[tuple[ProviderMode, ...], ReshapedSchema]] = WeakKeyDictionary()
 
 
-def shape_of(tool: Tool, *modes: Mode) -> Reshaped:
+def shape_of(tool: Tool, *modes: ProviderMode) -> ReshapedSchema:
     known = _shapes.setdefault(tool, {})
     if modes not in known:
-        known[modes] = reshaped(tool.input_schema, modes)
+        known[modes] = reshape_schema(tool.input_schema, modes)
     return known[modes]
 
 
-def offered(tools: Tools, *modes: Mode) -> list[tuple[Tool, Json]]:
+def offered(tools: Tools, *modes: ProviderMode) -> list[tuple[Tool, Json]]:
     """Each tool with the schema to send. One that cannot be made acceptable is left out, with a warning in the log."""
     offers = []
     for tool in tools:
@@ -46,7 +46,9 @@ def _warn_left_out(message: str) -> None:
     logger.warning("%s", message)
 
 
-async def call_all(tools: Tools, calls: list[ToolCall], approvals: Iterable[Approval], mode: Mode) -> list[ToolResult]:
+async def call_all(
+    tools: Tools, calls: list[ToolCall], approvals: Iterable[Approval], mode: ProviderMode
+) -> list[ToolResult]:
     """Policies, approvals and the server all see parameters by the server's own names."""
     restored = []
     for call in calls:

@@ -18,7 +18,7 @@ from pydantic_ai import (
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 
-from crux_local.catalog.portability.rules import DEFAULT_MODES, Mode
+from crux_local.catalog.portability.rules import DEFAULT_MODES, ProviderMode
 from crux_local.runtime import Approval, ApprovalRequest, ApprovalRequired, Prompt, Tools
 from crux_local.runtime.providers.common import PDF, WEB_IMAGES, Media, parts_of
 from crux_local.runtime.providers.conversion import offered, shape_of
@@ -107,7 +107,7 @@ def answer(requests: DeferredToolRequests, decisions: Mapping[str, bool | str]) 
     return results
 
 
-def _modes(ctx: RunContext[Any]) -> tuple[Mode, ...]:
+def _modes(ctx: RunContext[Any]) -> tuple[ProviderMode, ...]:
     """Any provider may be behind a model of another name, such as a router or a list of fallbacks."""
     system = ctx.model.system.partition("-")[0]
     return tuple(mode for mode in DEFAULT_MODES if mode == system) or DEFAULT_MODES

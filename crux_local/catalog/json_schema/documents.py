@@ -1,11 +1,12 @@
 """A JSON Schema as a document: its dialect, its subschemas and where its references lead."""
 
-import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urljoin
+
+from crux_local.catalog.json_schema.instances import as_list
 
 Schema = dict[str, Any]
 
@@ -35,23 +36,16 @@ KEYWORDS = {4: _DRAFT_4, 6: _DRAFT_6, 7: _DRAFT_7, 2019: _DRAFT_2019, 2020: _DRA
 _DRAFT_NAMES = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019, "2020-12": 2020}
 _INDEX = re.compile("0|[1-9][0-9]{0,8}")
 
-# Unlike `==`, this tells `true` from `1`.
-as_text = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
-
 
 def subschemas(schema: Schema) -> Iterator[Schema]:
     for keyword, value in schema.items():
         if keyword in HOLD_NAMED_SCHEMAS and isinstance(value, dict):
             yield from (each for each in value.values() if isinstance(each, dict))
         elif keyword in HOLD_SCHEMAS:
-            yield from (each for each in listed(value) if isinstance(each, dict))
+            yield from (each for each in as_list(value) if isinstance(each, dict))
 
 
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-class Document:
+class SchemaDocument:
     def __init__(self, root: Any) -> None:
         self.root = root
 
@@ -70,7 +64,7 @@ class Document:
         for schema in pending:
             for keyword in schema.keys() & REFERENCES:
                 if id(target := self.target(schema, keyword)) not in found:
-                    pending += (more := Document(target).schemas)
+                    pending += (more := SchemaDocument(target).schemas)
                     found |= {id(each): each for each in more}
         return found
 

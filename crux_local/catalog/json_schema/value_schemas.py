@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from crux_local.catalog.diff.proof.budget import Budget
-from crux_local.catalog.documents import DEFINITIONS, REFERENCES, Document, Schema, as_text, listed
+from crux_local.catalog.json_schema.budget import Budget
+from crux_local.catalog.json_schema.documents import DEFINITIONS, REFERENCES, Schema, SchemaDocument
+from crux_local.catalog.json_schema.instances import as_list, sorted_json
 
 _JSON_TYPES = {
     type(None): "null",
@@ -26,7 +27,7 @@ _ARRAY_KEYWORDS = frozenset({"items", "prefixItems"})
 _UNIONS = ("anyOf", "oneOf")
 _CONTENTS = _OBJECT_KEYWORDS | _ARRAY_KEYWORDS | {"unevaluatedProperties", *_UNIONS}
 _PLUMBING = DEFINITIONS | {"$schema", "$id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "allOf", *REFERENCES}
-# The attributes of `Value` stand for these. Every other keyword is one of its `constraints`, so that none is lost.
+# The attributes of `ValueSchema` stand for these. Every other keyword is one of its `constraints`, so that none is lost.
 _VALUE_KEYWORDS = {"type", "nullable", "enum", "const", "title", "description", "additionalItems"}
 _READ = _PLUMBING | _CONTENTS | _VALUE_KEYWORDS
 
@@ -38,7 +39,7 @@ class Constraint(NamedTuple):
 
 class Property(NamedTuple):
     name: str
-    value: "Value"
+    value: "ValueSchema"
     required: bool
 
 
@@ -47,19 +48,21 @@ class OtherProperties(NamedTuple):
 
     # None for every key that nothing else speaks of.
     pattern: str | None
-    value: "Value"
+    value: "ValueSchema"
 
 
 class Union(NamedTuple):
-    alternatives: list["Value"]
+    alternatives: list["ValueSchema"]
     # For `oneOf`, a value must fit exactly one alternative, and not merely at least one.
     is_exclusive: bool
 
 
-class Value:
+class ValueSchema:
     """What a schema says about one place in the arguments or in a result."""
 
-    def __init__(self, document: Document, schemas: list[Any], budget: Budget, around: "Value | None" = None) -> None:
+    def __init__(
+        self, document: SchemaDocument, schemas: list[Any], budget: Budget, around: "ValueSchema | None" = None
+    ) -> None:
         """All of `schemas` apply. For an alternative, `around` is the value whose union it belongs to."""
         self._document, self._budget, self._around = document, budget, around
         self._parts: list[Schema] = []
@@ -71,8 +74,8 @@ class Value:
         self._gather(schemas)
 
     @classmethod
-    def of(cls, schema: Any, budget: Budget) -> "Value":
-        return cls(Document(schema), [schema], budget)
+    def of(cls, schema: Any, budget: Budget) -> "ValueSchema":
+        return cls(SchemaDocument(schema), [schema], budget)
 
     def _gather(self, schemas: list[Any]) -> None:
         seen: set[int] = set()
@@ -85,8 +88,8 @@ class Value:
                 continue
             seen.add(id(schema))
             self._parts.append(schema)
-            self._budget.spend(len(schema) + len(listed(schema.get("enum"))))
-            pending += listed(schema.get("allOf", []))[::-1]
+            self._budget.spend(len(schema) + len(as_list(schema.get("enum"))))
+            pending += as_list(schema.get("allOf", []))[::-1]
             for keyword in REFERENCES:
                 if keyword not in schema:
                     continue
@@ -101,8 +104,8 @@ class Value:
     def _all(self, keyword: str, kind: type = object) -> list[Any]:
         return [part[keyword] for part in self._parts if keyword in part and isinstance(part[keyword], kind)]
 
-    def _child(self, schemas: list[Any]) -> "Value":
-        return Value(self._document, schemas, self._budget)
+    def _child(self, schemas: list[Any]) -> "ValueSchema":
+        return ValueSchema(self._document, schemas, self._budget)
 
     @cached_property
     def identity(self) -> frozenset[int]:
@@ -143,7 +146,7 @@ class Value:
     def _declared_types(self) -> list[str] | None:
         found = self._around._declared_types if self._around else None
         for declared in self._all("type"):
-            names = list(dict.fromkeys(map(str, listed(declared))))
+            names = list(dict.fromkeys(map(str, as_list(declared))))
             found = names if found is None else _common_types(found, names)
         return found
 
@@ -153,14 +156,14 @@ class Value:
         sets = self._all("enum", list) + [[value] for value in self._all("const")]
         if not sets:
             return None
-        in_every_set = set.intersection(*(set(map(as_text, values)) for values in sets))
-        return [value for value in sets[0] if as_text(value) in in_every_set]
+        in_every_set = set.intersection(*(set(map(sorted_json, values)) for values in sets))
+        return [value for value in sets[0] if sorted_json(value) in in_every_set]
 
     @cached_property
     def constraints(self) -> list[Constraint]:
         """Its default, format and bounds, and any keyword that nothing else here stands for."""
         found = {
-            (keyword, as_text(value)): Constraint(keyword, value)
+            (keyword, sorted_json(value)): Constraint(keyword, value)
             for part in self._parts
             for keyword, value in part.items()
             if keyword not in _READ
@@ -208,14 +211,14 @@ class Value:
         return False in self._all("additionalProperties", bool) + self._all("unevaluatedProperties", bool)
 
     @cached_property
-    def positions(self) -> list["Value"]:
+    def positions(self) -> list["ValueSchema"]:
         """The members of a tuple, in the spelling of any draft."""
         tuples = self._all("prefixItems", list) + self._all("items", list)
         length = max(map(len, tuples), default=0)
         return [self._child([each[index] for each in tuples if index < len(each)]) for index in range(length)]
 
     @cached_property
-    def items(self) -> "Value | None":
+    def items(self) -> "ValueSchema | None":
         """What each item after the `positions` is, where the schema says."""
         schemas = []
         for part in self._parts:
@@ -233,12 +236,12 @@ class Value:
             for branches in self._all(keyword, list)
         ]
 
-    def _alternatives(self, branches: list[Any]) -> Iterator["Value"]:
+    def _alternatives(self, branches: list[Any]) -> Iterator["ValueSchema"]:
         """A branch that is nothing but another union gives way to that union's branches."""
         opened = {id(branches)}
         pending = branches[::-1]
         while pending:
-            alternative = Value(self._document, [pending.pop()], self._budget, around=self)
+            alternative = ValueSchema(self._document, [pending.pop()], self._budget, around=self)
             inner = alternative._all("anyOf", list) + alternative._all("oneOf", list)
             keywords = {keyword for part in alternative._parts for keyword in part} - _PLUMBING
             if len(inner) != 1 or len(keywords) > 1 or alternative.unresolved:

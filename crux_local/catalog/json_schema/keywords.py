@@ -51,7 +51,7 @@ _STRING = Expected("a string", lambda value: type(value) is str)
 _LIST = Expected("a list", lambda value: type(value) is list)
 
 # A schema that breaks one of these cannot be used to check arguments.
-IN_ANY_DRAFT = _by_keyword(
+VALUE_RULES = _by_keyword(
     {
         ("type",): Expected(f"one of {', '.join(TYPES)}", _is_type),
         ("required",): Expected("a list of names", _is_names),
@@ -65,7 +65,7 @@ IN_ANY_DRAFT = _by_keyword(
     }
 )
 
-_IN_2020_12 = IN_ANY_DRAFT | _by_keyword(
+_IN_2020_12 = VALUE_RULES | _by_keyword(
     {
         ("type",): Expected(f"one or more of {', '.join(TYPES)}, each once", _is_distinct_types),
         ("required",): Expected("a list of different names", _is_distinct_names),

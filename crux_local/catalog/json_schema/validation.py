@@ -6,17 +6,17 @@ from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from crux_local.catalog.diff.proof.budget import Budget
-from crux_local.catalog.diff.proof.patterns import matches
-from crux_local.catalog.documents import Document
+from crux_local.catalog.json_schema.budget import Budget
+from crux_local.catalog.json_schema.documents import SchemaDocument
+from crux_local.catalog.json_schema.patterns import matches
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
 
 # Called as `jsonschema` calls a keyword: with the validator, the keyword's value, the instance and the schema.
-Keyword = Callable[[Any, Any, Any, Any], Any]
+KeywordCheck = Callable[[Any, Any, Any, Any], Any]
 # Given the standard keywords of a draft, those to use in their place.
-Dialect = Callable[[dict[str, Keyword]], dict[str, Keyword]]
+Dialect = Callable[[dict[str, KeywordCheck]], dict[str, KeywordCheck]]
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 # Whether a reference held for a value, by the `id` of the schema object that has it and the `id` of the value.
@@ -36,7 +36,7 @@ def _validator_class(draft: int, dialect: Dialect) -> Any:
         if isinstance(instance, str) and not matches(text, instance, _budget.get()):
             yield jsonschema.ValidationError(f"{instance[:100]!r} does not match {text!r}")
 
-    def metered(check: Keyword) -> Keyword:
+    def metered(check: KeywordCheck) -> KeywordCheck:
         def run(validator: Any, rule: Any, instance: Any, schema: Any) -> Any:
             _budget.get().spend(2 + len(rule) // 8 if isinstance(rule, list | dict) else 2)
             return check(validator, rule, instance, schema)
@@ -63,16 +63,16 @@ def property_names(value: Any, budget: Budget) -> set[str]:
     return names
 
 
-def accepts(document: Document, value: Any, budget: Budget) -> bool:
+def accepts(document: SchemaDocument, value: Any, budget: Budget) -> bool:
     """Raises as `Validator.errors` does."""
     token = _outcomes.set({})
     try:
-        return next(Validator(document, _each_reference_once).errors(value, budget), None) is None
+        return next(BoundedValidator(document, _each_reference_once).errors(value, budget), None) is None
     finally:
         _outcomes.reset(token)
 
 
-def _each_reference_once(standard: dict[str, Keyword]) -> dict[str, Keyword]:
+def _each_reference_once(standard: dict[str, KeywordCheck]) -> dict[str, KeywordCheck]:
     """Definitions that each use the next one twice would otherwise be checked a number of times that doubles."""
     from jsonschema import ValidationError
 
@@ -87,8 +87,8 @@ def _each_reference_once(standard: dict[str, Keyword]) -> dict[str, Keyword]:
     return {"$ref": reference}
 
 
-class Validator:
-    def __init__(self, document: Document, dialect: Dialect = dict) -> None:
+class BoundedValidator:
+    def __init__(self, document: SchemaDocument, dialect: Dialect = dict) -> None:
         self._document, self._class = document, _validator_class(document.draft, dialect)
         self._depends_on_names = any("patternProperties" in each for each in document.reachable.values())
         self._ready: Any = None

@@ -3,21 +3,21 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
-from crux_local.catalog.diff.proof.budget import Budget
-from crux_local.catalog.diff.proof.formulas import KINDS, Formula, Formulas
+from crux_local.catalog.json_schema.budget import Budget
+from crux_local.catalog.solver.formulas import KINDS, Formula, Formulas
 
 # Formulas that must all hold, each with whether it is the sender's own: only those declare properties.
 Goals = dict[Formula, bool]
 
 
-class Found(NamedTuple):
+class Solution(NamedTuple):
     """A value. One that is not `sure` says only that the goals were not shown to be impossible."""
 
     value: Any
     sure: bool = True
 
 
-UNSURE = Found(None, sure=False)
+UNSURE = Solution(None, sure=False)
 # No witness holds a longer string or array.
 LONGEST = 1_100_000
 
@@ -26,10 +26,10 @@ class Search(Protocol):
     make: Formulas
     budget: Budget
 
-    def solve(self, goals: Goals, kinds: Iterable[str] = KINDS) -> Found | None: ...
+    def solve(self, goals: Goals, kinds: Iterable[str] = KINDS) -> Solution | None: ...
 
 
-def best(results: Iterable[Found | None]) -> Found | None:
+def best(results: Iterable[Solution | None]) -> Solution | None:
     """The first sure result, else an unsure one, else None: every case is impossible."""
     fallback = None
     for result in results:
@@ -47,7 +47,7 @@ def joined(*all_goals: Goals) -> Goals:
     return result
 
 
-class Facts:
+class AssumedAtoms:
     """The atoms that hold, and that fail, for one value of a known kind."""
 
     def __init__(self, assumed: Goals, kind: str) -> None:

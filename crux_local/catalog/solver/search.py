@@ -8,14 +8,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from crux_local.catalog.diff.proof.arrays import build_array
-from crux_local.catalog.diff.proof.budget import Budget, Undecided
-from crux_local.catalog.diff.proof.evaluation import holds
-from crux_local.catalog.diff.proof.facts import UNSURE, Facts, Found, Goals, best
-from crux_local.catalog.diff.proof.formulas import KINDS, Formula, Formulas
-from crux_local.catalog.diff.proof.numbers import build_number
-from crux_local.catalog.diff.proof.objects import build_object
-from crux_local.catalog.diff.proof.strings import build_string
+from crux_local.catalog.json_schema.budget import Budget, UndecidedError
+from crux_local.catalog.solver.containers import build_array, build_object
+from crux_local.catalog.solver.formulas import KINDS, Formula, Formulas, holds
+from crux_local.catalog.solver.goals import UNSURE, AssumedAtoms, Goals, Solution, best
+from crux_local.catalog.solver.scalars import build_number, build_string
 
 _FEW_VALUES: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 
@@ -63,11 +60,11 @@ def _parts(formula: Formula) -> Iterable[Formula]:
 class Solver:
     def __init__(self, make: Formulas, budget: Budget) -> None:
         self.make, self.budget = make, budget
-        self._known: dict[Any, Found | None] = {}
+        self._known: dict[Any, Solution | None] = {}
         self._names: dict[Formula, frozenset[str] | None] = {}
         self._relied_on: set[Any] = set()
 
-    def solve(self, goals: Goals, kinds: Iterable[str] = KINDS) -> Found | None:
+    def solve(self, goals: Goals, kinds: Iterable[str] = KINDS) -> Solution | None:
         self.budget.spend(len(goals) + 1)
         if any(~formula in goals for formula in goals):
             return None
@@ -82,7 +79,7 @@ class Solver:
         try:
             starts = (_Case(kind, {}, []).plus(goals, self.budget) for kind in kinds)
             result = best(self._refine(case) for start in starts for case in self._readings(start))
-        except Undecided:
+        except UndecidedError:
             result = UNSURE
         except BaseException:
             self._known.clear()
@@ -142,16 +139,16 @@ class Solver:
         """Whether the case can hold with any properties at all, declared or not."""
         return self._refine(_Case(case.kind, dict.fromkeys(case.assumed, False), case.choices)) is not None
 
-    def _refine(self, case: _Case) -> Found | None:
+    def _refine(self, case: _Case) -> Solution | None:
         self.budget.spend(len(case.assumed) + 5)
-        facts = Facts(case.assumed, case.kind)
+        facts = AssumedAtoms(case.assumed, case.kind)
         if facts.true("among") or case.kind in _FEW_VALUES:
             return self._first_listed(case, facts)
         found = self._build(facts)
         if found is None:
             return None
         if facts.true("opaque") or facts.false("opaque"):
-            found = Found(found.value, sure=False)
+            found = Solution(found.value, sure=False)
         unmet = [each for each in case.choices if not (found.sure and self._surely(each, found.value))]
         if not unmet:
             return found
@@ -159,7 +156,7 @@ class Solver:
         cases = (case.plus({part: False}, self.budget, choice) for part in case.open_parts(choice))
         return best(self._refine(each) for each in cases if each)
 
-    def _build(self, facts: Facts) -> Found | None:
+    def _build(self, facts: AssumedAtoms) -> Solution | None:
         try:
             match facts.kind:
                 case "object":
@@ -169,10 +166,10 @@ class Solver:
                 case "string":
                     return build_string(facts, self.budget)
             return build_number(facts, self.budget)
-        except Undecided:
+        except UndecidedError:
             return UNSURE
 
-    def _first_listed(self, case: _Case, facts: Facts) -> Found | None:
+    def _first_listed(self, case: _Case, facts: AssumedAtoms) -> Solution | None:
         values = _FEW_VALUES.get(case.kind)
         if values is None:
             pairs = min((pairs for (pairs,) in facts.true("among")), key=len)
@@ -180,18 +177,18 @@ class Solver:
             values = sorted({value for kind, value in pairs if kind == case.kind} - facts.excluded())
         return best(self._tried(case, value) for value in values)
 
-    def _tried(self, case: _Case, value: Any) -> Found | None:
+    def _tried(self, case: _Case, value: Any) -> Solution | None:
         sure = True
         for formula in case.assumed:
             try:
                 if not holds(formula, value, self.budget):
                     return None
-            except Undecided:
+            except UndecidedError:
                 sure = False
-        return Found(value, sure)
+        return Solution(value, sure)
 
     def _surely(self, formula: Formula, value: Any) -> bool:
         try:
             return holds(formula, value, self.budget)
-        except Undecided:
+        except UndecidedError:
             return False

@@ -1,4 +1,4 @@
-"""The results of a diff, which encode as the JSON of `crux diff`, and the order in which people are shown them."""
+"""Which findings fail a check."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -9,8 +9,13 @@ from msgspec import Struct
 from crux_local.catalog.diff.words import Op, word_diff
 from crux_local.privacy.escaping import reveal_hidden_messages
 
+# A diff of two texts, word by word.
+
+
+# The results of a diff, which encode as the JSON of `crux diff`, and the order in which people are shown them.
+
 Severity = Literal["breaking", "risky", "compatible", "cosmetic"]
-Verdict = Literal["breaking", "compatible", "cosmetic", "unknown"]
+Compatibility = Literal["breaking", "compatible", "cosmetic", "unknown"]
 WORST_FIRST: tuple[Severity, ...] = get_args(Severity)
 
 
@@ -36,13 +41,13 @@ class Change(Struct, frozen=True, omit_defaults=True):
 
 class ToolDiff(Struct, frozen=True):
     # For callers that send only the properties that the old schema declares.
-    input: Verdict
+    input: Compatibility
     # With `breaking`: arguments that the old schema accepts and the new one rejects.
     witness: Any
     # The most harmful first. Empty when nothing is known to differ.
     changes: tuple[Change, ...]
     severity: Severity
-    output: Verdict = "cosmetic"
+    output: Compatibility = "cosmetic"
     # A result that the new output schema allows and the old one ruled out.
     output_witness: Any = None
     # True when no witness was found that a server would still reject after filling in the schema's defaults.
@@ -73,11 +78,11 @@ class ListDiff(Struct, frozen=True):
     new_tools: dict[str, ToolDiff] = {}
 
 
-def worst(severities: Iterable[Severity]) -> Severity:
+def worst_severity(severities: Iterable[Severity]) -> Severity:
     return min(severities, key=WORST_FIRST.index, default="cosmetic")
 
 
-class Harm(IntEnum):
+class Priority(IntEnum):
     """How much a change can hurt, worst first.
 
     A severity decides whether a check fails, and harm decides what a person reads first. The first three reach beyond
@@ -102,39 +107,39 @@ class Harm(IntEnum):
 
 
 _BREAKING_BY_KIND = {
-    "block_escaped": Harm.ESCAPED_RULE,
-    "approval_escaped": Harm.ESCAPED_RULE,
-    "required_with_default": Harm.NEEDS_DEFAULT,
+    "block_escaped": Priority.ESCAPED_RULE,
+    "approval_escaped": Priority.ESCAPED_RULE,
+    "required_with_default": Priority.NEEDS_DEFAULT,
 }
 _RISKY_BY_KIND = {
-    "not_portable": Harm.NOT_PORTABLE,
-    "runs_code": Harm.RUNS_CODE,
-    "unsettled": Harm.UNSETTLED,
-    "hint": Harm.LESS_SAFE,
-    "text": Harm.NEW_TEXT,
+    "not_portable": Priority.NOT_PORTABLE,
+    "runs_code": Priority.RUNS_CODE,
+    "unsettled": Priority.UNSETTLED,
+    "hint": Priority.LESS_SAFE,
+    "text": Priority.NEW_TEXT,
 }
 
 
-def harm_of(change: Change) -> Harm:
+def change_priority(change: Change) -> Priority:
     if change.suspicious:
-        return Harm.SUSPICIOUS_TEXT
+        return Priority.SUSPICIOUS_TEXT
     match change.severity:
         case "breaking":
-            return _BREAKING_BY_KIND.get(change.kind, Harm.BREAKS_CALLERS)
+            return _BREAKING_BY_KIND.get(change.kind, Priority.BREAKS_CALLERS)
         case "risky" if change.kind == "text" and change.path in ("title", "annotations.title"):
-            return Harm.NEW_TITLE
+            return Priority.NEW_TITLE
         case "risky":
-            return _RISKY_BY_KIND.get(change.kind, Harm.OTHER_RISK)
+            return _RISKY_BY_KIND.get(change.kind, Priority.OTHER_RISK)
         case "compatible":
-            return Harm.COMPATIBLE
-    return Harm.COSMETIC
+            return Priority.COMPATIBLE
+    return Priority.COSMETIC
 
 
-def worst_first(changes: Iterable[Change]) -> tuple[Change, ...]:
-    return tuple(sorted(changes, key=lambda change: (harm_of(change), change.path)))
+def sort_by_priority(changes: Iterable[Change]) -> tuple[Change, ...]:
+    return tuple(sorted(changes, key=lambda change: (change_priority(change), change.path)))
 
 
-class ToolEntry(NamedTuple):
+class RankedTool(NamedTuple):
     name: str
     kind: Literal["added", "removed", "renamed", "changed"]
     severity: Severity
@@ -143,22 +148,70 @@ class ToolEntry(NamedTuple):
     former_name: str | None = None
 
     @property
-    def harm(self) -> Harm:
-        harms = [harm_of(change) for change in self.diff.changes] if self.diff else []
+    def harm(self) -> Priority:
+        harms = [change_priority(change) for change in self.diff.changes] if self.diff else []
         if self.kind != "changed":
-            harms.append(Harm.NEW_TOOL if self.kind == "added" else Harm.REMOVED)
-        return min(harms, default=Harm.COSMETIC)
+            harms.append(Priority.NEW_TOOL if self.kind == "added" else Priority.REMOVED)
+        return min(harms, default=Priority.COSMETIC)
 
 
-def ranked_tools(diff: ListDiff) -> list[ToolEntry]:
+def rank_tools(diff: ListDiff) -> list[RankedTool]:
     """The most harmful first. A tool that was renamed has one entry, under its new name."""
     former_names = {rename.new: rename.old for rename in diff.renamed}
     renamed_away = set(former_names.values())
-    entries = [ToolEntry(name, "changed", tool.severity, tool) for name, tool in diff.changed.items()]
-    entries += [ToolEntry(name, "removed", "breaking") for name in diff.removed if name not in renamed_away]
+    entries = [RankedTool(name, "changed", tool.severity, tool) for name, tool in diff.changed.items()]
+    entries += [RankedTool(name, "removed", "breaking") for name in diff.removed if name not in renamed_away]
     for name, tool in diff.new_tools.items():
         if name in former_names:
-            entries.append(ToolEntry(name, "renamed", "breaking", tool, former_name=former_names[name]))
+            entries.append(RankedTool(name, "renamed", "breaking", tool, former_name=former_names[name]))
         else:
-            entries.append(ToolEntry(name, "added", "risky", tool))
+            entries.append(RankedTool(name, "added", "risky", tool))
     return sorted(entries, key=lambda entry: (entry.harm, entry.name))
+
+
+# A threshold fails on its own level and on those before it.
+THRESHOLDS = ("never", "breaking", "unknown", "risky", "compatible")
+DEFAULT_THRESHOLD = "risky"
+
+
+def reaches_threshold(level: str, threshold: str) -> bool:
+    return level in THRESHOLDS[: THRESHOLDS.index(threshold) + 1]
+
+
+def failing_changes(changes: Iterable[Change], threshold: str) -> list[Change]:
+    return [
+        change
+        for change in changes
+        if reaches_threshold("unknown" if change.kind == "unsettled" else change.severity, threshold)
+    ]
+
+
+def fails_threshold(diff: ListDiff, threshold: str = DEFAULT_THRESHOLD) -> bool:
+    changes = [*diff.findings, *(change for tool in diff.changed.values() for change in tool.changes)]
+    return reaches_threshold(diff.severity, threshold) or bool(failing_changes(changes, threshold))
+
+
+# The diff of one tool, and what there is to review in a new one.
+
+
+# The diff of two tool lists.
+
+
+# What changed between two tool definitions or lists, whether it breaks callers, and the proof.
+
+_PUBLIC_NAMES = [
+    "Change",
+    "Priority",
+    "ListDiff",
+    "Rename",
+    "Severity",
+    "ToolDiff",
+    "RankedTool",
+    "Compatibility",
+    "diff_lists",
+    "diff_tools",
+    "change_priority",
+    "rank_tools",
+    "word_diff",
+    "worst_severity",
+]

@@ -24,26 +24,17 @@ The rest hold for any value outside their family:
 
 import math
 from collections.abc import Iterable
-from fractions import Fraction
 from typing import Any
 
-from crux_local.catalog.diff.proof.budget import Undecided
+from crux_local.catalog.json_schema.budget import Budget, UndecidedError
+from crux_local.catalog.json_schema.instances import all_distinct, is_multiple, kind_of
+from crux_local.catalog.json_schema.patterns import matches
 
 # In the order that makes the plainest witness. A `fraction` is a number that is not an integer.
 KINDS = ("string", "integer", "fraction", "boolean", "object", "array", "null")
 NUMBER, STRING = frozenset({"integer", "fraction"}), frozenset({"string"})
 OBJECT, ARRAY = frozenset({"object"}), frozenset({"array"})
 EVERY_KIND = frozenset(KINDS)
-_KIND_OF = {str: "string", int: "integer", bool: "boolean", dict: "object", list: "array", type(None): "null"}
-
-
-def kind_of(value: Any) -> str:
-    return _KIND_OF.get(type(value)) or ("integer" if value.is_integer() else "fraction")
-
-
-def exact(number: float) -> Fraction:
-    """The number as it was written: 0.1 is a tenth."""
-    return Fraction(repr(number)) if isinstance(number, float) and abs(number) < 2**53 else Fraction(number)
 
 
 class Formula:
@@ -109,7 +100,7 @@ class Formulas:
             if isinstance(value, dict | list):
                 containers.append(self._container(value))
             elif isinstance(value, float) and not math.isfinite(value):
-                raise Undecided
+                raise UndecidedError
             else:
                 scalars.append((kind_of(value), value))
         return self.either([self._among(frozenset(scalars)), *containers])
@@ -123,3 +114,57 @@ class Formulas:
             present = [self.atom("min_size", ARRAY, len(value))]
         equal = [self.atom(op, family, key, self.one_of_values([each])) for key, each in members]
         return self.all_of([self.kinds(family), self.atom("max_size", family, len(value)), *present, *equal])
+
+
+# Whether a value satisfies a formula.
+
+
+def holds(formula: Formula, value: Any, budget: Budget) -> bool:
+    """Raises `Undecided` where that depends on something opaque."""
+    budget.spend()
+    kind, args = kind_of(value), formula.args
+    if kind not in formula.family:
+        return True
+    match formula.op:
+        case "all":
+            return all(holds(part, value, budget) for part in args)
+        case "not":
+            return not holds(args[0], value, budget)
+        case "kinds":
+            return kind in args[0]
+        case "property":
+            return args[0] not in value or holds(args[1], value[args[0]], budget)
+        case "has":
+            return args[0] in value
+        case "declares" | "format":
+            return True
+        case "any" | "either":
+            return any(holds(part, value, budget) for part in args)
+        case "among":
+            return not isinstance(value, dict | list) and (kind, value) in args[0]
+        case "ref":
+            return holds(args[0], value, budget)
+        case "minimum":
+            return bool(value > args[0] if args[1] else value >= args[0])
+        case "maximum":
+            return bool(value < args[0] if args[1] else value <= args[0])
+        case "multiple":
+            return is_multiple(value, args[0])
+        case "min_size":
+            return bool(len(value) >= args[0])
+        case "max_size":
+            return bool(len(value) <= args[0])
+        case "pattern":
+            return matches(args[0], value, budget)
+        case "each":
+            return all(holds(args[1], value[key], budget) for key in value if holds(args[0], key, budget))
+        case "item":
+            return len(value) <= args[0] or holds(args[1], value[args[0]], budget)
+        case "items_from":
+            return all(holds(args[1], item, budget) for item in value[args[0] :])
+        case "contains":
+            return bool(sum(holds(args[0], item, budget) for item in value) >= args[1])
+        case "unique":
+            budget.spend(len(value))
+            return all_distinct(value)
+    raise UndecidedError

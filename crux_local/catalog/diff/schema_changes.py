@@ -5,13 +5,40 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from crux_local.catalog.diff.findings import Change, Severity, Verdict
-from crux_local.catalog.diff.outline import Outline, paired_branches
-from crux_local.catalog.diff.proof.budget import Budget
-from crux_local.catalog.diff.proof.comparison import Comparison
+from crux_local.catalog.diff.compatibility import SchemaComparison
+from crux_local.catalog.diff.merged_schemas import MergedSchema, paired_branches
+from crux_local.catalog.diff.results import Change, Compatibility, Severity
 from crux_local.catalog.diff.texts import text_change
-from crux_local.catalog.documents import KEYWORDS, REFERENCES, as_text
-from crux_local.catalog.wording import enum_change, property_path, shown, transition, type_change
+from crux_local.catalog.json_schema.budget import Budget
+from crux_local.catalog.json_schema.documents import KEYWORDS, REFERENCES
+from crux_local.catalog.json_schema.instances import format_values, sorted_json
+from crux_local.catalog.json_schema.subschemas import property_path
+
+# Values and their changes, as short clauses.
+
+
+def transition(name: str, old: list[Any], new: list[Any]) -> str:
+    if old and new:
+        return f"{name} changed from {format_values(*old)} to {format_values(*new)}"
+    return f"{name} is now {format_values(*new)}" if new else f"{name} is no longer {format_values(*old)}"
+
+
+def type_change(old: list[Any], new: list[Any]) -> str:
+    was, now = (" or ".join(map(str, names)) or "any" for names in (old, new))
+    return f"type changed from {was} to {now}"
+
+
+def enum_change(old: list[Any], new: list[Any]) -> str:
+    if not (old and new):
+        return f"now allows only {format_values(*new)}" if new else f"no longer limited to {format_values(*old)}"
+    clauses = (("no longer allows", _without(old, new)), ("now allows", _without(new, old)))
+    return "; ".join(f"{verb} {format_values(*values)}" for verb, values in clauses if values)
+
+
+def _without(values: list[Any], others: list[Any]) -> list[Any]:
+    texts = set(map(sorted_json, others))
+    return [value for value in values if sorted_json(value) not in texts]
+
 
 _CONSTRAINTS = frozenset().union(*KEYWORDS.values()) - {"format"}
 # An outline does not look inside these. It holds a reference only if that leads nowhere.
@@ -23,7 +50,7 @@ def _single(values: list[Any]) -> Any:
 
 
 class Describer:
-    def __init__(self, comparison: Comparison, verdict: Verdict, budget: Budget, *, output: bool) -> None:
+    def __init__(self, comparison: SchemaComparison, verdict: Compatibility, budget: Budget, *, output: bool) -> None:
         self._comparison, self._verdict, self._budget, self._output = comparison, verdict, budget, output
         self._old, self._new = self._flow(comparison.sender.document, comparison.receiver.document)
         self._noun = "field" if output else "parameter"
@@ -36,11 +63,11 @@ class Describer:
     def changes(self, path: str, old: list[Any], new: list[Any]) -> Iterator[Change]:
         """A definition that is used in several places is reported at the first."""
         self._budget.spend(10)
-        if (text := as_text(old)) == as_text(new) and 'ef":' not in text:
+        if (text := sorted_json(old)) == sorted_json(new) and 'ef":' not in text:
             return
-        before, after = Outline(self._old, old), Outline(self._new, new)
+        before, after = MergedSchema(self._old, old), MergedSchema(self._new, new)
         if bool(before.branches) != bool(after.branches):
-            before, after = Outline(self._old, old, split=False), Outline(self._new, new, split=False)
+            before, after = MergedSchema(self._old, old, split=False), MergedSchema(self._new, new, split=False)
         if any(each is False for each in old) != any(each is False for each in new):
             closed = any(each is False for each in new)
             message = "now accepts no value" if closed else "now accepts values"
@@ -69,7 +96,7 @@ class Describer:
             return "compatible"
         return "breaking" if self._verdict == "breaking" else "risky"
 
-    def _constraint(self, before: Outline, after: Outline, *keywords: str) -> Severity:
+    def _constraint(self, before: MergedSchema, after: MergedSchema, *keywords: str) -> Severity:
         sender, receiver = self._flow(before, after)
         if self._verdict == "cosmetic" or (
             len(before.schemas) == len(after.schemas) == 1
@@ -87,20 +114,20 @@ class Describer:
         # Merged branches each reject what only the others allow, so the place as a whole has the last word.
         return self._severity(narrows and self._comparison.narrows(sender.schemas, receiver.schemas))
 
-    def _union_change(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
+    def _union_change(self, path: str, before: MergedSchema, after: MergedSchema) -> Iterator[Change]:
         sender, receiver = self._flow(before, after)
         if self._verdict in ("breaking", "unknown") and self._comparison.narrows(sender.schemas, receiver.schemas):
             rule = "exactly one" if "oneOf" in after.unions else "at least one"
             message = f"must now fit {rule} of its alternatives" if after.unions else "no longer has alternatives"
             yield Change(path, "alternative", self._severity(True), message)
 
-    def _keywords(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
+    def _keywords(self, path: str, before: MergedSchema, after: MergedSchema) -> Iterator[Change]:
         yield from self._set_change(path, before, after, "type")
         yield from self._set_change(path, before, after, "enum")
         others = (before.holders.keys() | after.holders.keys()) - {"type", "enum", "const", "required"}
         for keyword in sorted(others):
             old, new = before.values(keyword), after.values(keyword)
-            if old == new and as_text(old) == as_text(new):
+            if old == new and sorted_json(old) == sorted_json(new):
                 continue
             if keyword in ("description", "title"):
                 texts = ("\n".join(map(str, values)) or None for values in (old, new))
@@ -112,14 +139,14 @@ class Describer:
             kind, severity = self._classify(keyword, before, after)
             yield Change(path, kind, severity, transition(keyword, old, new), _single(old), _single(new))
 
-    def _nullable_change(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
+    def _nullable_change(self, path: str, before: MergedSchema, after: MergedSchema) -> Iterator[Change]:
         """The type already says whether null is allowed, so this is only about how that is spelled."""
         allowed_null = '"null"' in before.members_of("type")
         if allowed_null and True in after.values("nullable") and True not in before.values("nullable"):
             message = "now allows null only by nullable: true, which JSON Schema validators ignore"
             yield Change(path, "keyword", "risky", message, new=True)
 
-    def _classify(self, keyword: str, before: Outline, after: Outline) -> tuple[str, Severity]:
+    def _classify(self, keyword: str, before: MergedSchema, after: MergedSchema) -> tuple[str, Severity]:
         if keyword == "default":
             # Generators differ on whether an optional value spells out that it defaults to null.
             spelling = before.values(keyword) + after.values(keyword) == [None]
@@ -135,7 +162,7 @@ class Describer:
             return "constraint", "risky"  # its draft says to ignore it here, but many validators do not
         return "constraint", self._constraint(before, after, keyword)
 
-    def _set_change(self, path: str, before: Outline, after: Outline, keyword: str) -> Iterator[Change]:
+    def _set_change(self, path: str, before: MergedSchema, after: MergedSchema, keyword: str) -> Iterator[Change]:
         old_members, new_members = before.members_of(keyword), after.members_of(keyword)
         if old_members.keys() == new_members.keys():
             return
@@ -144,7 +171,7 @@ class Describer:
         severity = self._constraint(before, after, keyword, *(["const"] if keyword == "enum" else []))
         yield Change(path, keyword, severity, message, old or None, new or None)
 
-    def _properties(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
+    def _properties(self, path: str, before: MergedSchema, after: MergedSchema) -> Iterator[Change]:
         for name in sorted({*before.properties, *after.properties, *before.required, *after.required}):
             place = property_path(path, name)
             old, new = before.properties.get(name), after.properties.get(name)
@@ -168,13 +195,13 @@ class Describer:
 
     def _with_default(self, change: Change, schemas: list[Any]) -> Change:
         """Some generators list a parameter with a default as required, though the server fills it in."""
-        defaults = Outline(self._new, schemas).values("default")
+        defaults = MergedSchema(self._new, schemas).values("default")
         if self._output or not defaults:
             return change
-        message = f"{change.message}, but it has the default {shown(*defaults)}, which the server may fill in"
+        message = f"{change.message}, but it has the default {format_values(*defaults)}, which the server may fill in"
         return replace(change, kind="required_with_default", message=message)
 
-    def _removal(self, place: str, before: Outline, after: Outline, name: str) -> Change:
+    def _removal(self, place: str, before: MergedSchema, after: MergedSchema, name: str) -> Change:
         old = _single(before.properties[name])
         was_required = name in before.required and name not in after.required
         is_refused = self._refused(before, after, name) or (was_required and self._output)
@@ -185,15 +212,15 @@ class Describer:
             return Change(place, "property_removed", "breaking", message, old)
         return Change(place, "property_removed", "risky", f"{self._noun} removed", old)
 
-    def _is_ignored(self, after: Outline, name: str) -> bool:
+    def _is_ignored(self, after: MergedSchema, name: str) -> bool:
         """Whether the new schema has no use for a property, and not merely another place for it."""
-        merged = Outline(self._new, after.schemas, split=False)
+        merged = MergedSchema(self._new, after.schemas, split=False)
         may_be_elsewhere = merged.members or not merged.holders.keys().isdisjoint(_INDIRECT)
         # A nested object that declares nothing is free-form, and the server may well read any key of it.
         is_free_form = not merged.properties and after.schemas[:1] != [self._new.root]
         return name not in merged.properties and not may_be_elsewhere and not is_free_form
 
-    def _refused(self, before: Outline, after: Outline, name: str) -> bool:
+    def _refused(self, before: MergedSchema, after: MergedSchema, name: str) -> bool:
         """Whether a property that only one side declares may be sent and then rejected."""
         if self._verdict in ("cosmetic", "compatible"):
             return False
@@ -205,19 +232,21 @@ class Describer:
         return False in closing or ".*" in receiver.members
 
     def _new_text(self, path: str, schemas: list[Any]) -> Iterator[Change]:
-        outline = Outline(self._new, schemas)
+        outline = MergedSchema(self._new, schemas)
         for keyword in ("description", "title"):
             yield from text_change(path, keyword, None, "\n".join(map(str, outline.values(keyword))))
 
-    def _branches(self, path: str, before: Outline, after: Outline) -> Iterator[Change]:
+    def _branches(self, path: str, before: MergedSchema, after: MergedSchema) -> Iterator[Change]:
         self._budget.spend(len(before.branches) * len(after.branches))
         for old, new in paired_branches(before, after):
             if old is not None and new is not None:
                 yield from self.changes(path, [old], [new])
             elif new is None:
                 yield Change(
-                    path, "alternative", self._severity(not self._output), f"no longer allows {shown(old)}", old
+                    path, "alternative", self._severity(not self._output), f"no longer allows {format_values(old)}", old
                 )
             else:
-                yield Change(path, "alternative", self._severity(self._output), f"now allows {shown(new)}", new=new)
+                yield Change(
+                    path, "alternative", self._severity(self._output), f"now allows {format_values(new)}", new=new
+                )
                 yield from self._new_text(path, [new])

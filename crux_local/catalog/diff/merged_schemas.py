@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from crux_local.catalog.diff.normal_form import tidied
-from crux_local.catalog.documents import DEFINITIONS, REFERENCES, Document, Schema, as_text, listed
+from crux_local.catalog.json_schema.documents import DEFINITIONS, REFERENCES, Schema, SchemaDocument
+from crux_local.catalog.json_schema.instances import as_list, sorted_json
+from crux_local.catalog.json_schema.normal_form import normalize_schema
 
 _PLUMBING = DEFINITIONS | {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor"}
 _REST = {
@@ -16,8 +17,8 @@ _REST = {
 }
 
 
-class Outline:
-    def __init__(self, document: Document, schemas: list[Any], *, split: bool = True) -> None:
+class MergedSchema:
+    def __init__(self, document: SchemaDocument, schemas: list[Any], *, split: bool = True) -> None:
         """With `split`, a union's branches are kept apart, if it has several besides null."""
         self.document, self.schemas = document, schemas
         self.branches: list[Schema] = []
@@ -34,15 +35,15 @@ class Outline:
     def values(self, keyword: str) -> list[Any]:
         """The distinct values of a keyword, tidied and in a fixed order."""
         values = [each[keyword] for each in self.holders.get(keyword, ())]
-        values = [each if type(each) in (str, int) else tidied({keyword: each})[keyword] for each in values]
-        return values if len(values) < 2 else [each for _, each in sorted({as_text(v): v for v in values}.items())]
+        values = [each if type(each) in (str, int) else normalize_schema({keyword: each})[keyword] for each in values]
+        return values if len(values) < 2 else [each for _, each in sorted({sorted_json(v): v for v in values}.items())]
 
     def members_of(self, keyword: str) -> dict[str, Any]:
         """The members of a set-like keyword, by their JSON."""
-        members = [each for holder in self.holders.get(keyword, ()) for each in listed(holder[keyword])]
+        members = [each for holder in self.holders.get(keyword, ()) for each in as_list(holder[keyword])]
         if keyword == "enum":
             members += self.values("const")
-        return {as_text(each): each for each in members}
+        return {sorted_json(each): each for each in members}
 
     def _absorb(self, schema: Any) -> set[str]:
         """Returns the names that the schema requires."""
@@ -72,7 +73,7 @@ class Outline:
             elif keyword not in _PLUMBING:
                 self.holders.setdefault(keyword, []).append(schema)
                 if keyword == "required":
-                    required.update(name for name in listed(value) if isinstance(name, str))
+                    required.update(name for name in as_list(value) if isinstance(name, str))
         return required
 
     def _absorb_union(self, keyword: str, parts: list[Schema]) -> set[str]:
@@ -88,7 +89,7 @@ class Outline:
         return set.intersection(*map(self._absorb, structured)) if structured else set()
 
 
-def paired_branches(before: Outline, after: Outline) -> Iterator[tuple[Schema | None, Schema | None]]:
+def paired_branches(before: MergedSchema, after: MergedSchema) -> Iterator[tuple[Schema | None, Schema | None]]:
     """Each branch of a union with the most similar one on the other side, or with None."""
     old, new = dict(enumerate(before.branches)), dict(enumerate(after.branches))
     old_traits, new_traits = ([_traits(side.document, each) for each in side.branches] for side in (before, after))
@@ -105,12 +106,12 @@ def paired_branches(before: Outline, after: Outline) -> Iterator[tuple[Schema | 
     yield from ((None, branch) for branch in new.values())
 
 
-def _traits(document: Document, branch: Schema) -> set[str]:
+def _traits(document: SchemaDocument, branch: Schema) -> set[str]:
     """What tells one branch from the others. A constant, such as a discriminator, counts fourfold."""
-    outline = Outline(document, [branch], split=False)
+    outline = MergedSchema(document, [branch], split=False)
     traits = {f"property {name}" for name in outline.properties} | {f"required {name}" for name in outline.required}
-    traits |= {keyword + as_text(outline.values(keyword)) for keyword in outline.holders.keys() - {"required"}}
+    traits |= {keyword + sorted_json(outline.values(keyword)) for keyword in outline.holders.keys() - {"required"}}
     tags = list(outline.members_of("enum"))
     for name, schemas in outline.properties.items():
-        tags += [name + tag for tag in Outline(document, schemas).members_of("enum")]
+        tags += [name + tag for tag in MergedSchema(document, schemas).members_of("enum")]
     return traits | {f"{weight} {tag}" for tag in tags for weight in range(4)} or {"anything"}

@@ -10,8 +10,8 @@ from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
-from crux_local.catalog.diff.proof.budget import Budget, Undecided
-from crux_local.catalog.diff.proof.patterns import LONGEST_PATTERN, is_readable
+from crux_local.catalog.json_schema.budget import Budget, UndecidedError
+from crux_local.catalog.json_schema.patterns import LONGEST_PATTERN, can_compile
 
 # The only parser of regular expressions in the standard library. It has no public name.
 _parser = import_module("re._parser")
@@ -45,9 +45,9 @@ def _ranges_of(escape: str) -> str:
     """A Unicode property, such as `\\p{L}`, as the inside of a character class."""
     import regex
 
-    runs = list(regex.finditer(f"{escape}+", _every_character())) if is_readable(escape) else []
+    runs = list(regex.finditer(f"{escape}+", _every_character())) if can_compile(escape) else []
     if not runs:
-        raise Undecided
+        raise UndecidedError
     return "".join(rf"\U{run.start():08x}-\U{run.end() - 1:08x}" for run in runs)
 
 
@@ -73,12 +73,12 @@ def includes(ranges: Characters, code: int) -> bool:
 def conditions(pattern: str, budget: Budget) -> list[tuple[Tree, bool]]:
     """The pattern as trees that must each match, or not: leading lookaheads become trees of their own."""
     if len(pattern) > LONGEST_PATTERN or _AMBIGUOUS.search(pattern):
-        raise Undecided
+        raise UndecidedError
     pattern = _without_properties(pattern, budget)
     try:
         tree: Tree = list(_parser.parse(re.sub(r"(?<!\\)\(\?<(?=\w)", "(?P<", pattern)))
     except (re.error, OverflowError, ValueError):
-        raise Undecided from None
+        raise UndecidedError from None
     found = []
     if tree and str(tree[0][1]) == "AT_BEGINNING":
         while len(tree) > 1 and str(tree[1][0]) in ("ASSERT", "ASSERT_NOT") and tree[1][1][0] == 1:

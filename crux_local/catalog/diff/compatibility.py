@@ -3,36 +3,36 @@
 from collections.abc import Callable
 from typing import Any
 
-from crux_local.catalog.diff.findings import Verdict
-from crux_local.catalog.diff.proof.budget import Budget, Exhausted
-from crux_local.catalog.diff.proof.compiler import Compiler
-from crux_local.catalog.diff.proof.facts import UNSURE, Found, Goals
-from crux_local.catalog.diff.proof.formulas import FALSE, KINDS, OBJECT, Formula, Formulas
-from crux_local.catalog.diff.proof.solver import Solver
-from crux_local.catalog.diff.proof.validation import accepts, property_names
-from crux_local.catalog.documents import Document, Schema
+from crux_local.catalog.diff.results import Compatibility
+from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError
+from crux_local.catalog.json_schema.documents import Schema, SchemaDocument
+from crux_local.catalog.json_schema.validation import accepts, property_names
+from crux_local.catalog.solver.compiler import Compiler
+from crux_local.catalog.solver.formulas import FALSE, KINDS, OBJECT, Formula, Formulas
+from crux_local.catalog.solver.goals import UNSURE, Goals, Solution
+from crux_local.catalog.solver.search import Solver
 
 _OBJECTS = ("object",)
 
 
-class Comparison:
+class SchemaComparison:
     """Whether all that a sender may send is acceptable to a receiver.
 
     For arguments, the sender goes by the old schema and the receiver by the new. For results it is reversed.
     """
 
-    def __init__(self, sender: Document, receiver: Document, budget: Budget) -> None:
+    def __init__(self, sender: SchemaDocument, receiver: SchemaDocument, budget: Budget) -> None:
         self._make, self._budget = Formulas(), budget
         self.sender = Compiler(sender, self._make, budget)
         self.receiver = Compiler(receiver, self._make, budget)
         self._solver = Solver(self._make, budget)
 
-    def verdict(self, *, closed_root: bool) -> tuple[Verdict, Any]:
+    def verdict(self, *, closed_root: bool) -> tuple[Compatibility, Any]:
         """With a witness if breaking. `closed_root`: where the root declares no property, none is sent."""
         try:
             sent = self.sender.formula(self.sender.document.root)
             received = self.receiver.formula(self.receiver.document.root)
-        except (Exhausted, RecursionError):
+        except (BudgetExhaustedError, RecursionError):
             self._budget.left = 0
             return "unknown", None
         if sent is received:
@@ -80,7 +80,7 @@ class Comparison:
             return True
         try:
             goals = {self._make.either(map(self.sender.formula, sent or [True])): True, ~rule(): False}
-        except (Exhausted, RecursionError):
+        except (BudgetExhaustedError, RecursionError):
             self._budget.left = 0
             return True
         return self._solve(goals) is not None
@@ -88,10 +88,10 @@ class Comparison:
     def _differ(self, one: Formula, other: Formula, kinds: tuple[str, ...] = KINDS) -> bool:
         return self._solve({one: False, ~other: False}, kinds) is not None
 
-    def _solve(self, goals: Goals, kinds: tuple[str, ...] = KINDS) -> Found | None:
+    def _solve(self, goals: Goals, kinds: tuple[str, ...] = KINDS) -> Solution | None:
         try:
             return self._solver.solve(goals, kinds)
-        except (Exhausted, RecursionError):
+        except (BudgetExhaustedError, RecursionError):
             return UNSURE
 
     def confirms(self, value: Any) -> bool:

@@ -1,18 +1,25 @@
 """Every subschema of a schema, with the path by which a person would look for it."""
 
+import re
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from crux_local.catalog.documents import (
+from crux_local.catalog.json_schema.documents import (
     DEFINITIONS,
     HOLD_NAMED_SCHEMAS,
     HOLD_SCHEMAS,
-    Document,
     Schema,
-    listed,
+    SchemaDocument,
 )
-from crux_local.catalog.wording import property_path
+from crux_local.catalog.json_schema.instances import as_list, format_values
+
+_PLAIN_NAME = re.compile(r"[\w$@-]+", re.ASCII)
+
+
+def property_path(path: str, name: str) -> str:
+    return f"{path}.{name}" if _PLAIN_NAME.fullmatch(name) else f"{path}[{format_values(name)}]"
+
 
 _CONDITIONS = frozenset({"not", "if", "then", "else", "dependentSchemas", "dependencies"})
 _ITEMS = frozenset({"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"})
@@ -22,7 +29,7 @@ _HOLDERS = HOLD_SCHEMAS | HOLD_NAMED_SCHEMAS | {"$ref"}
 _LONGEST_PATH = 400
 
 
-class Place(NamedTuple):
+class Subschema(NamedTuple):
     # The object itself and not a copy, so that whatever reshapes a schema can edit it.
     schema: Schema
     # As the diff spells it, such as `inputSchema.filter.tags[]`. A shared definition has the path of its first use.
@@ -34,14 +41,14 @@ class Place(NamedTuple):
     is_root: bool = False
 
 
-class Link(NamedTuple):
+class SubschemaLink(NamedTuple):
     keyword: str
     # The name or position under the keyword, where it holds several subschemas.
     key: str | int | None
     target: Schema
 
 
-def links_from(schema: Schema, document: Document) -> Iterator[Link]:
+def links_from(schema: Schema, document: SchemaDocument) -> Iterator[SubschemaLink]:
     """In sorted order, so that the lock's copy of a schema gives the same paths as the server's."""
     for keyword in sorted(_HOLDERS.intersection(schema)):
         value = schema[keyword]
@@ -54,14 +61,14 @@ def links_from(schema: Schema, document: Document) -> Iterator[Link]:
             members = list(enumerate(value)) if isinstance(value, list) else [(None, value)]
         for key, target in members:
             if isinstance(target, dict):
-                yield Link(keyword, key, target)
+                yield SubschemaLink(keyword, key, target)
 
 
-def places_in(document: Document, root_path: str) -> list[Place]:
+def list_subschemas(document: SchemaDocument, root_path: str) -> list[Subschema]:
     """Each subschema once: first those that describe an argument, shallowest first, then unused definitions."""
-    found: dict[int, Place] = {}
-    pending = deque([Place(document.root, root_path, depth=0, is_root=True)])
-    definitions: deque[Place] = deque()
+    found: dict[int, Subschema] = {}
+    pending = deque([Subschema(document.root, root_path, depth=0, is_root=True)])
+    definitions: deque[Subschema] = deque()
     while pending or definitions:
         place = pending.popleft() if pending else definitions.popleft()
         if id(place.schema) in found:
@@ -80,7 +87,7 @@ def places_in(document: Document, root_path: str) -> list[Place]:
     return list(found.values())
 
 
-def _follow(place: Place, link: Link) -> Place:
+def _follow(place: Subschema, link: SubschemaLink) -> Subschema:
     path, depth = place.path, place.depth + 1
     if link.keyword == "properties":
         path = property_path(path, str(link.key))
@@ -94,8 +101,8 @@ def _follow(place: Place, link: Link) -> Place:
         depth = place.depth
     if len(path) > _LONGEST_PATH:
         path = path[:_LONGEST_PATH] + "…"
-    return Place(link.target, path, depth, is_condition=place.is_condition or link.keyword in _CONDITIONS)
+    return Subschema(link.target, path, depth, is_condition=place.is_condition or link.keyword in _CONDITIONS)
 
 
 def types_of(schema: Schema) -> list[Any]:
-    return listed(schema.get("type", []))
+    return as_list(schema.get("type", []))

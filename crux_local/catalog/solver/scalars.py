@@ -1,15 +1,19 @@
-"""Builds a string within lengths and patterns."""
+"""Builds a number within bounds and multiples."""
 
 import math
 import string
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice, product
+from fractions import Fraction
+from itertools import count, islice, product
 
-from crux_local.catalog.diff.proof.automata import Automaton, conditions, includes
-from crux_local.catalog.diff.proof.budget import Budget, Undecided
-from crux_local.catalog.diff.proof.facts import LONGEST, UNSURE, Facts, Found
-from crux_local.catalog.diff.proof.patterns import matches
+from crux_local.catalog.json_schema.budget import Budget, UndecidedError
+from crux_local.catalog.json_schema.instances import exact
+from crux_local.catalog.json_schema.patterns import matches
+from crux_local.catalog.solver.automata import Automaton, conditions, includes
+from crux_local.catalog.solver.goals import LONGEST, UNSURE, AssumedAtoms, Solution
+
+# Builds a string within lengths and patterns.
 
 # A format is not asserted, but a witness that respects it is one that a real caller could have sent.
 _FORMATS = {
@@ -31,7 +35,7 @@ _TRIES = 200
 _LOOPING = 64
 
 
-def build_string(facts: Facts, budget: Budget) -> Found | None:
+def build_string(facts: AssumedAtoms, budget: Budget) -> Solution | None:
     least, most = facts.sizes()
     if least > most:
         return None
@@ -52,7 +56,7 @@ def build_string(facts: Facts, budget: Budget) -> Found | None:
         samples += [str(number).rjust(max(least, 2), "x") for number in range(len(excluded))]
     for text in samples:
         if fits(text):
-            return Found(text)
+            return Solution(text)
 
     possible = False
     for automata in _ways(patterns, budget):
@@ -61,15 +65,15 @@ def build_string(facts: Facts, budget: Budget) -> Found | None:
             if short is None:
                 continue
             if fits(text := _stretched(automata, short, least)):
-                return Found(text)
+                return Solution(text)
         for text in islice(_accepted(automata, least, most, excluded, budget), _TRIES):
             if fits(text):
-                return Found(text)
+                return Solution(text)
             possible = True
     if not possible:
         return None
     guesses = (each * size for size in (max(least, 1), least + 2, least + 8, 0) for each in "xX1 -é")
-    return next((Found(text) for text in guesses if fits(text)), UNSURE)
+    return next((Solution(text) for text in guesses if fits(text)), UNSURE)
 
 
 def _ways(patterns: list[tuple[str, bool]], budget: Budget) -> Iterator[list[Automaton]]:
@@ -79,7 +83,7 @@ def _ways(patterns: list[tuple[str, bool]], budget: Budget) -> Iterator[list[Aut
         budget.spend(len(pattern))
         try:
             parts = conditions(pattern, budget)
-        except Undecided:
+        except UndecidedError:
             continue
         if wanted:
             options.append([[Automaton(tree, found, budget) for tree, found in parts]])
@@ -136,3 +140,65 @@ def _accepted(automata: list[Automaton], least: int, most: float, excluded: set[
             if key not in seen:
                 seen.add(key)
                 pending.append((longer, following))
+
+
+# A limit, and whether it is exclusive.
+Bound = tuple[Fraction, bool]
+_MOST_NUMBERS_TRIED = 300
+
+
+def build_number(facts: AssumedAtoms, budget: Budget) -> Solution | None:
+    lows, highs = _bounds(facts, "minimum", "maximum"), _bounds(facts, "maximum", "minimum")
+    low = max(lows, default=None)
+    high = min(highs, key=lambda bound: (bound[0], not bound[1]), default=None)
+    steps = [exact(step) for (step,) in facts.true("multiple")]
+    avoided = [exact(step) for (step,) in facts.false("multiple")]
+    (steps if facts.kind == "integer" else avoided).append(Fraction(1))
+    excluded = {exact(value) for value in facts.excluded()}
+
+    if steps:
+        step = Fraction(math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps)))
+        if any(step % other == 0 for other in avoided):
+            return None
+        candidates = _multiples(step, low, high)
+    elif low and high and low[0] >= high[0]:
+        candidates = iter([low[0]] if low[0] == high[0] and not (low[1] or high[1]) else [])
+    else:
+        candidates = _ever_finer(low, high, len(excluded))
+
+    fallback = None
+    for candidate in islice(candidates, _MOST_NUMBERS_TRIED + len(excluded)):
+        budget.spend(4)
+        if candidate in excluded or any(candidate % other == 0 for other in avoided):
+            continue
+        if abs(candidate) >= 2**53 and candidate.denominator > 1:
+            return UNSURE
+        value = int(candidate) if candidate.denominator == 1 else float(candidate)
+        # Validators divide floats, by which 0.3 is no multiple of 0.1. Prefer a value that all agree on.
+        quotients = (value / step for (step,) in facts.true("multiple") if isinstance(step, float))
+        if exact(value) == candidate and (abs(value) >= 2**53 or all(q.is_integer() for q in quotients)):
+            return Solution(value)
+        fallback = Solution(value, sure=False)
+    return fallback or (None if next(candidates, None) is None else UNSURE)
+
+
+def _bounds(facts: AssumedAtoms, op: str, opposite: str) -> list[Bound]:
+    stated = [(exact(limit), exclusive) for limit, exclusive in facts.true(op)]
+    return stated + [(exact(limit), not exclusive) for limit, exclusive in facts.false(opposite)]
+
+
+def _multiples(step: Fraction, low: Bound | None, high: Bound | None) -> Iterator[Fraction]:
+    """Every multiple within the bounds, from the first positive one outwards."""
+    first = -math.inf if low is None else low[0] // step + (low[1] or low[0] % step != 0)
+    last = math.inf if high is None else high[0] // step - (high[1] and high[0] % step == 0)
+    start = int(min(max(1, first), last))
+    for distance in count():
+        factors = [n for n in (start + distance, start - distance - 1) if first <= n <= last]
+        if not factors:
+            return
+        yield from (factor * step for factor in factors)
+
+
+def _ever_finer(low: Bound | None, high: Bound | None, spare: int) -> Iterator[Fraction]:
+    for digits in count(1):
+        yield from islice(_multiples(Fraction(5, 10**digits), low, high), 4 + spare)

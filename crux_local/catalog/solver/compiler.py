@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
-from crux_local.catalog.diff.proof.budget import Budget, Undecided
-from crux_local.catalog.diff.proof.formulas import (
+from crux_local.catalog.json_schema.budget import Budget, UndecidedError
+from crux_local.catalog.json_schema.documents import REFERENCES, Schema, SchemaDocument
+from crux_local.catalog.json_schema.instances import as_list, sorted_json
+from crux_local.catalog.solver.formulas import (
     ARRAY,
     EVERY_KIND,
     FALSE,
@@ -17,7 +19,6 @@ from crux_local.catalog.diff.proof.formulas import (
     Formula,
     Formulas,
 )
-from crux_local.catalog.documents import REFERENCES, Document, Schema, as_text, listed
 
 TYPES = {name: frozenset({name}) for name in EVERY_KIND - {"fraction"}} | {"number": NUMBER}
 _SIZES = {
@@ -45,7 +46,7 @@ def _count(value: Any) -> int:
 
 
 class Compiler:
-    def __init__(self, document: Document, make: Formulas, budget: Budget) -> None:
+    def __init__(self, document: SchemaDocument, make: Formulas, budget: Budget) -> None:
         self.document, self.make, self._budget = document, make, budget
         # Keywords that are not valid, and references that lead nowhere. Each is opaque.
         self.problems: dict[str, None] = {}
@@ -56,7 +57,7 @@ class Compiler:
         if isinstance(schema, bool):
             return TRUE if schema else FALSE
         if not isinstance(schema, dict):
-            return self._problem(f"{as_text(schema)[:60]} is not a schema", schema)
+            return self._problem(f"{sorted_json(schema)[:60]} is not a schema", schema)
         if id(schema) not in self.compiled:
             cycle = self.compiled[id(schema)] = Formula("ref")
             parts = [self.keyword(schema, keyword) for keyword in sorted(self.document.in_force(schema))]
@@ -70,22 +71,22 @@ class Compiler:
             return self._keyword(schema, keyword, schema[keyword])
         except _Invalid:
             value = schema[keyword]
-            return self._problem(f"{keyword} cannot be {as_text(value)[:60]}", {keyword: value})
-        except Undecided:
+            return self._problem(f"{keyword} cannot be {sorted_json(value)[:60]}", {keyword: value})
+        except UndecidedError:
             return Formula("opaque")
 
     def _problem(self, words: str, source: Any) -> Formula:
         self.problems[words] = None
-        text = as_text(source)
+        text = sorted_json(source)
         return Formula("opaque") if '"$ref"' in text else self.make.atom("opaque", EVERY_KIND, text)
 
     def _keyword(self, schema: Schema, keyword: str, value: Any) -> Formula:
         make = self.make
         match keyword:
             case "type":
-                if not value or not all(_checked(name, str) in TYPES for name in listed(value)):
+                if not value or not all(_checked(name, str) in TYPES for name in as_list(value)):
                     raise _Invalid
-                return make.kinds(frozenset().union(*(TYPES[name] for name in listed(value))))
+                return make.kinds(frozenset().union(*(TYPES[name] for name in as_list(value))))
             case "properties" | "patternProperties" | "additionalProperties":
                 return make.all_of(self._properties(schema, keyword, value))
             case "required":
@@ -219,7 +220,7 @@ class Compiler:
             by_condition.setdefault(condition, []).append(self.document.in_force(own))
         always = by_condition.pop(TRUE)
         if len(by_condition) > _MOST_CONDITIONS:
-            raise Undecided
+            raise UndecidedError
         cases = []
         for size in range(len(by_condition) + 1):
             for conditions in combinations(by_condition, size):
@@ -237,7 +238,7 @@ class Compiler:
             named = self.make.either(self._names(part, "properties", "patternProperties") for part in parts)
             return self.make.atom("each", OBJECT, ~named, rest)
         if self.document.draft < 2020 and any("contains" in each or "items" in each for each in parts):
-            raise Undecided
+            raise UndecidedError
         if any(keyword in part or "items" in part for part in parts):
             return TRUE
         start = max(len(_checked(part.get("prefixItems", []), list)) for part in parts)
@@ -250,13 +251,13 @@ class Compiler:
             return
         self._budget.spend(5)
         yield condition, schema
-        parts = [(TRUE, each) for each in listed(schema.get("allOf", []))]
+        parts = [(TRUE, each) for each in as_list(schema.get("allOf", []))]
         for keyword in set(REFERENCES) & self.document.in_force(schema).keys():
             if (target := self.document.target(schema, keyword)) is None:
-                raise Undecided
+                raise UndecidedError
             parts.append((TRUE, target))
         for keyword in ("anyOf", "oneOf"):
-            parts += [(self.formula(each), each) for each in listed(schema.get(keyword, []))]
+            parts += [(self.formula(each), each) for each in as_list(schema.get(keyword, []))]
         for name, each in _checked(schema.get("dependentSchemas", {}), dict).items():
             parts.append((self._present(name), each))
         if "if" in schema:

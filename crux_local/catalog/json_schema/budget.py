@@ -3,11 +3,11 @@
 STEPS_A_SECOND = 1_000_000
 
 
-class Undecided(Exception):
+class UndecidedError(Exception):
     """One question has no certain answer. Others still may."""
 
 
-class Exhausted(Exception):
+class BudgetExhaustedError(Exception):
     """The budget is spent."""
 
 
@@ -18,4 +18,4 @@ class Budget:
     def spend(self, steps: int = 1) -> None:
         self.left -= steps
         if self.left < 0:
-            raise Exhausted
+            raise BudgetExhaustedError
