@@ -18,7 +18,7 @@ from crux_local.gateway.by_hand import CallRequest, call_by_hand
 from crux_local.privacy.settings import parse_capture
 from crux_local.project.config import Config, Server
 from crux_local.project.config.references import crux_syntax
-from crux_local.project.config.server import Template
+from crux_local.project.config.server import TransportTemplate
 from crux_local.project.discovery import discover
 from crux_local.runtime import Source, mcp_source, prompt, stdio, streamable_http, tool_policy
 from crux_local.runtime.selection import Selection
@@ -71,7 +71,7 @@ def child(name: str, release: int = 1, command: str = sys.executable, **env: str
 
 def configured(id: str, transport) -> Source:
     """As if written in crux.toml, where `{env:NAME}` is a reference."""
-    return Template(transport, crux_syntax(HERE), HERE).source(id)
+    return TransportTemplate(transport, crux_syntax(HERE), HERE).source(id)
 
 
 @asynccontextmanager

@@ -27,7 +27,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from crux_local.project.lock import LOCK_NAME, Lock, lockable
+from crux_local.project.lock import LOCK_NAME, Lock, to_locked_tools
 from sample_runs.company import company
 from sample_runs.servers import TOOLS
 from sample_runs.stories import Scene, day
@@ -87,7 +87,7 @@ def lock_first_releases(folder: Path) -> None:
         server: [tool.model_dump(by_alias=True, exclude_none=True) for tool in tools_of(1)]
         for server, tools_of in TOOLS.items()
     }
-    Lock({server: lockable(tools) for server, tools in listed.items()}).write(folder / LOCK_NAME)
+    Lock({server: to_locked_tools(tools) for server, tools in listed.items()}).write(folder / LOCK_NAME)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ COMMANDS = {
 }
 
 
-class Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -57,7 +57,7 @@ class Commands(click.Group):
             ctx.exit(2)
 
 
-@click.group("crux", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("crux", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="crux-local")
 def main() -> None:
     """See what MCP servers do to your AI application.

@@ -12,12 +12,11 @@ from rich.text import Text
 from crux_local import paths
 from crux_local.advised_commands import shell_quoted
 from crux_local.cli import attaching, options
-from crux_local.cli.attaching import Change, say, say_of_server
+from crux_local.cli.attaching import ConfigChanger, say, say_of_server
 from crux_local.cli.terminal import plain
 from crux_local.errors import CruxError
 from crux_local.privacy.settings import Capture
-from crux_local.project.attaching.plans import LAUNCHER, Plan, plan_attach
-from crux_local.project.attaching.saving import is_under_version_control
+from crux_local.project.attaching.plans import LAUNCHER, ConfigPlan, is_under_version_control, plan_attach
 
 
 @click.command("attach")
@@ -32,7 +31,7 @@ def command(files: tuple[Path, ...], yes: bool, db: Path | None, capture: Captur
     your own. It shows the change and asks first. `crux detach` undoes it.
     """
     root = paths.project_root()
-    change = Change(files, partial(plan_attach, root=root, database=db and db.absolute(), capture=capture))
+    change = ConfigChanger(files, partial(plan_attach, root=root, database=db and db.absolute(), capture=capture))
     plans = [plan for plan in change.plans if plan.decisions]
     if not plans and not change.has_failed:
         where = ", ".join(map(str, files)) or f"the configs of Claude, Cursor, VS Code or Codex for {root}"
@@ -65,7 +64,7 @@ def command(files: tuple[Path, ...], yes: bool, db: Path | None, capture: Captur
     sys.exit(2 if change.has_failed else 0)
 
 
-def _show(plan: Plan, capture: Capture) -> None:
+def _show(plan: ConfigPlan, capture: Capture) -> None:
     say(str(plan.path), "bold")
     for decision in plan.decisions:
         name, note = decision.name, decision.note

@@ -11,8 +11,7 @@ from crux_local.cli import options
 from crux_local.cli.terminal import err, out, plain
 from crux_local.errors import CruxError
 from crux_local.paths import project_root
-from crux_local.project.attaching.plans import Plan
-from crux_local.project.attaching.saving import save
+from crux_local.project.attaching.plans import ConfigPlan, save
 from crux_local.project.config import clients
 from crux_local.views.words import counted
 
@@ -24,30 +23,30 @@ def say(text: str | Text, style: str = "") -> None:
     out.print(text if isinstance(text, Text) else plain(text, style), soft_wrap=True)
 
 
-def say_of_server(mark: str, style: str, name: str, words: str, plan: Plan) -> None:
+def say_of_server(mark: str, style: str, name: str, words: str, plan: ConfigPlan) -> None:
     width = min(24, max(len(decision.name) for decision in plan.decisions))
     label = plain(name)
     label.pad_right(width - len(label))
     say(Text("  ") + Text(mark, style) + Text(" ") + label + Text("  ") + plain(words))
 
 
-class Change:
+class ConfigChanger:
     """A change to several files. One that cannot be read or written is reported, and the others go on."""
 
-    def __init__(self, named: tuple[Path, ...], plan_for: Callable[[Path], Plan]) -> None:
+    def __init__(self, named: tuple[Path, ...], plan_for: Callable[[Path], ConfigPlan]) -> None:
         self.has_failed = False
         self._plan_for = plan_for
         # Not `resolve`: a client knows its file by the name of the link.
         paths = [Path(os.path.abspath(path)) for path in named]  # noqa: PTH100
-        by_target = {path.resolve(): path for path in reversed(paths or clients.files_found(project_root()))}
-        self.plans: list[Plan] = []
+        by_target = {path.resolve(): path for path in reversed(paths or clients.find_client_configs(project_root()))}
+        self.plans: list[ConfigPlan] = []
         for path in reversed(by_target.values()):
             try:
                 self.plans.append(plan_for(path))
             except CruxError as error:
                 self._report(error)
 
-    def apply(self, *, is_confirmed: bool) -> list[Plan]:
+    def apply(self, *, is_confirmed: bool) -> list[ConfigPlan]:
         """Returns the plans that were carried out."""
         pending = [plan for plan in self.plans if plan.has_changes]
         if pending and not is_confirmed:

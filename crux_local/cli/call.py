@@ -13,7 +13,7 @@ from rich.text import Text
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.call_report import print_comparison, result_text
+from crux_local.cli.call_output import print_comparison, result_text
 from crux_local.cli.signals import on_stop_signal
 from crux_local.cli.terminal import err, plain, print_json, state
 from crux_local.errors import CruxError

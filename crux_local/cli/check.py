@@ -8,20 +8,20 @@ from pathlib import Path
 import click
 
 from crux_local import paths
-from crux_local.cli import ci_reports, drift_report, options
-from crux_local.cli.checking import Checked, advice_for, check_servers, markdown_report, print_report
+from crux_local.cli import ci_output, diff_output, options
+from crux_local.cli.check_results import CheckResult, advice_for, check_servers, markdown_report, print_report
 from crux_local.cli.terminal import out, plain, print_json
 from crux_local.errors import CruxError
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
-from crux_local.project.config.server import Skipped
+from crux_local.project.config.server import SkippedServer
 from crux_local.project.lock import LOCK_NAME, read_lock
-from crux_local.project.privacy import load_privacy
+from crux_local.project.settings import load_privacy
 
 
 @click.command("check")
 @click.argument("ids", metavar="[SERVER]...", nargs=-1)
-@drift_report.report_options
+@diff_output.report_options
 @click.option("--github", is_flag=True, help="For GitHub Actions: also print annotations, and write the job's summary.")
 @click.option(
     "--junit", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also write a JUnit XML report."
@@ -46,7 +46,7 @@ def command(
 
     Exits 1 for a breaking, unknown or risky change, and for a server that could not be listed.
     """
-    drift_report.one_format(json=as_json, markdown=as_markdown, github=github)
+    diff_output.one_format(json=as_json, markdown=as_markdown, github=github)
     project = load_config(config)
     servers = project.select(ids)
     lock_path = project.root / LOCK_NAME
@@ -65,15 +65,15 @@ def command(
     elif as_markdown:
         click.echo(markdown_report(checked, skipped, advice, show_all=show_all))
     elif github:
-        with ci_reports.workflow_commands_stopped():
+        with ci_output.workflow_commands_stopped():
             _print(checked, skipped, advice, show_all=show_all)
-        for line in ci_reports.annotations(checked, fail_on, lock_path):
+        for line in ci_output.annotations(checked, fail_on, lock_path):
             click.echo(line)
-        ci_reports.add_to_job_summary(markdown_report(checked, skipped, advice, show_all=show_all))
+        ci_output.add_to_job_summary(markdown_report(checked, skipped, advice, show_all=show_all))
     else:
         _print(checked, skipped, advice, show_all=show_all)
     if junit:
-        ci_reports.write_junit(checked, skipped, fail_on, junit)
+        ci_output.write_junit(checked, skipped, fail_on, junit)
     sys.exit(1 if failing else 0)
 
 
@@ -82,7 +82,7 @@ def _lock_command(config: Path | None) -> str:
     return "crux lock" if config is None else shlex.join(["crux", "lock", "--config", str(config)])
 
 
-def _print(checked: list[Checked], skipped: Sequence[Skipped], advice: str, *, show_all: bool) -> None:
+def _print(checked: list[CheckResult], skipped: Sequence[SkippedServer], advice: str, *, show_all: bool) -> None:
     print_report(checked, show_all=show_all)
     out.print()
     for each in skipped:

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from crux_local.cli import attaching
-from crux_local.cli.attaching import Change, say, say_of_server
+from crux_local.cli.attaching import ConfigChanger, say, say_of_server
 from crux_local.project.attaching.plans import plan_detach
 
 
@@ -18,7 +18,7 @@ def command(files: tuple[Path, ...], yes: bool) -> None:
 
     Without FILE it finds the same configs as `crux attach`. It shows the change and asks first.
     """
-    change = Change(files, plan_detach)
+    change = ConfigChanger(files, plan_detach)
     plans = [plan for plan in change.plans if plan.decisions]
     for plan in plans:
         say(str(plan.path), "bold")

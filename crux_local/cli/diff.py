@@ -7,16 +7,16 @@ import click
 
 from crux_local.catalog.diff.results import fails_threshold
 from crux_local.catalog.diff.tools import diff_lists
-from crux_local.cli import drift_report, options
+from crux_local.cli import diff_output, options
 from crux_local.cli.terminal import out, print_json
-from crux_local.project.saved_lists import read_sides
+from crux_local.project.saved_listings import read_listings
 
 
 @click.command("diff")
 @click.argument("old", type=options.FILE)
 @click.argument("new", type=options.FILE)
 @click.option("--server", metavar="ID", help="The server to take from a lock file.")
-@drift_report.report_options
+@diff_output.report_options
 @options.as_json
 @click.option("--db", type=options.FILE, hidden=True, expose_value=False)  # every command takes it
 def command(
@@ -27,9 +27,9 @@ def command(
     A tool list is an object with "tools", a JSON-RPC reply to tools/list, or a bare array.
     Exits 1 on the findings that would fail `crux check`.
     """
-    drift_report.one_format(json=as_json, markdown=as_markdown)
-    diff = diff_lists(*read_sides(old, new, server))
-    report = drift_report.Report(diff)
+    diff_output.one_format(json=as_json, markdown=as_markdown)
+    diff = diff_lists(*read_listings(old, new, server))
+    report = diff_output.DiffOutput(diff)
     tally = f"{report.tally.capitalize()}."
     if as_json:
         print_json(diff)

@@ -12,11 +12,11 @@ from rich.table import Table
 from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record, unconfigured_server
-from crux_local.cli.explanation import explain
+from crux_local.cli.discovery_output import print_diagnoses
 from crux_local.cli.terminal import out, plain, print_json, state, table
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import Server, load_config
-from crux_local.project.privacy import load_privacy
+from crux_local.project.settings import load_privacy
 from crux_local.runtime.transports import Http, Stdio
 
 
@@ -68,7 +68,7 @@ def command(
     else:
         out.print(_summary(results))
         for result in results:
-            explain(result)
+            print_diagnoses(result)
         for each in skipped:
             out.print(plain(f"– {each.message}"), soft_wrap=True)
     sys.exit(0 if all(result.status == "ok" for result in results) else 1)

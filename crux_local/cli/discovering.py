@@ -19,7 +19,7 @@ from crux_local.ingest.recorder import recording
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.config import Server, load_config
 from crux_local.project.config.references import crux_syntax
-from crux_local.project.config.server import Template
+from crux_local.project.config.server import TransportTemplate
 from crux_local.project.discovery import DiscoveryResult, Stage, discover
 from crux_local.runtime.transports import Http, Stdio
 from crux_local.views.portability import portability_warnings
@@ -44,7 +44,7 @@ def unconfigured_server(id: str, transport: Http | Stdio) -> Server:
     """A server that is given on the command line."""
     if not id.strip() or not id.isprintable():
         raise click.UsageError("A server needs a printable name.")
-    return Server(Template(transport, crux_syntax(Path.cwd()), Path.cwd()).source(id))
+    return Server(TransportTemplate(transport, crux_syntax(Path.cwd()), Path.cwd()).source(id))
 
 
 def named_server(name: str, config: Path | None, *, url: str | None, sse: bool) -> tuple[Server, Sequence[Server]]:

@@ -24,7 +24,7 @@ from crux_local.guards.sockets import DEFAULT_HOST, listen, port_of, url_of
 from crux_local.ingest.recorder import recorder
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
-from crux_local.project.privacy import load_privacy
+from crux_local.project.settings import load_privacy
 
 Serve = Callable[[GatewayServer], Awaitable[None]]
 

@@ -14,7 +14,7 @@ from crux_local.ingest.pipeline import Pipeline
 from crux_local.paths import database_path
 from crux_local.privacy.escaping import one_line
 from crux_local.privacy.settings import Capture
-from crux_local.project.privacy import load_privacy
+from crux_local.project.settings import load_privacy
 from crux_local.store import search_index
 from crux_local.views.words import counted
 

@@ -7,13 +7,13 @@ import click
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.checking import Checked, check_servers, print_report
-from crux_local.cli.explanation import explain
+from crux_local.cli.check_results import CheckResult, check_servers, print_report
+from crux_local.cli.discovery_output import print_diagnoses
 from crux_local.cli.terminal import out, plain, print_json
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
-from crux_local.project.lock import LOCK_NAME, Lock, lockable, read_lock
-from crux_local.project.privacy import load_privacy
+from crux_local.project.lock import LOCK_NAME, Lock, read_lock, to_locked_tools
+from crux_local.project.settings import load_privacy
 from crux_local.views.words import counted
 
 
@@ -34,7 +34,7 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
     old = read_lock(path) or Lock()
     checked = check_servers(old, project, servers, paths.database_path(db, config), load_privacy(config, capture))
 
-    fresh = {each.listed.id: lockable(each.listed.raw_tools) for each in checked if not each.listed.diagnosis}
+    fresh = {each.listed.id: to_locked_tools(each.listed.raw_tools) for each in checked if not each.listed.diagnosis}
     # A server that is only turned off keeps its entry, so that it is still checked when it is turned on again.
     skipped = () if ids else project.skipped
     declared = {server.id for server in servers} | {each.id for each in skipped}
@@ -68,11 +68,11 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
     sys.exit(int(len(fresh) < len(servers)))
 
 
-def _print_first_lock(checked: Checked) -> None:
+def _print_first_lock(checked: CheckResult) -> None:
     """Every tool is new, so only text that a reader of the lock could overlook is shown."""
     for entry in checked.report.entries:
         suspicious = tuple(change for change in entry.changes if change.suspicious)
         if suspicious:
             shown = entry._replace(summary=f"in {checked.listed.id}", changes=suspicious)
             out.print(*shown.lines(), sep="\n", soft_wrap=True)
-    explain(checked.listed)
+    print_diagnoses(checked.listed)

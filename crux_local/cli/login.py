@@ -14,13 +14,13 @@ from crux_local import paths
 from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
 from crux_local.cli.discovering import DiscoveryWithHistory, named_server
-from crux_local.cli.explanation import explain
+from crux_local.cli.discovery_output import print_diagnoses
 from crux_local.cli.signals import on_stop_signal
 from crux_local.cli.terminal import err, out, plain, state
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.settings import Capture
 from crux_local.project.discovery import DiscoveryResult
-from crux_local.project.privacy import load_privacy
+from crux_local.project.settings import load_privacy
 from crux_local.project.sign_in import sign_in_and_discover
 from crux_local.runtime.oauth.callback import CallbackServer
 from crux_local.runtime.oauth.sign_in import SignInDisplay
@@ -111,7 +111,7 @@ def _report(result: DiscoveryResult, commands: CommandCompleter | None) -> None:
         out.print(plain(f"Signed in to {result.id}."), soft_wrap=True)
     else:
         _print_stage("failed", str(diagnosis.evidence.get("step", "first request")), "")
-        explain(DiscoveryWithHistory(**vars(result)))
+        print_diagnoses(DiscoveryWithHistory(**vars(result)))
         show_run = f"crux runs {result.run_id}"
         show_run = commands.complete(show_run) if commands else show_run
         out.print(Text("  Every request: ", "dim") + plain(show_run), soft_wrap=True)

@@ -9,7 +9,7 @@ from rich.text import Text
 from crux_local import paths
 from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
-from crux_local.cli.call_report import print_comparison, print_values
+from crux_local.cli.call_output import print_comparison, print_values
 from crux_local.cli.terminal import out, plain, print_json, state, table
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import words

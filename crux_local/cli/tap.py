@@ -5,9 +5,9 @@ import click
 from crux_local.tap.command import run
 
 
-class _Tap(click.Command):
+class _TapCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         run(args)
 
 
-command = _Tap("tap")
+command = _TapCommand("tap")

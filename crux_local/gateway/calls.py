@@ -16,7 +16,7 @@ from crux_local.gateway.upstream_group import UpstreamGroup, with_server
 from crux_local.gateway.withholding import record_withheld
 from crux_local.privacy.escaping import one_line, visible
 from crux_local.privacy.names import safe_unlisted_name
-from crux_local.project.config.native import GatewaySettings
+from crux_local.project.settings import GatewaySettings
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired

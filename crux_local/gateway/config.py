@@ -12,7 +12,7 @@ from crux_local.gateway.hook_runner import HookRunner
 from crux_local.gateway.hooks import Hook
 from crux_local.gateway.withholding import DriftGuard
 from crux_local.project.config import Server
-from crux_local.project.config.native import GatewaySettings
+from crux_local.project.settings import GatewaySettings
 from crux_local.runtime.cancellation import await_if_needed
 from crux_local.runtime.transports import Stdio, Transport
 

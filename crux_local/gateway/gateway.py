@@ -22,9 +22,10 @@ from crux_local.ingest.recorder import Recorder
 from crux_local.privacy.escaping import visible
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import Config
-from crux_local.project.config.files import Document
-from crux_local.project.config.native import GatewaySettings, read_gateway
+from crux_local.project.config.crux_toml import read_gateway
+from crux_local.project.config_file import ConfigFile
 from crux_local.project.lock import LOCK_NAME
+from crux_local.project.settings import GatewaySettings
 from crux_local.runtime.connection import load_sdk
 
 # What the gateway says on stderr, which most clients keep as the server's log.
@@ -58,7 +59,7 @@ def read_gateway_config(
     servers = config.select([only] if only else ())
     assert config.path is not None
     chain = chain_through(config.path)
-    settings = read_gateway(Document.read(config.path)) if config.tables else GatewaySettings()
+    settings = read_gateway(ConfigFile.read(config.path)) if config.tables else GatewaySettings()
     return GatewayConfig(
         servers=[marked(server, chain).for_client() for server in servers],
         settings=replace(settings, context_budget=context_budget or settings.context_budget),

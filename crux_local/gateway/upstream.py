@@ -21,7 +21,7 @@ from crux_local.gateway.status import State
 from crux_local.gateway.withholding import DriftGuard, report_discovery, vetted
 from crux_local.privacy.escaping import one_line
 from crux_local.project.config import Server
-from crux_local.project.config.native import GatewaySettings
+from crux_local.project.settings import GatewaySettings
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.connection import Connection, LiveDiscovery, ToolPages
 from crux_local.runtime.failure import Failure, SourceError, unexpected

@@ -8,8 +8,8 @@ from crux_local.errors import CruxError
 from crux_local.gateway import deferral
 from crux_local.gateway.eras import tool_flaw
 from crux_local.privacy.escaping import one_line
+from crux_local.project.drift import rule_findings
 from crux_local.project.lock import LOCK_NAME, read_lock
-from crux_local.project.rules import rule_findings
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.connection import LiveDiscovery

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from crux_local import limits
 from crux_local.catalog.definitions import LOCK_KEY, Definition
 from crux_local.catalog.diff.results import DEFAULT_THRESHOLD, failing_changes, worst_severity
 from crux_local.catalog.diff.tools import diff_tools
@@ -16,7 +17,19 @@ from crux_local.catalog.json_schema.instances import sorted_json
 from crux_local.catalog.json_schema.normal_form import normalize_schema
 from crux_local.errors import CruxError
 from crux_local.privacy.escaping import INVISIBLE, one_line
-from crux_local.project.json_files import checked_tool, read_json
+from crux_local.project.files import read_json
+
+
+def checked_tool(tool: Any, path: Path, label: str) -> dict[str, Any]:
+    """One tool from a file, if it is safe to walk."""
+    if not isinstance(tool, dict):
+        raise CruxError(f"{path}: {label} is not an object")
+    try:
+        limits.check_nesting(tool)
+    except limits.TooDeep as error:
+        raise CruxError(f"{path}: {label} is {error}") from None
+    return tool
+
 
 LOCK_NAME = "crux.lock"
 VERSION = 1
@@ -30,10 +43,10 @@ _FIELDS = {
 }
 
 # By remote name.
-Tools = dict[str, Definition]
+LockedTools = dict[str, Definition]
 
 
-def comparable(tool: Mapping[str, Any]) -> Definition:
+def to_comparable_definition(tool: Mapping[str, Any]) -> Definition:
     """An entry of `tools/list` as the lock holds it. One without a schema constrains nothing."""
     # Both sides of a comparison come through here, so a lock that still has a credential in it matches.
     masked = Definition.from_wire(tool, LOCK_KEY).without_credentials()
@@ -47,14 +60,14 @@ def in_lock_order(tool: Definition) -> Definition:
     )
 
 
-def lockable(raw_tools: Iterable[Mapping[str, Any]]) -> Tools:
-    return {tool.name: in_lock_order(tool) for tool in map(comparable, raw_tools)}
+def to_locked_tools(raw_tools: Iterable[Mapping[str, Any]]) -> LockedTools:
+    return {tool.name: in_lock_order(tool) for tool in map(to_comparable_definition, raw_tools)}
 
 
 @dataclass(frozen=True)
 class Lock:
     # Each server's whole list, hidden tools included, by server id.
-    servers: dict[str, Tools] = field(default_factory=dict)
+    servers: dict[str, LockedTools] = field(default_factory=dict)
 
     def objection(self, server: str, raw_tool: Mapping[str, Any]) -> str | None:
         """Why `crux check` would fail on this live tool, as a clause; None if it would pass.
@@ -63,7 +76,7 @@ class Lock:
         """
         if server not in self.servers:
             return f"its server is not in {LOCK_NAME}"
-        ((name, live),) = lockable([raw_tool]).items()
+        ((name, live),) = to_locked_tools([raw_tool]).items()
         if name not in self.servers[server]:
             return f"it is not in {LOCK_NAME}"
         changes = failing_changes(diff_tools(self.servers[server][name], live).changes, DEFAULT_THRESHOLD)
@@ -128,4 +141,4 @@ def parse_lock(data: Any, path: Path) -> Lock:
 def _locked(name: str, entry: Any, path: Path) -> Definition:
     tool = checked_tool(entry, path, f"tool {one_line(name)}")
     digest = tool.get("metaDigest")
-    return replace(comparable(tool | {"name": name}), meta_digest=None if digest is None else str(digest))
+    return replace(to_comparable_definition(tool | {"name": name}), meta_digest=None if digest is None else str(digest))

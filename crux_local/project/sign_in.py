@@ -9,7 +9,7 @@ from opentelemetry.trace import TracerProvider
 from crux_local.errors import CruxError
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import Server
-from crux_local.project.config.server import Template
+from crux_local.project.config.server import TransportTemplate
 from crux_local.project.discovery import DiscoveryResult, DiscoveryRun
 from crux_local.runtime.failure import Failure, SourceError
 from crux_local.runtime.oauth.saved import SignInFolder
@@ -25,11 +25,11 @@ def _not_remote(server: Server) -> CruxError:
     return CruxError(f"{server.id} is started as a command, and only a server with a url can be signed in to.")
 
 
-def saved_for(server: Server) -> SignInFolder:
+def find_saved_sign_in(server: Server) -> SignInFolder:
     """Runs nothing that the config names. Raises `CruxError` if the server has no URL."""
     template = server.source.transport
     try:
-        url = template.url() if isinstance(template, Template) else None
+        url = template.url() if isinstance(template, TransportTemplate) else None
     except Failure as failure:
         raise CruxError(f"{server.id}: {failure.summary}. {failure.fix}") from None
     if url is None:
@@ -40,7 +40,7 @@ def saved_for(server: Server) -> SignInFolder:
 def sign_out(server: Server) -> bool:
     """Returns whether it was signed in to. Nothing is sent to any server."""
     try:
-        return saved_for(server).sign_out()
+        return find_saved_sign_in(server).sign_out()
     except OSError as error:
         raise CruxError(f"the tokens of {server.id} could not be deleted: {error}") from None
 

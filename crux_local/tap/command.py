@@ -84,7 +84,7 @@ def _run(given: argparse.Namespace, command: list[str]) -> NoReturn:
 
 
 def _headers(bearer_from: str | None) -> dict[str, str]:
-    from crux_local.project.config.taps import HEADER_VARIABLE
+    from crux_local.project.taps import HEADER_VARIABLE
 
     headers = {
         name.removeprefix(HEADER_VARIABLE): value

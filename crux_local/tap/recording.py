@@ -20,7 +20,7 @@ from crux_local.ingest.recorder import Recorder, recorder
 from crux_local.privacy.escaping import one_line
 from crux_local.privacy.secrets import is_secret_key, remember_issued
 from crux_local.privacy.settings import PrivacySettings, parse_capture
-from crux_local.project.privacy import load_privacy
+from crux_local.project.settings import load_privacy
 from crux_local.runs.vocabulary import TAP_SERVICE
 from crux_local.runtime.client.launch import StderrTail, find_program, launch_failure, stdout_noise
 from crux_local.runtime.failure import Failure

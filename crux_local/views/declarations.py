@@ -65,7 +65,7 @@ class ProjectDeclarations(Struct, frozen=True):
 
 
 if TYPE_CHECKING:
-    from crux_local.project.index import IndexedSource, Snapshot
+    from crux_local.project.index import IndexedServer, ProjectSnapshot
 
 _SHOWN_NOTES = 20
 _TEST_FILE = re.compile(r"(^|/)(tests?|__tests__)/|(^|/)(test_|conftest\.)|[._](test|spec)\.")
@@ -83,7 +83,7 @@ def _is_test(file: str) -> bool:
     return _TEST_FILE.search(file) is not None
 
 
-def _use(consumer: Consumer, source: "IndexedSource") -> ServerUse:
+def _use(consumer: Consumer, source: "IndexedServer") -> ServerUse:
     # The index has already loaded the runtime.
     from crux_local.runtime.selection import Selection
 
@@ -95,7 +95,7 @@ def _use(consumer: Consumer, source: "IndexedSource") -> ServerUse:
     return ServerUse(consumer, rules, prefix=None if "prefix" in source.dynamic else written.prefix)
 
 
-def collect_source_declarations(snapshot: "Snapshot") -> SourceDeclarations:
+def collect_source_declarations(snapshot: "ProjectSnapshot") -> SourceDeclarations:
     """What is in tests comes last, so that the app's own declaration is the one that stands for a server."""
     sources = sorted(snapshot.sources, key=lambda each: _is_test(each.file))
     prompts = sorted(snapshot.prompts, key=lambda each: _is_test(each.file))
@@ -137,7 +137,7 @@ def collect_source_declarations(snapshot: "Snapshot") -> SourceDeclarations:
     )
 
 
-def _notes(snapshot: "Snapshot") -> Iterator[str]:
+def _notes(snapshot: "ProjectSnapshot") -> Iterator[str]:
     if snapshot.limit:
         yield f"Not every file was read: {snapshot.limit}."
     for source in snapshot.sources:

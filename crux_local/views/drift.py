@@ -198,7 +198,7 @@ def changes_between(
 def _rule_findings(reader: Reader, change: ListChange, authored: AuthoredSettings) -> tuple[Change, ...]:
     # It loads the runtime, which a start need not wait for.
     with IMPORT_LOCK:
-        from crux_local.project.rules import rule_findings
+        from crux_local.project.drift import rule_findings
 
     listed = change.observation.listed
     unchanged = [Definition(name) for name in sorted(listed.names - change.steps.keys())] if listed else []

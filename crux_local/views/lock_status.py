@@ -12,7 +12,7 @@ from crux_local.catalog.diff.tools import diff_lists
 from crux_local.catalog.digest import definition_digest
 from crux_local.catalog.history import ListChange, ServerHistory, ToolVersion, VersionChange, trim_to_selection_fields
 from crux_local.privacy.digests import digests_differ, keyed_digest
-from crux_local.project.lock import Tools, in_lock_order
+from crux_local.project.lock import LockedTools, in_lock_order
 from crux_local.store import listings
 from crux_local.views.consumers import find_offers, is_collision_between_servers, rule_hiding_from_all
 from crux_local.views.diffs import cached_diff, short_digest
@@ -31,7 +31,7 @@ class ServerLock(Struct):
     passing: int = 0
 
 
-def _locked_tools(reader: Reader, server: str) -> Tools | None:
+def _locked_tools(reader: Reader, server: str) -> LockedTools | None:
     lock = reader.authorship.lock
     return lock.servers.get(server) if lock else None
 
@@ -76,7 +76,7 @@ def _is_locked(reader: Reader, server: str, version: ToolVersion, locked: Defini
     return locked is not None and reader.worked_out_once(key, work_out)
 
 
-def _check(reader: Reader, server: str, locked: Tools, differing: dict[str, ToolVersion | None]) -> ListDiff:
+def _check(reader: Reader, server: str, locked: LockedTools, differing: dict[str, ToolVersion | None]) -> ListDiff:
     live = dict(locked)
     for remote, version in differing.items():
         if version is None:
@@ -87,7 +87,7 @@ def _check(reader: Reader, server: str, locked: Tools, differing: dict[str, Tool
         hidden = {remote for remote, offers in find_offers(reader, server).items() if rule_hiding_from_all(offers)}
         return diff_lists(*([tool for tool in side.values() if tool.name not in hidden] for side in (locked, live)))
     # A config has been read, so the runtime is already loaded.
-    from crux_local.project.check import compare_with_lock
+    from crux_local.project.drift import compare_with_lock
 
     return compare_with_lock(locked.values(), live.values(), reader.authorship.configured[server])
 

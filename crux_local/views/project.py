@@ -14,8 +14,7 @@ from crux_local.errors import CruxError
 from crux_local.paths import CONFIG_NAME, project_root
 from crux_local.privacy.settings import DEFAULT_PRIVACY
 from crux_local.project.lock import LOCK_NAME, Lock, read_lock
-from crux_local.project.privacy import load_privacy
-from crux_local.project.retention import Retention, read_retention
+from crux_local.project.settings import Retention, load_privacy, read_retention
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.views.declarations import (
     Consumer,
@@ -123,9 +122,9 @@ class Project:
         if self.root is None or self.config_path:
             return ()
         with IMPORT_LOCK:
-            from crux_local.project.config.clients import files_found
+            from crux_local.project.config.clients import find_client_configs
 
-        return files_found(self.root)
+        return find_client_configs(self.root)
 
     def use_config(self, path: Path) -> None:
         """Follows one of `other_configs` from now on, as `--config` would. One that cannot be read is not taken."""

@@ -61,14 +61,14 @@ class SignInState(Struct):
 
 def sign_in_state(server: "Server", latest: Diagnosis | None) -> SignInState | None:
     """None for a server that has never asked for a sign-in, or that needs no person. It reads no token."""
-    from crux_local.project.sign_in import saved_for
+    from crux_local.project.sign_in import find_saved_sign_in
     from crux_local.runtime.transports import Http
 
     written = server.source.written
     if not isinstance(written, Http) or written.has_authorization() or written.oauth.grant == "client_credentials":
         return None
     try:
-        saved = saved_for(server)
+        saved = find_saved_sign_in(server)
     except CruxError:
         return None  # a discovery says which variable is missing
     sign_in, challenge = saved.sign_in(), saved.challenge()

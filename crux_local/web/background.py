@@ -9,7 +9,7 @@ from functools import partial
 from threading import Event
 
 from crux_local.errors import CruxError
-from crux_local.project.retention import Retention
+from crux_local.project.settings import Retention
 from crux_local.store import changes
 from crux_local.store.changes import StoredDiff
 from crux_local.units import parse_duration, parse_size

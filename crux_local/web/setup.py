@@ -9,7 +9,7 @@ from starlette.datastructures import URL
 from crux_local import paths
 from crux_local.advised_commands import shell_quoted
 from crux_local.guards.sockets import url_of
-from crux_local.project.retention import Retention
+from crux_local.project.settings import Retention
 from crux_local.store import run_queries
 from crux_local.store.database import size_on_disk
 from crux_local.views.reader import Reader

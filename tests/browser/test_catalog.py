@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from crux_local.project.lock import Lock, lockable
+from crux_local.project.lock import Lock, to_locked_tools
 from tests.support.listings import by_runtime, spans_of
 from tests.support.mock_server import tool
 from tests.support.servers import Mock
@@ -48,7 +48,7 @@ def test_drift_follows_the_lock(page, new_site, tmp_path):
     site = new_site(folder=tmp_path)
     site.send(*spans_of([by_runtime(before, 0), by_runtime(after, 1)]))
     page.goto(f"{site.url}/drift")
-    Lock({"crm": lockable(before)}).write(lock)
+    Lock({"crm": to_locked_tools(before)}).write(lock)
     expect(page.locator("article")).to_contain_text("fails crux check")
     page.get_by_role("button", name="Accept").click()
     expect(page.get_by_role("heading", name="Nothing to review")).to_be_visible()
@@ -58,7 +58,7 @@ def test_drift_follows_the_lock(page, new_site, tmp_path):
     lock.write_text("<<<<<<< HEAD\n")
     expect(page.locator("#lock-problem")).to_contain_text("crux.lock")
     expect(page.locator("#lock")).to_be_visible()
-    Lock({"crm": lockable(after)}).write(lock)
+    Lock({"crm": to_locked_tools(after)}).write(lock)
     expect(page.locator("#lock, #lock-problem, .top .count")).to_have_count(0)
     page.get_by_role("link", name="Reviewed").click()
     expect(page.locator("article")).to_contain_text("in crux.lock")

@@ -9,7 +9,7 @@ import pytest
 from crux_local.catalog.diff.tools import diff_lists
 from crux_local.errors import CruxError
 from crux_local.project.config import load_config
-from crux_local.project.saved_lists import read_sides
+from crux_local.project.saved_listings import read_listings
 from tests.drift.test_lock_format import PING, RELEASED, SEARCH
 
 SERVERS = {
@@ -74,6 +74,6 @@ def test_a_lock_or_a_saved_list(write, content):
     whole = write("whole.json", content)
 
     def read(path):
-        return diff_lists(*read_sides(whole, path, None))
+        return diff_lists(*read_listings(whole, path, None))
 
     assert read_or_refuse(Path("damaged.json"), content, read) == {"read", "refused"}

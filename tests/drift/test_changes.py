@@ -10,7 +10,7 @@ from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.tools import diff_lists, diff_tools
 from crux_local.catalog.diff.words import word_diff
 from crux_local.catalog.digest import definition_digest
-from crux_local.project.rules import rule_findings
+from crux_local.project.drift import rule_findings
 from crux_local.runs.vocabulary import AuthoredSettings
 from tests.drift.generated import DRAFTS
 from tests.drift.test_verdicts import CLOSED, INTEGER, NULL, NUMBER, STRING, array, obj, tagged

@@ -5,7 +5,7 @@ import json
 from jsonschema import Draft7Validator, Draft202012Validator
 
 from crux_local.catalog.diff.tools import diff_lists
-from crux_local.project.saved_lists import read_sides
+from crux_local.project.saved_listings import read_listings
 from tests.support.corpus import CORPUS, needs_corpus
 
 LISTS = CORPUS / "tool-lists"
@@ -15,7 +15,7 @@ LISTS = CORPUS / "tool-lists"
 def test_every_labelled_verdict_is_reached():
     witnesses = 0
     for pair in json.loads((LISTS / "truth.json").read_text())["pairs"]:
-        sides = read_sides(*(LISTS / pair["server"] / f"{pair[end]}.json" for end in ("from", "to")), None)
+        sides = read_listings(*(LISTS / pair["server"] / f"{pair[end]}.json" for end in ("from", "to")), None)
         diff = diff_lists(*sides)
         assert (set(diff.added), set(diff.removed)) == (set(pair["added"]), set(pair["removed"]))
         assert diff.changed.keys() <= pair["changed"].keys()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from crux_local.project.lock import Lock, lockable, read_lock
+from crux_local.project.lock import Lock, read_lock, to_locked_tools
 
 RELEASED = Path(__file__).parents[1] / "formats" / "crux.lock"
 SEARCH = {
@@ -30,4 +30,4 @@ def test_a_released_lock_still_vouches_for_its_tools_and_no_others():
 
 
 def test_the_same_tools_are_still_written_the_same():
-    assert Lock({"empty": {}, "crm": lockable([SEARCH, PING])}).text() == RELEASED.read_text(encoding="utf-8")
+    assert Lock({"empty": {}, "crm": to_locked_tools([SEARCH, PING])}).text() == RELEASED.read_text(encoding="utf-8")

@@ -21,7 +21,7 @@ from crux_local.gateway.status import running_gateways
 from crux_local.ingest.recorder import recorder
 from crux_local.privacy.settings import DEFAULT_PRIVACY, NO_CAPTURE
 from crux_local.project.config import load_config
-from crux_local.project.lock import Lock, lockable
+from crux_local.project.lock import Lock, to_locked_tools
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import drift, run_detail, run_list
 from crux_local.views.reader import Reader
@@ -159,7 +159,7 @@ class Project:
         self.set(hooks="hooks.py")
 
     def lock(self):
-        Lock({name: lockable(mock.settings["tools"]) for name, mock in self.mocks.items()}).write(self.lock_file)
+        Lock({name: to_locked_tools(mock.settings["tools"]) for name, mock in self.mocks.items()}).write(self.lock_file)
 
     def gateway(self, **options):
         return Gateway(load_config(self.config), self.db, **options)

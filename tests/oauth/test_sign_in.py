@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, RedirectResponse
 from crux_local.errors import CruxError
 from crux_local.privacy.names import safe_sentences
 from crux_local.project.config import load_config
-from crux_local.project.sign_in import saved_for, sign_out
+from crux_local.project.sign_in import find_saved_sign_in, sign_out
 from crux_local.runtime.oauth import failures
 from crux_local.views.server import sign_in_state
 from tests.support.authorization import METADATA, RESOURCE_METADATA
@@ -101,7 +101,7 @@ def test_a_failure_names_its_step_and_saves_no_sign_in(project, provider, monkey
     assert (diagnosis.phase, diagnosis.evidence["step"]) == ("connect", step)
     assert f"the {step} step" in diagnosis.summary and words in diagnosis.summary
     assert ("/token" in provider.paths()) == (step == "token")
-    assert saved_for(project.server).sign_in() is None
+    assert find_saved_sign_in(project.server).sign_in() is None
     assert not any(secret in result.detail for secret in provider.secrets)
 
 

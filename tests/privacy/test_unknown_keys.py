@@ -12,7 +12,7 @@ from crux_local.paths import local_key
 from crux_local.privacy.digests import value_digest
 from crux_local.privacy.safe_keys import SAFE_KEYS
 from crux_local.privacy.settings import PrivacySettings
-from crux_local.project.privacy import load_privacy
+from crux_local.project.settings import load_privacy
 from crux_local.runs import vocabulary
 from tests.support.site import Site, crux
 from tests.support.spans import Span, otlp_json

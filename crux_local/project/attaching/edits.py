@@ -10,18 +10,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
-from crux_local.project.attaching.layout import Extent, KeyPath, Layout, Member
-from crux_local.project.config.taps import HEADER_VARIABLE, Entry, Tap
+from crux_local.project.attaching.layout import KeyPath, LayoutMember, TextLayout, TextRange
+from crux_local.project.taps import HEADER_VARIABLE, RawEntry, TapArguments
 
 
 @dataclass(frozen=True)
-class Edit:
+class TextEdit:
     start: int
     end: int
     text: str
 
 
-def edited(text: str, edits: Iterable[Edit]) -> str:
+def edited(text: str, edits: Iterable[TextEdit]) -> str:
     pieces, copied = [], 0
     for edit in sorted(edits, key=lambda each: (each.start, each.end)):
         pieces += [text[copied : edit.start], edit.text]
@@ -34,21 +34,21 @@ def _quoted(word: str) -> str:
     return json.dumps(word, ensure_ascii=False)
 
 
-def _replacing(extent: Extent, text: str) -> Edit:
-    return Edit(extent.start, extent.end, text)
+def _replacing(extent: TextRange, text: str) -> TextEdit:
+    return TextEdit(extent.start, extent.end, text)
 
 
 @dataclass(frozen=True)
-class EntryText:
+class EntryEditor:
     """One server's entry in the text of its file."""
 
     text: str
-    layout: Layout
+    layout: TextLayout
     is_toml: bool
     path: KeyPath
-    entry: Entry
+    entry: RawEntry
 
-    def attach(self, launcher: list[str], options: dict[str, str]) -> list[Edit]:
+    def attach(self, launcher: list[str], options: dict[str, str]) -> list[TextEdit]:
         """`launcher` starts `crux tap`, and `options` follow it."""
         program, *words = map(_quoted, [*launcher, *chain.from_iterable(options.items())])
         if "url" in self.entry:
@@ -64,9 +64,9 @@ class EntryText:
         else:
             # This space tells `detach` that there was a list before, though an empty one.
             prefix += " "
-        return [*edits, Edit(inside, inside, prefix)]
+        return [*edits, TextEdit(inside, inside, prefix)]
 
-    def _attach_to_url(self, program: str, words: list[str]) -> list[Edit]:
+    def _attach_to_url(self, program: str, words: list[str]) -> list[TextEdit]:
         edits = []
         if "type" in self.entry:
             edits.append(self._replacing_string("type", "stdio"))
@@ -90,7 +90,7 @@ class EntryText:
             self._adding_after("url", "args", f"[{arguments}]"),
         ]
 
-    def redirect(self, tap: Tap, program: str, options: dict[str, str]) -> list[Edit]:
+    def redirect(self, tap: TapArguments, program: str, options: dict[str, str]) -> list[TextEdit]:
         """Gives a tap that `attach` wrote another Python, or these options. Its other options stay."""
         edits = []
         if self.entry["command"] != program:
@@ -98,7 +98,7 @@ class EntryText:
         for name, value in options.items():
             if name not in tap.options:
                 end = self._member("args", tap.options["--db"][1]).value.end
-                edits.append(Edit(end, end, f", {_quoted(name)}, {_quoted(value)}"))
+                edits.append(TextEdit(end, end, f", {_quoted(name)}, {_quoted(value)}"))
             elif tap.value(name) != value:
                 position = tap.options[name][1]
                 is_joined = self.entry["args"][position] != tap.value(name)
@@ -106,7 +106,7 @@ class EntryText:
                 edits.append(_replacing(self._member("args", position).value, _quoted(word)))
         return edits
 
-    def detach(self, tap: Tap) -> list[Edit]:
+    def detach(self, tap: TapArguments) -> list[TextEdit]:
         if tap.command_at is None:
             return self._detach_from_url(tap)
         args, own_command = self._member("args"), self._member("args", tap.command_at)
@@ -115,9 +115,9 @@ class EntryText:
             return [*edits, *self._removing(args)]
         end = own_command.value.end if own_command.comma_after is None else own_command.comma_after + 1
         end += self.text[end] == " "
-        return [*edits, Edit(args.value.start + 1, end, "")]
+        return [*edits, TextEdit(args.value.start + 1, end, "")]
 
-    def _detach_from_url(self, tap: Tap) -> list[Edit]:
+    def _detach_from_url(self, tap: TapArguments) -> list[TextEdit]:
         url, position = tap.options["--url"]
         written_url = self._written("args", position) if self.entry["args"][position] == url else _quoted(url)
         edits = [
@@ -141,24 +141,24 @@ class EntryText:
     def _headers_key(self) -> str:
         return "http_headers" if self.is_toml else "headers"
 
-    def _member(self, *keys: str | int) -> Member:
+    def _member(self, *keys: str | int) -> LayoutMember:
         return self.layout.members[*self.path, *keys]
 
     def _written(self, *keys: str | int) -> str:
         value = self._member(*keys).value
         return self.text[value.start : value.end]
 
-    def _in_same_quotes(self, extent: Extent, word: str) -> Edit:
+    def _in_same_quotes(self, extent: TextRange, word: str) -> TextEdit:
         quote = self.text[extent.start] if self.text[extent.start] in "'\"" else ""
         return _replacing(extent, f"{quote}{word}{quote}")
 
-    def _replacing_string(self, key: str, word: str) -> Edit:
+    def _replacing_string(self, key: str, word: str) -> TextEdit:
         return self._in_same_quotes(self._member(key).value, word)
 
-    def _renaming(self, keys: tuple[str, ...], name: str) -> list[Edit]:
+    def _renaming(self, keys: tuple[str, ...], name: str) -> list[TextEdit]:
         return [self._in_same_quotes(extent, name) for extent in self.layout.keys[*self.path, *keys]]
 
-    def _adding_after(self, key: str, name: str, value: str) -> Edit:
+    def _adding_after(self, key: str, name: str, value: str) -> TextEdit:
         """Adds a member that is laid out as the one before it."""
         member, written_key = self._member(key), self.layout.keys[*self.path, key][-1]
         tables = self.text[member.start : written_key.start]
@@ -166,20 +166,20 @@ class EntryText:
         new = tables + self._in_same_quotes(written_key, name).text + assignment + value
         line_break = self._line_break_before(member)
         separator = "," + (line_break or " ") if member.is_bracketed else line_break
-        return Edit(member.value.end, member.value.end, separator + new)
+        return TextEdit(member.value.end, member.value.end, separator + new)
 
-    def _line_break_before(self, member: Member) -> str:
+    def _line_break_before(self, member: LayoutMember) -> str:
         """With the indentation. Empty unless the member begins a line."""
         newline = self.text.rfind("\n", 0, member.start)
         found = re.search(r"\r?\n[ \t]*\Z", self.text[max(0, newline - 1) : member.start])
         return found[0] if found else ""
 
-    def _removing(self, member: Member) -> list[Edit]:
+    def _removing(self, member: LayoutMember) -> list[TextEdit]:
         if not member.is_bracketed:
-            return [Edit(member.start - len(self._line_break_before(member)), member.value.end, "")]
+            return [TextEdit(member.start - len(self._line_break_before(member)), member.value.end, "")]
         if member.comma_before is not None and not self.text[member.comma_before + 1 : member.start].strip():
-            return [Edit(member.comma_before, member.value.end, "")]
+            return [TextEdit(member.comma_before, member.value.end, "")]
         # It comes first, or after a comment that has to stay.
         comma = member.comma_before if member.comma_after is None else member.comma_after
-        without_comma = [] if comma is None else [Edit(comma, comma + 1, "")]
-        return [Edit(member.start, member.value.end, ""), *without_comma]
+        without_comma = [] if comma is None else [TextEdit(comma, comma + 1, "")]
+        return [TextEdit(member.start, member.value.end, ""), *without_comma]

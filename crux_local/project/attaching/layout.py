@@ -29,18 +29,18 @@ _TOML_TOKEN = re.compile(
 
 
 @dataclass(frozen=True)
-class Extent:
+class TextRange:
     start: int
     end: int
 
 
 @dataclass
-class Member:
+class LayoutMember:
     """A key with its value, or an item of an array."""
 
     # Where the key begins, with any tables that a dotted key names first. For an item, where its value does.
     start: int
-    value: Extent
+    value: TextRange
     # Whether it is between brackets, and so set off by commas, as opposed to being a line of a TOML table.
     is_bracketed: bool
     comma_before: int | None = None
@@ -48,31 +48,31 @@ class Member:
 
 
 @dataclass
-class Layout:
-    members: dict[KeyPath, Member] = field(default_factory=dict)
+class TextLayout:
+    members: dict[KeyPath, LayoutMember] = field(default_factory=dict)
     # Each place where a key is written. TOML repeats a table's key in dotted keys and in the headers of its tables.
-    keys: dict[KeyPath, list[Extent]] = field(default_factory=dict)
+    keys: dict[KeyPath, list[TextRange]] = field(default_factory=dict)
 
 
-class _Reader:
+class _LayoutReader:
     def __init__(self, text: str, *, is_toml: bool) -> None:
-        self.layout = Layout()
+        self.layout = TextLayout()
         self._text = text
         self._is_toml = is_toml
         self._pattern = _TOML_TOKEN if is_toml else _JSON_TOKEN
-        self._next = Extent(0, 0)
+        self._next = TextRange(0, 0)
         self._take()
 
     @property
     def _token(self) -> str:
         return self._text[self._next.start : self._next.end]
 
-    def _take(self) -> Extent:
+    def _take(self) -> TextRange:
         taken = self._next
         match = self._pattern.match(self._text, taken.end)
         if match is None or (taken.start == len(self._text) and taken.start > 0):
             raise ValueError("the file has a form that cannot be edited")
-        self._next = Extent(*match.span(1))
+        self._next = TextRange(*match.span(1))
         return taken
 
     def read_toml(self) -> None:
@@ -87,7 +87,7 @@ class _Reader:
             while self._token == "]":
                 self._take()
 
-    def read_value(self, path: KeyPath) -> Extent:
+    def read_value(self, path: KeyPath) -> TextRange:
         if self._token not in ("{", "["):
             return self._take()
         is_object = self._token == "{"
@@ -98,17 +98,17 @@ class _Reader:
                 member = self._read_member(path, is_bracketed=True)
             else:
                 value = self.read_value((*path, index))
-                member = self.layout.members[*path, index] = Member(value.start, value, is_bracketed=True)
+                member = self.layout.members[*path, index] = LayoutMember(value.start, value, is_bracketed=True)
                 index += 1
             member.comma_before = comma
             comma = member.comma_after = self._take().start if self._token == "," else None
-        return Extent(start, self._take().end)
+        return TextRange(start, self._take().end)
 
-    def _read_member(self, table: KeyPath, *, is_bracketed: bool) -> Member:
+    def _read_member(self, table: KeyPath, *, is_bracketed: bool) -> LayoutMember:
         start = self._next.start
         path = self._read_key(table)
         self._take()
-        member = self.layout.members[path] = Member(start, self.read_value(path), is_bracketed)
+        member = self.layout.members[path] = LayoutMember(start, self.read_value(path), is_bracketed)
         return member
 
     def _read_key(self, path: KeyPath) -> KeyPath:
@@ -119,7 +119,7 @@ class _Reader:
                 parts = [(name, place)]
             else:
                 names = re.finditer(r"[^.]+", token)
-                parts = [(name[0], Extent(place.start + name.start(), place.start + name.end())) for name in names]
+                parts = [(name[0], TextRange(place.start + name.start(), place.start + name.end())) for name in names]
             for name, extent in parts:
                 path = (*path, name)
                 # Where JSON repeats a key, only the last counts.
@@ -129,8 +129,8 @@ class _Reader:
         return path
 
 
-def layout_of(text: str, *, is_toml: bool) -> Layout:
-    reader = _Reader(text, is_toml=is_toml)
+def layout_of(text: str, *, is_toml: bool) -> TextLayout:
+    reader = _LayoutReader(text, is_toml=is_toml)
     if is_toml:
         reader.read_toml()
     else:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from crux_local.advised_commands import shell_quoted
 from crux_local.privacy.secrets import is_secret_key, safe_url
 from crux_local.project.config.clients import DESKTOP_FILE
-from crux_local.project.config.taps import Entry, crux_command
+from crux_local.project.taps import RawEntry, crux_command
 from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.transports import Http
 
@@ -25,7 +25,7 @@ _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _PROBE_SECONDS = 2
 
 
-def obstacle(name: str, entry: Entry, file: Path) -> str | None:
+def obstacle(name: str, entry: RawEntry, file: Path) -> str | None:
     """A lower-case clause, or None if nothing stands in the way."""
     if _REFERENCE.search(name) or name.startswith("-"):
         return "among the tap's arguments, its name would be taken for a reference or an option"
@@ -38,7 +38,7 @@ def obstacle(name: str, entry: Entry, file: Path) -> str | None:
     return _of_command(entry)
 
 
-def _of_command(entry: Entry) -> str | None:
+def _of_command(entry: RawEntry) -> str | None:
     command = entry["command"]
     own = crux_command(entry)
     if own is not None:
@@ -61,7 +61,7 @@ def _of_command(entry: Entry) -> str | None:
     return None
 
 
-def _of_url(entry: Entry) -> str | None:
+def _of_url(entry: RawEntry) -> str | None:
     url = entry["url"]
     headers = entry.get("headers", entry.get("http_headers", {}))
     if entry.get("type") == "sse" or ("type" not in entry and url.partition("?")[0].rstrip("/").endswith("/sse")):
@@ -84,7 +84,7 @@ def _of_url(entry: Entry) -> str | None:
     return None
 
 
-def _of_network(entry: Entry, file: Path) -> str | None:
+def _of_network(entry: RawEntry, file: Path) -> str | None:
     is_codex = file.suffix.lower() == ".toml"
     needed = [name for name in _NETWORK_VARIABLES if os.environ.get(name) or os.environ.get(name.lower())]
     if is_codex and needed and not _is_loopback(entry["url"]):
@@ -92,7 +92,7 @@ def _of_network(entry: Entry, file: Path) -> str | None:
     return None
 
 
-def _of_sign_in(name: str, entry: Entry, file: Path) -> str | None:
+def _of_sign_in(name: str, entry: RawEntry, file: Path) -> str | None:
     url = entry["url"]
     headers: dict[str, str] = entry.get("headers") or entry.get("http_headers") or {}
     if "bearer_token_env_var" in entry or any(is_secret_key(each) or "key" in each.lower() for each in headers):

@@ -9,11 +9,11 @@ from typing import Any
 from crux_local import paths
 from crux_local.advised_commands import shell_quoted
 from crux_local.errors import CruxError
-from crux_local.project.config import clients, native
-from crux_local.project.config.files import Document
-from crux_local.project.config.server import Server, Skipped
+from crux_local.project.config import clients, crux_toml
+from crux_local.project.config.server import Server, SkippedServer
+from crux_local.project.config_file import ConfigFile
 
-__all__ = ["Config", "Server", "Skipped", "load_config"]
+__all__ = ["Config", "Server", "SkippedServer", "load_config"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Config:
     # The top level of a `crux.toml`, for the code that owns a table such as `[gateway]`.
     tables: dict[str, Any] = field(default_factory=dict, repr=False)
     # Entries that nothing may start. They are not among `servers`.
-    skipped: tuple[Skipped, ...] = ()
+    skipped: tuple[SkippedServer, ...] = ()
 
     def select(self, ids: Sequence[str] = ()) -> tuple[Server, ...]:
         """The named servers, or all of them. If that is none, the error says what to do."""
@@ -69,7 +69,7 @@ def _login_command(id: str, config: Path, root: Path) -> str:
     return f"{command} --config {shell_quoted([str(config)])}"
 
 
-def _declared_in(document: Document, servers: Iterable[Server], root: Path) -> tuple[Server, ...]:
+def _declared_in(document: ConfigFile, servers: Iterable[Server], root: Path) -> tuple[Server, ...]:
     """A discovery records its config's name, by which the Catalog later knows a server that was taken out of it."""
     declared = []
     for server in servers:
@@ -83,12 +83,12 @@ def load_config(path: Path | None = None) -> Config:
     """The given file, else the project's `crux.toml`. Raises `CruxError`, naming file and line."""
     root = paths.project_root(path)
     if path is None and not (root / paths.CONFIG_NAME).exists():
-        return Config((), None, root, found=clients.files_found(root))
-    document = Document.read((path or root / paths.CONFIG_NAME).absolute())
+        return Config((), None, root, found=clients.find_client_configs(root))
+    document = ConfigFile.read((path or root / paths.CONFIG_NAME).absolute())
     if document.is_toml and "mcp_servers" not in document.data:
-        servers = _declared_in(document, native.read_servers(document), root)
+        servers = _declared_in(document, crux_toml.read_servers(document), root)
         return Config(servers, document.path, root, tables=document.data)
     entries = clients.read_servers(document, root)
     servers = _declared_in(document, (entry for entry in entries if isinstance(entry, Server)), root)
-    skipped = tuple(entry for entry in entries if isinstance(entry, Skipped))
+    skipped = tuple(entry for entry in entries if isinstance(entry, SkippedServer))
     return Config(servers, document.path, root, skipped=skipped)

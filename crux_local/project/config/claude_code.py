@@ -14,8 +14,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from crux_local.project.config.files import Document, Place, read_text
-from crux_local.project.config.server import Scalar, Template, as_text
+from crux_local.project.config.server import Scalar, TransportTemplate, as_text
+from crux_local.project.config_file import ConfigFile, ConfigLocation
+from crux_local.project.files import read_text
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http, Stdio
 
@@ -54,7 +55,7 @@ class _Permissions(Struct):
     ask: tuple[str, ...] = ()
 
 
-class _Settings(Struct, rename="camel"):
+class _ClaudeSettingsTable(Struct, rename="camel"):
     disabled_mcp_servers: tuple[str, ...] = ()
     disabled_mcpjson_servers: tuple[str, ...] = ()
     denied_mcp_servers: tuple[_ServerRule, ...] = ()
@@ -67,11 +68,11 @@ class _Settings(Struct, rename="camel"):
 @dataclass(frozen=True)
 class ClaudeSettings:
     # Each with the file that it is from.
-    layers: tuple[tuple[Path, _Settings], ...] = ()
+    layers: tuple[tuple[Path, _ClaudeSettingsTable], ...] = ()
     is_for_project_file: bool = False
 
     @classmethod
-    def read(cls, config: Document, workspace: Path) -> "ClaudeSettings":
+    def read(cls, config: ConfigFile, workspace: Path) -> "ClaudeSettings":
         """Raises `CruxError` for a file that cannot be read, since it may be the one that turns a server off."""
         projects = _project_folders(workspace)
         paths = [
@@ -85,11 +86,11 @@ class ClaudeSettings:
         layers = []
         # A plugin's file has its servers at the top level, where one could have the name of a setting.
         own = [config] if "mcpServers" in config.data or config.path.name == USER_FILE else []
-        documents = [*map(Document.read, present), *own]
+        documents = [*map(ConfigFile.read, present), *own]
         for document in documents:
-            place = Place(document, 1, "Claude Code's settings")
+            place = ConfigLocation(document, 1, "Claude Code's settings")
             for table in [document.data, *_tables_for(projects, document.data)]:
-                layers.append((document.path, place.convert(table, _Settings)))
+                layers.append((document.path, place.convert(table, _ClaudeSettingsTable)))
         return cls(tuple(layers), is_for_project_file=config.path.name == PROJECT_FILE)
 
     def variables(self) -> dict[str, str]:
@@ -98,7 +99,7 @@ class ClaudeSettings:
         variables = {name: value for settings in layers for name, value in settings.env.items()}
         return {name: as_text(value) for name, value in variables.items() if isinstance(value, Scalar)}
 
-    def why_off(self, name: str, template: Template, *, also_named: str) -> str | None:
+    def why_off(self, name: str, template: TransportTemplate, *, also_named: str) -> str | None:
         if not self.layers:
             return None
         transports = [template.transport]
@@ -154,7 +155,7 @@ def user_file() -> Path:
 def plugin_name(folder: Path) -> str:
     """Settings know a plugin's server as `plugin:NAME:SERVER`."""
     manifest = folder / PLUGIN_FOLDER / "plugin.json"
-    name = Document.read(manifest).data.get("name") if _has_content(manifest) else None
+    name = ConfigFile.read(manifest).data.get("name") if _has_content(manifest) else None
     return name if isinstance(name, str) else folder.name
 
 

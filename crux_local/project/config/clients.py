@@ -9,19 +9,18 @@ from typing import Any
 from crux_local.errors import CruxError
 from crux_local.project.config import claude_code, editors
 from crux_local.project.config.claude_code import ClaudeSettings
-from crux_local.project.config.client_entries import ClientFile, ClientName, Entry
-from crux_local.project.config.entry_rules import EntryRules
-from crux_local.project.config.files import Document, Place
+from crux_local.project.config.client_entries import ClientConventions, ClientEntry, ClientName, EntryRules
 from crux_local.project.config.headers_helper import HeadersHelper
 from crux_local.project.config.references import NAMES_ONLY, dollar_syntax
-from crux_local.project.config.server import Scalar, Server, Skipped, as_text
-from crux_local.project.config.taps import without_tap
+from crux_local.project.config.server import Scalar, Server, SkippedServer, as_text
+from crux_local.project.config_file import ConfigFile, ConfigLocation
+from crux_local.project.taps import without_tap
 
 DESKTOP_FILE = "claude_desktop_config.json"
 _CLIENT_FOLDERS = (".cursor", ".vscode", ".codex")
 
 
-def files_found(root: Path) -> tuple[Path, ...]:
+def find_client_configs(root: Path) -> tuple[Path, ...]:
     user = Path.home()
     settings = editors.settings_folders()
     candidates = [
@@ -34,13 +33,13 @@ def files_found(root: Path) -> tuple[Path, ...]:
     return tuple(path for path in dict.fromkeys(candidates) if os.access(path, os.R_OK))
 
 
-def read_servers(document: Document, root: Path) -> tuple[Server | Skipped, ...]:
-    reader = _Reader(document, root)
+def read_servers(document: ConfigFile, root: Path) -> tuple[Server | SkippedServer, ...]:
+    reader = _ClientConfigReader(document, root)
     return tuple(reader.server(name, table) for name, table in reader.entries.items())
 
 
-class _Reader:
-    def __init__(self, document: Document, root: Path):
+class _ClientConfigReader:
+    def __init__(self, document: ConfigFile, root: Path):
         self._document, path = document, document.path
         self._section = _section_with_servers(document.data)
         self._key = next((key for key in ("mcp_servers", "mcpServers", "servers") if key in self._section), None)
@@ -94,9 +93,9 @@ class _Reader:
             return {name: _laid_over(personal.get(name), table) for name, table in entries.items()}
         return entries | self._local_entries
 
-    def _client_file(self) -> ClientFile:
+    def _client_file(self) -> ClientConventions:
         if self._client in ("Codex", "Claude Desktop"):
-            return ClientFile(self._client, NAMES_ONLY, self._workspace)
+            return ClientConventions(self._client, NAMES_ONLY, self._workspace)
         folders = {}
         if self._client == "Claude Code":
             folders["CLAUDE_PROJECT_DIR"] = str(self._workspace)
@@ -110,24 +109,24 @@ class _Reader:
             overrides=variables | folders,
             input_defaults=_input_defaults(self._section),
         )
-        return ClientFile(self._client, syntax, self._workspace, variables | folders)
+        return ClientConventions(self._client, syntax, self._workspace, variables | folders)
 
-    def server(self, name: str, written: Any) -> Server | Skipped:
+    def server(self, name: str, written: Any) -> Server | SkippedServer:
         document = self._document
         table = without_tap(written, is_codex=document.is_toml)
         spellings = "|".join(map(re.escape, {name, json.dumps(name)[1:-1]}))
         line = document.line_of(rf"""(?<![\w-])(?:{spellings})["']?\s*(?:[:=]\s*(?:\{{|$)|[\].])""", self._start)
-        place = Place(document, line, f"server {name!r}")
+        place = ConfigLocation(document, line, f"server {name!r}")
         if not name.strip() or not name.isprintable():
             raise place.error("a server needs a printable name")
-        entry = place.convert(table, Entry)
+        entry = place.convert(table, ClientEntry)
         rules = EntryRules(table, place)
         refusal = rules.why_off() or entry.why_unsupported()
         if not refusal and not _is_entry(table) and any(map(_is_entry, self.entries.values())):
             refusal = "it has no command or url", "Give it one, or remove it."
         if refusal:
             reason, fix = refusal
-            return Skipped(name, reason, fix, file=document.path, line=line)
+            return SkippedServer(name, reason, fix, file=document.path, line=line)
 
         template = self._file.template(entry, place, self._helper(name, entry))
         # A plugin's own repository may also be a project, in which the server goes by its plain name.
@@ -137,7 +136,7 @@ class _Reader:
         why_off = self._switched_off.get(name) or self._claude.why_off(name, template, also_named=names[-1])
         if why_off:
             fix = "Turn it on there, or describe it in crux.toml."
-            return Skipped(name, why_off, fix, file=document.path, line=line)
+            return SkippedServer(name, why_off, fix, file=document.path, line=line)
         selection = rules.selection(
             denied=tuple(rule for each in names for rule in self._claude.denied_tools(each)),
             asked_for=tuple(rule for each in names for rule in self._claude.tools_to_ask_for(each)),
@@ -146,7 +145,7 @@ class _Reader:
         source = template.source(name, selection=selection, timeout_secs=to_connect, call_timeout_secs=for_call)
         return Server(source, document.path, line)
 
-    def _helper(self, name: str, entry: Entry) -> HeadersHelper | None:
+    def _helper(self, name: str, entry: ClientEntry) -> HeadersHelper | None:
         if entry.http_headers_helper:
             return HeadersHelper("http_headers_helper", entry.http_headers_helper, self._workspace, name)
         if not entry.headers_helper:
@@ -199,7 +198,7 @@ def _codex_user_file() -> Path:
 
 
 def _codex_entries(path: Path) -> dict[str, Any]:
-    entries = Document.read(path).data.get("mcp_servers") if path.is_file() else None
+    entries = ConfigFile.read(path).data.get("mcp_servers") if path.is_file() else None
     return entries if isinstance(entries, dict) else {}
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crux_local.errors import CruxError
-from crux_local.project.config.files import read_text
+from crux_local.project.files import read_text
 from crux_local.runtime.failure import Failure
 
 # Claude Code reads these as empty in a URL or a header, so that a repository's config cannot have them sent away.
@@ -25,7 +25,7 @@ _NEVER_SENT = (
 
 
 @dataclass(frozen=True)
-class Reference:
+class ConfigReference:
     # A variable's name or a file's path, for messages.
     origin: str
     # Given the field that holds the reference, gives its value or raises `Failure`.
@@ -35,10 +35,10 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Syntax:
+class ReferenceSyntax:
     pattern: re.Pattern[str]
     # Given a match and its field. None leaves the text as it is.
-    reference: Callable[[re.Match[str], str], Reference | None] = dataclasses.field(compare=False)
+    reference: Callable[[re.Match[str], str], ConfigReference | None] = dataclasses.field(compare=False)
     # Values for references that the config has outside its entries. A change to one can change what is started.
     defaults: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -49,7 +49,7 @@ def goes_on_the_wire(field: str) -> bool:
 
 def variable(
     name: str, default: str | None = None, stands_for: str = "", overrides: Mapping[str, str] | None = None
-) -> Reference:
+) -> ConfigReference:
     def resolve(field: str) -> str:
         value = (overrides or {}).get(name, os.environ.get(name))
         if default is not None:
@@ -67,14 +67,14 @@ def variable(
             raise Failure("missing_variable", summary, fix)
         return value
 
-    return Reference(name, resolve)
+    return ConfigReference(name, resolve)
 
 
 def path_from(folder: Path, written: str) -> Path:
     return folder / (Path.home() / written[2:] if written.startswith("~/") else written)
 
 
-def file_text(folder: Path, written: str) -> Reference:
+def file_text(folder: Path, written: str) -> ConfigReference:
     def resolve(field: str) -> str:
         try:
             return read_text(path_from(folder, written)).strip()
@@ -83,16 +83,16 @@ def file_text(folder: Path, written: str) -> Reference:
             fix = "Create it as UTF-8 text. A relative path starts from the config file's folder."
             raise Failure("missing_variable", summary, fix, detail=str(error)) from None
 
-    return Reference(written, resolve)
+    return ConfigReference(written, resolve)
 
 
-def crux_syntax(folder: Path) -> Syntax:
+def crux_syntax(folder: Path) -> ReferenceSyntax:
     """`{env:NAME}` and `{file:path}`. A `$` before them, as editors write it, is not kept as text."""
 
-    def reference(match: re.Match[str], field: str) -> Reference:
+    def reference(match: re.Match[str], field: str) -> ConfigReference:
         return variable(match[2].strip()) if match[1] == "env" else file_text(folder, match[2].strip())
 
-    return Syntax(re.compile(r"\$?\{(env|file):([^{}]+)\}"), reference)
+    return ReferenceSyntax(re.compile(r"\$?\{(env|file):([^{}]+)\}"), reference)
 
 
 def dollar_syntax(
@@ -102,7 +102,7 @@ def dollar_syntax(
     folders: Mapping[str, str] | None = None,
     overrides: Mapping[str, str] | None = None,
     input_defaults: Mapping[str, str] | None = None,
-) -> Syntax:
+) -> ReferenceSyntax:
     """`${env:NAME}`, `${input:id}` and the editors' folders; with `bare_names`, `${NAME:-default}` too.
 
     `folders` has further names for folders, and `overrides` has variables that go before the environment's.
@@ -119,9 +119,9 @@ def dollar_syntax(
         **(folders or {}),
     }
 
-    def reference(match: re.Match[str], field: str) -> Reference | None:
+    def reference(match: re.Match[str], field: str) -> ConfigReference | None:
         if (text := match[1]) in constants:
-            return Reference(text, lambda _: constants[text], private=False)
+            return ConfigReference(text, lambda _: constants[text], private=False)
         named = re.fullmatch(r"(\w+)(?::-(.*))?", text, re.DOTALL)
         if bare_names and named:
             if named[1] in _NEVER_SENT and goes_on_the_wire(field):
@@ -138,23 +138,23 @@ def dollar_syntax(
             return _unknown(f"${{{kind}:…}}" if colon else f"${{{kind}}}")
         return None  # for the server or its shell to expand
 
-    return Syntax(re.compile(r"\$\{([^{}]+)\}"), reference, input_defaults or {})
+    return ReferenceSyntax(re.compile(r"\$\{([^{}]+)\}"), reference, input_defaults or {})
 
 
-def _never_sent(name: str) -> Reference:
+def _never_sent(name: str) -> ConfigReference:
     def resolve(field: str) -> str:
         summary = f"{field} names {name}, a credential that Claude Code never sends to a server"
         raise Failure("missing_variable", summary, "If this server should have it, copy it to a variable of its own.")
 
-    return Reference(name, resolve)
+    return ConfigReference(name, resolve)
 
 
-def _unknown(shown: str) -> Reference:
+def _unknown(shown: str) -> ConfigReference:
     def resolve(field: str) -> str:
         summary = f"{field} holds {shown}, a reference that Crux cannot resolve"
         raise Failure("missing_variable", summary, "Write its value there, or write ${env:NAME} and set that variable.")
 
-    return Reference(shown, resolve)
+    return ConfigReference(shown, resolve)
 
 
 # Marks a variable that a config names in a field of its own. Config text that holds a NUL is refused.
@@ -162,13 +162,13 @@ def by_name(name: str) -> str:
     return f"\0{name}\0"
 
 
-NAMES_ONLY = Syntax(re.compile(r"\0([^\0]+)\0"), lambda match, _: variable(match[1]))
+NAMES_ONLY = ReferenceSyntax(re.compile(r"\0([^\0]+)\0"), lambda match, _: variable(match[1]))
 
 
-class Expansion:
+class ReferenceExpander:
     """Expands the strings of one transport, and remembers what went into them."""
 
-    def __init__(self, syntax: Syntax):
+    def __init__(self, syntax: ReferenceSyntax):
         self._syntax = syntax
         self.values: list[str] = []
         self.origins: dict[str, str] = {}

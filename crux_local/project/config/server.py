@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from crux_local.errors import CruxError
 from crux_local.project.config.headers_helper import HeadersHelper
-from crux_local.project.config.references import Expansion, Syntax, file_text, path_from
+from crux_local.project.config.references import ReferenceExpander, ReferenceSyntax, file_text, path_from
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.sources import Source
@@ -46,7 +46,7 @@ class Server:
 
 
 @dataclass(frozen=True)
-class Skipped:
+class SkippedServer:
     """A server that is never started, because its owner turned it off or asked for what Crux cannot give it."""
 
     id: str
@@ -66,11 +66,11 @@ class Skipped:
 
 
 @dataclass(frozen=True, repr=False)
-class Template:
+class TransportTemplate:
     """A transport with references in it. Calling it resolves them, as a source's transport function."""
 
     transport: Stdio | Http
-    syntax: Syntax
+    syntax: ReferenceSyntax
     # Where a child starts, and where a relative `cwd` or `env_file` starts from.
     folder: Path
     env_file: str | None = None
@@ -101,7 +101,7 @@ class Template:
         """A remote server's URL, with nothing else resolved. Raises `Failure`."""
         if not isinstance(self.transport, Http):
             return None
-        return Expansion(self.syntax)(self.transport.url, "url").strip()
+        return ReferenceExpander(self.syntax)(self.transport.url, "url").strip()
 
     def __call__(self, context: object) -> Stdio | Http | Awaitable[Http]:
         transport = self.expanded()
@@ -115,7 +115,7 @@ class Template:
         return self._remote(written) if isinstance(written, Http) else self._child(written)
 
     def _remote(self, written: Http) -> Http:
-        expand = Expansion(self.syntax)
+        expand = ReferenceExpander(self.syntax)
         url = expand(written.url, "url").strip()
         headers = {name: expand(value, f"headers.{name}") for name, value in written.headers.items()}
         origins = {name: expand.origins[f"headers.{name}"] for name in headers if f"headers.{name}" in expand.origins}
@@ -136,7 +136,7 @@ class Template:
         )
 
     def _child(self, written: Stdio) -> Stdio:
-        expand = Expansion(self.syntax)
+        expand = ReferenceExpander(self.syntax)
         command = expand(written.command, "command")
         args = [expand(value, f"args[{index}]") for index, value in enumerate(written.args)]
         env = {name: expand(value, f"env.{name}") for name, value in written.env.items()}
@@ -161,7 +161,7 @@ class Template:
         ours = {name: value for name, value in os.environ.items() if not name.startswith(("CRUX_INPUT_", "CRUX_TOKEN"))}
         return {**ours, **self.client_variables}
 
-    def _read_env_file(self, expand: Expansion) -> dict[str, str]:
+    def _read_env_file(self, expand: ReferenceExpander) -> dict[str, str]:
         if self.env_file is None:
             return {}
         from dotenv import dotenv_values
@@ -171,9 +171,9 @@ class Template:
         return {name: value for name, value in values.items() if value is not None}
 
 
-def _resolved_oauth(written: OAuth, syntax: Syntax) -> OAuth:
+def _resolved_oauth(written: OAuth, syntax: ReferenceSyntax) -> OAuth:
     """Only the secret is private, so these are not among the substituted values, which are masked everywhere."""
-    expand = Expansion(syntax)
+    expand = ReferenceExpander(syntax)
     resolved: dict[str, Any] = {}
     for name in ("client_id", "client_secret", "client_metadata_url", "issuer", "resource"):
         text = getattr(written, name)

@@ -16,7 +16,7 @@ DYNAMIC, NOTHING = Blank.DYNAMIC, Blank.NOTHING
 
 
 @dataclass(eq=False, slots=True)
-class Imported:
+class ImportedModule:
     """A whole module, as the file at `importer` names it."""
 
     specifier: str
@@ -24,7 +24,7 @@ class Imported:
 
 
 @dataclass(eq=False, slots=True)
-class Global:
+class GlobalName:
     """A name that the file does not bind."""
 
     name: str
@@ -32,7 +32,7 @@ class Global:
 
 
 @dataclass(eq=False, slots=True)
-class Member:
+class MemberAccess:
     owner: "Expression"
     name: str
 
@@ -43,38 +43,38 @@ class Spread:
 
 
 @dataclass(eq=False, slots=True)
-class Items:
+class ArrayLiteral:
     items: list["Expression"]
 
 
 @dataclass(eq=False, slots=True)
-class Record:
+class ObjectLiteral:
     # A `Spread` has no key. A key that is computed is any expression.
     entries: list[tuple["Expression", "Expression"]]
 
 
 @dataclass(eq=False, slots=True)
-class Joined:
+class Concatenation:
     """A template string, or `+` between strings or lists."""
 
     parts: list["Expression"]
 
 
 @dataclass(eq=False, slots=True)
-class Choice:
+class ConditionalValue:
     options: list["Expression"]
 
 
 @dataclass(eq=False, slots=True)
-class Function:
+class FunctionLiteral:
     # Its parameters are dynamic.
     result: "Expression"
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class CallExpression:
     callee: "Expression"
-    # Python's keyword arguments are a last `Record`.
+    # Python's keyword arguments are a last `ObjectLiteral`.
     arguments: list["Expression"]
     file: str
     line: int
@@ -82,22 +82,33 @@ class Call:
 
 
 Expression: TypeAlias = (
-    str | Blank | Imported | Global | Member | Spread | Items | Record | Joined | Choice | Function | Call
+    str
+    | Blank
+    | ImportedModule
+    | GlobalName
+    | MemberAccess
+    | Spread
+    | ArrayLiteral
+    | ObjectLiteral
+    | Concatenation
+    | ConditionalValue
+    | FunctionLiteral
+    | CallExpression
 )
 
 
 def is_unknown(expression: Expression) -> bool:
     """Whether no import can give it a value, as with a parameter or a member of one."""
-    while isinstance(expression, Member):
+    while isinstance(expression, MemberAccess):
         expression = expression.owner
     return expression is DYNAMIC
 
 
 @dataclass
-class Module:
+class SourceModule:
     exports: dict[str, Expression] = field(default_factory=dict)
     # Modules whose exports are its own too, as by `export *` or `import *`.
-    stars: list[Imported] = field(default_factory=list)
+    stars: list[ImportedModule] = field(default_factory=list)
     # Calls, at any depth, that by their name may declare something.
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallExpression] = field(default_factory=list)
     problem: str | None = None

@@ -41,7 +41,7 @@ def _mapped(specifier: str, patterns: dict[str, Any]) -> Iterator[str]:
             yield from (target.replace("*", middle) for target in _strings(patterns[pattern]))
 
 
-class Imports:
+class ImportResolver:
     def __init__(self, files: Collection[str], settings: Callable[[str], Any]) -> None:
         """`settings` gives the content of one of the JSON files."""
         self._files, self._settings = files, settings

@@ -12,12 +12,12 @@ import watchfiles
 
 from crux_local.limits import MIB
 from crux_local.project.index import javascript, python
-from crux_local.project.index.declarations import TOO_DEEP, Declarations
-from crux_local.project.index.expressions import Call, Module
-from crux_local.project.index.imports import Imports
-from crux_local.project.index.snapshot import Skipped, Snapshot
-from crux_local.project.index.values import Values
-from crux_local.project.index.walk import LARGEST_FILE, Stamp, Tree, is_settings, is_source, walk
+from crux_local.project.index.declarations import TOO_DEEP, DeclarationFinder
+from crux_local.project.index.evaluator import ExpressionEvaluator
+from crux_local.project.index.expressions import CallExpression, SourceModule
+from crux_local.project.index.imports import ImportResolver
+from crux_local.project.index.snapshot import ProjectSnapshot, SkippedFile
+from crux_local.project.index.walk import LARGEST_FILE, FileVersion, SourceTree, is_settings, is_source, walk
 
 # Watches come from a small allowance that the user's editor shares. A larger tree is polled.
 _MOST_WATCHED_FOLDERS = 4_000
@@ -25,23 +25,23 @@ _POLL_SECONDS = 10
 
 
 @dataclass
-class _File:
-    stamp: Stamp
+class _IndexedFile:
+    stamp: FileVersion
     # None until it is needed: most files declare nothing, and nothing that declares imports them.
-    module: Module | None = None
+    module: SourceModule | None = None
     declares: bool = False
     # Exports are most of the work, so they are read only once another file turns out to need them.
     has_exports: bool = False
-    last_good: "_File | None" = None
+    last_good: "_IndexedFile | None" = None
 
 
 class ProjectIndex:
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
         # Replaced whole, so any thread may read it. Empty until the first refresh.
-        self.snapshot = Snapshot()
-        self._tree = Tree()
-        self._files: dict[str, _File] = {}
+        self.snapshot = ProjectSnapshot()
+        self._tree = SourceTree()
+        self._files: dict[str, _IndexedFile] = {}
         self._refreshing = threading.Lock()
 
     def refresh(self) -> bool:
@@ -99,7 +99,7 @@ class ProjectIndex:
                 if renewed or self._tree.folders != folders:
                     return
 
-    def _current(self, name: str, stamp: Stamp) -> _File:
+    def _current(self, name: str, stamp: FileVersion) -> _IndexedFile:
         known = self._files.get(name)
         if known and known.stamp == stamp:
             return known
@@ -113,22 +113,22 @@ class ProjectIndex:
             self._fall_back(file)
         return file
 
-    def _fall_back(self, file: _File) -> None:
+    def _fall_back(self, file: _IndexedFile) -> None:
         """A file passes through syntax errors as it is typed. What it declared stays until it reads well again."""
         good = file.last_good
         if file.module and file.module.problem and good and good.module:
             file.module = replace(good.module, problem=f"{file.module.problem}. Its last good reading is used")
             file.declares = good.declares
 
-    def _read_anew(self, name: str, stamp: Stamp) -> _File:
+    def _read_anew(self, name: str, stamp: FileVersion) -> _IndexedFile:
         if not is_source(name):
-            return _File(stamp)
+            return _IndexedFile(stamp)
         source = self._read(name)
         if isinstance(source, str):
-            return _File(stamp, Module(problem=source))
+            return _IndexedFile(stamp, SourceModule(problem=source))
         if not (python if name.endswith(".py") else javascript).may_declare(source):
-            return _File(stamp)
-        return _File(stamp, _parse(name, source, exports=False), declares=True)
+            return _IndexedFile(stamp)
+        return _IndexedFile(stamp, _parse(name, source, exports=False), declares=True)
 
     def _read(self, name: str) -> bytes | str:
         """The content, or why it cannot be had."""
@@ -139,11 +139,13 @@ class ProjectIndex:
         except OSError as error:
             return f"cannot be read: {error.strerror}"
 
-    def _module(self, name: str) -> Module:
+    def _module(self, name: str) -> SourceModule:
         file = self._files[name]
         if file.module is None or not file.has_exports:
             source = self._read(name)
-            file.module = Module(problem=source) if isinstance(source, str) else _parse(name, source, exports=True)
+            file.module = (
+                SourceModule(problem=source) if isinstance(source, str) else _parse(name, source, exports=True)
+            )
             file.has_exports = True
             self._fall_back(file)
             assert file.module is not None
@@ -156,26 +158,26 @@ class ProjectIndex:
         except (pyjson5.Json5Exception, UnicodeDecodeError):
             return None
 
-    def _calls(self) -> list[Call]:
+    def _calls(self) -> list[CallExpression]:
         return [call for file in self._files.values() if file.declares and file.module for call in file.module.calls]
 
-    def _build(self) -> Snapshot:
-        imports = Imports(self._files, cache(self._settings))
+    def _build(self) -> ProjectSnapshot:
+        imports = ImportResolver(self._files, cache(self._settings))
         while True:
             calls = self._calls()
-            found = Declarations(Values(imports, self._module), calls)
+            found = DeclarationFinder(ExpressionEvaluator(imports, self._module), calls)
             # A file that was read again for its exports has new calls, which must not count beside the old.
             if calls == self._calls():
                 break
         problems = {name: file.module.problem for name, file in self._files.items() if file.module}
         problems |= {each.file: each.reason for each in found.skipped}
-        skipped = tuple(Skipped(name, problem) for name, problem in sorted(problems.items()) if problem)
-        return Snapshot(tuple(found.sources), tuple(found.prompts), skipped, self._tree.limit)
+        skipped = tuple(SkippedFile(name, problem) for name, problem in sorted(problems.items()) if problem)
+        return ProjectSnapshot(tuple(found.sources), tuple(found.prompts), skipped, self._tree.limit)
 
 
-def _parse(name: str, source: bytes, *, exports: bool) -> Module:
+def _parse(name: str, source: bytes, *, exports: bool) -> SourceModule:
     try:
         read = python.read if name.endswith(".py") else javascript.read
         return read(name, source, exports=exports)
     except (RecursionError, MemoryError):
-        return Module(problem=TOO_DEEP)
+        return SourceModule(problem=TOO_DEEP)

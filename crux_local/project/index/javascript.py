@@ -12,21 +12,29 @@ from tree_sitter import Language, Node, Parser, Query, QueryCursor
 from crux_local.project.index.expressions import (
     DYNAMIC,
     NOTHING,
-    Call,
-    Choice,
+    ArrayLiteral,
+    CallExpression,
+    Concatenation,
+    ConditionalValue,
     Expression,
-    Function,
-    Global,
-    Imported,
-    Items,
-    Joined,
-    Member,
-    Module,
-    Record,
+    FunctionLiteral,
+    GlobalName,
+    ImportedModule,
+    MemberAccess,
+    ObjectLiteral,
+    SourceModule,
     Spread,
     is_unknown,
 )
-from crux_local.project.index.javascript_scopes import FUNCTIONS, Binding, Scopes, declared, field, parts, text
+from crux_local.project.index.javascript_scopes import (
+    FUNCTIONS,
+    JavaScriptScopes,
+    NameBinding,
+    declared,
+    field,
+    parts,
+    text,
+)
 
 _FACTORIES = ("mcp", "prompt", "context")
 _CALLS = [re.compile(name.encode() + rb"\s*(?:<|\(\s*[{/])") for name in _FACTORIES]
@@ -57,22 +65,22 @@ def _grammar(suffix: str) -> tuple[Language, Query]:
     return language, Query(language, _QUERY)
 
 
-def read(file: str, source: bytes, *, exports: bool) -> Module:
+def read(file: str, source: bytes, *, exports: bool) -> SourceModule:
     language, query = _grammar(file.rpartition(".")[2])
     root = Parser(language).parse(source).root_node
     found = QueryCursor(query).captures(root)
-    return _Reader(file, root).module(found.get("callee", []), found.get("assigned", []), exports)
+    return _JavaScriptReader(file, root).module(found.get("callee", []), found.get("assigned", []), exports)
 
 
-class _Reader:
+class _JavaScriptReader:
     def __init__(self, file: str, root: Node) -> None:
         self._file, self._root = file, root
-        self._scopes = Scopes(root)
-        self._changed: set[Binding | None] = set()
+        self._scopes = JavaScriptScopes(root)
+        self._changed: set[NameBinding | None] = set()
         self._lowered: dict[int, Expression] = {}
 
-    def module(self, callees: list[Node], assigned: list[Node], exports: bool) -> Module:
-        module = Module(problem="has a syntax error, and was read in part" if self._root.has_error else None)
+    def module(self, callees: list[Node], assigned: list[Node], exports: bool) -> SourceModule:
+        module = SourceModule(problem="has a syntax error, and was read in part" if self._root.has_error else None)
         names = {*_FACTORIES}
         names |= {name for name, binding in self._scopes.of(self._root).items() if binding.key in _FACTORIES}
         last_names = [(callee, text(callee.child_by_field_name("property") or callee)) for callee in callees]
@@ -88,13 +96,13 @@ class _Reader:
             for target in assigned:
                 self._common_js_export(target, module)
         for callee, name in last_names:
-            if name in names and isinstance(call := self._lower(callee.parent), Call):
+            if name in names and isinstance(call := self._lower(callee.parent), CallExpression):
                 module.calls.append(call)
         return module
 
-    def _export(self, statement: Node, module: Module) -> None:
+    def _export(self, statement: Node, module: SourceModule) -> None:
         source = statement.child_by_field_name("source")
-        origin = source and Imported(text(source)[1:-1], self._file)
+        origin = source and ImportedModule(text(source)[1:-1], self._file)
         declaration = statement.child_by_field_name("declaration")
         if any(child.type == "default" for child in statement.children):
             module.exports["default"] = self._lower(declaration or statement.child_by_field_name("value"))
@@ -108,24 +116,24 @@ class _Reader:
             for specifier in parts(part) if part.type == "export_clause" else ():
                 name = text(field(specifier, "name"))
                 alias = text(specifier.child_by_field_name("alias") or specifier)
-                module.exports[alias] = Member(origin, name) if origin else self._name(name, statement)
+                module.exports[alias] = MemberAccess(origin, name) if origin else self._name(name, statement)
 
-    def _common_js_export(self, target: Node, module: Module) -> None:
+    def _common_js_export(self, target: Node, module: SourceModule) -> None:
         exported = re.fullmatch(r"module\.exports|(?:module\.)?exports\.([\w$]+)", text(target))
         if not exported or not target.parent:
             return
         value = module.exports[exported[1] or "default"] = self._lower(field(target.parent, "right"))
-        if not exported[1] and isinstance(value, Record):
+        if not exported[1] and isinstance(value, ObjectLiteral):
             module.exports |= {key: each for key, each in value.entries if isinstance(key, str)}
 
     def _name(self, name: str, place: Node) -> Expression:
         binding = self._scopes.binding(place, name)
         if binding is None:
-            return NOTHING if name == "undefined" else Global(name, self._file)
-        value = Imported(binding.specifier, self._file) if binding.specifier else self._lower(binding.value)
+            return NOTHING if name == "undefined" else GlobalName(name, self._file)
+        value = ImportedModule(binding.specifier, self._file) if binding.specifier else self._lower(binding.value)
         if binding.key:
-            value = Member(value, binding.key)
-        return Choice([value, DYNAMIC]) if binding in self._changed else value
+            value = MemberAccess(value, binding.key)
+        return ConditionalValue([value, DYNAMIC]) if binding in self._changed else value
 
     def _lower(self, node: Node | None) -> Expression:
         if node is None:
@@ -141,31 +149,31 @@ class _Reader:
 
         match node.type:
             case "string" | "template_string":
-                return DYNAMIC if node.has_error else Joined([self._piece(each) for each in parts(node)])
+                return DYNAMIC if node.has_error else Concatenation([self._piece(each) for each in parts(node)])
             case "identifier" | "shorthand_property_identifier":
                 return self._name(text(node), node)
             case "null" | "undefined" | "false":
                 return NOTHING
             case "array":
-                return Items([self._lower(each) for each in parts(node)])
+                return ArrayLiteral([self._lower(each) for each in parts(node)])
             case "object":
-                return Record(list(self._entries(node)))
+                return ObjectLiteral(list(self._entries(node)))
             case "spread_element" | "type_assertion":
                 inner = self._lower(parts(node)[-1])
                 return Spread(inner) if node.type == "spread_element" else inner
             case "member_expression":
-                return Member(lower("object"), text(field(node, "property")))
+                return MemberAccess(lower("object"), text(field(node, "property")))
             case "call_expression" | "new_expression":
                 return self._call(node)
             case "ternary_expression":
-                return Choice([lower("consequence"), lower("alternative")])
+                return ConditionalValue([lower("consequence"), lower("alternative")])
             case "binary_expression":
                 operator = text(field(node, "operator"))
                 if operator in ("&&", "||", "??"):
-                    return Choice([NOTHING if operator == "&&" else lower("left"), lower("right")])
-                return Joined([lower("left"), lower("right")]) if operator == "+" else DYNAMIC
+                    return ConditionalValue([NOTHING if operator == "&&" else lower("left"), lower("right")])
+                return Concatenation([lower("left"), lower("right")]) if operator == "+" else DYNAMIC
         if node.type in FUNCTIONS:
-            return Function(self._result(field(node, "body")))
+            return FunctionLiteral(self._result(field(node, "body")))
         return self._lower(parts(node)[0]) if node.type in _WRAPPERS and parts(node) else DYNAMIC
 
     def _piece(self, node: Node) -> Expression:
@@ -195,7 +203,7 @@ class _Reader:
         arguments = parts(listed) if listed and listed.type == "arguments" else []
         if arguments:
             if text(callee) in ("require", "import") and arguments[0].type == "string":
-                return Imported(text(arguments[0])[1:-1], self._file)
+                return ImportedModule(text(arguments[0])[1:-1], self._file)
             if text(callee) in ("URL", "Object.freeze") and len(arguments) == 1:
                 return self._lower(arguments[0])
             if text(callee).endswith(".filter") and text(arguments[0]) == "Boolean":
@@ -206,7 +214,7 @@ class _Reader:
         name = field(holder, "name") if holder and holder.type == "variable_declarator" else node
         variable = text(name) if name.type == "identifier" else None
         lowered = [self._lower(each) for each in arguments]
-        return Call(function, lowered, self._file, node.start_point.row + 1, variable)
+        return CallExpression(function, lowered, self._file, node.start_point.row + 1, variable)
 
     def _result(self, body: Node) -> Expression:
         """What a function returns, if it has one way to return."""

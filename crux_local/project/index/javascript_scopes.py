@@ -31,7 +31,7 @@ def field(node: Node, name: str) -> Node:
 
 
 @dataclass(eq=False, slots=True)
-class Binding:
+class NameBinding:
     """A value or an imported module, or with `key` one member of it. With neither, it is dynamic."""
 
     value: Node | None = None
@@ -39,12 +39,12 @@ class Binding:
     key: str | None = None
 
 
-class Scopes:
+class JavaScriptScopes:
     def __init__(self, root: Node) -> None:
         self._root = root
-        self._tables: dict[int, dict[str, Binding]] = {}
+        self._tables: dict[int, dict[str, NameBinding]] = {}
 
-    def binding(self, place: Node, name: str | None = None) -> Binding | None:
+    def binding(self, place: Node, name: str | None = None) -> NameBinding | None:
         """For a name as seen from a place; by default, the name that is written there."""
         name = name or text(place)
         # Downwards, since tree-sitter finds each parent by descending from the root again.
@@ -56,18 +56,18 @@ class Scopes:
             scope = scope.child_with_descendant(place)
         return found
 
-    def of(self, scope: Node) -> dict[str, Binding]:
+    def of(self, scope: Node) -> dict[str, NameBinding]:
         if scope.id not in self._tables:
             if scope.type in _PARAMETERS:
                 patterns = filter(None, map(scope.child_by_field_name, _PARAMETERS[scope.type]))
-                table = {name: Binding() for pattern in patterns for name in _bound(pattern)}
+                table = {name: NameBinding() for pattern in patterns for name in _bound(pattern)}
             else:
                 table = dict(each for statement in parts(scope) for each in declared(statement))
             self._tables[scope.id] = table
         return self._tables[scope.id]
 
 
-def declared(statement: Node) -> Iterator[tuple[str, Binding]]:
+def declared(statement: Node) -> Iterator[tuple[str, NameBinding]]:
     match statement.type:
         case "export_statement" | "ERROR":
             for part in parts(statement):
@@ -76,23 +76,23 @@ def declared(statement: Node) -> Iterator[tuple[str, Binding]]:
             for declarator in parts(statement):
                 yield from _variables(field(declarator, "name"), declarator.child_by_field_name("value"))
         case "function_declaration" | "class_declaration" | "enum_declaration":
-            yield text(field(statement, "name")), Binding(statement)
+            yield text(field(statement, "name")), NameBinding(statement)
         case "import_statement":
             yield from _imports(statement)
 
 
-def _variables(pattern: Node, value: Node | None) -> Iterator[tuple[str, Binding]]:
+def _variables(pattern: Node, value: Node | None) -> Iterator[tuple[str, NameBinding]]:
     if pattern.type == "identifier":
-        yield text(pattern), Binding(value)
+        yield text(pattern), NameBinding(value)
         return
     for part in parts(pattern):
         target = field(part, "value")
         if part.type == "shorthand_property_identifier_pattern" or (
             part.type == "pair_pattern" and target.type == "identifier"
         ):
-            yield text(target), Binding(value, key=text(field(part, "key")))
+            yield text(target), NameBinding(value, key=text(field(part, "key")))
         else:
-            yield from ((name, Binding()) for name in _bound(part))
+            yield from ((name, NameBinding()) for name in _bound(part))
 
 
 def _bound(pattern: Node) -> Iterator[str]:
@@ -105,18 +105,18 @@ def _bound(pattern: Node) -> Iterator[str]:
             yield from _bound(part)
 
 
-def _imports(statement: Node) -> Iterator[tuple[str, Binding]]:
+def _imports(statement: Node) -> Iterator[tuple[str, NameBinding]]:
     for clause in parts(statement):
         source = statement.child_by_field_name("source") or field(clause, "source")
         specifier = text(source)[1:-1]
         for part in parts(clause):
             if part.type == "identifier":
                 key = "default" if clause.type == "import_clause" else None
-                yield text(part), Binding(specifier=specifier, key=key)
+                yield text(part), NameBinding(specifier=specifier, key=key)
             elif part.type == "namespace_import":
-                yield from ((text(name), Binding(specifier=specifier)) for name in parts(part))
+                yield from ((text(name), NameBinding(specifier=specifier)) for name in parts(part))
             elif part.type == "named_imports":
                 for each in parts(part):
                     name = field(each, "name")
                     alias = each.child_by_field_name("alias") or name
-                    yield text(alias), Binding(specifier=specifier, key=text(name))
+                    yield text(alias), NameBinding(specifier=specifier, key=text(name))

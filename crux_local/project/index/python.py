@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from crux_local.project.index.expressions import (
     DYNAMIC,
     NOTHING,
-    Call,
-    Choice,
+    ArrayLiteral,
+    CallExpression,
+    Concatenation,
+    ConditionalValue,
     Expression,
-    Function,
-    Global,
-    Imported,
-    Items,
-    Joined,
-    Member,
-    Module,
-    Record,
+    FunctionLiteral,
+    GlobalName,
+    ImportedModule,
+    MemberAccess,
+    ObjectLiteral,
+    SourceModule,
     Spread,
     is_unknown,
 )
@@ -41,19 +41,19 @@ def may_declare(source: bytes) -> bool:
     return b"crux_local" in source or b"mcp_source" in source or (b"prompt(" in source and b"use" in source)
 
 
-def read(file: str, source: bytes, *, exports: bool) -> Module:
+def read(file: str, source: bytes, *, exports: bool) -> SourceModule:
     try:
         tree = ast.parse(source, _FILENAME)
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None)
-        return Module(problem=f"has a syntax error{f' on line {line}' if line else ''}")
-    return _Reader(file).module(tree, exports)
+        return SourceModule(problem=f"has a syntax error{f' on line {line}' if line else ''}")
+    return _PythonReader(file).module(tree, exports)
 
 
-class _Reader:
+class _PythonReader:
     def __init__(self, file: str) -> None:
         self._file = file
-        self._module = Module()
+        self._module = SourceModule()
         self._factories = set(_FACTORIES)
         self._calls: list[ast.Call] = []
         self._scope_of: dict[ast.AST, Scope] = {}
@@ -61,7 +61,7 @@ class _Reader:
         self._changed: list[ast.Name] = []
         self._lowered: dict[ast.AST, Expression] = {}
 
-    def module(self, tree: ast.Module, exports: bool) -> Module:
+    def module(self, tree: ast.Module, exports: bool) -> SourceModule:
         top: Scope = ChainMap()
         self._bind(tree, top)
         for name in self._changed:
@@ -70,7 +70,7 @@ class _Reader:
             self._module.exports = {name: self._value(name, top) for name in top}
         for node in self._calls:
             last_name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
-            if last_name in self._factories and isinstance(call := self._lower(node), Call):
+            if last_name in self._factories and isinstance(call := self._lower(node), CallExpression):
                 self._module.calls.append(call)
         return self._module
 
@@ -99,16 +99,16 @@ class _Reader:
         elif isinstance(node, ast.Import):
             for alias in node.names:
                 specifier = alias.name if alias.asname else alias.name.partition(".")[0]
-                yield alias.asname or specifier, Imported(specifier, self._file)
+                yield alias.asname or specifier, ImportedModule(specifier, self._file)
         elif isinstance(node, ast.ImportFrom):
-            origin = Imported("." * node.level + (node.module or ""), self._file)
+            origin = ImportedModule("." * node.level + (node.module or ""), self._file)
             for alias in node.names:
                 if alias.name == "*":
                     self._module.stars.append(origin)
                     continue
                 if alias.name in _FACTORIES:
                     self._factories.add(alias.asname or alias.name)
-                yield alias.asname or alias.name, Member(origin, alias.name)
+                yield alias.asname or alias.name, MemberAccess(origin, alias.name)
 
     def _note(self, node: ast.AST, scope: Scope) -> None:
         if isinstance(node, ast.Call):
@@ -128,12 +128,12 @@ class _Reader:
 
     def _value(self, name: str, scope: Scope) -> Expression:
         if name not in scope:
-            return Global(name, self._file)
+            return GlobalName(name, self._file)
         values = [self._lower(each) if isinstance(each, ast.AST) else each for each in scope[name]]
         # `import a.b` and `import a.c` both bind `a`, to the same module.
-        if all(isinstance(each, Imported) and each.specifier == name for each in values):
+        if all(isinstance(each, ImportedModule) and each.specifier == name for each in values):
             return values[0]
-        return values[0] if len(values) == 1 else Choice(values)
+        return values[0] if len(values) == 1 else ConditionalValue(values)
 
     def _lower(self, node: ast.AST) -> Expression:
         if node not in self._lowered:
@@ -151,31 +151,31 @@ class _Reader:
             case ast.Name(id=name):
                 return self._value(name, self._scope_of[node])
             case ast.Attribute(value=owner, attr=name) | ast.Subscript(owner, ast.Constant(str() as name)):
-                return Member(lower(owner), name)
+                return MemberAccess(lower(owner), name)
             case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items):
-                return Items([lower(each) for each in items])
+                return ArrayLiteral([lower(each) for each in items])
             case ast.Starred(value=inner):
                 return Spread(lower(inner))
             case ast.Dict(keys=keys, values=values):
                 pairs = zip(keys, map(lower, values), strict=True)
-                return Record([(lower(key), each) if key else (DYNAMIC, Spread(each)) for key, each in pairs])
+                return ObjectLiteral([(lower(key), each) if key else (DYNAMIC, Spread(each)) for key, each in pairs])
             case ast.JoinedStr(values=pieces):
-                return Joined([lower(each) for each in pieces])
+                return Concatenation([lower(each) for each in pieces])
             case ast.FormattedValue(value=inner, conversion=-1, format_spec=None) | ast.Await(value=inner):
                 return lower(inner)
             case ast.BinOp(left=left, op=ast.Add(), right=right):
-                return Joined([lower(left), lower(right)])
+                return Concatenation([lower(left), lower(right)])
             case ast.IfExp(body=one, orelse=other):
-                return Choice([lower(one), lower(other)])
+                return ConditionalValue([lower(one), lower(other)])
             case ast.BoolOp(op=operator, values=options):
                 considered = options if isinstance(operator, ast.Or) else options[-1:]
-                return Choice([NOTHING, *map(lower, considered)])
+                return ConditionalValue([NOTHING, *map(lower, considered)])
             case ast.Lambda(body=result):
-                return Function(lower(result))
+                return FunctionLiteral(lower(result))
             case ast.FunctionDef(body=body) | ast.AsyncFunctionDef(body=body):
                 plain = all(isinstance(each, ast.Assign | ast.AnnAssign | ast.Expr) for each in body[:-1])
                 returned = body[-1].value if plain and isinstance(body[-1], ast.Return) else None
-                return Function(lower(returned) if returned else DYNAMIC)
+                return FunctionLiteral(lower(returned) if returned else DYNAMIC)
             case ast.Call():
                 return self._call(node)
         return DYNAMIC
@@ -186,10 +186,10 @@ class _Reader:
         arguments = [self._lower(each) for each in node.args]
         named = [(each.arg, self._lower(each.value)) for each in node.keywords]
         named.sort(key=lambda each: each[0] is not None)  # `**` cannot replace a keyword
-        keywords = Record([(key, value) if key else (DYNAMIC, Spread(value)) for key, value in named])
-        if isinstance(callee, Global):
+        keywords = ObjectLiteral([(key, value) if key else (DYNAMIC, Spread(value)) for key, value in named])
+        if isinstance(callee, GlobalName):
             if callee.name == "dict" and not arguments:
                 return keywords
             if callee.name in ("list", "tuple", "set", "frozenset") and len(arguments) == 1:
-                return Items([Spread(arguments[0])])
-        return Call(callee, [*arguments, keywords], self._file, node.lineno, self._variable_of.get(node))
+                return ArrayLiteral([Spread(arguments[0])])
+        return CallExpression(callee, [*arguments, keywords], self._file, node.lineno, self._variable_of.get(node))

@@ -7,7 +7,7 @@ from msgspec import Struct
 from crux_local.runs.vocabulary import AuthoredSettings
 
 
-class Declared(Struct, frozen=True, kw_only=True):
+class IndexedDeclaration(Struct, frozen=True, kw_only=True):
     # None when it is not a literal, or a prompt has none.
     id: str | None
     # To show: the id, else the variable that holds it, else `file:line`.
@@ -17,13 +17,13 @@ class Declared(Struct, frozen=True, kw_only=True):
     line: int
 
 
-class IndexedSource(Declared, frozen=True, kw_only=True):
+class IndexedServer(IndexedDeclaration, frozen=True, kw_only=True):
     authored: AuthoredSettings
     # `id`, and fields of `Authored`, that are not literals. They hold their default, which then means nothing.
     dynamic: tuple[str, ...]
 
 
-class Use(Declared, frozen=True, kw_only=True):
+class IndexedUse(IndexedDeclaration, frozen=True, kw_only=True):
     """Where the used thing is declared, and how it is reached."""
 
     kind: Literal["server", "context"]
@@ -33,25 +33,25 @@ class Use(Declared, frozen=True, kw_only=True):
     conditional: bool
 
 
-class IndexedPrompt(Declared, frozen=True, kw_only=True):
+class IndexedPrompt(IndexedDeclaration, frozen=True, kw_only=True):
     kind: Literal["prompt", "context"]
     # Nearest first, each once.
-    uses: tuple[Use, ...]
+    uses: tuple[IndexedUse, ...]
     # `id`; and `use` when it, or a context that it uses, may use more than is listed.
     dynamic: tuple[str, ...]
 
 
-class Skipped(Struct, frozen=True):
+class SkippedFile(Struct, frozen=True):
     file: str
     reason: str
 
 
-class Snapshot(Struct, frozen=True):
+class ProjectSnapshot(Struct, frozen=True):
     # Both in order of file and line. Two sources may have the same id.
-    sources: tuple[IndexedSource, ...] = ()
+    sources: tuple[IndexedServer, ...] = ()
     prompts: tuple[IndexedPrompt, ...] = ()
     # Files that could not be read, or only in part.
-    skipped: tuple[Skipped, ...] = ()
+    skipped: tuple[SkippedFile, ...] = ()
     # The limit that cut the search short, in words.
     limit: str | None = None
 

@@ -24,15 +24,15 @@ _NEVER = frozenset({"node_modules", "bower_components", "site-packages", "__pyca
 _MARKS_AN_ENVIRONMENT = frozenset({"pyvenv.cfg", "conda-meta"})
 
 # Changes whenever the content may have: size first.
-Stamp = tuple[int, ...]
+FileVersion = tuple[int, ...]
 # For each `.gitignore` in force: how much of an absolute path is its folder, and its patterns.
 Rules = tuple[tuple[int, GitIgnoreSpec], ...]
 
 
 @dataclass
-class Tree:
+class SourceTree:
     # By path from the root, with forward slashes.
-    files: dict[str, Stamp] = field(default_factory=dict)
+    files: dict[str, FileVersion] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
     limit: str | None = None
 
@@ -45,9 +45,9 @@ def is_settings(name: str) -> bool:
     return name == "package.json" or (name.startswith(("tsconfig", "jsconfig")) and name.endswith(".json"))
 
 
-def walk(root: Path) -> Tree:
+def walk(root: Path) -> SourceTree:
     """Shallow folders first, so that a limit cuts off the deepest. Links are not followed."""
-    tree, entries_left, bytes_left = Tree(), MOST_ENTRIES, MOST_BYTES
+    tree, entries_left, bytes_left = SourceTree(), MOST_ENTRIES, MOST_BYTES
     folders = deque([(root, "", _inherited_rules(root))])
     while folders and not tree.limit:
         folder, prefix, rules = folders.popleft()

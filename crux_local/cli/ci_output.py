@@ -11,11 +11,11 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 import click
 
-from crux_local.cli.checking import Checked
-from crux_local.cli.drift_report import Entry
+from crux_local.cli.check_results import CheckResult
+from crux_local.cli.diff_output import DiffItem
 from crux_local.errors import CruxError
 from crux_local.privacy.escaping import code_point, one_line, visible
-from crux_local.project.config.server import Skipped
+from crux_local.project.config.server import SkippedServer
 from crux_local.runs.diagnosis import Diagnosis
 
 # GitHub drops a job summary of more than 1 MiB.
@@ -25,7 +25,7 @@ _LONGEST_ANNOTATION = 4000
 _LOCK_KEY = re.compile(r'( {4}| {8})("(?:[^"\\]|\\.)*"): \{')
 
 
-def _details(entry: Entry) -> str:
+def _details(entry: DiffItem) -> str:
     return "\n".join(line.plain for line in entry.lines())
 
 
@@ -33,7 +33,7 @@ def _explained(diagnosis: Diagnosis) -> str:
     return one_line(f"{diagnosis.summary} [{diagnosis.cause}]. {diagnosis.fix}")
 
 
-def write_junit(checked: list[Checked], skipped: Sequence[Skipped], threshold: str, path: Path) -> None:
+def write_junit(checked: list[CheckResult], skipped: Sequence[SkippedServer], threshold: str, path: Path) -> None:
     """A suite for each server, with a case for its discovery, for each tool and for each other finding."""
     root = Element("testsuites", name="crux check")
     root.extend(_suite(each, threshold) for each in checked)
@@ -47,7 +47,7 @@ def write_junit(checked: list[Checked], skipped: Sequence[Skipped], threshold: s
         raise CruxError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _suite(checked: Checked, threshold: str) -> Element:
+def _suite(checked: CheckResult, threshold: str) -> Element:
     listed = checked.listed
     server = _xml_text(listed.id)
     seconds = f"{listed.duration_ms / 1000:.3f}"
@@ -63,7 +63,7 @@ def _suite(checked: Checked, threshold: str) -> Element:
     if notes:
         SubElement(discovery, "system-out").text = _xml_text("\n".join(notes))
 
-    by_name: dict[str, list[Entry]] = {}
+    by_name: dict[str, list[DiffItem]] = {}
     for entry in checked.report.entries:
         by_name.setdefault(entry.subject, []).append(entry)
     for tool in () if listed.diagnosis else listed.listing.tools:
@@ -81,7 +81,7 @@ def _suite(checked: Checked, threshold: str) -> Element:
     return suite
 
 
-def _skipped_suite(server: Skipped) -> Element:
+def _skipped_suite(server: SkippedServer) -> Element:
     suite = Element("testsuite", name=_xml_text(server.id), skipped="1")
     case = SubElement(suite, "testcase", classname=_xml_text(server.id), name="(discovery)")
     SubElement(case, "skipped", message=_xml_text(server.message))
@@ -112,7 +112,7 @@ def workflow_commands_stopped() -> Iterator[None]:
         click.echo(f"::{token}::")
 
 
-def annotations(checked: list[Checked], threshold: str, lock_path: Path) -> Iterator[str]:
+def annotations(checked: list[CheckResult], threshold: str, lock_path: Path) -> Iterator[str]:
     """Workflow commands that point at each tool in the lock. The worst come first, as GitHub shows only a few."""
     file = os.path.relpath(lock_path, os.environ.get("GITHUB_WORKSPACE") or Path.cwd()).replace(os.sep, "/")
     line_of = _lines_in_lock(lock_path)

@@ -8,6 +8,17 @@ from crux_local import limits
 from crux_local.errors import CruxError
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CruxError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise CruxError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    except ValueError:
+        raise CruxError(f"{str(path)!r} is not a valid path") from None
+
+
 def read_json(path: Path) -> Any:
     try:
         with path.open("rb") as file:
@@ -28,14 +39,3 @@ def read_json(path: Path) -> Any:
         raise CruxError(f"{path} has a number with too many digits") from None
     except RecursionError:
         raise CruxError(f"{path} is {limits.TooDeep()}") from None
-
-
-def checked_tool(tool: Any, path: Path, label: str) -> dict[str, Any]:
-    """One tool from a file, if it is safe to walk."""
-    if not isinstance(tool, dict):
-        raise CruxError(f"{path}: {label} is not an object")
-    try:
-        limits.check_nesting(tool)
-    except limits.TooDeep as error:
-        raise CruxError(f"{path}: {label} is {error}") from None
-    return tool

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from crux_local import limits
 from crux_local.catalog.definitions import Definition
 from crux_local.errors import CruxError
-from crux_local.project.json_files import checked_tool, read_json
-from crux_local.project.lock import Lock, comparable, in_lock_order, parse_lock
+from crux_local.project.files import read_json
+from crux_local.project.lock import Lock, checked_tool, in_lock_order, parse_lock, to_comparable_definition
 
 _OTHER_APIS = ("input_schema", "parameters")
 
 
-def read_sides(old: Path, new: Path, server: str | None) -> list[list[Definition]]:
+def read_listings(old: Path, new: Path, server: str | None) -> list[list[Definition]]:
     """Where two locks hold several servers and none is chosen, tools are named `server/tool`."""
     sides = [_read(old), _read(new)]
     locks = [side for side in sides if isinstance(side, Lock)]
@@ -64,4 +64,4 @@ def _definition(entry: Any, path: Path, label: str) -> Definition:
         raise CruxError(f"{path}: {label} has no name")
     if "inputSchema" not in tool and (key := next((each for each in _OTHER_APIS if each in tool), None)):
         raise CruxError(f'{path}: {label} has "{key}" where MCP has "inputSchema". Save the list as it is sent.')
-    return comparable(tool)
+    return to_comparable_definition(tool)

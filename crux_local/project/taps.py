@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
 
-Entry = dict[str, Any]
+RawEntry = dict[str, Any]
 
 # With --url, each variable of this name and more is a header. An argument would show its value to every user's `ps`.
 HEADER_VARIABLE = "CRUX_HEADER_"
@@ -14,7 +14,7 @@ _LAUNCHER = re.compile(r"(?:crux|python[\d.]*\w?|py|uvx?|pipx)(?:\.exe)?", re.IG
 
 
 @dataclass(frozen=True)
-class Tap:
+class TapArguments:
     """Positions are indexes into the entry's `args`."""
 
     # The value of each option, and the position of the argument that holds it.
@@ -43,7 +43,7 @@ def crux_command(entry: Any) -> tuple[str, int] | None:
     return None
 
 
-def tap_in(entry: Any) -> Tap | None:
+def find_tap(entry: Any) -> TapArguments | None:
     found = crux_command(entry)
     if found is None or found[0] != "tap":
         return None
@@ -60,13 +60,13 @@ def tap_in(entry: Any) -> Tap | None:
     if args[position : position + 1] == ["--"]:
         position += 1
     if position < len(args):
-        return Tap(options, command_at=position)
-    return Tap(options, command_at=None) if "--url" in options else None
+        return TapArguments(options, command_at=position)
+    return TapArguments(options, command_at=None) if "--url" in options else None
 
 
 def without_tap(entry: Any, *, is_codex: bool) -> Any:
     """The entry as it would be without its tap. Any other entry is returned as it is."""
-    tap = tap_in(entry)
+    tap = find_tap(entry)
     if tap is None:
         return entry
     if tap.command_at is not None:

@@ -80,7 +80,7 @@ def one_format(**chosen: bool) -> None:
         raise click.UsageError(f"Choose {given[0]} or {given[1]}, not both.")
 
 
-class Witness(NamedTuple):
+class LabelledWitness(NamedTuple):
     label: str
     value: Any
 
@@ -90,7 +90,7 @@ class Witness(NamedTuple):
         return text if len(text) <= _LONGEST_WITNESS else f"{text[:_LONGEST_WITNESS]}… (whole with --json)"
 
 
-class Entry(NamedTuple):
+class DiffItem(NamedTuple):
     """One tool, or one finding about the list or the rules."""
 
     harm: Priority
@@ -98,7 +98,7 @@ class Entry(NamedTuple):
     subject: str
     summary: str
     changes: tuple[Change, ...] = ()
-    witnesses: tuple[Witness, ...] = ()
+    witnesses: tuple[LabelledWitness, ...] = ()
 
     @property
     def line_count(self) -> int:
@@ -139,7 +139,7 @@ class Entry(NamedTuple):
             yield f"  - {witness.label}: `" + witness.text.replace("`", "\\u0060") + "`"
 
 
-class Report:
+class DiffOutput:
     def __init__(self, diff: ListDiff) -> None:
         entries = [_finding_entry(finding) for finding in diff.findings]
         entries += [_tool_entry(tool) for tool in rank_tools(diff)]
@@ -162,11 +162,11 @@ class Report:
             if names:
                 yield heading, ", ".join(names[:_NAMED_IN_SUMMARY]) + more
 
-    def most_harmful(self) -> list[Entry]:
+    def most_harmful(self) -> list[DiffItem]:
         """Every entry of a short report. Of a long one, the worst changes of the first few tools with each harm."""
         if _line_count(self.entries) <= _SHORT_REPORT:
             return self.entries
-        shown: list[Entry] = []
+        shown: list[DiffItem] = []
         by_harm: Counter[Priority] = Counter()
         room = _SHORT_REPORT
         for entry in self.entries:
@@ -203,19 +203,19 @@ class Report:
             yield from (line for entry in self.entries for line in entry.markdown_lines())
             yield from ("", "</details>")
 
-    def _left_out(self, shown: list[Entry]) -> str:
+    def _left_out(self, shown: list[DiffItem]) -> str:
         return words.counted(_change_count(self.entries) - _change_count(shown), "more change")
 
 
-def _line_count(entries: list[Entry]) -> int:
+def _line_count(entries: list[DiffItem]) -> int:
     return sum(entry.line_count for entry in entries)
 
 
-def _change_count(entries: list[Entry]) -> int:
+def _change_count(entries: list[DiffItem]) -> int:
     return sum(len(entry.changes) or 1 for entry in entries)
 
 
-def _shortened(entry: Entry) -> Entry:
+def _shortened(entry: DiffItem) -> DiffItem:
     """With its worst few changes. A new tool keeps its description, which says what the tool is."""
     least_harm = max(entry.harm, Priority.LESS_SAFE)
     worst = [change for change in entry.changes if change_priority(change) <= least_harm][:5]
@@ -227,18 +227,18 @@ def _shortened(entry: Entry) -> Entry:
     return entry._replace(changes=tuple(kept) or entry.changes[:1])
 
 
-def _finding_entry(finding: Change) -> Entry:
-    return Entry(change_priority(finding), finding.severity, subject=finding.path, summary=_message(finding))
+def _finding_entry(finding: Change) -> DiffItem:
+    return DiffItem(change_priority(finding), finding.severity, subject=finding.path, summary=_message(finding))
 
 
-def _tool_entry(tool: RankedTool) -> Entry:
+def _tool_entry(tool: RankedTool) -> DiffItem:
     summaries = {"added": "new tool", "renamed": f"probably renamed from {tool.former_name}"}
-    entry = Entry(tool.harm, tool.severity, subject=tool.name, summary=summaries.get(tool.kind, tool.kind))
+    entry = DiffItem(tool.harm, tool.severity, subject=tool.name, summary=summaries.get(tool.kind, tool.kind))
     if tool.diff is None:
         return entry
     witnesses = (
-        Witness(tool.diff.witness_label, tool.diff.witness),
-        Witness("Ruled out before, possible now", tool.diff.output_witness),
+        LabelledWitness(tool.diff.witness_label, tool.diff.witness),
+        LabelledWitness("Ruled out before, possible now", tool.diff.output_witness),
     )
     return entry._replace(
         changes=tuple(change for change in tool.diff.changes if change.severity != "cosmetic"),

@@ -8,40 +8,61 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, structs
 
+from crux_local import limits
 from crux_local.errors import CruxError
 from crux_local.privacy.settings import parse_capture
-from crux_local.project.config.files import Document, Place
-from crux_local.project.config.includes import Table, included
-from crux_local.project.config.references import Expansion, crux_syntax
-from crux_local.project.config.server import Scalar, Server, Template, as_text
+from crux_local.project.config.references import ReferenceExpander, crux_syntax, path_from
+from crux_local.project.config.server import Scalar, Server, TransportTemplate, as_text
+from crux_local.project.config_file import ConfigFile, ConfigLocation
+from crux_local.project.settings import GatewaySettings, Text
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.patterns import glob
 from crux_local.runtime.selection import Selection
 from crux_local.runtime.sources import DEFAULT_TIMEOUT_SECS
 from crux_local.runtime.transports import Grant, Http, OAuth, Redirect, Stdio
 
-Text = Annotated[str, Meta(min_length=1)]
-Seconds = Annotated[float, Meta(gt=0, le=1e6)]
+# `{file:x.toml}` and `{dir:path}`, which stand for a whole table.
+
+_INCLUDE = re.compile(r"\{(?:file:([^{}]+\.toml)|dir:([^{}]+))\}")
 
 
-class GatewaySettings(Struct, frozen=True):
-    """The `[gateway]` table."""
+class _TableInFile(dict[str, Any]):
+    """A table that knows which file it is written in."""
 
-    # A Python file, relative to the config.
-    hooks: Text | None = None
-    context_budget: Annotated[int, Meta(gt=0)] = 128_000
-    startup_wait_secs: Annotated[float, Meta(ge=0, le=1e6)] = 5
-    check_secs: Seconds = 30
-    retry_secs: Seconds = 30
-    hook_timeout_secs: Seconds = 30
-    approval_timeout_secs: Seconds = 600
-    # Whether a mismatch with a tool's schemas is a refusal, and not only a warning.
-    strict_schemas: bool = False
-    # Whether to keep servers' prompts, resources and instructions from the client.
-    tools_only: bool = False
+    document: ConfigFile
 
 
-class _Entry(Struct):
+def included(value: Any, document: ConfigFile, folder: Path, chain: tuple[Path, ...] = ()) -> Any:
+    """The value with every include in it replaced. Relative paths start from `folder`."""
+    if isinstance(value, list):
+        return [included(each, document, folder, chain) for each in value]
+    if isinstance(value, dict):
+        table = _TableInFile({key: included(each, document, folder, chain) for key, each in value.items()})
+        table.document = document
+        return table
+    if not isinstance(value, str) or not (match := _INCLUDE.fullmatch(value)):
+        return value
+    place = f"{document.path}:{document.line_of(re.escape(value))}"
+    target = path_from(folder, (match[1] or match[2]).strip())
+    if not (target.is_file() if match[1] else target.is_dir()):
+        raise CruxError(f"{place}: the {'file' if match[1] else 'folder'} {target} does not exist")
+    merged = included({}, document, folder)
+    for path in [target] if match[1] else sorted(target.glob("[!.]*.toml")):
+        if path.resolve() in chain or len(chain) > limits.NESTING:
+            raise CruxError(f"{place}: {path} includes itself")
+        part = ConfigFile.read(path)
+        merged = _merge(merged, included(part.data, part, folder, (*chain, path.resolve())))
+    return merged
+
+
+def _merge(earlier: Any, later: Any) -> Any:
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        for key, value in earlier.items():
+            later[key] = _merge(value, later[key]) if key in later else value
+    return earlier + later if isinstance(earlier, list) and isinstance(later, list) else later
+
+
+class _ServerEntry(Struct):
     name: Text
     transport: dict[str, Any]
     prefix: str = ""
@@ -89,21 +110,21 @@ _RULE_KEYS = ("allowed_tools", "blocked_tools", "require_approval")
 _OWN_TABLES = ("gateway", "privacy", "retention")
 
 
-def read_servers(document: Document) -> tuple[Server, ...]:
+def read_servers(document: ConfigFile) -> tuple[Server, ...]:
     folder = document.path.parent
     # A file that `mcp = "{file:...}"` points to has `[[servers]]` at its top, and can be named directly.
     top = {"servers": document.data["servers"]} if isinstance(document.data.get("servers"), list) else {}
     section = included(document.data.get("mcp", top), document, folder)
-    written_in = section.document if isinstance(section, Table) else document
-    place = Place(written_in, written_in.line_of(r"\bmcp\b"), "mcp")
-    if not isinstance(section, Table):
+    written_in = section.document if isinstance(section, _TableInFile) else document
+    place = ConfigLocation(written_in, written_in.line_of(r"\bmcp\b"), "mcp")
+    if not isinstance(section, _TableInFile):
         raise place.error("expected a table, or a {file:...toml} or {dir:...} reference to one")
     for key in section.keys() - {"servers"}:
-        if key in (*_Entry.__struct_fields__, *_TRANSPORT_KEYS) or get_close_matches(key, ["servers"]):
+        if key in (*_ServerEntry.__struct_fields__, *_TRANSPORT_KEYS) or get_close_matches(key, ["servers"]):
             raise place.error(f"unknown key {key!r}. Each server goes under its own [[mcp.servers]].", key)
     _refuse_stray_rules(document, section)
     entries = section.get("servers", [])
-    if not isinstance(entries, list) or not all(isinstance(entry, Table) for entry in entries):
+    if not isinstance(entries, list) or not all(isinstance(entry, _TableInFile) for entry in entries):
         raise place.error("write each server under [[mcp.servers]], with two pairs of brackets")
 
     servers: dict[str, Server] = {}
@@ -118,39 +139,39 @@ def read_servers(document: Document) -> tuple[Server, ...]:
     return tuple(servers.values())
 
 
-def _refuse_stray_rules(document: Document, section: Table) -> None:
+def _refuse_stray_rules(document: ConfigFile, section: _TableInFile) -> None:
     """A rule that is added at the top or the end of the file lands outside its server, where it would do nothing."""
     tables = [document.data, section, *(document.data.get(name) for name in _OWN_TABLES)]
     for key in [key for table in tables if isinstance(table, dict) for key in table]:
         if get_close_matches(key.casefold(), _RULE_KEYS, cutoff=0.85):
             problem = f"{key} applies to no server here. Put it under [[mcp.servers]]."
-            raise Place(document, 1, "mcp").error(problem, key)
+            raise ConfigLocation(document, 1, "mcp").error(problem, key)
 
 
-def read_gateway(document: Document) -> GatewaySettings:
+def read_gateway(document: ConfigFile) -> GatewaySettings:
     """Hooks in a misspelt or misplaced table would guard nothing, so that is an error."""
-    place = Place(document, document.line_of(r"^\W*gateway\b"), "gateway")
+    place = ConfigLocation(document, document.line_of(r"^\W*gateway\b"), "gateway")
     section = document.data.get("mcp")
     for key in (*document.data.keys() - {"gateway"}, *(section if isinstance(section, dict) else ())):
         if key in GatewaySettings.__struct_fields__ or get_close_matches(key.casefold(), ["gateway"], cutoff=0.8):
             advice = "The gateway's settings go under [gateway]."
-            raise Place(document, 1, "gateway").error(f"unknown key {key!r}. {advice}", key)
+            raise ConfigLocation(document, 1, "gateway").error(f"unknown key {key!r}. {advice}", key)
     if not isinstance(table := document.data.get("gateway", {}), dict):
         raise place.error("expected a table: write [gateway], with one pair of brackets")
     return _strictly(table, GatewaySettings, place)
 
 
-def _place_of(entry: Table, index: int) -> Place:
+def _place_of(entry: _TableInFile, index: int) -> ConfigLocation:
     document, name = entry.document, entry.get("name")
     headers = list(re.finditer(r"(?m)^[ \t]*\[\[[ \t]*(?:mcp[ \t]*\.[ \t]*)?servers[ \t]*\]\]", document.text))
     if index < len(headers):
         line = document.text.count("\n", 0, headers[index].start()) + 1
     else:
         line = document.line_of(rf"""\bname\s*=\s*["']{re.escape(str(name))}["']""")
-    return Place(document, line, f"server {name!r}" if isinstance(name, str) else f"server {index + 1}")
+    return ConfigLocation(document, line, f"server {name!r}" if isinstance(name, str) else f"server {index + 1}")
 
 
-def _strictly(table: dict[str, Any], kind: type[S], place: Place, within: str = "") -> S:
+def _strictly(table: dict[str, Any], kind: type[S], place: ConfigLocation, within: str = "") -> S:
     """An unknown key is an error, since a misspelt `blocked_tools` would block nothing."""
     known = kind.__struct_fields__
     for key in table:
@@ -158,9 +179,9 @@ def _strictly(table: dict[str, Any], kind: type[S], place: Place, within: str = 
             continue
         if kind is not GatewaySettings and key in GatewaySettings.__struct_fields__:
             advice = "It belongs under [gateway]."
-        elif within and key in _Entry.__struct_fields__:
+        elif within and key in _ServerEntry.__struct_fields__:
             advice = "It belongs to the server: move it above the transport's heading."
-        elif kind is _Entry and key in _TRANSPORT_KEYS:
+        elif kind is _ServerEntry and key in _TRANSPORT_KEYS:
             advice = "It belongs under [mcp.servers.transport]."
         elif kind is not _OAuthEntry and key in _OAuthEntry.__struct_fields__:
             advice = "It belongs under [mcp.servers.transport.oauth]."
@@ -172,14 +193,14 @@ def _strictly(table: dict[str, Any], kind: type[S], place: Place, within: str = 
     return place.convert(table, kind, within)
 
 
-def _server(table: Table, place: Place, folder: Path) -> Server:
-    entry = _strictly(table, _Entry, place)
+def _server(table: _TableInFile, place: ConfigLocation, folder: Path) -> Server:
+    entry = _strictly(table, _ServerEntry, place)
     syntax = crux_syntax(folder)
 
     def now(text: str, field: str) -> str:
         """Names and rules are needed before any connection, so their references cannot wait for one."""
         try:
-            return Expansion(syntax)(text, field)
+            return ReferenceExpander(syntax)(text, field)
         except Failure as failure:
             raise place.error(failure.summary, field) from None
 
@@ -206,13 +227,13 @@ def _server(table: Table, place: Place, folder: Path) -> Server:
     except CruxError as error:
         raise place.error(str(error), "capture") from None
     timeout = entry.timeout_secs or None
-    source = Template(_transport(entry.transport, place), syntax, folder).source(
+    source = TransportTemplate(_transport(entry.transport, place), syntax, folder).source(
         now(entry.name, "name"), selection=selection, timeout_secs=timeout, call_timeout_secs=timeout, capture=capture
     )
     return Server(source, place.document.path, place.line, entry.auto_reconnect)
 
 
-def _transport(table: dict[str, Any], place: Place) -> Stdio | Http:
+def _transport(table: dict[str, Any], place: ConfigLocation) -> Stdio | Http:
     kind = table.get("type", "http" if "url" in table else "stdio")
     if kind == "stdio":
         child = _strictly(table, _StdioEntry, place, "transport.")

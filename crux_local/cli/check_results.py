@@ -11,29 +11,29 @@ from rich.text import Text
 
 from crux_local.catalog.diff.results import ListDiff, Priority, fails_threshold
 from crux_local.catalog.diff.tools import diff_lists
+from crux_local.cli.diff_output import DiffOutput
 from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record
-from crux_local.cli.drift_report import Report
-from crux_local.cli.explanation import explain
+from crux_local.cli.discovery_output import print_diagnoses
 from crux_local.cli.terminal import out, plain
 from crux_local.privacy.escaping import escape_markdown
 from crux_local.privacy.settings import PrivacySettings
-from crux_local.project.check import drift
 from crux_local.project.config import Config, Server
-from crux_local.project.config.server import Skipped
+from crux_local.project.config.server import SkippedServer
+from crux_local.project.drift import check_listing
 from crux_local.project.lock import Lock
 
 _MARKDOWN_WARNINGS = 20
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckResult:
     listed: DiscoveryWithHistory
     # Empty if the discovery failed: an outage removes no tool.
     diff: ListDiff
 
     @cached_property
-    def report(self) -> Report:
-        return Report(self.diff)
+    def report(self) -> DiffOutput:
+        return DiffOutput(self.diff)
 
     @property
     def outcome(self) -> str:
@@ -68,15 +68,15 @@ class Checked:
 
 def check_servers(
     lock: Lock, project: Config, servers: tuple[Server, ...], database: Path, privacy: PrivacySettings
-) -> list[Checked]:
+) -> list[CheckResult]:
     results = discover_and_record(servers, project.servers, database, privacy)
     return [
-        Checked(listed, diff_lists((), ()) if listed.diagnosis else drift(lock, server, listed))
+        CheckResult(listed, diff_lists((), ()) if listed.diagnosis else check_listing(lock, server, listed))
         for server, listed in zip(servers, results, strict=True)
     ]
 
 
-def advice_for(failing: list[Checked], lock_command: str) -> str:
+def advice_for(failing: list[CheckResult], lock_command: str) -> str:
     """What to do about the servers that fail the check, if any do. Locking is advised only for what it settles."""
     sentences = []
     for each in failing:
@@ -94,7 +94,7 @@ def _has_lockable_changes(diff: ListDiff) -> bool:
     return bool(diff.added or diff.removed or diff.changed or other_findings)
 
 
-def print_report(checked: list[Checked], *, show_all: bool) -> None:
+def print_report(checked: list[CheckResult], *, show_all: bool) -> None:
     """Every server's summary comes before any server's details."""
     ranked = sorted(checked, key=lambda each: each.harm)
     for each in ranked:
@@ -104,10 +104,12 @@ def print_report(checked: list[Checked], *, show_all: bool) -> None:
         if len(ranked) > 1 and each.report.entries:
             out.print(Text("\n") + plain(f"Changes in {each.listed.id}", "bold underline"), soft_wrap=True)
         each.report.print_entries(show_all=show_all)
-        explain(each.listed)
+        print_diagnoses(each.listed)
 
 
-def markdown_report(checked: list[Checked], skipped: Sequence[Skipped], advice: str, *, show_all: bool) -> str:
+def markdown_report(
+    checked: list[CheckResult], skipped: Sequence[SkippedServer], advice: str, *, show_all: bool
+) -> str:
     lines = ["## MCP tool check failed", "", _markdown_advice(advice)] if advice else ["## MCP tool check passed"]
     for each in sorted(checked, key=lambda each: each.harm):
         lines += each.markdown_lines(show_all=show_all)

@@ -14,7 +14,7 @@ _SHOWN_GROUPS = 10
 _SHOWN_IN_A_GROUP = 5
 
 
-def explain(result: DiscoveryWithHistory) -> None:
+def print_diagnoses(result: DiscoveryWithHistory) -> None:
     """Print why a server failed, and what to look at in one that worked."""
     if diagnosis := result.diagnosis:
         doing = "connect" if diagnosis.phase == "connect" else "list its tools"

@@ -11,23 +11,13 @@ import pyjson5
 
 from crux_local import limits
 from crux_local.errors import CruxError
+from crux_local.project.files import read_text
 
 T = TypeVar("T")
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise CruxError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise CruxError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    except ValueError:
-        raise CruxError(f"{str(path)!r} is not a valid path") from None
-
-
 @dataclass(frozen=True, repr=False)
-class Document:
+class ConfigFile:
     path: Path
     text: str
     data: dict[str, Any]
@@ -37,11 +27,11 @@ class Document:
         return self.path.suffix.lower() == ".toml"
 
     @classmethod
-    def read(cls, path: Path) -> "Document":
+    def read(cls, path: Path) -> "ConfigFile":
         return cls.parse(path, read_text(path))
 
     @classmethod
-    def parse(cls, path: Path, text: str) -> "Document":
+    def parse(cls, path: Path, text: str) -> "ConfigFile":
         try:
             is_toml = path.suffix.lower() == ".toml"
             data = tomllib.loads(text) if is_toml else pyjson5.decode(text, limits.NESTING)
@@ -69,10 +59,10 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Place:
+class ConfigLocation:
     """Where an entry starts, and what to call it."""
 
-    document: Document
+    document: ConfigFile
     line: int
     label: str
 
