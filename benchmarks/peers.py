@@ -20,7 +20,7 @@ from benchmarks.installation import Installation
 from benchmarks.tables import Row, row
 from benchmarks.timing import time_command, wait_until_idle
 from benchmarks.workloads import request_bodies, usual_spans
-from tests.support.first_release import check_out, documented
+from tests.support.first_release import NOT_IN_HISTORY, check_out, documented
 from tests.support.servers import wait_until
 from tests.support.site import PROTOBUF, Site
 
@@ -33,7 +33,7 @@ _MLFLOW_OFFLINE = {
 
 def measure(bench: Bench) -> Iterator[Row]:
     release = check_out(bench.new_folder())
-    assert release, "this clone does not have release 0.1.0 in its history"
+    assert release, NOT_IN_HISTORY
     spans = usual_spans(bench.scaled(SPANS))
     bodies = request_bodies(spans)
     trials = {

@@ -1,8 +1,17 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["tests.support.skips"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The test modules import several large SDKs, and the garbage collector would walk them again and again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,7 @@ from random import Random
 import pytest
 
 from crux_local.store.database import StoreUnavailable, open_for_reading, open_for_writing
-from tests.support.first_release import check_out, documented
+from tests.support.first_release import NOT_IN_HISTORY, check_out, documented
 from tests.support.servers import Mock
 from tests.support.site import Site, crux
 from tests.support.spans import CruxRun, Local, Span, index_update, protobuf, tool
@@ -33,7 +33,7 @@ def old_file(tmp_path):
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     environment = check_out(tmp_path_factory.mktemp("release"))
-    return environment or pytest.skip("this clone does not have the release in its history")
+    return environment or pytest.skip(NOT_IN_HISTORY)
 
 
 def contents(path):

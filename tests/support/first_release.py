@@ -6,6 +6,7 @@ from io import BytesIO
 from pathlib import Path
 
 COMMIT = "92040a0"
+NOT_IN_HISTORY = "this clone does not have release 0.1.0 in its history"
 
 
 def check_out(folder):

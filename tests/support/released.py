@@ -19,13 +19,12 @@ def _installed(name, install):
         draft = CACHE / f"{name}.{os.getpid()}"
         draft.mkdir(parents=True, exist_ok=True)
         try:
-            subprocess.run([*install, draft], check=True, capture_output=True, timeout=170)
+            subprocess.run([*install, draft], check=True, capture_output=True, text=True, timeout=170)
             if not folder.exists():  # another test process may have been quicker
                 draft.rename(folder)
         except (OSError, subprocess.SubprocessError) as error:
-            if os.environ.get("CI") == "true":
-                raise
-            pytest.skip(f"cannot install {name}, which needs npm or pip and a network: {type(error).__name__}")
+            details = getattr(error, "stderr", None) or error
+            pytest.skip(f"cannot install {name}, which needs npm or pip and a network: {details}")
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     return folder
