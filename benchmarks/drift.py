@@ -1,4 +1,4 @@
-"""Times `crux diff` of two large listings, and of a schema that is built to be costly."""
+"""Times `crux diff` of two large listings, and of schemas that are built to be costly."""
 
 import json
 import subprocess
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.bench import Bench
+from benchmarks.costly_schemas import OTHER_COSTLY_SCHEMAS, Schema, doubling_references
 from benchmarks.tables import Row, row, seconds_row
 from benchmarks.timing import median_of, time_command
 from benchmarks.workloads import Tool, search_tools
@@ -14,10 +15,11 @@ from tests.support.site import CRUX
 
 DIFF = ("diff", "old.json", "new.json", "--fail-on", "never")
 # A child starts with its parent's peak, so the command is started from a small process and not from this one.
-_PRINT_PEAK_KIB = """
-import resource, subprocess, sys
+_MEASURE = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
@@ -40,11 +42,15 @@ def measure(bench: Bench) -> Iterator[Row]:
     for name, new in listings.items():
         yield seconds_row(f"{count:,} tools, {name}", time_diff(search_tools(count), new) - start, target=1)
 
-    for keyword in ("properties", "allOf", "anyOf"):
-        old, new = (doubling_tool(keyword, innermost) for innermost in ("string", "integer"))
-        seconds = time_diff([old], [new]) - start
-        measured = f"{max(seconds, 0):.2f} s, {_peak_megabytes_of_diff(folder):.0f} MB"
-        yield row(f"A change behind 40 doubling `$ref`s, in `{keyword}`", measured, "1 s", is_met=seconds <= 1)
+    seconds, megabytes = _measure_costly_schema(folder, doubling_references)
+    measured = f"{seconds - start:.2f} s, {megabytes:.0f} MB"
+    yield row("A change behind 40 doubling `$ref`s", measured, "1 s", is_met=seconds - start <= 1)
+
+    costs = {name: _measure_costly_schema(folder, build) for name, build in OTHER_COSTLY_SCHEMAS.items()}
+    slowest = max(costs, key=costs.get)
+    seconds = costs[slowest][0] - start
+    measured = f"{seconds:.2f} s ({slowest}); at most {max(peak for _, peak in costs.values()):.0f} MB"
+    yield row(f"The slowest of {len(costs)} other costly schemas", measured, "1 s", is_met=seconds <= 1)
 
 
 def write_listings(folder: Path, old: list[Tool], new: list[Tool]) -> None:
@@ -52,22 +58,12 @@ def write_listings(folder: Path, old: list[Tool], new: list[Tool]) -> None:
     (folder / "new.json").write_text(json.dumps(new))
 
 
-def _peak_megabytes_of_diff(folder: Path) -> float:
-    return int(subprocess.check_output([sys.executable, "-c", _PRINT_PEAK_KIB, *CRUX, *DIFF], cwd=folder)) * 1024 / 1e6
-
-
-def doubling_tool(keyword: str, innermost_type: str) -> Tool:
-    """Each of 40 definitions refers twice to the next, so the schema has 2**40 paths."""
-    definitions = {"d40": {"type": innermost_type}}
-    for n in range(40):
-        reference = {"$ref": f"#/$defs/d{n + 1}"}
-        if keyword == "properties":
-            properties = {"left": reference, "right": reference}
-            definitions[f"d{n}"] = {"type": "object", "properties": properties, "required": list(properties)}
-        else:
-            definitions[f"d{n}"] = {keyword: [reference, reference]}
-    schema = {"type": "object", "properties": {"value": {"$ref": "#/$defs/d0"}}, "$defs": definitions}
-    return {"name": "doubling", "inputSchema": schema}
+def _measure_costly_schema(folder: Path, build: Callable[[Schema], Schema]) -> tuple[float, float]:
+    """The seconds and the peak megabytes of a diff in which the innermost type narrows."""
+    old, new = ({"name": "costly", "inputSchema": build({"type": kind})} for kind in ("number", "integer"))
+    write_listings(folder, [old], [new])
+    seconds, peak_kib = subprocess.check_output([sys.executable, "-c", _MEASURE, *CRUX, *DIFF], cwd=folder).split()
+    return float(seconds), int(peak_kib) * 1024 / 1e6
 
 
 def edited_tools(count: int, edit: Callable[[Tool], None]) -> list[Tool]:

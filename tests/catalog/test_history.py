@@ -231,7 +231,7 @@ def test_drift_is_what_the_server_really_listed(new_local, seed):
 def test_every_link_on_every_card_resolves(site):  # noqa: F811
     runs, _ = simulate(Random(9), 150)
     for run in runs[::7]:
-        selected = run._sources["crm"][3]
+        selected = run.connections["crm"].tools
         if selected:
             run.call("crm", selected[0]["name"], status="error", error="no")
     site.send(*spans_of(runs))

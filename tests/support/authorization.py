@@ -2,7 +2,6 @@
 
 import secrets
 import socket
-import ssl
 import threading
 import time
 from contextlib import contextmanager
@@ -19,17 +18,16 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse
 
 from tests.support.servers import wait_until
+from tests.support.site import PLAIN_HTTP
 
 METADATA = "/.well-known/oauth-authorization-server"
 RESOURCE_METADATA = "/.well-known/oauth-protected-resource/mcp"
-# Loading certificates takes longer than the rest of a test, and nothing here uses them.
-_PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 _CONSENT = '<title>Consent</title><form method="post"><button name="answer" value="yes">Approve</button>\
 <button name="answer" value="no">Decline</button></form>'
 
 
 class Provider:
-    """It rotates refresh tokens, and ends the whole sign-in if one is used twice, as OAuth 2.1 advises."""
+    """An OAuth provider that rotates refresh tokens, and ends the sign-in if one is used twice (OAuth 2.1)."""
 
     def __init__(self, origin):
         self.origin, self.url = origin, f"{origin}/mcp"
@@ -43,12 +41,18 @@ class Provider:
         self.answer_changes = {}
         # By path: a function from the request to a response, or to None to let the request through.
         self.faults = {}
-        self.clients, self.codes, self.access, self.refresh, self.pending = {}, {}, {}, {}, {}
-        self.requests, self.secrets, self.asked_scopes = [], [], []
+        self.clients = {}
+        self.codes = {}
+        self.access = {}
+        self.refresh = {}
+        self.pending = {}
+        self.requests = []
+        self.secrets = []
+        self.asked_scopes = []
         self.refreshes = self.reuses = 0
 
     def secret(self):
-        """It looks like no known kind of token, so only knowing it can mask it."""
+        """A new secret that looks like no known kind of token, so that no pattern can mask it."""
         self.secrets.append("plain-" + "".join(secrets.choice("aeioulmnrst") for _ in range(14)))
         return self.secrets[-1]
 
@@ -67,7 +71,7 @@ class Provider:
         self.faults[path] = lambda request: JSONResponse(body, status)
 
     def change_metadata(self, path, **changes):
-        document = httpx.get(self.origin + path, **_PLAIN_HTTP).json()
+        document = httpx.get(self.origin + path, **PLAIN_HTTP).json()
         self.fail(path, 200, document | changes)
 
     def toml(self, name="crm", oauth=""):
@@ -80,7 +84,8 @@ class Provider:
     def issue(self, client_id, scopes, resource):
         scopes = [scope for scope in scopes if scope not in self.withheld_scopes]
         grant = {"client_id": client_id, "scopes": scopes, "resource": resource}
-        access, refresh = self.secret(), self.secret() if self.gives_refresh_tokens else None
+        access = self.secret()
+        refresh = self.secret() if self.gives_refresh_tokens else None
         self.access[access] = AccessToken(token=access, expires_at=int(time.time() + self.lifetime), **grant)
         if refresh:
             self.refresh[refresh] = RefreshToken(token=refresh, **grant)
@@ -209,6 +214,6 @@ def consent(url, answer="yes"):
         assert urlsplit(str(request.url)).hostname == "127.0.0.1"
 
     hooks = {"request": [stay_here]}
-    with httpx.Client(follow_redirects=True, timeout=60, event_hooks=hooks, **_PLAIN_HTTP) as browser:
+    with httpx.Client(follow_redirects=True, timeout=60, event_hooks=hooks, **PLAIN_HTTP) as browser:
         page = browser.get(url)
         return browser.post(page.url, data={"answer": answer}) if page.url.path == "/consent" else page

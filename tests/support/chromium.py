@@ -1,3 +1,5 @@
+"""Starts the Chromium that is installed, with its own use of the network turned off."""
+
 import os
 import shutil
 from contextlib import contextmanager

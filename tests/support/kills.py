@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 import httpx
 
-from tests.support.site import PROTOBUF, Site
+from tests.support.site import PLAIN_HTTP, PROTOBUF, Site
 from tests.support.spans import CruxRun, protobuf, tool
 
 SENDERS = 3
@@ -15,19 +15,21 @@ _TOOLS = [tool("a"), tool("b")]
 
 
 def _send_until_cut_off(url, clock, acknowledged):
-    with httpx.Client(base_url=url, trust_env=False, timeout=60) as http, suppress(httpx.TransportError):
+    with httpx.Client(base_url=url, timeout=60, **PLAIN_HTTP) as http, suppress(httpx.TransportError):
         while True:
             runs = [CruxRun(start=1000 * next(clock)) for _ in range(5)]
             for run in runs:
-                fails = run.start // 1000 % 3 == 0
-                run.connect("crm", error="refused") if fails else run.discover("crm", _TOOLS)
+                if run.start // 1000 % 3 == 0:
+                    run.connect("crm", error="refused")
+                else:
+                    run.discover("crm", _TOOLS)
             body = protobuf([span for run in runs for span in run.otel()])
             if http.post("/v1/traces", content=body, headers=PROTOBUF).status_code == 200:
                 acknowledged.update({run.id: len(run.otel()) for run in runs})
 
 
 def kill_once(folder, random, clock, acknowledged):
-    """`acknowledged` gathers the span count of every run that was, over all kills."""
+    """Adds the span count of each run whose request was acknowledged to `acknowledged`, by run id."""
     with Site(folder) as site, ThreadPoolExecutor(SENDERS) as pool:
         site.api("/status")
         senders = [pool.submit(_send_until_cut_off, site.url, clock, acknowledged) for _ in range(SENDERS)]
@@ -41,10 +43,12 @@ def kill_once(folder, random, clock, acknowledged):
 
 def check_what_survived(folder, acknowledged):
     with Site(folder) as site:
-        listed, cursor = [], ""
+        listed = []
+        cursor = ""
         while cursor is not None:
             page = site.api("/runs", limit=1000, cursor=cursor)
-            listed, cursor = listed + page["runs"], page["next"]
+            listed += page["runs"]
+            cursor = page["next"]
         assert acknowledged and acknowledged.items() <= {run["id"]: run["span_count"] for run in listed}.items()
         for id in list(acknowledged)[-20:]:
             assert len(site.api(f"/runs/{id}")["spans"]) == acknowledged[id]

@@ -79,13 +79,20 @@ def notify(about, params):
     send({"jsonrpc": "2.0", "method": f"notifications/{about}", "params": params})
 
 
+def exit_with(code):
+    """A negative code is a signal to die of."""
+    if code >= 0:
+        sys.exit(code)
+    os.kill(os.getpid(), -code)
+
+
 def serve(settings):
     listener = None if settings.get("era") == "modern" else {}
     pids = [os.getpid()]
     if settings.get("stubborn"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if settings.get("grandchild"):
-        pids.append(os.fork() or os.execvp("sleep", ["sleep", "120"]))
+        pids.append(os.spawnvp(os.P_NOWAIT, "sleep", ["sleep", "120"]))
     if "pid_file" in settings:
         with open(settings["pid_file"], "a") as file:  # noqa: PTH123
             file.write("".join(f"{pid}\n" for pid in pids))
@@ -95,9 +102,10 @@ def serve(settings):
         request = json.loads(line)
         method, params = request.get("method"), request.get("params", {})
         print(settings.get("noise", {}).get(method, ""), end="", flush=True)
-        if (code := settings.get("exit_on", {}).get(method)) is not None:
-            sys.exit(code) if code >= 0 else os.kill(os.getpid(), -code)
-        if (token := params.get("_meta", {}).get("progressToken")) is not None:
+        if method in settings.get("exit_on", {}):
+            exit_with(settings["exit_on"][method])
+        token = params.get("_meta", {}).get("progressToken")
+        if token is not None:
             notify("progress", {"progressToken": token, "progress": 1, "total": 2})
         if method == "subscriptions/listen":
             listener = {"_meta": {"io.modelcontextprotocol/subscriptionId": request["id"]}}
@@ -105,7 +113,8 @@ def serve(settings):
             continue
         if params.get("arguments", {}).get("announce") and listener is not None:
             notify("tools/list_changed", listener)
-        if reply := answer(settings, request):
+        reply = answer(settings, request)
+        if reply:
             send(reply)
     if settings.get("stubborn"):
         time.sleep(120)

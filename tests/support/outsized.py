@@ -16,7 +16,7 @@ _ids = count(1)
 
 
 def cap_memory():
-    """For a process that is about to start, so that a fault ends it and not the machine."""
+    """Caps a process that is about to start, so that a fault ends the process and not the machine."""
     import resource  # Windows has no such module.
 
     resource.setrlimit(resource.RLIMIT_DATA, (1024 * MIB, 1024 * MIB))
@@ -100,7 +100,7 @@ def numbered(pattern, number, separator=b""):
 
 
 def repeated(make, size, separator=b""):
-    """As many as fit, each with ids of its own."""
+    """Calls `make` as many times as fit in the size, so that each item has ids of its own."""
     number = max(1, size // (len(make()) + 8))
     return separator.join(make() for _ in range(number))
 
@@ -124,7 +124,7 @@ def nested_maps(values):
 
 
 def fullest_span():
-    """At every limit at once, but for its size."""
+    """The fields of a span that is at every limit at once, except the limit on its size."""
     events = field(11, field(2, b"e")) * limits.SPAN_EVENTS
     links = field(13, field(1, b"t" * 16) + field(2, b"s" * 8)) * limits.SPAN_LINKS
     attributes = numbered(lambda key: text_attribute(b"k" + key, key), limits.SPAN_ATTRIBUTES - 2)
@@ -132,7 +132,7 @@ def fullest_span():
 
 
 def with_result(size, result, more=b""):
-    """Spans whose result Traceloop's dialect parses."""
+    """Spans whose result is parsed as Traceloop's."""
     fields = text_attribute(b"traceloop.entity.output", result) + more
     return request(repeated(lambda: span(fields, b"a.tool"), size), scope=b"opentelemetry.instrumentation.mcp")
 
@@ -141,19 +141,19 @@ def with_listing(size, schema):
     def one():
         definition = b'{"name":"t%d","input_schema":{"enum":%s}}' % (next(_ids), schema)
         listing = b'{"tools":[{"exposed_name":"a","definition":%s}]}' % definition
-        said = {b"crux.primitive.name": b"mcp.discover", b"crux.serverId": b"a", LISTING.encode(): listing}
-        return span(b"".join(text_attribute(key, text) for key, text in said.items()))
+        texts = {b"crux.primitive.name": b"mcp.discover", b"crux.serverId": b"a", LISTING.encode(): listing}
+        return span(b"".join(text_attribute(key, text) for key, text in texts.items()))
 
     return request(repeated(one, size))
 
 
 def failed_call(number):
-    said = {
+    texts = {
         b"mcp.method.name": b"tools/call",
         b"gen_ai.tool.name": b"t%d" % number,
         b"jsonrpc.request.id": b"%d" % number,
     }
-    return b"".join(text_attribute(key, text) for key, text in said.items()) + field(15, b"\x18\x02")
+    return b"".join(text_attribute(key, text) for key, text in texts.items()) + field(15, b"\x18\x02")
 
 
 def many_words(number):
@@ -185,7 +185,7 @@ def many_records(fields, size):
 
 _ALMOST_A_SPAN = limits.SPAN_BYTES - MIB // 3
 
-# By wire and name. Each takes the size to fill. Those named "at the limit" repeat a span that is only just kept.
+# By format and name. Each takes the size to fill. Those named "at the limit" repeat a span that is only just kept.
 PROTOBUF = {
     "events": lambda size: many(fill(field(11, b""), size), size),
     "links": lambda size: many(fill(field(13, b""), size), size),
@@ -290,7 +290,7 @@ SNAPSHOT = {
     "array items": lambda size: b'{"prompts":[%s]}' % fill_items(b"[]", size),
     "one wide text": lambda size: b'{"schemaVersion":"%s"}' % wide(size),
 }
-# Each wire's path, content type and requests.
+# Each format's path, content type and requests.
 WIRES = {
     "protobuf": ("/v1/traces", "application/x-protobuf", PROTOBUF),
     "JSON": ("/v1/traces", "application/json", JSON),

@@ -121,7 +121,9 @@ def http_server(respond=Exchange.mcp, tls=None):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Exchange)
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
-    server.respond, server.requests, server.stopping = respond, [], threading.Event()
+    server.respond = respond
+    server.requests = []
+    server.stopping = threading.Event()
     server.origin = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
     server.url = f"{server.origin}/mcp"
     thread = threading.Thread(target=server.serve_forever, args=(0.01,))

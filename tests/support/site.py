@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -15,24 +16,30 @@ from tests.support.spans import protobuf
 CRUX = [sys.executable, "-m", "crux_local"]
 PROTOBUF = {"content-type": "application/x-protobuf"}
 JSON = {"content-type": "application/json"}
+# Options for httpx. Loading certificates takes longer than many a test, and nothing on loopback uses them.
+PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 
 
 class Site:
+    """Starts `crux local` in a project folder. With `port=None` it takes its default ports."""
+
     def __init__(self, folder, *options, port="0", env=None, **popen):
         folder.mkdir(exist_ok=True)
         (folder / ".git").mkdir(exist_ok=True)  # makes it the project root
-        self.folder, self._log = folder, folder / "stderr.log"
+        self.folder = folder
+        self._log = folder / "stderr.log"
+        command = [*CRUX, "local", "--no-open", "--json", *(["--port", port] if port else []), *options]
+        variables = os.environ | (env or {})
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
-                [*CRUX, "local", "--no-open", "--json", *(["--port", port] if port else []), *options],
-                cwd=folder, env=os.environ | (env or {}), stdout=subprocess.PIPE, stderr=log, **popen,
-            )  # fmt: skip
+                command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=log, **popen
+            )
         greeting = self.process.stdout.readline()
         assert greeting, self.log
         self.said = json.loads(greeting)
         self.url = self.said["otlp_http"][0]
         self.port = int(self.url.rpartition(":")[2])
-        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
+        self.http = httpx.Client(base_url=self.url, timeout=60, **PLAIN_HTTP)
 
     def __enter__(self):
         return self
@@ -60,7 +67,7 @@ class Site:
         assert (reply.status_code, reply.content) == (200, b"")
 
     def send_run(self, run):
-        """A `CruxRun`, with its index updates."""
+        """Sends the spans of a `CruxRun`, and then its index updates."""
         self.send(*run.otel())
         for update in run.updates:
             assert self.http.post("/api/index/runtime-update", json=update).status_code == 204
@@ -104,6 +111,6 @@ def site(new_site):
 
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
-    """Shared, so only for reading."""
+    """All tests share this site, so none may change it."""
     with Site(tmp_path_factory.mktemp("demo"), "--demo") as running:
         yield running

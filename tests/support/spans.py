@@ -1,9 +1,10 @@
-"""Builds spans, puts them on each wire, and sends them through a real pipeline. Times are in milliseconds."""
+"""Builds spans, encodes them in each format, and sends them through a real pipeline. Times are in milliseconds."""
 
 import json
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from itertools import count, groupby
 from pathlib import Path
 from random import Random
@@ -92,12 +93,16 @@ def export_request(spans):
         scope_spans = resource_spans.scope_spans.add(scope={"name": scope})
         for span in alike:
             sent = scope_spans.spans.add(
-                trace_id=bytes.fromhex(span.trace), span_id=bytes.fromhex(span.id), name=span.name, kind=span.kind,
-                parent_span_id=bytes.fromhex(span.parent or ""), start_time_unix_nano=nanoseconds(span.start),
+                trace_id=bytes.fromhex(span.trace),
+                span_id=bytes.fromhex(span.id),
+                name=span.name,
+                kind=span.kind,
+                parent_span_id=bytes.fromhex(span.parent or ""),
+                start_time_unix_nano=nanoseconds(span.start),
                 end_time_unix_nano=nanoseconds(span.start + span.took),
                 status={"code": _STATUS_CODES[span.status], "message": span.message},
                 links=[{"trace_id": bytes.fromhex(k.trace), "span_id": bytes.fromhex(k.id)} for k in span.links],
-            )  # fmt: skip
+            )
             _put_all(sent.attributes, span.attributes)
             for name, at, attributes in span.events:
                 _put_all(sent.events.add(name=name, time_unix_nano=nanoseconds(at)).attributes, attributes)
@@ -128,15 +133,22 @@ def otlp_json(spans):
 
 def crux_array(spans):
     origin = nanoseconds(0) // 10**6
-    return json.dumps([
-        {
-            "traceId": span.trace, "spanId": span.id, "parentSpanId": span.parent, "name": span.name,
-            "startTime": origin + span.start, "endTime": origin + span.start + span.took,
-            "status": {"code": span.status, "message": span.message}, "attributes": span.attributes,
-            "events": [{"name": name, "time": origin + at, "attributes": given} for name, at, given in span.events],
-        }
-        for span in spans
-    ]).encode()  # fmt: skip
+    return json.dumps(
+        [
+            {
+                "traceId": span.trace,
+                "spanId": span.id,
+                "parentSpanId": span.parent,
+                "name": span.name,
+                "startTime": origin + span.start,
+                "endTime": origin + span.start + span.took,
+                "status": {"code": span.status, "message": span.message},
+                "attributes": span.attributes,
+                "events": [{"name": name, "time": origin + at, "attributes": given} for name, at, given in span.events],
+            }
+            for span in spans
+        ]
+    ).encode()
 
 
 def record_batch(records):
@@ -172,8 +184,18 @@ def listed_tools(tools, prefix=""):
     return tuple(ListedTool(Definition.from_wire(each, b"key"), prefix + each["name"]) for each in tools)
 
 
+def listing_fingerprint(tools, prefix=""):
+    return _listing_fingerprint(json.dumps(tools), prefix)
+
+
+# Many runs list the same tools, and fingerprinting them is most of the cost of building a run.
+@cache
+def _listing_fingerprint(tools_json, prefix):
+    return list_fingerprint(listed_tools(json.loads(tools_json), prefix))
+
+
 def index_update(server, tools, at, attempt=None, prefix="", safe_id=None):
-    """With `tools` as None, a failure to connect."""
+    """The update that reports a listing, or a failure to connect if `tools` is None."""
     update = {
         "schemaVersion": 1,
         "updateId": f"mcp:{attempt or new_id()}:{'failure' if tools is None else 'discovery'}",
@@ -184,7 +206,9 @@ def index_update(server, tools, at, attempt=None, prefix="", safe_id=None):
         return update | {"operation": "failure", "error": {"phase": "connect", "category": "mcp-connect"}}
     definitions = [
         {
-            "id": f"tool:{prefix}{each['name']}", "kind": "tool", "name": prefix + each["name"],
+            "id": f"tool:{prefix}{each['name']}",
+            "kind": "tool",
+            "name": prefix + each["name"],
             "description": each.get("description"),
             "metadata": {
                 "inputSchema": each["inputSchema"],
@@ -192,14 +216,14 @@ def index_update(server, tools, at, attempt=None, prefix="", safe_id=None):
             },
         }
         for each in tools
-    ]  # fmt: skip
-    revision = list_fingerprint(listed_tools(tools, prefix))
+    ]
+    revision = listing_fingerprint(tools, prefix)
     return update | {"operation": "replace", "revision": revision, "definitions": definitions, "relations": []}
 
 
 @dataclass
 class CruxSpan:
-    """A span as the Crux runtime knows it, before a wire gives it a form. Keys are Crux's own."""
+    """A span as the Crux runtime knows it, before it is encoded. Keys are Crux's own."""
 
     primitive: str
     name: str
@@ -221,25 +245,46 @@ class CruxSpan:
 
 
 _OTEL_KEYS = {
-    "toolName": "crux.tool.name", "toolCallId": "crux.tool.call_id", "modelOutputType": "crux.tool.model_output.type",
-    "model": "gen_ai.request.model", "inputTokens": "gen_ai.usage.input_tokens", "promptId": "crux.prompt.id",
+    "toolName": "crux.tool.name",
+    "toolCallId": "crux.tool.call_id",
+    "modelOutputType": "crux.tool.model_output.type",
+    "model": "gen_ai.request.model",
+    "inputTokens": "gen_ai.usage.input_tokens",
+    "promptId": "crux.prompt.id",
     "outputTokens": "gen_ai.usage.output_tokens",
-}  # fmt: skip
+}
 
 
 def _otel(attributes):
     return {_OTEL_KEYS.get(key, key if "." in key else f"crux.{key}"): value for key, value in attributes.items()}
 
 
+@dataclass
+class _Connection:
+    # What every span of the connection says about its server.
+    attributes: dict
+    discovery: CruxSpan | None = None
+    prefix: str = ""
+    tools: list = field(default_factory=list)
+
+
 class CruxRun:
-    """One run of the TypeScript runtime, which can be put on any of its wires."""
+    """One run of the TypeScript runtime, which can be encoded in any of its formats."""
 
     def __init__(self, name="support", start=0, status="ok"):
-        self.name, self.start, self.status, self.clock = name, start, status, start
-        self.id, self.trace, self.segment = "run_" + new_id(12), new_id(16), "seg_" + new_id(12)
-        self.spans, self.updates = [], []
-        self._root_id, self._made_up_parent = new_id(), new_id()
-        self._sources, self._cleanups = {}, []
+        self.name = name
+        self.start = start
+        self.status = status
+        self.clock = start
+        self.id = "run_" + new_id(12)
+        self.trace = new_id(16)
+        self.segment = "seg_" + new_id(12)
+        self.spans = []
+        self.updates = []
+        self._root_id = new_id()
+        self._made_up_parent = new_id()
+        self.connections = {}
+        self._cleanups = []
 
     def add(self, primitive, name, attributes, **fields):
         self.clock += 20
@@ -251,27 +296,29 @@ class CruxRun:
         failure = {"failurePhase": "connect"} if error else {}
         span = self.add("mcp.connect", server, source | failure | attributes, status="error" if error else "ok")
         span.error = error
-        self._sources[server] = (source | {"connectSpanId": span.id}, None, "", {})
+        self.connections[server] = _Connection(source | {"connectSpanId": span.id})
         if error:
             self.updates.append(index_update(server, None, self.clock + 10, span.id))
         return span
 
     def discover(self, server, tools, prefix=""):
-        """Connects first."""
+        """Adds a connect, and then a discovery."""
         attempt = self.connect(server).id
-        source, revision = self._sources[server][0], list_fingerprint(listed_tools(tools, prefix))
+        source = self.connections[server].attributes
+        revision = listing_fingerprint(tools, prefix)
         counts = {"discoveredToolCount": len(tools), "exposedToolCount": len(tools), "toolListFingerprint": revision}
         span = self.add("mcp.discover", server, source | counts)
-        self._sources[server] = (source | {"toolListFingerprint": revision}, span, prefix, tools)
+        self.connections[server] = _Connection(source | {"toolListFingerprint": revision}, span, prefix, tools)
         self.updates.append(index_update(server, tools, self.clock + 10, attempt, prefix))
         return span
 
     def call(self, server, remote, attributes=None, **fields):
-        source, _, prefix, tools = self._sources[server]
-        schema = next(each["inputSchema"] for each in tools if each["name"] == remote)
-        names = {"toolName": prefix + remote, "remoteName": remote, "exposedName": prefix + remote}
+        connection = self.connections[server]
+        schema = next(each["inputSchema"] for each in connection.tools if each["name"] == remote)
+        exposed = connection.prefix + remote
+        names = {"toolName": exposed, "remoteName": remote, "exposedName": exposed}
         facts = {"toolCallId": "call_" + new_id(), "inputSchemaFingerprint": fingerprint(schema), "isError": False}
-        return self.add("tool.call", prefix + remote, source | names | facts | (attributes or {}), **fields)
+        return self.add("tool.call", exposed, connection.attributes | names | facts | (attributes or {}), **fields)
 
     def approval(self, name, phase, approval="approval_c1", **fields):
         facts = {"approvalId": approval, "toolName": name, "phase": phase, "approved": phase == "approved"}
@@ -282,14 +329,16 @@ class CruxRun:
         return self.add("generation.call", "chat model-a", usage)
 
     def cleanup(self, server, outcome="ok"):
-        source, discover, _, _ = self._sources[server]
+        connection = self.connections[server]
         self.clock += 20
-        self._cleanups.append((discover, self.clock, source | {"outcome": outcome, "durationMs": 3}))
+        self._cleanups.append(
+            (connection.discovery, self.clock, connection.attributes | {"outcome": outcome, "durationMs": 3})
+        )
 
     def _projected(self, root_id, root_parent, id_of):
         identity = {"crux.run.id": self.id}
         root = Span(self.name, identity | {"crux.run.root_primitive": "run"}, self.start, self.clock + 20 - self.start)
-        root.trace, root.id, root.parent, root.scope = self.trace, root_id, root_parent, "@use-crux/otel"
+        root = replace(root, trace=self.trace, id=root_id, parent=root_parent, scope="@use-crux/otel")
         root.status = "ERROR" if self.status == "error" else "OK"
         root.attributes |= {"crux.run.suspended": True} if self.status == "suspended" else {}
         root.events = [
@@ -307,20 +356,28 @@ class CruxRun:
             if span.error:
                 thrown = {"exception.message": span.error}
                 events += [("exception", span.start + 10, e) for e in (thrown, thrown | {"exception.type": "Error"})]
-            spans.append(replace(
-                root, name=name.get(span.primitive, f"crux.{span.primitive}"), id=id_of(span), start=span.start,
-                took=10, attributes=attributes | _otel(span.attributes), status="ERROR" if failed else "OK",
-                message=(span.error or span.status) if failed else "", events=events,
-                parent=id_of(span.parent) if span.parent else root_id,
-            ))  # fmt: skip
+            spans.append(
+                replace(
+                    root,
+                    name=name.get(span.primitive, f"crux.{span.primitive}"),
+                    id=id_of(span),
+                    start=span.start,
+                    took=10,
+                    attributes=attributes | _otel(span.attributes),
+                    status="ERROR" if failed else "OK",
+                    message=(span.error or span.status) if failed else "",
+                    events=events,
+                    parent=id_of(span.parent) if span.parent else root_id,
+                )
+            )
         return spans if self.status == "running" else [*spans, root]
 
     def otel(self):
-        """For `protobuf` or `otlp_json`. The root comes last, with a parent that never arrives."""
+        """The spans for `protobuf` or `otlp_json`. The root comes last, with a parent that never arrives."""
         return self._projected(self._root_id, self._made_up_parent, lambda span: span.otel_id)
 
     def array(self):
-        """For `crux_array`."""
+        """The spans for `crux_array`."""
         return self._projected(f"1784023200000-1-{self._root_id[:6]}", None, lambda span: span.id)
 
     def records(self):
@@ -328,16 +385,31 @@ class CruxRun:
         found[0]["status"] = "running"
         for span in self.spans:
             own = {"spanId": span.id, "attributes": span.attributes}
-            found.append(own | {
-                "type": "span:start", "parentSpanId": span.parent and span.parent.id, "primitive": span.primitive,
-                "family": span.primitive.partition(".")[0], "name": span.name, "startedAt": iso(span.start),
-                "status": "running",
-            })  # fmt: skip
+            found.append(
+                own
+                | {
+                    "type": "span:start",
+                    "parentSpanId": span.parent and span.parent.id,
+                    "primitive": span.primitive,
+                    "family": span.primitive.partition(".")[0],
+                    "name": span.name,
+                    "startedAt": iso(span.start),
+                    "status": "running",
+                }
+            )
             for kind, attributes, preview in span.artifacts:
-                found.append(own | {
-                    "type": "artifact", "kind": kind, "createdAt": iso(span.start + 1), "attributes": attributes,
-                    "contentType": "application/json", "encoding": "json", "preview": preview,
-                })  # fmt: skip
+                found.append(
+                    own
+                    | {
+                        "type": "artifact",
+                        "kind": kind,
+                        "createdAt": iso(span.start + 1),
+                        "attributes": attributes,
+                        "contentType": "application/json",
+                        "encoding": "json",
+                        "preview": preview,
+                    }
+                )
             if span.status != "running":
                 error = {"error": {"message": span.error, "name": "Error"}} if span.error else {}
                 found.append(own | error | {"type": "span:end", "endedAt": iso(span.start + 10), "status": span.status})
@@ -388,18 +460,18 @@ class Local:
             return function(self.reader, *arguments, **options)
 
     def runs(self, **wanted):
-        """Oldest first."""
+        """The runs that match, oldest first."""
         found = self.view(run_list.list_runs, RunFilter(**wanted), limit=LARGEST_PAGE).runs
         return sorted(found, key=lambda run: (run.started_at, run.id))
 
     def run(self, run_id=None, span=""):
-        """Without an id, the only run."""
+        """The run with this id, or without an id the only run."""
         if run_id is None:
             [run_id] = [run.id for run in self.runs()]
         return self.view(run_detail.run_detail, run_id, span)
 
     def steps(self, run_id=None):
-        """Each as in `call ok crm search`."""
+        """A line for each step, such as `call ok crm search`."""
         parts = ((step.phase, step.status, step.server, step.tool) for step in self.run(run_id).steps)
         return [" ".join(filter(None, each)) for each in parts]
 

@@ -26,8 +26,8 @@ def traceloop_session(start, listing, **fields):
 
 
 def logfire(method, start, response, attributes=None, **params):
-    said = {"request": json.dumps({"method": method, "params": params}), "response": json.dumps(response)}
-    return Span(f"MCP request: {method}", said | (attributes or {}), start, scope="logfire.mcp", resource=PROCESS)
+    messages = {"request": json.dumps({"method": method, "params": params}), "response": json.dumps(response)}
+    return Span(f"MCP request: {method}", messages | (attributes or {}), start, scope="logfire.mcp", resource=PROCESS)
 
 
 def pydantic_ai_run(start, schema, *other_tools):
@@ -74,14 +74,21 @@ def other_emitters():
     request.events, request.links = [("exception", 51, {"exception.type": "Error"})], [Span()]
     scrubbed = {"logfire.scrubbed": json.dumps([{"path": ["attributes", "response", "tools", 0]}])}
     return [
-        *traceloop_session(0, {"tools": TOOLS}), *pydantic_ai_run(100, {"type": "object"}), request, served(request),
-        logfire("initialize", 200, HANDSHAKE), logfire("tools/list", 220, {"tools": TOOLS}, scrubbed),
-    ]  # fmt: skip
+        *traceloop_session(0, {"tools": TOOLS}),
+        *pydantic_ai_run(100, {"type": "object"}),
+        request,
+        served(request),
+        logfire("initialize", 200, HANDSHAKE),
+        logfire("tools/list", 220, {"tools": TOOLS}, scrubbed),
+    ]
 
 
 def mixed_traffic(random):
     """Several apps at once: Crux runs with app spans under them, bare requests, and plain traces."""
-    spans, records, arrays, updates = [], [], [], []
+    spans = []
+    records = []
+    arrays = []
+    updates = []
     for n in range(3):
         run = CruxRun(start=1000 * n)
         tools = [tool(name, q=random.choice(("string", "integer"))) for name in random.sample("abcd", 3)]
@@ -89,7 +96,8 @@ def mixed_traffic(random):
         run.call("crm", tools[0]["name"]).decide("reads", random.choice(("allow", "block")))
         run.connect("files", error=random.choice((None, "spawn files ENOENT")))
         run.cleanup("crm")
-        spans += [*run.otel(), inner := run.otel()[2].child("fetch"), inner.child("dns")]
+        fetch = run.otel()[2].child("fetch")
+        spans += [*run.otel(), fetch, fetch.child("dns")]
         records += run.records() if random.random() < 0.5 else []
         arrays += run.array() if random.random() < 0.3 else []
         updates += run.updates
@@ -104,10 +112,12 @@ def mixed_traffic(random):
     return {"otlp": spans + tree, "records": records, "array": arrays, "update": updates}
 
 
-def deliver(local, wire, items):
-    if wire == "array":
+def deliver(local, format, items):
+    if format == "array":
         local.post(crux_array(items))
-    elif wire == "records":
+    elif format == "records":
         local.send_records(items)
+    elif format == "otlp":
+        local.send(*items)
     else:
-        (local.send if wire == "otlp" else local.send_updates)(*items)
+        local.send_updates(*items)
