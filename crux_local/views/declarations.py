@@ -97,7 +97,7 @@ def _use(consumer: Consumer, source: "IndexedServer") -> ServerUse:
 
 def collect_source_declarations(snapshot: "ProjectSnapshot") -> SourceDeclarations:
     """What is in tests comes last, so that the app's own declaration is the one that stands for a server."""
-    sources = sorted(snapshot.sources, key=lambda each: _is_test(each.file))
+    sources = sorted(snapshot.servers, key=lambda each: _is_test(each.file))
     prompts = sorted(snapshot.prompts, key=lambda each: _is_test(each.file))
     by_place = {(source.id, source.file, source.line): source for source in sources}
     uses = []
@@ -140,7 +140,7 @@ def collect_source_declarations(snapshot: "ProjectSnapshot") -> SourceDeclaratio
 def _notes(snapshot: "ProjectSnapshot") -> Iterator[str]:
     if snapshot.limit:
         yield f"Not every file was read: {snapshot.limit}."
-    for source in snapshot.sources:
+    for source in snapshot.servers:
         if source.id is None:
             yield f"{source.file}:{source.line} declares a server whose id is dynamic. It will appear once it has run."
     for prompt in snapshot.prompts:

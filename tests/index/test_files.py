@@ -14,15 +14,16 @@ def server(id):
 
 
 def ids(snapshot):
-    return sorted(each.id for each in snapshot.sources)
+    return sorted(each.id for each in snapshot.servers)
 
 
 def test_what_git_ignores_is_left_out_with_dependencies(indexed):
     skipped = ["dist/a.js", "a.gen.ts", "app/local.ts", "node_modules/x/a.js", "env/lib/a.js", ".next/a.js"]
-    kept = ["local.ts", "app/dist/a.js", "app/keep.gen.ts", "app/deep/local.ts"]
+    skipped += ["app/old.log/a.ts"]
+    kept = ["local.ts", "app/dist/a.js", "app/keep.gen.ts", "app/deep/local.ts", "a.log.ts"]
     files = {name: server(name) for name in skipped + kept}
     files |= {
-        ".gitignore": b"\xef\xbb\xbf/dist/\r\n\r\n!\r\n[z-a]\r\n*.gen.ts\r\n",
+        ".gitignore": b"\xef\xbb\xbf/dist/\r\n\r\n!\r\n[z-a]\r\n*.gen.ts\r\n*.log\r\n",
         "app/.gitignore": "/local.ts\n!keep.gen.ts",
         "env/pyvenv.cfg": "",
     }
@@ -40,13 +41,15 @@ def test_odd_files_are_survived(indexed, tmp_path):
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "self.ts").symlink_to("self.ts")
     os.mkfifo(tmp_path / "pipe.ts")
-    snapshot = indexed({
-        "a.ts": server("a"),
-        "binary.js": b"@use-crux/\xff\xfe\x00" * 100,
-        "deep.js": server("deep") + "mcp({ id: " + "[" * 5000 + "]" * 5000 + "})",
-        "deep.py": "import crux_local\nx = " + "1+" * 50_000 + "1",
-        "huge.js": server("huge") + " " * walk.LARGEST_FILE,
-    })  # fmt: skip
+    snapshot = indexed(
+        {
+            "a.ts": server("a"),
+            "binary.js": b"@use-crux/\xff\xfe\x00" * 100,
+            "deep.js": server("deep") + "mcp({ id: " + "[" * 5000 + "]" * 5000 + "})",
+            "deep.py": "from crux_local.runtime import prompt\nx = " + "1+" * 50_000 + "1",
+            "huge.js": server("huge") + " " * walk.LARGEST_FILE,
+        }
+    )
     assert ids(snapshot) == ["a"]
     assert [each.file for each in snapshot.skipped] == ["binary.js", "deep.js", "deep.py", "huge.js"]
 
@@ -58,12 +61,14 @@ def test_a_limit_cuts_off_the_deepest_and_says_so(indexed, monkeypatch):
 
 
 def test_refresh_parses_only_what_changed(tmp_path, write, monkeypatch):
-    write({
-        "a.ts": server("a"),
-        "b.ts": 'import { mcp } from "@use-crux/mcp"; import { id } from "./id"; mcp({ id })',
-        "id.ts": "export const id = 'b'",
-        "other.ts": "export const unrelated = 1",
-    })  # fmt: skip
+    write(
+        {
+            "a.ts": server("a"),
+            "b.ts": 'import { mcp } from "@use-crux/mcp"; import { id } from "./id"; mcp({ id })',
+            "id.ts": "export const id = 'b'",
+            "other.ts": "export const unrelated = 1",
+        }
+    )
     parsed, read = [], javascript.read
     monkeypatch.setattr(javascript, "read", lambda file, *a, **k: parsed.append(file) or read(file, *a, **k))
     index = ProjectIndex(tmp_path)
@@ -129,4 +134,4 @@ def test_half_typed_source_never_stops_the_index_or_leaks(tmp_path_factory, name
     index = ProjectIndex(root)
     index.refresh()
     assert "hunter" not in repr(index.snapshot)
-    assert cuts or (index.snapshot.sources and index.snapshot.prompts)
+    assert cuts or (index.snapshot.servers and index.snapshot.prompts)

@@ -1,7 +1,8 @@
-"""Turns the calls that declare servers, prompts and contexts into a snapshot's entries."""
+"""Turns the calls that declare servers, prompts and contexts into the entries of a snapshot."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from crux_local.project.index.evaluator import ExpressionEvaluator, ObjectFields
@@ -10,18 +11,27 @@ from crux_local.project.index.expressions import (
     NOTHING,
     ArrayLiteral,
     CallExpression,
+    CallKey,
     ConditionalValue,
     Expression,
     FunctionLiteral,
     ObjectLiteral,
+    Spread,
 )
 from crux_local.project.index.snapshot import IndexedPrompt, IndexedServer, IndexedUse, SkippedFile
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.runtime.transports import Http, Stdio
 
-# Reads what the author wrote about a server, keeping only what is safe.
+TOO_DEEP = "is nested too deeply to follow"
 
-_TRANSPORTS = {
+_KIND_BY_FUNCTION: dict[str | None, Literal["server", "prompt", "context"]] = {
+    "mcp": "server",
+    "mcp_source": "server",
+    "prompt": "prompt",
+    "context": "context",
+}
+# A transport is named by the function that makes it, or by its `type`.
+_TRANSPORT_BY_NAME: dict[object, str] = {
     "stdio": "stdio",
     "streamableHttp": "streamable-http",
     "streamable_http": "streamable-http",
@@ -31,171 +41,198 @@ _TRANSPORTS = {
 }
 
 
-def read_authored(call: CallExpression, values: ExpressionEvaluator) -> tuple[AuthoredSettings, list[str]]:
-    """With the names of the fields that are not literals."""
-    options = values.options(call)
-    rules = options if call.file.endswith(".py") else values.fields(options["tools"])
-    reader = _ServerReader(values)
-    facts = reader.transport(values.of(options["transport"]))
-    authored = AuthoredSettings(
-        **{name: value for name, value in facts.items() if name not in reader.dynamic},
-        prefix=reader.text("prefix", rules["prefix"]),
-        allow=reader.texts("allow", rules["allow"]),
-        deny=reader.texts("deny", rules["deny"]) or (),
-    )
-    return authored, reader.dynamic
+@dataclass(slots=True)
+class _UseItem:
+    """A server or context that the `use` of a prompt or context lists."""
 
-
-class _ServerReader:
-    def __init__(self, values: ExpressionEvaluator) -> None:
-        self._values = values
-        self.dynamic: list[str] = []
-
-    def text(self, field: str, expression: Expression) -> str:
-        value = self._values.of(expression)
-        if not isinstance(value, str) and value is not NOTHING:
-            self.dynamic.append(field)
-        return value if isinstance(value, str) else ""
-
-    def texts(self, field: str, expression: Expression) -> tuple[str, ...] | None:
-        value = self._values.of(expression)
-        items = [self._values.of(item) for item in value.items] if isinstance(value, ArrayLiteral) else [DYNAMIC]
-        texts = tuple(item for item in items if isinstance(item, str))
-        if len(texts) == len(items):
-            return texts
-        if value is not NOTHING:
-            self.dynamic.append(field)
-        return None
-
-    def _names(self, field: str, expression: Expression) -> dict[str, str]:
-        """The keys of a table whose values are never looked at."""
-        fields = self._values.fields(expression)
-        if fields.open:
-            self.dynamic.append(field)
-        return dict.fromkeys(fields.known, "")
-
-    def transport(self, value: Expression) -> dict[str, Any]:
-        if isinstance(value, FunctionLiteral):
-            return {"transport": "resolver"}
-        settings: ObjectFields
-        if isinstance(value, CallExpression):
-            name, settings = self._values.crux_function(value), self._values.options(value)
-        else:
-            settings = self._values.fields(value)
-            name = written if isinstance(written := self._values.of(settings["type"]), str) else None
-        # The runtime's own transports decide what is safe to keep, so both tell the same story.
-        match kind := _TRANSPORTS.get(name or ""):
-            case "stdio":
-                command = self.text("executable", settings["command"])
-                arguments = self.texts("arguments_digest", settings["args"]) or ()
-                facts = Stdio(command, arguments, self._names("variable_names", settings["env"])).facts()
-            case "streamable-http" | "sse":
-                url = self.text("endpoint", settings["url"])
-                facts = Http("streamable-http", url, self._names("header_names", settings["headers"])).facts()
-            case _:
-                facts = {}
-        if kind is None:
-            self.dynamic.append("transport")
-        return {"transport": kind, **facts}
-
-
-Kind = Literal["server", "prompt", "context"]
-_KINDS: dict[str | None, Kind] = {"mcp": "server", "mcp_source": "server", "prompt": "prompt", "context": "context"}
-TOO_DEEP = "is nested too deeply to follow"
+    # The call that declares it, or None when that is known only when the code runs.
+    call: CallExpression | None
+    conditional: bool
 
 
 class DeclarationFinder:
-    def __init__(self, values: ExpressionEvaluator, calls: Iterable[CallExpression]) -> None:
-        self._values = values
-        self._listed: dict[CallExpression, list[tuple[CallExpression | None, bool]]] = {}
-        self.sources: list[IndexedServer] = []
+    def __init__(self, evaluator: ExpressionEvaluator) -> None:
+        self.servers: list[IndexedServer] = []
         self.prompts: list[IndexedPrompt] = []
         self.skipped: list[SkippedFile] = []
-        # Following a `use` can turn up a declaration under a name that no search would have tried.
-        self._pending = deque(calls)
+        self._evaluator = evaluator
+        self._pending: deque[CallExpression] = deque()
+        self._use_items: dict[CallKey, list[_UseItem]] = {}
+
+    def read_calls(self, calls: Iterable[CallExpression]) -> None:
+        """Adds what these calls declare, and what their `use` lists lead to."""
+        self._pending.extend(calls)
         done = set()
         while self._pending:
-            if (call := self._pending.popleft()) not in done:
-                done.add(call)
-                try:
-                    self._declare(call)
-                except RecursionError:
-                    self.skipped.append(SkippedFile(call.file, TOO_DEEP))
-        self.sources.sort(key=lambda each: (each.file, each.line, each.label))
-        self.prompts.sort(key=lambda each: (each.file, each.line, each.label))
+            call = self._pending.popleft()
+            if call.key in done:
+                continue
+            done.add(call.key)
+            try:
+                self._add_declaration(call)
+            except RecursionError:
+                self.skipped.append(SkippedFile(call.file, TOO_DEEP))
+        self.servers.sort(key=lambda server: (server.file, server.line, server.label))
+        self.prompts.sort(key=lambda prompt: (prompt.file, prompt.line, prompt.label))
 
-    def _kind(self, call: CallExpression) -> Kind | None:
-        return _KINDS.get(self._values.crux_function(call))
+    def _add_declaration(self, call: CallExpression) -> None:
+        kind = self._find_kind(call)
+        if kind is None:
+            return
+        id = self._evaluate_id(call)
+        dynamic = [] if isinstance(id, str) or id is NOTHING else ["id"]
+        if kind == "server":
+            reader = _ServerReader(self._evaluator)
+            authored = reader.read(call)
+            dynamic += reader.dynamic_fields
+            self.servers.append(IndexedServer(**self._identify(call), authored=authored, dynamic=tuple(dynamic)))
+            return
+        uses, is_complete = self._collect_uses(call)
+        if not is_complete:
+            dynamic.append("use")
+        self.prompts.append(IndexedPrompt(**self._identify(call), kind=kind, uses=uses, dynamic=tuple(dynamic)))
 
-    def _declared(self, call: CallExpression) -> dict[str, Any]:
-        id = written if isinstance(written := self._id(call), str) else None
+    def _find_kind(self, call: CallExpression) -> Literal["server", "prompt", "context"] | None:
+        return _KIND_BY_FUNCTION.get(self._evaluator.find_crux_function(call))
+
+    def _evaluate_id(self, call: CallExpression) -> Expression:
+        return self._evaluator.evaluate(self._evaluator.evaluate_options(call)["id"])
+
+    def _identify(self, call: CallExpression) -> dict[str, Any]:
+        """The fields of `IndexedDeclaration`."""
+        value = self._evaluate_id(call)
+        id = value if isinstance(value, str) else None
         label = id or call.variable or f"{call.file}:{call.line}"
         return {"id": id, "label": label, "file": call.file, "line": call.line}
 
-    def _id(self, call: CallExpression) -> Expression:
-        return self._values.of(self._values.options(call)["id"])
-
-    def _declare(self, call: CallExpression) -> None:
-        if (kind := self._kind(call)) is None:
-            return
-        dynamic = [] if isinstance(self._id(call), str) or self._id(call) is NOTHING else ["id"]
-        if kind == "server":
-            authored, fields = read_authored(call, self._values)
-            self.sources.append(IndexedServer(**self._declared(call), authored=authored, dynamic=(*dynamic, *fields)))
-        else:
-            uses, complete = self._uses(call)
-            dynamic += [] if complete else ["use"]
-            self.prompts.append(IndexedPrompt(**self._declared(call), kind=kind, uses=uses, dynamic=tuple(dynamic)))
-
-    def _uses(self, start: CallExpression) -> tuple[tuple[IndexedUse, ...], bool]:
-        """All that is reached from a prompt or context, and whether that is surely everything."""
-        uses: dict[CallExpression, IndexedUse] = {}
-        complete = True
+    def _collect_uses(self, start: CallExpression) -> tuple[tuple[IndexedUse, ...], bool]:
+        """Everything that a prompt or context uses, also through contexts, and whether that is surely all."""
+        uses: dict[CallKey, IndexedUse] = {}
+        is_complete = True
         owners = deque([(start, False)])
         while owners:
-            owner, behind_condition = owners.popleft()
-            via = None if owner is start else uses[owner].label
-            for call, conditional in self._entries(owner):
-                conditional |= behind_condition
+            owner, is_owner_conditional = owners.popleft()
+            via = None if owner is start else uses[owner.key].label
+            for item in self._list_use_items(owner):
+                call = item.call
                 if call is None:
-                    complete = False
-                elif call is not start and (call not in uses or uses[call].conditional > conditional):
-                    kind: Literal["server", "context"] = "server" if self._kind(call) == "server" else "context"
-                    uses[call] = IndexedUse(**self._declared(call), kind=kind, via=via, conditional=conditional)
-                    if kind == "context":
-                        owners.append((call, conditional))
-        return tuple(uses.values()), complete
+                    is_complete = False
+                    continue
+                conditional = item.conditional or is_owner_conditional
+                known = uses.get(call.key)
+                # What was first reached behind a condition may turn out to be used without one.
+                is_new = known is None or (known.conditional and not conditional)
+                if call.key == start.key or not is_new:
+                    continue
+                kind: Literal["server", "context"] = "server" if self._find_kind(call) == "server" else "context"
+                uses[call.key] = IndexedUse(**self._identify(call), kind=kind, via=via, conditional=conditional)
+                if kind == "context":
+                    owners.append((call, conditional))
+        return tuple(uses.values()), is_complete
 
-    def _entries(self, owner: CallExpression) -> list[tuple[CallExpression | None, bool]]:
-        if owner not in self._listed:
-            self._listed[owner] = list(self._flatten(self._values.options(owner)["use"], False, set()))
-            self._pending.extend(call for call, _ in self._listed[owner] if call)
-        return self._listed[owner]
+    def _list_use_items(self, owner: CallExpression) -> list[_UseItem]:
+        if owner.key not in self._use_items:
+            use = self._evaluator.evaluate_options(owner)["use"]
+            items = self._use_items[owner.key] = list(self._flatten(use, conditional=False, seen=set()))
+            # An item may be declared through another name for Crux's function, which the readers did not look for.
+            self._pending.extend(item.call for item in items if item.call)
+        return self._use_items[owner.key]
 
     def _flatten(
-        self, expression: Expression, conditional: bool, seen: set[tuple[Expression, bool]]
-    ) -> Iterator[tuple[CallExpression | None, bool]]:
-        """Each server or context in a `use`, and whether it is conditional. None is one that is unknown."""
-        value = self._values.of(expression)
+        self, expression: Expression, *, conditional: bool, seen: set[tuple[Expression, bool]]
+    ) -> Iterator[_UseItem]:
+        value = self._evaluator.evaluate(expression)
         if value is NOTHING or (value, conditional) in seen:
             return
         seen.add((value, conditional))
-        function = self._values.crux_function(value) if isinstance(value, CallExpression) else None
-        inner: list[Expression] = []
+        function = self._evaluator.find_crux_function(value) if isinstance(value, CallExpression) else None
+        parts: list[Expression] = []
         if isinstance(value, ArrayLiteral):
-            inner = value.items
+            parts = value.items
         elif isinstance(value, ConditionalValue):
-            inner, conditional = value.options, True
+            parts = value.options
         elif isinstance(value, ObjectLiteral) and conditional:
-            inner = [getattr(each, "inner", each) for _, each in value.entries]
+            # These are the cases of a `match`.
+            parts = [case.inner if isinstance(case, Spread) else case for _, case in value.entries]
         elif not isinstance(value, CallExpression) or function is None:
-            yield None, conditional
+            yield _UseItem(None, conditional)
         elif function == "when":
-            inner, conditional = value.arguments[1:], True
+            parts = value.arguments[1:]
         elif function == "match":
-            options = self._values.options(value)
-            inner, conditional = [options["cases"], options["default"]], True
-        elif function in _KINDS and function != "prompt":
-            yield value, conditional
-        for each in inner:
-            yield from self._flatten(each, conditional, seen)
+            options = self._evaluator.evaluate_options(value)
+            parts = [options["cases"], options["default"]]
+        elif _KIND_BY_FUNCTION.get(function) in ("server", "context"):
+            yield _UseItem(value, conditional)
+        are_parts_conditional = conditional or not isinstance(value, ArrayLiteral)
+        for part in parts:
+            yield from self._flatten(part, conditional=are_parts_conditional, seen=seen)
+
+
+class _ServerReader:
+    """Reads what the author wrote about one server, and keeps only what is safe to show."""
+
+    def __init__(self, evaluator: ExpressionEvaluator) -> None:
+        self._evaluator = evaluator
+        # The fields of `AuthoredSettings` that turned out not to be literals.
+        self.dynamic_fields: list[str] = []
+
+    def read(self, call: CallExpression) -> AuthoredSettings:
+        options = self._evaluator.evaluate_options(call)
+        rules = options if call.file.endswith(".py") else self._evaluator.evaluate_fields(options["tools"])
+        transport = self._read_transport(self._evaluator.evaluate(options["transport"]))
+        return AuthoredSettings(
+            **{field: value for field, value in transport.items() if field not in self.dynamic_fields},
+            prefix=self._read_string("prefix", rules["prefix"]),
+            allow=self._read_strings("allow", rules["allow"]),
+            deny=self._read_strings("deny", rules["deny"]) or (),
+        )
+
+    def _read_transport(self, value: Expression) -> dict[str, Any]:
+        if isinstance(value, FunctionLiteral):
+            return {"transport": "resolver"}
+        if isinstance(value, CallExpression):
+            settings = self._evaluator.evaluate_options(value)
+            kind = _TRANSPORT_BY_NAME.get(self._evaluator.find_crux_function(value))
+        else:
+            settings = self._evaluator.evaluate_fields(value)
+            kind = _TRANSPORT_BY_NAME.get(self._evaluator.evaluate(settings["type"]))
+        if kind is None:
+            self.dynamic_fields.append("transport")
+        return {"transport": kind, **self._read_transport_settings(kind, settings)}
+
+    def _read_transport_settings(self, kind: str | None, settings: ObjectFields) -> dict[str, Any]:
+        """The runtime's own transports decide what is safe to keep, so that the index and the runs agree."""
+        if kind == "stdio":
+            command = self._read_string("executable", settings["command"])
+            arguments = self._read_strings("arguments_digest", settings["args"]) or ()
+            return Stdio(command, arguments, self._read_keys("variable_names", settings["env"])).facts()
+        if kind in ("streamable-http", "sse"):
+            url = self._read_string("endpoint", settings["url"])
+            return Http("streamable-http", url, self._read_keys("header_names", settings["headers"])).facts()
+        return {}
+
+    def _read_string(self, field: str, expression: Expression) -> str:
+        value = self._evaluator.evaluate(expression)
+        if isinstance(value, str):
+            return value
+        if value is not NOTHING:
+            self.dynamic_fields.append(field)
+        return ""
+
+    def _read_strings(self, field: str, expression: Expression) -> tuple[str, ...] | None:
+        value = self._evaluator.evaluate(expression)
+        if value is NOTHING:
+            return None
+        items = value.items if isinstance(value, ArrayLiteral) else [DYNAMIC]
+        strings = tuple(item for item in map(self._evaluator.evaluate, items) if isinstance(item, str))
+        if len(strings) < len(items):
+            self.dynamic_fields.append(field)
+            return None
+        return strings
+
+    def _read_keys(self, field: str, expression: Expression) -> dict[str, str]:
+        """The keys of an object, with empty values. The real values may be secrets, and are never looked at."""
+        fields = self._evaluator.evaluate_fields(expression)
+        if fields.may_have_others:
+            self.dynamic_fields.append(field)
+        return dict.fromkeys(fields.known, "")

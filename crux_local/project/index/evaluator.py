@@ -1,4 +1,4 @@
-"""Works out what an expression is, across files, as far as literals go."""
+"""Works out the value of an expression, across files, as far as it is made of literals."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,158 +21,166 @@ from crux_local.project.index.expressions import (
 )
 from crux_local.project.index.imports import ImportResolver
 
-# Constants that double one another would otherwise fill the memory.
-_LONGEST = 20_000
-_GLOBALS = ("mcp", "prompt", "context", "stdio", "streamableHttp")
+# A longer string or array counts as dynamic. Constants that double one another would otherwise fill the memory.
+_LONGEST_VALUE = 20_000
+# A bundler may import these functions of Crux for a file, so they count even where no import is written.
+_AUTO_IMPORTED = ("mcp", "prompt", "context", "stdio", "streamableHttp")
+# Among a file's top-level names, this key holds the module of Crux that the file imports everything from.
+_CRUX_STAR = "*"
+
+_Reducible = MemberAccess | GlobalName | Concatenation | ArrayLiteral | CallExpression
 
 
 @dataclass
 class ObjectFields:
-    """The fields of an object. It is `open` when it may have others."""
-
     known: dict[str, Expression]
-    open: bool = False
+    may_have_others: bool = False
 
     def __getitem__(self, name: str) -> Expression:
-        return self.known.get(name, DYNAMIC if self.open else NOTHING)
-
-
-def _is_crux(module: ImportedModule) -> bool:
-    return module.specifier.startswith("@use-crux/") or module.specifier.partition(".")[0] == "crux_local"
+        return self.known.get(name, DYNAMIC if self.may_have_others else NOTHING)
 
 
 class ExpressionEvaluator:
-    def __init__(self, imports: ImportResolver, module: Callable[[str], SourceModule]) -> None:
-        self._imports, self._module = imports, module
-        self._known: dict[Expression, Expression] = {}
+    def __init__(self, imports: ImportResolver, read_module: Callable[[str], SourceModule]) -> None:
+        self._imports = imports
+        self._read_module = read_module
+        self._values: dict[Expression, Expression] = {}
         self._fields: dict[Expression, ObjectFields] = {}
-        self._files: dict[tuple[str, str], str | None] = {}
-        self._tables: dict[str, dict[str, Expression]] = {}
+        self._top_level_names: dict[str, dict[str, Expression]] = {}
 
-    def of(self, expression: Expression) -> Expression:
-        """With its outermost names, joins and spreads worked out. A `Member` that remains is Crux's own."""
-        if not isinstance(expression, MemberAccess | GlobalName | Concatenation | ArrayLiteral | CallExpression):
+    def evaluate(self, expression: Expression) -> Expression:
+        """Works out the outermost names, joins and spreads. A `MemberAccess` that remains is a member of Crux."""
+        if not isinstance(expression, _Reducible):
             return expression
-        if expression not in self._known:
-            self._known[expression] = DYNAMIC  # for files that import each other's values
-            self._known[expression] = self._work_out(expression)
-        return self._known[expression]
+        if expression not in self._values:
+            # Files that import each other's values find this, and so end the recursion.
+            self._values[expression] = DYNAMIC
+            self._values[expression] = self._reduce(expression)
+        return self._values[expression]
 
-    def crux_function(self, call: CallExpression) -> str | None:
-        """The name of what is called, if that is Crux's."""
-        callee = self.of(call.callee)
+    def find_crux_function(self, call: CallExpression) -> str | None:
+        """The name of the function that is called, if it is one of Crux's."""
+        callee = self.evaluate(call.callee)
         if isinstance(callee, MemberAccess):
             return callee.name
-        # A name may be imported for the file by a bundler. The browser's `prompt` takes no object.
+        # The browser has a global `prompt` too, but that takes no object.
         takes_object = bool(call.arguments) and isinstance(call.arguments[0], ObjectLiteral)
-        return callee.name if isinstance(callee, GlobalName) and callee.name in _GLOBALS and takes_object else None
+        if isinstance(callee, GlobalName) and callee.name in _AUTO_IMPORTED and takes_object:
+            return callee.name
+        return None
 
-    def options(self, call: CallExpression) -> ObjectFields:
-        """The object that a JavaScript call is given, or the keyword arguments of a Python one."""
-        return self.fields(call.arguments[-1] if call.arguments else NOTHING)
+    def evaluate_options(self, call: CallExpression) -> ObjectFields:
+        """The object that a JavaScript call is given, or the keyword arguments of a Python call."""
+        return self.evaluate_fields(call.arguments[-1] if call.arguments else NOTHING)
 
-    def fields(self, expression: Expression) -> ObjectFields:
-        value = self.of(expression)
+    def evaluate_fields(self, expression: Expression) -> ObjectFields:
+        value = self.evaluate(expression)
         if value not in self._fields:
-            self._fields[value] = ObjectFields({}, open=value is not NOTHING)
+            self._fields[value] = ObjectFields({}, may_have_others=value is not NOTHING)
             if isinstance(value, ObjectLiteral):
-                self._fields[value] = self._record(value)
+                self._fields[value] = self._merge_entries(value)
             elif isinstance(value, ConditionalValue):
-                options = [self.fields(each) for each in value.options]
-                known: dict[str, Expression] = {
-                    name: ConditionalValue([each[name] for each in options])
-                    for option in options
-                    for name in option.known
-                }
-                self._fields[value] = ObjectFields(known, any(each.open for each in options))
+                self._fields[value] = self._merge_options(value)
         return self._fields[value]
 
-    def _record(self, record: ObjectLiteral) -> ObjectFields:
-        result = ObjectFields({})
-        for key, value in record.entries:
-            if isinstance(value, Spread):
-                more = self.fields(value.inner)
-            else:
-                more = (
-                    ObjectFields({name: value})
-                    if isinstance(name := self.of(key), str)
-                    else ObjectFields({}, open=True)
-                )
-            if more.open:
-                # What comes later may replace anything that came before.
-                result = ObjectFields(
-                    {name: ConditionalValue([old, DYNAMIC]) for name, old in result.known.items()}, open=True
-                )
-            for name, new in more.known.items():
-                result.known[name] = ConditionalValue([result[name], new]) if isinstance(new, ConditionalValue) else new
-        return result
+    def _merge_entries(self, literal: ObjectLiteral) -> ObjectFields:
+        merged = ObjectFields({})
+        for key, value in literal.entries:
+            added = self._evaluate_entry(key, value)
+            if added.may_have_others:
+                # The unknown fields may replace any that came before.
+                merged.known = {name: ConditionalValue([old, DYNAMIC]) for name, old in merged.known.items()}
+                merged.may_have_others = True
+            for name, new in added.known.items():
+                merged.known[name] = ConditionalValue([merged[name], new]) if isinstance(new, ConditionalValue) else new
+        return merged
 
-    def _work_out(
-        self, expression: MemberAccess | GlobalName | Concatenation | ArrayLiteral | CallExpression
-    ) -> Expression:
-        match expression:
-            case MemberAccess(owner, name):
-                value = self.of(owner)
-                if isinstance(value, ImportedModule):
-                    return MemberAccess(value, name) if _is_crux(value) else self._export(value, name)
-                if isinstance(value, MemberAccess):
-                    return MemberAccess(value, name)
-                return self.of(self.fields(value)[name])
-            case GlobalName(name, file):
-                return self._starred(name, file) if file.endswith(".py") else expression
-            case ArrayLiteral(items):
-                flat = [each for item in items for each in self._spread(item)]
-                return ArrayLiteral(flat) if len(flat) <= _LONGEST else DYNAMIC
-            case Concatenation(parts):
-                values = [self.of(part) for part in parts]
-                if any(isinstance(value, ArrayLiteral) for value in values):
-                    return self.of(ArrayLiteral([Spread(value) for value in values]))
-                texts = [value for value in values if isinstance(value, str)]
-                return "".join(texts) if len(texts) == len(values) and sum(map(len, texts)) <= _LONGEST else DYNAMIC
-            case CallExpression(callee):
-                function = self.of(callee)
-                return self.of(function.result) if isinstance(function, FunctionLiteral) else expression
+    def _evaluate_entry(self, key: Expression, value: Expression) -> ObjectFields:
+        if isinstance(value, Spread):
+            return self.evaluate_fields(value.inner)
+        name = self.evaluate(key)
+        return ObjectFields({name: value}) if isinstance(name, str) else ObjectFields({}, may_have_others=True)
 
-    def _spread(self, item: Expression) -> list[Expression]:
-        if not isinstance(item, Spread):
-            return [item]
-        inner = self.of(item.inner)
-        return (
-            inner.items
-            if isinstance(inner, ArrayLiteral)
-            else [inner if isinstance(inner, ConditionalValue) else DYNAMIC]
+    def _merge_options(self, conditional: ConditionalValue) -> ObjectFields:
+        options = [self.evaluate_fields(option) for option in conditional.options]
+        names = dict.fromkeys(name for option in options for name in option.known)
+        return ObjectFields(
+            {name: ConditionalValue([option[name] for option in options]) for name in names},
+            may_have_others=any(option.may_have_others for option in options),
         )
 
-    def _file(self, module: ImportedModule) -> str | None:
-        key = (module.specifier, module.importer.rpartition("/")[0] + module.importer[-3:])
-        if key not in self._files:
-            self._files[key] = self._imports.file(module.specifier, module.importer)
-        return self._files[key]
+    def _reduce(self, expression: _Reducible) -> Expression:
+        match expression:
+            case MemberAccess(owner, name):
+                return self._find_member(self.evaluate(owner), name)
+            case GlobalName(name, file):
+                return self._find_top_level(name, file) if file.endswith(".py") else expression
+            case ArrayLiteral(items):
+                flat = [inner for item in items for inner in self._expand_spread(item)]
+                return ArrayLiteral(flat) if len(flat) <= _LONGEST_VALUE else DYNAMIC
+            case Concatenation(parts):
+                return self._concatenate([self.evaluate(part) for part in parts])
+            case CallExpression(callee):
+                function = self.evaluate(callee)
+                return self.evaluate(function.result) if isinstance(function, FunctionLiteral) else expression
 
-    def _export(self, module: ImportedModule, name: str) -> Expression:
-        file = self._file(module)
-        value = self.of(self._starred(name, file)) if file else DYNAMIC
+    def _find_member(self, owner: Expression, name: str) -> Expression:
+        if isinstance(owner, ImportedModule) and not _is_crux(owner):
+            return self._find_export(owner, name)
+        if isinstance(owner, ImportedModule | MemberAccess):
+            return MemberAccess(owner, name)
+        return self.evaluate(self.evaluate_fields(owner)[name])
+
+    def _concatenate(self, values: list[Expression]) -> Expression:
+        if any(isinstance(value, ArrayLiteral) for value in values):
+            return self.evaluate(ArrayLiteral([Spread(value) for value in values]))
+        texts = [value for value in values if isinstance(value, str)]
+        if len(texts) < len(values) or sum(map(len, texts)) > _LONGEST_VALUE:
+            return DYNAMIC
+        return "".join(texts)
+
+    def _expand_spread(self, item: Expression) -> list[Expression]:
+        if not isinstance(item, Spread):
+            return [item]
+        inner = self.evaluate(item.inner)
+        if isinstance(inner, ArrayLiteral):
+            return inner.items
+        return [inner if isinstance(inner, ConditionalValue) else DYNAMIC]
+
+    def _find_export(self, module: ImportedModule, name: str) -> Expression:
+        file = self._imports.find_file(module.specifier, module.importer)
+        value = self.evaluate(self._find_top_level(name, file)) if file else DYNAMIC
         if value is DYNAMIC and module.importer.endswith(".py"):
             # The name may be a submodule, in a folder with or without `__init__.py`.
             dot = "" if module.specifier.endswith(".") else "."
             return ImportedModule(module.specifier + dot + name, module.importer)
         return value
 
-    def _starred(self, name: str, file: str) -> Expression:
-        """A name at the top level of a file, its own or brought in by a star."""
-        if file not in self._tables:
-            table = self._tables[file] = {}
-            for module in self._reached_by_stars(file):
-                table.update({key: value for key, value in module.exports.items() if key not in table})
-                table.update(("*", star) for star in module.stars if _is_crux(star))
-        table = self._tables[file]
-        return self.of(table[name] if name in table else MemberAccess(table.get("*", DYNAMIC), name))
+    def _find_top_level(self, name: str, file: str) -> Expression:
+        """The value of a name at the top level of a file, which the file defines or gets from a star import."""
+        if file not in self._top_level_names:
+            names = self._top_level_names[file] = {}
+            for module in self._follow_star_imports(file):
+                for exported, value in module.exports.items():
+                    names.setdefault(exported, value)
+                for star in filter(_is_crux, module.star_imports):
+                    names[_CRUX_STAR] = star
+        names = self._top_level_names[file]
+        return self.evaluate(names[name] if name in names else MemberAccess(names.get(_CRUX_STAR, DYNAMIC), name))
 
-    def _reached_by_stars(self, file: str) -> Iterator[SourceModule]:
-        files, seen = [file], {file}
-        for each in files:
-            yield (module := self._module(each))
-            for star in module.stars:
-                if not _is_crux(star) and (found := self._file(star)) and found not in seen:
-                    seen.add(found)
-                    files.append(found)
+    def _follow_star_imports(self, start: str) -> Iterator[SourceModule]:
+        """The file's own module, and then each of the project's modules that star imports reach from it."""
+        files = [start]
+        seen = {start}
+        for file in files:
+            module = self._read_module(file)
+            yield module
+            for star in module.star_imports:
+                imported = None if _is_crux(star) else self._imports.find_file(star.specifier, star.importer)
+                if imported is not None and imported not in seen:
+                    seen.add(imported)
+                    files.append(imported)
+
+
+def _is_crux(module: ImportedModule) -> bool:
+    return module.specifier.startswith("@use-crux/") or module.specifier.partition(".")[0] == "crux_local"

@@ -1,18 +1,22 @@
-"""The little of either language that the index understands. Names within a file are already resolved."""
+"""The few kinds of expression that the index understands, in a form that Python and JavaScript share.
+
+A name that its own file binds is already replaced by its value. Names from other files are left to the evaluator.
+"""
 
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
 
-class Blank(Enum):
-    # Known only when the code runs.
+class NonLiteral(Enum):
+    # The value is known only when the code runs.
     DYNAMIC = "dynamic"
-    # `null`, `undefined`, `None` or `false`; or a field that is not there.
+    # The value is `null`, `undefined`, `None` or `false`, or it is a field that is not there.
     NOTHING = "nothing"
 
 
-DYNAMIC, NOTHING = Blank.DYNAMIC, Blank.NOTHING
+DYNAMIC = NonLiteral.DYNAMIC
+NOTHING = NonLiteral.NOTHING
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +53,7 @@ class ArrayLiteral:
 
 @dataclass(eq=False, slots=True)
 class ObjectLiteral:
-    # A `Spread` has no key. A key that is computed is any expression.
+    # Each entry is a key and its value. The key of a `Spread` is dynamic.
     entries: list[tuple["Expression", "Expression"]]
 
 
@@ -62,28 +66,40 @@ class Concatenation:
 
 @dataclass(eq=False, slots=True)
 class ConditionalValue:
+    """One of several values. Which of them is known only when the code runs."""
+
     options: list["Expression"]
 
 
 @dataclass(eq=False, slots=True)
 class FunctionLiteral:
-    # Its parameters are dynamic.
+    # What the function returns, with its parameters taken to be dynamic.
     result: "Expression"
 
 
 @dataclass(eq=False, slots=True)
 class CallExpression:
     callee: "Expression"
-    # Python's keyword arguments are a last `ObjectLiteral`.
+    # Python's keyword arguments come last, as one `ObjectLiteral`.
     arguments: list["Expression"]
     file: str
     line: int
+    # The line and column at which the call ends.
+    end: tuple[int, int]
+    # The variable that the result is assigned to.
     variable: str | None = None
 
+    @property
+    def key(self) -> "CallKey":
+        """Identifies the call, even across two readings of its file."""
+        return self.file, self.end
+
+
+CallKey: TypeAlias = tuple[str, tuple[int, int]]
 
 Expression: TypeAlias = (
     str
-    | Blank
+    | NonLiteral
     | ImportedModule
     | GlobalName
     | MemberAccess
@@ -97,8 +113,8 @@ Expression: TypeAlias = (
 )
 
 
-def is_unknown(expression: Expression) -> bool:
-    """Whether no import can give it a value, as with a parameter or a member of one."""
+def is_always_dynamic(expression: Expression) -> bool:
+    """Whether no import can give the expression a value, as with a parameter or a member of a parameter."""
     while isinstance(expression, MemberAccess):
         expression = expression.owner
     return expression is DYNAMIC
@@ -106,9 +122,12 @@ def is_unknown(expression: Expression) -> bool:
 
 @dataclass
 class SourceModule:
+    """What was read from one source file."""
+
     exports: dict[str, Expression] = field(default_factory=dict)
-    # Modules whose exports are its own too, as by `export *` or `import *`.
-    stars: list[ImportedModule] = field(default_factory=list)
-    # Calls, at any depth, that by their name may declare something.
+    # The modules whose exports this one exports too, by `export *` or `import *`.
+    star_imports: list[ImportedModule] = field(default_factory=list)
+    # The calls, at any depth, whose names suggest that they declare something.
     calls: list[CallExpression] = field(default_factory=list)
+    # Why the file could not be read whole, as a clause that follows its name.
     problem: str | None = None

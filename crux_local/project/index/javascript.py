@@ -1,13 +1,13 @@
-"""Reads TypeScript and JavaScript."""
+"""Reads a TypeScript or JavaScript file into expressions."""
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 import pyjson5
 import tree_sitter_javascript
 import tree_sitter_typescript
-from tree_sitter import Language, Node, Parser, Query, QueryCursor
+from tree_sitter import Language, Node, Parser
 
 from crux_local.project.index.expressions import (
     DYNAMIC,
@@ -24,205 +24,270 @@ from crux_local.project.index.expressions import (
     ObjectLiteral,
     SourceModule,
     Spread,
-    is_unknown,
+    is_always_dynamic,
 )
 from crux_local.project.index.javascript_scopes import (
-    FUNCTIONS,
+    FUNCTION_TYPES,
     JavaScriptScopes,
-    NameBinding,
-    declared,
-    field,
-    parts,
+    children,
+    find_assignment,
+    find_declared_names,
+    required_field,
     text,
 )
 
-_FACTORIES = ("mcp", "prompt", "context")
-_CALLS = [re.compile(name.encode() + rb"\s*(?:<|\(\s*[{/])") for name in _FACTORIES]
-_WRAPPERS = {
-    "parenthesized_expression", "as_expression", "satisfies_expression", "non_null_expression",
+_DECLARING_FUNCTIONS = ("mcp", "prompt", "context")
+# One pattern for each name is much quicker than one for all, since `re` searches for a literal prefix first.
+_CALL_PATTERNS = [re.compile(name.encode() + rb"\s*(?:<|\(\s*[{/])") for name in _DECLARING_FUNCTIONS]
+# What follows a function's name where it gets another, as in `import { mcp as m }` and `const { mcp: m } = crux`.
+_ALIAS = rb"\s*(?:as\s|:(?=[^{}()]{0,1000}+\}\s*=))\s*([^\s,;(){}]+)"
+_ALIAS_PATTERNS = [re.compile(name.encode() + _ALIAS) for name in _DECLARING_FUNCTIONS]
+# What may follow a function's name where it is called: arguments, type arguments, a comment or `?.`.
+_CALL_START = rb"(?=\s*[(</?])"
+_COMMON_JS_EXPORT = re.compile(r"module\.exports|(?:module\.)?exports\.([\w$]+)")
+# These have the value of the expression inside them.
+_WRAPPER_TYPES = (
+    "parenthesized_expression",
+    "as_expression",
+    "satisfies_expression",
+    "non_null_expression",
     "await_expression",
-}  # fmt: skip
-_MUTATORS = {"push", "unshift", "splice", "pop", "shift"}
-_QUERY = """
-(call_expression function: [(identifier) (member_expression)] @callee)
-(assignment_expression left: (_) @assigned)
-(augmented_assignment_expression left: (_) @assigned)
-"""
+)
 
 
 def may_declare(source: bytes) -> bool:
-    return b"@use-crux/" in source or any(call.search(source) for call in _CALLS)
+    """A quick test, by which most files are never parsed."""
+    return b"@use-crux/" in source or any(pattern.search(source) for pattern in _CALL_PATTERNS)
+
+
+def read(file: str, source: bytes, *, with_exports: bool) -> SourceModule:
+    language = _load_language(suffix=file.rpartition(".")[2])
+    root = Parser(language).parse(source).root_node
+    return _JavaScriptReader(file, source, root).read_module(with_exports=with_exports)
 
 
 @cache
-def _grammar(suffix: str) -> tuple[Language, Query]:
+def _load_language(suffix: str) -> Language:
     if suffix == "tsx":
-        language = Language(tree_sitter_typescript.language_tsx())
-    elif suffix.endswith("ts"):
-        language = Language(tree_sitter_typescript.language_typescript())
-    else:
-        language = Language(tree_sitter_javascript.language())
-    return language, Query(language, _QUERY)
+        return Language(tree_sitter_typescript.language_tsx())
+    if suffix.endswith("ts"):
+        return Language(tree_sitter_typescript.language_typescript())
+    return Language(tree_sitter_javascript.language())
 
 
-def read(file: str, source: bytes, *, exports: bool) -> SourceModule:
-    language, query = _grammar(file.rpartition(".")[2])
-    root = Parser(language).parse(source).root_node
-    found = QueryCursor(query).captures(root)
-    return _JavaScriptReader(file, root).module(found.get("callee", []), found.get("assigned", []), exports)
+@lru_cache
+def _compile_call_pattern(name: str) -> re.Pattern[bytes]:
+    return re.compile(re.escape(name.encode()) + _CALL_START)
 
 
 class _JavaScriptReader:
-    def __init__(self, file: str, root: Node) -> None:
-        self._file, self._root = file, root
-        self._scopes = JavaScriptScopes(root)
-        self._changed: set[NameBinding | None] = set()
-        self._lowered: dict[int, Expression] = {}
+    def __init__(self, file: str, source: bytes, root: Node) -> None:
+        self._file = file
+        self._source = source
+        self._root = root
+        self._scopes = JavaScriptScopes(source, root)
+        self._module = SourceModule(problem="has a syntax error, and was read in part" if root.has_error else None)
+        self._expressions: dict[int, Expression] = {}
 
-    def module(self, callees: list[Node], assigned: list[Node], exports: bool) -> SourceModule:
-        module = SourceModule(problem="has a syntax error, and was read in part" if self._root.has_error else None)
-        names = {*_FACTORIES}
-        names |= {name for name, binding in self._scopes.of(self._root).items() if binding.key in _FACTORIES}
-        last_names = [(callee, text(callee.child_by_field_name("property") or callee)) for callee in callees]
-        for target in assigned + [callee for callee, name in last_names if name in _MUTATORS]:
-            while owner := target.child_by_field_name("object"):
-                target = owner
-            self._changed.add(self._scopes.binding(target))
-
-        if exports:
-            for statement in parts(self._root):
+    def read_module(self, *, with_exports: bool) -> SourceModule:
+        if with_exports:
+            for statement in children(self._root):
                 if statement.type == "export_statement":
-                    self._export(statement, module)
-            for target in assigned:
-                self._common_js_export(target, module)
-        for callee, name in last_names:
-            if name in names and isinstance(call := self._lower(callee.parent), CallExpression):
-                module.calls.append(call)
-        return module
+                    self._read_export(statement)
+            self._read_common_js_exports()
+        for node in self._find_declaring_calls():
+            call = self._read(node)
+            if isinstance(call, CallExpression):
+                self._module.calls.append(call)
+        return self._module
 
-    def _export(self, statement: Node, module: SourceModule) -> None:
+    def _find_declaring_calls(self) -> Iterator[Node]:
+        """The calls of `mcp`, `prompt` and `context`, also under other names. The evaluator checks whose they are."""
+        for name in _DECLARING_FUNCTIONS:
+            yield from self._find_calls(name)
+        aliases = {alias for pattern in _ALIAS_PATTERNS for alias in pattern.findall(self._source)}
+        for alias in sorted(aliases):
+            name = alias.decode(errors="replace")
+            for call in self._find_calls(name):
+                binding = self._scopes.find_at_top_level(name)
+                if binding is not None and binding.key in _DECLARING_FUNCTIONS:
+                    yield call
+
+    def _find_calls(self, name: str) -> Iterator[Node]:
+        """The calls that are written as `name(...)` or `owner.name(...)`."""
+        for match in _compile_call_pattern(name).finditer(self._source):
+            node = self._scopes.find_name_node(match.start(), name)
+            if node is None:
+                continue
+            callee = node.parent if node.type == "property_identifier" else node
+            call = callee.parent if callee else None
+            if call is not None and call.type == "call_expression" and call.child_by_field_name("function") == callee:
+                yield call
+
+    def _read_export(self, statement: Node) -> None:
+        exports = self._module.exports
         source = statement.child_by_field_name("source")
-        origin = source and ImportedModule(text(source)[1:-1], self._file)
+        origin = ImportedModule(text(source)[1:-1], self._file) if source else None
         declaration = statement.child_by_field_name("declaration")
+        clauses = [child for child in children(statement) if child.type in ("export_clause", "namespace_export")]
         if any(child.type == "default" for child in statement.children):
-            module.exports["default"] = self._lower(declaration or statement.child_by_field_name("value"))
+            exports["default"] = self._read(declaration or statement.child_by_field_name("value"))
         elif declaration:
-            module.exports |= {name: self._name(name, statement) for name, _ in declared(declaration)}
-        elif origin and not any(part.type in ("export_clause", "namespace_export") for part in parts(statement)):
-            module.stars.append(origin)
-        for part in parts(statement):
-            if part.type == "namespace_export" and origin and parts(part):
-                module.exports[text(parts(part)[0])] = origin
-            for specifier in parts(part) if part.type == "export_clause" else ():
-                name = text(field(specifier, "name"))
-                alias = text(specifier.child_by_field_name("alias") or specifier)
-                module.exports[alias] = MemberAccess(origin, name) if origin else self._name(name, statement)
+            for name, _ in find_declared_names(declaration):
+                exports[name] = self._look_up(name, statement)
+        elif origin and not clauses:
+            self._module.star_imports.append(origin)
 
-    def _common_js_export(self, target: Node, module: SourceModule) -> None:
-        exported = re.fullmatch(r"module\.exports|(?:module\.)?exports\.([\w$]+)", text(target))
-        if not exported or not target.parent:
-            return
-        value = module.exports[exported[1] or "default"] = self._lower(field(target.parent, "right"))
-        if not exported[1] and isinstance(value, ObjectLiteral):
-            module.exports |= {key: each for key, each in value.entries if isinstance(key, str)}
+        for clause in clauses:
+            for specifier in children(clause):
+                if clause.type == "export_clause":
+                    name = text(required_field(specifier, "name"))
+                    alias = text(specifier.child_by_field_name("alias") or specifier)
+                    exports[alias] = MemberAccess(origin, name) if origin else self._look_up(name, statement)
+                elif origin:
+                    exports[text(specifier)] = origin
 
-    def _name(self, name: str, place: Node) -> Expression:
-        binding = self._scopes.binding(place, name)
+    def _read_common_js_exports(self) -> None:
+        for node in self._scopes.find_possible_targets("exports"):
+            target = node
+            while target.parent is not None and target.parent.type == "member_expression":
+                target = target.parent
+            assignment = find_assignment(target)
+            exported = _COMMON_JS_EXPORT.fullmatch(text(target)) if assignment else None
+            if assignment is None or exported is None:
+                continue
+            name = exported[1]
+            value = self._read(required_field(assignment, "right"))
+            self._module.exports[name or "default"] = value
+            if name is None and isinstance(value, ObjectLiteral):
+                self._module.exports |= {key: member for key, member in value.entries if isinstance(key, str)}
+
+    def _look_up(self, name: str, place: Node) -> Expression:
+        binding = self._scopes.find_binding(name, place)
         if binding is None:
             return NOTHING if name == "undefined" else GlobalName(name, self._file)
-        value = ImportedModule(binding.specifier, self._file) if binding.specifier else self._lower(binding.value)
+        value = ImportedModule(binding.specifier, self._file) if binding.specifier else self._read(binding.value)
         if binding.key:
             value = MemberAccess(value, binding.key)
-        return ConditionalValue([value, DYNAMIC]) if binding in self._changed else value
+        return ConditionalValue([value, DYNAMIC]) if self._scopes.is_changed(name, binding) else value
 
-    def _lower(self, node: Node | None) -> Expression:
+    def _read(self, node: Node | None) -> Expression:
         if node is None:
             return DYNAMIC
-        if node.id not in self._lowered:
-            self._lowered[node.id] = DYNAMIC  # for a name that is defined through itself
-            self._lowered[node.id] = self._expression(node)
-        return self._lowered[node.id]
+        if node.id not in self._expressions:
+            # A name that is defined through itself finds this, and so ends the recursion.
+            self._expressions[node.id] = DYNAMIC
+            self._expressions[node.id] = self._convert(node)
+        return self._expressions[node.id]
 
-    def _expression(self, node: Node) -> Expression:
-        def lower(name: str) -> Expression:
-            return self._lower(node.child_by_field_name(name))
+    def _read_field(self, node: Node, name: str) -> Expression:
+        return self._read(node.child_by_field_name(name))
 
+    def _read_first_child(self, node: Node) -> Expression:
+        inner = children(node)
+        return self._read(inner[0]) if inner else DYNAMIC
+
+    def _convert(self, node: Node) -> Expression:
         match node.type:
-            case "string" | "template_string":
-                return DYNAMIC if node.has_error else Concatenation([self._piece(each) for each in parts(node)])
+            case "string" | "template_string" if not node.has_error:
+                return Concatenation([self._convert_string_part(part) for part in children(node)])
             case "identifier" | "shorthand_property_identifier":
-                return self._name(text(node), node)
+                return self._look_up(text(node), node)
             case "null" | "undefined" | "false":
                 return NOTHING
             case "array":
-                return ArrayLiteral([self._lower(each) for each in parts(node)])
+                return ArrayLiteral([self._read(item) for item in children(node)])
             case "object":
-                return ObjectLiteral(list(self._entries(node)))
-            case "spread_element" | "type_assertion":
-                inner = self._lower(parts(node)[-1])
-                return Spread(inner) if node.type == "spread_element" else inner
+                return ObjectLiteral([self._convert_entry(entry) for entry in children(node)])
+            case "spread_element":
+                return Spread(self._read(children(node)[-1]))
+            case "type_assertion":
+                return self._read(children(node)[-1])
             case "member_expression":
-                return MemberAccess(lower("object"), text(field(node, "property")))
+                return MemberAccess(self._read_field(node, "object"), text(required_field(node, "property")))
             case "call_expression" | "new_expression":
-                return self._call(node)
+                return self._convert_call(node)
             case "ternary_expression":
-                return ConditionalValue([lower("consequence"), lower("alternative")])
+                return ConditionalValue([self._read_field(node, "consequence"), self._read_field(node, "alternative")])
             case "binary_expression":
-                operator = text(field(node, "operator"))
-                if operator in ("&&", "||", "??"):
-                    return ConditionalValue([NOTHING if operator == "&&" else lower("left"), lower("right")])
-                return Concatenation([lower("left"), lower("right")]) if operator == "+" else DYNAMIC
-        if node.type in FUNCTIONS:
-            return FunctionLiteral(self._result(field(node, "body")))
-        return self._lower(parts(node)[0]) if node.type in _WRAPPERS and parts(node) else DYNAMIC
+                return self._convert_binary(node)
+        if node.type in FUNCTION_TYPES:
+            return FunctionLiteral(self._read_result(required_field(node, "body")))
+        return self._read_first_child(node) if node.type in _WRAPPER_TYPES else DYNAMIC
 
-    def _piece(self, node: Node) -> Expression:
+    def _convert_binary(self, node: Node) -> Expression:
+        match text(required_field(node, "operator")):
+            case "&&":
+                return ConditionalValue([NOTHING, self._read_field(node, "right")])
+            case "||" | "??":
+                return ConditionalValue([self._read_field(node, "left"), self._read_field(node, "right")])
+            case "+":
+                return Concatenation([self._read_field(node, "left"), self._read_field(node, "right")])
+        return DYNAMIC
+
+    def _convert_string_part(self, node: Node) -> Expression:
         if node.type == "string_fragment":
             return text(node)
         if node.type == "template_substitution":
-            return self._lower(next(iter(parts(node)), None))
+            return self._read_first_child(node)
+        # What is left is an escape sequence, and JSON5 has the same ones as JavaScript.
         try:
             return str(pyjson5.decode(f'"{text(node)}"'))
         except pyjson5.Json5Exception:
             return DYNAMIC
 
-    def _entries(self, node: Node) -> Iterator[tuple[Expression, Expression]]:
-        for entry in parts(node):
-            key = entry.child_by_field_name("key") or entry.child_by_field_name("name") or entry
-            value = self._lower(entry.child_by_field_name("value") or entry)
-            if key.type == "computed_property_name":
-                yield self._lower(next(iter(parts(key)), None)), value
-            elif key.type in ("property_identifier", "shorthand_property_identifier", "number"):
-                yield text(key), value
-            else:
-                yield self._lower(key) if key.type == "string" else DYNAMIC, value
+    def _convert_entry(self, entry: Node) -> tuple[Expression, Expression]:
+        key = entry.child_by_field_name("key") or entry.child_by_field_name("name") or entry
+        value = self._read(entry.child_by_field_name("value") or entry)
+        match key.type:
+            case "computed_property_name":
+                return self._read_first_child(key), value
+            case "property_identifier" | "shorthand_property_identifier" | "number":
+                return text(key), value
+            case "string":
+                return self._read(key), value
+        return DYNAMIC, value
 
-    def _call(self, node: Node) -> Expression:
-        callee = node.child_by_field_name("function") or field(node, "constructor")
-        listed = node.child_by_field_name("arguments")
-        arguments = parts(listed) if listed and listed.type == "arguments" else []
+    def _convert_call(self, node: Node) -> Expression:
+        callee = node.child_by_field_name("function") or required_field(node, "constructor")
+        argument_list = node.child_by_field_name("arguments")
+        arguments = children(argument_list) if argument_list and argument_list.type == "arguments" else []
         if arguments:
-            if text(callee) in ("require", "import") and arguments[0].type == "string":
+            written = text(callee)
+            if written in ("require", "import") and arguments[0].type == "string":
                 return ImportedModule(text(arguments[0])[1:-1], self._file)
-            if text(callee) in ("URL", "Object.freeze") and len(arguments) == 1:
-                return self._lower(arguments[0])
-            if text(callee).endswith(".filter") and text(arguments[0]) == "Boolean":
-                return self._lower(callee.child_by_field_name("object"))
-        if is_unknown(function := self._lower(callee)):  # most calls, and their arguments need no reading
+            if written in ("URL", "Object.freeze") and len(arguments) == 1:
+                return self._read(arguments[0])
+            if written.endswith(".filter") and text(arguments[0]) == "Boolean":
+                return self._read_field(callee, "object")
+        function = self._read(callee)
+        if is_always_dynamic(function):
             return DYNAMIC
-        holder = node.parent
-        name = field(holder, "name") if holder and holder.type == "variable_declarator" else node
-        variable = text(name) if name.type == "identifier" else None
-        lowered = [self._lower(each) for each in arguments]
-        return CallExpression(function, lowered, self._file, node.start_point.row + 1, variable)
+        return CallExpression(
+            function,
+            [self._read(argument) for argument in arguments],
+            file=self._file,
+            line=node.start_point.row + 1,
+            end=(node.end_point.row + 1, node.end_point.column),
+            variable=_find_variable(node),
+        )
 
-    def _result(self, body: Node) -> Expression:
-        """What a function returns, if it has one way to return."""
+    def _read_result(self, body: Node) -> Expression:
+        """What a function returns, if it has only one way to return."""
         if body.type != "statement_block":
-            return self._lower(body)
-        statements = parts(body)
+            return self._read(body)
+        statements = children(body)
         if not statements or statements[-1].type != "return_statement":
             return DYNAMIC
-        if any(each.type != "lexical_declaration" and "return" in text(each) for each in statements[:-1]):
+        if any(earlier.type != "lexical_declaration" and "return" in text(earlier) for earlier in statements[:-1]):
             return DYNAMIC
-        return self._lower(next(iter(parts(statements[-1])), None))
+        return self._read_first_child(statements[-1])
+
+
+def _find_variable(value: Node) -> str | None:
+    """The name of the variable that is declared with this value."""
+    declarator = value.parent
+    if declarator is None or declarator.type != "variable_declarator":
+        return None
+    name = required_field(declarator, "name")
+    return text(name) if name.type == "identifier" else None

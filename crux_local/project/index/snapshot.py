@@ -1,4 +1,4 @@
-"""What the index knows at one moment. It holds no value that could be a secret."""
+"""What the Project Index knows at one moment. It holds no value that could be a secret."""
 
 from typing import Literal
 
@@ -8,55 +8,50 @@ from crux_local.runs.vocabulary import AuthoredSettings
 
 
 class IndexedDeclaration(Struct, frozen=True, kw_only=True):
-    # None when it is not a literal, or a prompt has none.
+    # The id is None when it is not a literal, or when a prompt has none.
     id: str | None
-    # To show: the id, else the variable that holds it, else `file:line`.
+    # What pages call it: the id, or else the variable that holds it, or else `file:line`.
     label: str
-    # Relative to the root, with forward slashes.
+    # The path is relative to the project's root, with forward slashes.
     file: str
     line: int
 
 
 class IndexedServer(IndexedDeclaration, frozen=True, kw_only=True):
     authored: AuthoredSettings
-    # `id`, and fields of `Authored`, that are not literals. They hold their default, which then means nothing.
+    # Which of `id` and the fields of `authored` are not literals. Those hold a default that means nothing.
     dynamic: tuple[str, ...]
 
 
 class IndexedUse(IndexedDeclaration, frozen=True, kw_only=True):
-    """Where the used thing is declared, and how it is reached."""
+    """A server or context that a prompt uses: where it is declared, and how the prompt reaches it."""
 
     kind: Literal["server", "context"]
-    # The label of the context that lists it; None when it is listed directly.
+    # The label of the context that lists it, or None when the prompt lists it directly.
     via: str | None
-    # Only behind a condition, such as `when(...)` or `flag && server`.
+    # Whether it is used only behind a condition, such as `when(...)` or `flag && server`.
     conditional: bool
 
 
 class IndexedPrompt(IndexedDeclaration, frozen=True, kw_only=True):
     kind: Literal["prompt", "context"]
-    # Nearest first, each once.
+    # Each server and context is here once, and the nearest come first.
     uses: tuple[IndexedUse, ...]
-    # `id`; and `use` when it, or a context that it uses, may use more than is listed.
+    # This has `id` when that is not a literal, and `use` when the prompt may use more than is listed.
     dynamic: tuple[str, ...]
 
 
 class SkippedFile(Struct, frozen=True):
+    """A file that could not be read, or could be read only in part."""
+
     file: str
     reason: str
 
 
 class ProjectSnapshot(Struct, frozen=True):
-    # Both in order of file and line. Two sources may have the same id.
-    sources: tuple[IndexedServer, ...] = ()
+    # Servers and prompts are in order of file and line. Two servers may have the same id.
+    servers: tuple[IndexedServer, ...] = ()
     prompts: tuple[IndexedPrompt, ...] = ()
-    # Files that could not be read, or only in part.
     skipped: tuple[SkippedFile, ...] = ()
-    # The limit that cut the search short, in words.
+    # Says which limit cut the search for files short, if any did.
     limit: str | None = None
-
-    def users_of(self, server: str) -> tuple[IndexedPrompt, ...]:
-        """The prompts and contexts that use a server, directly or through contexts."""
-        return tuple(
-            prompt for prompt in self.prompts if any(use.kind == "server" and use.id == server for use in prompt.uses)
-        )
