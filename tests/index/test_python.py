@@ -103,7 +103,7 @@ def test_another_librarys_prompt_is_not_ours(indexed):
 
 
 def test_a_syntax_error_is_reported_without_its_text(indexed):
-    snapshot = indexed({"a.py": IMPORTS + "token = 'hunter2", "b.py": CRM, "c.py": b"crux_local\0"})
+    snapshot = indexed({"a.py": IMPORTS + "token = 'hunter2", "b.py": CRM, "c.py": b"mcp_source\0"})
     assert [each.id for each in snapshot.servers] == ["crm"]
     assert [each.file for each in snapshot.skipped] == ["a.py", "c.py"]
     assert snapshot.skipped[0].reason == "has a syntax error on line 2"
