@@ -1,4 +1,4 @@
-"""Who may talk to a listener."""
+"""Which host names, origins and token a listener accepts, over HTTP or gRPC."""
 
 import hmac
 import ipaddress
@@ -15,7 +15,7 @@ TOKEN_VARIABLE = "CRUX_TOKEN"
 _SHORTEST_TOKEN = 16
 
 
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(host.strip("[]"))
     except ValueError:
@@ -23,11 +23,11 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def is_loopback(host: str) -> bool:
-    address = _address(host)
+    address = _parse_address(host)
     return address.is_loopback if address else host.lower() == "localhost"
 
 
-def _launch_token() -> str:
+def _choose_launch_token() -> str:
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)
     if not re.fullmatch(rf"[A-Za-z0-9_-]{{{_SHORTEST_TOKEN},}}", token):
         raise CruxError(f"{TOKEN_VARIABLE} must be at least {_SHORTEST_TOKEN} letters, digits, - or _")
@@ -41,12 +41,12 @@ def bearer_token(authorization: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class Access:
-    # The one in CRUX_TOKEN, or a new one. Whatever spends the user's credentials needs it, on loopback too.
-    launch_token: str = field(default_factory=_launch_token, repr=False)
+    # The token in CRUX_TOKEN, or a new one. Whatever spends the user's credentials needs it, on loopback too.
+    launch_token: str = field(default_factory=_choose_launch_token, repr=False)
     always_needs_token: bool = False
-    # Host names that a request may use, besides loopback's.
+    # The host names that a request may use, besides those of loopback.
     hosts: frozenset[str] = frozenset()
-    # Browser origins that may send data. They can never read any.
+    # The browser origins that may send data. They can never read data.
     origins: frozenset[str] = frozenset()
 
     @classmethod
@@ -69,8 +69,10 @@ class Access:
         return self.launch_token if self.always_needs_token else None
 
     def allows_host(self, host: str) -> bool:
-        # DNS rebinding needs a name that the attacker owns, so an address is safe wherever a token is asked for.
-        return is_loopback(host) or host.lower() in self.hosts or (bool(self.hosts) and _address(host) is not None)
+        if is_loopback(host) or host.lower() in self.hosts:
+            return True
+        # DNS rebinding needs a name that the attacker owns, so any IP address is safe once a token is required.
+        return bool(self.hosts) and _parse_address(host) is not None
 
     def is_launch_token(self, offered: str | None) -> bool:
         return hmac.compare_digest(self.launch_token.encode(), (offered or "").encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""Checks every HTTP request's host, origin and token. Pure ASGI, as it is on the path of every span."""
+"""Checks every HTTP request's host, origin and token. It is plain ASGI for speed, since every span passes through."""
 
 import re
 from collections.abc import Callable, Container
@@ -13,13 +13,13 @@ from crux_local.guards.access import Access, bearer_token
 
 _HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::\d{1,5})?")
 _TOKEN_PREFIX = re.compile(r"/t/([^/]+)(/.*)")
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     # A tool's result can hold pictures and sound, which a page carries within itself.
     "img-src 'self' data:; media-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
-_HEADERS = [
-    (b"content-security-policy", _POLICY.encode()),
+_SECURITY_HEADERS = [
+    (b"content-security-policy", _CONTENT_SECURITY_POLICY.encode()),
     (b"x-content-type-options", b"nosniff"),
     (b"cross-origin-resource-policy", b"same-origin"),
     (b"cross-origin-opener-policy", b"same-origin"),
@@ -29,12 +29,14 @@ _HAS_TOKEN = "crux.has_launch_token"
 
 
 class TokenNeeded(CruxError):
-    pass
+    """A route needs the launch token, although the listener as a whole does not."""
 
 
 class RefusedRequest(Exception):
     def __init__(self, status: int, reason: str, fix: str) -> None:
-        self.status, self.reason, self.fix = status, reason, fix
+        self.status = status
+        self.reason = reason
+        self.fix = fix
 
 
 def has_launch_token(request: HTTPConnection) -> bool:
@@ -42,7 +44,7 @@ def has_launch_token(request: HTTPConnection) -> bool:
 
 
 def require_launch_token(request: HTTPConnection) -> None:
-    """For a route that spends the user's credentials, which any program on the machine could otherwise use."""
+    """Guards a route that spends the user's credentials, which any program on the machine could otherwise use."""
     if not has_launch_token(request):
         raise TokenNeeded(
             "this needs the launch token: open the link that `crux local` printed at start, "
@@ -55,7 +57,10 @@ def plain_refusal(_request: Request, refused: RefusedRequest) -> Response:
 
 
 class Guard:
-    """`ingest` has the paths that an allowed origin may post to. With `links`, a token may come in the URL."""
+    """ASGI middleware that refuses what `access` does not allow, and adds the security headers to every response.
+
+    `ingest` has the paths that an allowed origin may post to. With `links`, the token may come in a URL or a cookie.
+    """
 
     def __init__(
         self,
@@ -65,25 +70,32 @@ class Guard:
         refuse: Callable[[Request, RefusedRequest], Response] = plain_refusal,
         links: bool = False,
     ) -> None:
-        self._app, self._access, self._ingest, self._refuse, self._links = app, access, ingest, refuse, links
+        self._app = app
+        self._access = access
+        self._ingest_paths = ingest
+        self._refuse = refuse
+        self._accepts_links = links
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        in_path = None
-        if self._links and (prefixed := _TOKEN_PREFIX.fullmatch(scope["path"])):
-            in_path, scope["path"] = prefixed.groups()
-        request, headers = Request(scope), list(_HEADERS)
+        path_token = None
+        prefixed = _TOKEN_PREFIX.fullmatch(scope["path"])
+        if prefixed and self._accepts_links:
+            path_token, scope["path"] = prefixed.groups()
+        request = Request(scope)
+        headers = list(_SECURITY_HEADERS)
         app: ASGIApp = self._app
         try:
             self._check_host(request)
-            if origin := self._check_origin(request):
+            origin = self._check_origin(request)
+            if origin:
                 headers += [(b"access-control-allow-origin", origin.encode("latin-1")), (b"vary", b"origin")]
             if origin and scope["method"] == "OPTIONS":
-                app = _preflight(request)
+                app = _answer_preflight(request)
             else:
-                app = self._check_token(request, in_path) or app
+                app = self._check_token(request, path_token) or app
         except RefusedRequest as refused:
             app = self._refuse(request, refused)
 
@@ -104,48 +116,50 @@ class Guard:
             raise RefusedRequest(403, "the Host header is not a name that this server answers to", fix)
 
     def _check_origin(self, request: HTTPConnection) -> str | None:
-        """Returns the origin if it is another one that is allowed."""
-        get = request.headers.get
-        origin, site = get("origin"), get("sec-fetch-site")
-        if site in (None, "same-origin", "none") and (origin is None or origin.partition("://")[2] == get("host")):
+        """Returns the origin of a request that comes from another origin and is allowed."""
+        headers = request.headers
+        origin = headers.get("origin")
+        is_own_origin = origin is None or origin.partition("://")[2] == headers.get("host")
+        if is_own_origin and headers.get("sec-fetch-site") in (None, "same-origin", "none"):
             return None
-        is_link = get("sec-fetch-mode") == "navigate" and get("sec-fetch-dest") == "document"
+        is_link = headers.get("sec-fetch-mode") == "navigate" and headers.get("sec-fetch-dest") == "document"
         if is_link and origin is None and request.scope["method"] == "GET":
-            return None  # the page that holds the link cannot read where it leads
-        if request.scope["path"] not in self._ingest:
+            return None  # The page that holds the link cannot read the page that it leads to.
+        if request.scope["path"] not in self._ingest_paths:
             raise RefusedRequest(403, "a page from another origin cannot use this server", "Open the link itself.")
         if origin and origin.lower() in self._access.origins:
             return origin
         fix = f"To let it send data, start with --allow-origin {(origin or 'ORIGIN')[:200]}"
         raise RefusedRequest(403, "the request comes from a page of another origin", fix)
 
-    def _check_token(self, request: HTTPConnection, in_path: str | None) -> Response | None:
-        """Notes whether the request has the token. Returns a redirect where a link to a page holds it."""
-        access, scope = self._access, request.scope
+    def _check_token(self, request: HTTPConnection, path_token: str | None) -> Response | None:
+        """Notes whether the request has the token. Returns a redirect if the token is in the URL of a page."""
+        access = self._access
+        scope = request.scope
         offered = [bearer_token(request.headers.get("authorization"))]
-        if self._links:
-            in_link = in_path or (request.query_params.get("token") if scope["query_string"] else None)
+        if self._accepts_links:
+            link_token = path_token or (request.query_params.get("token") if scope["query_string"] else None)
             is_page = scope["method"] == "GET" and not scope["path"].startswith("/api/")
-            if is_page and access.is_launch_token(in_link):
-                return _signed_in(request, access.launch_token)
-            offered.append(in_link)
+            if is_page and access.is_launch_token(link_token):
+                return _redirect_with_cookie(request, access.launch_token)
+            offered.append(link_token)
             if request.cookies:
                 offered.append(request.cookies.get(_cookie_name(request)))
         scope[_HAS_TOKEN] = any(access.is_launch_token(each) for each in offered if each)
         if access.always_needs_token and not scope[_HAS_TOKEN]:
             fix = "Send the token as `Authorization: Bearer TOKEN`"
-            if self._links:
+            if self._accepts_links:
                 fix += ", or open the link that was printed at start"
             raise RefusedRequest(401, "the token is missing or wrong", fix + ".")
         return None
 
 
 def _cookie_name(request: HTTPConnection) -> str:
-    # Browsers share cookies between ports, so each port has its own name.
+    # Browsers share cookies between ports, so each port has a cookie of its own.
     return f"crux_token_{request.url.port}"
 
 
-def _preflight(request: HTTPConnection) -> Response:
+def _answer_preflight(request: HTTPConnection) -> Response:
     allowed = {
         "access-control-allow-methods": "POST",
         "access-control-allow-headers": request.headers.get("access-control-request-headers", "content-type"),
@@ -155,9 +169,9 @@ def _preflight(request: HTTPConnection) -> Response:
     return Response(status_code=204, headers=allowed)
 
 
-def _signed_in(request: HTTPConnection, token: str) -> Response:
+def _redirect_with_cookie(request: HTTPConnection, token: str) -> Response:
     query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
-    # One leading slash, or the browser would read the path as another host.
+    # With more than one leading slash, the browser would read the path as another host.
     path = "/" + request.scope["path"].lstrip("/\\")
     response = RedirectResponse(f"{path}?{query}" if query else path, 303)
     response.set_cookie(_cookie_name(request), token, httponly=True, samesite="lax")

@@ -12,7 +12,7 @@ DEFAULT_HOST = "127.0.0.1"
 def listen(host: str, port: int, option: str = "--port") -> list[socket.socket]:
     host = DEFAULT_HOST if host.lower() == "localhost" else host.strip("[]")
     try:
-        first = socket.create_server(
+        main_socket = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=512
         )
     except OSError as error:
@@ -21,20 +21,22 @@ def listen(host: str, port: int, option: str = "--port") -> list[socket.socket]:
                 f"port {port} is already in use. Stop what is using it, or choose another with {option}"
             ) from None
         raise CruxError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    sockets = [first]
+    sockets = [main_socket]
     if host == DEFAULT_HOST:
         # Some clients try `localhost` over IPv6 only.
         with suppress(OSError):
-            sockets.append(socket.create_server(("::1", first.getsockname()[1]), family=socket.AF_INET6, backlog=512))
+            sockets.append(
+                socket.create_server(("::1", main_socket.getsockname()[1]), family=socket.AF_INET6, backlog=512)
+            )
     return sockets
 
 
 def port_of(sockets: list[socket.socket]) -> int:
-    """Zero where nothing listens."""
+    """Returns 0 if there are no sockets."""
     return int(sockets[0].getsockname()[1]) if sockets else 0
 
 
 def url_of(host: str, port: int) -> str:
-    """One that a person can open."""
+    """Returns a URL that a person can open, which a wildcard address is not."""
     name = "localhost" if host in (DEFAULT_HOST, "0.0.0.0", "::") else host.strip("[]")
     return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"

@@ -11,25 +11,25 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 
 class Http11Protocol(HttpToolsProtocol):
-    """Leaves a request with an offer alone, and has it parsed again without the offer."""
+    """Skips a request that has an `Upgrade` header. Its parser then reads the request again, without that header."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.parser = _Parser(self)
+        self.parser = _UpgradeIgnoringParser(self)
 
-    def has_offer(self) -> bool:
+    def asks_for_upgrade(self) -> bool:
         return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
 
     def on_headers_complete(self) -> None:
-        if not self.has_offer():
+        if not self.asks_for_upgrade():
             super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        if not self.has_offer():
+        if not self.asks_for_upgrade():
             super().on_message_complete()
 
 
-class _Parser(httptools.HttpRequestParser):
+class _UpgradeIgnoringParser(httptools.HttpRequestParser):
     def __init__(self, protocol: Http11Protocol) -> None:
         super().__init__(protocol)
         # Uvicorn sets this on its own parser, so that a request is answered even if more follows `Connection: close`.
@@ -43,12 +43,12 @@ class _Parser(httptools.HttpRequestParser):
                 httptools.HttpRequestParser.feed_data(protocol.parser, data)
                 return
             except httptools.HttpParserUpgrade as upgrade:
-                if not protocol.has_offer():
+                if not protocol.asks_for_upgrade():
                     raise httptools.HttpParserError("CONNECT is not served") from None
-                data = self._head_without_offer() + data[upgrade.args[0] :]
-                protocol.parser = _Parser(protocol)
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                protocol.parser = _UpgradeIgnoringParser(protocol)
 
-    def _head_without_offer(self) -> bytes:
+    def _head_without_upgrade(self) -> bytes:
         protocol = self._protocol
         version = protocol.parser.get_http_version().encode()
         request_line = b"%s %s HTTP/%s" % (protocol.parser.get_method(), protocol.url, version)
