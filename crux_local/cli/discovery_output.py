@@ -5,7 +5,7 @@ from rich.text import Text
 from crux_local.cli.discovering import DiscoveryWithHistory
 from crux_local.cli.terminal import out, plain
 from crux_local.privacy.escaping import visible
-from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runs.diagnosis import COULD_NOT, Diagnosis
 from crux_local.views.server_state import SinceItWorked
 from crux_local.views.words import since_it_worked
 
@@ -17,8 +17,7 @@ _SHOWN_IN_A_GROUP = 5
 def print_diagnoses(result: DiscoveryWithHistory) -> None:
     """Print why a server failed, and what to look at in one that worked."""
     if diagnosis := result.diagnosis:
-        doing = "connect" if diagnosis.phase == "connect" else "list its tools"
-        _findings(f"✕ {result.id} could not {doing}: ", [diagnosis], "red")
+        _findings(f"✕ {result.id} {COULD_NOT[diagnosis.phase]}: ", [diagnosis], "red")
         if result.since_it_worked:
             out.print(Text("  ") + plain(_history(result.since_it_worked, result.stale_tools)), soft_wrap=True)
         _quote("Error", result.detail)

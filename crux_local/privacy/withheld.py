@@ -25,6 +25,8 @@ Reason = Literal[
     "binary",
     "digest",
     "too_large",
+    "removed_payload",
+    "removed_error",
 ]
 
 
@@ -34,6 +36,7 @@ class ReasonText(NamedTuple):
     capture: CaptureKind | None = None
 
 
+_REMOVED = "It was captured, and then removed by `crux prune --captured` or when the run was shared."
 REASONS: dict[str, ReasonText] = {
     "unknown_key": ReasonText("A value under a key that is not known to be safe can be personal.", "payloads"),
     "unrecognised": ReasonText("A long, multi-line or JSON value can hold anything.", "payloads"),
@@ -47,4 +50,6 @@ REASONS: dict[str, ReasonText] = {
     "binary": ReasonText("Binary data is not kept."),
     "digest": ReasonText("An unkeyed digest of private data can be guessed back."),
     "too_large": ReasonText("It was left out to keep the span within the limits."),
+    "removed_payload": ReasonText(_REMOVED, "payloads"),
+    "removed_error": ReasonText(_REMOVED, "errors"),
 }

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 # `invalid` means that every attempt to answer was refused. Such a request can still be answered.
 ApprovalOutcome = Literal["waiting", "approved", "denied", "invalid", "expired"]
-# How all the requests of one run stand. `answered` is for a mixture in which none waits.
+# The state of all the requests of one run. It is `answered` if their outcomes differ and none is still waiting.
 ApprovalState = ApprovalOutcome | Literal["answered"]
 
 _ONE_REQUEST: dict[ApprovalOutcome, str] = {
@@ -39,7 +39,7 @@ def describe_outcomes(outcomes: Sequence[ApprovalOutcome]) -> str:
 
 
 def outcome_words() -> dict[ApprovalOutcome, str]:
-    """What a run that asked can come to say, for each outcome of one of its requests."""
+    """The words that each outcome adds to the headline of the run that asked, by which a search finds that run."""
     words = {outcome: text.removeprefix("{}").replace("for approval", "") for outcome, text in _ONE_REQUEST.items()}
     words["approved"] += " answered"
     words["denied"] += " answered"
@@ -47,7 +47,7 @@ def outcome_words() -> dict[ApprovalOutcome, str]:
 
 
 def describe_requests(requests: Sequence[RequestOutcome]) -> str:
-    """For a suspended run that made these requests."""
+    """The headline of a suspended run that made these requests."""
     if not requests:
         return "The run was suspended"
     if len(requests) == 1:

@@ -12,10 +12,12 @@ from crux_local.errors import CruxError
 from crux_local.privacy.secrets import MASK
 from crux_local.runs.call_values import CallValue
 
+# The keys and indexes that lead from the top of the arguments to one value.
 ArgumentPath = tuple[str | int, ...]
 
-# What we, Logfire, OpenInference and Crux put in place of a value, or of a part of one.
+# What we, Logfire, OpenInference and Crux put in place of a value, or of a part of a value.
 _PLACEHOLDER = re.compile(rf"{MASK}|\[Scrubbed due to |__REDACTED__|\[url\]|\[redacted media\]|\[(?i:redacted)\]")
+_INNERMOST_BRACES = re.compile(r"\{[^{}]*\}")
 # A double never needs more digits than this, so a number with more would lose some.
 _DIGITS_OF_A_DOUBLE = 17
 
@@ -25,7 +27,8 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 def _exact_float(text: str) -> float:
-    number, written = float(text), Decimal(text)
+    number = float(text)
+    written = Decimal(text)
     significant = "".join(map(str, written.as_tuple().digits)).strip("0")
     is_out_of_range = abs(number) == float("inf") or (number == 0 and written != 0)
     if is_out_of_range or len(significant) > _DIGITS_OF_A_DOUBLE:
@@ -72,43 +75,49 @@ def _is_placeholder(value: Any) -> bool:
 
 
 def masked_paths(value: Any, path: ArgumentPath = ()) -> list[ArgumentPath]:
-    """Where a value, a part of one or a key was replaced before it was stored."""
+    """The paths at which a value, a part of a value or a key was masked before it was stored."""
     if _is_placeholder(value) or (path and _is_placeholder(path[-1])):
         return [path]
-    members: Any = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    if not isinstance(value, dict | list):
+        return []
+    members = value.items() if isinstance(value, dict) else enumerate(value)
     return [found for key, member in members for found in masked_paths(member, (*path, key))]
 
 
-def _property_of(path: ArgumentPath) -> ArgumentPath:
+def _enclosing_property(path: ArgumentPath) -> ArgumentPath:
     """Leaving out an item would move those after it, so the whole array is left out."""
     while path and isinstance(path[-1], int):
         path = path[:-1]
     return path
 
 
-def _without(value: Any, lost: set[ArgumentPath], path: ArgumentPath = ()) -> Any:
+def _without_paths(value: Any, lost: set[ArgumentPath], path: ArgumentPath = ()) -> Any:
     if isinstance(value, list):
-        return [_without(item, lost, (*path, index)) for index, item in enumerate(value)]
+        return [_without_paths(item, lost, (*path, index)) for index, item in enumerate(value)]
     if isinstance(value, dict):
-        return {key: _without(item, lost, (*path, key)) for key, item in value.items() if (*path, key) not in lost}
+        return {
+            key: _without_paths(item, lost, (*path, key)) for key, item in value.items() if (*path, key) not in lost
+        }
     return value
 
 
-def _fields_in(shape: str) -> list[str]:
+def _field_names(shape: str) -> list[str]:
     """The names at the top of a shape such as `{id: string(4), filter: {tags: array(2)}}`."""
-    inside, replaced = shape[1:-1], 1
-    while replaced:
-        inside, replaced = re.subn(r"\{[^{}]*\}", "", inside)
-    names = (field.rpartition(": ")[0] for field in inside.split(", ")) if shape.startswith("{") else ()
+    if not shape.startswith("{"):
+        return []
+    inside = shape[1:-1]
+    while _INNERMOST_BRACES.search(inside):
+        inside = _INNERMOST_BRACES.sub("", inside)
+    names = (field.rpartition(": ")[0] for field in inside.split(", "))
     return [name for name in names if name and MASK not in name]
 
 
 class RepeatableArguments(Struct):
-    """What is left of a recorded call's arguments."""
+    """The part of a recorded call's arguments that can be sent again, and the part that a person must type."""
 
     # The values that are exactly as they were sent.
     known: dict[str, Any]
-    # Where a value was sent and was not kept.
+    # The paths of the values that were sent and not kept.
     to_type: list[ArgumentPath]
     # False if no value can be used. `to_type` then has only the names that are known.
     has_values: bool
@@ -119,13 +128,13 @@ class RepeatableArguments(Struct):
         if arguments.is_rewritten:
             # Not even the names are sure to be the caller's.
             return cls({}, [], has_values=False, is_rewritten=True)
-        lost = list(dict.fromkeys(map(_property_of, masked_paths(arguments.value))))
+        lost = list(dict.fromkeys(map(_enclosing_property, masked_paths(arguments.value))))
         if not isinstance(arguments.value, dict) or () in lost:
-            return cls({}, [(name,) for name in _fields_in(arguments.shape or "")], has_values=False)
-        return cls(_without(arguments.value, set(lost)), lost, has_values=True)
+            return cls({}, [(name,) for name in _field_names(arguments.shape or "")], has_values=False)
+        return cls(_without_paths(arguments.value, set(lost)), lost, has_values=True)
 
     def completed(self, given: dict[str, Any] | None, *, given_by: str) -> dict[str, Any]:
-        """The known arguments, with each given one in place of its namesake. Raises `CruxError` if some are lacking."""
+        """The known arguments, updated with the given ones. Raises `CruxError` if some are still lacking."""
         refuse_placeholders(given or {})
         lacking = [path for path in self.to_type if path[0] not in (given or {})]
         names = ", ".join(dict.fromkeys(str(path[0]) for path in lacking))

@@ -1,4 +1,4 @@
-"""What in a report is captured text, and the report without it."""
+"""Tells which values of a report are there only because of capture, and removes them to share or prune a run."""
 
 from typing import Any, TypeVar
 
@@ -38,12 +38,14 @@ def set_reason_apart(fact: Fact) -> None:
 
 def without_captured(detail: SpanDetail) -> SpanDetail:
     """A copy in which each captured value is withheld."""
-    attributes, withheld = _withholding(detail.attributes, detail.withheld, detail.captured)
-    resource, resource_withheld = _withholding(detail.origin.resource, detail.origin.withheld, detail.origin.captured)
+    attributes, withheld = _withhold_captured(detail.attributes, detail.withheld, detail.captured)
+    resource, resource_withheld = _withhold_captured(
+        detail.origin.resource, detail.origin.withheld, detail.origin.captured
+    )
     origin = replace(detail.origin, resource=resource, withheld=resource_withheld, captured=())
     return replace(
         detail,
-        origin=origin,
+        origin=replace(origin, resource=resource, withheld=resource_withheld, captured=()),
         attributes=attributes,
         message="",
         events=[_part_without_captured(event) for event in detail.events or ()] or None,
@@ -54,43 +56,44 @@ def without_captured(detail: SpanDetail) -> SpanDetail:
 
 
 def _part_without_captured(part: EventOrLink) -> EventOrLink:
-    attributes, withheld = _withholding(part.attributes, part.withheld, part.captured)
+    attributes, withheld = _withhold_captured(part.attributes, part.withheld, part.captured)
     return replace(part, attributes=attributes, withheld=withheld, captured=())
 
 
-def _withheld(key: str, attributes: dict[str, Any]) -> WithheldValue:
+def _describe_removed(key: str, attributes: dict[str, Any]) -> WithheldValue:
     kept_shape = shape(parsed_if_json(attributes[key]))[:LONGEST_SHAPE] if key in attributes else None
-    return WithheldValue("error" if rule_for(key) == "error" else "payload", kept_shape)
+    return WithheldValue("removed_error" if rule_for(key) == "error" else "removed_payload", kept_shape)
 
 
-def _withholding(
+def _withhold_captured(
     attributes: dict[str, Any], withheld: dict[str, WithheldValue] | None, captured: tuple[str, ...]
 ) -> tuple[dict[str, Any], dict[str, WithheldValue] | None]:
     if not captured:
         return attributes, withheld
-    more = {key: _withheld(key, attributes) for key in captured}
-    return {key: value for key, value in attributes.items() if key not in more}, (withheld or {}) | more
+    removed = {key: _describe_removed(key, attributes) for key in captured}
+    return {key: value for key, value in attributes.items() if key not in removed}, (withheld or {}) | removed
 
 
 def mark_format_1(span: Span, detail: SpanDetail) -> None:
-    """Marks what a report from database format 1 holds beyond today's default, since that format had no marks."""
+    """Database format 1 did not mark captured values, so this marks every value that is not kept by default today."""
     needs_capture = span_reason_needs_capture(detail.attributes)
     for fact in span.facts or ():
         if needs_capture and fact.at is None:
             set_reason_apart(fact)
 
-    marked = _beyond_default(detail.attributes, reason_needs_capture=needs_capture)
+    marked = _find_captured_keys(detail.attributes, reason_needs_capture=needs_capture)
     detail.captured = (*marked, STATUS_MESSAGE) if detail.message else marked
     for event in detail.events or ():
-        event.captured = _beyond_default(event.attributes, reason_needs_capture=event_reason_needs_capture(event))
+        event.captured = _find_captured_keys(event.attributes, reason_needs_capture=event_reason_needs_capture(event))
     for link in detail.links or ():
-        link.captured = _beyond_default(link.attributes, reason_needs_capture=True)
-    detail.origin.captured = _beyond_default(detail.origin.resource, reason_needs_capture=True)
+        link.captured = _find_captured_keys(link.attributes, reason_needs_capture=True)
+    detail.origin.captured = _find_captured_keys(detail.origin.resource, reason_needs_capture=True)
 
 
-def _beyond_default(attributes: dict[str, Any], *, reason_needs_capture: bool) -> tuple[str, ...]:
-    return tuple(
-        key
-        for key, value in attributes.items()
-        if (reason_needs_capture if key == vocabulary.REASON else not is_kept_by_default(key, value))
-    )
+def _find_captured_keys(attributes: dict[str, Any], *, reason_needs_capture: bool) -> tuple[str, ...]:
+    def is_captured(key: str) -> bool:
+        if key == vocabulary.REASON:
+            return reason_needs_capture
+        return not is_kept_by_default(key, attributes[key])
+
+    return tuple(filter(is_captured, attributes))

@@ -14,28 +14,34 @@ from crux_local.runs.vocabulary import AuthoredSettings
 
 SpanStatus = Literal["unset", "ok", "error", "blocked", "suspended", "running", "expired"]
 StepStatus = Literal["ok", "error", "blocked", "pending", "denied", "invalid", "running", "unknown"]
+# OTLP, or either of the two JSON formats of Crux for TypeScript.
 SpanFormat = Literal["otlp", "array", "records"]
-# Who traced a step. A `runtime` span describes itself; the others are pieced together from the whole run.
-# A `framework` span wraps a request. The last two are no steps at all: `chatter` is other protocol traffic, and an
-# `agent` span is around a part of an agent's own work.
+# Which layer of an app traced a span.
+#   `runtime`           a Crux runtime, whose span describes its step fully
+#   `framework`         an agent framework, whose span of a call is around the request
+#   `client`, `server`  an MCP SDK, on either side of a request
+#   `chatter`           an MCP SDK, for traffic that is no step, such as a ping or a notification
+#   `agent`             an agent framework, for a part of the agent's own work, which is no step either
 Layer = Literal["runtime", "framework", "client", "server", "chatter", "agent"]
 
 # Marks a name that a server gave itself, so that it can never be taken for an authored id.
 REPORTED = "reported:"
-# The key by which `Detail.message` goes among the withheld and the captured.
+# The key that stands for `SpanDetail.message` in `withheld` and `captured`.
 STATUS_MESSAGE = "status.message"
 
 
 class ErrorInfo(Struct, frozen=True, omit_defaults=True):
-    """What is kept of an error."""
+    """The cause of a failed span's error, and the facts about it that are safe to keep."""
 
     cause: Cause = "unknown"
     evidence: dict[str, str | int] = {}
 
 
 class ListingRef(Struct, frozen=True, array_like=True):
+    """Stands for a listing, which is stored apart and only once."""
+
     id: str
-    # Equal for lists that differ only in noise.
+    # Equal for listings that differ in nothing that a model or a policy sees.
     signature: str
     scope: str
     complete: bool
@@ -49,12 +55,13 @@ class Fact(Struct, omit_defaults=True, gc=False):
     # None leaves it to the span's own status.
     status: StepStatus | None = None
     server: str | None = None
+    # The tool's name as the model was offered it, and as its server lists it.
     tool: str | None = None
     remote: str | None = None
     layer: Layer = "runtime"
-    # The connection attempt, the approval, or for a policy event the decision.
+    # The id of the connect or the approval that the step belongs to. For a policy event, that of the decision.
     ref: str | None = None
-    # Set when an event, and not the span itself, is the step.
+    # The time of the event, where an event and not the span itself is the step.
     at: int | None = None
     request_id: int | None = None
     diagnosis: Diagnosis | None = None
@@ -67,11 +74,19 @@ class Fact(Struct, omit_defaults=True, gc=False):
     captured_reason: str | None = None
 
 
-# The values of a fact's `details` are text, but for these.
+# The values of a fact's `details` are text, except for these.
 DETAIL_TYPES: dict[str, Any] = {
-    "discovered": int, "exposed": int, "took": int, "mocked": bool, "probe": bool, "tool_answered": bool,
-    "changed": list[str], "cause": Cause, "authored": AuthoredSettings, "expires_at": int,
-}  # fmt: skip
+    "discovered": int,
+    "exposed": int,
+    "took": int,
+    "expires_at": int,
+    "mocked": bool,
+    "probe": bool,
+    "tool_answered": bool,
+    "changed": list[str],
+    "cause": Cause,
+    "authored": AuthoredSettings,
+}
 
 
 class ModelCall(Struct, array_like=True, gc=False):
@@ -83,13 +98,13 @@ class ModelCall(Struct, array_like=True, gc=False):
 
 
 class Span(Struct, array_like=True, gc=False):
-    """One report of a span. Several wires, or several Crux records, can report the same one."""
+    """One report of a span. Several formats, or several Crux records, can report the same span."""
 
     trace_id: str
     span_id: str
     parent_id: str | None
     name: str
-    # Unix nanoseconds. A Crux record can hold either, or neither.
+    # Unix nanoseconds. A Crux record can lack either, or both.
     start: int | None
     end: int | None
     status: SpanStatus
@@ -153,13 +168,14 @@ class Report(Struct, gc=False):
     run_id: str | None = None
     # The sending process, where the resource names one.
     process: str | None = None
-    # OTLP's ids are hex. On other wires they are text, which could hold a secret.
+    # OTLP's ids are hex. In other formats they are text, which could hold a secret.
     has_text_ids: bool = False
-    # For a wire that can tell its sender: called if a different report with this key and part is already stored.
+    # Called if a different report with this key and part is already stored, so that the sender can be told.
     on_conflict: Callable[[], None] | None = None
     # The size in bytes of the span or record as it was sent, by which the pipeline bounds what it holds at once.
     weight: int = 0
 
 
 def server_name(server: str) -> str:
+    """The server's id without the mark of a self-reported name."""
     return server.removeprefix(REPORTED)

@@ -3,18 +3,20 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from crux_local.runs.causes import with_current_fix
+from crux_local.runs.advice import REWORDED_FIXES
 from crux_local.runs.diagnosis import Diagnosis, Phase
-from crux_local.runs.spans import Fact, Layer, ListingRef, StepStatus
+from crux_local.runs.spans import Fact, Layer, ListingRef, SpanStatus, StepStatus
 from crux_local.runs.tree import Node
 
 # What a framework's call went to. It is `unknown` where the spans would look the same either way.
 ToolKind = Literal["mcp", "local", "unknown"]
-# The values of a call's `unreported` detail: the kind of failure that its spans would not show.
-LOST_CONNECTION, TOOL_ERROR = "lost_connection", "tool_error"
+# The values of a call's `unreported` detail, which names the kind of failure that its spans would not show.
+LOST_CONNECTION = "lost_connection"
+TOOL_ERROR = "tool_error"
 
-_FROM_SPAN: dict[str, StepStatus] = {
+_STEP_STATUS_FOR_SPAN: dict[SpanStatus, StepStatus] = {
     "unset": "ok",
     "ok": "ok",
     "error": "error",
@@ -25,22 +27,30 @@ _FROM_SPAN: dict[str, StepStatus] = {
 }
 
 
-class Step(Struct, gc=False):
+class Step(Struct, eq=False, gc=False):
+    """Steps compare by identity, so they can be the keys of a dict."""
+
     phase: Phase
     status: StepStatus
     server: str | None
+    # The tool's name as the model was offered it, and as its server lists it.
     tool: str | None
     remote: str | None
     start: int
     end: int | None
-    # The outermost span that traced it, and what that span said.
+    # The outermost span that traced the step, and what that span said.
     node: Node
     fact: Fact
     details: dict[str, Any]
+    # False only for the span of a Crux runtime, which describes itself. Any other step is pieced together from the
+    # whole run, so spans that have yet to arrive could change which server it belongs to.
+    inferred: bool
+    is_framework_call: bool
+    request_id: int | None
     diagnosis: Diagnosis | None = None
     listing: ListingRef | None = None
+    # The listed names, where they are needed to tell which server a later call went to.
     names: tuple[str, ...] = ()
-    request_id: int | None = None
     # The spans of other layers that traced the same step.
     inner: tuple[Node, ...] = ()
     # Equal for the steps of a run that seem to have used one connection, where no span says which.
@@ -51,60 +61,92 @@ class Step(Struct, gc=False):
         return self.status == "error" or self.status == "invalid"
 
     @property
-    def inferred(self) -> bool:
-        """Whether spans that have yet to arrive could change which server it belongs to."""
-        return self.fact.layer != "runtime"
+    def was_stopped(self) -> bool:
+        """Whether a policy or a person stopped it."""
+        return self.status == "blocked" or self.status == "denied"
 
     @property
     def layers(self) -> set[Layer]:
-        """Who traced it."""
+        """The layers that traced the step."""
         return {self.fact.layer, *(fact.layer for node in self.inner for fact in node.span.facts or ())}
 
     @property
     def has_request(self) -> bool:
-        """Whether anything but a framework traced it."""
+        """Whether any layer but a framework traced the step."""
         return self.fact.layer != "framework" or (bool(self.inner) and self.layers != {"framework"})
-
-    @property
-    def is_framework_call(self) -> bool:
-        return self.fact.layer == "framework" and self.phase == "call"
 
     @property
     def tool_kind(self) -> ToolKind:
         if not self.is_framework_call:
             return "mcp"
         stated = self.details.get("tool_kind")
-        return "mcp" if stated == "mcp" else "local" if stated == "local" else "unknown"
+        if stated == "mcp":
+            return "mcp"
+        return "local" if stated == "local" else "unknown"
 
     @property
     def infer_by(self) -> str | None:
-        """The name by which the Catalog may know its server. None if that is settled, and empty if it has no tool."""
-        if self.server or self.tool_kind == "local":
+        """The tool name by which the Catalog may know the step's server.
+
+        It is None where there is nothing to infer, and empty for a step without a tool, such as a connect.
+        """
+        if self.server or (self.is_framework_call and self.tool_kind == "local"):
             return None
-        return (self.remote or self.tool or "") if self.inferred else self.tool
+        if self.inferred:
+            return self.remote or self.tool or ""
+        return self.tool
 
     @property
     def is_unconfirmed(self) -> bool:
         """Whether it reads as ok only because no failure was reported, by a sender that does not report them all."""
         return self.status == "ok" and "unreported" in self.details
 
-
-def named_servers(steps: list[Step]) -> list[str]:
-    """A Crux runtime names no server on an approval or a call that reached none, but its run names them all."""
-    return sorted({step.server for step in steps if step.server})
+    @property
+    def may_have_lost_connection(self) -> bool:
+        """Whether it reads as ok, and would do so too if its server had died."""
+        return self.status == "ok" and self.details.get("unreported") == LOST_CONNECTION
 
 
 def build_step(node: Node, fact: Fact, phase: Phase) -> Step:
     span = node.span
-    status, details = fact.status, fact.details or {}
+    status = fact.status
+    details = fact.details or {}
     end: int | None
-    if fact.at is not None:
-        start, end = fact.at - details.get("took", 0), fact.at
-    else:
-        start, end = node.start, span.end
+    if fact.at is None:
+        start = node.start
+        end = span.end
         if status is None or (span.status == "error" and status != "invalid"):
-            status = _FROM_SPAN[span.status]
-    return Step(
-        phase, status or "unknown", fact.server, fact.tool, fact.remote, start, end, node, fact, details,
-        fact.diagnosis and with_current_fix(fact.diagnosis), fact.listing, fact.names, fact.request_id,
-    )  # fmt: skip
+            status = _STEP_STATUS_FOR_SPAN[span.status]
+    else:
+        start = fact.at - details.get("took", 0)
+        end = fact.at
+    step = Step(
+        phase=phase,
+        status=status or "unknown",
+        server=fact.server,
+        tool=fact.tool,
+        remote=fact.remote,
+        start=start,
+        end=end,
+        node=node,
+        fact=fact,
+        details=details,
+        inferred=fact.layer != "runtime",
+        is_framework_call=fact.layer == "framework" and phase == "call",
+        request_id=fact.request_id,
+    )
+    if fact.listing or fact.names:
+        step.listing, step.names = fact.listing, fact.names
+    if fact.diagnosis:
+        step.diagnosis = _with_current_fix(fact.diagnosis)
+    return step
+
+
+def _with_current_fix(diagnosis: Diagnosis) -> Diagnosis:
+    fix = REWORDED_FIXES.get(diagnosis.fix)
+    return replace(diagnosis, fix=fix) if fix else diagnosis
+
+
+def named_servers(steps: list[Step]) -> list[str]:
+    """Every server that the steps name. A Crux runtime names none on an approval, which is for one of these."""
+    return sorted({step.server for step in steps if step.server})

@@ -1,4 +1,4 @@
-"""The span attributes that our runtime adds to Crux's own. The runtime writes them and ingest reads them."""
+"""The span attributes that our runtime adds to Crux's own. The runtime writes them, and ingest reads them."""
 
 from collections.abc import Container
 from typing import Literal, get_args
@@ -23,8 +23,9 @@ SESSION = "crux.session.id"
 CLIENT = "crux.client.name"
 # The `service.name` of what a tap records.
 TAP_SERVICE = "crux-tap"
-# On the root of a run of `crux call` or of a page's form: true; and the run and the span of the call that it repeats.
+# True on the root of a run of `crux call` or of a page's form.
 BY_HAND = "crux.call.byHand"
+# On such a root, if it repeats a call: the run and the span of that call.
 REPEATS_RUN = "crux.call.repeatsRunId"
 REPEATS_SPAN = "crux.call.repeatsSpanId"
 # On a request for approval: the Unix time, in seconds, after which it cannot be answered.
@@ -33,7 +34,7 @@ EXPIRES_AT = "crux.approval.expiresAt"
 CONNECTION_LOST_STAGE = "lost"
 # The `crux.failurePhase` of a connect span that stands for signing in, and that says nothing about the server's tools.
 SIGN_IN_STAGE = "sign-in"
-# On the spans of its stages. The client is `dynamic`, `pre_registered` or `metadata_document`.
+# On the spans of the stages of signing in. The client is `dynamic`, `pre_registered` or `metadata_document`.
 OAUTH_ISSUER = "crux.oauth.issuer"
 OAUTH_RESOURCE = "crux.oauth.resource"
 OAUTH_CLIENT = "crux.oauth.client"
@@ -51,13 +52,14 @@ DISCOVERY_RUN = "crux.discoveryRunId"
 # On an approval span: the run that asked; and, when invalid, the names of what differed.
 REQUEST_RUN = "crux.approval.requestRunId"
 CHANGED = "crux.approval.changed"
-# On a cleanup span: what it took, such as `stdin`, `sigterm` or `sigkill`.
+# On a cleanup span: what ended the connection, such as `stdin`, `sigterm` or `sigkill`.
 CLEANUP_STEP = "crux.cleanupStep"
 # On any span: the kinds that the author chose to capture, as in `errors,payloads`. Only a process that
 # writes to the database itself is believed; a receiver goes by its own `--capture`.
 CAPTURE = "crux.capture"
-# On a policy or approval span: why. The second is true where the author wrote the reason before any call.
+# On a policy or approval span: the reason for the decision.
 REASON = "crux.reason"
+# True where the author wrote that reason before any call, so that it cannot quote one.
 REASON_IS_AUTHORED = "crux.reasonIsAuthored"
 # Set only under capture of payloads, as JSON. Otherwise the `.shape` twins hold `privacy.shapes.shape`.
 ARGUMENTS = "gen_ai.tool.call.arguments"
@@ -69,7 +71,7 @@ SHAPES_NAME_FIELDS = "crux.tool.shapesNameFields"
 # Set only under capture of errors, beside `exception.message`.
 STDERR = "crux.stderr"
 
-# Those that MCP defines for a client. Any other name is the client's own text, and is not kept.
+# The capabilities that MCP defines for a client. Any other name is the client's own text, and is not kept.
 Capability = Literal["elicitation", "experimental", "extensions", "roots", "sampling", "tasks"]
 Capabilities = tuple[Capability, ...]
 
@@ -90,7 +92,7 @@ class AuthoredSettings(Struct, frozen=True, omit_defaults=True):
     executable: str | None = None
     # A `keyed_digest` of the arguments.
     arguments_digest: str | None = None
-    # Origin and path, with references unexpanded.
+    # The URL's origin and path, with its references to variables unexpanded.
     endpoint: str | None = None
     variable_names: tuple[str, ...] = ()
     header_names: tuple[str, ...] = ()

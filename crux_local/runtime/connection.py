@@ -12,7 +12,7 @@ from crux_local.privacy.secrets import mask_values, scrub
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis, Phase
 from crux_local.runtime.cancellation import run_to_completion
-from crux_local.runtime.failure import Failure, SourceError, timed_out
+from crux_local.runtime.failure import Failure, SourceError, connection_lost, timed_out
 from crux_local.runtime.patterns import quote_name
 from crux_local.runtime.protocol import Relay
 from crux_local.runtime.selection import RawTool, with_problems, without_collisions
@@ -255,8 +255,7 @@ class Connection:
 
     def record_loss(self, run: TracedRun, why: Failure) -> SourceError:
         """As a failed connect, which is what makes a server's tools stale."""
-        failure = Failure(why.cause, f"the connection was lost: {why.summary}", why.fix, detail=why.detail)
-        failure.evidence = why.evidence
+        failure = connection_lost(why)
         with self._connect_step(run) as step:
             step.set(self.reported() | {"crux.failurePhase": vocabulary.CONNECTION_LOST_STAGE})
             return self.error(step.fail(failure), failure)

@@ -1,7 +1,8 @@
 """A diagnosis on its way up the stack."""
 
 from crux_local.errors import CruxError
-from crux_local.runs.causes import READ_THE_EXCEPTION
+from crux_local.runs import advice
+from crux_local.runs.advice import Advice
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
 from crux_local.runtime.protocol import RpcError
 
@@ -20,6 +21,10 @@ class Failure(CruxError):
         super().__init__(summary)
         self.cause, self.summary, self.fix, self.detail, self.evidence = cause, summary, fix, detail, evidence
 
+    @classmethod
+    def from_advice(cls, advice: Advice, *, detail: str = "", **evidence: str | int) -> "Failure":
+        return cls(advice.cause, advice.summary, advice.fix, detail=detail, **evidence)
+
     def before_sending(self) -> "Failure":
         """This failure of a connection, as a request meets it that is made afterwards."""
         later = Failure(self.cause, self.summary, self.fix, detail=self.detail)
@@ -32,16 +37,17 @@ class Failure(CruxError):
 
 def unexpected(doing: str, error: BaseException) -> Failure:
     name = type(error).__name__
-    return Failure("unknown", f"{doing} raised {name}", READ_THE_EXCEPTION, detail=str(error), exception=name)
+    return Failure("unknown", f"{doing} raised {name}", advice.READ_THE_EXCEPTION, detail=str(error), exception=name)
 
 
 def timed_out(waiting_for: str, seconds: float | None) -> Failure:
-    return Failure(
-        "timeout",
-        f"{waiting_for} did not arrive within {seconds:g} s",
-        "If the server is only slow, as on a first download, raise its timeout_secs. "
-        "Otherwise check that it speaks MCP on this transport and is not waiting for input.",
-    )
+    summary = f"{waiting_for} did not arrive within {seconds:g} s"
+    return Failure.from_advice(advice.timed_out(summary, setting="its timeout_secs"))
+
+
+def connection_lost(why: Failure) -> Failure:
+    """For a connection that had worked, and then ended for this reason."""
+    return Failure(why.cause, f"the connection was lost: {why.summary}", why.fix, detail=why.detail, **why.evidence)
 
 
 def too_large(what: str) -> Failure:

@@ -11,6 +11,7 @@ import msgspec
 from crux_local import limits
 from crux_local.privacy.names import safe_unlisted_name
 from crux_local.runs import vocabulary
+from crux_local.runs.advice import UNKNOWN_TOOL
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
 from crux_local.runtime.approval_issuer import ApprovalIssuer, ApprovalSubject
@@ -188,7 +189,7 @@ class Governor:
         if tool is None:
             if answer:
                 raise passage.invalid(ApprovalInvalid(answer.request, ["name"]))
-            passage.reject(Failure("tool_error", "no tool of this name is available", _ASK_THE_MODEL))
+            passage.reject(Failure.from_advice(UNKNOWN_TOOL))
             return
         try:
             passage.call = passage.shown()

@@ -15,7 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from crux_local.catalog.definitions import ListedTool, schema_fingerprint
 from crux_local.runs import vocabulary
-from crux_local.runs.causes import CORRECT_THE_CALL
+from crux_local.runs.advice import TOOL_ERROR
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.connection import LiveDiscovery, requires_task
 from crux_local.runtime.failure import Failure, timed_out
@@ -272,7 +272,7 @@ class Tool:
         step.set({"crux.isError": result.is_error, "crux.mcpErrorState": "none"})
         if not result.is_error:
             return result
-        reported = Failure("tool_error", "the tool reported an error", CORRECT_THE_CALL, detail=result.text)
+        reported = Failure.from_advice(TOOL_ERROR, detail=result.text)
         return ToolResult(result.raw, "error", step.fail(reported))
 
 

@@ -16,6 +16,7 @@ from crux_local.privacy.secrets import scrub, scrub_value
 from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.privacy.shapes import result_shape, shape
 from crux_local.runs import vocabulary
+from crux_local.runs.advice import CANCELLED
 from crux_local.runs.diagnosis import Diagnosis, Phase
 from crux_local.runtime.failure import Failure, unexpected
 
@@ -28,11 +29,8 @@ _PRIMITIVES: dict[Phase, str] = {
     "cleanup": vocabulary.CLEANUP,
 }
 _LONGEST_DETAIL = 4000
-_CANCELLED = Failure(
-    "unknown",
-    "it was cancelled before it finished",
-    "The caller gave up or was interrupted. Run it again if that was not meant.",
-    exception="CancelledError",
+_CANCELLED = Failure.from_advice(
+    CANCELLED.with_summary("it was cancelled before it finished"), exception="CancelledError"
 )
 
 

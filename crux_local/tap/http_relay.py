@@ -18,6 +18,7 @@ import httpx2
 
 from crux_local.errors import CruxError
 from crux_local.privacy.secrets import all_issued
+from crux_local.runs import advice
 from crux_local.runtime.client import http_failures as explain
 from crux_local.runtime.client.http_settings import trusted_authorities
 from crux_local.runtime.failure import Failure, unexpected
@@ -148,8 +149,7 @@ class _HttpRelay:
                 if response.is_error and response.status_code not in (404, 405):
                     failure = explain.status_failure(response, b"", self._transport, self._endpoint)
         except TimeoutError:
-            fix = "Nothing is left running here. The server keeps the session until it expires."
-            failure = Failure("timeout", "the server did not confirm the end of the session", fix)
+            failure = Failure.from_advice(advice.SESSION_END_UNCONFIRMED)
         except Failure as error:
             failure = error
         self._copies.note("closed", ("delete", failure and _as_fields(failure)))
@@ -168,8 +168,8 @@ class _HttpRelay:
                 if not await self._get_events(exchange):
                     break
             if exchange.awaits_answer:
-                fix = "Look at the server's logs. The request may or may not have run."
-                raise Failure("server_error", "the server ended its reply without an answer", fix)
+                unanswered = advice.CONNECTION_CLOSED.with_summary("the server ended its reply without an answer")
+                raise Failure.from_advice(unanswered)
         except Exception as error:
             failure = error if isinstance(error, Failure) else unexpected("the tap", error)
             if not exchange.awaits_answer:

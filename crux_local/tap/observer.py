@@ -8,9 +8,9 @@ from typing import Any, Literal
 from crux_local.privacy.escaping import one_line
 from crux_local.privacy.names import safe_unlisted_name
 from crux_local.privacy.secrets import mask_values
-from crux_local.runs import vocabulary
+from crux_local.runs import advice, vocabulary
 from crux_local.runs.diagnosis import Phase
-from crux_local.runtime.failure import Failure
+from crux_local.runtime.failure import Failure, connection_lost
 from crux_local.runtime.session_runs import SessionRuns
 from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep
 from crux_local.tap import failures
@@ -221,10 +221,10 @@ class Observer:
         if UNREAD in message:
             self._end_unknown(request, at)
         elif failure is not None:
-            is_unsupported = failure.evidence.get("rpc_code") == failures.METHOD_NOT_FOUND
+            is_unsupported = failure.evidence.get("rpc_code") == advice.METHOD_NOT_FOUND
             if is_unsupported and request.method != "tools/call":
                 # Clients ask for tools, resources and prompts whether or not a server has any.
-                request.step.set({"rpc.response.status_code": failures.METHOD_NOT_FOUND})
+                request.step.set({"rpc.response.status_code": advice.METHOD_NOT_FOUND})
                 failure = None
             self._end(request, failure, at)
         elif request.listing is not None:
@@ -253,8 +253,7 @@ class Observer:
 
     def _take_page(self, request: _OpenRequest, listing: OpenListing, result: dict[str, Any], at: int) -> None:
         if not isinstance(result.get("tools"), list):
-            fix = "Check that the command or URL is an MCP server, and update the server if it is."
-            self._end(request, Failure("not_mcp", "the reply to tools/list is not valid MCP", fix), at)
+            self._end(request, Failure.from_advice(advice.not_valid_mcp("the reply to tools/list")), at)
             return
         listing.add_page(result["tools"], at)
         listing.next_cursor = result.get("nextCursor")
@@ -349,7 +348,7 @@ class Observer:
         if self.is_connected and failure is not None:
             # A failed connect is what makes a server's tools stale.
             self._attributes.pop("crux.connectSpanId")
-            self._connect_failure = failures.connection_lost(failure)
+            self._connect_failure = connection_lost(failure)
             loss = self._begin("connect", "", at)
             loss.step.set({"crux.failurePhase": vocabulary.CONNECTION_LOST_STAGE})
             self._end(loss, self._connect_failure, at)

@@ -57,6 +57,10 @@ def _how_to_keep(gap: MissingReason, names: list[str], capturing: Capture) -> st
             return f"Capture did not keep {what}. It is on now, so the next call will show more."
         case "receiver":
             return f"Capture was off for {what}. For the next call, put {setting}."
+        case "removed" if needed <= capturing:
+            return f"`crux prune --captured` removed {what}. Capture is on, so the next call will show more."
+        case "removed":
+            return f"`crux prune --captured` removed {what}. To keep those of the next call, put {setting}."
         case "command":
             return (
                 f"The command that made this run did not capture {what}. With {setting}, the next one will. "

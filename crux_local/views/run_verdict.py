@@ -150,7 +150,10 @@ def _other_problems(problems: list[Problem]) -> list[OtherProblem]:
     for problem in problems[1:]:
         if first.step and problem.step and first.step.status == problem.step.status == "denied":
             continue  # the headline counts them
-        text, status = describe_problem(problem), problem.step.status if problem.is_stop and problem.step else "error"
+        text, status = (
+            describe_problem(problem),
+            problem.step.status if problem.was_stopped and problem.step else "error",
+        )
         alike = found.setdefault(text, OtherProblem(text, 0, problem.node.span.key, status, recovered=True))
         alike.count += 1
         alike.recovered = alike.recovered and problem.recovered

@@ -15,6 +15,7 @@ from mcp.shared.inbound import MCP_METHOD_HEADER
 from mcp_types import JSONRPCError
 
 from crux_local import limits
+from crux_local.runs.advice import SESSION_END_UNCONFIRMED
 from crux_local.runtime.client import http_failures as explain
 from crux_local.runtime.client.channel import ServerChannel, message_too_large
 from crux_local.runtime.client.http_settings import trusted_authorities
@@ -146,8 +147,7 @@ class _McpHttpClient(httpx2.AsyncClient):
     async def _end_session(self, request: httpx2.Request) -> httpx2.Response:
         channel = self._channel
         channel.cleanup_step = "delete"
-        fix = "Nothing is left running here. The server keeps the session until it expires."
-        channel.cleanup_failure = Failure("timeout", "the server did not confirm the end of the session", fix)
+        channel.cleanup_failure = Failure.from_advice(SESSION_END_UNCONFIRMED)
         try:
             response = await self._follow(request)
         except httpx2.RequestError as error:
@@ -159,6 +159,7 @@ class _McpHttpClient(httpx2.AsyncClient):
         await response.aclose()
         status = response.status_code
         summary = f"the server would not end the session (HTTP {status})"
+        fix = SESSION_END_UNCONFIRMED.fix
         refused = response.is_error and status not in (404, 405)  # gone already; or not for clients to end
         channel.cleanup_failure = Failure("server_error", summary, fix, http_status=status) if refused else None
         return httpx2.Response(204, request=request)

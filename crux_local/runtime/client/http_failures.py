@@ -10,6 +10,7 @@ from contextlib import suppress
 import httpx2
 
 from crux_local.privacy.secrets import mask_values, safe_url
+from crux_local.runs import advice
 from crux_local.runs.advice import HTTP_STATUSES, Advice
 from crux_local.runtime.client.http_settings import check_network_settings
 from crux_local.runtime.failure import Failure
@@ -98,7 +99,7 @@ def status_failure(response: httpx2.Response, body: bytes, transport: Http, endp
     status = response.status_code
     refused = diagnose_refusal(response, transport)
     cause, summary, fix = (
-        (refused.cause, refused.summary, refused.fix) if refused else _meaning(response, body, endpoint)
+        (refused.cause, refused.summary, refused.fix) if refused else _advice_for_response(response, body, endpoint)
     )
     wait = response.headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]{1,6}", wait):
@@ -109,7 +110,7 @@ def status_failure(response: httpx2.Response, body: bytes, transport: Http, endp
     return failure
 
 
-def _meaning(response: httpx2.Response, body: bytes, endpoint: str) -> Advice:
+def _advice_for_response(response: httpx2.Response, body: bytes, endpoint: str) -> Advice:
     status = response.status_code
     if response.headers.get("cf-mitigated") == "challenge":
         fix = "Have the server's operator exempt the MCP endpoint from that check."
@@ -119,20 +120,14 @@ def _meaning(response: httpx2.Response, body: bytes, endpoint: str) -> Advice:
     if status == 400 and b"plain HTTP request was sent to HTTPS port" in body[:1024]:
         return HTTP_STATUSES[497]
     if status == 404:
-        fix = "Check the path in url. Most servers use /mcp, and a trailing slash can matter."
-        return Advice("not_found", f"there is nothing at {endpoint}", fix)
+        return advice.NOT_FOUND.with_summary(f"there is nothing at {endpoint}")
     if status in (400, 405) and response.request.method == "GET":
         fix = 'Check that url is the MCP endpoint, and whether the transport\'s type should be "http".'
         return Advice("not_mcp", "the URL does not serve the legacy SSE transport", fix)
-    if status in HTTP_STATUSES:
-        return HTTP_STATUSES[status]
-    if 300 <= status < 400:
+    if 300 <= status < 400 and status not in HTTP_STATUSES:
         fix = "Check that url is the MCP endpoint, and the rules of any proxy in front of it."
         return Advice("redirect", "the server redirected without saying where to", fix)
-    if status >= 500:
-        fix = "Look at its logs, and those of any proxy in front of it, then try again."
-        return Advice("server_error", "the server failed", fix)
-    return Advice("not_mcp", "the URL did not accept an MCP request", "Check that url is the MCP endpoint.")
+    return advice.for_http_status(status)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -153,12 +148,12 @@ def _network_failure(error: Exception, endpoint: str) -> Failure:
         if isinstance(cause, ssl.SSLError):
             return _tls_failure(cause, host)
         if isinstance(cause, socket.gaierror):
-            fix = "Check the spelling of the host in url, and your network or VPN."
-            return Failure("dns", f"the host name in {host} does not resolve", fix, exception="gaierror")
+            unresolved = advice.DNS.with_summary(f"the host name in {host} does not resolve")
+            return Failure.from_advice(unresolved, exception="gaierror")
         if isinstance(cause, OSError) and (code := errno.errorcode.get(cause.errno or 0)):
             if code == "ECONNREFUSED":
-                fix = "Start the server, or correct the host and port in url."
-                return Failure("connection_refused", f"nothing is listening at {host}", fix, errno=code)
+                refused = advice.CONNECTION_REFUSED.with_summary(f"nothing is listening at {host}")
+                return Failure.from_advice(refused, errno=code)
             if code in ("ENETUNREACH", "EHOSTUNREACH", "EADDRNOTAVAIL", "ETIMEDOUT"):
                 fix = "Check the host in url, and your network, VPN or firewall."
                 return Failure("connection_refused", f"{host} cannot be reached", fix, errno=code)
@@ -174,8 +169,7 @@ def _network_failure(error: Exception, endpoint: str) -> Failure:
 
 def _tls_failure(error: ssl.SSLError, host: str) -> Failure:
     if isinstance(error, ssl.SSLCertVerificationError):
-        summary = f"the certificate of {host} is not trusted"
-        fix = "Check its host name and expiry. For a private authority, point SSL_CERT_FILE at its certificate."
+        summary, fix = f"the certificate of {host} is not trusted", advice.TLS.fix
     else:
         summary, fix = f"the TLS handshake with {host} failed", "If the port serves plain HTTP, use http://."
     return Failure("tls", summary, fix, detail=str(error), exception=type(error).__name__)

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from crux_local.privacy.secrets import MASK, scrub
+from crux_local.runs import advice
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Stdio
 
@@ -86,7 +87,7 @@ def find_program(transport: Stdio, name: str, search_path: str) -> Path:
                 return Path(found)
         inherited = ", ".join(dict.fromkeys(search_path.split(os.pathsep)))
         searched = "the PATH in its env" if "PATH" in transport.env else inherited
-        fix = f"Install it, or give its absolute path in command (`which {name}`). Searched {searched}."
+        fix = f"{advice.COMMAND_NOT_FOUND.fix} `which {name}` prints the path. Searched {searched}."
     summary = f'the command "{name}" was not found'
     as_configured = f"command: {here / command}" if os.sep in command else ""
     if command != command.strip():
@@ -117,7 +118,7 @@ def launch_failure(error: OSError, program: Path, name: str) -> Failure:
         summary, fix = f'"{name}" is a folder', "Name the program inside it in command."
     elif code == "EACCES":
         summary = f'"{name}" is not executable'
-        fix = "Run `chmod +x` on it, or put its interpreter in command and the file in args."
+        fix = advice.NOT_EXECUTABLE.fix
     elif code == "ENOEXEC":
         summary = f'"{name}" is not a program that this machine can run'
         fix = "Give it a #! line, or put its interpreter in command and the file in args."
@@ -127,9 +128,9 @@ def launch_failure(error: OSError, program: Path, name: str) -> Failure:
     return Failure("not_executable", summary, fix, errno=code)
 
 
-def exit_failure(status: int | None) -> Failure:
+def exit_failure(status: int | None, stderr_shown_by: str = "`crux discover` shows it") -> Failure:
     """`status` is negative for a signal, and None for a process that has closed its stdout but still runs."""
-    fix = "Its stderr usually says why: `crux discover` shows it, and capturing errors keeps it."
+    fix = f"Its stderr usually says why: {stderr_shown_by}, and capturing errors keeps it."
     if status is None:
         return Failure("process_exited", "the process closed its stdout", fix)
     if status < 0:
@@ -139,8 +140,8 @@ def exit_failure(status: int | None) -> Failure:
     if status == 0:
         fix = "Check that the command starts an MCP server on stdio; some need an argument for that."
     elif status in _EXIT_CODES:
-        meaning, advice = _EXIT_CODES[status]
-        summary, fix = f"{summary}, which usually means that {meaning}", f"{advice} {fix}"
+        meaning, first_step = _EXIT_CODES[status]
+        summary, fix = f"{summary}, which usually means that {meaning}", f"{first_step} {fix}"
     return Failure("process_exited", summary, fix, exit_code=status)
 
 

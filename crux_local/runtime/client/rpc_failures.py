@@ -9,9 +9,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp_types.version import KNOWN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
-from crux_local.privacy.escaping import one_line
-from crux_local.runs.advice import RPC_CODES
-from crux_local.runs.causes import READ_THE_SERVERS_MESSAGE
+from crux_local.runs import advice
 from crux_local.runtime.client.channel import message_too_deep, message_too_large
 from crux_local.runtime.client.http import RequestFailed
 from crux_local.runtime.failure import Failure, unexpected
@@ -19,19 +17,11 @@ from crux_local.runtime.protocol import RpcError
 
 
 def malformed(what: str, detail: str = "") -> Failure:
-    fix = "Check that the command or URL is an MCP server, and update the server if it is."
-    return Failure("not_mcp", f"{what} is not valid MCP", fix, detail=detail)
+    return Failure.from_advice(advice.not_valid_mcp(what), detail=detail)
 
 
-def protocol_mismatch(offered: Iterable[Any], **evidence: int) -> Failure:
-    theirs = ", ".join(one_line(str(version))[:16] for version in list(offered)[:8])
-    ours = " or ".join(KNOWN_PROTOCOL_VERSIONS[-2:])
-    if theirs:
-        summary = f"the server speaks protocol {theirs}, and Crux asked for {ours}"
-    else:
-        summary = f"the server does not speak protocol {ours}, and does not say which it speaks"
-    fix = f"Update whichever side is older. Crux speaks {', '.join(KNOWN_PROTOCOL_VERSIONS)}."
-    return Failure("protocol_mismatch", summary, fix, detail="", **evidence)
+def protocol_mismatch(offered: Iterable[Any]) -> Failure:
+    return Failure.from_advice(advice.protocol_mismatch(list(offered), KNOWN_PROTOCOL_VERSIONS))
 
 
 def explained(error: BaseException, method: str) -> Failure:
@@ -46,8 +36,7 @@ def explained(error: BaseException, method: str) -> Failure:
     if isinstance(error, httpx2.SSEError):  # the content type has been checked, so this is the size limit
         return message_too_large()
     if isinstance(error, ConnectionClosedError):
-        fix = "Look at the server's logs. A call that was in flight may or may not have run."
-        return Failure("server_error", "the server closed the connection", fix)
+        return Failure.from_advice(advice.CONNECTION_CLOSED.with_summary("the server closed the connection"))
     return _from_reply(error, method) if isinstance(error, MCPError) else unexpected("the MCP client", error)
 
 
@@ -60,22 +49,10 @@ def _from_reply(error: MCPError, method: str) -> Failure:
         return message_too_deep()
     if error.message.startswith(("Failed to parse", "Unexpected content type", "server answered a request")):
         return malformed(f"the reply to {method}", error.message)
-    supported = error.data.get("supported") if isinstance(error.data, dict) else None
-    if code == types.UNSUPPORTED_PROTOCOL_VERSION or (method == "initialize" and isinstance(supported, list)):
-        return protocol_mismatch(supported if isinstance(supported, list) else (), rpc_code=code)
-    if code == types.METHOD_NOT_FOUND and method == "initialize":
-        fix = "Check that the command or URL is an MCP server, not another JSON-RPC service."
-        return Failure("not_mcp", "the server does not know the MCP handshake", fix, rpc_code=code)
-    summary, fix = f"the server answered {method} with JSON-RPC error {code}", READ_THE_SERVERS_MESSAGE
-    meaning = RPC_CODES.get(code)
-    if meaning:
-        summary, fix = f"{summary}: {meaning.summary}", meaning.fix
-    if code == types.INVALID_PARAMS and method == "tools/call":
-        fix = "The tool may have changed since it was listed. Discover the server again and compare."
-    if code == types.METHOD_NOT_FOUND and method == "tools/list":
-        summary = f"the server does not know tools/list (JSON-RPC error {code})"
-        fix = "Have the server register its tools. If it has none, its capabilities must leave tools out."
-    failure = Failure("server_error", summary, fix, detail=error.message, rpc_code=code)
-    failure.did_not_run = meaning is not None and meaning.is_refusal
+    found = advice.for_rpc_error(method, code, error.data, KNOWN_PROTOCOL_VERSIONS)
+    if found.cause != "server_error":
+        return Failure.from_advice(found, rpc_code=code)
+    failure = Failure.from_advice(found, detail=error.message, rpc_code=code)
+    failure.did_not_run = code in advice.RPC_CODES and advice.RPC_CODES[code].is_refusal
     failure.reply = RpcError(code, error.message, error.data)
     return failure

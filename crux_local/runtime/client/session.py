@@ -21,6 +21,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from crux_local import limits
+from crux_local.runs.advice import PAGINATION_LOOP
 from crux_local.runtime.cancellation import run_to_completion
 from crux_local.runtime.client.channel import InProcessChannel, ServerChannel, message_too_deep
 from crux_local.runtime.client.dispatcher import Dispatcher
@@ -275,7 +276,7 @@ class McpSession:
     async def tool_pages(self) -> AsyncIterator[list[RawTool]]:
         cursors: list[Any] = []
         count = size = 0
-        fix = "Correct the server's paging: the last page must have no nextCursor."
+        fix = PAGINATION_LOOP.fix
         while len(cursors) < limits.LISTING_PAGES:
             try:
                 page = await self._request("tools/list", {"cursor": cursors[-1]} if cursors else {}, {})
