@@ -60,6 +60,8 @@ def test_no_captured_byte_stays_and_every_run_does(new_local, tmp_path, monkeypa
     assert (local.runs(q=WORD), len(local.runs(q="refund"))) == ([], 60)
     assert WORD not in json.dumps(local.everything())
     call = local.run(local.runs(q="refund")[0].id).values.call
+    [advice] = local.run(call.run.id).values.advice
+    assert advice.startswith("`crux prune --captured` removed the message and arguments.")
     assert RepeatableArguments.of(call.arguments).to_type == [("order_id",)]
     with closing(sqlite3.connect(local.path)) as db:
         assert db.execute("SELECT count(*) FROM spans").fetchone()[0] == sum(run.span_count for run in before)
