@@ -10,18 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from crux_local.privacy.escaping import one_line
+from crux_local.states import tone_for
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
-
-_LOOKS = {
-    ("✓", "green"): ("ok", "active", "connected", "compatible", "approved", "answered"),
-    ("✕", "red"): ("error", "failed", "invalid", "breaking"),
-    ("⊘", "magenta"): ("blocked", "denied"),
-    ("!", "yellow"): ("degraded", "stale", "risky", "pending", "suspended", "waiting"),
-    ("…", "cyan"): ("running",),
-}
-_LOOK_OF = {state: look for look, states in _LOOKS.items() for state in states}
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -29,8 +21,8 @@ def plain(text: object, style: str = "") -> Text:
 
 
 def state(name: str, text: str | None = None) -> Text:
-    symbol, colour = _LOOK_OF.get(name, ("–", "dim"))
-    return plain(f"{symbol} {text or name.replace('_', ' ')}", colour)
+    tone = tone_for(name)
+    return plain(f"{tone.mark} {text or name.replace('_', ' ')}", tone.colour)
 
 
 def table(*headings: str) -> Table:
