@@ -14,8 +14,9 @@ from playwright.sync_api import expect
 
 from crux_local.catalog.form import form_fields
 from tests.support import orders_server
-from tests.support.corpus import CORPUS, needs_corpus
+from tests.support.examples import example
 from tests.support.mock_server import tool
+from tests.support.recordings import released_tools
 from tests.support.released import npm_server
 from tests.support.servers import Mock, wait_until
 from tests.support.site import Site
@@ -165,36 +166,6 @@ def test_the_page_asks_for_approval(page, mocked, answer, outcome, made):
     assert [each["arguments"] for each in crm.received()].count({"text": answer}) == made
 
 
-def example(schema, root, depth=0):
-    """A value that fits, with every property that is not deeply nested. It knows nothing of how the form reads it."""
-    while "$ref" in schema:
-        target = root
-        for part in schema["$ref"].split("/")[1:]:
-            target = target[int(part) if isinstance(target, list) else part]
-        schema = target
-    if "const" in schema or "enum" in schema:
-        return schema["const"] if "const" in schema else schema["enum"][-1]
-    if "anyOf" in schema or "oneOf" in schema:
-        rest = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
-        candidates = (example(rest | each, root, depth) for each in schema.get("anyOf") or schema["oneOf"])
-        return next(filter(jsonschema.Draft7Validator(root).evolve(schema=schema).is_valid, candidates))
-    kind = schema.get("type", "object" if "properties" in schema else "string")
-    match kind[0] if isinstance(kind, list) else kind:
-        case "object":
-            declared = schema.get("properties", {})
-            names = {**(declared if depth < 6 else {}), **dict.fromkeys(schema.get("required", ()))}
-            return {name: example(declared.get(name, {}), root, depth + 1) for name in names}
-        case "array":
-            return [example(schema.get("items", {}), root, depth + 1)] * max(schema.get("minItems", 1), 1)
-        case "integer" | "number":
-            return schema.get("minimum", schema.get("exclusiveMinimum", 0) + 1)
-        case "boolean":
-            return True
-        case "null":
-            return None
-    return "x" * max(schema.get("minLength", 1), 1)
-
-
 # Enters a value with the controls that a person has, never by typing JSON.
 ENTER = """async ([fields, wanted]) => {
   const { Slot, parse } = await import("/static/call_fields.js");
@@ -251,10 +222,8 @@ def test_the_form_reaches_unions_and_a_schema_that_contains_itself(page, demo):
     assert entered(page, node, wanted) == wanted
 
 
-@needs_corpus
 def test_the_form_reaches_valid_arguments_for_every_released_tool(page, demo):
-    lists = [json.loads(path.read_text()) for path in CORPUS.glob("tool-lists/*/*.json")]
-    schemas = {json.dumps(each["inputSchema"]): each["inputSchema"] for listed in lists for each in listed["tools"]}
+    schemas = {json.dumps(each["inputSchema"]): each["inputSchema"] for each in released_tools()}
     assert len(schemas) > 100
     page.goto(demo.url)
     for schema in schemas.values():

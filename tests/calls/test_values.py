@@ -17,9 +17,9 @@ from crux_local.views.call_detail import find_call
 from crux_local.views.run_detail import run_detail, shared_run
 from crux_local.views.run_markdown import run_markdown
 from tests.frameworks.test_captures import FRAMEWORKS, replay
-from tests.support.corpus import CORPUS, needs_corpus
 from tests.support.mock_server import tool
 from tests.support.recorded import Recorded
+from tests.support.recordings import exports
 from tests.support.servers import Mock
 from tests.support.site import crux
 from tests.support.spans import CruxRun, Span
@@ -145,18 +145,18 @@ def test_a_frameworks_failed_call_shows_its_arguments_and_message(new_local, fra
         assert "No loan that long" in values.message.value
 
 
-@needs_corpus
-@pytest.mark.parametrize("emitter", ["logfire", "traceloop", "pydanticai", "mcpsdk", "fastmcp"])
-def test_each_instrumentation_gives_its_arguments_or_is_known_to_have_none(new_local, emitter):
+@pytest.mark.parametrize("instrumentation", ["logfire", "traceloop", "pydantic-ai", "sdk", "fastmcp"])
+def test_each_instrumentation_gives_its_arguments_or_is_known_to_have_none(new_local, instrumentation):
     local = new_local(BOTH)
-    local.post((CORPUS / f"otlp/{emitter}-stdio.pb").read_bytes(), "protobuf")
+    [export] = exports(f"{instrumentation}/stdio", with_server=False)
+    local.post(export.body, export.encoding)
     steps = [step for run in local.runs() for step in local.run(run.id).steps]
-    search = next(step for step in steps if step.phase == "call" and step.tool.endswith("search_customer"))
+    search = next(step for step in steps if step.phase == "call" and step.tool.endswith("find_book"))
     arguments = local.view(find_call, search.span).arguments
-    if emitter in ("mcpsdk", "fastmcp"):
+    if instrumentation in ("sdk", "fastmcp"):
         assert arguments.gap == "never"
     else:
-        assert RepeatableArguments.of(arguments).known == {"query": "ada"}
+        assert RepeatableArguments.of(arguments).known == {"title": "CANARY_argument"}
 
 
 def test_crux_for_typescript_has_arguments_only_on_its_devtools_wire(new_local):

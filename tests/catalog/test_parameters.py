@@ -10,7 +10,7 @@ from jsonschema.validators import Draft202012Validator, validator_for
 from crux_local.catalog.parameters import format_parameter, parameter_rows
 from tests.drift import generated
 from tests.drift.test_verdicts import CLOSED, INTEGER, NULL, NUMBER, STRING, array, obj, tagged
-from tests.support.corpus import CORPUS, needs_corpus
+from tests.support.recordings import released_tools
 
 
 def lines(schema):
@@ -207,10 +207,8 @@ def assert_table_is_right(schema):
     return len(rows)
 
 
-@needs_corpus
 def test_every_schema_of_released_servers():
     rows = 0
-    for file in (CORPUS / "tool-lists").rglob("*/*.json"):
-        for tool in json.loads(file.read_text()).get("tools", ()):
-            rows += assert_table_is_right(tool["inputSchema"]) + assert_table_is_right(tool.get("outputSchema", {}))
+    for tool in released_tools():
+        rows += assert_table_is_right(tool["inputSchema"]) + assert_table_is_right(tool.get("outputSchema", {}))
     assert rows > 1000

@@ -1,6 +1,5 @@
 """What model providers refuse, and what they take."""
 
-import json
 from random import Random
 
 import pytest
@@ -9,7 +8,7 @@ from jsonschema import Draft202012Validator
 from crux_local.catalog.portability.refusals import count_refusals, name_refusals, schema_refusals
 from crux_local.catalog.portability.rules import DEFAULT_MODES, KEYWORD_CHECKS, OPTIONAL_MODES, SCHEMA_CHECKS, rules_for
 from tests.drift.test_verdicts import CLOSED, INTEGER, NULL, STRING, array, matching, obj
-from tests.support.corpus import CORPUS, needs_corpus
+from tests.support.recordings import released_tools
 
 NODE = {"$ref": "#/$defs/node"}
 
@@ -158,10 +157,8 @@ def test_the_order_of_keys_changes_nothing():
         assert found(obj(**properties) | {"$defs": {"node": array()}})[0][1] == ".a"
 
 
-@needs_corpus
 def test_released_servers_that_work_everywhere_raise_no_alarm():
-    files = sorted((CORPUS / "tool-lists").glob("*/*.json"))
-    assert len(files) > 30
-    for file in files:
-        for tool in json.loads(file.read_text())["tools"]:
-            assert schema_refusals(tool["inputSchema"]) + name_refusals(tool["name"]) == [], (file, tool["name"])
+    tools = released_tools()
+    assert len(tools) > 200
+    for tool in tools:
+        assert schema_refusals(tool["inputSchema"]) + name_refusals(tool["name"]) == [], tool["name"]

@@ -1,6 +1,7 @@
 """Calls whose spans name no server, and the server that the Catalog knows to have their tool."""
 
 import json
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -62,6 +63,18 @@ def test_each_call_goes_to_the_server_that_logged_it(local, framework, discovers
     assert {step.server_inferred for step in calls if step.server} == {framework != "pydantic-ai"}
     rows = {row.name for row in run.phases if any(cell.step and cell.phase == "call" for cell in row.phases)}
     assert rows == {"library", "weather", "not known to be MCP"}
+
+
+@pytest.mark.parametrize("framework", ["langgraph", "openai-agents", "pydantic-ai", "strands", "vercel-ai"])
+def test_calls_are_known_as_mcp_and_keep_their_status_when_their_servers_are_discovered(local, framework):
+    truth = replay(local, framework, "tool-error")
+    [listed] = local.runs()
+    assert sum(step.is_mcp for step in local.run().steps if step.phase == "call") == 3
+    discover(local, "library", LIBRARY)
+    discover(local, "weather", WEATHER)
+
+    calls = [(step.server, step.tool, step.status) for step in local.run(listed.id).steps if step.phase == "call"]
+    assert Counter(calls) == Counter((call["server"], call["tool"], call["status"]) for call in truth["calls"])
 
 
 def test_a_second_candidate_undoes_it_and_forgetting_that_restores_it(local):

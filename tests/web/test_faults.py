@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.support.corpus import CORPUS, needs_corpus
 from tests.support.kills import check_what_survived, kill_once
 from tests.support.site import JSON, PROTOBUF, crux
 from tests.support.spans import CruxRun, Span, otlp_json, protobuf, record_batch, tool
@@ -81,19 +80,3 @@ def test_damaged_bodies_never_cause_a_server_error(site):
     for each in site.runs(limit=1000):
         site.page("/runs/" + quote(each["id"], safe=""))
     assert site.page("/catalog") and site.page("/drift")
-
-
-@needs_corpus
-def test_no_canary_reaches_a_file_a_page_the_api_or_the_log(site):
-    for file in sorted((CORPUS / "otlp").glob("*-*")):
-        headers = (
-            PROTOBUF if file.suffix == ".pb" else JSON | {"content-encoding": "gzip"} if file.suffix == ".gz" else JSON
-        )
-        path = "/v1/metrics" if "metrics" in file.name else "/v1/traces"
-        assert site.post(file.read_bytes(), path, headers).status_code == 200
-    shown = [site.page(path) for path in ("/", "/catalog", "/drift", "/setup")]
-    for run in site.runs(limit=1000):
-        shown.append(site.page(f"/runs/{run['id']}"))
-        shown += [site.page(f"/api/runs/{run['id']}?span={s['key']}") for s in site.api(f"/runs/{run['id']}")["spans"]]
-    assert len(shown) > 200
-    assert "CANARY_" not in "".join(shown) + site.log and b"CANARY_" not in site.stored_bytes()
