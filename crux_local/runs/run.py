@@ -135,8 +135,8 @@ def _settle_steps(
 
 
 def _is_request(span: Span) -> bool:
-    """Whether an MCP SDK made the span. The fact about a span itself comes before those of its events."""
-    return span.facts[0].layer in ("client", "chatter") if span.facts else False
+    """Whether an MCP SDK's client made the span."""
+    return span.facts is not None and any(fact.layer in ("client", "chatter") for fact in span.facts)
 
 
 def _status_of_absent_root(steps: list[Step], not_ok: list[Node]) -> SpanStatus | None:
