@@ -5,10 +5,12 @@ latest request before it with the same id and tool.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from msgspec import Struct
 
 from crux_local.runs.approvals import ApprovalOutcome, RequestOutcome
+from crux_local.runs.run import Run
 from crux_local.store.database import Connection
 from crux_local.store.sql import IN_LIST, json_list
 
@@ -28,9 +30,11 @@ class ApprovalHistory(Struct):
 
     @property
     def answer(self) -> ApprovalRow | None:
-        """The one that counts: the valid answer, or while there is none the last attempt."""
-        valid = [answer for answer in self.answers if answer.status != "invalid"]
-        return valid[0] if valid else self.answers[-1] if self.answers else None
+        """The answer that counts: the first valid one, or while there is none the last attempt."""
+        for answer in self.answers:
+            if answer.status != "invalid":
+                return answer
+        return self.answers[-1] if self.answers else None
 
 
 # These two are parts of queries in which `request` is a row of `approvals`.
@@ -58,11 +62,26 @@ _OUTCOME = f"""coalesce(
 )"""
 
 _REQUESTS_OF_RUN = "SELECT 1 FROM approvals AS request WHERE request.run = runs.n AND request.outcome = 'pending'"
-# A condition on a suspended row of `runs`. A run that was suspended for some other reason than approval waits too.
+# A condition on a suspended row of `runs`. A run that was suspended for a reason other than approval waits too.
 IS_WAITING = f"(NOT EXISTS ({_REQUESTS_OF_RUN}) OR EXISTS ({_REQUESTS_OF_RUN} AND {_OUTCOME} = 'waiting'))"
 # The runs that made a request whose outcome is one of a list.
 RUNS_WITH_OUTCOMES = f"""SELECT request.run FROM approvals AS request
                          WHERE request.outcome = 'pending' AND {_OUTCOME} {IN_LIST}"""
+
+
+def save_approvals(db: Connection, runs: Mapping[int, Run]) -> None:
+    """Takes the runs by their numbers. They must have no stored approvals."""
+    rows = [
+        (number, n, step.fact.ref, step.tool, step.start, step.fact.status or "unknown", step.details.get("expires_at"))
+        for number, run in runs.items()
+        for n, step in enumerate(run.steps)
+        if step.phase == "approval" and step.fact.ref
+    ]
+    db.executemany("INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+
+
+def delete_approvals(db: Connection, runs: list[int]) -> None:
+    db.execute(f"DELETE FROM approvals WHERE run {IN_LIST}", (json_list(runs),))
 
 
 def requests_of_runs(db: Connection, runs: list[int]) -> dict[int, list[RequestOutcome]]:
@@ -76,7 +95,7 @@ def requests_of_runs(db: Connection, runs: list[int]) -> dict[int, list[RequestO
 
 
 def history(db: Connection, approval: str, tool: str | None, at: int) -> ApprovalHistory | None:
-    """Of the request that was made, or answered, at this time. None if the request is not in the database."""
+    """The history of the request that was made, or answered, at this time. None if that request is not stored."""
     query = f"""SELECT request.run, request.at, {_OUTCOME} FROM approvals AS request
                 WHERE request.approval = ? AND request.tool IS ? AND request.at <= ? AND request.outcome = 'pending'
                 ORDER BY request.at DESC LIMIT 1"""

@@ -1,11 +1,13 @@
-"""Opens the database in the present format, checkpoints it, and puts SQLite's failures into words."""
+"""The database file: opening it in the present format, keeping its WAL small, and explaining SQLite's errors."""
 
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from crux_local.errors import CruxError
 from crux_local.limits import MIB
@@ -17,7 +19,8 @@ APPLICATION_ID = int.from_bytes(b"Crux")
 LOCK_WAIT_SECONDS = 3.0
 # The write-ahead log is cut back to this size whenever it starts again.
 WAL_BYTES = 8 * MIB
-# The first with STRICT tables.
+_CHECKPOINT_SECONDS = 0.03
+# The first version with STRICT tables.
 OLDEST_SQLITE = (3, 37)
 
 Connection = sqlite3.Connection
@@ -31,7 +34,7 @@ class StoreLocked(StoreUnavailable):
     """Another process holds the write lock."""
 
 
-_WORDS = {
+_ADVICE_BY_CODE = {
     sqlite3.SQLITE_FULL: "cannot grow: the disk is full. Free some space, or run `crux prune`",
     sqlite3.SQLITE_IOERR: "could not be written or read: the disk may be full",
     sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or pass --db",
@@ -43,14 +46,16 @@ _WORDS = {
 
 @contextmanager
 def explain_sqlite_errors(path: Path) -> Iterator[None]:
+    """Turns the errors that a person can put right into `StoreUnavailable`."""
     try:
         yield
     except sqlite3.Error as error:
+        # The low byte of an extended result code is the primary code.
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_BUSY:
             raise StoreLocked(f"the database {path} is locked by another process") from error
-        if code in _WORDS:
-            raise StoreUnavailable(f"the database {path} {_WORDS[code]}") from error
+        if code in _ADVICE_BY_CODE:
+            raise StoreUnavailable(f"the database {path} {_ADVICE_BY_CODE[code]}") from error
         raise
 
 
@@ -76,7 +81,7 @@ def _connect(location: Path | str) -> Connection:
             "Install it with a newer Python, such as one from `uv python install`"
         )
     db = sqlite3.connect(location, LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
-    # SQLite's own checkpoints are not safe beside another writer. See `Checkpointer`.
+    # SQLite's own checkpoints are not safe beside another writer. See `_Checkpointer`.
     db.execute("PRAGMA wal_autocheckpoint = 0")
     return db
 
@@ -143,7 +148,7 @@ def open_for_writing(path: Path) -> Connection:
         raise StoreUnavailable(f"cannot create the database {path}: {error.strerror}. Pass --db") from error
     with explain_sqlite_errors(path):
         db = _open(path, path)
-        # A commit survives a killed process. Only power loss can take the last few, and never corrupts.
+        # A commit survives a killed process. A power cut can take the last few commits, and corrupts nothing.
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
         db.execute("PRAGMA cache_size = -24000")
@@ -172,7 +177,60 @@ def open_for_reading(path: Path) -> Connection:
     return db
 
 
-class Checkpointer:
+class WritableDatabase:
+    """A connection for many transactions in a row, which keeps the WAL from growing meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self.db = open_for_writing(path)
+        self._files = files_of(path)
+        self._inodes = {file: _inode(file) for file in self._files}
+        self._checkpointer = _Checkpointer(path)
+        self._checkpoint_thread: threading.Thread | None = None
+        self._next_checkpoint_at = time.monotonic() + _CHECKPOINT_SECONDS
+        self._wal_bytes = 0
+
+    def is_in_place(self) -> bool:
+        """Whether the path still names these files. SQLite goes on writing to a deleted file without complaint."""
+        return all(map(self._is_same_file, self._files))
+
+    def limit_wal(self) -> None:
+        """Must be called between transactions. Most copying is done on another thread, so that we seldom wait."""
+        if self._wal_bytes > WAL_BYTES:
+            # The WAL starts again only after a checkpoint during which nobody wrote, so we hold the write lock.
+            with suppress(sqlite3.Error), transaction(self.db):
+                self.checkpoint()
+            return
+        is_copying = self._checkpoint_thread is not None and self._checkpoint_thread.is_alive()
+        if not is_copying and time.monotonic() > self._next_checkpoint_at:
+            self._next_checkpoint_at = time.monotonic() + _CHECKPOINT_SECONDS
+            self._checkpoint_thread = threading.Thread(target=self._checkpoint_and_measure, name="crux-checkpoint")
+            self._checkpoint_thread.start()
+
+    def checkpoint(self) -> None:
+        if self._checkpoint_thread:
+            self._checkpoint_thread.join()
+        self._checkpointer.run()
+        self._wal_bytes = 0
+
+    def close(self) -> None:
+        # Even a file that was moved away gets all that was written to it.
+        self.checkpoint()
+        if not self._is_same_file(self._files.main):
+            # SQLite finds a WAL by its name, so ours would corrupt whatever database now has the path.
+            for file in filter(self._is_same_file, (self._files.wal, self._files.wal_index)):
+                with suppress(OSError):
+                    file.unlink()
+        self._checkpointer.close()
+        self.db.close()
+
+    def _checkpoint_and_measure(self) -> None:
+        self._wal_bytes = self._checkpointer.run()
+
+    def _is_same_file(self, file: Path) -> bool:
+        return _inode(file) == self._inodes[file]
+
+
+class _Checkpointer:
     """Copies the WAL into the database while others go on writing.
 
     SQLite before 3.51.3 can lose commits if another connection starts the WAL again just as a checkpoint begins
@@ -181,15 +239,16 @@ class Checkpointer:
     """
 
     def __init__(self, path: Path) -> None:
-        # Both are opened now, since by the time of a checkpoint the name may be another file's.
+        # SQLite opens a file at the first read. By the time of a checkpoint, the path may name another file.
         with explain_sqlite_errors(path):
-            self._reader, self._db = _connect(path), _connect(path)
+            self._reader = _connect(path)
+            self._db = _connect(path)
             pragma(self._reader, "user_version")
             pragma(self._db, "user_version")
 
     def run(self) -> int:
         """Returns how many bytes the WAL holds."""
-        # Whatever is wrong, the next write will meet it too, and has someone to tell.
+        # The next write will meet the same error, and it has a sender to report it to.
         with suppress(sqlite3.Error), transaction(self._reader, "DEFERRED"):
             pragma(self._reader, "user_version")
             _, pages, _ = self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
@@ -202,13 +261,26 @@ class Checkpointer:
 
 
 def checkpoint(path: Path) -> None:
-    with closing(Checkpointer(path)) as checkpointer:
+    with closing(_Checkpointer(path)) as checkpointer:
         checkpointer.run()
 
 
-def files_of(path: Path) -> tuple[Path, Path, Path]:
-    """The database, its write-ahead log and that log's index."""
-    return path, Path(f"{path}-wal"), Path(f"{path}-shm")
+class DatabaseFiles(NamedTuple):
+    main: Path
+    wal: Path
+    wal_index: Path
+
+
+def files_of(path: Path) -> DatabaseFiles:
+    return DatabaseFiles(path, Path(f"{path}-wal"), Path(f"{path}-shm"))
+
+
+def _inode(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def size_on_disk(path: Path) -> int:
@@ -222,7 +294,7 @@ def size_on_disk(path: Path) -> int:
 def last_change(path: Path) -> list[tuple[int, int, int]]:
     """Differs after any process has committed, and after the file was deleted or replaced."""
     marks = []
-    for file in files_of(path)[:2]:
+    for file in (path, files_of(path).wal):
         with suppress(OSError):
             status = file.stat()
             # Reading makes an empty WAL.

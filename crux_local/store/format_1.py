@@ -30,14 +30,15 @@ from crux_local.store.runs import AssembledRun, StoredRun
 from crux_local.store.sql import IN_LIST, encode, json_list
 from crux_local.units import format_size
 
-_REPORTS_A_STEP = 2000
+_REPORTS_AT_ONCE = 2000
 # The new rows are about half as large again as the old ones, and pass through the WAL.
-_ROOM_NEEDED = 2
+_FREE_SPACE_FACTOR = 2
 # Another process may be migrating the same file.
 _LOCK_WAIT_MS = 600_000
-_CONVERTED = ("runs", "spans", "traces", "cues", "joins")
-_CATALOG = ("servers", "discoveries", "proofs", "listings", "definitions", "reviews", "shared")
-_DERIVED = ("indexed_calls", "recent_calls", "approvals", "totals", "_sqlite_migrations")
+# The tables of format 1: those of runs, those of the Catalog, and those that can be worked out again.
+_OLD_RUN_TABLES = ("runs", "spans", "traces", "cues", "joins")
+_OLD_CATALOG_TABLES = ("servers", "discoveries", "proofs", "listings", "definitions", "reviews", "shared")
+_OLD_DERIVED_TABLES = ("indexed_calls", "recent_calls", "approvals", "totals", "_sqlite_migrations")
 
 
 class _PackedDetail(Struct, array_like=True, gc=False):
@@ -56,6 +57,8 @@ _decode_details = msgspec.msgpack.Decoder(list[_PackedDetail]).decode
 
 
 class _OldReports:
+    """Reads the reports of format 1."""
+
     def __init__(self, db: Connection) -> None:
         self._db = db
         self._origin = lru_cache(1024)(lambda n: self._shared(n, Origin))
@@ -67,7 +70,7 @@ class _OldReports:
 
     def of_run(self, run: int) -> list[Report]:
         """Format 1 could hold a report twice, and went by the first."""
-        reports: dict[tuple[str, str], Report] = {}
+        by_identity: dict[tuple[str, str], Report] = {}
         query = "SELECT origin, heads, details FROM old_spans WHERE run = ? ORDER BY rowid"
         for origin, heads, details in self._db.execute(query, (run,)):
             for span, packed in zip(_decode_heads(heads), _decode_details(details), strict=True):
@@ -81,64 +84,54 @@ class _OldReports:
                     withheld=packed.withheld,
                 )
                 mark_format_1(span, detail)
-                reports.setdefault((span.key, span.part), Report(span, detail))
-        return list(reports.values())
+                by_identity.setdefault((span.key, span.part), Report(span, detail))
+        return list(by_identity.values())
 
 
-def _steps(db: Connection) -> Iterator[list[StoredRun]]:
-    step: list[StoredRun] = []
-    size = 0
-    for n, run_id, report_count in db.execute("SELECT n, id, report_count FROM old_runs ORDER BY n").fetchall():
-        step.append(StoredRun(n, run_id))
-        size += report_count
-        if size >= _REPORTS_A_STEP:
-            yield step
-            step, size = [], 0
-    yield step
-
-
-def _convert(db: Connection, old: _OldReports, step: list[StoredRun]) -> None:
-    by_run = {run.n: old.of_run(run.n) for run in step}
-    trace_ids = {report.span.trace_id: None for reports in by_run.values() for report in reports}
-    numbers = {trace: stored.n for trace, stored in traces.find_or_add(db, trace_ids).items()}
-    homes = set(
-        db.execute(f"SELECT trace, run FROM old_traces WHERE loose AND trace {IN_LIST}", (json_list(trace_ids),))
-    )
-    loose = {
-        id(report) for run, reports in by_run.items() for report in reports if (report.span.trace_id, run) in homes
+def _convert_runs(db: Connection, old: _OldReports, batch: list[int]) -> None:
+    rows = db.execute(f"SELECT n, id FROM old_runs WHERE n {IN_LIST} ORDER BY n", (json_list(batch),))
+    stored_runs = [StoredRun(n, run_id) for n, run_id in rows]
+    by_run = {run: old.of_run(run) for run in batch}
+    trace_ids = {report.span.trace_id: None for each in by_run.values() for report in each}
+    trace_numbers = {trace: stored.n for trace, stored in traces.find_or_add(db, trace_ids).items()}
+    # Format 1 marked a trace's part of a run as "loose" where its spans had no Crux run id.
+    query = f"SELECT trace, run FROM old_traces WHERE loose AND trace {IN_LIST}"
+    loose = set(db.execute(query, (json_list(trace_ids),)))
+    without_run_id = {
+        id(report) for run, each in by_run.items() for report in each if (report.span.trace_id, run) in loose
     }
 
     # The new rows take the pages that this frees.
     db.execute(f"DELETE FROM old_spans WHERE run {IN_LIST}", (json_list(by_run),))
-    reports.insert(db, by_run, numbers, loose)
+    reports.insert(db, by_run, trace_numbers, without_run_id)
     assembled = [
         AssembledRun(run, len(by_run[run.n]), assemble([report.span for report in by_run[run.n]]))
-        for run in step
+        for run in stored_runs
         if by_run[run.n]
     ]
     runs.save(db, assembled)
-    search_index.index_now(db)
+    search_index.index_queued_runs(db)
 
 
 def _set_old_tables_aside(db: Connection) -> None:
     tables = Database(db, recursive_triggers=False, execute_plugins=False)
     tables.view("calls").drop()
-    for name in _DERIVED:
+    for name in _OLD_DERIVED_TABLES:
         tables.table(name).drop()
     for name in ("runs_by_start", "cues_by_trace", "joins_by_leader", "discoveries_by_run"):
         db.execute(f"DROP INDEX {name}")
-    for name in _CONVERTED + _CATALOG:
+    for name in _OLD_RUN_TABLES + _OLD_CATALOG_TABLES:
         tables.rename_table(name, f"old_{name}")
 
 
 def _convert_definitions(db: Connection) -> None:
-    """Format 1 kept a credential in a definition. Listings get the masked one's digest, as a new discovery will."""
-    for id, json in db.execute("SELECT id, json FROM old_definitions"):
+    """Masks credentials, which format 1 kept. Listings get the masked definition's digest, as new ones will."""
+    for definition_id, json in db.execute("SELECT id, json FROM old_definitions"):
         stored = msgspec.json.decode(json, type=Definition)
         masked = stored.without_credentials()
-        db.execute("INSERT INTO definitions VALUES (?, ?)", (id, encode(masked).decode()))
+        db.execute("INSERT INTO definitions VALUES (?, ?)", (definition_id, encode(masked).decode()))
         if masked != stored:
-            old, new = (f'"{id}","{entry_digest(each)}"' for each in (stored, masked))
+            old, new = (f'"{definition_id}","{entry_digest(each)}"' for each in (stored, masked))
             db.execute("UPDATE listings SET json = replace(json, ?1, ?2) WHERE instr(json, ?1)", (old, new))
 
 
@@ -169,15 +162,16 @@ def _convert_catalog(db: Connection) -> None:
 
 
 def _finish(db: Connection) -> None:
-    db.execute("INSERT INTO cues SELECT process, start, trace, CAST(cue AS TEXT) FROM old_cues")
-    db.execute("INSERT INTO joins SELECT trace, leader FROM old_joins")
-    for name in _CONVERTED + _CATALOG:
+    db.execute("INSERT INTO trace_summaries SELECT process, start, trace, CAST(cue AS TEXT) FROM old_cues")
+    db.execute("INSERT INTO joined_traces SELECT trace, leader FROM old_joins")
+    for name in _OLD_RUN_TABLES + _OLD_CATALOG_TABLES:
         db.execute(f"DROP TABLE old_{name}")
     db.execute("PRAGMA user_version = 2")
 
 
-def _check_room(path: Path) -> None:
-    needed, free = _ROOM_NEEDED * path.stat().st_size, shutil.disk_usage(path.parent).free
+def _check_free_space(path: Path) -> None:
+    needed = _FREE_SPACE_FACTOR * path.stat().st_size
+    free = shutil.disk_usage(path.parent).free
     if free < needed:
         raise StoreUnavailable(
             f"upgrading the database {path} takes {format_size(needed)} of free space, and its disk has "
@@ -192,25 +186,27 @@ def migrate(db: Connection, path: Path) -> None:
     db.execute("PRAGMA cache_size = -24000")
     with transaction(db):
         if pragma(db, "user_version") == 1:
-            _check_room(path)
+            _check_free_space(path)
             _set_old_tables_aside(db)
             schema.create(db, schema.RUN_TABLES)
             schema.create(db, schema.CATALOG_TABLES)
             _convert_catalog(db)
             old = _OldReports(db)
-            for step in _with_progress(list(_steps(db)), console):
-                _convert(db, old, step)
+            report_counts = db.execute("SELECT n, report_count FROM old_runs ORDER BY n")
+            batches = list(reports.batch_runs(report_counts, _REPORTS_AT_ONCE))
+            for batch in _with_progress(batches, console):
+                _convert_runs(db, old, batch)
             _finish(db)
     pragma(db, f"busy_timeout = {LOCK_WAIT_SECONDS * 1000:.0f}")
     checkpoint(path)
 
 
-def _with_progress(steps: list[list[StoredRun]], console: Console) -> Iterator[list[StoredRun]]:
+def _with_progress(batches: list[list[int]], console: Console) -> Iterator[list[int]]:
     if console.is_terminal:
-        yield from track(steps, "Runs", console=console, transient=True)
+        yield from track(batches, "Runs", console=console, transient=True)
         return
     # A log gets a line for each tenth.
-    for done, step in enumerate(steps, 1):
-        yield step
-        if done * 10 // len(steps) > (done - 1) * 10 // len(steps):
-            console.print(f"crux: {done / len(steps):.0%} upgraded")
+    for done, batch in enumerate(batches, 1):
+        yield batch
+        if done * 10 // len(batches) > (done - 1) * 10 // len(batches):
+            console.print(f"crux: {done / len(batches):.0%} upgraded")

@@ -1,11 +1,11 @@
 """Gives a call whose spans name no server to the one server that the Catalog knows to have its tool.
 
-This only ever reads the Catalog, so an inference changes no schema, availability or drift. It is written to the kinds
-of step, which every list and count of calls goes by, and is made again whenever the Catalog's tools change.
+Inference only reads the Catalog, so it changes no schema, availability or drift. Its result is written to `step_kinds`,
+which every list and count of calls goes by, and is worked out again whenever the Catalog's tools change.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from hashlib import blake2b
 
 import msgspec
@@ -25,7 +25,7 @@ class CandidateServer(Struct, frozen=True):
     remote_name: str
 
 
-# These hop along an index from one value to the next, so they take no longer for a server with a long history.
+# These two queries skip along an index from one value to the next, so a long history does not slow them.
 _LATEST_OF_EACH_OUTCOME = """
     WITH RECURSIVE seen (n) AS (
         SELECT min(outcome) FROM discoveries WHERE server = ?1 UNION ALL
@@ -34,7 +34,8 @@ _LATEST_OF_EACH_OUTCOME = """
     SELECT n FROM seen WHERE n IS NOT NULL
     ORDER BY (SELECT max(at) FROM discoveries WHERE server = ?1 AND outcome = n), n
 """
-# Only a runtime's calls have a second name, and those have no row for each run. `!=` would read past the rest.
+# Gives each remote name with every name that it was called by. Most rows have the same name in both columns, and there
+# can be one for each run, so `<` and `>` skip those where `!=` would read them.
 _CALLED_TOOLS = """
     WITH RECURSIVE called (name) AS (
         SELECT min(remote_name) FROM called_tools WHERE server = ?1 UNION ALL
@@ -50,7 +51,8 @@ _CALLED_TOOLS = """
     )
 """
 _SET_SERVER = """
-    UPDATE step_kinds SET server = nullif(?, ''), is_self_reported = ?, remote_name = nullif(?, ''), is_decided = 1
+    UPDATE step_kinds SET server = nullif(?, ''), is_self_reported = ?, remote_name = nullif(?, ''),
+        is_inference_done = TRUE
     WHERE id = ?
 """
 
@@ -58,16 +60,15 @@ _SET_SERVER = """
 def candidates(db: Connection, name: str, among: Collection[str] | None = None) -> list[CandidateServer]:
     """The servers that a call by this name could have gone to.
 
-    One that no longer lists the tool counts only if none does. So does one that is known only by its own word, since
-    its spans would have named it, and it is often one of the user's servers under another name.
+    A server that no longer lists the tool counts only if no server lists it. A server that is known only by the name
+    that it gives itself comes last: its spans would have named it, and it is often a configured server under that name.
     """
     query = "SELECT server, remote_name, is_removed FROM tool_names WHERE name = ? ORDER BY server"
     by_rank: dict[tuple[bool, bool], list[CandidateServer]] = {}
     for server, remote_name, is_removed in db.execute(query, (name,)):
         if among is None or server in among:
-            by_rank.setdefault((server.startswith(REPORTED), is_removed), []).append(
-                CandidateServer(server, remote_name)
-            )
+            rank = (server.startswith(REPORTED), is_removed)
+            by_rank.setdefault(rank, []).append(CandidateServer(server, remote_name))
     return by_rank[min(by_rank)] if by_rank else []
 
 
@@ -91,10 +92,51 @@ def server_of_tools(db: Connection, names: list[str]) -> str | None:
     return servers[0] if len(servers) == 1 and most > len(names) / 2 else None
 
 
-def _names_of(db: Connection, server: str, outcomes: list[int], called: str) -> Iterator[tuple[str, str, bool]]:
-    """Each name that a tool may be called by, with its remote name and whether it was removed. Later ones win."""
-    exposed_as = {name: remote for remote, name in msgspec.json.decode(called, type=list[tuple[str, str]])}
-    is_removed = dict.fromkeys(exposed_as.values(), False)
+def infer_servers(db: Connection) -> None:
+    """Must be called after any change to the steps or the Catalog. It costs next to nothing if there was none."""
+    select = "SELECT id, called_as, servers_of_run, tools_of_connection FROM step_kinds WHERE called_as IS NOT NULL"
+    if db.execute(f"{select} LIMIT 1").fetchone() is None:
+        return
+    have_names_changed = _update_tool_names(db)
+    kinds = db.execute(select if have_names_changed else f"{select} AND is_inference_done = FALSE").fetchall()
+    for kind, called_as, servers_of_run, tools_of_connection in kinds:
+        server, remote_name = "", called_as
+        if tools_of_connection:
+            server = server_of_tools(db, msgspec.json.decode(tools_of_connection)) or ""
+        else:
+            found = candidates(db, called_as, among=msgspec.json.decode(servers_of_run) if servers_of_run else None)
+            if len(found) == 1:
+                server, remote_name = found[0].server, found[0].remote_name
+        db.execute(_SET_SERVER, (server_name(server), server.startswith(REPORTED), remote_name, kind))
+
+
+def _update_tool_names(db: Connection) -> bool:
+    """Brings `tool_names` up to date with the Catalog. Returns whether it changed."""
+    changed_servers = """SELECT server, servers.revision, digest
+                         FROM servers LEFT JOIN tool_name_sources AS known USING (server)
+                         WHERE servers.revision IS NOT known.revision"""
+    has_changed = False
+    for server, revision, known_digest in db.execute(changed_servers).fetchall():
+        outcomes = [n for (n,) in db.execute(_LATEST_OF_EACH_OUTCOME, (server,))]
+        (called_tools,) = db.execute(_CALLED_TOOLS, (server,)).fetchone()
+        # Nearly every new revision only repeats a discovery or a call.
+        digest = blake2b(encode([outcomes, called_tools]), digest_size=16).digest()
+        db.execute("INSERT OR REPLACE INTO tool_name_sources VALUES (?, ?, ?)", (server, revision, digest))
+        if digest == known_digest:
+            continue
+        rows = _tool_name_rows(db, server, outcomes, called_tools)
+        if rows != set(db.execute("SELECT * FROM tool_names WHERE server = ?", (server,))):
+            db.execute("DELETE FROM tool_names WHERE server = ?", (server,))
+            db.executemany("INSERT INTO tool_names VALUES (?, ?, ?, ?)", rows)
+            has_changed = True
+    return has_changed
+
+
+def _tool_name_rows(db: Connection, server: str, outcomes: list[int], called_tools: str) -> set[tuple[object, ...]]:
+    """The server's rows of `tool_names`: each name by which one of its tools may be called."""
+    called = msgspec.json.decode(called_tools, type=list[tuple[str, str]])
+    exposed_names = {name: remote for remote, name in called}
+    is_removed = dict.fromkeys(exposed_names.values(), False)
     # Frameworks add these when they are asked for a prefix.
     prefixes = [form.format(server_name(server)) for form in ("{}_", "mcp_{}__", "mcp__{}__")]
     for n in outcomes:
@@ -102,53 +144,15 @@ def _names_of(db: Connection, server: str, outcomes: list[int], called: str) -> 
         prefixes.append(outcome.connection.get("authored", {}).get("prefix", ""))
         if outcome.listing is None:
             continue
-        outline = listings.outline(db, outcome.listing.id)
-        if outline.scope == "whole" and outline.complete:
+        listing = listings.outline(db, outcome.listing.id)
+        if listing.scope == "whole" and listing.complete:
             is_removed = dict.fromkeys(is_removed, True)
-        for entry in outline.entries:
-            exposed_as[entry.name] = entry.remote
+        for entry in listing.entries:
+            exposed_names[entry.name] = entry.remote
             is_removed[entry.remote] = False
-    for prefix in dict.fromkeys(prefixes):
-        for remote in is_removed:
-            yield prefix + remote, remote, is_removed[remote]
-    for name, remote in exposed_as.items():
-        yield name, remote, is_removed[remote]
-    for remote in is_removed:
-        yield remote, remote, is_removed[remote]
 
-
-def _update_names(db: Connection) -> bool:
-    """Brings `tool_names` up to date with the Catalog. Returns whether it changed."""
-    behind = """SELECT server, servers.revision, evidence
-                FROM servers LEFT JOIN tool_name_sources AS known USING (server)
-                WHERE servers.revision IS NOT known.revision"""
-    has_changed = False
-    for server, revision, known_evidence in db.execute(behind).fetchall():
-        outcomes = [n for (n,) in db.execute(_LATEST_OF_EACH_OUTCOME, (server,))]
-        (called,) = db.execute(_CALLED_TOOLS, (server,)).fetchone()
-        # Nearly every new revision only repeats a discovery or a call.
-        evidence = blake2b(encode([outcomes, called]), digest_size=16).digest()
-        db.execute("INSERT OR REPLACE INTO tool_name_sources VALUES (?, ?, ?)", (server, revision, evidence))
-        if evidence == known_evidence:
-            continue
-        names = {name: (server, name, *rest) for name, *rest in _names_of(db, server, outcomes, called)}
-        if set(names.values()) != set(db.execute("SELECT * FROM tool_names WHERE server = ?", (server,))):
-            db.execute("DELETE FROM tool_names WHERE server = ?", (server,))
-            db.executemany("INSERT INTO tool_names VALUES (?, ?, ?, ?)", names.values())
-            has_changed = True
-    return has_changed
-
-
-def infer_servers(db: Connection) -> None:
-    """To be called after any change to the steps or the Catalog. It costs next to nothing where there is none."""
-    select = "SELECT id, infer_by, infer_among, infer_with FROM step_kinds WHERE infer_by IS NOT NULL"
-    if db.execute(f"{select} LIMIT 1").fetchone() is None:
-        return
-    kinds = db.execute(select if _update_names(db) else f"{select} AND is_decided = 0").fetchall()
-    for kind, name, among, tools in kinds:
-        if tools:
-            server, remote_name = server_of_tools(db, msgspec.json.decode(tools)) or "", ""
-        else:
-            found = candidates(db, name, msgspec.json.decode(among) if among else None)
-            server, remote_name = (found[0].server, found[0].remote_name) if len(found) == 1 else ("", name)
-        db.execute(_SET_SERVER, (server_name(server), server.startswith(REPORTED), remote_name, kind))
+    # Where a name could mean two tools, a remote name wins over an exposed one, and that over a guess by a prefix.
+    remote_names = {prefix + remote: remote for prefix in dict.fromkeys(prefixes) for remote in is_removed}
+    remote_names |= exposed_names
+    remote_names |= {remote: remote for remote in is_removed}
+    return {(server, name, remote, is_removed[remote]) for name, remote in remote_names.items()}

@@ -1,4 +1,4 @@
-"""Tool lists and tool definitions, each stored once by content."""
+"""Listings and tool definitions, each stored once by content."""
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -15,6 +15,8 @@ from crux_local.store.sql import IN_LIST, encode, json_list
 
 
 class PackedListing(Struct):
+    """A listing that is ready to be written: its own JSON, and that of its definitions by their ids."""
+
     ref: ListingRef
     json: bytes
     definitions: Mapping[str, bytes]
@@ -25,42 +27,61 @@ def _content_id(json: bytes) -> str:
 
 
 def pack(listing: Listing) -> PackedListing:
-    definitions, entries = {}, []
+    definitions = {}
+    entries = []
     for tool in listing.tools:
         definition = tool.definition.without_credentials()
-        json = encode(definition)
-        definitions[definition_id := _content_id(json)] = json
-        entries.append(ListingEntry(
-            definition.name, tool.exposed_name, definition_id, entry_digest(definition),
-            definition.token_cost(tool.exposed_name), definition.input_schema is not None, tool.hidden_by, tool.problem,
-        ))  # fmt: skip
+        definition_json = encode(definition)
+        definition_id = _content_id(definition_json)
+        definitions[definition_id] = definition_json
+        entry = ListingEntry(
+            remote=definition.name,
+            name=tool.exposed_name,
+            definition=definition_id,
+            digest=entry_digest(definition),
+            token_cost=definition.token_cost(tool.exposed_name),
+            has_schema=definition.input_schema is not None,
+            hidden_by=tool.hidden_by,
+            problem=tool.problem,
+        )
+        entries.append(entry)
     json = encode(StoredListing(listing.scope, listing.complete, entries))
-    meanings = sorted(encode([e.remote, e.name, e.digest, e.hidden_by, e.problem and e.problem.cause]) for e in entries)
-    signature = _content_id(encode([listing.scope, listing.complete]) + b"".join(meanings))
-    return PackedListing(ListingRef(_content_id(json), signature, listing.scope, listing.complete), json, definitions)
+    ref = ListingRef(_content_id(json), _signature(listing, entries), listing.scope, listing.complete)
+    return PackedListing(ref, json, definitions)
+
+
+def _signature(listing: Listing, entries: list[ListingEntry]) -> str:
+    """Equal for listings that differ only in the order of their tools, or in noise inside a definition."""
+    tools = [
+        encode([entry.remote, entry.name, entry.digest, entry.hidden_by, entry.problem and entry.problem.cause])
+        for entry in entries
+    ]
+    return _content_id(encode([listing.scope, listing.complete]) + b"".join(sorted(tools)))
 
 
 def save(db: Connection, packed: PackedListing) -> None:
-    if db.execute("INSERT OR IGNORE INTO listings VALUES (?, ?)", (packed.ref.id, packed.json.decode())).rowcount:
-        rows = [(id, json.decode()) for id, json in packed.definitions.items()]
+    inserted = db.execute("INSERT OR IGNORE INTO listings VALUES (?, ?)", (packed.ref.id, packed.json.decode()))
+    if inserted.rowcount:
+        rows = [(definition_id, json.decode()) for definition_id, json in packed.definitions.items()]
         db.executemany("INSERT OR IGNORE INTO definitions VALUES (?, ?)", rows)
 
 
-class _StoredOutline(Struct):
+class _UndecodedListing(Struct):
     scope: Scope
     complete: bool
     entries: list[msgspec.Raw]
 
 
-_decode_outline = msgspec.json.Decoder(_StoredOutline).decode
-# A server's listings differ in a few entries, so they share the rest.
-_entry = lru_cache(20_000)(msgspec.json.Decoder(ListingEntry).decode)
+_decode_listing = msgspec.json.Decoder(_UndecodedListing).decode
+# A server's listings differ in a few entries, so they share the objects of the rest.
+_decode_entry = lru_cache(20_000)(msgspec.json.Decoder(ListingEntry).decode)
 
 
 def outline(db: Connection, listing_id: str) -> StoredListing:
+    """Reads a listing without its definitions."""
     (json,) = db.execute("SELECT json FROM listings WHERE id = ?", (listing_id,)).fetchone()
-    stored = _decode_outline(json)
-    return StoredListing(stored.scope, stored.complete, [_entry(bytes(each)) for each in stored.entries])
+    stored = _decode_listing(json)
+    return StoredListing(stored.scope, stored.complete, [_decode_entry(bytes(each)) for each in stored.entries])
 
 
 def definitions(db: Connection, ids: Iterable[str]) -> dict[str, Definition]:
@@ -69,7 +90,8 @@ def definitions(db: Connection, ids: Iterable[str]) -> dict[str, Definition]:
 
 
 def whole(db: Connection, listing_id: str) -> Listing:
-    found = outline(db, listing_id)
-    known = definitions(db, (entry.definition for entry in found.entries))
-    tools = (ListedTool(known[e.definition], e.name, e.hidden_by, e.problem) for e in found.entries)
-    return Listing(tuple(tools), found.scope, found.complete)
+    """Reads a listing with its definitions."""
+    stored = outline(db, listing_id)
+    by_id = definitions(db, (entry.definition for entry in stored.entries))
+    tools = [ListedTool(by_id[each.definition], each.name, each.hidden_by, each.problem) for each in stored.entries]
+    return Listing(tuple(tools), stored.scope, stored.complete)

@@ -1,35 +1,43 @@
-"""Finds runs. A filter on a server, a tool, a phase or an outcome is asked of steps, and holds of one and the same."""
+"""Finds runs: one by its id, or those that the Runs page lists.
+
+The filters on a server, a tool, a phase and an outcome must all hold of one and the same step.
+"""
 
 import time
 from collections import defaultdict
-from collections.abc import Collection
 from itertools import pairwise
-from operator import itemgetter
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from crux_local.runs.run import SILENCE_NS, RunStatus
-from crux_local.runs.spans import REPORTED, server_name
 from crux_local.store import approvals, search
+from crux_local.store.call_queries import calls_of_tool
 from crux_local.store.database import Connection
-from crux_local.store.sql import END_OF_TIME, IN_LIST, Sql, all_of, are_few, json_list
+from crux_local.store.sql import IN_LIST, all_of, has_more_rows_than, json_list
 from crux_local.store.steps import (
-    IS_INFERRED,
+    HAS_GONE_WRONG,
+    IS_STEP_OF_RUN,
     KIND_COLUMNS,
-    WENT_WRONG,
+    KindFilter,
     Position,
     StepKind,
     TimeRange,
-    kind_conditions,
-    kinds_where,
+    select_kinds,
 )
 
 # Up to this many are fetched and sorted. More are so common that walking back in time soon meets enough of them.
 _FEW_STEPS = 15_000
 _FEW_RUNS = 15_000
-# A search looks among this many runs before it looks among all.
-_SEARCHED_FIRST = 10_000
+_FEW_FOUND_RUNS = 2000
+
+# A run that has reported nothing for long is listed as incomplete, though it is stored as running.
+_STATUS_CONDITIONS = {
+    "running": "runs.status = 'running' AND ended >= :silent_before",
+    "incomplete": "(runs.status = 'incomplete' OR runs.status = 'running' AND ended < :silent_before)",
+    "waiting": f"runs.status = 'suspended' AND {approvals.IS_WAITING}",
+}
 
 
 class RunRow(Struct, gc=False):
@@ -45,7 +53,7 @@ class RunRow(Struct, gc=False):
 
 
 class RunFilter(Struct, frozen=True):
-    """As a person typed it."""
+    """The filters of the Runs page, as a person typed them."""
 
     # A run's status, or `waiting` for a suspended run that nobody has answered.
     status: str = ""
@@ -58,10 +66,11 @@ class RunFilter(Struct, frozen=True):
     since: str = ""
     until: str = ""
 
-    def step_conditions(self) -> list[Sql]:
-        phase, _, failed = self.phase.partition(":")
-        conditions = kind_conditions(server=self.server, tool=self.tool, phase=phase, outcome=self.outcome)
-        return conditions + kind_conditions(outcome=WENT_WRONG if failed else "")
+
+class MatchedRun(NamedTuple):
+    started: int
+    n: int
+    status: RunStatus
 
 
 class MatchedStep(Struct):
@@ -72,20 +81,177 @@ class MatchedStep(Struct):
     count: int
 
 
-class CallRow(Struct, gc=False):
-    run: int
-    at: int
-    duration: int | None
-    status: str
-    span_id: str
-    is_inferred: int
+class _QueryPlan(Struct, frozen=True):
+    """How to read the runs that match: from which tables, and under which conditions."""
+
+    tables: str
+    conditions: list[str]
+    # The columns of those tables that have a run's start and its number.
+    started: str = "runs.started"
+    n: str = "runs.n"
 
 
-_SELECT = f"SELECT {', '.join(f'runs.{column}' for column in RunRow.__struct_fields__)} FROM runs"
-_STEPS_OF_RUN = "run_steps.run_started = runs.started AND run_steps.run = runs.n"
+_SELECT = f"SELECT {', '.join(RunRow.__struct_fields__)} FROM runs"
+calls = calls_of_tool
+_RUNS_BY_START = "runs INDEXED BY runs_by_start"
+_decode_matched_runs = msgspec.json.Decoder(list[MatchedRun]).decode
+
+
+class RunQuery:
+    """The runs that match a filter and started in a time range."""
+
+    def __init__(self, db: Connection, wanted: RunFilter, during: TimeRange) -> None:
+        self._db = db
+        self._during = during
+
+        phase, _, failed = wanted.phase.partition(":")
+        steps = KindFilter(server=wanted.server, tool=wanted.tool, phase=phase, outcome=wanted.outcome)
+        self._step_conditions = steps.conditions()
+        if failed:
+            self._step_conditions.append(HAS_GONE_WRONG)
+
+        self._status_conditions = []
+        if wanted.status:
+            self._status_conditions.append(_STATUS_CONDITIONS.get(wanted.status, "runs.status = :status"))
+        self._parameters = steps.parameters() | {
+            "status": wanted.status,
+            "silent_before": time.time_ns() - SILENCE_NS,
+            "since": during.since,
+            "until": during.until,
+        }
+
+        terms = search.split_terms(wanted.q)
+        self._found = search.find_runs(db, terms) if terms else None
+        # Whether the index of runs alone can answer, and so can count all of them quickly.
+        self.is_simple = not self._step_conditions and not terms
+
+    def page(self, position: Position | None, limit: int) -> list[tuple[int, int, RunStatus]]:
+        """Returns the runs in order, going away from the position, or else from the newest."""
+        plan = self._plan()
+        parameters = self._parameters | {"limit": limit}
+        conditions = [*plan.conditions, f"{plan.started} >= :since", f"{plan.started} < :until"]
+        is_ascending = position is not None and position.newer
+        if position:
+            parameters["after_started"], parameters["after_n"] = position.key
+            comparison = ">" if is_ascending else "<"
+            # SQLite starts its walk of the index at the first bound that it is given.
+            conditions.insert(0, f"({plan.started}, {plan.n}) {comparison} (:after_started, :after_n)")
+
+        direction = "ASC" if is_ascending else "DESC"
+        # One JSON value comes back far quicker than thousands of rows.
+        query = f"""SELECT json_group_array(json_array(started, n, (SELECT status FROM runs WHERE n = page.n))) FROM (
+                        SELECT DISTINCT {plan.started} AS started, {plan.n} AS n
+                        FROM {plan.tables} WHERE {all_of(conditions)}
+                        ORDER BY 1 {direction}, 2 {direction} LIMIT :limit
+                    ) AS page"""
+        (runs,) = self._db.execute(query, parameters).fetchone()
+        return sorted(_decode_matched_runs(runs), reverse=not is_ascending)
+
+    def counts(self, edges: list[int]) -> list[tuple[int, int]]:
+        """How many runs started between each edge and the next, and how many of them failed. Needs `is_simple`."""
+        query = f"""SELECT count(*), count(*) FILTER (WHERE status = 'error') FROM {_RUNS_BY_START}
+                    WHERE started >= :since AND started < :until AND {all_of(self._status_conditions)}"""
+        edges_in_range = [min(max(edge, self._during.since), self._during.until) for edge in edges]
+        return [
+            self._db.execute(query, self._parameters | {"since": since, "until": until}).fetchone()
+            for since, until in pairwise(edges_in_range)
+        ]
+
+    def matched_steps(self, runs: list[int]) -> dict[int, MatchedStep]:
+        """For each run the first matching step that did not go well, or else the first matching step."""
+        if not self._step_conditions:
+            return {}
+        # With a single `min`, SQLite takes the other columns from the row that has it.
+        query = f"""SELECT run, count(*), min((kinds.status = 'ok') * {2**32} + run_steps.n), span_id, duration,
+                        {KIND_COLUMNS}
+                    FROM runs CROSS JOIN run_steps ON {IS_STEP_OF_RUN} CROSS JOIN step_kinds AS kinds ON kinds.id = kind
+                    WHERE runs.n IN (SELECT value FROM json_each(:runs)) AND {all_of(self._step_conditions)}
+                    GROUP BY runs.n"""
+        rows = self._db.execute(query, self._parameters | {"runs": json_list(runs)})
+        return {
+            run: MatchedStep(kind=StepKind(*kind), span_id=span_id, duration=duration, count=count)
+            for run, count, _, span_id, duration, *kind in rows
+        }
+
+    def _plan(self) -> _QueryPlan:
+        """Starts from whichever are few: the runs that a search found, the steps that match, or the runs that do."""
+        kinds = select_kinds(self._step_conditions)
+        step_conditions = []
+        if self._step_conditions:
+            # A plus before a column keeps SQLite from choosing that column's index.
+            step_conditions = [f"EXISTS (SELECT 1 FROM run_steps WHERE {IS_STEP_OF_RUN} AND +kind IN ({kinds}))"]
+
+        if self._found is not None and len(self._found) <= _FEW_FOUND_RUNS:
+            self._parameters["found"] = json_list(self._found)
+            tables = "json_each(:found) CROSS JOIN runs ON runs.n = value"
+            return _QueryPlan(tables, [*self._status_conditions, *step_conditions])
+
+        run_conditions = self._run_conditions("runs.n")
+        if not self._step_conditions:
+            return _QueryPlan(_RUNS_BY_START, run_conditions)
+
+        matching_steps = f"SELECT 1 FROM run_steps WHERE kind IN ({kinds})"
+        if not has_more_rows_than(self._db, _FEW_STEPS, matching_steps, self._parameters):
+            return self._plan_from_steps("run_steps INDEXED BY steps_by_kind", f"kind IN ({kinds})")
+
+        matching_runs = f"SELECT 1 FROM {_RUNS_BY_START} WHERE started >= :since AND {all_of(run_conditions)}"
+        if run_conditions and not has_more_rows_than(self._db, _FEW_RUNS, matching_runs, self._parameters):
+            return _QueryPlan(_RUNS_BY_START, [*run_conditions, *step_conditions])
+        return self._plan_from_steps("run_steps", f"+kind IN ({kinds})")
+
+    def _plan_from_steps(self, steps: str, has_kind: str) -> _QueryPlan:
+        tables = f"{steps} CROSS JOIN runs ON runs.n = run" if self._status_conditions else steps
+        return _QueryPlan(tables, [has_kind, *self._run_conditions("run")], started="run_started", n="run")
+
+    def _run_conditions(self, number_column: str) -> list[str]:
+        if self._found is None:
+            return self._status_conditions
+        if "found_bitmap" not in self._parameters:
+            self._parameters["found_bitmap"] = search.to_bitmap(self._found)
+        return [search.is_found(number_column), *self._status_conditions]
+
+
+def find(db: Connection, run_id: str) -> RunRow | None:
+    """Finds a run by its id, or by the id of any trace in it."""
+    row = db.execute(f"{_SELECT} WHERE id = ?", (run_id,)).fetchone()
+    if row is None:
+        # A trace can be in several runs. The one that holds its spans without a Crux run id comes first.
+        run_of_trace = """SELECT run FROM reports
+                          WHERE trace = (SELECT n FROM traces WHERE id = ?1) AND NOT has_run_id LIMIT 1"""
+        query = f"""{_SELECT} WHERE n IN ({_select_runs_of_traces("= ?1")})
+                    ORDER BY n IS NOT ({run_of_trace}), started, id LIMIT 1"""
+        row = db.execute(query, (run_id.lower(),)).fetchone()
+    return RunRow(*row) if row else None
+
+
+def by_numbers(db: Connection, numbers: list[int]) -> dict[int, RunRow]:
+    runs = [RunRow(*row) for row in db.execute(f"{_SELECT} WHERE n {IN_LIST}", (json_list(numbers),))]
+    return {run.n: run for run in runs}
+
+
+def sharing_traces(db: Connection, run: int, trace_ids: list[str], limit: int) -> list[RunRow]:
+    """The other runs that have spans of these traces."""
+    runs_of_traces = _select_runs_of_traces("IN (SELECT value FROM json_each(?1))")
+    others = f"SELECT DISTINCT run FROM ({runs_of_traces}) WHERE run != ?2 LIMIT ?3"
+    rows = db.execute(f"{_SELECT} WHERE n IN ({others}) ORDER BY started", (json_list(trace_ids), run, limit))
+    return [RunRow(*row) for row in rows]
+
+
+def servers_of(db: Connection, runs: list[int]) -> dict[int, list[str]]:
+    """The names of each run's servers, in the order in which it met them."""
+    query = f"""SELECT run, server FROM (
+                    SELECT run, kind, min(run_steps.n) AS first FROM runs CROSS JOIN run_steps ON {IS_STEP_OF_RUN}
+                    WHERE runs.n {IN_LIST} GROUP BY runs.n, kind
+                ) JOIN step_kinds ON step_kinds.id = kind
+                WHERE server IS NOT NULL GROUP BY run, server ORDER BY min(first)"""
+    servers = defaultdict(list)
+    for run, server in db.execute(query, (json_list(runs),)):
+        servers[run].append(server)
+    return servers
 
 
 def totals(db: Connection) -> tuple[int, int]:
+    """How many runs and how many spans are stored."""
     runs, spans = db.execute("SELECT runs, spans FROM totals").fetchone()
     return runs, spans
 
@@ -96,177 +262,7 @@ def identity(db: Connection) -> tuple[str, int]:
     return database_id, commits
 
 
-def _in_traces(condition: str) -> str:
-    """The runs of the reports in some traces. It takes two selects, since each of the two indexes is partial."""
-    select = f"SELECT run FROM reports WHERE trace IN (SELECT n FROM traces WHERE id {condition})"
-    return f"{select} AND is_loose UNION ALL {select} AND NOT is_loose"
-
-
-def find(db: Connection, run_id: str) -> RunRow | None:
-    """By its id, or by that of any trace in it."""
-    row = db.execute(f"{_SELECT} WHERE id = ?", (run_id,)).fetchone()
-    if row is None:
-        loose = "SELECT run FROM reports WHERE trace = (SELECT n FROM traces WHERE id = ?1) AND is_loose LIMIT 1"
-        query = f"{_SELECT} WHERE n IN ({_in_traces('= ?1')}) ORDER BY n IS NOT ({loose}), started, id LIMIT 1"
-        row = db.execute(query, (run_id.lower(),)).fetchone()
-    return RunRow(*row) if row else None
-
-
-def by_numbers(db: Connection, numbers: list[int]) -> dict[int, RunRow]:
-    return {row[0]: RunRow(*row) for row in db.execute(f"{_SELECT} WHERE n {IN_LIST}", (json_list(numbers),))}
-
-
-def sharing_traces(db: Connection, run: int, trace_ids: list[str], limit: int) -> list[RunRow]:
-    holders = _in_traces("IN (SELECT value FROM json_each(?1))")
-    query = f"{_SELECT} WHERE n IN (SELECT DISTINCT run FROM ({holders}) WHERE run != ?2 LIMIT ?3) ORDER BY started"
-    return [RunRow(*row) for row in db.execute(query, (json_list(trace_ids), run, limit))]
-
-
-def _status_condition(status: str) -> Sql:
-    # A run that has reported nothing for long is listed as incomplete, though it is stored as running.
-    silent_before = time.time_ns() - SILENCE_NS
-    match status:
-        case "running":
-            return "runs.status = 'running' AND ended >= ?", [silent_before]
-        case "incomplete":
-            return "(runs.status = 'incomplete' OR runs.status = 'running' AND ended < ?)", [silent_before]
-        case "waiting":
-            return f"runs.status = 'suspended' AND {approvals.IS_WAITING}", []
-    return "runs.status = ?", [status]
-
-
-class RunQuery:
-    """The runs that match a filter and started in a time range."""
-
-    def __init__(self, db: Connection, wanted: RunFilter, during: TimeRange) -> None:
-        self._db, self._during = db, during
-        self._of_status = [_status_condition(wanted.status)] if wanted.status else []
-        self._terms = search.terms(wanted.q)
-        self._of_step = wanted.step_conditions()
-        # Whether the index of runs alone can answer, and so can count all of them quickly.
-        self.is_simple = not self._of_step and not wanted.q
-
-    def page(self, position: Position | None, limit: int) -> list[tuple[int, int, RunStatus]]:
-        """The start, number and status of each, going away from the position, or else from the newest."""
-        if self._terms and position is None:
-            # Gathering every run that has a common word takes long, and the latest runs then hold enough of them.
-            query = """SELECT min(started), min(n), count(*) FROM (
-                           SELECT started, n FROM runs WHERE started >= ? AND started < ? ORDER BY started DESC LIMIT ?
-                       )"""
-            latest = self._db.execute(query, (self._during.since, self._during.until, _SEARCHED_FIRST))
-            oldest, lowest_run, count = latest.fetchone()
-            if count == _SEARCHED_FIRST:
-                found = self._page(position, limit, since=oldest + 1, lowest_run=lowest_run)
-                if len(found) == limit:
-                    return found
-        return self._page(position, limit, since=self._during.since, lowest_run=0)
-
-    def _page(
-        self, position: Position | None, limit: int, *, since: int, lowest_run: int
-    ) -> list[tuple[int, int, RunStatus]]:
-        # The plus keeps SQLite on the index that is in order of time.
-        of_search = [search.condition(self._db, self._terms, "+runs.n", lowest_run)] if self._terms else []
-        source, started, n, conditions = self._plan([*self._of_status, *of_search], since)
-        conditions.append((f"{started} >= ? AND {started} < ?", [since, self._during.until]))
-        direction = "ASC" if position and position.newer else "DESC"
-        if position:
-            conditions.insert(0, (f"({started}, {n}) {'>' if position.newer else '<'} (?, ?)", [*position.key]))
-        where, values = all_of(conditions)
-        # One JSON value comes back far quicker than thousands of rows.
-        query = f"""SELECT json_group_array(json_array(started, n, (SELECT status FROM runs WHERE n = found.n))) FROM (
-                        SELECT DISTINCT {started} AS started, {n} AS n FROM {source} WHERE {where}
-                        ORDER BY 1 {direction}, 2 {direction} LIMIT ?
-                    ) AS found"""
-        (found,) = self._db.execute(query, [*values, limit]).fetchone()
-        return sorted(msgspec.json.decode(found, type=list[tuple[int, int, RunStatus]]), reverse=direction == "DESC")
-
-    def _plan(self, of_run: list[Sql], since: int) -> tuple[str, str, str, list[Sql]]:
-        """The tables to read, their columns for a run's start and number, and the conditions."""
-        runs = "runs INDEXED BY runs_by_start"
-        if not self._of_step:
-            return runs, "runs.started", "runs.n", [*of_run]
-        kinds, values = kinds_where(self._of_step)
-        with_runs = " CROSS JOIN runs ON runs.n = run" if of_run else ""
-        if are_few(self._db, (f"SELECT 1 FROM run_steps WHERE kind IN ({kinds})", values), _FEW_STEPS):
-            steps = f"run_steps INDEXED BY steps_by_kind{with_runs}"
-            return steps, "run_started", "run", [(f"kind IN ({kinds})", values), *of_run]
-        where, run_values = all_of([*of_run, ("started >= ?", [since])])
-        if of_run and are_few(self._db, (f"SELECT 1 FROM {runs} WHERE {where}", run_values), _FEW_RUNS):
-            has_step = f"EXISTS (SELECT 1 FROM run_steps WHERE {_STEPS_OF_RUN} AND +kind IN ({kinds}))"
-            return runs, "runs.started", "runs.n", [*of_run, (has_step, values)]
-        return f"run_steps{with_runs}", "run_started", "run", [(f"+kind IN ({kinds})", values), *of_run]
-
-    def counts(self, edges: list[int]) -> list[tuple[int, int]]:
-        """How many runs started between each edge and the next, and how many of them failed. Needs `is_simple`."""
-        where, values = all_of(self._of_status)
-        query = f"""SELECT count(*), count(*) FILTER (WHERE status = 'error') FROM runs INDEXED BY runs_by_start
-                    WHERE started >= ? AND started < ? AND {where}"""
-        since, until = self._during.since, self._during.until
-        ranges = [(min(max(start, since), until), max(min(end, until), since)) for start, end in pairwise(edges)]
-        return [self._db.execute(query, [start, end, *values]).fetchone() for start, end in ranges]
-
-    def matched_steps(self, runs: list[int]) -> dict[int, MatchedStep]:
-        """For each run the first step that matches, or the first of those that went wrong."""
-        if not self._of_step:
-            return {}
-        where, values = all_of(self._of_step)
-        # With a single `min`, SQLite takes the other columns from the row that has it.
-        query = f"""SELECT run, count(*), min((kinds.status = 'ok') * {2**32} + run_steps.n), span_id, duration,
-                        {KIND_COLUMNS}
-                    FROM runs CROSS JOIN run_steps ON {_STEPS_OF_RUN} CROSS JOIN step_kinds AS kinds ON kinds.id = kind
-                    WHERE runs.n {IN_LIST} AND {where} GROUP BY runs.n"""
-        return {
-            run: MatchedStep(StepKind(*kind), span_id, duration, count)
-            for run, count, _, span_id, duration, *kind in self._db.execute(query, [json_list(runs), *values])
-        }
-
-
-def servers_of(db: Connection, runs: list[int]) -> dict[int, list[str]]:
-    """The names of each run's servers, in the order in which it met them."""
-    query = f"""SELECT run, server FROM (
-                    SELECT run, kind, min(run_steps.n) AS first FROM runs CROSS JOIN run_steps ON {_STEPS_OF_RUN}
-                    WHERE runs.n {IN_LIST} GROUP BY runs.n, kind
-                ) JOIN step_kinds ON step_kinds.id = kind
-                WHERE server IS NOT NULL GROUP BY run, server ORDER BY min(first)"""
-    servers = defaultdict(list)
-    for run, server in db.execute(query, (json_list(runs),)):
-        servers[run].append(server)
-    return servers
-
-
-def calls(
-    db: Connection,
-    server: str,
-    tool: str,
-    limit: int,
-    since: int = 0,
-    until: int = END_OF_TIME,
-    only: str | None = None,
-    gateway_names: Collection[str] = (),
-) -> list[CallRow]:
-    """A tool's latest calls, newest first, with those that failed since it was not offered.
-
-    `only` is a status, and `gateway_names` has what gateways call the tool.
-    """
-    query = f"""SELECT id, status, {IS_INFERRED} FROM step_kinds WHERE server = ? AND remote_name = ?
-                AND is_self_reported = ? AND phase = 'call' AND status = coalesce(?, status)"""
-    kinds = db.execute(query, (server_name(server), tool, server.startswith(REPORTED), only)).fetchall()
-    latest = "started BETWEEN ? AND ? ORDER BY started DESC LIMIT ?"
-    found: list[tuple[int, int, int | None, str, str, int]] = []
-    for kind, status, is_inferred in kinds:
-        query = f"SELECT run, started, duration, ?, span_id, ? FROM run_steps WHERE kind = ? AND {latest}"
-        found += db.execute(query, (status, is_inferred, kind, since, until, limit))
-    if only in (None, "error"):
-        query = f"""SELECT run, started, NULL, 'error', (
-                        SELECT span_id FROM runs JOIN run_steps ON {_STEPS_OF_RUN}
-                        WHERE runs.n = unoffered_calls.run AND run_steps.n = unoffered_calls.n
-                    ), 1 FROM unoffered_calls
-                    WHERE server = ? AND remote_name = ? AND {latest}"""
-        names = [(server, tool), *(("", name) for name in gateway_names)]
-        unoffered = [row for name in names for row in db.execute(query, (*name, since, until, limit))]
-        if unoffered:
-            # If the Catalog once had the tool, such a call is among the inferred ones too.
-            run_and_span = itemgetter(0, 4)
-            found = list({run_and_span(row): row for row in found + unoffered}.values())
-    found.sort(key=lambda row: row[1], reverse=True)
-    return [CallRow(*row) for row in found[:limit]]
+def _select_runs_of_traces(id_condition: str) -> str:
+    # Each of the two indexes by trace is partial, so it takes two selects.
+    select = f"SELECT run FROM reports WHERE trace IN (SELECT n FROM traces WHERE id {id_condition})"
+    return f"{select} AND has_run_id UNION ALL {select} AND NOT has_run_id"

@@ -7,6 +7,7 @@ FORMAT_VERSION = 2
 
 RUN_TABLES = """
 CREATE TABLE runs (
+    -- Other tables name a run by this number, which is never used again.
     n INTEGER PRIMARY KEY AUTOINCREMENT,
     id TEXT NOT NULL UNIQUE,
     name TEXT NOT NULL,
@@ -18,6 +19,7 @@ CREATE TABLE runs (
     report_count INTEGER NOT NULL,
     -- Set for the moment in which the row and the steps of a large run are behind its reports.
     is_behind INTEGER NOT NULL DEFAULT 0,
+    -- Rises with every change, so that a reader can tell whether what it worked out about the run still holds.
     revision INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 CREATE INDEX runs_by_start ON runs (started, n, status);
@@ -34,13 +36,13 @@ CREATE TABLE origins (
 
 CREATE TABLE reports (
     -- What a sender reported of a span, already redacted. OTLP reports a span once. Crux's devtools report its
-    -- start, its events and its end apart, and an app can send the same span on several wires.
+    -- start, its events and its end apart, and an app can send the same span in several formats.
     n INTEGER PRIMARY KEY,
     run INTEGER NOT NULL,
     trace INTEGER NOT NULL,
     origin INTEGER NOT NULL,
-    -- Set if neither the span nor any span above it has a Crux run id.
-    is_loose INTEGER NOT NULL,
+    -- Set if the span, or a span above it, has a Crux run id. Any other span is in the run of its trace.
+    has_run_id INTEGER NOT NULL,
     -- The reports of one span have the same key, and different parts.
     key TEXT NOT NULL,
     part TEXT NOT NULL,
@@ -57,14 +59,15 @@ CREATE TABLE reports (
 ) STRICT;
 CREATE INDEX reports_by_run ON reports (run, key, origin);
 -- Within one trace, the end of an id is enough to go by. With `run`, finding a trace's runs reads no row.
-CREATE INDEX reports_by_span ON reports (trace, substr(span_id, -4), run) WHERE NOT is_loose;
+CREATE INDEX reports_by_span ON reports (trace, substr(span_id, -4), run) WHERE has_run_id;
 -- The roots of the runs that repeat a call. Asking for the name spares every other report the reading of its JSON.
 CREATE INDEX reports_by_repeated_span ON reports (json_extract(attributes, '$."crux.call.repeatsSpanId"'))
     WHERE parent_id IS NULL AND name GLOB 'call * again';
-CREATE INDEX loose_reports_by_parent ON reports (trace, parent_id, run) WHERE is_loose;
+CREATE INDEX reports_by_parent ON reports (trace, parent_id, run) WHERE NOT has_run_id;
 
 CREATE TABLE merged_spans (
-    -- The spans that have several reports, each as one. A span with several keys has a `span_id` under the first.
+    -- Each span that has several reports, merged into one row. If the span has several keys, the rows of all but
+    -- the first have nothing else in them.
     run INTEGER NOT NULL,
     key TEXT NOT NULL,
     report_count INTEGER NOT NULL,
@@ -103,15 +106,16 @@ CREATE TABLE step_kinds (
     cause TEXT,
     -- Unset for a framework's call with no sign of MCP.
     is_mcp INTEGER NOT NULL,
-    -- Where the spans name no server, `store.inference` sets it and the remote name by this name of the tool. For a
-    -- step of a Crux runtime it chooses among the servers of the run, which are given in JSON. A connect or a
-    -- discovery has no tool, and goes with the first tools of its connection, also in JSON.
-    infer_by TEXT,
-    infer_among TEXT,
-    infer_with TEXT,
-    is_decided INTEGER NOT NULL
+    -- Where the spans name no server, `store.inference` sets `server` and `remote_name` from the next three columns.
+    -- The name by which the tool was called. It is empty for a connect or a discovery.
+    called_as TEXT,
+    -- For a step of a Crux runtime, the servers to choose from, in JSON.
+    servers_of_run TEXT,
+    -- For a connect or a discovery, the first tools that its connection listed or called, in JSON.
+    tools_of_connection TEXT,
+    is_inference_done INTEGER NOT NULL
 ) STRICT;
-CREATE INDEX step_kinds_to_infer ON step_kinds (is_decided) WHERE infer_by IS NOT NULL;
+CREATE INDEX step_kinds_to_infer ON step_kinds (is_inference_done) WHERE called_as IS NOT NULL;
 CREATE INDEX step_kinds_by_tool ON step_kinds (server, remote_name);
 
 CREATE TABLE run_steps (
@@ -120,21 +124,22 @@ CREATE TABLE run_steps (
     run INTEGER NOT NULL,
     n INTEGER NOT NULL,
     kind INTEGER NOT NULL,
+    is_call INTEGER NOT NULL,
     started INTEGER NOT NULL,
     duration INTEGER,
     span_id TEXT NOT NULL,
     PRIMARY KEY (run_started, run, n)
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX steps_by_kind ON run_steps (kind, started, duration);
-CREATE INDEX steps_by_start ON run_steps (started, kind);
+CREATE INDEX calls_by_start ON run_steps (started, kind, is_call) WHERE is_call;
 
 CREATE VIEW steps (run_id, span_id, phase, status, server, tool, cause, started, ended, remote_name, is_inferred) AS
     SELECT runs.id, span_id, phase, kinds.status, server, tool, cause, run_steps.started, run_steps.started + duration,
-        remote_name, infer_by IS NOT NULL AND server IS NOT NULL
+        remote_name, called_as IS NOT NULL AND server IS NOT NULL
     FROM run_steps JOIN runs ON runs.n = run AND runs.started = run_started JOIN step_kinds AS kinds ON kinds.id = kind;
 
 CREATE TABLE unoffered_calls (
-    -- A call to a tool that was not offered names no server. It is listed here for each one whose prefix fits.
+    -- A call to a tool that was not offered names no server. It is listed for each server whose prefix fits.
     -- A gateway's call is listed once, with no server and under the name that was called.
     run INTEGER NOT NULL,
     n INTEGER NOT NULL,
@@ -146,6 +151,7 @@ CREATE TABLE unoffered_calls (
 CREATE INDEX unoffered_calls_by_tool ON unoffered_calls (server, remote_name, started);
 
 CREATE TABLE approvals (
+    -- Each request for approval, and each attempt to answer one. `store.approvals` joins them.
     run INTEGER NOT NULL,
     n INTEGER NOT NULL,
     approval TEXT NOT NULL,
@@ -159,7 +165,7 @@ CREATE TABLE approvals (
 CREATE INDEX approvals_by_id ON approvals (approval, at);
 
 CREATE VIRTUAL TABLE search USING fts5 (
-    words, tokenize = "ascii tokenchars '_-='", content = '', detail = none
+    words, tokenize = "ascii tokenchars '_-=#'", content = '', detail = none
 );
 CREATE TABLE search_texts (
     -- To take a row out of `search`, FTS5 must be told its words again. They are compressed with zlib.
@@ -168,21 +174,25 @@ CREATE TABLE search_texts (
 ) STRICT;
 CREATE TABLE search_queue (run INTEGER PRIMARY KEY) STRICT;
 CREATE TABLE search_words (
-    -- Each word in `search` that is no id or number, so that a part of it can be found.
+    -- Each word in `search` that is not an id or a number, so that a part of it can be found.
     word TEXT PRIMARY KEY
 ) STRICT, WITHOUT ROWID;
 
-CREATE TABLE cues (
-    -- The signs by which traces of one request each are joined into runs. `joins` has the result.
+CREATE TABLE trace_summaries (
+    -- What each process did in a trace. By these, traces of one request each are joined into runs.
     process TEXT NOT NULL,
     start INTEGER NOT NULL,
     trace TEXT NOT NULL,
-    cue TEXT NOT NULL,
+    summary TEXT NOT NULL,
     PRIMARY KEY (process, start, trace)
 ) STRICT, WITHOUT ROWID;
-CREATE UNIQUE INDEX cues_by_trace ON cues (trace, process);
-CREATE TABLE joins (trace TEXT PRIMARY KEY, leader TEXT NOT NULL) STRICT, WITHOUT ROWID;
-CREATE INDEX joins_by_leader ON joins (leader);
+CREATE UNIQUE INDEX summaries_by_trace ON trace_summaries (trace, process);
+CREATE TABLE joined_traces (
+    -- Each trace that is in the run of another trace, its leader.
+    trace TEXT PRIMARY KEY,
+    leader TEXT NOT NULL
+) STRICT, WITHOUT ROWID;
+CREATE INDEX joined_traces_by_leader ON joined_traces (leader);
 
 CREATE TABLE totals (
     runs INTEGER NOT NULL,
@@ -251,25 +261,29 @@ CREATE TABLE tool_name_sources (
     -- The revision of each server that `tool_names` reflects, and a digest of what it was made from.
     server TEXT PRIMARY KEY,
     revision INTEGER NOT NULL,
-    evidence BLOB NOT NULL
+    digest BLOB NOT NULL
 ) STRICT, WITHOUT ROWID;
 
 CREATE TABLE reviews (
-    -- A server can take the same steps more than once, so a change is named by its id and its time.
+    -- A server can make the same change more than once, so a change is named by its id and its time.
     change TEXT NOT NULL,
     at INTEGER NOT NULL,
     is_accepted INTEGER NOT NULL,
     PRIMARY KEY (change, at)
 ) STRICT, WITHOUT ROWID;
-CREATE TABLE format_1_reviews (change TEXT PRIMARY KEY, at INTEGER NOT NULL) STRICT, WITHOUT ROWID;
+CREATE TABLE format_1_reviews (
+    -- Format 1 gave changes other ids, and accepted every occurrence of one up to a time.
+    change TEXT PRIMARY KEY,
+    at INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
 
 CREATE TABLE diffs (
-    -- These only save time, and can be deleted. `judge` is a digest of the code that made each.
+    -- These only save time, and can be deleted. A diff that other code made, by `code_digest`, is made again.
     server TEXT NOT NULL,
     key TEXT NOT NULL,
-    judge TEXT NOT NULL,
+    code_digest TEXT NOT NULL,
     severity TEXT NOT NULL,
-    harm INTEGER NOT NULL,
+    priority INTEGER NOT NULL,
     json TEXT NOT NULL,
     PRIMARY KEY (server, key)
 ) STRICT;

@@ -1,6 +1,6 @@
-"""Traces: the runs that hold their spans, and which of them were joined.
+"""Traces: the runs that hold their spans, and which traces were joined into one run.
 
-A span is *loose* if neither it nor a span above it has a Crux run id. The loose spans of a trace are all in one run.
+A span *has a run id* if it, or a span above it, carries a Crux run id. The other spans of a trace are all in one run.
 """
 
 from collections.abc import Collection, Iterable
@@ -12,100 +12,112 @@ from crux_local.runs.joining import TRACES_IN_A_RUN, TraceSummary
 from crux_local.store.database import Connection
 from crux_local.store.sql import IN_LIST, encode, json_list
 
-_decode_cue = msgspec.json.Decoder(TraceSummary).decode
 # Enough traces on either side of the new ones to hold a whole run.
 NEIGHBOURS = TRACES_IN_A_RUN + 20
 
-_LOOSE_RUN = "SELECT run FROM reports WHERE trace = traces.n AND is_loose LIMIT 1"
-_OWNED = "SELECT 1 FROM reports WHERE trace = traces.n AND NOT is_loose"
+# Parts of queries on `traces`.
+_RUN_OF_TRACE = "(SELECT run FROM reports WHERE trace = traces.n AND NOT has_run_id LIMIT 1)"
+_HAS_RUN_IDS = "EXISTS (SELECT 1 FROM reports WHERE trace = traces.n AND has_run_id)"
+
+_decode_summary = msgspec.json.Decoder(TraceSummary).decode
 
 
 class StoredTrace(Struct, gc=False):
     n: int
-    # The run that holds its loose spans, if it has any.
+    # The run that holds its spans without a run id, if it has any.
     loose_run: int | None = None
-    # Whether it has spans that are not loose.
+    # Whether some of its spans have a run id.
     has_owned: bool = False
 
 
 def find(db: Connection, ids: Iterable[str]) -> dict[str, StoredTrace]:
-    rows = db.execute(
-        f"SELECT id, n, ({_LOOSE_RUN}), EXISTS ({_OWNED}) FROM traces WHERE id {IN_LIST}", (json_list(ids),)
-    )
-    return {trace_id: StoredTrace(n, loose_run, bool(has_owned)) for trace_id, n, loose_run, has_owned in rows}
+    query = f"SELECT id, n, {_RUN_OF_TRACE}, {_HAS_RUN_IDS} FROM traces WHERE id {IN_LIST}"
+    rows = db.execute(query, (json_list(ids),))
+    return {trace_id: StoredTrace(n, run, bool(has_run_ids)) for trace_id, n, run, has_run_ids in rows}
 
 
 def find_or_add(db: Connection, ids: Collection[str]) -> dict[str, StoredTrace]:
     found = find(db, ids)
+    new_ids = [trace_id for trace_id in ids if trace_id not in found]
     (highest,) = db.execute("SELECT coalesce(max(n), 0) FROM traces").fetchone()
-    new = list(enumerate((trace_id for trace_id in ids if trace_id not in found), highest + 1))
-    db.executemany("INSERT INTO traces VALUES (?, ?)", new)
-    return found | {trace_id: StoredTrace(n) for n, trace_id in new}
+    rows = list(enumerate(new_ids, highest + 1))
+    db.executemany("INSERT INTO traces VALUES (?, ?)", rows)
+    return found | {trace_id: StoredTrace(n) for n, trace_id in rows}
 
 
 def runs_of_owned(db: Connection, trace: int, span_ids: Iterable[str]) -> dict[str, int]:
-    """The run of each of these spans that is stored and is not loose."""
+    """The run of each of these spans that is stored and has a run id."""
+    # The index has only the end of each span id.
     query = """SELECT span_id, run FROM json_each(?2) CROSS JOIN reports
-               WHERE trace = ?1 AND NOT is_loose AND substr(span_id, -4) = substr(value, -4) AND span_id = value"""
+               WHERE trace = ?1 AND has_run_id AND substr(span_id, -4) = substr(value, -4) AND span_id = value"""
     return dict(db.execute(query, (trace, json_list(span_ids))))
 
 
 def adopt_children(db: Connection, trace: int, parent_ids: Iterable[str], run: int) -> list[str]:
-    """Moves the loose children of these spans into the run. Returns their ids."""
-    query = f"""UPDATE reports SET run = ?, is_loose = 0 WHERE trace = ? AND is_loose AND parent_id {IN_LIST}
-                RETURNING span_id"""
+    """Moves those children of these spans that have no run id into the run. Returns the children's ids."""
+    query = f"""UPDATE reports SET run = ?, has_run_id = TRUE
+                WHERE trace = ? AND NOT has_run_id AND parent_id {IN_LIST} RETURNING span_id"""
     return [span_id for (span_id,) in db.execute(query, (run, trace, json_list(parent_ids)))]
 
 
 def move_loose(db: Connection, trace: int, run: int) -> None:
-    db.execute("UPDATE reports SET run = ? WHERE trace = ? AND is_loose", (run, trace))
+    """Moves the trace's spans without a run id into the run."""
+    db.execute("UPDATE reports SET run = ? WHERE trace = ? AND NOT has_run_id", (run, trace))
 
 
 def delete_if_empty(db: Connection, numbers: Iterable[int]) -> None:
-    query = f"DELETE FROM traces WHERE n {IN_LIST} AND ({_LOOSE_RUN}) IS NULL AND NOT EXISTS ({_OWNED}) RETURNING id"
-    gone = json_list(trace_id for (trace_id,) in db.execute(query, (json_list(numbers),)))
-    for table in ("cues", "joins"):
-        db.execute(f"DELETE FROM {table} WHERE trace {IN_LIST}", (gone,))
+    query = f"DELETE FROM traces WHERE n {IN_LIST} AND {_RUN_OF_TRACE} IS NULL AND NOT {_HAS_RUN_IDS} RETURNING id"
+    deleted = json_list(trace_id for (trace_id,) in db.execute(query, (json_list(numbers),)))
+    for table in ("trace_summaries", "joined_traces"):
+        db.execute(f"DELETE FROM {table} WHERE trace {IN_LIST}", (deleted,))
 
 
 def stored_cues(db: Connection, process: str, traces: Iterable[str]) -> list[TraceSummary]:
-    rows = db.execute(f"SELECT cue FROM cues WHERE trace {IN_LIST} AND +process = ?", (json_list(traces), process))
-    return [_decode_cue(cue) for (cue,) in rows]
+    # The plus keeps SQLite from reading all of the process's traces.
+    query = f"SELECT summary FROM trace_summaries WHERE trace {IN_LIST} AND +process = ?"
+    return [_decode_summary(summary) for (summary,) in db.execute(query, (json_list(traces), process))]
 
 
-def save_cues(db: Connection, process: str, cues: list[TraceSummary]) -> None:
-    rows = [(process, cue.start, cue.trace_id, encode(cue).decode()) for cue in cues]
-    db.executemany("INSERT OR REPLACE INTO cues VALUES (?, ?, ?, ?)", rows)
+def save_cues(db: Connection, process: str, summaries: list[TraceSummary]) -> None:
+    rows = [(process, summary.start, summary.trace_id, encode(summary).decode()) for summary in summaries]
+    db.executemany("INSERT OR REPLACE INTO trace_summaries VALUES (?, ?, ?, ?)", rows)
 
 
 def cues_around(db: Connection, process: str, first: int, last: int) -> list[tuple[TraceSummary, str | None]]:
-    """In order of start, each with the leader that it has now."""
-    select = "SELECT cue, leader FROM cues LEFT JOIN joins USING (trace) WHERE process = ? AND start"
-    before = db.execute(f"{select} < ? ORDER BY start DESC, trace DESC LIMIT {NEIGHBOURS}", (process, first))
-    during = db.execute(f"{select} BETWEEN ? AND ? ORDER BY start, trace", (process, first, last))
-    after = db.execute(f"{select} > ? ORDER BY start, trace LIMIT {NEIGHBOURS}", (process, last))
-    return [(_decode_cue(cue), leader) for cue, leader in (*reversed(before.fetchall()), *during, *after)]
+    """The process's traces that start between two times, and their neighbours: in order, each with its leader."""
+    select = "SELECT summary, leader FROM trace_summaries LEFT JOIN joined_traces USING (trace) WHERE process = ?"
+    before = db.execute(f"{select} AND start < ? ORDER BY start DESC, trace DESC LIMIT ?", (process, first, NEIGHBOURS))
+    during = db.execute(f"{select} AND start BETWEEN ? AND ? ORDER BY start, trace", (process, first, last))
+    after = db.execute(f"{select} AND start > ? ORDER BY start, trace LIMIT ?", (process, last, NEIGHBOURS))
+    rows = [*reversed(before.fetchall()), *during, *after]
+    return [(_decode_summary(summary), leader) for summary, leader in rows]
 
 
-def sizes_before(db: Connection, process: str, cues: list[tuple[TraceSummary, str | None]]) -> dict[str, int]:
-    """For each leader of these traces, how many more of its run's came before them."""
-    own = {cue.trace_id for cue, _ in cues}
-    if not (earlier := {leader for _, leader in cues if leader and leader not in own}):
+def sizes_before(db: Connection, process: str, traces: list[tuple[TraceSummary, str | None]]) -> dict[str, int]:
+    """For each leader that came before these traces: how many traces of its run came before them, itself included."""
+    trace_ids = {summary.trace_id for summary, _ in traces}
+    earlier_leaders = {leader for _, leader in traces if leader and leader not in trace_ids}
+    if not earlier_leaders:
         return {}
-    query = f"""SELECT leader, 1 + total((start, trace) < (?, ?)) FROM joins CROSS JOIN cues USING (trace)
+    first, _ = traces[0]
+    query = f"""SELECT leader, 1 + total((start, trace) < (?, ?))
+                FROM joined_traces CROSS JOIN trace_summaries USING (trace)
                 WHERE leader {IN_LIST} AND process = ? GROUP BY leader"""
-    rows = db.execute(query, (cues[0][0].start, cues[0][0].trace_id, json_list(earlier), process))
+    rows = db.execute(query, (first.start, first.trace_id, json_list(earlier_leaders), process))
     return {leader: int(size) for leader, size in rows}
 
 
 def set_leaders(db: Connection, leaders: dict[str, str]) -> None:
-    db.execute(f"DELETE FROM joins WHERE trace {IN_LIST}", (json_list(leaders),))
-    db.executemany("INSERT INTO joins VALUES (?, ?)", [pair for pair in leaders.items() if pair[0] != pair[1]])
+    """A trace that is its own leader has no row."""
+    db.execute(f"DELETE FROM joined_traces WHERE trace {IN_LIST}", (json_list(leaders),))
+    rows = [(trace, leader) for trace, leader in leaders.items() if trace != leader]
+    db.executemany("INSERT INTO joined_traces VALUES (?, ?)", rows)
 
 
 def leaders(db: Connection, traces: Iterable[str]) -> dict[str, str]:
-    return dict(db.execute(f"SELECT trace, leader FROM joins WHERE trace {IN_LIST}", (json_list(traces),)))
+    return dict(db.execute(f"SELECT trace, leader FROM joined_traces WHERE trace {IN_LIST}", (json_list(traces),)))
 
 
-def followers(db: Connection, traces: Iterable[str]) -> list[str]:
-    return [trace for (trace,) in db.execute(f"SELECT trace FROM joins WHERE leader {IN_LIST}", (json_list(traces),))]
+def followers(db: Connection, leaders: Iterable[str]) -> list[str]:
+    rows = db.execute(f"SELECT trace FROM joined_traces WHERE leader {IN_LIST}", (json_list(leaders),))
+    return [trace for (trace,) in rows]

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,14 +18,11 @@ from typing import Any, Protocol, Self, TypeVar
 
 from crux_local.limits import MIB
 from crux_local.store.database import (
-    WAL_BYTES,
-    Checkpointer,
     Connection,
     StoreLocked,
     StoreUnavailable,
+    WritableDatabase,
     explain_sqlite_errors,
-    files_of,
-    open_for_writing,
     pragma,
     transaction,
 )
@@ -38,8 +35,7 @@ QUEUE_BYTES = 96 * MIB
 _GROUP_BYTES = MIB
 _CATCH_UP_SECONDS = 0.25
 _IDLE_SECONDS = 0.3
-_CHECKPOINT_SECONDS = 0.03
-_LONGEST_COURTESY = 0.1
+_LONGEST_WAIT_FOR_READER = 0.1
 
 
 class WriteBatch(Protocol):
@@ -52,80 +48,27 @@ class WriteBatch(Protocol):
 
 @dataclass
 class _Job:
-    # Something to call; or batches to make ready and write, and then the result to give.
+    # Either a function to call, or batches to make and write, after which the future gets `result`.
     work: Callable[[], Any] | Iterator[WriteBatch]
     result: Any = None
     size: int = 0
     future: Future[Any] = field(default_factory=Future)
 
 
-def _identity(file: Path) -> tuple[int, int] | None:
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
-
-
-class _OpenDatabase:
-    def __init__(self, path: Path) -> None:
-        self.db = open_for_writing(path)
-        self._path = path
-        self._identities = [_identity(file) for file in files_of(path)]
-        self._checkpointer = Checkpointer(path)
-        self._copying: threading.Thread | None = None
-        self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
-        self._wal_bytes = 0
-
-    def is_in_place(self) -> bool:
-        """SQLite goes on writing to a deleted file without complaint."""
-        return [_identity(file) for file in files_of(self._path)] == self._identities
-
-    def tend_wal(self) -> None:
-        """Most of the copying is done on another thread, so that a busy writer seldom waits for the disk."""
-        if self._wal_bytes > WAL_BYTES:
-            # The WAL starts again only after a checkpoint during which nothing was written.
-            self.checkpoint()
-        elif time.monotonic() > self._next_checkpoint and not (self._copying and self._copying.is_alive()):
-            self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
-            self._copying = threading.Thread(target=self._copy, name="crux-checkpoint")
-            self._copying.start()
-
-    def _copy(self) -> None:
-        self._wal_bytes = self._checkpointer.run()
-
-    def checkpoint(self) -> None:
-        if self._copying:
-            self._copying.join()
-        self._checkpointer.run()
-        self._wal_bytes = 0
-
-    def close(self) -> None:
-        # Even a file that was moved away gets all that was written to it.
-        self.checkpoint()
-        if _identity(self._path) != self._identities[0]:
-            # Its WAL is found by name, and would corrupt whatever database now has that name.
-            for file, identity in zip(files_of(self._path)[1:], self._identities[1:], strict=True):
-                if _identity(file) == identity:
-                    with suppress(OSError):
-                        file.unlink()
-        self._checkpointer.close()
-        self.db.close()
-
-
 class Writer:
-    """`catch_up` is given the connection soon after jobs have run, and begins its own transaction if it needs one.
+    """Takes jobs from any thread, and does them on its own.
 
-    A writer that is `lazy` starts even if the database cannot be opened. Each job then tries again.
+    `catch_up` is for work that jobs put off. It is given the connection soon after jobs have run, and begins its own
+    transaction if it needs one. A `lazy` writer starts even if the database cannot be opened, and each job tries again.
     """
 
     def __init__(self, path: Path, catch_up: Callable[[Connection], object], *, lazy: bool = False) -> None:
         self.path = path
-        self._open = None if lazy else _OpenDatabase(path)
+        self._open = None if lazy else WritableDatabase(path)
         self._catch_up = catch_up
         self._jobs: deque[_Job] = deque()
         self._queued_bytes = 0
-        # By `time.monotonic`.
+        # The `time.monotonic` of the latest job.
         self.last_submitted = 0.0
         self._closing = False
         self._changed = threading.Condition()
@@ -148,7 +91,7 @@ class Writer:
 
     @contextmanager
     def reader_first(self) -> Iterator[None]:
-        """A query gives up the GIL at every row, and would wait out a busy writer each time."""
+        """Pauses the writer for a moment. A query gives up the GIL at every row, and would wait for it each time."""
         self._no_reader.clear()
         try:
             yield
@@ -175,21 +118,22 @@ class Writer:
         return job.future
 
     def _run(self) -> None:
+        # When to catch up next, by `time.monotonic`. None while no job has run since the last time.
         catch_up_at: float | None = time.monotonic()
         pause = _CATCH_UP_SECONDS
-        while True:
-            if catch_up_at:
-                group = self._next_group(catch_up_at - time.monotonic())
+        while not self._closing or self._jobs:
+            timeout: float | None
+            if catch_up_at is not None:
+                timeout = catch_up_at - time.monotonic()
             else:
-                group = self._next_group(_IDLE_SECONDS if self._open else None)
-            if group:
-                self._do(group)
-                catch_up_at = catch_up_at or time.monotonic() + pause
-            elif self._closing and not self._jobs:
-                break
-            elif not catch_up_at:
+                timeout = _IDLE_SECONDS if self._open else None
+            has_worked = self._do_next_group(timeout)
+
+            if catch_up_at is None and has_worked:
+                catch_up_at = time.monotonic() + pause
+            elif catch_up_at is None:
                 self._close_database()
-            if catch_up_at and time.monotonic() >= catch_up_at:
+            elif time.monotonic() >= catch_up_at:
                 began = time.monotonic()
                 if self._try_to_catch_up():
                     # Costly work is put off for longer, so that it never takes more than a tenth of the time.
@@ -197,15 +141,14 @@ class Writer:
                     catch_up_at = None
                 else:
                     catch_up_at = time.monotonic() + pause
-            # The jobs hold the bodies of their requests.
-            del group
         self._try_to_catch_up()
         self._close_database()
 
     def _next_group(self, timeout: float | None) -> list[_Job]:
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._closing, timeout)
-            group, size = [], 0
+            group = []
+            size = 0
             while self._jobs and size < _GROUP_BYTES:
                 job = self._jobs.popleft()
                 size += job.size
@@ -215,10 +158,14 @@ class Writer:
             self._queued_bytes -= size
             return group
 
-    def _do(self, group: list[_Job]) -> None:
+    def _do_next_group(self, timeout: float | None) -> bool:
+        """Returns whether any job came in time."""
+        group = self._next_group(timeout)
+        if not group:
+            return False
         ready: list[tuple[_Job, WriteBatch]] = []
         for job in group:
-            self._no_reader.wait(_LONGEST_COURTESY)
+            self._no_reader.wait(_LONGEST_WAIT_FOR_READER)
             try:
                 if callable(job.work):
                     self._write_together(ready)
@@ -230,15 +177,16 @@ class Writer:
                 job.future.set_exception(error)
         self._write_together(ready)
         if self._open:
-            self._open.tend_wal()
+            self._open.limit_wal()
+        return True
 
     def _write_all_but_last(self, batches: Iterator[WriteBatch]) -> WriteBatch:
-        """Only a large request has several. Other processes get the write lock between them."""
+        """Returns the last batch. Only a large request has several, and others get the write lock between them."""
         last = next(batches)
         for batch in batches:
             self._commit(last.write)
-            self._database().tend_wal()
-            self._no_reader.wait(_LONGEST_COURTESY)
+            self._database().limit_wal()
+            self._no_reader.wait(_LONGEST_WAIT_FOR_READER)
             last = batch
         return last
 
@@ -272,15 +220,15 @@ class Writer:
     def _empty_wal(self) -> None:
         database = self._database()
         database.checkpoint()
-        # The first commit after a whole checkpoint cuts the WAL to this limit.
+        # The first commit after a complete checkpoint cuts the WAL down to this limit.
         self._commit(partial(pragma, name="journal_size_limit = 0"))
         self._close_database()
 
-    def _database(self) -> _OpenDatabase:
+    def _database(self) -> WritableDatabase:
         if self._open and not self._open.is_in_place():
             self._close_database()
         if self._open is None:
-            self._open = _OpenDatabase(self.path)
+            self._open = WritableDatabase(self.path)
         return self._open
 
     def _close_database(self) -> None:
@@ -289,7 +237,7 @@ class Writer:
             self._open = None
 
     def _try_to_catch_up(self) -> bool:
-        """False if it should be tried again."""
+        """Returns False if another process held the write lock, so that it should be tried again."""
         try:
             if self._open and self._open.is_in_place():
                 with explain_sqlite_errors(self.path):

@@ -3,19 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable
 from datetime import datetime
+from itertools import chain
 from typing import Any, get_args
 
 from msgspec import Struct
 
 from crux_local.runs.spans import StepStatus, server_name
 from crux_local.store import run_queries
-from crux_local.store.call_queries import CallFilter, CallQuery, KindTotals, StoredCall, bar_mark
+from crux_local.store.call_queries import CallFilter, CallQuery, KindTotals, StoredCall
 from crux_local.units import to_datetime, to_milliseconds
 from crux_local.views.charts import BUCKETS, Bucket, Histogram, bucket_edges, histogram_from_buckets, percentile
 from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, fetch_page, time_range
 from crux_local.views.reader import Reader
 
 TOP = 6
+
+# By server and remote name.
+KindsByTool = dict[tuple[str | None, str | None], list[KindTotals]]
 
 
 class ListedCall(Struct):
@@ -117,45 +121,60 @@ def list_calls(reader: Reader, wanted: CallFilter, cursor: str = "", limit: int 
 
 
 def _count(kinds: list[KindTotals], status: StepStatus | None = None) -> int:
-    return sum(len(each.bars) for each in kinds if status in (None, each.kind.status))
+    return sum(each.count for each in kinds if status in (None, each.kind.status))
 
 
-def _tool_figures(server: str | None, tool: str | None, kinds: list[KindTotals]) -> ToolFigures:
-    durations: list[int] = []
-    for each in kinds:
-        if each.kind.status in ("ok", "error"):
-            durations += each.durations
-    durations.sort()
-    calls, failures = _count(kinds), _count(kinds, "error")
-    return ToolFigures(server, tool, calls, failures, failures / calls, percentile(durations, 0.95))
+def _top_tools(query: CallQuery, by_tool: KindsByTool, sort: str, top: int) -> list[ToolFigures]:
+    tools = []
+    for (server, tool), kinds in by_tool.items():
+        calls, failures = _count(kinds), _count(kinds, "error")
+        tools.append(ToolFigures(server, tool, calls, failures, failure_rate=failures / calls, p95_ms=None))
+    # Reading durations takes long, so it is left for the tools that are shown, unless they are chosen by it.
+    if sort != "p95":
+        tools = sorted(tools, key=SORTS[sort])[:top]
+
+    timed_kinds = [
+        [each.kind_id for each in by_tool[tool.server, tool.tool] if each.kind.status in ("ok", "error")]
+        for tool in tools
+    ]
+    durations = query.durations(list(chain.from_iterable(timed_kinds)))
+    for figures, kind_ids in zip(tools, timed_kinds, strict=True):
+        of_tool = chain.from_iterable(durations.get(kind_id, ()) for kind_id in kind_ids)
+        figures.p95_ms = percentile(sorted(of_tool), 0.95)
+    return sorted(tools, key=SORTS[sort])[:top]
 
 
-def _failure_groups(server: str | None, tool: str | None, kinds: list[KindTotals]) -> list[FailureGroup]:
-    by_cause: dict[str | None, list[KindTotals]] = defaultdict(list)
-    for each in kinds:
-        if each.kind.status == "error":
-            by_cause[each.kind.cause].append(each)
+def _failure_groups(query: CallQuery, by_tool: KindsByTool) -> list[FailureGroup]:
+    by_cause: dict[tuple[str | None, str | None, str | None], list[KindTotals]] = defaultdict(list)
+    for (server, tool), kinds in by_tool.items():
+        for each in kinds:
+            if each.kind.status == "error":
+                by_cause[server, tool, each.kind.cause].append(each)
+    times = query.failure_times()
     return [
         FailureGroup(
             server=server,
             tool=tool,
             cause=cause,
-            count=_count(alike),
-            first_seen_at=to_datetime(min(each.first for each in alike)),
-            last_seen_at=to_datetime(max(each.last for each in alike)),
+            count=_count(kinds),
+            first_seen_at=to_datetime(min(times[each.kind_id][0] for each in kinds)),
+            last_seen_at=to_datetime(max(times[each.kind_id][1] for each in kinds)),
         )
-        for cause, alike in by_cause.items()
+        for (server, tool, cause), kinds in by_cause.items()
     ]
 
 
 def _chart(edges: list[int], kinds: list[KindTotals], wanted: CallFilter) -> Histogram | None:
-    drawn = [
-        each for each in kinds if wanted.status in ("", each.kind.status) and wanted.cause in ("", each.kind.cause)
-    ]
-    calls = "".join(each.bars for each in drawn)
-    failures = "".join(each.bars for each in drawn if each.kind.status == "error")
-    marks = map(bar_mark, range(BUCKETS))
-    chart = histogram_from_buckets(edges, [Bucket(calls.count(mark), failures.count(mark)) for mark in marks])
+    buckets = [Bucket(count=0, failures=0) for _ in range(BUCKETS)]
+    for each in kinds:
+        if wanted.status not in ("", each.kind.status) or wanted.cause not in ("", each.kind.cause):
+            continue
+        for bar, count in each.count_by_bar.items():
+            # A call whose span has no times comes before the first bar.
+            if bar >= 0:
+                buckets[bar].count += count
+                buckets[bar].failures += count if each.kind.status == "error" else 0
+    chart = histogram_from_buckets(edges, buckets)
     return chart if chart.count else None
 
 
@@ -167,18 +186,17 @@ def summarize_calls(reader: Reader, wanted: CallFilter, sort: str = "", top: int
     edges = bucket_edges(*extent or (0, 0))
     kinds = query.totals(edges[0], edges[1] - edges[0])
 
-    by_tool: dict[tuple[str | None, str | None], list[KindTotals]] = defaultdict(list)
-    for each in kinds:
+    by_tool: KindsByTool = defaultdict(list)
+    # Ties in the tables stay in this order.
+    for each in sorted(kinds, key=lambda each: (each.kind.remote_name or "", server_name(each.kind.server or ""))):
         by_tool[each.kind.server and server_name(each.kind.server), each.kind.remote_name].append(each)
-    by_name = sorted(by_tool.items(), key=lambda pair: (pair[0][1] or "", pair[0][0] or ""))
-    tools = [_tool_figures(server, tool, alike) for (server, tool), alike in by_name]
-    groups = [group for (server, tool), alike in by_name for group in _failure_groups(server, tool, alike)]
+    groups = _failure_groups(query, by_tool)
     return CallSummary(
         calls=_count(kinds),
         failures=_count(kinds, "error"),
         chart=_chart(edges, kinds, wanted) if extent else None,
-        tools=sorted(tools, key=SORTS[sort or "calls"])[:top],
-        tool_count=len(tools),
+        tools=_top_tools(query, by_tool, sort or "calls", top),
+        tool_count=len(by_tool),
         failure_groups=sorted(groups, key=lambda group: (group.count, group.last_seen_at), reverse=True)[:top],
         failure_group_count=len(groups),
     )

@@ -12,7 +12,7 @@ from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.results import WORST_FIRST, Change, Priority, RankedTool, Severity, ToolDiff, rank_tools
 from crux_local.catalog.history import ListChange
 from crux_local.runs.vocabulary import AuthoredSettings
-from crux_local.store import run_queries
+from crux_local.store import call_queries
 from crux_local.store.sql import END_OF_TIME
 from crux_local.units import to_datetime
 from crux_local.views.consumers import ToolOffer, find_consumer_ids, find_offers, rule_hiding_from_all, usual_name
@@ -122,7 +122,7 @@ def _impact(reader: Reader, server: str, change: ListChange, entry: RankedTool, 
     old = change.steps[remote].old
     if old is None:
         return None
-    calls = partial(run_queries.calls, reader.db, server, remote)
+    calls = partial(call_queries.calls_of_tool, reader.db, server, remote)
     since = change.at
     if entry.severity == "breaking":
         # The server changed at some time before anyone listed it again, and calls can fail in between.

@@ -17,7 +17,7 @@ from crux_local.catalog.portability.refusals import ProviderRefusal
 from crux_local.catalog.portability.rules import DEFAULT_MODES, OPTIONAL_MODES
 from crux_local.errors import NotFound
 from crux_local.runs.vocabulary import Capabilities
-from crux_local.store import listings, run_queries
+from crux_local.store import call_queries, listings
 from crux_local.units import to_datetime, to_milliseconds
 from crux_local.views.charts import Histogram, histogram, percentile
 from crux_local.views.consumers import find_offers
@@ -229,7 +229,7 @@ def _renames(reader: Reader, server: str, remote: str) -> tuple[str | None, str 
     return renamed_from, renamed_to
 
 
-def _usage(calls: list[run_queries.CallRow]) -> Usage | None:
+def _usage(calls: list[call_queries.ToolCallRow]) -> Usage | None:
     ran = [call for call in calls if call.status in ("ok", "error")]
     if not (chart := histogram([(call.at, call.status == "error", call.duration) for call in ran])):
         return None
@@ -271,7 +271,7 @@ def tool_detail(
     by_number = {each.number: each for each in asked_for + latest}
     renamed_from, renamed_to = _renames(reader, server, tool.remote)
     aliases = gateway_names(reader, server, tool.remote) if tool.availability == "removed" else []
-    calls = run_queries.calls(reader.db, server, tool.remote, CHARTED_CALLS, gateway_names=aliases)
+    calls = call_queries.calls_of_tool(reader.db, server, tool.remote, CHARTED_CALLS, gateway_names=aliases)
     links = reader.run_links([call.run for call in calls[:_SHOWN_CALLS]])
     judged = definition if version or is_servers_own(tool) else None
     return ToolDetail(

@@ -37,7 +37,7 @@ def prune(path):
 
 
 def test_no_captured_byte_stays_and_every_run_does(new_local, tmp_path, monkeypatch):
-    monkeypatch.setattr(retention, "_REPORTS_A_STEP", 37)
+    monkeypatch.setattr(retention, "_REPORTS_AT_ONCE", 37)
     monkeypatch.setenv("CRUX_CAPTURE", "payloads")
     local, random = new_local("errors,payloads"), Random(5)
     for _ in range(12):

@@ -8,7 +8,7 @@ import pytest
 
 from crux_local.cli.mcp import make_server
 from crux_local.runs import vocabulary
-from crux_local.store import inference, retention, run_queries
+from crux_local.store import call_queries, inference, retention
 from crux_local.views.project import Project
 from tests.frameworks.recording.scenes import SCENES
 from tests.frameworks.test_captures import FRAMEWORKS, replay
@@ -100,7 +100,7 @@ def test_it_changes_nothing_in_the_catalog_and_still_counts_for_the_tool(local):
     call(local, "old")
     call(local, "old", FAILURE, at=6000)
     assert (local.tools("stock"), [change.id for change in local.drift()]) == before
-    assert [each.status for each in run_queries.calls(local.reader.db, "stock", "old", 10)] == ["error", "ok"]
+    assert [each.status for each in call_queries.calls_of_tool(local.reader.db, "stock", "old", 10)] == ["error", "ok"]
 
 
 def test_a_tool_that_moved_goes_to_the_server_that_has_it_now(local):

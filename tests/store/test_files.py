@@ -32,7 +32,7 @@ def names_in(path):
 
 def wait_until_closed(path):
     deadline = time.monotonic() + 30
-    while files_of(path)[1].exists():
+    while files_of(path).wal.exists():
         assert time.monotonic() < deadline
         time.sleep(0.02)
 
@@ -123,14 +123,14 @@ def test_no_writer_can_start_the_wal_again_while_a_checkpoint_begins(tmp_path, m
             if "wal_checkpoint" in statement:
                 other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
                 other.execute("UPDATE totals SET commits = commits + 1")
-                salts.append(files_of(path)[1].read_bytes()[16:24])
+                salts.append(files_of(path).wal.read_bytes()[16:24])
 
         def watched(*arguments, connect=database._connect, **options):
             db = connect(*arguments, **options)
             db.set_trace_callback(race)
             return db
 
-        before = files_of(path)[1].read_bytes()[16:24]
+        before = files_of(path).wal.read_bytes()[16:24]
         monkeypatch.setattr(database, "_connect", watched)
         checkpoint(path)
         race("wal_checkpoint with nothing to hold the WAL")
@@ -138,11 +138,11 @@ def test_no_writer_can_start_the_wal_again_while_a_checkpoint_begins(tmp_path, m
 
 
 def test_the_wal_stays_small_under_steady_writing(local, stays_open, monkeypatch):
-    monkeypatch.setattr(writer, "WAL_BYTES", 500_000)
-    monkeypatch.setattr(writer, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(database, "WAL_BYTES", 500_000)
+    monkeypatch.setattr(database, "_CHECKPOINT_SECONDS", 0)
     for _ in range(150):
         local.send(*(Span() for _ in range(20)))
-    assert files_of(local.path)[1].stat().st_size < 8_000_000
+    assert files_of(local.path).wal.stat().st_size < 8_000_000
     assert local.totals() == (3000, 3000)
 
 

@@ -65,12 +65,12 @@ def every_plan(request, monkeypatch):
     """A large database is queried in other ways than a small one."""
     if request.param != "few":
         monkeypatch.setattr(run_queries, "_FEW_STEPS", 0)
-        monkeypatch.setattr(run_queries, "_SEARCHED_FIRST", 30)
+        monkeypatch.setattr(run_queries, "_FEW_FOUND_RUNS", 0)
         monkeypatch.setattr(call_queries, "_FEW_CALLS", 0)
-        monkeypatch.setattr(call_queries, "_SPANS_READ", 0)
+        monkeypatch.setattr(call_queries, "_MOST_SPANS_READ", 0)
     if request.param == "many of both":
         monkeypatch.setattr(run_queries, "_FEW_RUNS", 0)
-        monkeypatch.setattr(call_queries, "_FEW_RUNS", 0)
+        monkeypatch.setattr(call_queries, "_FEW_FOUND_RUNS", 0)
 
 
 def moment(milliseconds):
@@ -147,9 +147,8 @@ def test_runs(history, every_plan):
     assert found_some > 100
 
 
-def test_a_common_word_is_first_looked_for_among_the_latest_runs(history, monkeypatch):
+def test_the_chart_of_a_search_covers_only_the_latest_runs(history, monkeypatch):
     local, runs = history
-    monkeypatch.setattr(run_queries, "_SEARCHED_FIRST", 41)
     monkeypatch.setattr(run_list, "CHARTED_RUNS", 5)
     found = local.view(list_runs, RunFilter(q="billing"), limit=5)
     expected = [run for run in runs if run.name == "billing"][:5]

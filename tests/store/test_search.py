@@ -97,6 +97,12 @@ def test_captured_text_finds_the_run_and_the_one_call(new_local):
     assert len(calls("support")) == 2
 
 
+def test_a_word_with_a_long_number_is_found_by_its_name_its_parts_and_its_start(local):
+    local.send(Span("order1234567"), Span("ticket-98765432-open", start=1), Span("other", start=2))
+    assert found(local, "order") == found(local, "rde") == found(local, "order12") == ["order1234567"]
+    assert found(local, "open") == found(local, "98765432") == found(local, "ticket-9") == ["ticket-98765432-open"]
+
+
 def test_a_part_that_hundreds_of_words_have(local):
     local.send(*(Span(f"w{n}-lookup", start=n) for n in range(200)), Span("other"))
     assert len(found(local, "lookup")) == 200
@@ -169,7 +175,7 @@ def test_a_captured_argument_is_found_as_a_key_and_value(new_local):
 
 @pytest.mark.parametrize("spans_read", [2000, 0])
 def test_a_call_that_went_well_is_not_found_by_the_outcome_of_its_run(local, monkeypatch, spans_read):
-    monkeypatch.setattr("crux_local.store.call_queries._SPANS_READ", spans_read)
+    monkeypatch.setattr("crux_local.store.call_queries._MOST_SPANS_READ", spans_read)
     run = CruxRun()
     run.discover("crm", [tool("search"), tool("update")])
     run.call("crm", "search")

@@ -67,7 +67,17 @@ def test_the_catalog_keeps_its_history_and_nothing_else_is_left(crux, local):
     done = crux(local, "prune", "--max-size", "1kB")
     assert (done.exit_code, "the Catalog is never pruned" in done.stderr) == (1, True)
     assert history() == before and before[1]
-    tables = ("runs", "spans", "traces", "cues", "joins", "steps", "step_kinds", "approvals", "origins")
+    tables = (
+        "runs",
+        "spans",
+        "traces",
+        "trace_summaries",
+        "joined_traces",
+        "steps",
+        "step_kinds",
+        "approvals",
+        "origins",
+    )
     tables += ("reports", "merged_spans", "search_texts", "search_queue", "search_words")
     assert [table for table in tables if local.reader.db.execute(f"SELECT 1 FROM {table}").fetchone()] == []
     assert local.totals() == (0, 0)
