@@ -36,16 +36,19 @@ async function poll() {
 setTimeout(poll, POLL_MS);
 
 // Scrolls the waterfall alone, so that the verdict stays in view.
-let revealed;
+let revealedUrl;
 function revealSelectedSpan() {
   const row = document.querySelector("#spans [aria-current]");
-  if (!row || row.href === revealed) return;
-  revealed = row.href;
+  if (!row || row.href === revealedUrl) return;
+  revealedUrl = row.href;
   const list = row.closest("#spans");
-  const [inner, outer] = [row.getBoundingClientRect(), list.getBoundingClientRect()];
-  if (inner.top < outer.top || inner.bottom > Math.min(outer.bottom, innerHeight)) {
-    list.scrollTop += inner.top - outer.top - 3 * inner.height;
-  }
+  const rowBox = row.getBoundingClientRect();
+  const listBox = list.getBoundingClientRect();
+  if (rowBox.top >= listBox.top && rowBox.bottom <= Math.min(listBox.bottom, innerHeight)) return;
+  // The list can end below the window. Its last rows then need room after them before they can be scrolled into view.
+  const overhang = Math.min(listBox.top + parseFloat(getComputedStyle(list).maxHeight) - innerHeight, innerHeight / 2);
+  root.style.setProperty("--room-to-scroll", `${Math.max(overhang, 0)}px`);
+  list.scrollTop += rowBox.top - listBox.top - 3 * rowBox.height;
 }
 revealSelectedSpan();
 document.addEventListener("htmx:after:swap", revealSelectedSpan);

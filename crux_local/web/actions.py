@@ -1,4 +1,4 @@
-"""What a person can do from a page. Nothing here takes a command, a URL or an environment."""
+"""The buttons of the Catalog and of Drift. No request here supplies a command, a URL or an environment."""
 
 import asyncio
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from crux_local.errors import CruxError
@@ -16,27 +16,18 @@ from crux_local.guards.http import require_launch_token
 from crux_local.store import changes, retention
 from crux_local.views.catalog import check_can_forget
 from crux_local.web.links import with_query
-from crux_local.web.pages import Page, PageRoutes, is_api
 from crux_local.web.rediscovery import Rediscovery
+from crux_local.web.responses import Page, done_response, is_api, json_response, page_response
 from crux_local.web.site import Site
 
 if TYPE_CHECKING:
     from crux_local.project.discovery import DiscoveryResult
 
-_SHOWN = ("id", "status", "run_id", "duration_ms", "diagnosis", "warnings", "detail", "stderr", "stdout_sample")
-
-
-def _as_data(result: "DiscoveryResult") -> dict[str, Any]:
-    return {name: getattr(result, name) for name in _SHOWN} | {"tool_count": len(result.listing.tools)}
-
-
-def _done(request: Request, next_page: str) -> Response:
-    return Response(status_code=204) if is_api(request) else RedirectResponse(next_page, 303)
-
 
 class ActionRoutes:
-    def __init__(self, site: Site, pages: PageRoutes, rediscovery: Rediscovery) -> None:
-        self._site, self._pages, self._rediscovery = site, pages, rediscovery
+    def __init__(self, site: Site, rediscovery: Rediscovery) -> None:
+        self._site = site
+        self._rediscovery = rediscovery
         handlers = {
             "/rediscover": self._rediscover,
             "/discover-all": self._discover_all,
@@ -46,38 +37,59 @@ class ActionRoutes:
             "/drift/reopen": self._review,
         }
         self.routes = [
-            Route(prefix + path, each, methods=["POST"]) for path, each in handlers.items() for prefix in ("", "/api")
+            Route(prefix + path, handler, methods=["POST"])
+            for path, handler in handlers.items()
+            for prefix in ("", "/api")
         ]
 
     async def _rediscover(self, request: Request) -> Response:
-        (result,) = await self._rediscovery.on_request([request.query_params.get("server", "")])
-        return self._pages.respond(request, Page("rediscovered.html", _as_data(result), {"finished_at": time.time()}))
+        [result] = await self._rediscovery.on_request([request.query_params.get("server", "")])
+        page = Page("rediscovered.html", _describe_result(result), {"finished_at": time.time()})
+        return page_response(self._site, request, page)
 
     async def _discover_all(self, request: Request) -> Response:
         results = await self._rediscovery.on_request(None)
         if is_api(request):
-            return self._pages.respond(request, Page("", {"servers": [_as_data(each) for each in results]}))
-        return _done(request, "/catalog")
+            return json_response({"servers": [_describe_result(result) for result in results]})
+        return done_response(request, "/catalog")
 
     async def _use_config(self, request: Request) -> Response:
         # This starts nothing, but it decides which commands the other buttons can start.
         require_launch_token(request)
         await asyncio.to_thread(self._site.project.use_config, Path(request.query_params.get("path", "")))
-        return _done(request, "/catalog")
+        return done_response(request, "/catalog")
 
     async def _forget(self, request: Request) -> Response:
         await self._site.notice_edits()
         server = await self._site.read(partial(check_can_forget, public_id=request.query_params.get("server", "")))
         await self._site.write(partial(retention.forget_server, server=server))
         await self._site.count_unreviewed()
-        return _done(request, "/catalog")
+        return done_response(request, "/catalog")
 
     async def _review(self, request: Request) -> Response:
+        """Accepts or reopens a change. The rest of the query is that of the Drift page to go back to."""
         query = dict(request.query_params)
-        change, at = query.pop("id", ""), query.pop("at", "")
-        if not re.fullmatch(r"[0-9a-f]{16}", change) or not re.fullmatch(r"[0-9]{1,19}", at) or int(at) >= 2**63:
+        change = query.pop("id", "")
+        at = query.pop("at", "")
+        is_valid_time = re.fullmatch(r"[0-9]{1,19}", at) and int(at) < 2**63
+        if not re.fullmatch(r"[0-9a-f]{16}", change) or not is_valid_time:
             raise CruxError("give the id and at of a change, as id and at_ns in /api/drift")
         is_accepted = request.scope["path"].endswith("/accept")
         await self._site.write(partial(changes.mark_reviewed, change=change, at=int(at), is_accepted=is_accepted))
         await self._site.count_unreviewed()
-        return _done(request, with_query("/drift", **query))
+        return done_response(request, with_query("/drift", query))
+
+
+def _describe_result(result: "DiscoveryResult") -> dict[str, Any]:
+    return {
+        "id": result.id,
+        "status": result.status,
+        "run_id": result.run_id,
+        "duration_ms": result.duration_ms,
+        "diagnosis": result.diagnosis,
+        "warnings": result.warnings,
+        "detail": result.detail,
+        "stderr": result.stderr,
+        "stdout_sample": result.stdout_sample,
+        "tool_count": len(result.listing.tools),
+    }

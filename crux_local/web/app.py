@@ -6,19 +6,20 @@ from contextlib import aclosing, asynccontextmanager
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from crux_local.errors import CruxError, NotFound
-from crux_local.guards.http import Guard, RefusedRequest, TokenNeeded, plain_refusal
+from crux_local.guards.http import Guard, RefusedRequest, plain_refusal
+from crux_local.web import STATIC
 from crux_local.web.actions import ActionRoutes
-from crux_local.web.assets import STATIC
 from crux_local.web.background import background_tasks
 from crux_local.web.pages import PageRoutes
 from crux_local.web.receiver import Receiver, wrong_path
 from crux_local.web.rediscovery import Rediscovery
+from crux_local.web.responses import error_response
 from crux_local.web.sign_in import SignInRoutes
 from crux_local.web.site import Site
 from crux_local.web.tool_calls import CallRoutes
@@ -26,47 +27,47 @@ from crux_local.web.tool_calls import CallRoutes
 
 def make_app(site: Site) -> ASGIApp:
     rediscovery = Rediscovery(site)
-    receiver, pages = Receiver(site.pipeline, site.notices), PageRoutes(site, rediscovery)
-    sign_ins = SignInRoutes(site, pages)
-    calling = CallRoutes(site, pages)
-    ingest = {route.path for route in receiver.routes}
+    receiver = Receiver(site.pipeline, site.notices)
+    sign_ins = SignInRoutes(site)
+    calls = CallRoutes(site)
+    ingest_paths = {route.path for route in receiver.routes}
 
-    async def unrouted(request: Request, error: Exception) -> Response:
+    async def handle_unknown_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
         if request.method == "POST":
             return receiver.refuse(request, wrong_path(request.scope["path"], f"http://{request.url.netloc}"))
         if error.status_code == 405:
-            return Response(f"This path does not take {request.method}.\n", 405, error.headers, "text/plain")
-        return pages.explain(request, NotFound("there is no such page"))
+            return PlainTextResponse(f"This path does not take {request.method}.\n", 405, error.headers)
+        return error_response(site, request, NotFound("there is no such page"))
 
-    async def explain(request: Request, error: Exception) -> Response:
+    async def handle_error(request: Request, error: Exception) -> Response:
         assert isinstance(error, CruxError)
-        response = pages.explain(request, error)
-        if isinstance(error, TokenNeeded):
-            response.status_code = 401
-        return response
+        return error_response(site, request, error)
 
-    def refuse(request: Request, refused: RefusedRequest) -> Response:
-        is_sending = request.method != "GET" and (request.scope["path"] in ingest or "/v1/" in request.scope["path"])
-        return (receiver.refuse if is_sending else plain_refusal)(request, refused)
+    def handle_refusal(request: Request, refused: RefusedRequest) -> Response:
+        """A sender is refused in OTLP's own format, and Setup lists the refusal."""
+        path = request.scope["path"]
+        if request.method != "GET" and (path in ingest_paths or "/v1/" in path):
+            return receiver.refuse(request, refused)
+        return plain_refusal(request, refused)
 
     @asynccontextmanager
     async def lifespan(_app: Starlette) -> AsyncIterator[None]:
-        async with background_tasks(site, rediscovery), aclosing(sign_ins), aclosing(calling):
+        async with background_tasks(site, rediscovery), aclosing(sign_ins), aclosing(calls):
             yield
 
     app = Starlette(
         routes=[
             *receiver.routes,
-            *pages.routes,
-            *ActionRoutes(site, pages, rediscovery).routes,
+            *PageRoutes(site, rediscovery).routes,
+            *ActionRoutes(site, rediscovery).routes,
             *sign_ins.routes,
-            *calling.routes,
+            *calls.routes,
             Mount("/static", StaticFiles(directory=STATIC)),
         ],
-        exception_handlers={HTTPException: unrouted, CruxError: explain},
+        exception_handlers={HTTPException: handle_unknown_route, CruxError: handle_error},
         lifespan=lifespan,
     )
-    # An exporter does not follow a redirect. It gets the fix instead.
+    # An exporter does not follow a redirect, so a path with a slash too many gets an error with the fix.
     app.router.redirect_slashes = False
-    return Guard(app, site.settings.access, ingest, refuse, links=True)
+    return Guard(app, site.settings.access, ingest_paths, handle_refusal, links=True)

@@ -1,52 +1,46 @@
-"""Lays out the graph of who uses and provides what."""
+"""Lays out the Catalog's drawing of which consumer uses which server."""
 
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Hashable, Sequence
 
 from msgspec import Struct
 
-from crux_local.views.catalog import Catalog
-from crux_local.web.links import server_url
+from crux_local.views.catalog import Catalog, ServerSummary
+from crux_local.views.declarations import Consumer
 
-MOST_IN_A_COLUMN = 14
+MOST_ROWS = 14
+# In pixels, as `.graph li` is in static/catalog.css.
 ROW_HEIGHT = 32
 
 
-class Box(Struct, frozen=True):
-    label: str
-    url: str | None = None
-    state: str | None = None
-
-
-class Graph(Struct):
-    headings: list[str]
-    # Each box with the height of its middle.
-    columns: list[list[tuple[Box, float]]]
-    # For each gap between columns, the heights at which each line starts and ends.
-    lines: list[list[tuple[float, float]]]
+class UsageGraph(Struct):
+    consumers: list[Consumer]
+    servers: list[ServerSummary]
+    # For each use, the height of its consumer and the height of its server.
+    lines: list[tuple[float, float]]
     height: int
-    left_out: int
 
 
-def _graph(columns: dict[str, Sequence[Box]], edges: Iterable[tuple[Box, Box]]) -> Graph:
-    shown = {heading: boxes[:MOST_IN_A_COLUMN] for heading, boxes in columns.items() if boxes}
-    rows = max(map(len, shown.values()), default=0)
-    heights = [
-        {box: (n + (rows - len(boxes) + 1) / 2) * ROW_HEIGHT for n, box in enumerate(boxes)} for boxes in shown.values()
-    ]
-    edges = list(edges)
-    lines = [
-        [(left[start], right[end]) for start, end in edges if start in left and end in right]
-        for left, right in pairwise(heights)
-    ]
-    left_out = sum(map(len, columns.values())) - sum(map(len, shown.values()))
-    return Graph(list(shown), [list(column.items()) for column in heights], lines, rows * ROW_HEIGHT, left_out)
+def lay_out_graph(catalog: Catalog) -> UsageGraph | None:
+    """Returns None where there are too many consumers or servers to draw."""
+    uses = [(relation.user, server) for relation in catalog.relations for server in relation.servers]
+    # With the consumers of one server together, fewer lines cross.
+    uses.sort(key=lambda use: use[1])
+    consumers = list(dict.fromkeys(consumer for consumer, _ in uses))
+    server_ids = list(dict.fromkeys(server for _, server in uses))
+    rows = max(len(consumers), len(server_ids))
+    if rows > MOST_ROWS:
+        return None
+
+    summaries = {server.id: server for server in catalog.servers}
+    return UsageGraph(
+        consumers=consumers,
+        servers=[summaries[id] for id in server_ids],
+        lines=[(_middle(consumer, consumers, rows), _middle(server, server_ids, rows)) for consumer, server in uses],
+        height=rows * ROW_HEIGHT,
+    )
 
 
-def catalog_graph(catalog: Catalog) -> Graph:
-    servers = {each.id: Box(each.id, server_url(each.id), each.status) for each in catalog.servers}
-    edges = [(Box(each.user.id), servers[id]) for each in catalog.relations for id in each.servers]
-    # With those who use the same server together, fewer lines cross.
-    edges.sort(key=lambda edge: edge[1].label)
-    users, used = ([*dict.fromkeys(edge[side] for edge in edges)] for side in (0, 1))
-    return _graph({"Prompt, context or config": users, "uses server": used}, edges)
+def _middle(box: Hashable, column: Sequence[Hashable], rows: int) -> float:
+    """The height of the middle of a box. The shorter column is centred beside the longer."""
+    rows_above = (rows - len(column)) / 2 + column.index(box)
+    return (rows_above + 0.5) * ROW_HEIGHT

@@ -7,7 +7,7 @@ from functools import partial
 from crux_local.ingest.formats import otlp_json
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.settings import NO_CAPTURE, parse_capture
-from crux_local.web.assets import SAMPLE_RUNS
+from crux_local.web import SAMPLE_RUNS
 
 DEMO_LOCK = SAMPLE_RUNS / "crux.lock"
 _TIME = re.compile(rb'(UnixNano": ?"?)([0-9]{19})')

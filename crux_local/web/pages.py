@@ -1,22 +1,16 @@
-"""Each page, and its JSON twin under /api."""
+"""The route of each page, which also serves the page's JSON twin under /api."""
 
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
-from urllib.parse import quote
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from crux_local.errors import CruxError, NotFound
-from crux_local.guards.http import has_launch_token
+from crux_local.errors import CruxError
 from crux_local.store.call_queries import CallFilter
-from crux_local.store.database import StoreUnavailable
 from crux_local.store.run_queries import RunFilter, totals
 from crux_local.store.steps import causes_of_calls, server_names
 from crux_local.views.call_detail import CallTarget
@@ -32,33 +26,161 @@ from crux_local.views.run_markdown import MARKDOWN_SPANS, run_markdown
 from crux_local.views.server import server_detail, sign_in_state
 from crux_local.views.tool import tool_detail
 from crux_local.views.words import cause_word
-from crux_local.web.links import TOOLS, name_in, with_query
+from crux_local.web.links import TOOL_SEPARATOR, parse_name
 from crux_local.web.rediscovery import Rediscovery
-from crux_local.web.rendering import render, render_standalone
+from crux_local.web.rendering import render_standalone
+from crux_local.web.responses import UNCACHED, Page, error_response, is_api, json_response, page_response
 from crux_local.web.setup import count_stored, describe_setup
 from crux_local.web.site import Site
 
 WATERFALL_ROWS = 250
 TOOL_ROWS = 100
-# A page that is open sends the version that it shows, and gets 204 while that is still the latest.
-VERSION = "crux-version"
-_UNCACHED = {"cache-control": "no-store"}
+# A page that is open sends the version that it shows in this header, and gets 204 while that is still the latest.
+VERSION_HEADER = "crux-version"
+
+# It runs on the reader's thread, inside one snapshot of the database.
+PageHandler = Callable[[Reader, Request], Page | Response]
 
 
-@dataclass
-class Page:
-    template: str
-    view: Any
-    # What only the template needs.
-    extras: dict[str, Any] = field(default_factory=dict)
-    status_code: int = 200
+class PageRoutes:
+    def __init__(self, site: Site, rediscovery: Rediscovery) -> None:
+        self._site = site
+        self._rediscovery = rediscovery
+        handlers: dict[tuple[str, ...], PageHandler] = {
+            ("/", "/runs", "/runs/", "/api/runs"): self._runs,
+            ("/runs/{id:path}", "/api/runs/{id:path}"): self._run,
+            ("/calls", "/calls/", "/api/calls"): self._calls,
+            ("/api/calls/summary",): lambda reader, request: json_response(_call_summary(reader, request)),
+            ("/catalog", "/catalog/", "/api/catalog"): lambda reader, _: Page("catalog.html", catalog(reader)),
+            ("/catalog/{rest:path}", "/api/catalog/{rest:path}"): self._server_or_tool,
+            ("/drift", "/api/drift"): self._drift,
+            ("/setup", "/api/setup"): self._setup,
+            ("/api/status",): lambda reader, _: json_response(count_stored(reader)),
+        }
+        self.routes = [
+            Route(path, partial(self._answer, handler)) for paths, handler in handlers.items() for path in paths
+        ]
+
+    async def _answer(self, handler: PageHandler, request: Request) -> Response:
+        site = self._site
+        version = ""
+
+        def make_response(reader: Reader) -> Response:
+            result = handler(reader, request)
+            return page_response(site, request, result, version) if isinstance(result, Page) else result
+
+        try:
+            await site.notice_edits()
+            # Scripts poll this path to learn that the app is up, which does not mean that anyone is looking.
+            if request.scope["path"] != "/api/status":
+                site.last_viewed = time.monotonic()
+            if not is_api(request):
+                version = site.version()
+                if request.headers.get(VERSION_HEADER) == version:
+                    return Response(status_code=204, headers=UNCACHED)
+            return await site.read(make_response)
+        except CruxError as error:
+            return error_response(site, request, error, version)
+
+    def _runs(self, reader: Reader, request: Request) -> Page | Response:
+        wanted = RunFilter(**{name: _text(request, name) for name in RunFilter.__struct_fields__})
+        read_runs = partial(list_runs, reader, wanted, _text(request, "cursor"), _number(request, "limit", PAGE))
+        if is_api(request):
+            return json_response(read_runs())
+        run_count, _ = totals(reader.db)
+        if not run_count:
+            return self._setup(reader, request, is_empty_state=True)
+        extras = {"servers": server_names(reader.db), "problem": None}
+        try:
+            return Page("runs.html", read_runs(), extras)
+        except BadFilter as problem:
+            # The filters stay on the page, so that the person can correct them.
+            return Page("runs.html", None, extras | {"problem": str(problem)}, status_code=400)
+
+    def _calls(self, reader: Reader, request: Request) -> Page | Response:
+        wanted = _call_filter(request)
+        read_calls = partial(list_calls, reader, wanted, _text(request, "cursor"), _number(request, "limit", PAGE))
+        if is_api(request):
+            return json_response(read_calls())
+        causes = {cause: cause_word(cause) for cause in causes_of_calls(reader.db)}
+        extras = {"servers": server_names(reader.db), "causes": causes, "problem": None, "summary": None}
+        try:
+            calls = read_calls()
+            # Only the first page has the summary.
+            summary = None if calls.previous else _call_summary(reader, request)
+            return Page("calls.html", calls, extras | {"summary": summary})
+        except BadFilter as problem:
+            return Page("calls.html", None, extras | {"problem": str(problem)}, status_code=400)
+
+    def _run(self, reader: Reader, request: Request) -> Page | Response:
+        id = parse_name(request.path_params["id"])
+        span = _text(request, "span")
+        export = _text(request, "export")
+        if export == "html":
+            shared = shared_run(reader, id)
+            name = re.sub(r"[^A-Za-z0-9_-]+", "-", shared.run.id)[:80]
+            headers = UNCACHED | {"content-disposition": f'attachment; filename="crux-{name}.html"'}
+            return HTMLResponse(render_standalone(shared), headers=headers)
+        if export == "markdown":
+            run = run_detail(reader, id, span, MARKDOWN_SPANS, as_excerpt=True, with_captured=False)
+            return PlainTextResponse(run_markdown(run), headers=UNCACHED)
+        if export:
+            raise CruxError("export must be html or markdown")
+        window = None if is_api(request) else WATERFALL_ROWS
+        return Page("run.html", run_detail(reader, id, span, window, capturing=self._site.pipeline.privacy.capture))
+
+    def _server_or_tool(self, reader: Reader, request: Request) -> Page:
+        server_id, tool_name = _split_catalog_path(reader, request.path_params["rest"])
+        if tool_name is None:
+            return self._server(reader, request, server_id)
+        return self._tool(reader, request, server_id, tool_name)
+
+    def _server(self, reader: Reader, request: Request, id: str) -> Page:
+        page = _number(request, "page", 1)
+        rows_before = (page - 1) * TOOL_ROWS
+        wants_every_tool = is_api(request) and "page" not in request.query_params
+        rows = slice(None) if wants_every_tool else slice(rows_before, rows_before + TOOL_ROWS)
+        server = server_detail(reader, id, _text(request, "q"), rows)
+        configured = self._site.project.servers.get(id)
+        extras = {
+            "page": page,
+            "rows_before": rows_before,
+            "can_rediscover": configured is not None,
+            "sign_in": sign_in_state(configured, server.diagnosis) if configured else None,
+            "is_left_alone": configured is not None and self._rediscovery.is_left_alone(configured),
+        }
+        return Page("server.html", server, extras)
+
+    def _tool(self, reader: Reader, request: Request, server_id: str, name: str) -> Page:
+        versions = {which: _text(request, which) for which in ("version", "old", "new")}
+        tool = tool_detail(reader, server_id, name, **versions)
+        form = None
+        if server_id in reader.authorship.configured and not is_api(request):
+            form = call_form(reader, CallTarget(server_id, tool.remote_name))
+        return Page("tool.html", tool, {"form": form})
+
+    def _drift(self, reader: Reader, request: Request) -> Page:
+        shows_reviewed = _text(request, "reviewed") not in ("", "0", "false")
+        feed = drift_feed(
+            reader,
+            server=_text(request, "server"),
+            reviewed=shows_reviewed,
+            page=_number(request, "page", 1),
+            change=_text(request, "change"),
+            since=_text(request, "since"),
+            until=_text(request, "until"),
+            in_place=re.findall(r"[0-9]{1,19}", _text(request, "done")),
+            stop_at_last_page=not is_api(request),
+        )
+        is_watching = self._site.settings.watch is not None
+        return Page("drift.html", feed, {"shows_reviewed": shows_reviewed, "is_watching": is_watching})
+
+    def _setup(self, reader: Reader, request: Request, is_empty_state: bool = False) -> Page:
+        return Page("setup.html", describe_setup(reader, self._site, request.url), {"is_empty_state": is_empty_state})
 
 
-Query = Callable[[Reader, Request], Page | Response]
-
-
-def is_api(request: Request) -> bool:
-    return bool(request.scope["path"].startswith("/api/"))
+def _text(request: Request, name: str) -> str:
+    return request.query_params.get(name, "").strip()
 
 
 def _number(request: Request, name: str, default: int) -> int:
@@ -68,172 +190,26 @@ def _number(request: Request, name: str, default: int) -> int:
     return int(given)
 
 
-def _texts(request: Request, *names: str) -> list[str]:
-    return [request.query_params.get(name, "").strip() for name in names]
-
-
-def _place(request: Request) -> tuple[str, int]:
-    """The cursor and the limit of a list."""
-    return request.query_params.get("cursor", ""), _number(request, "limit", PAGE)
-
-
 def _call_filter(request: Request) -> CallFilter:
-    return CallFilter(*_texts(request, *CallFilter.__struct_fields__))
+    return CallFilter(**{name: _text(request, name) for name in CallFilter.__struct_fields__})
 
 
 def _call_summary(reader: Reader, request: Request) -> CallSummary:
     top = _number(request, "top", LARGEST_PAGE if is_api(request) else TOP)
-    return summarize_calls(reader, _call_filter(request), request.query_params.get("sort", ""), top)
+    return summarize_calls(reader, _call_filter(request), _text(request, "sort"), top)
 
 
-class PageRoutes:
-    def __init__(self, site: Site, rediscovery: Rediscovery) -> None:
-        self._site = site
-        self._rediscovery = rediscovery
-        queries: dict[tuple[str, ...], Query] = {
-            ("/", "/runs", "/runs/", "/api/runs"): self._runs,
-            ("/runs/{id:path}", "/api/runs/{id:path}"): self._run,
-            ("/calls", "/calls/", "/api/calls"): self._calls,
-            ("/api/calls/summary",): lambda reader, request: Page("", _call_summary(reader, request)),
-            ("/catalog", "/catalog/", "/api/catalog"): self._catalog,
-            ("/catalog/{place:path}", "/api/catalog/{place:path}"): self._server_or_tool,
-            ("/drift", "/api/drift"): self._drift,
-            ("/setup", "/api/setup"): self._setup,
-            ("/api/status",): lambda reader, _: Page("", count_stored(reader)),
-        }
-        self.routes = [Route(path, partial(self._answer, each)) for paths, each in queries.items() for path in paths]
+def _split_catalog_path(reader: Reader, path: str) -> tuple[str, str | None]:
+    """Returns the server's id and the tool's name, or None in its place for the server's own page.
 
-    def respond(self, request: Request, page: Page, version: str = "") -> Response:
-        if is_api(request):
-            return Response(msgspec.json.encode(page.view), page.status_code, _UNCACHED, "application/json")
-        query = dict(request.query_params)
-        twin = "/api" + (quote(request.scope["path"].rstrip("/")) or "/runs")
-        html = render(
-            page.template,
-            commands=self._site.commands,
-            view=page.view,
-            query=query,
-            version=version,
-            unreviewed=self._site.unreviewed,
-            refused=self._site.notices.count_recent(),
-            capturing=sorted(self._site.pipeline.privacy.capture),
-            demo=self._site.settings.demo,
-            project=self._site.project,
-            twin=with_query(twin, **query),
-            **page.extras,
-        )
-        return HTMLResponse(html, page.status_code, _UNCACHED)
-
-    def explain(self, request: Request, error: CruxError, version: str = "") -> Response:
-        code = 404 if isinstance(error, NotFound) else 503 if isinstance(error, StoreUnavailable) else 400
-        return self.respond(request, Page("error.html", {"error": str(error)}, {"code": code}, code), version)
-
-    async def _answer(self, query: Query, request: Request) -> Response:
-        def work(reader: Reader) -> Response:
-            page = query(reader, request)
-            return self.respond(request, page, version=version) if isinstance(page, Page) else page
-
-        version = ""
-        try:
-            await self._site.notice_edits()
-            if request.scope["path"] != "/api/status":
-                self._site.last_viewed = time.monotonic()
-            if not is_api(request):
-                version = self._site.version()
-                if request.headers.get(VERSION) == version:
-                    return Response(status_code=204, headers=_UNCACHED)
-            return await self._site.read(work)
-        except CruxError as error:
-            return self.explain(request, error, version)
-
-    def _runs(self, reader: Reader, request: Request) -> Page:
-        wanted = RunFilter(*_texts(request, *RunFilter.__struct_fields__))
-        runs = partial(list_runs, reader, wanted, *_place(request))
-        if is_api(request):
-            return Page("", runs())
-        if not totals(reader.db)[0]:
-            return self._setup(reader, request, is_empty_state=True)
-        choices = {"servers": server_names(reader.db)}
-        try:
-            return Page("runs.html", runs(), choices | {"problem": None})
-        except BadFilter as problem:
-            return Page("runs.html", None, choices | {"problem": str(problem)}, 400)
-
-    def _calls(self, reader: Reader, request: Request) -> Page:
-        calls = partial(list_calls, reader, _call_filter(request), *_place(request))
-        if is_api(request):
-            return Page("", calls())
-        causes = {cause: cause_word(cause) for cause in causes_of_calls(reader.db)}
-        extras = {"servers": server_names(reader.db), "causes": causes, "problem": None, "summary": None}
-        try:
-            view = calls()
-            summary = None if view.previous else _call_summary(reader, request)
-            return Page("calls.html", view, extras | {"summary": summary})
-        except BadFilter as problem:
-            return Page("calls.html", None, extras | {"problem": str(problem)}, 400)
-
-    def _run(self, reader: Reader, request: Request) -> Page | Response:
-        id, (span, export) = name_in(request.path_params["id"]), _texts(request, "span", "export")
-        if export == "html":
-            shared = shared_run(reader, id)
-            name = re.sub(r"[^A-Za-z0-9_-]+", "-", shared.run.id)[:80]
-            saved = {"content-disposition": f'attachment; filename="crux-{name}.html"'}
-            return HTMLResponse(render_standalone(shared), headers=_UNCACHED | saved)
-        if export not in ("", "markdown"):
-            raise CruxError("export must be html or markdown")
-        if export:
-            run = run_detail(reader, id, span, MARKDOWN_SPANS, as_excerpt=True, with_captured=False)
-            return PlainTextResponse(run_markdown(run), headers=_UNCACHED)
-        window = None if is_api(request) else WATERFALL_ROWS
-        return Page("run.html", run_detail(reader, id, span, window, capturing=self._site.pipeline.privacy.capture))
-
-    def _catalog(self, reader: Reader, request: Request) -> Page:
-        return Page("catalog.html", catalog(reader), {"has_launch_token": has_launch_token(request)})
-
-    def _server_or_tool(self, reader: Reader, request: Request) -> Page:
-        place = request.path_params["place"]
-        # Either name may itself hold "/tools/", and routing has already unquoted it.
-        ends = [len(place), *(match.start() for match in re.finditer(TOOLS, place))]
-        known = {reader.public_id(each) for each in reader.servers()}
-        end = next((end for end in ends if name_in(place[:end]) in known), ends[:2][-1])
-        id = name_in(place[:end])
-        if end < len(place):
-            name, choices = name_in(place[end + len(TOOLS) :]), _texts(request, "version", "old", "new")
-            tool = tool_detail(reader, id, name, *choices)
-            can_call = id in reader.authorship.configured and not is_api(request)
-            form = call_form(reader, CallTarget(id, tool.remote_name)) if can_call else None
-            return Page("tool.html", tool, {"form": form, "has_token": has_launch_token(request)})
-        page = _number(request, "page", 1)
-        is_whole = is_api(request) and "page" not in request.query_params
-        rows = slice(None) if is_whole else slice((page - 1) * TOOL_ROWS, page * TOOL_ROWS)
-        server = server_detail(reader, id, _texts(request, "q")[0], rows)
-        configured = self._site.project.servers.get(id)
-        extras = {
-            "page": page,
-            "has_more": server.matching > page * TOOL_ROWS,
-            "can_rediscover": configured is not None,
-            "sign_in": sign_in_state(configured, server.diagnosis) if configured else None,
-            "has_launch_token": has_launch_token(request),
-            "is_left_alone": configured is not None and self._rediscovery.is_left_alone(configured),
-        }
-        return Page("server.html", server, extras)
-
-    def _drift(self, reader: Reader, request: Request) -> Page:
-        server, reviewed, change, since, until = _texts(request, "server", "reviewed", "change", "since", "until")
-        shows_reviewed = reviewed not in ("", "0", "false")
-        feed = drift_feed(
-            reader,
-            server=server,
-            reviewed=shows_reviewed,
-            page=_number(request, "page", 1),
-            change=change,
-            since=since,
-            until=until,
-            in_place=re.findall(r"[0-9]{1,19}", request.query_params.get("done", "")),
-            stop_at_last_page=not is_api(request),
-        )
-        is_watching = self._site.settings.watch is not None
-        return Page("drift.html", feed, {"shows_reviewed": shows_reviewed, "is_watching": is_watching})
-
-    def _setup(self, reader: Reader, request: Request, is_empty_state: bool = False) -> Page:
-        return Page("setup.html", describe_setup(reader, self._site, request.url), {"is_empty_state": is_empty_state})
+    Either name may itself hold "/tools/", and routing has already unquoted it. So the first reading that names a known
+    server is taken.
+    """
+    readings: list[tuple[str, str | None]] = [(parse_name(path), None)]
+    for separator in re.finditer(TOOL_SEPARATOR, path):
+        readings.append((parse_name(path[: separator.start()]), parse_name(path[separator.end() :])))
+    known = {reader.public_id(server) for server in reader.servers()}
+    for server_id, tool_name in readings:
+        if server_id in known:
+            return server_id, tool_name
+    return readings[1] if len(readings) > 1 else readings[0]

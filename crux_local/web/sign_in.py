@@ -13,7 +13,7 @@ from starlette.routing import Route
 from crux_local.errors import CruxError, NotFound
 from crux_local.guards.http import require_launch_token
 from crux_local.web.links import server_url, with_query
-from crux_local.web.pages import Page, PageRoutes, is_api
+from crux_local.web.responses import Page, done_response, is_api, page_response
 from crux_local.web.site import Site
 
 if TYPE_CHECKING:
@@ -53,8 +53,8 @@ class _SignInProgress:
 
 
 class SignInRoutes:
-    def __init__(self, site: Site, pages: PageRoutes) -> None:
-        self._site, self._pages = site, pages
+    def __init__(self, site: Site) -> None:
+        self._site = site
         self._attempts: dict[str, _SignInProgress] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._starting = asyncio.Lock()
@@ -100,7 +100,7 @@ class SignInRoutes:
             task.result()
         if attempt.result and not is_api(request):
             return RedirectResponse(_page_after(attempt), 303)
-        response = self._pages.respond(request, Page("sign_in.html", attempt.view()))
+        response = page_response(self._site, request, Page("sign_in.html", attempt.view()))
         if attempt.authorization_url and not is_api(request):
             # Our pages let a form lead only to our own origin, and a browser applies that to redirects too.
             response.headers["refresh"] = f"0; url={attempt.authorization_url}"
@@ -110,7 +110,7 @@ class SignInRoutes:
         server = await self._configured(request)
         attempt = self._attempts.get(server.id)
         if attempt is not None:
-            return self._pages.respond(request, Page("sign_in.html", attempt.view()))
+            return page_response(self._site, request, Page("sign_in.html", attempt.view()))
         if is_api(request):
             raise NotFound(f"no sign-in to {server.id!r} has been started here")
         return RedirectResponse(server_url(server.id), 303)
@@ -121,7 +121,7 @@ class SignInRoutes:
         server = await self._configured(request)
         await self._cancel(server.id)
         await asyncio.to_thread(sign_out, server)
-        return Response(status_code=204) if is_api(request) else RedirectResponse(server_url(server.id), 303)
+        return done_response(request, server_url(server.id))
 
     async def _sign_in(self, server: "Server", attempt: _SignInProgress, origin: str) -> None:
         # Importing the SDK takes most of a second, in which spans must still arrive.

@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 from crux_local.errors import CruxError, NotFound
 from crux_local.gateway.by_hand import CallRequest, call_by_hand
-from crux_local.guards.http import RefusedRequest, has_launch_token, require_launch_token
+from crux_local.guards.http import RefusedRequest, require_launch_token
 from crux_local.privacy.escaping import one_line, visible
 from crux_local.runs.arguments import parse_object, refuse_placeholders
 from crux_local.views.call_detail import CallTarget
@@ -26,8 +26,8 @@ from crux_local.views.call_form import CallForm, call_form, check_arguments, fin
 from crux_local.views.call_outcome import CallOutcome
 from crux_local.views.project import IMPORT_LOCK
 from crux_local.views.reader import Reader
-from crux_local.web.pages import Page, PageRoutes
 from crux_local.web.request_bodies import read_body
+from crux_local.web.responses import Page, json_response, page_response
 from crux_local.web.site import Site
 
 if TYPE_CHECKING:
@@ -172,8 +172,8 @@ def _form_for(given: Mapping[str, str], reader: Reader) -> CallForm:
 
 
 class CallRoutes:
-    def __init__(self, site: Site, pages: PageRoutes) -> None:
-        self._site, self._pages = site, pages
+    def __init__(self, site: Site) -> None:
+        self._site = site
         self._live: dict[str, _LiveCall] = {}
         self._used_ids: OrderedDict[str, None] = OrderedDict()
         self.routes = [
@@ -186,8 +186,8 @@ class CallRoutes:
         ]
 
     def _page(self, request: Request, form: CallForm, status_code: int = 200, **extras: Any) -> Response:
-        shown = {"outcome": None, "problem": None, "has_token": has_launch_token(request), **extras}
-        return self._pages.respond(request, Page("call.html", form, shown, status_code))
+        shown = {"outcome": None, "problem": None, **extras}
+        return page_response(self._site, request, Page("call.html", form, shown, status_code))
 
     async def _show_form(self, request: Request) -> Response:
         await self._site.notice_edits()
@@ -259,19 +259,19 @@ class CallRoutes:
             call = CallRequest(given.server, given.tool, given.arguments or {})
         else:
             raise CruxError("give either server and tool, or from")
-        return self._pages.respond(request, Page("", await self._call_once(given.id, call, can_ask=False)))
+        return json_response(await self._call_once(given.id, call, can_ask=False))
 
     async def _check(self, request: Request) -> Response:
         """It reads the Catalog and reaches no server, so it needs no token."""
         given = await _form_data(request)
         target = CallTarget(given.get("server", ""), given.get("tool", ""))
         checked = await self._site.read(partial(check_arguments, target=target, text=given.get("arguments", "")))
-        return self._pages.respond(request, Page("", checked))
+        return json_response(checked)
 
     async def _progress(self, request: Request) -> Response:
         require_launch_token(request)
         call = self._live.get(request.path_params["id"])
-        return self._pages.respond(request, Page("", call.progress)) if call else Response(status_code=204)
+        return json_response(call.progress) if call else Response(status_code=204)
 
     async def _act(self, request: Request) -> Response:
         require_launch_token(request)

@@ -10,7 +10,7 @@ import pytest
 
 from crux_local import advised_commands
 from crux_local.cli import COMMANDS, main
-from crux_local.web.assets import TEMPLATES
+from crux_local.web import TEMPLATES
 from tests.support.servers import Mock
 from tests.support.site import CRUX
 from tests.support.spans import Span
