@@ -60,7 +60,7 @@ def test_a_real_client_s_run_appears_with_its_failed_call(page, site, tmp_path):
     expect(page.locator("#verdict h2")).to_contain_text("update_customer failed")
     phases = page.locator("#phases tbody td")
     expect(phases).to_have_text(
-        [re.compile("^ok:"), re.compile("^ok:"), "–", "–", "failed: 1 of 2 failed", "not reported"]
+        [re.compile("ok: "), re.compile("ok: "), "–", "–", "failed: 1 of 2 failed", "not reported"]
     )
     expect(page.locator("#spans [aria-current]")).to_contain_text("update_customer")
 
