@@ -2,6 +2,7 @@ import html
 import re
 import signal
 from datetime import UTC, datetime, timedelta
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
@@ -15,15 +16,30 @@ def words(page):
 
 
 def crawl(site):
-    """Every page that links lead to, with its JSON twin."""
-    waiting, seen = ["/", "/catalog", "/drift", "/setup"], {}
+    """The text of every page that links lead to, JSON twins included, by path."""
+    waiting = ["/", "/catalog", "/drift", "/setup"]
+    visited = set()
+    pages = {}
     while waiting:
-        if (path := waiting.pop(0)) not in seen:
-            seen[path] = site.page(path)
-            # Of the many spans, one a run is enough.
-            links = [html.unescape(link) for link in re.findall(r' href="(/(?!static)[^"#]*)', seen[path])]
-            waiting += [link for link in links if "span=" not in link] + [k for k in links if "span=" in k][-1:]
-    return seen
+        path = waiting.pop(0)
+        if page_identity(path) in visited:
+            continue
+        visited.add(page_identity(path))
+        pages[path] = site.page(path)
+        links = [html.unescape(link) for link in re.findall(r' href="(/(?!static)[^"#]*)', pages[path])]
+        waiting += [link for link in links if "span=" not in link]
+        # Of the many spans, one a run is enough.
+        waiting += [link for link in links if "span=" in link][-1:]
+    return pages
+
+
+def page_identity(path):
+    """A list's filters combine into thousands of addresses, so beyond two filters, one server and tool will do."""
+    address = urlsplit(path)
+    query = dict(parse_qsl(address.query))
+    if len(query) > 2:
+        query |= dict.fromkeys(query.keys() & {"server", "tool"}, "any")
+    return address.path, frozenset(query.items())
 
 
 def test_every_link_in_the_demo_leads_somewhere(demo):
