@@ -1,7 +1,7 @@
-"""Decides which run each span belongs to, and moves stored spans when a late one changes the answer.
+"""Decides which run each span belongs to, and moves stored spans when a late span changes the answer.
 
-A span is *owned* if it or a span above it has a Crux run id. The rest are *loose*: they belong to the run of their
-trace, or of the trace that theirs was joined to.
+A span is *owned* if it or a span above it has a Crux run id. The rest are *loose*. They belong to the run of their
+trace's *leader*, which is the trace itself unless `runs.joining` has joined it to another.
 """
 
 from collections import defaultdict
@@ -15,138 +15,162 @@ from crux_local.store import runs, traces
 from crux_local.store.database import Connection
 from crux_local.store.runs import StoredRun
 
+# A server's notification follows its handshake, which follows the client's probe. No chain of leaders is longer.
+_LONGEST_CHAIN = 2
+
 
 class Placement:
-    """One batch's answer: its reports by run, and the runs that gained or lost stored spans."""
+    """Where the reports of one batch go. Making it also moves any stored spans that the batch shows to be misplaced."""
 
     def __init__(self, db: Connection, reports: list[Report]) -> None:
         self._db = db
-        self.runs: dict[str, StoredRun] = {}
+        # The batch's reports, by the id of their run.
         self.arrivals: dict[str, list[Report]] = defaultdict(list)
+        # The ids of the runs that gained or lost stored spans.
         self.rearranged: set[str] = set()
-        # By trace.
-        self._owned: dict[str, list[Report]] = defaultdict(list)
-        self._loose: dict[str, list[Report]] = defaultdict(list)
-        for (run_id, trace), group in groupby(reports, attrgetter("run_id", "span.trace_id")):
-            alike = list(group)
-            if run_id:
-                self.arrivals[run_id] += alike
-                self._owned[trace] += alike
-            else:
-                self._loose[trace] += alike
+        # Every run in those two, by its id.
+        self.runs: dict[str, StoredRun] = {}
+        self._owned_by_trace: dict[str, list[Report]] = defaultdict(list)
+        self._loose_by_trace: dict[str, list[Report]] = defaultdict(list)
 
-        self._traces = traces.find_or_add(db, self._owned | self._loose)
-        self.trace_numbers = {trace: stored.n for trace, stored in self._traces.items()}
+        self._group_by_trace(reports)
+        self._traces = traces.find_or_add(db, self._owned_by_trace | self._loose_by_trace)
         for trace, stored in self._traces.items():
-            has_loose = trace in self._loose or stored.loose_run is not None
-            if has_loose and (trace in self._owned or stored.has_owned):
-                self._adopt_in(trace)
-        if self._loose:
-            self._rehome(self._rejoin())
-            for trace, home in self._homes(self._loose).items():
-                self.arrivals[home] += self._loose[trace]
-        # The `id` of each arriving report that is loose.
-        self.loose = {id(report) for alike in self._loose.values() for report in alike}
-        self._know(self.arrivals)
+            has_loose = trace in self._loose_by_trace or stored.loose_run is not None
+            if has_loose and (trace in self._owned_by_trace or stored.has_owned):
+                self._adopt_loose_spans(trace)
+        if self._loose_by_trace:
+            self._move_stored_spans(self._join_traces())
+            for trace, run_id in self._find_run_ids(self._loose_by_trace).items():
+                self.arrivals[run_id] += self._loose_by_trace[trace]
+        self._load_runs(self.arrivals)
 
-    def _know(self, ids: Iterable[str]) -> None:
-        unknown = [run_id for run_id in ids if run_id not in self.runs]
-        if unknown:
-            taken = max((run.n for run in self.runs.values()), default=0)
-            self.runs |= {run.id: run for run in runs.find_or_number(self._db, unknown, taken)}
+        self.trace_numbers = {trace: stored.n for trace, stored in self._traces.items()}
+        # The Python `id` of each arriving report that is loose.
+        self.loose = {id(report) for loose in self._loose_by_trace.values() for report in loose}
 
-    def _number_of(self, run_id: str) -> int:
-        self._know([run_id])
-        return self.runs[run_id].n
+    def _group_by_trace(self, reports: list[Report]) -> None:
+        for (run_id, trace), group in groupby(reports, attrgetter("run_id", "span.trace_id")):
+            if run_id:
+                owned = list(group)
+                self.arrivals[run_id] += owned
+                self._owned_by_trace[trace] += owned
+            else:
+                self._loose_by_trace[trace] += group
 
-    def _id_of(self, n: int) -> str:
-        run = runs.by_number(self._db, n)
-        return self.runs.setdefault(run.id, run).id
-
-    def _adopt_in(self, trace: str) -> None:
-        """Gives loose spans to the run of an owned span above them, whichever of the two came first."""
+    def _adopt_loose_spans(self, trace: str) -> None:
+        """Gives each loose span to the run of an owned span above it, whichever of the two came first."""
         stored = self._traces[trace]
-        children: dict[str, list[Report]] = defaultdict(list)
-        for report in self._loose.pop(trace, ()):
-            children[report.span.parent_id or ""].append(report)
+        loose_by_parent: dict[str, list[Report]] = defaultdict(list)
+        for report in self._loose_by_trace.pop(trace, ()):
+            loose_by_parent[report.span.parent_id or ""].append(report)
 
-        # The ids of owned spans whose loose children have yet to follow them, by run.
-        parents: dict[str, list[str]] = defaultdict(list)
-        for report in self._owned.get(trace, ()):
-            parents[report.run_id or ""].append(report.span.span_id)
-        for span_id, run in traces.runs_of_owned(self._db, stored.n, children).items():
-            parents[self._id_of(run)].append(span_id)
+        owned_ids_by_run: dict[str, list[str]] = defaultdict(list)
+        for report in self._owned_by_trace.get(trace, ()):
+            owned_ids_by_run[report.run_id or ""].append(report.span.span_id)
+        for span_id, run in traces.runs_of_owned(self._db, stored.n, loose_by_parent).items():
+            owned_ids_by_run[self._run_id(run)].append(span_id)
 
-        for run_id, span_ids in sorted(parents.items()):
-            while span_ids:
-                arriving = [report for span_id in span_ids for report in children.pop(span_id, ())]
+        for run_id, parent_ids in sorted(owned_ids_by_run.items()):
+            # Each round adopts one generation of children, both those that arrive and those that are stored.
+            while parent_ids:
+                arriving = [report for parent_id in parent_ids for report in loose_by_parent.pop(parent_id, ())]
                 self.arrivals[run_id] += arriving
-                moved = []
+                moved_ids = []
                 if stored.loose_run is not None:
-                    moved = traces.adopt_children(self._db, stored.n, span_ids, self._number_of(run_id))
-                    self.rearranged.update([self._id_of(stored.loose_run), run_id] if moved else [])
-                span_ids = [*moved, *(report.span.span_id for report in arriving)]
+                    moved_ids = traces.adopt_children(self._db, stored.n, parent_ids, self._run_number(run_id))
+                    if moved_ids:
+                        self.rearranged |= {self._run_id(stored.loose_run), run_id}
+                parent_ids = [*moved_ids, *(report.span.span_id for report in arriving)]
 
-        if children:
-            self._loose[trace] = [report for alike in children.values() for report in alike]
+        if loose_by_parent:
+            self._loose_by_trace[trace] = [report for children in loose_by_parent.values() for report in children]
 
-    def _rejoin(self) -> set[str]:
-        """Joins one-request traces anew around those that arrived. Returns the traces whose leader changed."""
-        cues: dict[str, dict[str, TraceSummary]] = defaultdict(dict)
-        for trace, reports in self._loose.items():
-            for report in reports:
-                facts = report.span.facts
-                cue = summarize_span(report.span, facts[0], report.detail.origin.scope) if facts else None
-                if cue is None or not report.process:
-                    continue
-                if trace in cues[report.process]:
-                    cues[report.process][trace].merge(cue)
-                else:
-                    cues[report.process][trace] = cue
+    def _join_traces(self) -> set[str]:
+        """Chooses leaders anew around the traces that arrived. Returns the traces whose leader changed."""
         changed: set[str] = set()
-        for process, by_trace in cues.items():
+        for process, by_trace in self._summarize_traces().items():
             for earlier in traces.stored_cues(self._db, process, by_trace):
                 by_trace[earlier.trace_id].merge(earlier)
-            traces.save_cues(self._db, process, list(by_trace.values()))
-            starts = [cue.start for cue in by_trace.values()]
-            # The requests that an agent's tools sent lie anywhere up to its end.
-            last = max(cue.end if cue.tool_spans else cue.start for cue in by_trace.values())
-            changed |= self._rejoin_between(process, min(starts), last)
+            summaries = list(by_trace.values())
+            traces.save_cues(self._db, process, summaries)
+            first = min(summary.start for summary in summaries)
+            # The requests that an agent's tools sent lie anywhere up to the agent's end.
+            last = max(summary.end if summary.tool_spans else summary.start for summary in summaries)
+            changed |= self._join_traces_between(process, first, last)
         return changed
 
-    def _rejoin_between(self, process: str, first: int, last: int) -> set[str]:
-        """A late trace can move later cuts between runs, so this goes on until nothing changes."""
+    def _summarize_traces(self) -> dict[str, dict[str, TraceSummary]]:
+        """What the arriving loose spans say about MCP requests, by process and then by trace."""
+        summaries: dict[str, dict[str, TraceSummary]] = defaultdict(dict)
+        for trace, reports in self._loose_by_trace.items():
+            for report in reports:
+                if not report.process or not report.span.facts:
+                    continue
+                summary = summarize_span(report.span, report.span.facts[0], report.detail.origin.scope)
+                if summary is None:
+                    continue
+                by_trace = summaries[report.process]
+                if trace in by_trace:
+                    by_trace[trace].merge(summary)
+                else:
+                    by_trace[trace] = summary
+        return summaries
+
+    def _join_traces_between(self, process: str, first: int, last: int) -> set[str]:
+        """A late trace can move the cuts between later runs, so this goes on past `last` until nothing changes."""
         changed: set[str] = set()
         while True:
-            cues = traces.cues_around(self._db, process, first, last)
-            sizes = traces.sizes_before(self._db, process, cues)
+            nearby = traces.cues_around(self._db, process, first, last)
+            sizes = traces.sizes_before(self._db, process, nearby)
             earlier_leaders = traces.stored_cues(self._db, process, sizes) if sizes else []
-            leaders = choose_leaders(cues, since=first, earlier_sizes=sizes, earlier_leaders=earlier_leaders)
+            leaders = choose_leaders(nearby, since=first, earlier_sizes=sizes, earlier_leaders=earlier_leaders)
             traces.set_leaders(self._db, leaders)
             changed |= leaders.keys()
-            later = [cue for cue, _ in cues if cue.start > last]
-            if len(later) < traces.NEIGHBOURS or leaders.keys().isdisjoint(cue.trace_id for cue in later):
+            later = [summary for summary, _ in nearby if summary.start > last]
+            if len(later) < traces.NEIGHBOURS or leaders.keys().isdisjoint(summary.trace_id for summary in later):
                 return changed
             first = last = later[-1].start
 
-    def _homes(self, trace_ids: Iterable[str]) -> dict[str, str]:
-        """The id of the run that holds each trace's loose spans."""
-        homes = {trace: trace for trace in trace_ids}
-        # A server's notification follows its handshake, which follows the client's probe: two links at most.
-        for _ in range(2):
-            leaders = traces.leaders(self._db, set(homes.values()))
-            if not leaders:
-                break
-            homes = {trace: leaders.get(home, home) for trace, home in homes.items()}
-        return homes
-
-    def _rehome(self, changed: set[str]) -> None:
+    def _move_stored_spans(self, changed: set[str]) -> None:
+        """Moves the loose spans of the traces whose leader changed, and of their followers, to the leader's run."""
         if not changed:
             return
-        stored = traces.find(self._db, changed.union(traces.followers(self._db, changed)))
-        sources = {run: self._id_of(run) for run in {trace.loose_run for trace in stored.values()} if run is not None}
-        for trace, home in self._homes(stored).items():
-            run = stored[trace].loose_run
-            if run is not None and sources[run] != home:
-                traces.move_loose(self._db, stored[trace].n, self._number_of(home))
-                self.rearranged |= {sources[run], home}
+        affected = changed.union(traces.followers(self._db, changed))
+        # Most of these traces are new in this batch, and have no stored span to move.
+        affected -= {trace for trace, stored in self._traces.items() if stored.loose_run is None}
+        if not affected:
+            return
+        stored_traces = traces.find(self._db, affected)
+        sources = {stored.loose_run for stored in stored_traces.values()}
+        source_ids = {run: self._run_id(run) for run in sources if run is not None}
+        for trace, run_id in self._find_run_ids(stored_traces).items():
+            stored = stored_traces[trace]
+            if stored.loose_run is not None and source_ids[stored.loose_run] != run_id:
+                traces.move_loose(self._db, stored.n, self._run_number(run_id))
+                self.rearranged |= {source_ids[stored.loose_run], run_id}
+
+    def _find_run_ids(self, trace_ids: Iterable[str]) -> dict[str, str]:
+        """The id of the run for each trace's loose spans, which is the id of the trace's last leader."""
+        run_ids = {trace: trace for trace in trace_ids}
+        for _ in range(_LONGEST_CHAIN):
+            leaders = traces.leaders(self._db, set(run_ids.values()))
+            if not leaders:
+                break
+            run_ids = {trace: leaders.get(run_id, run_id) for trace, run_id in run_ids.items()}
+        return run_ids
+
+    def _load_runs(self, run_ids: Iterable[str]) -> None:
+        """Adds these runs to `runs`. A run that is not yet stored is given the next free number."""
+        unknown = [run_id for run_id in run_ids if run_id not in self.runs]
+        if unknown:
+            highest = max((run.n for run in self.runs.values()), default=0)
+            self.runs |= {run.id: run for run in runs.find_or_number(self._db, unknown, highest)}
+
+    def _run_number(self, run_id: str) -> int:
+        self._load_runs([run_id])
+        return self.runs[run_id].n
+
+    def _run_id(self, number: int) -> str:
+        run = runs.by_number(self._db, number)
+        return self.runs.setdefault(run.id, run).id

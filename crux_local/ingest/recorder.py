@@ -13,17 +13,18 @@ from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, Span, SpanLimits, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import Span as SdkSpan
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace import StatusCode
 from opentelemetry.util.types import Attributes
 
 from crux_local.errors import CruxError
-from crux_local.ingest.formats.validation import Receipt, new_span
+from crux_local.ingest.formats.validation import Receipt, checked_start_and_end
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.settings import PrivacySettings, parse_capture
 from crux_local.runs.run import SILENCE_NS
-from crux_local.runs.spans import Event, Origin, Report, SpanDetail, SpanStatus
+from crux_local.runs.spans import Event, Origin, Report, Span, SpanDetail, SpanStatus
 from crux_local.runs.vocabulary import CAPTURE, SESSION
 from crux_local.store.database import StoreLocked, StoreUnavailable
 
@@ -38,57 +39,15 @@ _RUNNING_AFTER_NS = 300_000_000
 _STATUSES: dict[StatusCode, SpanStatus] = {StatusCode.UNSET: "unset", StatusCode.OK: "ok", StatusCode.ERROR: "error"}
 
 
-def _encodable(value: Any) -> Any:
-    """A Python string can hold half a surrogate pair, which UTF-8 cannot."""
-    if isinstance(value, str):
-        return value if type(value) is str and value.isascii() else value.encode(errors="replace").decode()
-    return [_encodable(each) for each in value] if isinstance(value, tuple) else value
-
-
-def _plain(attributes: Attributes) -> dict[str, Any]:
-    return {_encodable(key): _encodable(value) for key, value in (attributes or {}).items()}
-
-
-def _reports(spans: list[ReadableSpan], _receipt: Receipt) -> Iterator[Report]:
-    origin = Origin("crux-local", _plain(spans[0].resource.attributes))
-    for span in spans:
-        assert span.context is not None
-        parent_id = f"{span.parent.span_id:016x}" if span.parent else None
-        head = new_span(
-            f"{span.context.trace_id:032x}", f"{span.context.span_id:016x}", parent_id, _encodable(span.name),
-            span.start_time or 0, span.end_time or 0, _STATUSES[span.status.status_code],
-        )  # fmt: skip
-        if span.end_time is None:
-            now = time.time_ns()
-            head.status, head.part = "running", f"running-{now}"
-            # A root's end says when its run was last known to be alive.
-            head.end = now if SESSION in (span.attributes or {}) else None
-        events = [Event(_encodable(event.name), event.timestamp, _plain(event.attributes)) for event in span.events]
-        message = _encodable(span.status.description or "")
-        yield Report(head, SpanDetail(origin, _plain(span.attributes), span.kind.value + 1, message, events or None))
-
-
 @dataclass(slots=True)
-class _OpenSpan:
+class _RunningSpan:
     """A span of a client's session that has not ended."""
 
-    span: Span
+    span: SdkSpan
     root_id: int
-    # When it is next reported as running, in Unix nanoseconds. None for never.
+    # When the span is next to be reported as running, in Unix nanoseconds. None means never again.
     due: int | None
     reported_name: str | None = None
-
-
-def _snapshot(span: Span) -> ReadableSpan:
-    return ReadableSpan(
-        name=span.name,
-        context=span.context,
-        parent=span.parent,
-        resource=span.resource,
-        attributes=dict(span.attributes or {}),
-        kind=span.kind,
-        start_time=span.start_time,
-    )
 
 
 class Recorder(SpanProcessor):
@@ -103,35 +62,38 @@ class Recorder(SpanProcessor):
         self._failure: StoreUnavailable | None = None
         self.pipeline = pipeline
         self._buffer: deque[ReadableSpan] = deque()
-        self._open: dict[int, _OpenSpan] = {}
+        self._running: dict[int, _RunningSpan] = {}
         self._flushing = threading.Lock()
         self._closing = threading.Event()
-        # The OTEL_ variables of the user's own app must not sample our evidence away, or cut a tool list short.
+        # The OTEL_ variables of the user's own app must not sample our spans away, or cut a tool list short.
         unset = SpanLimits.UNSET
         limits = SpanLimits(max_span_attributes=unset, max_attribute_length=unset, max_span_attribute_length=unset)
-        self.provider = TracerProvider(ALWAYS_ON, Resource({"service.name": service}), False, span_limits=limits)
+        self.provider = TracerProvider(
+            sampler=ALWAYS_ON, resource=Resource({"service.name": service}), shutdown_on_exit=False, span_limits=limits
+        )
         self.provider.add_span_processor(self)
         self._thread = threading.Thread(target=self._run, name="crux-recorder", daemon=True)
         self._thread.start()
 
     @property
     def trouble(self) -> str | None:
+        """Why spans are not being written at the moment."""
         failure = self._failure
         return str(failure) if failure else None
 
-    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+    def on_start(self, span: SdkSpan, parent_context: Context | None = None) -> None:
         span_id = span.get_span_context().span_id
-        parent = self._open.get(span.parent.span_id) if span.parent else None
+        parent = self._running.get(span.parent.span_id) if span.parent else None
         if parent is not None or SESSION in (span.attributes or {}):
             root_id = parent.root_id if parent else span_id
-            self._open[span_id] = _OpenSpan(span, root_id, due=time.time_ns() + _RUNNING_AFTER_NS)
+            self._running[span_id] = _RunningSpan(span, root_id, due=time.time_ns() + _RUNNING_AFTER_NS)
 
     def on_end(self, span: ReadableSpan) -> None:
         if span.context is not None:
-            self._open.pop(span.context.span_id, None)
-        self._keep(span)
+            self._running.pop(span.context.span_id, None)
+        self._add_to_buffer(span)
 
-    def _keep(self, span: ReadableSpan) -> None:
+    def _add_to_buffer(self, span: ReadableSpan) -> None:
         if len(self._buffer) < BUFFERED_SPANS:
             self._buffer.append(span)
         else:
@@ -141,7 +103,9 @@ class Recorder(SpanProcessor):
         with self._flushing:
             try:
                 while self._buffer:
-                    self._write([self._buffer[n] for n in range(min(len(self._buffer), _SPANS_AT_ONCE))])
+                    # Other threads append to the buffer meanwhile, so it cannot be iterated over.
+                    count = min(len(self._buffer), _SPANS_AT_ONCE)
+                    self._write([self._buffer[index] for index in range(count)])
             except StoreUnavailable as error:
                 self._failure = error
             else:
@@ -155,7 +119,7 @@ class Recorder(SpanProcessor):
         self.drain()
 
     def drain(self) -> None:
-        """Writes what is buffered, waiting a while for a lock. Raises `CruxError` if that cannot be done."""
+        """Writes what is buffered, waiting a while for the write lock. Raises `CruxError` if it cannot."""
         deadline = time.monotonic() + _CLOSING_SECONDS
         while not self.force_flush():
             if time.monotonic() > deadline or not isinstance(self._failure, StoreLocked):
@@ -168,38 +132,39 @@ class Recorder(SpanProcessor):
 
     def _report_running(self) -> None:
         now = time.time_ns()
-        for span_id, each in self._open.copy().items():
-            if each.root_id not in self._open:
-                # It was abandoned, and its run has ended without it.
-                self._open.pop(span_id, None)
+        for span_id, running in self._running.copy().items():
+            if running.root_id not in self._running:
+                # The span was abandoned, and its run has ended without it.
+                self._running.pop(span_id, None)
                 continue
-            is_renamed = each.reported_name not in (None, each.span.name)
-            if is_renamed or (each.due is not None and now >= each.due):
-                # A root is reported again and again, or a quiet session would be taken for one that has died.
-                each.due = now + SILENCE_NS // 2 if span_id == each.root_id else None
-                each.reported_name = each.span.name
-                self._keep(_snapshot(each.span))
+            is_renamed = running.reported_name not in (None, running.span.name)
+            if is_renamed or (running.due is not None and now >= running.due):
+                # A root is reported again and again, or a quiet session would be taken for a dead one.
+                running.due = now + SILENCE_NS // 2 if span_id == running.root_id else None
+                running.reported_name = running.span.name
+                self._add_to_buffer(_snapshot(running.span))
 
     def _write(self, spans: list[ReadableSpan]) -> None:
+        """Writes the first spans of the buffer, and then takes them out of it."""
         by_capture: dict[object, list[ReadableSpan]] = defaultdict(list)
         for span in spans:
             by_capture[(span.attributes or {}).get(CAPTURE, "")].append(span)
-        for kinds, alike in by_capture.items():
+        for kinds, group in by_capture.items():
             try:
-                self.pipeline.reports(partial(_reports, alike), also=parse_capture(str(kinds))).result()
+                self.pipeline.reports(partial(_reports, group), also=parse_capture(str(kinds))).result()
             except StoreUnavailable:
                 raise
             except Exception as error:
                 # Trying these again would fail again, and keep every later span from being recorded.
-                self.dropped += len(alike)
-                logger.warning("%d spans were not recorded: writing them raised %s", len(alike), type(error).__name__)
+                self.dropped += len(group)
+                logger.warning("%d spans were not recorded: writing them raised %s", len(group), type(error).__name__)
         for _ in spans:
             self._buffer.popleft()
 
 
 @contextmanager
 def recorder(db: Path, privacy: PrivacySettings, service: str = "crux", *, lazy: bool = False) -> Iterator[Recorder]:
-    """One that is `lazy` starts even if the database cannot be opened, and has that as its `trouble`."""
+    """A recorder with a pipeline of its own. If `lazy`, a database that cannot be opened is only its `trouble`."""
     with closing(Pipeline(db, privacy, lazy=lazy)) as pipeline:
         active = Recorder(pipeline, service)
         try:
@@ -213,5 +178,70 @@ def recorder(db: Path, privacy: PrivacySettings, service: str = "crux", *, lazy:
 
 @contextmanager
 def recording(db: Path, privacy: PrivacySettings) -> Iterator[TracerProvider]:
+    """A tracer provider whose spans are all in the database once the block ends."""
     with recorder(db, privacy) as active:
         yield active.provider
+
+
+def _snapshot(span: SdkSpan) -> ReadableSpan:
+    """A copy of a span that is still running, which its owner cannot change while it waits in the buffer."""
+    return ReadableSpan(
+        name=span.name,
+        context=span.context,
+        parent=span.parent,
+        resource=span.resource,
+        attributes=dict(span.attributes or {}),
+        kind=span.kind,
+        start_time=span.start_time,
+    )
+
+
+def _reports(spans: list[ReadableSpan], _receipt: Receipt) -> Iterator[Report]:
+    origin = Origin("crux-local", _encodable_attributes(spans[0].resource.attributes))
+    return (Report(_stored_span(span), _span_detail(span, origin)) for span in spans)
+
+
+def _stored_span(span: ReadableSpan) -> Span:
+    assert span.context is not None
+    start, end = checked_start_and_end(span.start_time or 0, span.end_time or 0)
+    stored = Span(
+        trace_id=f"{span.context.trace_id:032x}",
+        span_id=f"{span.context.span_id:016x}",
+        parent_id=f"{span.parent.span_id:016x}" if span.parent else None,
+        name=_encodable(span.name),
+        start=start,
+        end=end,
+        status=_STATUSES[span.status.status_code],
+    )
+    if span.end_time is None:
+        now = time.time_ns()
+        stored.status = "running"
+        stored.part = f"running-{now}"
+        # A root's end says when its run was last known to be alive.
+        stored.end = now if SESSION in (span.attributes or {}) else None
+    return stored
+
+
+def _span_detail(span: ReadableSpan, origin: Origin) -> SpanDetail:
+    events = [
+        Event(_encodable(event.name), event.timestamp, _encodable_attributes(event.attributes)) for event in span.events
+    ]
+    return SpanDetail(
+        origin=origin,
+        attributes=_encodable_attributes(span.attributes),
+        # The SDK counts kinds from 0, and OTLP from 1.
+        kind=span.kind.value + 1,
+        message=_encodable(span.status.description or ""),
+        events=events or None,
+    )
+
+
+def _encodable_attributes(attributes: Attributes) -> dict[str, Any]:
+    return {_encodable(key): _encodable(value) for key, value in (attributes or {}).items()}
+
+
+def _encodable(value: Any) -> Any:
+    """A Python string can hold half a surrogate pair, which UTF-8 cannot."""
+    if isinstance(value, str):
+        return value if type(value) is str and value.isascii() else value.encode(errors="replace").decode()
+    return [_encodable(item) for item in value] if isinstance(value, tuple) else value

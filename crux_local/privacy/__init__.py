@@ -1,1 +1,1 @@
-"""What may be kept. No I/O."""
+"""Decides what may be stored, and makes outside text safe to show. Nothing here reads or writes a file."""

@@ -1,12 +1,14 @@
-"""Digests of things that may hold a secret."""
+"""Keyed digests, which stand in for things that may hold a secret and cannot be guessed back without the key."""
 
 import hmac
 from hashlib import blake2b
 
 
 def keyed_digest(key: bytes, data: bytes) -> str:
-    """`<key id>:<digest>`. Without the key it cannot be guessed back."""
-    return f"{hmac.digest(key, b'key id', 'sha256')[:3].hex()}:{hmac.digest(key, data, 'sha256')[:12].hex()}"
+    """Returns `<key id>:<digest>`. The key's id shows whether two digests can be compared."""
+    key_id = hmac.digest(key, b"key id", "sha256")[:3].hex()
+    digest = hmac.digest(key, data, "sha256")[:12].hex()
+    return f"{key_id}:{digest}"
 
 
 def value_digest(key: bytes, text: str) -> str:

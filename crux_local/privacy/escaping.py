@@ -10,7 +10,7 @@ INVISIBLE = re.compile(
 )
 # Models read tag characters as the ASCII that they mirror, and a run of variation selectors can carry any bytes.
 # The tags after a black flag only say whose flag it is.
-_SPELLED = re.compile(
+_HIDDEN_MESSAGE = re.compile(
     "(?P<flag>\U0001f3f4[\U000e0061-\U000e007a]{5}\U000e007f)"
     "|(?P<tags>[\U000e0020-\U000e007e]{2,})"
     "|(?P<selectors>[\ufe00-\ufe0f\U000e0100-\U000e01ef]{4,})"
@@ -27,28 +27,33 @@ def visible(text: str) -> str:
     return INVISIBLE.sub(lambda match: f"⟨{code_point(match[0])}⟩", text.replace("\r\n", "\n"))
 
 
-def _spelled(match: re.Match[str]) -> str:
-    points = [ord(character) for character in match[0]]
-    if match.lastgroup == "tags":
-        return "".join(chr(point - 0xE0000) for point in points)
-    octets = bytes(point - 0xFE00 if point < 0xE0100 else point - 0xE0100 + 16 for point in points)
-    return octets.decode(errors="replace")
-
-
 def hidden_messages(text: str) -> list[str]:
     """What the text spells in invisible characters."""
-    return [_spelled(match) for match in _SPELLED.finditer(text) if match.lastgroup != "flag"]
+    return [_decode_hidden_message(match) for match in _HIDDEN_MESSAGE.finditer(text) if match.lastgroup != "flag"]
 
 
 def reveal_hidden_messages(text: str) -> str:
     """The text with each hidden message spelled out in its place. This is for a person, never for a model."""
-    return _SPELLED.sub(lambda match: match[0] if match.lastgroup == "flag" else f"⟨hidden: {_spelled(match)}⟩", text)
+
+    def reveal(match: re.Match[str]) -> str:
+        return match[0] if match.lastgroup == "flag" else f"⟨hidden: {_decode_hidden_message(match)}⟩"
+
+    return _HIDDEN_MESSAGE.sub(reveal, text)
 
 
 def one_line(text: str) -> str:
+    """The `visible` text, with one space in place of each run of white space."""
     return " ".join(visible(text).split())
 
 
 def escape_markdown(text: str) -> str:
     """One line that renders as itself: no markup, links or mentions."""
     return _MARKDOWN.sub(r"\\\g<0>", one_line(text))
+
+
+def _decode_hidden_message(match: re.Match[str]) -> str:
+    points = [ord(character) for character in match[0]]
+    if match.lastgroup == "tags":
+        return "".join(chr(point - 0xE0000) for point in points)
+    octets = bytes(point - 0xFE00 if point < 0xE0100 else point - 0xE0100 + 16 for point in points)
+    return octets.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""What an attribute's key says about its value, and why a value is withheld."""
+"""What an attribute's key says about its value: whether it is a safe name, a payload, an error, a secret and so on."""
 
 import re
 from functools import lru_cache
@@ -6,10 +6,11 @@ from math import inf
 from typing import Literal
 
 from crux_local.privacy.safe_keys import SAFE_KEYS, Form
-from crux_local.privacy.secrets import is_secret_key, words_of
+from crux_local.privacy.secrets import is_secret_key, key_as_words
 from crux_local.privacy.withheld import Reason
 
-# How the value under a key is treated: as a safe form, as withheld for a reason, or in one of four special ways.
+# How the value under a key is treated: it is stored in a safe form, or withheld for a reason, or it is one of these:
+# a `count` of a model's tokens, a URL's `query`, a `command` that may have arguments, or a sender's own `shape`.
 Rule = Form | Reason | Literal["count", "query", "command", "shape"]
 
 
@@ -18,8 +19,9 @@ _PAYLOAD = (
     "|results?|completions?|instructions|documents?|findings|statement|answer|question|msg|reasoning|choices?"
 )
 _ERROR_TEXT = "message|msg|description|text|details?|raw|cause|body|data|reason|value|repr|string"
-# As in `input_value` and `args_json`.
+# A key may end by saying how its payload is written, as `input_value` and `args_json` do.
 _AS = r"(?: (?:value|json|str|string|template))?"
+# A key such as `output.size` only describes a payload.
 _ABOUT_PAYLOAD = "id|size|count|length|type|mime type|kind|format|version|name|role|index|finish reason"
 # Keys are matched as lower-case words, with ` . ` between their dotted parts. The first match decides.
 _RULES: list[tuple[Rule, str]] = [
@@ -39,7 +41,7 @@ _RULES: list[tuple[Rule, str]] = [
     ("payload", rf"\b(?:args?|arguments?|kwargs|params?|parameters?|variables){_AS}(?! \. (?:size|count)$)(?: \.|$)"),
     ("payload", rf"\b(?:{_PAYLOAD}){_AS}(?! \. (?:{_ABOUT_PAYLOAD})$)(?: \.|$)|\b(?:request|response)(?: \. value)?$"),
 ]
-_COMPILED = [(rule, re.compile(pattern)) for rule, pattern in _RULES]
+_COMPILED_RULES = [(rule, re.compile(pattern)) for rule, pattern in _RULES]
 _INDEX = re.compile(r"(?<=\.)\d{1,4}(?=\.)")
 _META = re.compile(r"(?:^|\.)_meta(?:\.|$)")
 
@@ -58,25 +60,25 @@ _IS_A_MEASURE = re.compile(
 
 
 @lru_cache(maxsize=8000)
-def number_limit(key: str) -> float:
-    """Numbers nearer to zero than this are kept under the key. Others are withheld, as text is."""
-    if rule_for(key) != "unknown_key":
-        return inf
-    words = words_of(key.replace(".", " "))
-    if _NAMES_OR_LOCATES_A_PERSON.search(words):
-        return 0
-    return inf if _IS_A_MEASURE.search(words) else _LONG_NUMBER
-
-
-@lru_cache(maxsize=8000)
 def rule_for(key: str) -> Rule:
     form = SAFE_KEYS.get(_INDEX.sub("#", key))
     if form is not None:
         return form
     if _META.search(key):
         return "meta"
-    words = " . ".join(words_of(part) for part in key.split("."))
-    rule: Rule = next((rule for rule, pattern in _COMPILED if pattern.search(words)), "unknown_key")
+    words = " . ".join(key_as_words(part) for part in key.split("."))
+    rule: Rule = next((rule for rule, pattern in _COMPILED_RULES if pattern.search(words)), "unknown_key")
     if rule in ("unknown_key", "payload", "error", "command") and is_secret_key(key):
         return "secret"
     return rule
+
+
+@lru_cache(maxsize=8000)
+def number_limit(key: str) -> float:
+    """Numbers nearer to zero than this are kept under the key. Larger numbers are withheld, as text is."""
+    if rule_for(key) != "unknown_key":
+        return inf
+    words = key_as_words(key.replace(".", " "))
+    if _NAMES_OR_LOCATES_A_PERSON.search(words):
+        return 0
+    return inf if _IS_A_MEASURE.search(words) else _LONG_NUMBER

@@ -13,12 +13,12 @@ _EMAIL = re.compile(r"(?<![\w.%+'-])[\w.%+'-]+?(?:@|%40)(?:[\w-]++\.)+[^\W\d_]{2
 _IP_ADDRESS = re.compile(
     r"(?<!\w)(?<!\d\.)(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)|(?<![\w:])(?:[\da-fA-F]{0,4}:){2,7}[\da-fA-F]{1,4}\b"
 )
-# Nine digits or more, as in a phone, card or social security number. A date, or a model's version, is not that.
+# Nine digits or more, as in a phone, card or social security number. A date or a model's version does not match.
 _LONG_NUMBER = re.compile(r"(?<![\w.-])(?!\d{4}-\d\d-\d\d(?!\d))[+(]?\d(?:[ ()-]{0,2}\d){8,}+")
 # Dots join the parts of a version too, so only the grouping of a phone number counts.
 _DOTTED_PHONE = re.compile(r"(?<![\w.])(?:\+?\d{1,3}\.)?\d{3}\.\d{3}\.\d{4}(?!\w|\.\d)")
 # An id can be any run of digits, so this takes only what is written as a phone or social security number.
-_is_personal_number = re.compile(r"(?:\w++:)?\+\d[\d ()-]{8,}+|\d{3}-\d{2,3}-\d{4}").fullmatch
+_is_phone_number = re.compile(r"(?:\w++:)?\+\d[\d ()-]{8,}+|\d{3}-\d{2,3}-\d{4}").fullmatch
 _MAC_ADDRESS = re.compile(r"(?<![\w:])(?:[\da-fA-F]{2}:){5}[\da-fA-F]{2}(?![\w:])")
 # Within a log message: capitalised words in a row, as in a person's name or a street, and a number such as a code.
 _NAMED_IN_MESSAGE = re.compile(r"\b[A-Z][a-z]++(?: [A-Z][a-z]++)++\b|(?<= )\d{6,}+(?![\w-]|\.\d)")
@@ -39,7 +39,7 @@ _PATH = re.compile(
     r"(?<![^\s(=:])/(?!/)\S++|(?<!\S)[\w-]++(?:\.[\w-]++)++(?::\d++)?/\S++"
     r"|^(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) (?!\w+://)\S++"
 )
-# In a URL, what follows one of these names a person, unless it is a small number or a common word.
+# In a URL, the segment after one of these words names a person, unless it is a small number or a common word.
 _PERSON = re.compile(
     r"(/(?:u|[Uu]sers?|people|customers?|members?|patients?|profiles?|employees?|home(?=/[^/?]++/))/|/~)"
     r"(?!(?:me|\d{1,6})(?:[/?]|$))([^/?]++)"
@@ -50,8 +50,11 @@ _HOME = re.compile(r"(?<![^\s(=/:])(?:(?:/var|/usr)?/home|(?:/mnt/[a-z])?/Users|
 _starts_with_method = re.compile(r"(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) /").match
 # A parameter of a route, as in `{id}`, `:id`, `<int:id>`, `[id]` and `*rest`.
 _PARAMETER = re.compile(r"[{:<\[*]")
+# A part of a key that has a space or a long number in it is data.
 _KEY_DATA = re.compile(r"[^.]*?(?:\s|\d{5}|\d{3}-\d)[^.]*+")
-# Most names hold none of the above, and these say so far more quickly.
+_could_name_a_tool = re.compile(r"[\w./:-]{0,128}").fullmatch
+
+# Most names hold none of the above, which these patterns find out far more quickly.
 _reads_as_a_sentence = re.compile(r" [a-z]").search
 _has_digit = re.compile(r"\d").search
 _has_quote = re.compile("['\"`$\u201c\u2018]").search
@@ -59,62 +62,15 @@ _has_nine_digits = re.compile(r"\d(?:[ ()-]{0,2}\d){8}").search
 _has_long_word = re.compile(r"[\w-]{12}", re.ASCII).search
 
 
-def _without_emails(text: str) -> str:
-    return _EMAIL.sub(MASK, text) if "@" in text or "%40" in text else text
-
-
-def _masked_ip(match: re.Match[str]) -> str:
-    try:
-        address = ipaddress.ip_address(match[0])
-    except ValueError:
-        return match[0]
-    return match[0] if address.is_loopback or address.is_unspecified else MASK
-
-
-def _masked_person(match: re.Match[str]) -> str:
-    is_nobody = match[2].lower() in _COMMON_PAGES or _PARAMETER.match(match[2])
-    return match[0] if is_nobody else match[1] + MASK
-
-
-def _without_home(text: str) -> str:
-    """A home folder carries its owner's name. In `GET /home/news` there is no folder."""
-    may_have_one = ("home" in text or "Users" in text) and not _starts_with_method(text)
-    return _HOME.sub("~", text) if may_have_one else text
-
-
-def _masked_path(match: re.Match[str]) -> str:
-    method, space, path = match[0].rpartition(" ")
-    return method + space + _PERSON.sub(_masked_person, safe_path(path))
-
-
-def _without_ids(text: str) -> str:
-    if _has_long_word(text):
-        text = _RANDOM_ID.sub(MASK, text)
-    if text.count(".") >= 3 or text.count(":") >= 2:
-        text = _MAC_ADDRESS.sub(MASK, _IP_ADDRESS.sub(_masked_ip, text))
-    return text
-
-
-def _without_long_numbers(text: str) -> str:
-    if text.count(".") >= 2:
-        text = _DOTTED_PHONE.sub(MASK, text)
-    return _LONG_NUMBER.sub(MASK, text) if _has_nine_digits(text) else text
-
-
-def _first_line(text: str) -> str:
-    # SQLite takes a NUL for the end of the text.
-    return scrub(text[: 8 * LONGEST_NAME]).partition("\n")[0].replace("\0", "\ufffd")
-
-
 def without_secrets(text: str) -> str:
     """One short line with any secret masked, for a name that its author chose."""
-    return _first_line(text)[:LONGEST_NAME]
+    return _scrubbed_first_line(text)[:LONGEST_NAME]
 
 
 def safe_label(text: str) -> str:
     """The name of a service, a tool or a model: one short line without secrets, addresses or a home folder."""
-    label = _without_home(_without_emails(_first_line(text)))
-    return MASK if _is_personal_number(label) else label[:LONGEST_NAME]
+    label = _without_home(_without_emails(_scrubbed_first_line(text)))
+    return MASK if _is_phone_number(label) else label[:LONGEST_NAME]
 
 
 def safe_sentences(text: str) -> str:
@@ -124,9 +80,9 @@ def safe_sentences(text: str) -> str:
 
 def safe_span_name(text: str) -> str:
     """Instrumentations make the names of spans and events from paths, SQL and log messages."""
-    name = _without_emails(_first_line(text))
+    name = _without_emails(_scrubbed_first_line(text))
     if _has_quote(name):
-        name = _LITERAL.sub(lambda literal: f"{literal[1]}{MASK}{literal[1]}" if literal[1] else MASK, name)
+        name = _LITERAL.sub(_masked_literal, name)
     if "=" in name:
         name = _ASSIGNED.sub(MASK, name)
     name = _without_home(name)
@@ -165,16 +121,16 @@ def safe_address(url: str) -> str:
 
 
 def safe_route(route: str) -> str:
-    """Its author wrote its words, but a sender that knows no route may put the request's own path in its place."""
-    segments = _without_emails(_first_line(route))[:LONGEST_NAME].split("/")
+    """The app's author wrote a route, but a sender that knows no route may give the request's own path instead."""
+    segments = _without_emails(_scrubbed_first_line(route))[:LONGEST_NAME].split("/")
     return "/".join(safe_span_name(f"/{each}")[1:] if _has_digit(each) else each for each in segments)
 
 
 def without_parameters(address: str, route: str) -> str:
     """Masks what a URL or a path has in place of the route's parameters. A small number names nobody, and stays."""
-    parts = route.strip("/").split("/")
-    if not any(map(_PARAMETER.search, parts)):
+    if not _PARAMETER.search(route):
         return address
+    parts = route.strip("/").split("/")
     path, question_mark, query = address.partition("?")
     segments = path.split("/")
     # An application can be mounted under a prefix, so the route begins where its first part is found.
@@ -190,6 +146,57 @@ def without_parameters(address: str, route: str) -> str:
 
 
 def safe_unlisted_name(name: str) -> str:
-    """A name that matches no tool is whatever the model wrote. This form of it is safe to keep."""
-    could_name_a_tool = re.fullmatch(r"[\w./:-]{0,128}", name)
-    return safe_path(safe_span_name(name)) if could_name_a_tool else MASK
+    """A called name that matches no tool is whatever the model wrote, so all that could be data is masked."""
+    return safe_path(safe_span_name(name)) if _could_name_a_tool(name) else MASK
+
+
+def _without_emails(text: str) -> str:
+    return _EMAIL.sub(MASK, text) if "@" in text or "%40" in text else text
+
+
+def _masked_literal(match: re.Match[str]) -> str:
+    quote = match[1] or ""
+    return quote + MASK + quote
+
+
+def _masked_ip(match: re.Match[str]) -> str:
+    try:
+        address = ipaddress.ip_address(match[0])
+    except ValueError:
+        return match[0]
+    return match[0] if address.is_loopback or address.is_unspecified else MASK
+
+
+def _masked_person(match: re.Match[str]) -> str:
+    names_nobody = match[2].lower() in _COMMON_PAGES or _PARAMETER.match(match[2])
+    return match[0] if names_nobody else match[1] + MASK
+
+
+def _without_home(text: str) -> str:
+    """A home folder carries its owner's name. In `GET /home/news` there is no folder."""
+    may_have_folder = ("home" in text or "Users" in text) and not _starts_with_method(text)
+    return _HOME.sub("~", text) if may_have_folder else text
+
+
+def _masked_path(match: re.Match[str]) -> str:
+    method, space, path = match[0].rpartition(" ")
+    return method + space + _PERSON.sub(_masked_person, safe_path(path))
+
+
+def _without_ids(text: str) -> str:
+    if _has_long_word(text):
+        text = _RANDOM_ID.sub(MASK, text)
+    if text.count(".") >= 3 or text.count(":") >= 2:
+        text = _MAC_ADDRESS.sub(MASK, _IP_ADDRESS.sub(_masked_ip, text))
+    return text
+
+
+def _without_long_numbers(text: str) -> str:
+    if text.count(".") >= 2:
+        text = _DOTTED_PHONE.sub(MASK, text)
+    return _LONG_NUMBER.sub(MASK, text) if _has_nine_digits(text) else text
+
+
+def _scrubbed_first_line(text: str) -> str:
+    # SQLite takes a NUL for the end of the text.
+    return scrub(text[: 8 * LONGEST_NAME]).partition("\n")[0].replace("\0", "\ufffd")

@@ -1,6 +1,7 @@
-"""The attribute keys whose text is known to be safe. Text under any other key is not stored by default.
+"""The attribute keys whose text is known to be safe, and the words that are safe as the names of fields.
 
-A line gives a namespace, a colon, and keys within it. `#` stands for the index in a flattened list.
+Text under any other key is not stored by default. In the tables, a line gives a namespace, a colon, and keys within
+that namespace. `#` stands for the index in a flattened list.
 
 Keys that identify a person or a device, or that hold what a person wrote, are left out on purpose. Among them are
 `user.*`, `enduser.*`, `session.id`, `client.address`, `network.peer.address`, `host.ip`, `device.id`, `geo.*`,
@@ -9,35 +10,6 @@ So is `host.name`, since a laptop is named after its owner.
 """
 
 from typing import Literal
-
-# The words that fields are commonly named with. Where no schema says what is a field, a shape names only these.
-
-FIELD_WORDS = frozenset(
-    """
-    a account action active add address after agent all amount annotations answer api app arg args argument arguments
-    array asset assignee assistant at attachment attachments attributes author authorization base before block blocks
-    body branch by cache call calls capabilities case category channel children choice choices city class client code
-    column columns command comment comments commit completion config content contents context cost count country created
-    currency current cursor customer customers data database dataset date day days default definition definitions delete
-    delta depth description destination detail details diff directory doc document documents domain draft dry duration
-    edit edits element email enabled encoding end entities entity entries entry error errors event events exclude
-    expression field fields file filename files filter filters finish first folder force format from full function group
-    has hash head header headers height hint history host id ids image images in include index info input inputs
-    instructions internal invoice is issue item items json jsonrpc key keys keyword keywords kind kwargs label labels
-    language last lat latitude length level library limit line lines link list locale location lon longitude max message
-    messages meta metadata method mime min mode model month more name names namespace new next node nodes note notes num
-    number object of offset old on only op operation option options order orders org out output outputs owner page pages
-    parameters params parent part parts password path paths pattern payload per phone plan port position price priority
-    product progress project prompt properties property protocol provider pull quantity query question range reason
-    reasoning record records recursive ref refusal region repo repository request required resource resources response
-    result results role root row rows run schema scope score search selector server session since size skip sort source
-    space sql start state status step steps stop stream string structured subject success summary system table tables
-    tag tags target task team temperature template text thought thread ticket time timeout timestamp timezone title to
-    token tokens tool tools top topic total traceparent tracestate type unit units until update updated uri url urls
-    usage use user username users value values version width with year zone
-    """.split()  # noqa: SIM905
-)
-
 
 # A word has no spaces: an id, a version or an enumerated value. A label is one line that names something.
 # A sentence is a line that an author wrote. A summary is treated like the name of a span.
@@ -154,7 +126,7 @@ crux: client.name sourceId tool.name
 """
 
 # FastMCP, Logfire, pydantic-ai, Traceloop, OpenInference, Strands, Google ADK and the Vercel AI SDK.
-_EMITTER_WORDS = """
+_INSTRUMENTATION_WORDS = """
 : finish_reason role
 ai: model.provider operationId response.finishReason response.id response.timestamp toolCall.id
 event_loop: cycle_id parent_cycle_id
@@ -175,7 +147,7 @@ output: mime_type
 pydantic_ai: active_capabilities tool.deferral.name tool.retry.cause
 traceloop: span.kind
 """
-_EMITTER_LABELS = """
+_INSTRUMENTATION_LABELS = """
 : agent_name model_name
 agent: name
 ai: model.id response.model telemetry.functionId toolCall.name
@@ -218,22 +190,49 @@ process: executable.name executable.path
 """
 
 
-def _keys(table: str) -> list[str]:
+def _keys_by_form(form: Form, *tables: str) -> dict[str, Form]:
     keys = []
-    for line in table.strip().splitlines():
-        namespace, _, names = line.partition(":")
-        keys += [f"{namespace}.{name}" if namespace else name for name in names.split()]
-    return keys
+    for table in tables:
+        for line in table.strip().splitlines():
+            namespace, _, names = line.partition(":")
+            keys += [f"{namespace}.{name}" if namespace else name for name in names.split()]
+    return dict.fromkeys(keys, form)
 
 
-_TABLES: dict[Form, list[str]] = {
-    "word": [_OPENTELEMETRY_WORDS, _CRUX_WORDS, _EMITTER_WORDS],
-    "label": [_OPENTELEMETRY_LABELS, _CRUX_LABELS, _EMITTER_LABELS],
-    "sentence": [_SENTENCES],
-    "summary": [_SUMMARIES],
-    "route": [_ROUTES],
-    "target": [_TARGETS],
-    "url": [_URLS],
-    "file": [_FILES],
+SAFE_KEYS = {
+    **_keys_by_form("word", _OPENTELEMETRY_WORDS, _CRUX_WORDS, _INSTRUMENTATION_WORDS),
+    **_keys_by_form("label", _OPENTELEMETRY_LABELS, _CRUX_LABELS, _INSTRUMENTATION_LABELS),
+    **_keys_by_form("sentence", _SENTENCES),
+    **_keys_by_form("summary", _SUMMARIES),
+    **_keys_by_form("route", _ROUTES),
+    **_keys_by_form("target", _TARGETS),
+    **_keys_by_form("url", _URLS),
+    **_keys_by_form("file", _FILES),
 }
-SAFE_KEYS: dict[str, Form] = {key: form for form, tables in _TABLES.items() for table in tables for key in _keys(table)}
+
+# The words that fields are commonly named with. Where no schema says what is a field, a shape names only these.
+FIELD_WORDS = frozenset(
+    """
+    a account action active add address after agent all amount annotations answer api app arg args argument arguments
+    array asset assignee assistant at attachment attachments attributes author authorization base before block blocks
+    body branch by cache call calls capabilities case category channel children choice choices city class client code
+    column columns command comment comments commit completion config content contents context cost count country created
+    currency current cursor customer customers data database dataset date day days default definition definitions delete
+    delta depth description destination detail details diff directory doc document documents domain draft dry duration
+    edit edits element email enabled encoding end entities entity entries entry error errors event events exclude
+    expression field fields file filename files filter filters finish first folder force format from full function group
+    has hash head header headers height hint history host id ids image images in include index info input inputs
+    instructions internal invoice is issue item items json jsonrpc key keys keyword keywords kind kwargs label labels
+    language last lat latitude length level library limit line lines link list locale location lon longitude max message
+    messages meta metadata method mime min mode model month more name names namespace new next node nodes note notes num
+    number object of offset old on only op operation option options order orders org out output outputs owner page pages
+    parameters params parent part parts password path paths pattern payload per phone plan port position price priority
+    product progress project prompt properties property protocol provider pull quantity query question range reason
+    reasoning record records recursive ref refusal region repo repository request required resource resources response
+    result results role root row rows run schema scope score search selector server session since size skip sort source
+    space sql start state status step steps stop stream string structured subject success summary system table tables
+    tag tags target task team temperature template text thought thread ticket time timeout timestamp timezone title to
+    token tokens tool tools top topic total traceparent tracestate type unit units until update updated uri url urls
+    usage use user username users value values version width with year zone
+    """.split()  # noqa: SIM905
+)

@@ -1,37 +1,19 @@
-"""What a project has chosen to keep, beyond the default."""
+"""What a project has chosen to store beyond the default: the kinds of capture, and further attribute keys."""
 
 import os
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Literal, cast, get_args
-
-from msgspec import Struct
+from typing import Literal, NamedTuple, cast, get_args
 
 from crux_local.errors import CruxError
-
-# The opt-in to keep more than the default.
 
 CaptureKind = Literal["errors", "payloads"]
 Capture = frozenset[CaptureKind]
 NO_CAPTURE: Capture = frozenset()
 
 
-def parse_capture(kinds: str | Iterable[str]) -> Capture:
-    names = {kind.strip() for kind in (kinds.split(",") if isinstance(kinds, str) else kinds)} - {""}
-    if unknown := names - set(get_args(CaptureKind)):
-        raise CruxError(f"cannot capture {min(unknown)!r}: choose from errors, payloads")
-    return cast(Capture, frozenset(names))
-
-
-def capture_from_environment() -> Capture:
-    """Lets a person turn capture on for one start of an application, without editing it."""
-    try:
-        return parse_capture(os.environ.get("CRUX_CAPTURE", ""))
-    except CruxError as error:
-        raise CruxError(f"CRUX_CAPTURE: {error}") from None
-
-
-class PrivacySettings(Struct, frozen=True):
+# This is not a msgspec struct because the tap imports it at every start, and msgspec is slow to import.
+class PrivacySettings(NamedTuple):
     """The `[privacy]` table of `crux.toml`, together with `--capture`."""
 
     capture: Capture = NO_CAPTURE
@@ -46,3 +28,22 @@ class PrivacySettings(Struct, frozen=True):
 
 
 DEFAULT_PRIVACY = PrivacySettings()
+
+
+def parse_capture(kinds: str | Iterable[str]) -> Capture:
+    """Takes the names of kinds, either as a list or in one text with commas between them."""
+    if isinstance(kinds, str):
+        kinds = kinds.split(",")
+    names = {kind.strip() for kind in kinds} - {""}
+    unknown = names - set(get_args(CaptureKind))
+    if unknown:
+        raise CruxError(f"cannot capture {min(unknown)!r}: choose from errors, payloads")
+    return cast(Capture, frozenset(names))
+
+
+def capture_from_environment() -> Capture:
+    """Lets a person turn capture on for one start of an application, without editing it."""
+    try:
+        return parse_capture(os.environ.get("CRUX_CAPTURE", ""))
+    except CruxError as error:
+        raise CruxError(f"CRUX_CAPTURE: {error}") from None

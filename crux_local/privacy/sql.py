@@ -20,7 +20,7 @@ _QUOTES = re.compile(r'["`\[\]]')
 
 
 def query_summary(statement: str) -> str | None:
-    """As in `SELECT orders customers`, the form of OpenTelemetry's `db.query.summary`. None if no table is found."""
+    """Returns OpenTelemetry's `db.query.summary`, as in `SELECT orders customers`, or None if no table is found."""
     operation = _OPERATION.match(statement)
     readable = _BEFORE_ANY_TEXT.match(statement, 0, _LONGEST_READ)
     if operation is None or readable is None:

@@ -1,3 +1,5 @@
+"""What is stored in place of a value that is withheld, and the reasons for withholding one."""
+
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -5,10 +7,13 @@ from msgspec import Struct
 from crux_local.privacy.settings import CaptureKind
 
 
-class WithheldValue(Struct, frozen=True, array_like=True):
+class WithheldValue(Struct, frozen=True, array_like=True, gc=False):
+    """This is part of the database format. Add fields at the end, with a default."""
+
+    # A key of `REASONS`.
     reason: str
     shape: str | None = None
-    # A `value_digest` of the text, by which a search finds it. For a list, one for each item, with spaces between.
+    # A `value_digest` of the text, by which a search finds it. A list has a digest for each item, with spaces between.
     digest: str | None = None
 
 

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 from crux_local import limits
 from crux_local.ingest import pipeline
-from crux_local.ingest.formats import crux_array, crux_records, otlp_json, otlp_protobuf, protobuf_layout
+from crux_local.ingest.formats import crux_array, crux_records, otlp_json, otlp_protobuf, protobuf_fields
 from crux_local.ingest.formats.validation import BadRequest, Receipt
 from crux_local.limits import MIB
-from crux_local.runs.spans import Origin
 from crux_local.surrogates import replace_lone_surrogates
 from crux_local.views import otlp_export
 from tests.support import outsized
@@ -159,11 +158,12 @@ def test_an_export_keeps_within_the_limits(new_local, monkeypatch):
 def test_the_limits_on_records():
     with pytest.raises(BadRequest, match="100,000 records"):
         crux_records.decode_batch(outsized.RECORDS["empty records"](MIB))
-    [record] = crux_records.decode_batch(outsized.RECORDS["array items"](MIB)).records
-    with pytest.raises(crux_records.RecordRejected) as rejected:
-        crux_records.decode_record(record, Origin())
-    assert rejected.value.record_id == json.loads(bytes(record))["recordId"]
-    assert rejected.value.message == "it has more than the limit of 120,000 JSON values"
+    batch = crux_records.decode_batch(outsized.RECORDS["array items"](MIB))
+    dispositions = []
+    assert list(crux_records.decode_records(batch, dispositions)) == []
+    [rejected] = dispositions
+    assert rejected.record_id == json.loads(bytes(batch.records[0]))["recordId"]
+    assert rejected.message == "it has more than the limit of 120,000 JSON values"
 
 
 def test_the_limits_on_json_that_is_read_whole(local):
@@ -182,8 +182,8 @@ def test_a_report_weighs_at_least_what_was_sent():
 
 
 def test_a_request_is_split_in_place_as_the_official_parser_splits_it(monkeypatch):
-    def spans_of(body, parsed_whole_bytes):
-        monkeypatch.setattr(protobuf_layout, "PARSED_WHOLE_BYTES", parsed_whole_bytes)
+    def spans_of(body, small_message_bytes):
+        monkeypatch.setattr(protobuf_fields, "SMALL_MESSAGE_BYTES", small_message_bytes)
         try:
             reports, message = decoded(otlp_protobuf, body)
         except BadRequest:

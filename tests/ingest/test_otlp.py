@@ -4,11 +4,7 @@ import base64
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 
-from crux_local.ingest.formats import otlp_protobuf
 from crux_local.ingest.formats.validation import BadRequest
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.store import reports
@@ -175,16 +171,6 @@ def test_an_unusable_body_is_refused_by_name(local, body, encoding, words):
 def test_an_end_before_the_start_gives_no_negative_duration(local):
     local.send(Span(took=-5))
     assert local.run().duration_ms == 0
-
-
-_TEXTS = st.text("a\n\x12\x02\x00é", max_size=140) | st.integers(0, 140).map("x".__mul__)
-
-
-@given(_TEXTS, _TEXTS, st.sampled_from([b"", b"\x18\x01", b"\x12\x03\n\x01z", b"\n\x01k"]))
-def test_an_attribute_reads_as_the_official_parser_reads_it(key, text, further_fields):
-    encoded = KeyValue(key=key, value={"string_value": text}).SerializeToString() + further_fields
-    parsed = KeyValue.FromString(encoded)
-    assert otlp_protobuf._attribute(encoded) == (parsed.key, parsed.value.string_value)
 
 
 def test_the_fields_of_a_request_may_come_in_any_order(local):

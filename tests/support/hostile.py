@@ -4,8 +4,7 @@ from tests.support.spans import CruxRun, tool
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(1)</script>\"'{{7*191}}{%raw%}"
 MARKUP += "[red]\x1b[31m\x1b]0;t\x07\u202e/tools/?#%"
-# A called name that has spaces is redacted as a span's name is. HTML takes a slash for a space here.
-SERVER, TOOL = f"s{MARKUP}", f"t{MARKUP}".replace(" ", "/")
+SERVER, TOOL = f"s{MARKUP}", f"t{MARKUP}"
 
 
 def _tool(description, kind):

@@ -1,1 +1,1 @@
-"""One module for each wire format. Each turns a request body into reports, not yet interpreted or redacted."""
+"""A module for each format that a request can have. Each turns a body into reports, not yet interpreted or redacted."""

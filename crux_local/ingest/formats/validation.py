@@ -1,4 +1,7 @@
-"""Decodes the body of a JSON request, without building more than the limits allow."""
+"""What makes a request or a span unusable, in the same words for every format: the errors, the limits and the times.
+
+The limits are checked before a thing is built, since two bytes of a request can ask for an object of a hundred.
+"""
 
 import re
 import time
@@ -8,8 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
-from typing import Any, TypeVar
-from zlib import crc32
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -18,13 +20,26 @@ from crux_local import limits
 from crux_local.errors import CruxError
 from crux_local.limits import MIB, REJECTED_SPANS, TooDeep
 from crux_local.privacy.withheld import WithheldValue
-from crux_local.runs.spans import Span, SpanDetail, SpanFormat, SpanStatus
+from crux_local.runs.spans import SpanDetail
 from crux_local.runs.vocabulary import LISTING
 from crux_local.surrogates import replace_lone_surrogates
 
-# What the wire formats share: ids, times and errors.
+T = TypeVar("T")
 
+_SPAN_LIMITS = {
+    "attributes": limits.SPAN_ATTRIBUTES,
+    "events": limits.SPAN_EVENTS,
+    "links": limits.SPAN_LINKS,
+    "values": limits.SPAN_VALUES,
+}
+# Anything that is counted takes at least two bytes in any format, so a span of this size is within every limit.
+SMALL_SPAN_BYTES = 2 * min(_SPAN_LIMITS.values())
+# An event or a link is several objects, however few bytes asked for it.
+_EVENT_WEIGHT = 32
+# This is the largest integer that SQLite stores.
 _LATEST_TIME = 2**63 - 1
+_MOST_REASONS = 5
+_LONGEST_REASON = 200
 
 
 class BadRequest(CruxError):
@@ -32,21 +47,31 @@ class BadRequest(CruxError):
 
 
 class BadSpan(CruxError):
-    """One span is unusable. The rest of its batch is kept."""
+    """One span is unusable. The rest of its request is kept."""
+
+
+class SpanTooLarge(BadSpan):
+    """The span might be within the limits without its long attributes."""
+
+
+# All that decoding one span or record from JSON can raise.
+JSON_SPAN_ERRORS = (BadSpan, TooDeep, ValueError, RecursionError)
 
 
 class Receipt:
-    """What could not be kept of a request."""
+    """How many spans of a request were accepted, and how many were rejected for each reason."""
 
     def __init__(self) -> None:
         self.spans = 0
         self.rejected: Counter[str] = Counter()
 
     def reject(self, why: object, spans: int = 1) -> None:
-        reason = str(why)[:200]
-        self.rejected[reason if len(self.rejected) < 5 or reason in self.rejected else "other faults"] += spans
+        reason = str(why)[:_LONGEST_REASON]
+        if len(self.rejected) >= _MOST_REASONS and reason not in self.rejected:
+            reason = "other faults"
+        self.rejected[reason] += spans
         if self.rejected.total() > REJECTED_SPANS:
-            # Millions of them fit in one request, and would hold up every other sender.
+            # Millions of unusable spans fit in one request, and would hold up every other sender.
             raise BadRequest(f"more than the limit of {REJECTED_SPANS:,} spans are unusable: {self.message()}")
 
     def message(self) -> str:
@@ -54,8 +79,8 @@ class Receipt:
 
 
 @contextmanager
-def refusing(what: str) -> Iterator[None]:
-    """A fault that would cost one span costs the request, where it is in something that all of them need."""
+def as_bad_request(what: str) -> Iterator[None]:
+    """Turns an error that would cost one span into one that costs the request, for a request that has no spans."""
     try:
         yield
     except (BadSpan, TooDeep) as error:
@@ -68,96 +93,24 @@ def checked_time(nanoseconds: float) -> int:
     return int(nanoseconds)
 
 
-def new_span(
-    trace_id: str,
-    span_id: str,
-    parent_id: str | None,
-    name: str,
-    start: int,
-    end: int,
-    status: SpanStatus,
-    wire: SpanFormat = "otlp",
-) -> Span:
-    if not 0 < start <= end <= _LATEST_TIME:
-        start = checked_time(start) or checked_time(end) or time.time_ns()
-        end = max(start, checked_time(end))
-    return Span(trace_id, span_id, parent_id, name, start, end, status, wire=wire)
-
-
-def own_key(span: Span) -> str:
-    """For a span with no Crux id. Span ids need only be unique within a trace, and a run can hold several."""
-    return f"{span.span_id}-{crc32(span.trace_id.encode()):x}"
-
-
-# Applies the limits on one span, and on the number of things in a request, in the same words on every wire.
-
-_COUNTS = {
-    "attributes": limits.SPAN_ATTRIBUTES,
-    "events": limits.SPAN_EVENTS,
-    "links": limits.SPAN_LINKS,
-    "values": limits.SPAN_VALUES,
-}
-# Anything that is counted takes at least two bytes on any wire, so a span of this size is within every limit.
-SURELY_WITHIN_BYTES = 2 * min(_COUNTS.values())
-# An OTLP span that is too large is kept without its attributes that are longer than this.
-LONG_ATTRIBUTE_BYTES = 4096
-LONGEST_KEY = 256
-# An event or a link is several objects, however few bytes asked for it.
-_EVENT_WEIGHT = 32
-_EXPORT_PREFIX = "crux.local."
-
-
-class TooLarge(BadSpan):
-    """The span might be within the limits without its long attributes."""
+def checked_start_and_end(start: int, end: int) -> tuple[int, int]:
+    """A span with no start is taken to start at its end, or else now. It never ends before it starts."""
+    if 0 < start <= end <= _LATEST_TIME:
+        return start, end
+    start = checked_time(start) or checked_time(end) or time.time_ns()
+    return start, max(start, checked_time(end))
 
 
 def check_size(size: int, limit: int = limits.SPAN_BYTES) -> None:
     if size > limit:
-        raise TooLarge(f"it is larger than the limit of {limit // MIB} MiB")
+        raise SpanTooLarge(f"it is larger than the limit of {limit // MIB} MiB")
 
 
 def check_count(what: str, count: int) -> None:
-    if count > _COUNTS[what]:
-        error = TooLarge if what == "values" else BadSpan
-        raise error(f"it has more than the limit of {_COUNTS[what]:,} {what}")
-
-
-def check_json(json: Raw | bytes, most_values: int = limits.SPAN_VALUES) -> None:
-    """Raises `TooLarge` unless this JSON can be parsed in bounded memory."""
-    if len(json) > SURELY_WITHIN_BYTES:
-        check_size(len(json))
-        if limits.has_too_many_values(memoryview(json), most_values):
-            raise TooLarge(f"it has more than the limit of {most_values:,} JSON values")
-
-
-def weigh(detail: SpanDetail, size: int) -> int:
-    """The weight of a report that came as `size` bytes. Raises `BadSpan` if it has too many of something."""
-    if size <= SURELY_WITHIN_BYTES and detail.events is None and detail.links is None:
-        return size
-    events = detail.events or ()
-    links = detail.links or ()
-    if size > SURELY_WITHIN_BYTES:
-        check_count("events", len(events))
-        check_count("links", len(links))
-        check_count("attributes", sum(len(each.attributes) for each in (detail, *events, *links)))
-        _check_listing(detail)
-    return size + _EVENT_WEIGHT * (len(events) + len(links))
-
-
-def _check_listing(detail: SpanDetail) -> None:
-    """A tool list is held to the limit here, as the process's own lists come by no wire and have their own limits."""
-    listing = detail.attributes.get(LISTING)
-    if isinstance(listing, str) and limits.has_too_many_values(listing):
-        del detail.attributes[LISTING]
-        detail.withheld = (detail.withheld or {}) | {LISTING: WithheldValue("too_large", f"string({len(listing)})")}
-
-
-def left_out(sizes: dict[str, int], why: TooLarge) -> dict[str, WithheldValue]:
-    """What is kept of the long attributes of a span that is too large, given their sizes by key."""
-    # Without what `crux export` wrote into it, an exported span would be read as a different one.
-    if not sizes or any(key.startswith(_EXPORT_PREFIX) for key in sizes):
-        raise why
-    return {key: WithheldValue("too_large", f"bytes({size})") for key, size in sizes.items()}
+    """`what` is a span's attributes, events, links or values."""
+    if count > _SPAN_LIMITS[what]:
+        error = SpanTooLarge if what == "values" else BadSpan
+        raise error(f"it has more than the limit of {_SPAN_LIMITS[what]:,} {what}")
 
 
 def check_request_count(what: str, count: int, limit: int) -> None:
@@ -165,34 +118,71 @@ def check_request_count(what: str, count: int, limit: int) -> None:
         raise BadRequest(f"the request has more than the limit of {limit:,} {what}")
 
 
-def check_repeated_resources(size: int) -> None:
-    """Each scope gets its own copy of its resource. `size` is that of all the copies in a request."""
-    if size > limits.REQUEST_BYTES:
-        limit = limits.REQUEST_BYTES // MIB
-        raise BadRequest(f"the resources, counted once for each of their scopes, pass the limit of {limit} MiB")
+def checked_weight(detail: SpanDetail, size: int) -> int:
+    """The weight of a report that came as `size` bytes. Raises `BadSpan` if it has too many of something."""
+    events = detail.events or ()
+    links = detail.links or ()
+    if size > SMALL_SPAN_BYTES:
+        check_count("events", len(events))
+        check_count("links", len(links))
+        check_count("attributes", sum(len(each.attributes) for each in (detail, *events, *links)))
+        _withhold_large_listing(detail)
+    return size + _EVENT_WEIGHT * (len(events) + len(links))
 
 
-T = TypeVar("T")
-
-# An array's key (None for a body that is itself the array), what its items are called, and their limit.
-ArrayLimit = tuple[str | None, str, int]
-
-
-def json_error(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return str(TooDeep())
-    # msgspec names places and types. It quotes a value only in these two messages.
-    return re.sub(r"(Invalid (?:enum )?value) .*?(?= - at |$)", r"\1", str(error), flags=re.DOTALL)
+def _withhold_large_listing(detail: SpanDetail) -> None:
+    """This is not left to whatever reads the listing, since this process's own listings have higher limits."""
+    listing = detail.attributes.get(LISTING)
+    if isinstance(listing, str) and limits.has_too_many_values(listing):
+        del detail.attributes[LISTING]
+        detail.withheld = (detail.withheld or {}) | {LISTING: WithheldValue("too_large", f"string({len(listing)})")}
 
 
 def decode_json(body: bytes, kind: type[T], what: str) -> T:
+    """Decodes a whole body. `what` names the format, for the error."""
     json = memoryview(replace_lone_surrogates(body, rb"\ufffd"))
     if body.startswith(BOM_UTF8):
         json = json[len(BOM_UTF8) :]
     try:
         return msgspec.json.decode(json, type=kind, strict=False)
     except (ValueError, RecursionError) as error:
-        raise BadRequest(f"the body is not {what}: {json_error(error)}") from None
+        raise BadRequest(f"the body is not {what}: {describe_json_error(error)}") from None
+
+
+def describe_json_error(error: Exception) -> str:
+    """Says what is wrong and where, without quoting the input."""
+    if isinstance(error, RecursionError):
+        return str(TooDeep())
+    # msgspec names places and types. It quotes a value only in these two messages.
+    return re.sub(r"(Invalid (?:enum )?value) .*?(?= - at |$)", r"\1", str(error), flags=re.DOTALL)
+
+
+def check_json_size(json: Raw | bytes, most_values: int = limits.SPAN_VALUES) -> None:
+    """Raises `SpanTooLarge` unless this JSON can be parsed in bounded memory."""
+    if len(json) > SMALL_SPAN_BYTES:
+        check_size(len(json))
+        if limits.has_too_many_values(memoryview(json), most_values):
+            raise SpanTooLarge(f"it has more than the limit of {most_values:,} JSON values")
+
+
+class ArrayLimit(NamedTuple):
+    # The array's key, or None for a body that is itself the array.
+    key: str | None
+    # What the error calls its items.
+    items: str
+    limit: int
+
+
+def check_array_lengths(body: bytes, what: str, path: Sequence[ArrayLimit]) -> None:
+    """Refuses a body with too many items in the arrays along a path, which goes from the outermost inwards."""
+    lowest_limit = min(each.limit for each in path)
+    if len(body) <= 2 * lowest_limit or body.count(b",") < lowest_limit:
+        return
+    fields: list[Any] = []
+    for key, items, limit in reversed(path):
+        array = counted_array(partial(check_request_count, items, limit=limit), fields)
+        fields = [(key, array, None)]
+    decode_json(body, msgspec.defstruct("Body", fields) if key else array, what)
 
 
 def counted_array(check: Callable[[int], None], fields: Sequence[Any] = ()) -> Any:
@@ -204,15 +194,3 @@ def counted_array(check: Callable[[int], None], fields: Sequence[Any] = ()) -> A
     numbers = count(1)
     item: Any = msgspec.defstruct("Item", fields, namespace={"__post_init__": lambda _item: check(next(numbers))})
     return list[item] | None
-
-
-def check_array_lengths(body: bytes, what: str, path: Sequence[ArrayLimit]) -> None:
-    """Refuses a body with too many items in the arrays along a path, which goes from the outermost inwards."""
-    lowest_limit = min(limit for _, _, limit in path)
-    if len(body) <= 2 * lowest_limit or body.count(b",") < lowest_limit:
-        return
-    fields: list[Any] = []
-    for key, items, limit in reversed(path):
-        array = counted_array(partial(check_request_count, items, limit=limit), fields)
-        fields = [(key, array, None)]
-    decode_json(body, msgspec.defstruct("Body", fields) if key else array, what)

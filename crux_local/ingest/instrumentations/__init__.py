@@ -1,55 +1,50 @@
-"""One module for each way of tracing MCP. Each reads a raw report and notes what it means, before redaction."""
+"""Works out what a span means for MCP, from the attributes that its instrumentation gave it.
+
+This happens before redaction, which takes most of those attributes away. Each reader below notes what it finds on
+the report, as facts, and adds any tool list to the request's `CatalogUpdates`.
+"""
 
 from collections.abc import Callable
 
-from crux_local.ingest.instrumentations import (
-    conventions,
-    crux,
-    exported,
-    fastmcp,
-    frameworks,
-    general,
-    logfire,
-    openinference,
-    pydantic_ai,
-    traceloop,
-)
-from crux_local.ingest.instrumentations.reading import Findings
+from crux_local.ingest.catalog_updates import CatalogUpdates
+from crux_local.ingest.instrumentations import any_span, crux, exported, frameworks, mcp_requests
 from crux_local.runs.spans import Report
 
-Dialect = Callable[[Report, Findings], None]
+SpanReader = Callable[[Report, CatalogUpdates], None]
 
-# By an attribute that only that dialect sets. The first match reads the span.
-_BY_ATTRIBUTE: list[tuple[str, Dialect]] = [
+# Each of these keys is set by only one instrumentation. The first that a span has decides who reads it.
+_READERS_BY_KEY: list[tuple[str, SpanReader]] = [
     ("crux.run.id", crux.read),
     ("crux.primitive.name", crux.read),
-    ("fastmcp.component.key", fastmcp.read),
-    ("fastmcp.server.name", fastmcp.read),
-    ("mcp.method.name", conventions.read),
-    ("openinference.span.kind", openinference.read),
+    ("fastmcp.component.key", mcp_requests.read_fastmcp),
+    ("fastmcp.server.name", mcp_requests.read_fastmcp),
+    ("mcp.method.name", mcp_requests.read_conventions),
+    ("openinference.span.kind", frameworks.read_openinference),
 ]
-_BY_SCOPE: dict[str, Dialect] = {
-    "opentelemetry.instrumentation.mcp": traceloop.read,
-    "opentelemetry.instrumentation.mcp.instrumentation": traceloop.read,
-    "@traceloop/instrumentation-mcp": traceloop.read,
-    "logfire.mcp": logfire.read,
-    "pydantic-ai": pydantic_ai.read,
+_READERS_BY_SCOPE: dict[str, SpanReader] = {
+    "opentelemetry.instrumentation.mcp": mcp_requests.read_traceloop,
+    "opentelemetry.instrumentation.mcp.instrumentation": mcp_requests.read_traceloop,
+    "@traceloop/instrumentation-mcp": mcp_requests.read_traceloop,
+    "logfire.mcp": mcp_requests.read_logfire,
+    "pydantic-ai": frameworks.read_pydantic_ai,
 }
 
 
-def interpret(report: Report, findings: Findings) -> list[Report]:
-    """Returns the reports to store, which is the given one unless it stands for several."""
-    attributes = report.detail.attributes
-    if exported.EXPORT_ATTRIBUTE in attributes:
-        return exported.read(report, findings)
-    if report.span.wire == "records":
-        crux.read(report, findings)
-    else:
-        for key, dialect in _BY_ATTRIBUTE:
-            if key in attributes:
-                dialect(report, findings)
-                break
-        else:
-            _BY_SCOPE.get(report.detail.origin.scope, frameworks.read)(report, findings)
-    general.read(report)
+def interpret(report: Report, catalog: CatalogUpdates) -> list[Report]:
+    """Returns the reports to store. That is the given report alone, unless it is from an export."""
+    if exported.EXPORT_ATTRIBUTE in report.detail.attributes:
+        return exported.read(report, catalog)
+    read = _choose_reader(report)
+    read(report, catalog)
+    any_span.read(report)
     return [report]
+
+
+def _choose_reader(report: Report) -> SpanReader:
+    if report.span.wire == "records":
+        return crux.read
+    attributes = report.detail.attributes
+    for key, reader in _READERS_BY_KEY:
+        if key in attributes:
+            return reader
+    return _READERS_BY_SCOPE.get(report.detail.origin.scope, frameworks.read_conventions)
