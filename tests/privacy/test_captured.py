@@ -2,7 +2,6 @@
 
 import json
 
-import msgspec
 import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
@@ -78,7 +77,7 @@ def test_a_denial_from_crux_is_a_payload_on_every_wire(local):
 
 def test_a_shared_run_has_what_is_kept_and_nothing_that_was_captured(new_local):
     local = new_local("errors,payloads")
-    local.pipeline.privacy = msgspec.structs.replace(local.pipeline.privacy, keep=("tenant", "db.statement"))
+    local.pipeline.privacy = local.pipeline.privacy._replace(keep=("tenant", "db.statement"))
     given = {
         "tenant": "acme",
         "note": "tulip",
