@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     if sys.argv[1:2] == ["tap"]:
-        # An editor runs a tap for each of its servers, so this goes round the other commands and what they import.
+        # An editor runs a tap for each of its servers, so it skips click and all that other commands import.
         from crux_local.tap.command import run
 
         run(sys.argv[2:])

@@ -33,7 +33,7 @@ def database_path(db: Path | None = None, config: Path | None = None) -> Path:
 
 
 def make_data_folder(folder: Path) -> None:
-    """Make the folder owner-only and ignored by git. One that the user chose is left as it is."""
+    """Makes the folder owner-only and ignored by git. An existing folder that the user chose is left as it is."""
     if folder.is_dir() and folder.name != DATA_FOLDER:
         return
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,9 +1,9 @@
-"""JavaScript writes half an emoji as a lone surrogate, which nothing downstream can parse or encode."""
+"""Repairs JSON that has half an emoji in it. JavaScript writes such a lone surrogate, and our parsers refuse it."""
 
 import io
 import re
 
-# An escaped backslash, a surrogate pair, or half of one.
+# Matches an escaped backslash or a surrogate pair, which are skipped, or in group 1 a lone surrogate.
 _ESCAPE = re.compile(rb"\\\\|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|(\\u(?i:d[89a-f][0-9a-f]{2}))")
 
 

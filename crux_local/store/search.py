@@ -24,8 +24,9 @@ _DIGIT = re.compile(r"[0-9]")
 
 _SHORTEST_ID_PREFIX = 6
 _MOST_IDS_OF_A_PREFIX = 1000
-# FTS5 asks each alternative about every row that it finds, so beyond this many a query for each is quicker.
+# FTS5 asks each alternative about every row that it finds, so beyond this many it is quicker to ask in groups.
 _MOST_ALTERNATIVES = 64
+_GROUP_SIZE = 8
 
 _decode_numbers = msgspec.json.Decoder(list[int]).decode
 
@@ -132,9 +133,10 @@ def _any_phrase(phrases: list[str]) -> str:
 
 
 def _match_any(db: Connection, expressions: list[str]) -> list[int]:
-    """The runs that match any of these FTS5 expressions. A run is given once for each that it matches."""
+    """The runs that match any of these FTS5 expressions. With many expressions, a run can be given twice."""
+    groups = [expressions[start : start + _GROUP_SIZE] for start in range(0, len(expressions), _GROUP_SIZE)]
     query = "SELECT search.rowid AS run FROM json_each(?) CROSS JOIN search WHERE search MATCH value"
-    return _select_runs(db, query, json_list(expressions))
+    return _select_runs(db, query, json_list(map(_any_phrase, groups)))
 
 
 def _select_runs(db: Connection, query: str, *values: object) -> list[int]:
