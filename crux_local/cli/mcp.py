@@ -48,13 +48,13 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
     server: MCPServer[Any] = MCPServer("crux-local", instructions=instructions, log_level="ERROR")
     tool = server.tool(annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False), structured_output=False)
 
-    def answer(brief: Callable[..., mcp_results.Brief], *arguments: object) -> str:
+    def answer(summarize: Callable[..., mcp_results.Json], *arguments: object) -> str:
         try:
             project.read_again()
             project.index_source()
             # Opened anew each time, as the database may be made or replaced while we run.
             with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
-                found = msgspec.to_builtins(brief(reader, *arguments))
+                found = msgspec.to_builtins(summarize(reader, *arguments))
         except CruxError as error:
             raise ToolError(one_line(str(error))) from None
         return json.dumps({"caution": _CAUTION} | _compact(found), ensure_ascii=False, separators=(",", ":"))

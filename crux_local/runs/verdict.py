@@ -17,7 +17,7 @@ from crux_local.runs.spans import server_name
 from crux_local.runs.step_status import is_pause
 from crux_local.runs.steps import LOST_CONNECTION, TOOL_ERROR, Step
 from crux_local.runs.tree import Node
-from crux_local.runs.vocabulary import CONNECTION_LOST_STAGE
+from crux_local.runs.vocabulary import CONNECTION_LOST_STAGE, GATEWAY_SERVICE, TAP_SERVICE
 
 WENT_SILENT = f"The run never reported its end, and has been silent for over {SILENCE_MINUTES} minutes"
 
@@ -97,7 +97,18 @@ def _verdict_for_problems(run: Run, problems: list[Problem]) -> Verdict:
         answers = [step for step in run.steps if step.phase == "approval" and step.fact.status in ("ok", "denied")]
         if len(answers) > 1:
             headline = _describe_denials(answers)
+    if run.service in (TAP_SERVICE, GATEWAY_SERVICE):
+        headline += _describe_rest_of_session(run)
     return Verdict(headline, _find_fix(first), step=first.step, node=first.node, problems=problems)
+
+
+def _describe_rest_of_session(run: Run) -> str:
+    """An editor's session goes on after a failure, so its headline also says how much of it went well."""
+    calls = [step for step in run.steps if step.phase == "call"]
+    succeeded = sum(step.status == "ok" for step in calls)
+    if not 0 < succeeded < len(calls):
+        return ""
+    return f". {succeeded:,} of the session's {len(calls):,} calls succeeded"
 
 
 def _describe_denials(answers: list[Step]) -> str:

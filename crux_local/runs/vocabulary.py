@@ -21,13 +21,16 @@ RUN_NAME = "crux.run.name"
 # On the root of a run of the tap or the gateway: an id that the runs of one session share, and the client's own name.
 SESSION = "crux.session.id"
 CLIENT = "crux.client.name"
-# The `service.name` of what a tap records.
+# The `service.name` of what a tap records, and of what the gateway records.
 TAP_SERVICE = "crux-tap"
+GATEWAY_SERVICE = "crux-gateway"
 # True on the root of a run of `crux call` or of a page's form.
 BY_HAND = "crux.call.byHand"
 # On such a root, if it repeats a call: the run and the span of that call.
 REPEATS_RUN = "crux.call.repeatsRunId"
 REPEATS_SPAN = "crux.call.repeatsSpanId"
+# On the spans of one call and of the decisions about it: the model's id for that call.
+CALL_ID = "crux.tool.call_id"
 # On a request for approval: the Unix time, in seconds, after which it cannot be answered.
 EXPIRES_AT = "crux.approval.expiresAt"
 # The `crux.failurePhase` of a failed connect span that stands for the end of a connection which had worked.

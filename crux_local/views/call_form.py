@@ -10,21 +10,28 @@ from crux_local.errors import CruxError, NotFound
 from crux_local.privacy.escaping import INVISIBLE
 from crux_local.runs.arguments import ArgumentPath, RepeatableArguments, parse_object, path_text
 from crux_local.runs.call_values import CallValue
-from crux_local.store import listings
-from crux_local.views.call_detail import ArgumentError, CallDetail, CallTarget, find_argument_errors, find_call
+from crux_local.views.call_detail import (
+    ArgumentError,
+    CallDetail,
+    CallTarget,
+    find_argument_errors,
+    find_call,
+    find_remote_name,
+    read_input_schema,
+)
 from crux_local.views.reader import Reader
 from crux_local.views.server_state import read_server_state
 
 
 class CallForm(Struct):
     target: CallTarget
-    # The first is for the arguments as a whole.
+    # The first field stands for the arguments as a whole.
     fields: list[FormField]
     has_schema: bool
     in_catalog: bool
-    # As JSON.
+    # The arguments that the form begins with, as JSON.
     arguments: str = "{}"
-    # The call that it repeats, and what that sent which was not kept.
+    # The call that it repeats. The next two fields are as in `RepeatableArguments`.
     original: CallDetail | None = None
     to_type: list[ArgumentPath] = []
     has_values: bool = True
@@ -55,12 +62,8 @@ class ArgumentCheck(Struct):
     problem: str | None = None
 
 
-def _remote_name(reader: Reader, target: CallTarget) -> str | None:
-    return read_server_state(reader, target.server).remote_of(target.tool) if reader.knows(target.server) else None
-
-
-def _latest_definition(reader: Reader, target: CallTarget) -> str | None:
-    remote = _remote_name(reader, target)
+def _find_latest_definition(reader: Reader, target: CallTarget) -> str | None:
+    remote = find_remote_name(reader, target.server, target.tool)
     listed = None if remote is None else read_server_state(reader, target.server).tools[remote].listed
     return listed.definition if listed else None
 
@@ -68,14 +71,16 @@ def _latest_definition(reader: Reader, target: CallTarget) -> str | None:
 def call_form(reader: Reader, target: CallTarget) -> CallForm:
     if target.server not in reader.authorship.configured:
         raise NotFound(f"{target.server!r} is not a server in the config, so its tools cannot be called from here")
-    definition = _latest_definition(reader, target)
+    definition = _find_latest_definition(reader, target)
 
     def read_schema() -> tuple[list[FormField], bool]:
-        schema = listings.definitions(reader.db, [definition])[definition].input_schema if definition else None
+        schema = read_input_schema(reader, definition) if definition else None
         return form_fields(schema), schema is not None
 
     fields, has_schema = reader.worked_out_once(("form", definition), read_schema)
-    return CallForm(target, fields, has_schema, in_catalog=_remote_name(reader, target) is not None)
+    return CallForm(
+        target, fields, has_schema, in_catalog=find_remote_name(reader, target.server, target.tool) is not None
+    )
 
 
 def find_call_to_repeat(
@@ -96,7 +101,9 @@ def find_call_to_repeat(
 def repeat_form(reader: Reader, span: str, run_id: str) -> CallForm:
     original, target, repeatable = find_call_to_repeat(reader, span, run_id)
     form = call_form(reader, target)
-    form.original, form.to_type, form.has_values = original, repeatable.to_type, repeatable.has_values
+    form.original = original
+    form.to_type = repeatable.to_type
+    form.has_values = repeatable.has_values
     form.arguments = json.dumps(repeatable.known, indent=2, ensure_ascii=False)
     return form
 
@@ -106,5 +113,5 @@ def check_arguments(reader: Reader, target: CallTarget, text: str) -> ArgumentCh
         arguments = parse_object(text)
     except CruxError as error:
         return ArgumentCheck(problem=str(error))
-    definition = _latest_definition(reader, target)
+    definition = _find_latest_definition(reader, target)
     return ArgumentCheck(find_argument_errors(reader, definition, arguments) if definition else [])

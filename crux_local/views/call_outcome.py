@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from crux_local.gateway.by_hand import CallAnswer, CallRequest
 from crux_local.privacy.secrets import find_issued, mask_values
-from crux_local.runs.call_values import CallResult
+from crux_local.runs.call_values import CallResult, is_content
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.store import run_queries
 from crux_local.views.call_comparison import CallComparison, compare_with_original
@@ -19,8 +19,9 @@ from crux_local.views.reader import Reader
 def _without_tokens(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     """A server can quote the OAuth token that it was sent, which is never shown."""
     text = msgspec.json.encode(raw).decode()
-    masked: Mapping[str, Any] = msgspec.json.decode(mask_values(text, ())) if find_issued(text) else raw
-    return masked
+    if not find_issued(text):
+        return raw
+    return msgspec.json.decode(mask_values(text, ()), type=dict[str, Any])
 
 
 class CallOutcome(Struct):
@@ -45,7 +46,7 @@ class CallOutcome(Struct):
 
     @classmethod
     def of(cls, request: CallRequest, answer: CallAnswer) -> "CallOutcome":
-        outcome = cls(request.server, request.tool, "cancelled", None, None)
+        outcome = cls(server=request.server, tool=request.tool, status="cancelled", result=None, diagnosis=None)
         if answer.error:
             error = answer.error
             outcome.status, outcome.diagnosis = "error", error.diagnosis
@@ -53,7 +54,8 @@ class CallOutcome(Struct):
         elif answer.result:
             result = answer.result
             outcome.status = "error" if result.outcome == "ok" and result.is_error else result.outcome
-            outcome.result, outcome.diagnosis = _without_tokens(result.raw), result.diagnosis
+            outcome.result = _without_tokens(result.raw)
+            outcome.diagnosis = result.diagnosis
         return outcome
 
     @property
@@ -62,18 +64,20 @@ class CallOutcome(Struct):
             return None
         content = self.result.get("content") or []
         # A result that breaks the protocol is passed on, and is then shown as the JSON that it is.
-        if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        if is_content(content):
             return CallResult(content, self.result.get("structuredContent"))
         return CallResult([], dict(self.result))
 
     def add_stored_facts(self, reader: Reader, run_id: str) -> None:
+        """Fills in the fields that are known only from the stored run."""
         row = run_queries.find(reader.db, run_id)
         if row is None:
             return
         calls = RunCalls(reader, row)
-        self.run_id, self.comparison = run_id, compare_with_original(reader, calls)
+        self.run_id = run_id
+        self.comparison = compare_with_original(reader, calls)
         self.warnings = [warning for warning in calls.index.warnings if warning.phase == "call"]
-        call = calls.outcome()
+        call = calls.view_only_call()
         if call:
             self.span_id, self.duration_ms = call.span_id, call.duration_ms
             if self.status != "cancelled":

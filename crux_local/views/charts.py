@@ -1,4 +1,4 @@
-"""Counts and latencies over time."""
+"""The bar charts of counts, failures and latencies over time, for runs, calls and a tool."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -9,8 +9,15 @@ from msgspec import Struct
 from crux_local.units import to_datetime, to_milliseconds
 
 BUCKETS = 60
-_MINUTE, _HOUR, _DAY = 60, 3600, 86_400
-_WIDTHS = (*(unit * n for unit in (1, _MINUTE) for n in (1, 2, 5, 15, 30)), _HOUR, 3 * _HOUR, 12 * _HOUR, _DAY)
+_MINUTE = 60
+_HOUR = 60 * _MINUTE
+_DAY = 24 * _HOUR
+# The widths that a bar may have, in seconds. A wider bar is a whole number of days.
+_ROUND_WIDTHS = (
+    *(1, 2, 5, 15, 30),
+    *(_MINUTE, 2 * _MINUTE, 5 * _MINUTE, 15 * _MINUTE, 30 * _MINUTE),
+    *(_HOUR, 3 * _HOUR, 12 * _HOUR, _DAY),
+)
 
 
 class Bucket(Struct):
@@ -30,14 +37,15 @@ class Histogram(Struct):
 
 
 def percentile(ordered: Sequence[int], share: float) -> float | None:
-    """By nearest rank, in milliseconds."""
+    """The percentile of sorted nanoseconds by nearest rank, in milliseconds."""
     return to_milliseconds(ordered[ceil(share * len(ordered)) - 1]) if ordered else None
 
 
 def bucket_edges(first: int, last: int) -> list[int]:
-    """The round times between which there is a bar, so that the bars cover these two moments."""
+    """The round times, in nanoseconds, at which the bars begin and end. The bars cover both of these times."""
     needed = (last - first) / 10**9 / (BUCKETS - 1)
-    width = 10**9 * next((seconds for seconds in _WIDTHS if seconds >= needed), ceil(needed / _DAY) * _DAY)
+    whole_days = ceil(needed / _DAY) * _DAY
+    width = 10**9 * next((seconds for seconds in _ROUND_WIDTHS if seconds >= needed), whole_days)
     start = (last // width - BUCKETS + 1) * width
     return [start + n * width for n in range(BUCKETS + 1)]
 

@@ -1,4 +1,4 @@
-"""What the lists of runs and of calls share: their filters' checks, a time range, and pages with cursors."""
+"""Filters and paging for the lists of runs and of calls: checks of what was typed, time ranges, and cursors."""
 
 import re
 import time
@@ -19,7 +19,11 @@ PAGE = 50
 LARGEST_PAGE = 1000
 LONGEST_FILTER = 300
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# A cursor is the key of a row, in hex. It stands for the rows after that one or, with this prefix, those before it.
 _NEWER = "newer-"
+_CURSOR_PART = re.compile(r"[0-7]?[0-9a-f]{1,15}")
+# In an address, the plus of a time zone turns into a space unless it is escaped.
+_ZONE_WITHOUT_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d(?::?\d\d)?)$")
 
 
 class BadFilter(CruxError):
@@ -37,13 +41,15 @@ def check_choice(name: str, given: str, choices: Collection[str]) -> None:
         raise BadFilter(f"{name} must be one of {', '.join(choices)}")
 
 
-def _nanoseconds(name: str, text: str) -> int:
+def _parse_time(name: str, text: str) -> int:
+    """Returns Unix nanoseconds."""
     try:
         if text[-1].lower() in "smhdw":
             return max(time.time_ns() - parse_duration(text) // timedelta(microseconds=1) * 1000, 0)
-        # In an address, the plus of a time zone turns into a space unless it is escaped.
-        moment = datetime.fromisoformat(re.sub(r"(:\d\d(?:\.\d+)?) (\d\d(?::?\d\d)?)$", r"\1+\2", text).upper())
-        microseconds = ((moment if moment.tzinfo else moment.astimezone()) - _EPOCH) // timedelta(microseconds=1)
+        moment = datetime.fromisoformat(_ZONE_WITHOUT_PLUS.sub(r"\1+\2", text).upper())
+        if moment.tzinfo is None:
+            moment = moment.astimezone()
+        microseconds = (moment - _EPOCH) // timedelta(microseconds=1)
     except (CruxError, ValueError, OverflowError, OSError):
         raise BadFilter(f"{name} must be an age such as 2h, or a time such as 2026-07-14T09:30") from None
     return min(max(microseconds * 1000, 0), END_OF_TIME)
@@ -53,8 +59,8 @@ def time_range(since: str, until: str) -> TimeRange:
     """Each is an age, or an ISO 8601 time, which without a zone is local."""
     check_texts(since=since, until=until)
     during = TimeRange(
-        since=_nanoseconds("since", since) if since else 0,
-        until=_nanoseconds("until", until) if until else END_OF_TIME,
+        since=_parse_time("since", since) if since else 0,
+        until=_parse_time("until", until) if until else END_OF_TIME,
     )
     if during.since > during.until:
         raise BadFilter("since must be earlier than until")
@@ -68,9 +74,9 @@ class ListPage(Struct, Generic[T]):
     previous: str | None
 
 
-def _position(cursor: str, key_length: int) -> Position:
+def _parse_cursor(cursor: str, key_length: int) -> Position:
     parts = cursor.removeprefix(_NEWER).split("-")
-    if len(parts) != key_length or not all(re.fullmatch(r"[0-7]?[0-9a-f]{1,15}", part) for part in parts):
+    if len(parts) != key_length or not all(map(_CURSOR_PART.fullmatch, parts)):
         raise CruxError("the cursor is not one that this list gave out")
     return Position(tuple(int(part, 16) for part in parts), newer=cursor.startswith(_NEWER))
 
@@ -90,13 +96,17 @@ def fetch_page(
     if limit < 1:
         raise CruxError("limit must be at least 1")
     limit = min(limit, LARGEST_PAGE)
-    position = _position(cursor, key_length) if cursor else None
+    position = _parse_cursor(cursor, key_length) if cursor else None
     rows = fetch(position, limit + 1)
     if position and position.newer:
         if len(rows) <= limit:
-            return fetch_page(fetch, key, key_length, "", limit)
+            # Nothing is newer than this page, so the first page is given, which is always full.
+            return fetch_page(fetch, key=key, key_length=key_length, cursor="", limit=limit)
         rows = rows[limit - 1 :: -1]
         return ListPage(rows, next=cursor_at(rows[-1]), previous=_NEWER + cursor_at(rows[0]))
-    has_more, rows = len(rows) > limit, rows[:limit]
-    previous = _NEWER + (cursor_at(rows[0]) if rows else cursor) if position else None
+    has_more = len(rows) > limit
+    rows = rows[:limit]
+    previous = None
+    if position:
+        previous = _NEWER + (cursor_at(rows[0]) if rows else cursor)
     return ListPage(rows, next=cursor_at(rows[-1]) if has_more else None, previous=previous)

@@ -100,12 +100,17 @@ def since_it_worked(since: SinceItWorked, when: Callable[[datetime], str] = rela
 
 
 def ending(verdict: VerdictView) -> str | None:
-    """What the problem in the headline meant for the run as a whole."""
+    """How often the problem in the headline happened, and what it meant for the run as a whole."""
+    sentences = []
+    if verdict.occurrences > 1:
+        sentences.append(f"It happened {verdict.occurrences:,} times.")
     if verdict.is_open and verdict.state != "running":
-        return "The run has not ended yet."
-    if not verdict.ended_run:
-        return None
-    return f"This ended the run, with {verdict.ended_with}." if verdict.ended_with else "This ended the run."
+        sentences.append("The run has not ended yet.")
+    elif verdict.ended_run and verdict.ended_with:
+        sentences.append(f"This ended the run, with {verdict.ended_with}.")
+    elif verdict.ended_run:
+        sentences.append("This ended the run.")
+    return " ".join(sentences) or None
 
 
 def other_problem(problem: OtherProblem) -> str:

@@ -6,12 +6,16 @@ from contextlib import nullcontext, suppress
 
 import openai
 import pytest
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from pydantic_ai import Agent
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
+from crux_local.runs.vocabulary import GATEWAY_SERVICE, TAP_SERVICE
 from crux_local.runtime import Block, SourceError, mcp_source, prompt, stdio, tool_middleware, tool_policy
 from crux_local.runtime.client import shutdown
 from crux_local.runtime.providers.pydantic_ai import PromptToolset
@@ -21,6 +25,7 @@ from crux_local.views.run_markdown import run_markdown
 from tests.support.mock_server import tool
 from tests.support.servers import http_server
 from tests.support.spans import CruxRun, Span, sdk_request
+from tests.verdicts.conftest import Delivering
 
 pytestmark = pytest.mark.anyio
 
@@ -253,3 +258,32 @@ async def test_a_run_that_is_cut_short_between_calls_is_not_ok(local, support, r
         async with support().open():
             raise raised
     assert (local.run().status, local.run().verdict.headline) == (status, headline)
+
+
+async def test_a_failure_that_repeats_is_counted_and_not_listed_under_its_own_headline(local, support):
+    fails = {"reply": {"content": [], "isError": True}}
+    async with support().open() as tools:
+        for name in ("search", "update", "search", "search"):
+            await tools.call(name, fails)
+    assert story(local) == ["search failed: the tool reported an error", "update failed: the tool reported an error"]
+    assert words.ending(local.run().verdict) == "It happened 3 times."
+
+
+@pytest.mark.parametrize(
+    ("service", "rest"),
+    [
+        (TAP_SERVICE, ". 2 of the session's 3 calls succeeded"),
+        (GATEWAY_SERVICE, ". 2 of the session's 3 calls succeeded"),
+        ("shop", ""),
+    ],
+)
+async def test_the_headline_of_a_session_says_how_much_of_it_went_well(local, crm, service, rest):
+    provider = TracerProvider(resource=Resource({"service.name": service}), shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(Delivering(local)))
+    source = mcp_source(id="crm", transport=crm.transport())
+    async with prompt(id="editor", use=[source], tracer_provider=provider).open() as tools:
+        await tools.call("update")
+        await tools.call("search", {"reply": {"content": [], "isError": True}})
+        await tools.call("update")
+    [run] = local.runs(status="error")
+    assert run.headline == f"search failed: the tool reported an error{rest}"
