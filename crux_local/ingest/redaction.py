@@ -88,8 +88,8 @@ class ReportRedactor:
                 span.model.model = _safe_label(span.model.model or "")
             if span.prompt:
                 span.prompt = _safe_label(span.prompt)
-            if span.clue and span.clue.evidence:
-                span.clue = ErrorInfo(span.clue.cause, _safe_evidence(span.clue.evidence))
+            if span.error and span.error.evidence:
+                span.error = ErrorInfo(span.error.cause, _safe_evidence(span.error.evidence))
 
     def redact_origin(self, origin: Origin) -> None:
         redacted = self._attributes.redact(origin.resource, _REASON_KEYS)

@@ -103,7 +103,7 @@ class _CallTimes:
 
 
 def _build_problem(node: Node, step: Step | None = None, diagnosis: Diagnosis | None = None) -> Problem:
-    error = node.span.clue or ErrorInfo()
+    error = node.span.error or ErrorInfo()
     evidence = diagnosis.evidence if diagnosis else error.evidence
     exception = exception_class(evidence)
     http_status = evidence.get("http_status")

@@ -114,8 +114,8 @@ class Span(Struct, array_like=True, gc=False):
     is_root: bool = False
     facts: list[Fact] | None = None
     model: ModelCall | None = None
-    clue: ErrorInfo | None = None
-    wire: SpanFormat = "otlp"
+    error: ErrorInfo | None = None
+    format: SpanFormat = "otlp"
     prompt: str | None = None
     # Tells apart the reports of one span, so that a repeat counts once.
     part: str = ""

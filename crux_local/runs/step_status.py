@@ -129,9 +129,9 @@ def _has_no_result(call: Step) -> bool:
 def fail_lost_calls(steps: list[Step], not_ok: list[Node]) -> None:
     """The official SDK leaves a call's span unmarked when its server dies, but raises an error that others record."""
     closed = {
-        node: node.span.clue
+        node: node.span.error
         for node in not_ok
-        if node.span.clue and node.span.clue.evidence.get("stage") == CONNECTION_CLOSED
+        if node.span.error and node.span.error.evidence.get("stage") == CONNECTION_CLOSED
     }
     if not closed:
         return
@@ -163,7 +163,7 @@ def diagnose_steps(steps: list[Step], failed_nodes: list[Node]) -> list[Node]:
     other_failures = []
     for node in failed_nodes:
         step = _find_enclosing_step(node, enclosing_steps)
-        error = node.span.clue
+        error = node.span.error
         if step and error and node is step.node:
             # A step's own span comes first. Under it may be a refused probe, or a request that the tool itself made.
             errors[step].insert(0, error)
@@ -235,5 +235,5 @@ def _without_declined_streams(failures: list[Node], steps: list[Step]) -> list[N
 
 
 def _is_declined_get(node: Node) -> bool:
-    error = node.span.clue
+    error = node.span.error
     return error is not None and error.evidence.get("http_status") == 405 and "GET" in node.span.name.split()[:2]

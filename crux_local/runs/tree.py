@@ -77,7 +77,7 @@ def build_tree(reports: list[Span]) -> list[Node]:
 
 def _make_nodes(reports: list[Span]) -> tuple[list[Node], dict[tuple[str, str], Node]]:
     """One node a span; and the nodes by every trace id and span id that a child could name as its parent."""
-    has_one_format = len({report.wire for report in reports}) == 1
+    has_one_format = len({report.format for report in reports}) == 1
     if has_one_format and len({report.key for report in reports}) == len(reports):
         # This is the usual case, in which nothing has to be merged.
         nodes = [Node(span, [span.key], span.start or span.end or 0) for span in reports]
@@ -101,7 +101,7 @@ def _make_nodes(reports: list[Span]) -> tuple[list[Node], dict[tuple[str, str], 
 def _pair_roots(groups: dict[str, list[Span]]) -> None:
     """Joins the groups that report one root. Each format names a root differently, so it is known by its start."""
     roots = [report for reports in groups.values() for report in reports if report.is_root and report.start is not None]
-    roots.sort(key=attrgetter("start", "key", "wire"))
+    roots.sort(key=attrgetter("start", "key", "format"))
     first_start = -_SAME_START_NS
     first_key = ""
     formats_seen: set[str] = set()
@@ -109,12 +109,12 @@ def _pair_roots(groups: dict[str, list[Span]]) -> None:
         if root.key == first_key or root.key not in groups:
             continue
         start = root.start or 0
-        if start - first_start < _SAME_START_NS and root.wire not in formats_seen:
+        if start - first_start < _SAME_START_NS and root.format not in formats_seen:
             groups[first_key] += groups.pop(root.key)
         else:
             first_start, first_key = start, root.key
             formats_seen.clear()
-        formats_seen.add(root.wire)
+        formats_seen.add(root.format)
 
 
 def _walk(tops: list[Node], children: dict[Node, list[Node]]) -> list[Node]:
@@ -157,8 +157,8 @@ def _merge_reports(reports: list[Span]) -> Span:
     for report in reports[1:]:
         older = span
         span = _overlay(older, report)
-        if older.clue and report.clue and report.clue.cause == "unknown":
-            span.clue = older.clue
+        if older.error and report.error and report.error.cause == "unknown":
+            span.error = older.error
         if older.model and report.model:
             span.model = _overlay(older.model, report.model)
         span.status = max(older.status, report.status, key=_SPAN_STATUS_RANK)
@@ -168,7 +168,7 @@ def _merge_reports(reports: list[Span]) -> Span:
 
 def _precedence(report: Span) -> tuple[object, ...]:
     """A sort key. The fields of a report replace those of the reports before it, whichever arrived first."""
-    return report.status != "expired", _FORMAT_RANK(report.wire), report.end or 0, report.start or 0, report.part
+    return report.status != "expired", _FORMAT_RANK(report.format), report.end or 0, report.start or 0, report.part
 
 
 def _overlay(older: S, newer: S) -> S:
@@ -197,7 +197,7 @@ def _merge_two_facts(older: Fact, newer: Fact) -> Fact:
 
 def merge_details(reports: list[tuple[Span, SpanDetail]]) -> SpanDetail:
     """The attributes, events and links of one span's reports together."""
-    reports = sorted(reports, key=lambda report: (report[0].wire == "otlp", report[0].end or 0))
+    reports = sorted(reports, key=lambda report: (report[0].format == "otlp", report[0].end or 0))
     merged = SpanDetail(reports[-1][1].origin, {})
     events_by_format: dict[str, list[Event]] = defaultdict(list)
     for span, detail in reports:
@@ -208,7 +208,7 @@ def merge_details(reports: list[tuple[Span, SpanDetail]]) -> SpanDetail:
         merged.kind = detail.kind or merged.kind
         merged.message = detail.message or merged.message
         merged.links = detail.links or merged.links
-        events_by_format[span.wire] += detail.events or ()
+        events_by_format[span.format] += detail.events or ()
 
     # Crux records say the most, so each later format adds only the kinds of event that are still missing.
     events: list[Event] = []

@@ -80,8 +80,8 @@ def insert(
                 is_root=span.is_root,
                 facts=span.facts,
                 model=span.model,
-                error=span.clue,
-                format=span.wire,
+                error=span.error,
+                format=span.format,
                 prompt=span.prompt,
             )
             row = (
@@ -199,8 +199,8 @@ def _read_span(columns: Iterable[Any]) -> Span:
         is_root=meaning.is_root,
         facts=meaning.facts,
         model=meaning.model,
-        clue=meaning.error,
-        wire=meaning.format,
+        error=meaning.error,
+        format=meaning.format,
         prompt=meaning.prompt,
     )
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from crux_local.catalog.discoveries import GATEWAY_SERVICE
 from crux_local.runs.diagnosis import Phase
 from crux_local.runs.run import Run
 from crux_local.runs.spans import REPORTED, StepStatus, server_name
 from crux_local.runs.steps import Step, named_servers
+from crux_local.runs.vocabulary import GATEWAY_SERVICE
 from crux_local.store.database import Connection
 from crux_local.store.inference import first_tools
 from crux_local.store.sql import END_OF_TIME, IN_LIST, all_of, encode, json_list

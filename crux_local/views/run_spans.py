@@ -184,7 +184,7 @@ class RunSpans:
             started_at=to_datetime(node.start) if node.start else None,
             kind=_SPAN_KINDS.get(detail.kind),
             message=detail.message,
-            wires=sorted({span.wire for span, _ in reports}),
+            wires=sorted({span.format for span, _ in reports}),
             steps=[self.steps.view(step) for step in steps],
             catalogued=[step.tool for step in steps if step.tool and self._has_page(step, step.tool)],
             attributes=detail.attributes,

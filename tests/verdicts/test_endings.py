@@ -110,8 +110,9 @@ async def test_a_model_call_that_was_retried_does_not_lead(local, support, trace
     assert [verdict.headline, *map(words.other_problem, verdict.other_problems)] == [
         FAILED,
         "chat failed with OutOfStock. A later attempt succeeded.",
-        f"{FAILED} (2 times).",
     ]
+    # A failure that repeats is counted, and not listed again under its own headline.
+    assert words.ending(verdict) == "It happened 3 times."
 
 
 async def test_an_earlier_exception_of_the_same_class_is_not_blamed(local, support, tracer):
@@ -260,15 +261,6 @@ async def test_a_run_that_is_cut_short_between_calls_is_not_ok(local, support, r
     assert (local.run().status, local.run().verdict.headline) == (status, headline)
 
 
-async def test_a_failure_that_repeats_is_counted_and_not_listed_under_its_own_headline(local, support):
-    fails = {"reply": {"content": [], "isError": True}}
-    async with support().open() as tools:
-        for name in ("search", "update", "search", "search"):
-            await tools.call(name, fails)
-    assert story(local) == ["search failed: the tool reported an error", "update failed: the tool reported an error"]
-    assert words.ending(local.run().verdict) == "It happened 3 times."
-
-
 @pytest.mark.parametrize(
     ("service", "rest"),
     [
@@ -283,7 +275,7 @@ async def test_the_headline_of_a_session_says_how_much_of_it_went_well(local, cr
     source = mcp_source(id="crm", transport=crm.transport())
     async with prompt(id="editor", use=[source], tracer_provider=provider).open() as tools:
         await tools.call("update")
-        await tools.call("search", {"reply": {"content": [], "isError": True}})
+        await tools.call("search", TOOL_ERROR)
         await tools.call("update")
     [run] = local.runs(status="error")
-    assert run.headline == f"search failed: the tool reported an error{rest}"
+    assert run.headline == FAILED + rest

@@ -82,7 +82,7 @@ def _decode_span(encoded: Raw, origin: Origin) -> Report:
         start=start,
         end=end,
         status=_STATUSES[status.code],
-        wire="array",
+        format="array",
     )
     return Report(span, detail, has_text_ids=True, weight=checked_weight(detail, len(encoded)))
 

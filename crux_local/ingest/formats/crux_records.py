@@ -204,7 +204,7 @@ def _decode_record(encoded: Raw, origin: Origin) -> Report:
         start=None,
         end=None,
         status="unset",
-        wire="records",
+        format="records",
         part=record.record_id,
     )
     if record.type in _RUN_TYPES:

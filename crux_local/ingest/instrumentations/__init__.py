@@ -41,7 +41,7 @@ def interpret(report: Report, catalog: CatalogUpdates) -> list[Report]:
 
 
 def _choose_reader(report: Report) -> SpanReader:
-    if report.span.wire == "records":
+    if report.span.format == "records":
         return crux.read
     attributes = report.detail.attributes
     for key, reader in _READERS_BY_KEY:

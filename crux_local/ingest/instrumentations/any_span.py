@@ -38,7 +38,7 @@ def read(report: Report) -> None:
         # Span ids need only be unique within a trace, and a run can hold several traces.
         span.key = f"{span.span_id}-{crc32(span.trace_id.encode()):x}"
     has_no_parent = span.parent_id is None or span.parent_id == span.span_id
-    if has_no_parent and not span.is_root and span.wire != "records":
+    if has_no_parent and not span.is_root and span.format != "records":
         span.is_root = "crux.span.id" not in detail.attributes
     is_step = span.facts and span.facts[0].phase is not None
     # The root of a Crux run repeats the totals of the model calls under it.
@@ -51,7 +51,7 @@ def read(report: Report) -> None:
         elif exception == _HANDOFF_EXCEPTION:
             span.status = "ok"
     if span.status == "error":
-        span.clue = _find_error(detail)
+        span.error = _find_error(detail)
 
 
 def suspend(report: Report) -> None:

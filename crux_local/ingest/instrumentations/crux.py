@@ -99,7 +99,7 @@ _OUTCOME_KEYS = frozenset(
 def read(report: Report, catalog: CatalogUpdates) -> None:
     span = report.span
     attributes = report.detail.attributes
-    is_record = span.wire == "records"
+    is_record = span.format == "records"
     if not is_record:
         _read_ids_and_status(report)
     if "crux.prompt.id" in attributes:
@@ -127,8 +127,8 @@ def _read_ids_and_status(report: Report) -> None:
     crux_span_id = as_text(attributes.get("crux.span.id"))
     if report.run_id and crux_span_id:
         span.key = crux_span_id
-        if span.wire != "otlp":
-            span.part = span.wire
+        if span.format != "otlp":
+            span.part = span.format
         elif crux_span_id != span.span_id and span.status != "running":
             span.part = span.span_id
     elif "crux.run.root_primitive" in attributes or "crux.run.resumed" in attributes:
