@@ -7,12 +7,12 @@ from crux_local.tap.copies import Inbox
 
 
 def main() -> None:
-    # It listens before its slow imports, in case the relay is quick to exit.
+    # The inbox starts to read before the slow imports, so that a relay which exits at once loses nothing.
     inbox = Inbox(sys.stdin.buffer)
     from crux_local.tap.recording import record
 
     record(inbox)
-    # The relay is waiting, and all is written. Python's own clearing up would only add to that wait.
+    # Everything is written, and the relay is waiting for this exit. Python's own cleanup would only delay it.
     os._exit(0)
 
 

@@ -5,11 +5,12 @@ from typing import Any
 from crux_local.runs import advice
 from crux_local.runtime.client.launch import exit_failure
 from crux_local.runtime.failure import Failure
+from crux_local.runtime.protocol import as_object
 from crux_local.tap.messages import LONGEST_READ
 
 
 def answered_with_error(method: str, error: Any) -> Failure:
-    error = error if isinstance(error, dict) else {}
+    error = as_object(error)
     code = error.get("code")
     message = str(error.get("message", ""))
     if type(code) is not int or abs(code) >= 2**31:
@@ -39,11 +40,11 @@ def left_unanswered(method: str, seconds: float) -> Failure:
     return Failure.from_advice(advice.timed_out(summary))
 
 
-def not_started(why: Failure) -> Failure:
+def not_started(failure: Failure) -> Failure:
     """The usual advice is to correct `command`, which in a tapped entry would take out the tap's own program."""
-    if why.cause in ("command_not_found", "not_executable"):
-        why.fix += " With a tap, the server's command is the item that follows `--` in args."
-    return why
+    if failure.cause in ("command_not_found", "not_executable"):
+        failure.fix += " With a tap, the server's command is the item that follows `--` in args."
+    return failure
 
 
 def exited(status: int) -> Failure:

@@ -19,37 +19,33 @@ import httpx2
 from crux_local.errors import CruxError
 from crux_local.privacy.secrets import all_issued
 from crux_local.runs import advice
-from crux_local.runtime.client import http_failures as explain
+from crux_local.runtime.client import http_failures
 from crux_local.runtime.client.http_settings import trusted_authorities
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.oauth.tokens import token_auth
+from crux_local.runtime.protocol import INTERNAL_ERROR, PROTOCOL_VERSION_META_KEY, as_object
 from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
-from crux_local.tap.copies import Copies, say
+from crux_local.tap.copies import Copies, log_to_stderr
 
 Message = dict[str, Any]
 
 _SESSION_ID = "mcp-session-id"
 _PROTOCOL_VERSION = "mcp-protocol-version"
-_VERSION_IN_META = "io.modelcontextprotocol/protocolVersion"
 _EVENT_STREAM = "text/event-stream"
-_INTERNAL_ERROR = -32603
 _MOST_REDIRECTS = 5
 _RECONNECT_SECONDS = 1.0
 _LONGEST_RECONNECT_SECONDS = 30.0
-# How long a notification may hold up the messages behind it, and how long answers are awaited once stdin has closed.
+# A notification may hold up the messages behind it for this long, so that the server gets them in order.
 _ORDER_SECONDS = 5.0
+# Once stdin has closed, the answers that are still due are awaited for this long.
 _LAST_ANSWERS_SECONDS = 30.0
 _CLOSE_SECONDS = 1.0
 
 
-def _object(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _parsed(text: bytes) -> Message:
-    """Empty for a batch, and for anything that is not JSON. The other side can say what it thinks of those."""
+def _parse_message(text: bytes) -> Message:
+    """Returns an empty message for a batch or for text that is not JSON. The tap passes both on all the same."""
     try:
-        return _object(json.loads(text))
+        return as_object(json.loads(text))
     except (ValueError, RecursionError):
         return {}
 
@@ -71,7 +67,7 @@ class _Exchange:
     is_answered: bool = False
     # The answer to a handshake that the tap repeats is not for the client.
     is_repeat: bool = False
-    # From the server's event stream: where to resume it, and after how long.
+    # The server's event stream says where to resume it, and after how long.
     last_event_id: str = ""
     retry_seconds: float = _RECONNECT_SECONDS
 
@@ -81,12 +77,12 @@ class _Exchange:
 
     @property
     def params(self) -> dict[str, Any]:
-        return _object(self.message.get("params"))
+        return as_object(self.message.get("params"))
 
     @property
     def stated_version(self) -> str | None:
-        """Since 2026-07-28 each request names its protocol, and there is no session."""
-        version = _object(self.params.get("_meta")).get(_VERSION_IN_META)
+        """The version in the request's `_meta`. Since 2026-07-28 each request has one, and there is no session."""
+        version = as_object(self.params.get("_meta")).get(PROTOCOL_VERSION_META_KEY)
         return version if isinstance(version, str) else None
 
     @property
@@ -111,12 +107,12 @@ class _HttpRelay:
         self._authorization: str | None = None
 
     async def send(self, line: bytes) -> None:
-        """Returns when the next message may follow."""
-        exchange = _Exchange(line, _parsed(line))
+        """Starts to send one line of the client's, and returns when the next may follow."""
+        exchange = _Exchange(line, _parse_message(line))
         if exchange.method == "notifications/cancelled":
             for task, request in self._requests.items():
                 if request.stated_version and request.message["id"] == exchange.params.get("requestId"):
-                    # In that protocol, hanging up is how a request is cancelled.
+                    # Since 2026-07-28, a request is cancelled by closing its HTTP connection.
                     task.cancel()
                     return
         if exchange.method == "initialize":
@@ -131,7 +127,7 @@ class _HttpRelay:
         if exchange.method == "initialize" or not exchange.awaits_answer:
             await asyncio.wait([task], timeout=_ORDER_SECONDS)
 
-    async def last_answers(self) -> None:
+    async def wait_for_last_answers(self) -> None:
         waiting = [task for task, each in self._requests.items() if each.method != "subscriptions/listen"]
         if waiting:
             await asyncio.wait(waiting, timeout=_LAST_ANSWERS_SECONDS)
@@ -145,14 +141,14 @@ class _HttpRelay:
         failure = None
         try:
             async with asyncio.timeout(_CLOSE_SECONDS), self._request("DELETE", self._session_headers) as response:
-                # With 404 it is gone already, and with 405 it is not for clients to end.
+                # 404 means that the session is gone already, and 405 that the server does not let clients end it.
                 if response.is_error and response.status_code not in (404, 405):
-                    failure = explain.status_failure(response, b"", self._transport, self._endpoint)
+                    failure = http_failures.status_failure(response, b"", self._transport, self._endpoint)
         except TimeoutError:
             failure = Failure.from_advice(advice.SESSION_END_UNCONFIRMED)
         except Failure as error:
             failure = error
-        self._copies.note("closed", ("delete", failure and _as_fields(failure)))
+        self._copies.note("closed", ("delete", _as_fields(failure) if failure else None))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -173,12 +169,14 @@ class _HttpRelay:
         except Exception as error:
             failure = error if isinstance(error, Failure) else unexpected("the tap", error)
             if not exchange.awaits_answer:
-                say(f"{failure.summary}. {failure.fix}")
+                log_to_stderr(f"{failure.summary}. {failure.fix}")
                 return
             # The client would have seen the HTTP failure itself. On stdio, only an error answer can tell it.
             self._copies.note("failure", (exchange.message["id"], _as_fields(failure)))
-            told = {"code": _INTERNAL_ERROR, "message": f"crux tap: {failure.summary}. {failure.fix}"}
-            _write(json.dumps({"jsonrpc": "2.0", "id": exchange.message["id"], "error": told}).encode() + b"\n")
+            rpc_error = {"code": INTERNAL_ERROR, "message": f"crux tap: {failure.summary}. {failure.fix}"}
+            _write_to_client(
+                json.dumps({"jsonrpc": "2.0", "id": exchange.message["id"], "error": rpc_error}).encode() + b"\n"
+            )
 
     async def _post(self, exchange: _Exchange, *, may_renew: bool = True) -> None:
         headers = {"accept": f"application/json, {_EVENT_STREAM}", "content-type": "application/json"}
@@ -192,7 +190,7 @@ class _HttpRelay:
                 await self._take_reply(exchange, response)
         if is_forgotten:
             if not may_renew:
-                raise explain.session_forgotten()
+                raise http_failures.session_forgotten()
             await self._renew_session(headers[_SESSION_ID])
             await self._post(exchange, may_renew=False)
         elif exchange.method == "notifications/initialized":
@@ -211,11 +209,11 @@ class _HttpRelay:
             headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(name)
             if exchange.method == "tools/call" and name in self._input_schemas:
                 mirrored = inbound.x_mcp_header_map(self._input_schemas[name])
-                headers |= inbound.mcp_param_headers(mirrored, _object(exchange.params.get("arguments")))
+                headers |= inbound.mcp_param_headers(mirrored, as_object(exchange.params.get("arguments")))
         return headers
 
     async def _renew_session(self, forgotten: str) -> None:
-        """A client on HTTP starts a new session when it gets 404. One on stdio cannot be told to."""
+        """Repeats the handshake. A client on HTTP would do so itself on a 404, but a client on stdio cannot be told."""
         async with self._renewing:
             if self._session_headers.get(_SESSION_ID) == forgotten:
                 for original in self._handshake:
@@ -231,21 +229,21 @@ class _HttpRelay:
         body = await response.aread()
         is_json = _content_type(response) == "application/json"
         if response.is_error:
-            reply = _parsed(body)
+            reply = _parse_message(body)
             is_answer = exchange.awaits_answer and "error" in reply and reply.get("id") == exchange.message["id"]
             if response.status_code == 401:
                 from crux_local.runtime.oauth.refusals import look_for_metadata  # It imports the SDK.
 
                 await look_for_metadata(response, self._transport)
             if not is_answer or response.status_code in (401, 403):
-                raise explain.status_failure(response, body, self._transport, self._endpoint)
+                raise http_failures.status_failure(response, body, self._transport, self._endpoint)
             self._pass_on(exchange, body)
         elif is_json and body.strip() and (exchange.awaits_answer or not exchange.message):
             self._pass_on(exchange, body)
         elif exchange.awaits_answer and response.status_code == 202:
             exchange.is_answered = True  # The answer will come on the stream that `_listen` reads.
         elif exchange.awaits_answer:
-            raise explain.not_mcp(_content_type(response), legacy=False)
+            raise http_failures.not_mcp(_content_type(response), legacy=False)
 
     async def _take_events(self, exchange: _Exchange, response: httpx2.Response) -> None:
         try:
@@ -254,7 +252,7 @@ class _HttpRelay:
                 if event.retry is not None:
                     exchange.retry_seconds = event.retry / 1000
                 if event.event == "endpoint":
-                    raise explain.legacy_sse()
+                    raise http_failures.legacy_sse()
                 if event.event == "message" and event.data.strip():
                     self._pass_on(exchange, event.data.encode())
                 if exchange.is_answered and (exchange.method == "initialize" or exchange.last_event_id):
@@ -277,44 +275,44 @@ class _HttpRelay:
     async def _listen(self) -> None:
         """Reads what the server sends of its own accord, for as long as it offers that."""
         stream = _Exchange(b"", {})
-        failures = 0
+        failed_attempts = 0
         while True:
             try:
                 if not await self._get_events(stream):
                     return
-                failures = 0
+                failed_attempts = 0
             except Failure:
-                failures = min(failures + 1, 8)
-            await asyncio.sleep(min(stream.retry_seconds * 2**failures, _LONGEST_RECONNECT_SECONDS))
+                failed_attempts = min(failed_attempts + 1, 8)
+            await asyncio.sleep(min(stream.retry_seconds * 2**failed_attempts, _LONGEST_RECONNECT_SECONDS))
 
     def _pass_on(self, exchange: _Exchange, text: bytes) -> None:
-        reply = _parsed(text) if exchange.awaits_answer else {}
+        reply = _parse_message(text) if exchange.awaits_answer else {}
         if reply and "method" not in reply and reply.get("id") == exchange.message["id"]:
             exchange.is_answered = True
-            self._learn_from(exchange, _object(reply.get("result")))
+            self._learn_from(exchange, as_object(reply.get("result")))
         if not exchange.is_repeat:
             # In JSON a line break can only be white space, and on stdio it would end the message.
             line = text.strip().replace(b"\r", b" ").replace(b"\n", b" ") + b"\n"
             self._copies.add("server", line)
-            _write(line)
+            _write_to_client(line)
 
     def _learn_from(self, exchange: _Exchange, result: dict[str, Any]) -> None:
         if exchange.method == "initialize" and isinstance(result.get("protocolVersion"), str):
             self._session_headers[_PROTOCOL_VERSION] = result["protocolVersion"]
         elif exchange.method == "tools/list" and exchange.stated_version and isinstance(result.get("tools"), list):
-            for tool in map(_object, result["tools"]):
+            for tool in map(as_object, result["tools"]):
                 self._input_schemas[str(tool.get("name"))] = tool.get("inputSchema")
 
     @asynccontextmanager
     async def _request(
         self, method: str, headers: dict[str, str], content: bytes | None = None
     ) -> AsyncIterator[httpx2.Response]:
-        """Raises `Failure`, also for a network error while the reply is read."""
+        """Follows redirects within the origin. Raises `Failure`, also for a network error while the reply is read."""
         request = self._http.build_request(method, self._transport.url, headers=headers, content=content)
         try:
             for hops in range(_MOST_REDIRECTS + 1):
                 async with aclosing(await self._http.send(request, stream=True)) as response:
-                    self._keep_private(response.request.headers.get("authorization"))
+                    self._report_token(response.request.headers.get("authorization"))
                     onward = response.next_request
                     if onward is None:
                         yield response
@@ -322,19 +320,20 @@ class _HttpRelay:
                 # Another origin must not get the credentials.
                 is_same_origin = (onward.url.scheme, onward.url.netloc) == (request.url.scheme, request.url.netloc)
                 if not is_same_origin or onward.method != method or hops == _MOST_REDIRECTS:
-                    raise explain.redirect_failure(response, onward.url, self._transport, can_follow=False)
+                    raise http_failures.redirect_failure(response, onward.url, self._transport, can_follow=False)
                 request = onward
         except httpx2.RequestError as error:
-            raise explain.network_failure(error, self._endpoint) from None
+            raise http_failures.network_failure(error, self._endpoint) from None
 
-    def _keep_private(self, authorization: str | None) -> None:
+    def _report_token(self, authorization: str | None) -> None:
+        """Tells the recording of each new token, so that the token is masked in whatever is captured."""
         if authorization and authorization != self._authorization:
             self._authorization = authorization
             for token in [*all_issued(), *authorization.split()[-1:]]:
                 self._copies.note("token", token)
 
 
-def _write(line: bytes) -> None:
+def _write_to_client(line: bytes) -> None:
     # If the client has gone, its stdin closes too, and that ends the tap.
     with suppress(OSError):
         sys.stdout.buffer.write(line)
@@ -344,7 +343,7 @@ def _write(line: bytes) -> None:
 def _http_client(transport: Http) -> httpx2.AsyncClient:
     return httpx2.AsyncClient(
         headers={name: value.strip() for name, value in transport.headers.items()},
-        timeout=None,  # The client has its own.
+        timeout=None,  # The client has its own time limits.
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
         mounts=LOOPBACK_MOUNTS,
         verify=trusted_authorities(),
@@ -352,12 +351,12 @@ def _http_client(transport: Http) -> httpx2.AsyncClient:
     )
 
 
-async def _relay(transport: Http, copies: Copies) -> None:
+async def _relay_until_closed(transport: Http, copies: Copies) -> None:
     loop = asyncio.get_running_loop()
     lines: asyncio.Queue[bytes | None] = asyncio.Queue()
 
     def read_stdin() -> None:
-        """On a thread, since asyncio cannot read stdin on Windows."""
+        """This runs on a thread, since asyncio cannot read stdin on Windows."""
         with suppress(OSError, RuntimeError):
             for line in sys.stdin.buffer:
                 copies.add("client", line)
@@ -367,14 +366,14 @@ async def _relay(transport: Http, copies: Copies) -> None:
         with suppress(RuntimeError):
             loop.call_soon_threadsafe(lines.put_nowait, None)
 
-    async def pass_messages(remote: _HttpRelay) -> None:
+    async def pass_messages(http_relay: _HttpRelay) -> None:
         while (line := await lines.get()) is not None:
-            await remote.send(line)
-        await remote.last_answers()
+            await http_relay.send(line)
+        await http_relay.wait_for_last_answers()
 
     http = _http_client(transport)
-    remote = _HttpRelay(transport, http, copies)
-    passing = asyncio.create_task(pass_messages(remote))
+    http_relay = _HttpRelay(transport, http, copies)
+    passing = asyncio.create_task(pass_messages(http_relay))
 
     def stop(number: int, _frame: object) -> None:
         loop.call_soon_threadsafe(copies.note, "client_left", signal.Signals(number).name.lower())
@@ -384,7 +383,7 @@ async def _relay(transport: Http, copies: Copies) -> None:
         signal.signal(number, stop)
     threading.Thread(target=read_stdin, daemon=True).start()
     await asyncio.wait([passing])
-    await remote.close()
+    await http_relay.close()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_DFL)
 
@@ -392,11 +391,11 @@ async def _relay(transport: Http, copies: Copies) -> None:
 def relay(transport: Http, copies: Copies) -> NoReturn:
     """Raises `CruxError` for a URL or a header that cannot be sent."""
     try:
-        explain.check_settings(transport)
+        http_failures.check_settings(transport)
     except Failure as failure:
         raise CruxError(f"the server cannot be reached: {failure.summary}. {failure.fix}") from None
     copies.start()
-    asyncio.run(_relay(transport, copies))
+    asyncio.run(_relay_until_closed(transport, copies))
     copies.finish()
     # The thread that reads stdin may still be waiting, and would hold up an ordinary exit.
     os._exit(0)

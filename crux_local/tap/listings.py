@@ -1,4 +1,4 @@
-"""The tool list as the client saw it, gathered from the pages that it asked for."""
+"""A server's listing as the client saw it, gathered from the pages that the client asked for."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,16 +15,18 @@ from crux_local.runtime.tracing import TracedRun, TracedStep, as_json
 @dataclass(frozen=True)
 class KnownTool:
     definition: Definition
-    # What each call to it says about the discovery that it relied on.
+    # The span attributes that tie a call of this tool to the discovery that listed it.
     attributes: dict[str, Any]
     run_id: str
 
 
 @dataclass
 class OpenListing:
+    """A listing whose last page has not come yet."""
+
     run: TracedRun
     step: TracedStep
-    # False if the client began in the middle, with a cursor that we did not see it get.
+    # This is false if the client began in the middle, with a cursor that the tap did not see it get.
     is_from_first_page: bool
     # When the latest page came.
     last_at: int
@@ -34,26 +36,26 @@ class OpenListing:
     warnings: list[Diagnosis] = field(default_factory=list)
 
     def add_page(self, tools: list[Any], at: int) -> None:
-        """The tap withholds nothing, so a flaw in a tool is only a warning."""
+        """The tap withholds nothing, so an invalid schema is only a warning."""
         self.page_count += 1
         self.last_at = at
         for raw in tools:
             if not isinstance(raw, dict):
                 continue
             if limits.is_too_deep(raw):
-                flaw: str | None = f"it is {limits.TooDeep()}"
+                schema_error: str | None = f"it is {limits.TooDeep()}"
                 raw = {key: value for key, value in raw.items() if isinstance(value, str)}
             else:
-                flaw = find_schema_error(raw)
+                schema_error = find_schema_error(raw)
             definition = Definition.from_wire(raw, paths.local_key())
             self.tools.setdefault(definition.name, ListedTool(definition, definition.name))
-            if flaw:
-                summary = one_line(f'"{definition.name[:80]}" has an invalid schema: {flaw}')[:400]
+            if schema_error:
+                summary = one_line(f'"{definition.name[:80]}" has an invalid schema: {schema_error}')[:400]
                 fix = "Correct the schema in the server. Some clients refuse the whole list for one such tool."
                 self.warnings.append(Diagnosis("discover", "invalid_schema", summary, fix))
 
     def record(self, *, is_complete: bool) -> dict[str, KnownTool]:
-        """Puts the list on the step, and returns its tools by name."""
+        """Puts the listing on the discovery's step, and returns its tools by name."""
         is_complete = is_complete and self.is_from_first_page
         listing = Listing(tuple(self.tools.values()), complete=is_complete)
         fingerprint = list_fingerprint(listing.tools) if is_complete else None

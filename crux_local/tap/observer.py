@@ -1,4 +1,4 @@
-"""Turns the messages of one connection into steps: what the client asked, and what it was told."""
+"""Turns the messages of one connection into steps, by pairing each request with its answer."""
 
 import re
 from contextlib import suppress
@@ -11,6 +11,14 @@ from crux_local.privacy.secrets import mask_values
 from crux_local.runs import advice, vocabulary
 from crux_local.runs.diagnosis import Phase
 from crux_local.runtime.failure import Failure, connection_lost
+from crux_local.runtime.protocol import (
+    CLIENT_CAPABILITIES_META_KEY,
+    CLIENT_INFO_META_KEY,
+    METHOD_NOT_FOUND,
+    PROTOCOL_VERSION_META_KEY,
+    SERVER_INFO_META_KEY,
+    as_object,
+)
 from crux_local.runtime.session_runs import SessionRuns
 from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep
 from crux_local.tap import failures
@@ -23,8 +31,7 @@ RequestKey = tuple[Side, str | int | float]
 _HANDSHAKES = ("initialize", "server/discover")
 # A ping would keep a session from ever being idle, and a subscription lasts for as long as the session does.
 _NOT_RECORDED = ("ping", "subscriptions/listen")
-_IS_METHOD_NAME = re.compile(r"[A-Za-z_$/]{1,64}").fullmatch
-_META = "io.modelcontextprotocol/"
+_METHOD_NAME = re.compile(r"[A-Za-z_$/]{1,64}")
 _MOST_UNANSWERED = 2000
 # A client that wants the next page of tools asks for it at once.
 _NEXT_PAGE_NS = 5 * 10**9
@@ -37,32 +44,36 @@ class _OpenRequest:
     step: TracedStep
     started: int
     tool: KnownTool | None = None
-    # The name of a tool that was called though it was not seen in a list.
+    # The name of the tool that was called, if it was in no listing.
     unlisted_name: str | None = None
     listing: OpenListing | None = None
 
 
 @dataclass
 class Cleanup:
+    """The client's ending of the connection."""
+
     started: int
-    # What it took in the end, such as `stdin` or `sigterm`.
+    # The last thing that the client did to end it, such as `stdin` or `sigterm`.
     step: str | None
     failure: Failure | None = None
 
 
-def _object(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _key(asker: Side, id: Any) -> RequestKey | None:
+def _request_key(asker: Side, id: Any) -> RequestKey | None:
+    """Each side numbers its own requests. Returns None for an id that JSON-RPC does not allow."""
     return (asker, id) if type(id) in (str, int, float) else None
 
 
+def _safe_method_name(method: str) -> str:
+    """A method becomes a span's name, so it is kept only if it cannot hold data."""
+    return method if _METHOD_NAME.fullmatch(method) else "request"
+
+
 class Observer:
-    """Times are Unix nanoseconds. Each is when the relay passed the message, which may be a while ago."""
+    """Every `at` is the time at which the relay passed the message on, in Unix nanoseconds. It may be a while ago."""
 
     def __init__(self, runs: SessionRuns, attributes: dict[str, Any], privacy: StepPrivacy, started: int) -> None:
-        """`attributes` name the server and its transport, on each step."""
+        """`attributes` name the server and its transport, and are put on each step."""
         self.privacy = privacy
         self.is_connected = False
         self._runs = runs
@@ -77,50 +88,51 @@ class Observer:
         self._connect_failure: Failure | None = None
         self._listing: OpenListing | None = None
         self._tools: dict[str, KnownTool] = {}
-        # These wait for the next step to end, as only a step can carry a warning.
+        # Warnings wait here, by cause, for the next step to end, since only a step can carry a warning.
         self._warnings: dict[str, Failure] = {}
 
     def warn(self, warning: Failure) -> None:
         self._warnings.setdefault(warning.cause, warning)
 
     def see(self, sender: Side, message: Message, at: int) -> None:
-        method, params = message.get("method"), _object(message.get("params"))
+        method = message.get("method")
+        params = as_object(message.get("params"))
         if UNREAD in message:
             self.warn(failures.too_large_to_read())
         if method == "notifications/cancelled":
-            self._cancel(_key(sender, params.get("requestId")), params.get("reason"), at)
+            self._cancel(_request_key(sender, params.get("requestId")), params.get("reason"), at)
         elif isinstance(method, str):
-            key = _key(sender, message.get("id"))
+            key = _request_key(sender, message.get("id"))
             if key is not None and method not in _NOT_RECORDED:
-                self._ask(key, method, params, at, is_read=UNREAD not in message)
+                self._see_request(key, method, params, at, is_read=UNREAD not in message)
         else:
-            key = _key("client" if sender == "server" else "server", message.get("id"))
+            key = _request_key("client" if sender == "server" else "server", message.get("id"))
             if key in self._unanswered:
-                self._answer(self._unanswered.pop(key), message, at)
+                self._see_answer(self._unanswered.pop(key), message, at)
 
     def fail(self, id: Any, failure: Failure, at: int) -> None:
-        """The client's request will get no answer from the server."""
-        key = _key("client", id)
+        """Ends a request of the client's that will get no answer from the server."""
+        key = _request_key("client", id)
         if key in self._unanswered:
             request = self._unanswered.pop(key)
             if self._connecting is not None and request is not self._connecting:
                 self._end(self._connecting, failure, at)
             self._end(request, failure, at)
 
-    def lose_track(self, at: int) -> None:
-        """Messages were dropped, and may have held any of the answers that we are waiting for."""
+    def note_gap(self, at: int) -> None:
+        """Ends every open request as unknown, since its answer may be among the copies that were dropped."""
         self.warn(failures.fell_behind())
         while self._unanswered:
             self._end_unknown(self._unanswered.popitem()[1], at)
 
     def pass_time(self, now: int) -> None:
         if self._listing is not None and now - self._listing.last_at > _NEXT_PAGE_NS:
-            self._leave_listing()
+            self._end_unfinished_listing()
         self._runs.end_if_idle(now)
 
     # Requests
 
-    def _ask(self, key: RequestKey, method: str, params: dict[str, Any], at: int, *, is_read: bool) -> None:
+    def _see_request(self, key: RequestKey, method: str, params: dict[str, Any], at: int, *, is_read: bool) -> None:
         if key in self._unanswered:
             self._end_unknown(self._unanswered.pop(key), at)
         elif len(self._unanswered) >= _MOST_UNANSWERED:
@@ -128,7 +140,7 @@ class Observer:
 
         is_from_client = key[0] == "client"
         if is_from_client and (not self.is_connected or method == "initialize"):
-            # Since 2026-07-28 a client need not shake hands, and its first request does for one.
+            # Since 2026-07-28 a client need not send a handshake. Its first request then counts as the connect.
             connecting = self._begin_connecting(method, params, at)
             if method in _HANDSHAKES:
                 self._unanswered[key] = connecting
@@ -138,7 +150,7 @@ class Observer:
         elif is_from_client and method == "tools/list":
             self._unanswered[key] = self._begin_page(params, at)
         else:
-            name = method if _IS_METHOD_NAME(method) else "request"
+            name = _safe_method_name(method)
             run = self._runs.hold(at=at)
             attributes = {"crux.serverId": self._attributes["crux.serverId"], "crux.askedBy": key[0]}
             self._unanswered[key] = _OpenRequest(name, run, run.request(name, attributes, self.privacy, at), at)
@@ -148,21 +160,21 @@ class Observer:
         return _OpenRequest(method, run, run.step(phase, self._attributes, self.privacy, started=at), at)
 
     def _begin_connecting(self, method: str, params: dict[str, Any], at: int) -> _OpenRequest:
-        meta = _object(params.get("_meta"))
-        client = _object(params.get("clientInfo") or meta.get(f"{_META}clientInfo")).get("name")
+        meta = as_object(params.get("_meta"))
+        client = as_object(params.get("clientInfo") or meta.get(CLIENT_INFO_META_KEY)).get("name")
         if isinstance(client, str):
             self._runs.name_client(client)
         if method == "initialize":
-            self._capabilities = _object(params.get("capabilities"))
+            self._capabilities = as_object(params.get("capabilities"))
         if self._connecting is None:
             is_first = "crux.connectSpanId" not in self._attributes
             self._attributes.pop("crux.connectSpanId", None)
             self._connecting = self._begin("connect", method, self._started if is_first else at)
             self._attributes["crux.connectSpanId"] = self._connecting.step.id
             self._attributes["crux.sourceSessionId"] = f"mcp:{self._connecting.step.id}"
-        self._connecting.method = method if _IS_METHOD_NAME(method) else "request"
+        self._connecting.method = _safe_method_name(method)
         self._was_probe_refused = False
-        self._connecting.step.set({"crux.protocolVersion": self._claim(meta.get(f"{_META}protocolVersion"))})
+        self._connecting.step.set({"crux.protocolVersion": self._clean_claim(meta.get(PROTOCOL_VERSION_META_KEY))})
         return self._connecting
 
     def _begin_call(self, params: dict[str, Any], at: int, *, is_read: bool) -> _OpenRequest:
@@ -180,32 +192,34 @@ class Observer:
         step = run.step("call", attributes, self.privacy, f"execute_tool {shown}", started=at)
         if is_read:
             schema = tool.definition.input_schema if tool else None
-            _keep_payload(step, vocabulary.ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, params.get("arguments", {}), schema)
+            _record_payload(step, vocabulary.ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, params.get("arguments", {}), schema)
         return _OpenRequest("tools/call", run, step, at, tool=tool, unlisted_name=None if tool else shown)
 
     def _begin_page(self, params: dict[str, Any], at: int) -> _OpenRequest:
         cursor = params.get("cursor")
         if self._listing is not None and cursor == self._listing.next_cursor:
-            listing, self._listing = self._listing, None
+            listing = self._listing
+            self._listing = None
             return _OpenRequest("tools/list", listing.run, listing.step, at, listing=listing)
         request = self._begin("discover", "tools/list", at)
         # Since 2026-07-28 each request declares the client's capabilities.
-        declared = _object(params.get("_meta")).get(f"{_META}clientCapabilities", self._capabilities)
-        request.step.set(vocabulary.capabilities_attribute(_object(declared)))
+        declared = as_object(params.get("_meta")).get(CLIENT_CAPABILITIES_META_KEY, self._capabilities)
+        request.step.set(vocabulary.capabilities_attribute(as_object(declared)))
+        request.step.set({vocabulary.CLIENT: self._runs.client})
         request.listing = OpenListing(request.run, request.step, is_from_first_page=not cursor, last_at=at)
         return request
 
     # Answers
 
-    def _answer(self, request: _OpenRequest, message: Message, at: int) -> None:
-        result = _object(message.get("result"))
+    def _see_answer(self, request: _OpenRequest, message: Message, at: int) -> None:
+        result = as_object(message.get("result"))
         failure = None
         if message.get("error") is not None:
             failure = failures.answered_with_error(request.method, message["error"])
 
         if request is self._connecting:
             if failure is None:
-                self._connected(result, at)
+                self._finish_connecting(result, at)
             elif request.method == "server/discover":
                 # This is how a client finds out that a server is of the earlier era. It goes on with `initialize`.
                 self._was_probe_refused = True
@@ -216,15 +230,15 @@ class Observer:
             if failure is not None and failure.cause == "protocol_mismatch":
                 self._end(self._connecting, failure, at)
             else:
-                self._connected(result, at)
+                self._finish_connecting(result, at)
 
         if UNREAD in message:
             self._end_unknown(request, at)
         elif failure is not None:
-            is_unsupported = failure.evidence.get("rpc_code") == advice.METHOD_NOT_FOUND
+            is_unsupported = failure.evidence.get("rpc_code") == METHOD_NOT_FOUND
             if is_unsupported and request.method != "tools/call":
                 # Clients ask for tools, resources and prompts whether or not a server has any.
-                request.step.set({"rpc.response.status_code": advice.METHOD_NOT_FOUND})
+                request.step.set({"rpc.response.status_code": METHOD_NOT_FOUND})
                 failure = None
             self._end(request, failure, at)
         elif request.listing is not None:
@@ -234,20 +248,21 @@ class Observer:
         else:
             self._end(request, None, at)
 
-    def _claim(self, value: Any) -> str | None:
-        """What one side says of itself. Short private values are everyday words, such as a package's name."""
+    def _clean_claim(self, value: Any) -> str | None:
+        """Makes a name or a version that the client or the server gives for itself safe to store."""
+        # Short private values are everyday words, such as a package's name, so they are not masked.
         private = [each for each in self.privacy.private_values if len(each) >= 16]
         return one_line(mask_values(value[:1024], private))[:128] if isinstance(value, str) else None
 
-    def _connected(self, result: dict[str, Any], at: int) -> None:
+    def _finish_connecting(self, result: dict[str, Any], at: int) -> None:
         assert self._connecting is not None
-        server = _object(result.get("serverInfo") or _object(result.get("_meta")).get(f"{_META}serverInfo"))
+        server = as_object(result.get("serverInfo") or as_object(result.get("_meta")).get(SERVER_INFO_META_KEY))
         claims = {
             "crux.protocolVersion": result.get("protocolVersion"),
             "crux.serverName": server.get("name"),
             "crux.serverVersion": server.get("version"),
         }
-        self._connecting.step.set({key: self._claim(value) for key, value in claims.items()})
+        self._connecting.step.set({key: self._clean_claim(value) for key, value in claims.items()})
         self._end(self._connecting, None, at)
         self.is_connected = True
 
@@ -258,14 +273,15 @@ class Observer:
         listing.add_page(result["tools"], at)
         listing.next_cursor = result.get("nextCursor")
         if listing.next_cursor:
-            self._leave_listing()
+            self._end_unfinished_listing()
             self._listing = listing
         else:
             self._end(request, None, at, is_whole_list=True)
 
-    def _leave_listing(self) -> None:
+    def _end_unfinished_listing(self) -> None:
         """Ends the listing whose next page the client did not ask for, if there is one."""
-        listing, self._listing = self._listing, None
+        listing = self._listing
+        self._listing = None
         if listing is not None:
             request = _OpenRequest("tools/list", listing.run, listing.step, listing.last_at, listing=listing)
             self._end(request, None, listing.last_at)
@@ -282,7 +298,7 @@ class Observer:
         else:
             shown = {key: result[key] for key in ("content", "structuredContent") if key in result}
             schema = request.tool.definition.output_schema if request.tool else None
-            _keep_payload(request.step, vocabulary.RESULT, vocabulary.RESULT_SHAPE, shown, schema)
+            _record_payload(request.step, vocabulary.RESULT, vocabulary.RESULT_SHAPE, shown, schema)
         self._end(request, failures.tool_reported_error(result) if is_error else None, at)
 
     def _cancel(self, key: RequestKey | None, reason: Any, at: int) -> None:
@@ -302,15 +318,18 @@ class Observer:
     def _end(self, request: _OpenRequest, failure: Failure | None, at: int, *, is_whole_list: bool = False) -> None:
         step = request.step
         if request is self._connecting:
-            self._connecting, self._connect_failure = None, failure
+            self._connecting = None
+            self._connect_failure = failure
             # A client may have both kinds of handshake unanswered.
             self._unanswered = {key: each for key, each in self._unanswered.items() if each is not request}
-            step.set({"crux.failurePhase": failure and "connect"})
+            step.set({"crux.failurePhase": "connect" if failure else None})
 
         warnings = []
         if request.listing is not None and (request.listing.page_count or failure):
             listed = request.listing.record(is_complete=is_whole_list)
-            self._tools = listed if is_whole_list and request.listing.is_from_first_page else self._tools | listed
+            if is_whole_list and request.listing.is_from_first_page:
+                self._tools.clear()
+            self._tools |= listed
             warnings += request.listing.warnings
         if self._warnings and step.phase is not None:
             warnings += [warning.diagnosis(step.phase) for warning in self._warnings.values()]
@@ -327,41 +346,52 @@ class Observer:
         """The ending is a `Failure` if the server ended the connection, and a `Cleanup` if the client did."""
         failure = ending if isinstance(ending, Failure) else None
         cleanup_started = ending.started if isinstance(ending, Cleanup) else at
-        self._leave_listing()
+        self._end_unfinished_listing()
+        self._end_connecting(failure, left_at=cleanup_started, at=at)
+        self._end_unanswered(failure, left_at=cleanup_started, at=at)
+        if self.is_connected and isinstance(ending, Failure):
+            self._record_loss(ending, at)
+        elif self.is_connected and isinstance(ending, Cleanup):
+            self._record_cleanup(ending, at)
+        server = self._attributes["crux.serverId"]
+        self._runs.close(f"{server}: {self._connect_failure.summary}" if self._connect_failure else None, at)
+
+    def _end_connecting(self, failure: Failure | None, *, left_at: int, at: int) -> None:
         if self._connecting is not None and self._was_probe_refused and failure is None:
             # Some clients probe in a process of its own, and then start the server again.
             self._end_unknown(self._connecting, at)
         elif self._connecting is not None:
-            waited = (cleanup_started - self._connecting.started) / 1e9
+            waited = (left_at - self._connecting.started) / 1e9
             self._end(self._connecting, failure or failures.left_unanswered(self._connecting.method, waited), at)
         elif failure is not None and self._connect_failure is None and not self.is_connected:
+            # The server failed before the client had sent anything.
             self._end(self._begin_connecting("initialize", {}, at), failure, at)
 
+    def _end_unanswered(self, failure: Failure | None, *, left_at: int, at: int) -> None:
         while self._unanswered:
             (asker, _), request = self._unanswered.popitem()
             if asker == "server":
                 self._end_unknown(request, at)
             else:
-                waited = max(0, cleanup_started - request.started) / 1e9
+                waited = max(0, left_at - request.started) / 1e9
                 self._end(request, failure or failures.left_unanswered(request.method, waited), at)
 
-        if self.is_connected and failure is not None:
-            # A failed connect is what makes a server's tools stale.
-            self._attributes.pop("crux.connectSpanId")
-            self._connect_failure = connection_lost(failure)
-            loss = self._begin("connect", "", at)
-            loss.step.set({"crux.failurePhase": vocabulary.CONNECTION_LOST_STAGE})
-            self._end(loss, self._connect_failure, at)
-        elif self.is_connected and isinstance(ending, Cleanup):
-            closing = self._begin("cleanup", "", ending.started)
-            outcome = "error" if ending.failure else "ok"
-            closing.step.set({"crux.outcome": outcome, vocabulary.CLEANUP_STEP: ending.step})
-            self._end(closing, ending.failure, at)
-        server = self._attributes["crux.serverId"]
-        self._runs.close(f"{server}: {self._connect_failure.summary}" if self._connect_failure else None, at)
+    def _record_loss(self, failure: Failure, at: int) -> None:
+        """A lost connection is recorded as a failed connect, because that is what makes a server's tools stale."""
+        self._attributes.pop("crux.connectSpanId")
+        self._connect_failure = connection_lost(failure)
+        loss = self._begin("connect", "", at)
+        loss.step.set({"crux.failurePhase": vocabulary.CONNECTION_LOST_STAGE})
+        self._end(loss, self._connect_failure, at)
+
+    def _record_cleanup(self, cleanup: Cleanup, at: int) -> None:
+        closing = self._begin("cleanup", "", cleanup.started)
+        outcome = "error" if cleanup.failure else "ok"
+        closing.step.set({"crux.outcome": outcome, vocabulary.CLEANUP_STEP: cleanup.step})
+        self._end(closing, cleanup.failure, at)
 
 
-def _keep_payload(step: TracedStep, key: str, shape_key: str, value: Any, schema: Any) -> None:
-    # Of a value that is nested too deeply to capture, the shape is still kept.
+def _record_payload(step: TracedStep, key: str, shape_key: str, value: Any, schema: Any) -> None:
+    # If a value is nested too deeply to capture, its shape has been recorded by the time that this is raised.
     with suppress(RecursionError):
         step.payload(key, shape_key, value, schema)

@@ -44,6 +44,37 @@ _ORDINARY_VARIABLE = re.compile(r"(?:HOME|PATH|PWD|SHELL|TERM|TMPDIR|TE?MP|USER\
 _SHORTEST_PRIVATE_VALUE = 6
 
 
+def record(inbox: Inbox) -> None:
+    """Records the connection, and returns when the relay has gone and everything is written."""
+    copies = inbox.take()
+    if not copies:
+        return
+    _, started, fields = copies[0]
+    settings = TapSettings(**fields)
+    if settings.state:
+        os.environ["CRUX_STATE_DIR"] = settings.state
+    limit_memory(_SQLITE_BYTES)
+    project_privacy = _ProjectPrivacy(settings)
+    try:
+        with recorder(settings.database, project_privacy.current(), TAP_SERVICE, lazy=True) as recording:
+            reader = _CopyReader(settings, recording, started)
+            writer = _BatchWriter(recording, inbox)
+            while copies is not None:
+                privacy = project_privacy.current()
+                recording.pipeline.privacy = privacy
+                reader.observer.privacy = replace(reader.observer.privacy, capture=privacy.capture)
+                for start in range(0, len(copies), _COPIES_A_WRITE):
+                    for copy in copies[start : start + _COPIES_A_WRITE]:
+                        reader.take(copy)
+                    writer.catch_up()
+                copies = inbox.take(_TICK_SECONDS)
+                if copies == []:
+                    reader.observer.pass_time(time.time_ns())
+            reader.relay_has_gone(time.time_ns())
+    except CruxError as error:
+        _warn(str(error))
+
+
 @dataclass(frozen=True)
 class TapSettings:
     """What `crux tap` was given."""
@@ -73,38 +104,41 @@ class TapSettings:
 
 
 class _ProjectPrivacy:
-    """An editor starts the tap in any folder, so the settings are those of the project that has the database."""
+    """The privacy settings of the project that has the database, since an editor starts the tap in any folder."""
 
     def __init__(self, settings: TapSettings) -> None:
         folder = settings.database.parent
         root = folder.parent if folder.name == paths.DATA_FOLDER else paths.project_root()
         self._config = root / paths.CONFIG_NAME
         self._capture = parse_capture(settings.capture)
-        self._stamp: tuple[int, int, int] | None = None
+        self._file_version: tuple[int, int, int] | None = None
         self._settings = PrivacySettings(self._capture)
 
     def current(self) -> PrivacySettings:
-        """A tap runs for days, and capture has to stop when a person turns it off."""
-        stamp = None
+        """Reads the config again if it has changed. A tap runs for days, and capture must stop when turned off."""
+        file_version = None
         with suppress(OSError):
             status = self._config.stat()
-            stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
-        if stamp != self._stamp:
-            self._stamp = stamp
+            file_version = (status.st_ino, status.st_size, status.st_mtime_ns)
+        if file_version == self._file_version:
+            return self._settings
+        self._file_version = file_version
+        self._settings = PrivacySettings(self._capture)
+        if file_version is not None:
             try:
-                self._settings = load_privacy(self._config, self._capture) if stamp else PrivacySettings(self._capture)
+                self._settings = load_privacy(self._config, self._capture)
             except CruxError as error:
-                _say(f"recording with the default privacy settings: {error}")
-                self._settings = PrivacySettings(self._capture)
+                _warn(f"recording with the default privacy settings: {error}")
         return self._settings
 
 
-def _say(text: str) -> None:
+def _warn(text: str) -> None:
+    """Prints a line, which the relay passes to its stderr."""
     with suppress(OSError):  # The relay may have exited.
         os.write(1, one_line(text).encode(errors="replace") + b"\n")
 
 
-def _failure(fields: dict[str, Any]) -> Failure:
+def _failure_from_fields(fields: dict[str, Any]) -> Failure:
     return Failure(fields["cause"], fields["summary"], fields["fix"], detail=fields["detail"], **fields["evidence"])
 
 
@@ -134,16 +168,16 @@ class _CopyReader:
         self._cleanup: Cleanup | None = None
         self._has_server_left = False
         self._is_closed = False
-        self._has_faulted = False
+        self._has_warned = False
 
     def take(self, copy: Copy) -> None:
         try:
             self._take(copy)
         except Exception as error:
             # One message that we cannot handle must not cost the record of those that follow.
-            if not self._has_faulted:
-                _say(f"a message was passed on but not recorded: reading it raised {type(error).__name__}")
-            self._has_faulted = True
+            if not self._has_warned:
+                _warn(f"a message was passed on but not recorded: reading it raised {type(error).__name__}")
+            self._has_warned = True
 
     def _take(self, copy: Copy) -> None:
         kind, at, value = copy
@@ -160,25 +194,31 @@ class _CopyReader:
                 messages.skip()
             # Half a secret would not be recognised.
             self._stderr = StderrTail(was_cut=True)
-            self.observer.lose_track(at)
+            self.observer.note_gap(at)
         elif kind == "token":
             remember_issued(value)
         elif kind == "failure":
-            self.observer.fail(value[0], _failure(value[1]), at)
+            request_id, fields = value
+            self.observer.fail(request_id, _failure_from_fields(fields), at)
         elif kind == "client_left" and not self._has_server_left:
-            self._cleanup = Cleanup(self._cleanup.started if self._cleanup else at, step=value)
+            self._cleanup = Cleanup(self._cleanup_start(at), step=value)
         elif kind == "server_left":
             self._has_server_left = True
         elif kind == "exit":
-            self._close(self._ending(status=value, at=at), at)
+            self._close(self._classify_exit(status=value), at)
         elif kind == "no_launch":
             self._close(failures.not_started(self._launch_failure(value)), at)
         elif kind == "closed":
             step, fields = value
-            started = self._cleanup.started if self._cleanup else at
-            self._close(Cleanup(started, step, _failure(fields) if fields else None), at)
+            failure = _failure_from_fields(fields) if fields else None
+            self._close(Cleanup(self._cleanup_start(at), step, failure), at)
 
-    def _ending(self, status: int, at: int) -> Failure | Cleanup:
+    def _cleanup_start(self, now: int) -> int:
+        """A client may close stdin and then send signals. The cleanup began with the first of these."""
+        return self._cleanup.started if self._cleanup else now
+
+    def _classify_exit(self, status: int) -> Failure | Cleanup:
+        """The server's exit is a cleanup if the client asked for it, and otherwise a failure."""
         if self._cleanup is None:
             return failures.exited(status)
         # A script closes stdin as soon as it has written its requests. That does not excuse a server that then fails.
@@ -202,55 +242,30 @@ class _CopyReader:
         self.observer.close(ending, at)
 
     def relay_has_gone(self, at: int) -> None:
-        """Unless it said how the connection ended, it was killed."""
+        """A relay that did not say how the connection ended was killed."""
         if not self._is_closed:
-            self._close(Cleanup(self._cleanup.started if self._cleanup else at, step="sigkill"), at)
+            self._close(Cleanup(self._cleanup_start(at), step="sigkill"), at)
 
 
-class _Writing:
-    """While the database is away, what comes next waits as compressed copies, and not as spans."""
+class _BatchWriter:
+    """Holds up the recording while the database cannot be written, so that copies wait compressed, not as spans."""
 
     def __init__(self, recording: Recorder, inbox: Inbox) -> None:
         self._recording = recording
         self._inbox = inbox
-        self._reported: str | None = None
+        self._reported_error: str | None = None
 
     def catch_up(self) -> None:
-        """Raises `CruxError` if the connection is over and the database is still away."""
+        """Raises `CruxError` if the connection is over and the database still cannot be written."""
         while not self._inbox.relay_has_gone.is_set():
             if self._recording.force_flush():
                 return
-            if self._recording.trouble != self._reported:
-                self._reported = self._recording.trouble
-                _say(f"the recording is waiting, and the server is not affected: {self._reported}")
+            if self._recording.trouble != self._reported_error:
+                self._reported_error = self._recording.trouble
+                _warn(f"the recording is waiting, and the server is not affected: {self._reported_error}")
             self._inbox.relay_has_gone.wait(_RETRY_SECONDS)
-        self._recording.drain()
-
-
-def record(inbox: Inbox) -> None:
-    copies = inbox.take()
-    if not copies:
-        return
-    _, started, fields = copies[0]
-    settings = TapSettings(**fields)
-    if settings.state:
-        os.environ["CRUX_STATE_DIR"] = settings.state
-    limit_memory(_SQLITE_BYTES)
-    privacy = _ProjectPrivacy(settings)
-    try:
-        with recorder(settings.database, privacy.current(), TAP_SERVICE, lazy=True) as recording:
-            connection = _CopyReader(settings, recording, started)
-            writing = _Writing(recording, inbox)
-            while copies is not None:
-                recording.pipeline.privacy = privacy.current()
-                connection.observer.privacy = replace(connection.observer.privacy, capture=privacy.current().capture)
-                for start in range(0, len(copies), _COPIES_A_WRITE):
-                    for copy in copies[start : start + _COPIES_A_WRITE]:
-                        connection.take(copy)
-                    writing.catch_up()
-                copies = inbox.take(_TICK_SECONDS)
-                if copies == []:
-                    connection.observer.pass_time(time.time_ns())
-            connection.relay_has_gone(time.time_ns())
-    except CruxError as error:
-        _say(str(error))
+        try:
+            self._recording.drain()
+        except CruxError:
+            # The recorder's own message counts only the few spans that it holds, and not the copies behind them.
+            raise CruxError(f"the rest of this connection was not recorded: {self._recording.trouble}") from None

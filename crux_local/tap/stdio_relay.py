@@ -1,4 +1,4 @@
-"""Stands in for a server on stdio: the same bytes, environment, signals and exit status.
+"""Stands in for a server on stdio, with the same bytes, environment, signals and exit status.
 
 This module imports little, because the server's start waits for it.
 """
@@ -13,23 +13,57 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, NoReturn
 
-from crux_local.tap.copies import Copies, Kind, say
+from crux_local.tap.copies import Copies, CopyKind, log_to_stderr
 
 _CHUNK_BYTES = 64 * 1024
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _OTHER_SIGNALS = ("SIGUSR1", "SIGUSR2")
-# A process that the server left behind may hold its output open. It is read for this many ticks after the exit.
+# A process that the server left behind may hold its output open. The output is read for this many more ticks.
 _LAST_TICKS = 20
 _TICK_SECONDS = 0.025
 _PR_SET_PDEATHSIG = 1
 
 
-class _Pump(threading.Thread):
-    """Passes bytes one way. When either end closes it closes the other, as a direct pipe would show it."""
+def relay(command: list[str], copies: Copies) -> NoReturn:
+    """Starts the server, passes bytes until it exits, and exits in the same way."""
+    try:
+        server = _launch(command)
+    except OSError as error:
+        log_to_stderr(f"cannot start {command[0]}: {error.strerror}")
+        copies.note("no_launch", error.errno)
+        copies.start()
+        copies.finish()
+        # A shell exits with 127 for a missing command, and with 126 for a command that it cannot run.
+        _exit_like(127 if error.errno == errno.ENOENT else 126)
 
-    def __init__(self, kind: Kind, source: int, target: int, copies: Copies) -> None:
+    _forward_signals(server, copies)
+    if sys.platform != "win32":
+        for descriptor in (0, 1, 2):
+            with suppress(OSError):
+                os.set_blocking(descriptor, True)
+    requests = _Pump("client", source=0, target=_descriptor(server.stdin), copies=copies)
+    answers = _Pump("server", source=_descriptor(server.stdout), target=1, copies=copies)
+    log = _Pump("stderr", source=_descriptor(server.stderr), target=2, copies=copies)
+    for pump in (requests, answers, log):
+        pump.start()
+    copies.start()
+
+    status = server.wait()
+    copies.note("server_left", None)
+    answers.drain()
+    log.drain()
+    _close_pipe(1)
+    copies.note("exit", status)
+    copies.finish()
+    _exit_like(status)
+
+
+class _Pump(threading.Thread):
+    """Passes bytes one way. When either end closes it closes the other, so that the two ends act as one pipe."""
+
+    def __init__(self, kind: CopyKind, source: int, target: int, copies: Copies) -> None:
         super().__init__(daemon=True)
-        self._kind: Kind = kind
+        self._kind: CopyKind = kind
         self._source = source
         self._target = target
         self._copies = copies
@@ -48,28 +82,29 @@ class _Pump(threading.Thread):
                 self._copies.note("client_left", "stdin")
             elif self._kind == "server":
                 self._copies.note("server_left", None)
-        _hang_up(self._source)
-        # The recording may still have something to say on stderr.
+        _close_pipe(self._source)
+        # The recording may still have a warning to print on stderr.
         if self._kind != "stderr":
-            _hang_up(self._target)
+            _close_pipe(self._target)
 
     def drain(self) -> None:
         """Waits for the server's last output, however slowly the client reads it."""
         ticks = 0
         while self.is_alive() and ticks < _LAST_TICKS:
             self.join(_TICK_SECONDS)
-            ticks += not self._is_writing
+            if not self._is_writing:
+                ticks += 1
 
 
-def _hang_up(descriptor: int) -> None:
+def _close_pipe(descriptor: int) -> None:
     """Closes a pipe but keeps its number taken, so that nothing else is ever written to by mistake."""
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, descriptor, inheritable=False)
     os.close(nowhere)
 
 
-def _given_environment() -> dict[bytes, bytes] | None:
-    """Python adds LC_CTYPE where no locale is set, as is usual under an editor. Linux still has what we were given."""
+def _original_environment() -> dict[bytes, bytes] | None:
+    """Python adds LC_CTYPE where no locale is set, as is usual under an editor. Linux keeps the original."""
     try:
         with open("/proc/self/environ", "rb") as file:  # noqa: PTH123 - pathlib is slow to import
             pairs = [entry.partition(b"=") for entry in file.read().split(b"\0")]
@@ -121,7 +156,7 @@ def _launch(command: list[str]) -> subprocess.Popen[bytes]:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=_given_environment(),
+            env=_original_environment(),
             close_fds=sys.platform == "win32",
             preexec_fn=_die_with_the_tap if sys.platform == "linux" else None,
         )
@@ -134,11 +169,11 @@ def _launch(command: list[str]) -> subprocess.Popen[bytes]:
 
 def _forward_signals(server: subprocess.Popen[bytes], copies: Copies) -> None:
     if sys.platform == "win32":
-        # There Ctrl-C reaches every process on the console, and nothing else can be caught.
+        # On Windows, Ctrl-C reaches every process on the console, and no other signal can be caught.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         return
 
-    def forwarder(name: str) -> Callable[[int, object], None]:
+    def make_handler(name: str) -> Callable[[int, object], None]:
         def forward(number: int, _frame: object) -> None:
             if server.returncode is not None:
                 _exit_like(server.returncode)
@@ -150,13 +185,13 @@ def _forward_signals(server: subprocess.Popen[bytes], copies: Copies) -> None:
         return forward
 
     for name in (*_STOP_SIGNALS, *_OTHER_SIGNALS):
-        signal.signal(signal.Signals[name], forwarder(name))
+        signal.signal(signal.Signals[name], make_handler(name))
 
 
 def _exit_like(status: int) -> NoReturn:
-    """A negative status is a signal, as `subprocess` gives it."""
+    """Exits as the server did. A negative status is a signal, as `subprocess` gives it."""
     if sys.platform == "win32":
-        # An exit code there has 32 bits, which C takes as signed.
+        # An exit code on Windows has 32 bits, which C takes as signed.
         os._exit(status - 2**32 if status >= 2**31 else status)
     if status < 0:
         with suppress(OSError):  # SIGKILL has no handler to reset.
@@ -165,39 +200,6 @@ def _exit_like(status: int) -> NoReturn:
     os._exit(status if status >= 0 else 128 - status)
 
 
-def _number(pipe: IO[bytes] | None) -> int:
+def _descriptor(pipe: IO[bytes] | None) -> int:
     assert pipe is not None
     return pipe.fileno()
-
-
-def relay(command: list[str], copies: Copies) -> NoReturn:
-    try:
-        server = _launch(command)
-    except OSError as error:
-        say(f"cannot start {command[0]}: {error.strerror}")
-        copies.note("no_launch", error.errno)
-        copies.start()
-        copies.finish()
-        # These are a shell's statuses for the two cases.
-        _exit_like(127 if error.errno == errno.ENOENT else 126)
-
-    _forward_signals(server, copies)
-    if sys.platform != "win32":
-        for descriptor in (0, 1, 2):
-            with suppress(OSError):
-                os.set_blocking(descriptor, True)
-    requests = _Pump("client", source=0, target=_number(server.stdin), copies=copies)
-    answers = _Pump("server", source=_number(server.stdout), target=1, copies=copies)
-    log = _Pump("stderr", source=_number(server.stderr), target=2, copies=copies)
-    for pump in (requests, answers, log):
-        pump.start()
-    copies.start()
-
-    status = server.wait()
-    copies.note("server_left", None)
-    answers.drain()
-    log.drain()
-    _hang_up(1)
-    copies.note("exit", status)
-    copies.finish()
-    _exit_like(status)

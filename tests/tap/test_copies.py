@@ -1,4 +1,4 @@
-"""The way from the relay's copies to messages: in any pieces, and with some lost."""
+"""The relay's copies become messages again, however the stream is cut and when some of it is lost."""
 
 import io
 import json

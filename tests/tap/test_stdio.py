@@ -172,6 +172,20 @@ def test_killing_the_tap_kills_the_server(taps, tmp_path):
     taps.expect("SELECT attributes ->> '$.\"crux.cleanupStep\"' FROM spans WHERE name LIKE '%cleanup'", [("sigkill",)])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit another process")
+def test_a_full_disk_holds_up_no_call_and_what_is_lost_is_not_understated(taps, tmp_path):
+    mock = Mock(tmp_path)
+    client = taps.of_mock(mock).connect()
+    taps.expect_steps("connect ok", "discover ok")
+    (recording,) = [each for each in psutil.Process(client.process.pid).children() if each.pid not in mock.pids]
+    recording.rlimit(psutil.RLIMIT_FSIZE, (0, 0))
+    for number in range(100):
+        assert client.call(text=str(number))["result"]
+    assert b"the recording is waiting" in next(line for line in client.process.stderr if line.strip())
+    assert "the rest of this connection was not recorded" in client.close()
+    assert client.process.returncode == 0
+
+
 def test_calls_go_on_while_the_database_is_locked_and_are_recorded_later(taps, tmp_path):
     client = taps.of_mock(Mock(tmp_path)).connect()
     taps.expect_steps("connect ok", "discover ok")
