@@ -1,6 +1,7 @@
 """`crux gateway`."""
 
 import asyncio
+import gc
 import json
 import os
 import sys
@@ -64,16 +65,21 @@ def command(
     if port is None and (host or names):
         raise click.UsageError("--host and --allow-host need --port.")
     at_terminal = sys.stdin.isatty()
-    wire = ClientPipes.claim() if port is None else None  # before the hooks file can print
+    pipes = ClientPipes.claim() if port is None else None  # This comes before the hooks file can print.
     log_to_stderr()
     database = paths.database_path(db, config)
     gateway = Gateway(load_config(config), database, plan=plan, context_budget=context_budget)
     privacy = load_privacy(config, capture)
     exiting = _exiting_despite_hooks() if gateway.has_hooks else nullcontext()
     with exiting, recorder(database, privacy, "crux-gateway", lazy=True) as recording:
-        serve: Serve = partial(serve_stdio, wire=wire) if wire else _over_http(host or DEFAULT_HOST, port or 0, names)
-        if wire and at_terminal:
+        serve: Serve = (
+            partial(serve_stdio, pipes=pipes) if pipes else _over_http(host or DEFAULT_HOST, port or 0, names)
+        )
+        if pipes and at_terminal:
             click.echo("Waiting for an MCP client on stdin; the Setup page has its entry. Ctrl-C stops.", err=True)
+        # A large result is thousands of new objects, and each collection that they caused would scan all our modules.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 20)
         asyncio.run(_until_stopped(gateway.open(recording, privacy.capture), serve))
 
 

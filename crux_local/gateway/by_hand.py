@@ -1,4 +1,7 @@
-"""A call that a person makes with `crux call` or from a page, as a run of its own."""
+"""A call that a person makes with `crux call` or from a page, as a run of its own.
+
+Pages import this module, so it loads the rest of the gateway only when a call is made.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -10,7 +13,7 @@ from crux_local.runs import vocabulary
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
-    from crux_local.gateway.calls import Ask
+    from crux_local.gateway.calls import AskForApproval
     from crux_local.privacy.settings import Capture
     from crux_local.project.config import Config
     from crux_local.runtime.failure import SourceError
@@ -23,7 +26,7 @@ class CallRequest:
     server: str
     tool: str
     arguments: dict[str, Any] = field(repr=False)
-    # The ids of the run and the span of the call that it repeats.
+    # If this repeats a recorded call, the ids of that call's run and span.
     repeats: tuple[str, str] | None = None
 
 
@@ -43,14 +46,13 @@ async def call_by_hand(
     database: Path,
     provider: "TracerProvider",
     capture: "Capture",
-    ask: "Ask | None",
+    ask: "AskForApproval | None",
     on_progress: "OnProgress | None",
 ) -> CallAnswer:
-    """Cancelling this tells the server to stop, closes it, and still gives an answer.
+    """Makes the call. Cancelling this tells the server to stop, closes it, and still gives an answer.
 
     Raises `CruxError`, and records nothing, if the config, its hooks or the lock cannot be used.
     """
-    # These load the MCP SDK, which `crux local` starts without.
     from crux_local.gateway.single_call import call_once
     from crux_local.privacy.names import safe_unlisted_name
     from crux_local.runtime.failure import SourceError

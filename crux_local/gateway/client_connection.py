@@ -8,27 +8,33 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from secrets import token_hex
 
-import mcp_types as types
-from mcp.shared.inbound import InboundLadderRejection, classify_inbound_request
-from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
-
-from crux_local.gateway.messages import ClientRequest, RequestId, as_id, as_object, error_reply
+from crux_local.gateway.messages import ClientRequest, RequestId, as_id, error_reply
 from crux_local.gateway.relay import ClientSide
 from crux_local.gateway.server import GatewayServer
 from crux_local.gateway.session import GatewaySession
+from crux_local.runtime import protocol
 from crux_local.runtime.cancellation import run_to_completion
-from crux_local.runtime.protocol import ClientIdentity, Json, RpcError
+from crux_local.runtime.protocol import (
+    HANDSHAKE_PROTOCOL_VERSIONS,
+    LATEST_HANDSHAKE_VERSION,
+    ClientIdentity,
+    Json,
+    RpcError,
+    as_object,
+)
 
 logger = logging.getLogger(__name__)
 
 # Writes a message without waiting. It also gets the id of the client's request that the message belongs with, if any.
-Write = Callable[[Json, RequestId | None], None]
+WriteMessage = Callable[[Json, RequestId | None], None]
 _MOST_EARLY_NOTIFICATIONS = 1000
 _UNNAMED = {"name": "unknown", "version": "0"}
 
 
 @dataclass(frozen=True)
 class _ConnectionChannel:
+    """The `ClientChannel` of a connection. Its messages belong with the request whose id is `during`, if any."""
+
     connection: "ClientConnection"
     during: RequestId | None
 
@@ -38,29 +44,35 @@ class _ConnectionChannel:
     async def ask(self, questions: dict[str, Json]) -> Json:
         answers = {}
         for key, question in questions.items():
-            method, params = str(as_object(question).get("method")), as_object(as_object(question).get("params"))
+            method = str(as_object(question).get("method"))
+            params = as_object(as_object(question).get("params"))
             if method == "elicitation/create" and params.get("mode") == "url":
-                params = {"elicitationId": token_hex(8), **params}  # Only the older era needs one.
+                params = {"elicitationId": token_hex(8), **params}  # Only the older era needs this id.
             answers[key] = await self.connection.request(method, params, self.during)
         return answers
 
 
 class ClientConnection:
-    def __init__(self, server: GatewayServer, write: Write, *, is_remote: bool = False):
-        # Only in the older era. A request of the newer one says for itself whose it is.
+    def __init__(self, server: GatewayServer, write: WriteMessage, *, is_remote: bool = False):
+        # Only a client of the older era has a session here. In the newer era, each request names its client.
         self.session: GatewaySession | None = None
-        self._server, self._write, self._is_remote = server, write, is_remote
+        self._server = server
+        self._write = write
+        self._is_remote = is_remote
         self._serving: dict[RequestId, asyncio.Task[None]] = {}
         self._ids = itertools.count(1)
         self._replies: dict[RequestId, asyncio.Future[Json]] = {}
         # Servers connect during the client's handshake, and what they send has to wait for the end of it.
         self._is_initialized = asyncio.Event()
-        self._has_introduced_itself = self._was_initialized_early = False
-        self._early: deque[Json] = deque(maxlen=_MOST_EARLY_NOTIFICATIONS)
+        self._has_answered_initialize = False
+        self._was_initialized_early = False
+        self._early_notifications: deque[Json] = deque(maxlen=_MOST_EARLY_NOTIFICATIONS)
 
     def receive(self, message: Json) -> asyncio.Task[None] | None:
-        """For a request, gives the task that ends once it has been answered or cancelled."""
-        method, params, id = message.get("method"), message.get("params"), as_id(message.get("id"))
+        """Takes one message. For a request, it returns the task that ends once that is answered or cancelled."""
+        method = message.get("method")
+        params = message.get("params")
+        id = as_id(message.get("id"))
         if "method" not in message:
             reply = self._replies.get(id) if id is not None else None
             if reply and not reply.done():
@@ -74,9 +86,9 @@ class ClientConnection:
                 self._take_notification(str(method), params or {})
             return None
         if id is None or id in self._serving or not is_valid:
-            self._write(error_reply(id, RpcError(types.INVALID_REQUEST, "Invalid request")), id)
+            self._write(error_reply(id, RpcError(protocol.INVALID_REQUEST, "Invalid request")), id)
             return None
-        if self._has_introduced_itself:  # Some clients leave out `notifications/initialized`.
+        if self._has_answered_initialize:  # Some clients leave out `notifications/initialized`.
             self._end_handshake()
         task = asyncio.create_task(
             self._serve(id, ClientRequest(str(method), params or {}, _ConnectionChannel(self, id)))
@@ -99,7 +111,7 @@ class ClientConnection:
             if id in self._serving:
                 self._serving[id].cancel()
         elif method == "notifications/initialized":
-            if self._has_introduced_itself:
+            if self._has_answered_initialize:
                 self._end_handshake()
             else:
                 self._was_initialized_early = True
@@ -108,8 +120,8 @@ class ClientConnection:
 
     def _end_handshake(self) -> None:
         self._is_initialized.set()
-        while self._early:
-            self._write(self._early.popleft(), None)
+        while self._early_notifications:
+            self._write(self._early_notifications.popleft(), None)
 
     async def _serve(self, id: RequestId, request: ClientRequest) -> None:
         try:
@@ -117,18 +129,18 @@ class ClientConnection:
         except RpcError as error:
             self._write(error_reply(id, error), id)
         except Exception as error:
-            # Its text may quote a message.
+            # The exception's text may quote a message, so only its class is logged.
             logger.warning("answering %s raised %s", request.method[:64], type(error).__name__)
-            self._write(error_reply(id, RpcError(types.INTERNAL_ERROR, "Internal error in the gateway")), id)
+            self._write(error_reply(id, RpcError(protocol.INTERNAL_ERROR, "Internal error in the gateway")), id)
         if request.method == "initialize" and self.session:
-            self._has_introduced_itself = True
+            self._has_answered_initialize = True
             if self._was_initialized_early:
                 self._end_handshake()
 
     async def _result(self, id: RequestId, request: ClientRequest) -> Json:
-        is_modern = types.PROTOCOL_VERSION_META_KEY in request.meta and not self.session
+        is_modern = protocol.PROTOCOL_VERSION_META_KEY in request.meta and not self.session
         if is_modern and (self._is_remote or request.method != "initialize"):
-            session = self._server.session_like(_described_in(request), is_remote=self._is_remote)
+            session = self._server.session_for(_read_client_identity(request), is_remote=self._is_remote)
         elif request.method == "ping":
             return {}
         elif request.method == "initialize":
@@ -136,15 +148,15 @@ class ClientConnection:
         elif self.session:
             session = self.session
         else:
-            raise RpcError(types.INVALID_PARAMS, "send `initialize` first, or the protocol version in `_meta`")
+            raise RpcError(protocol.INVALID_PARAMS, "send `initialize` first, or the protocol version in `_meta`")
         with session.in_use():
             await self._server.connect(session)
             return await session.serve(id, request)
 
     async def _initialize(self, request: ClientRequest) -> GatewaySession:
         if self.session:
-            raise RpcError(types.INVALID_REQUEST, "this session is already initialized")
-        version = request.text("protocolVersion")
+            raise RpcError(protocol.INVALID_REQUEST, "this session is already initialized")
+        version = request.string_param("protocolVersion")
         client = ClientIdentity(
             protocol_version=version if version in HANDSHAKE_PROTOCOL_VERSIONS else LATEST_HANDSHAKE_VERSION,
             info=as_object(request.params.get("clientInfo")) or _UNNAMED,
@@ -160,19 +172,19 @@ class ClientConnection:
         return self.session
 
     def notify(self, method: str, params: Json, during: RequestId | None) -> None:
-        message = _message(method, params)
+        message = _build_message(method, params)
         if self.session and not self._is_initialized.is_set():
-            self._early.append(message)
+            self._early_notifications.append(message)
         else:
             self._write(message, during)
 
     async def request(self, method: str, params: Json, during: RequestId | None) -> Json:
-        """Raises `RpcError`. Cancelling this withdraws the request."""
+        """Sends the client a request, and returns its result or raises `RpcError`. Cancelling withdraws it."""
         await self._is_initialized.wait()
         id = next(self._ids)
         self._replies[id] = asyncio.get_running_loop().create_future()
         try:
-            self._write(_message(method, params) | {"id": id}, during)
+            self._write(_build_message(method, params) | {"id": id}, during)
             reply = await self._replies[id]
         except asyncio.CancelledError:
             self.notify("notifications/cancelled", {"requestId": id}, during)
@@ -184,18 +196,24 @@ class ClientConnection:
                 return result
             case {"error": {"code": int(code), "message": str(message)} as error}:
                 raise RpcError(code, message, error.get("data"))
-        raise RpcError(types.INTERNAL_ERROR, "the client's answer is not valid JSON-RPC")
+        raise RpcError(protocol.INTERNAL_ERROR, "the client's answer is not valid JSON-RPC")
 
 
-def _message(method: str, params: Json) -> Json:
+def _build_message(method: str, params: Json) -> Json:
     message: Json = {"jsonrpc": "2.0", "method": method}
     return message | {"params": params} if params else message
 
 
-def _described_in(request: ClientRequest) -> ClientIdentity:
-    route = classify_inbound_request({"method": request.method, "params": request.params})
-    if isinstance(route, InboundLadderRejection):
-        raise RpcError(route.code, route.message, route.data)
-    if not isinstance(route.client_capabilities, dict):
-        raise RpcError(types.INVALID_PARAMS, "the client's capabilities must be an object")
-    return ClientIdentity(route.protocol_version, as_object(route.client_info) or _UNNAMED, route.client_capabilities)
+def _read_client_identity(request: ClientRequest) -> ClientIdentity:
+    """Reads the `_meta` of a request of the newer era. The SDK's check of it would add half a second to the start."""
+    meta = request.meta
+    version = meta[protocol.PROTOCOL_VERSION_META_KEY]
+    capabilities = meta.get(protocol.CLIENT_CAPABILITIES_META_KEY)
+    if not isinstance(capabilities, dict):
+        raise RpcError(protocol.INVALID_PARAMS, f"_meta needs {protocol.CLIENT_CAPABILITIES_META_KEY}, as an object")
+    if not isinstance(version, str):
+        raise RpcError(protocol.INVALID_PARAMS, f"_meta needs {protocol.PROTOCOL_VERSION_META_KEY}, as a string")
+    if version not in protocol.MODERN_PROTOCOL_VERSIONS:
+        versions = {"supported": list(protocol.MODERN_PROTOCOL_VERSIONS), "requested": version}
+        raise RpcError(protocol.UNSUPPORTED_PROTOCOL_VERSION, "Unsupported protocol version", versions)
+    return ClientIdentity(version, as_object(meta.get(protocol.CLIENT_INFO_META_KEY)) or _UNNAMED, capabilities)

@@ -12,7 +12,7 @@ import msgspec
 
 from crux_local.errors import CruxError
 from crux_local.gateway.hook_runner import HookRunner
-from crux_local.gateway.hooks import Hook, fault_in
+from crux_local.gateway.hooks import Hook, describe_hook_error
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.policy import Block, Middleware, Rewrite
@@ -21,35 +21,34 @@ from crux_local.runtime.tools import Tool, ToolCall
 
 logger = logging.getLogger(__name__)
 
-_ANSWERS = {"pre_tool_call": (Block, Rewrite, ToolResult), "tool_result": (ToolResult,)}
+_ALLOWED_ANSWERS = {"pre_tool_call": (Block, Rewrite, ToolResult), "tool_result": (ToolResult,)}
 
 
-class BadAnswer(CruxError):
-    pass
+class BadHookAnswer(CruxError):
+    """A hook returned something that its event does not allow."""
 
 
 class HookAborted(CruxError):
     """Stands for an exception that asyncio or the interpreter would act on, such as `CancelledError`."""
 
 
-class Hooks:
+class HookMiddleware:
     """The hooks, as they apply to the tools that one client is offered."""
 
     def __init__(self, hooks: Sequence[Hook], runner: HookRunner):
         self._runner = runner
-        self.see_results = any(hook.event == "tool_result" for hook in hooks)
-        self._written = [self._as_middleware(hook) for hook in hooks]
-        # As they apply to the tools that the servers list now.
-        self.middleware = self._written
+        self._as_written = [self._as_middleware(hook) for hook in hooks]
+        # `check_patterns` widens a pattern that only just misses a tool that the servers list now.
+        self.middleware = self._as_written
         self.warnings: list[Diagnosis] = []
         self._checked_with: tuple[Mapping[str, str], bool] | None = None
 
-    def check_against(self, remote_names: Mapping[str, str], *, is_complete: bool) -> None:
-        """While servers are starting, a pattern that matches nothing yet is applied with doubt, but not reported."""
+    def check_patterns(self, remote_names: Mapping[str, str], *, is_complete: bool) -> None:
+        """Compares the hooks' patterns with the tools. It warns of a miss only once every server has listed."""
         if (remote_names, is_complete) == self._checked_with:
             return
         self._checked_with = (remote_names, is_complete)
-        checked = [rule.checked_against(remote_names) for rule in self._written]
+        checked = [rule.checked_against(remote_names) for rule in self._as_written]
         self.middleware = [rule for rule, _ in checked]
         if is_complete:
             warnings = [warning for _, found in checked for warning in found]
@@ -65,42 +64,45 @@ class Hooks:
         return Middleware(f"hook {hook.name}", hook.pattern, after=run)
 
     async def _run(self, hook: Hook, call: ToolCall, *result: ToolResult) -> Any:
-        """Whatever goes wrong is raised as an `Exception`, for which the governor blocks the call."""
+        """Runs one hook. Whatever goes wrong is raised as an `Exception`, for which the governor blocks the call."""
         outcome = await self._runner.run(hook, call.name, (call, *result))
         error = outcome.error
         if error is None:
             try:
-                return _checked(hook, outcome.answer)
-            except BadAnswer as bad_answer:
+                return _check_answer(hook, outcome.answer)
+            except BadHookAnswer as bad_answer:
                 error = bad_answer
         code = getattr(inspect.unwrap(hook.function), "__code__", None)
-        logger.warning("%s", fault_in(code.co_filename if code else hook.name, error))
+        logger.warning("%s", describe_hook_error(code.co_filename if code else hook.name, error))
         if isinstance(error, Exception) and not isinstance(error, StopIteration):
             raise error
         raise HookAborted(f"{hook.name} raised {type(error).__name__}")
 
 
-def _checked(hook: Hook, answer: Any) -> Any:
-    kinds = _ANSWERS[hook.event]
+def _check_answer(hook: Hook, answer: Any) -> Any:
+    kinds = _ALLOWED_ANSWERS[hook.event]
     if answer is not None and not isinstance(answer, kinds):
         allowed = ", ".join(kind.__name__ for kind in kinds)
-        raise BadAnswer(f"{hook.name} returned a {type(answer).__name__}, where it may return {allowed} or None")
+        raise BadHookAnswer(f"{hook.name} returned a {type(answer).__name__}, where it may return {allowed} or None")
     if not isinstance(answer, ToolResult):
         return answer
-    try:  # what cannot be written as JSON would end the client's connection
+    try:  # A result that cannot be written as JSON would end the client's connection.
         raw = msgspec.json.decode(msgspec.json.encode(answer.raw), type=dict[str, Any])
         check_parts(raw)
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError, Failure):
-        raise BadAnswer(f"{hook.name} returned a result that is not valid MCP; ToolResult.of takes text") from None
+        raise BadHookAnswer(f"{hook.name} returned a result that is not valid MCP; ToolResult.of takes text") from None
     return replace(answer, raw=raw)
 
 
-def fitted(tool: Tool, result: ToolResult) -> ToolResult:
-    """Clients throw away a result that lacks what the tool's output schema promises, as a hook's often does."""
+def fit_to_output_schema(tool: Tool, result: ToolResult) -> ToolResult:
+    """Adds structured content to a hook's result, since clients refuse a result that misses the output schema."""
     schema = tool.definition.output_schema
     if not isinstance(schema, dict) or result.is_error:
         return result
-    candidates = [result.structured_content] if "structuredContent" in result.raw else _readings(result.text, schema)
+    if "structuredContent" in result.raw:
+        candidates = [result.structured_content]
+    else:
+        candidates = _guess_structured_content(result.text, schema)
     for structured in candidates:
         if not tool.output_check.result_flaw(structured):
             return replace(result, raw={**result.raw, "structuredContent": structured})
@@ -113,10 +115,11 @@ def fitted(tool: Tool, result: ToolResult) -> ToolResult:
     return replace(result, raw=raw | {"isError": True})
 
 
-def _readings(text: str, schema: dict[str, Any]) -> list[Any]:
-    """The text as JSON; or as the one property in which servers wrap a plain value."""
+def _guess_structured_content(text: str, schema: dict[str, Any]) -> list[Any]:
+    """Returns the text read as JSON, the text itself, and each of those as the schema's only property."""
     values: list[Any] = [text]
     with suppress(msgspec.DecodeError, RecursionError):
         values.append(msgspec.json.decode(text))
     names = list(schema.get("properties", ()))
-    return [*values[::-1], *({names[0]: value} for value in values if len(names) == 1)]
+    wrapped = [{names[0]: value} for value in values] if len(names) == 1 else []
+    return [*reversed(values), *wrapped]

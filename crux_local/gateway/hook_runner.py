@@ -1,4 +1,4 @@
-"""Runs hooks away from the gateway's event loop, so that whatever one does costs only its own call.
+"""Runs hooks away from the gateway's event loop, so that whatever a hook does costs only its own call.
 
 A sync hook gets a thread for each call. Async hooks share one event loop of their own, since they may share a client
 or a lock. While one of them blocks that loop, the others get a thread and a loop for each call.
@@ -47,7 +47,7 @@ class _HookLoop:
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
-        # The default has so few threads that a handful of hung `to_thread` calls would hold up every other hook.
+        # The default executor has so few threads that a handful of hung `to_thread` calls would hold up all hooks.
         self.loop.set_default_executor(ThreadPoolExecutor(MOST_STUCK_RUNS))
         self._is_closing = False
         # The last work that the loop failed to start. Until the loop gets to it, it is still blocked.
@@ -55,10 +55,10 @@ class _HookLoop:
         threading.Thread(target=self._serve, name="crux-hooks", daemon=True).start()
 
     async def run(self, work: Callable[[], Awaitable[HookOutcome]], *, start_within: float) -> HookOutcome | None:
-        """None if the loop is blocked, and then the work is never started."""
+        """Returns None if the loop is blocked, and then the work is never started."""
         if self._withdrawn and not self._withdrawn.done():
             return None
-        # Whichever thread takes this first decides whether the work starts.
+        # Whichever thread takes this lock first decides whether the work starts.
         decision = threading.Lock()
 
         async def unless_withdrawn() -> HookOutcome | None:
@@ -105,7 +105,8 @@ class _HookRun:
 
     async def wait_for(self, answer: Awaitable[Any]) -> HookOutcome:
         try:
-            self._task, self._thread = asyncio.current_task(), threading.get_ident()
+            self._task = asyncio.current_task()
+            self._thread = threading.get_ident()
             if self._is_cancelled:
                 self.cancel()
             return HookOutcome(await answer)
@@ -138,34 +139,35 @@ class HookRunner:
     def __init__(self, timeout_secs: float):
         self._timeout_secs = timeout_secs
         self._hook_loop: _HookLoop | None = None
-        self._turns: dict[tuple[Hook, str], asyncio.Semaphore] = defaultdict(
+        self._slots: dict[tuple[Hook, str], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(MOST_RUNS_FOR_A_TOOL)
         )
         self._running: dict[_HookRun, asyncio.Task[HookOutcome]] = {}
-        # Those that are still running after their time, each with the name of its tool.
+        # The hook runs that are past their time limit, each with the name of its tool.
         self._overdue: dict[_HookRun, str] = {}
 
     @property
     def stuck(self) -> dict[str, int]:
-        """How many runs of each hook have not returned in time, without those that another hook holds up."""
-        return dict(Counter(run.hook.name for run in self._overdue if self._held_up_by(run) is None))
+        """Counts the runs of each hook that are past their time limit, except those that another hook holds up."""
+        return dict(Counter(run.hook.name for run in self._overdue if self._find_blocker(run) is None))
 
     async def run(self, hook: Hook, tool: str, arguments: tuple[Any, ...]) -> HookOutcome:
         stuck_on = [name for run, name in self._overdue.items() if run.hook is hook]
         if len(stuck_on) >= MOST_STUCK_RUNS or stuck_on.count(tool) >= MOST_RUNS_FOR_A_TOOL:
             return HookOutcome(error=HookTimedOut(f"{hook.name} is still stuck in {len(stuck_on)} earlier calls"))
-        run, turn = _HookRun(hook), self._turns[hook, tool]
+        run = _HookRun(hook)
+        slot = self._slots[hook, tool]
         deadline = asyncio.get_running_loop().time() + self._timeout_secs
         try:
             async with asyncio.timeout_at(deadline):
-                await turn.acquire()
-                running = self._start(run, tool, arguments, deadline, on_end=turn.release)
+                await slot.acquire()
+                running = self._start(run, tool, arguments, deadline, on_end=slot.release)
                 await asyncio.wait([running])
                 if running.cancelled():  # A hook has cancelled every task on its loop.
                     return HookOutcome(error=asyncio.CancelledError())
                 return running.result()
         except TimeoutError:
-            blocker = self._held_up_by(run)
+            blocker = self._find_blocker(run)
             why = f", because {blocker.hook.name} blocks the event loop" if blocker else ""
             return HookOutcome(error=HookTimedOut(f"{hook.name} did not return within {self._timeout_secs:g} s{why}"))
         finally:
@@ -194,29 +196,34 @@ class HookRunner:
             on_end()
 
         timer = asyncio.get_running_loop().call_at(deadline, expire)
-        task = self._running[run] = asyncio.create_task(self._finish(run, arguments))
+        task = asyncio.create_task(self._run_to_end(run, arguments))
+        self._running[run] = task
         task.add_done_callback(end)
         return task
 
-    async def _finish(self, run: _HookRun, arguments: tuple[Any, ...]) -> HookOutcome:
+    async def _run_to_end(self, run: _HookRun, arguments: tuple[Any, ...]) -> HookOutcome:
         if inspect.iscoroutinefunction(run.hook.function):
             outcome = run.call(arguments)  # This only makes the coroutine.
         else:
-            outcome = await _in_thread(lambda: run.call(arguments))
+            outcome = await _run_in_thread(lambda: run.call(arguments))
         if not inspect.isawaitable(outcome.answer):
             return outcome
-        self._hook_loop = self._hook_loop or _HookLoop()
+        if self._hook_loop is None:
+            self._hook_loop = _HookLoop()
         work = partial(run.wait_for, outcome.answer)
-        shared = await self._hook_loop.run(work, start_within=min(_BLOCKED_SECS, self._timeout_secs / 4))
-        return shared or await _in_thread(lambda: asyncio.run(work()))
+        on_shared_loop = await self._hook_loop.run(work, start_within=min(_BLOCKED_SECS, self._timeout_secs / 4))
+        if on_shared_loop is not None:
+            return on_shared_loop
+        return await _run_in_thread(lambda: asyncio.run(work()))
 
-    def _held_up_by(self, run: _HookRun) -> _HookRun | None:
+    def _find_blocker(self, run: _HookRun) -> _HookRun | None:
+        """Returns the run of another hook that blocks the event loop on which this run waits."""
         others = (other for other in self._running if other is not run)
         return next((other for other in others if other.holds_its_loop and other.shares_loop_with(run)), None)
 
 
-async def _in_thread(work: Callable[[], HookOutcome]) -> HookOutcome:
-    """In a daemon thread, which unlike those of a pool cannot keep the process from exiting."""
+async def _run_in_thread(work: Callable[[], HookOutcome]) -> HookOutcome:
+    """Uses a daemon thread, because the threads of a pool would keep the process from exiting."""
     outcome: Future[HookOutcome] = Future()
     outcome.set_running_or_notify_cancel()
 

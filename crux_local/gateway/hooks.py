@@ -73,22 +73,24 @@ def load_hooks(path: Path) -> list[Hook]:
     if not path.is_file():
         raise CruxError(f"there is no hooks file at {path}. Correct `hooks` under [gateway].")
     _registered.clear()
-    sys.path.append(str(path.parent))  # last, so that the files beside it shadow no library
+    sys.path.append(str(path.parent))  # It goes last, so that the files beside the hooks shadow no library.
     try:
         runpy.run_path(str(path), run_name="crux_hooks")
     except (Exception, SystemExit) as error:
-        raise CruxError(f"cannot load the hooks: {fault_in(str(path), error)}") from None
+        raise CruxError(f"cannot load the hooks: {describe_hook_error(str(path), error)}") from None
     if not _registered:
         raise CruxError(f'{path} has no hooks. Mark each with @on("pre_tool_call") or @on("tool_result").')
     return sorted(_registered, key=lambda hook: hook.priority)
 
 
-def fault_in(file: str, error: BaseException) -> str:
-    """Where in the file an exception arose. Its text is given only for kinds that quote no data."""
+def describe_hook_error(file: str, error: BaseException) -> str:
+    """Says where in the file an exception arose. Its text is given only for the classes that quote no data."""
     if isinstance(error, SyntaxError):
         return f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}"
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     place = f"{file}:{lines[-1]}" if lines else file
     if isinstance(error, CruxError):
         return f"{place}: {error}"
-    return f"{place}: {type(error).__name__}" + (f": {error}" if isinstance(error, ImportError | NameError) else "")
+    if isinstance(error, ImportError | NameError):
+        return f"{place}: {type(error).__name__}: {error}"
+    return f"{place}: {type(error).__name__}"

@@ -1,32 +1,31 @@
-"""Serves any number of clients over Streamable HTTP. The gateway lends out credentials, so all need the token."""
+"""Serves any number of clients over Streamable HTTP. The gateway lends out credentials, so each needs the token."""
 
 import asyncio
 import socket
-import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from secrets import token_hex
 
 import anyio
-import mcp_types as types
+import mcp_types
 import msgspec
 import uvicorn
 from mcp.shared import inbound
-from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from crux_local import limits
 from crux_local.gateway.client_connection import ClientConnection
-from crux_local.gateway.messages import RequestId, as_id, as_object, decode, error_reply, too_long
+from crux_local.gateway.messages import RequestId, as_id, decode_message, error_reply, too_long_error
 from crux_local.gateway.server import GatewayServer
 from crux_local.guards.access import Access
 from crux_local.guards.http import Guard
 from crux_local.guards.upgrades import Http11Protocol
+from crux_local.runtime import protocol
 from crux_local.runtime.cancellation import run_to_completion
-from crux_local.runtime.protocol import Json, RpcError
+from crux_local.runtime.protocol import HANDSHAKE_PROTOCOL_VERSIONS, Json, RpcError, as_object
 
 PATH = "/mcp"
 _SESSION_ID = "mcp-session-id"
@@ -36,11 +35,11 @@ _KEEP_ALIVE_SECS = 15
 # Notifications past this many are dropped while a client is not reading.
 _MOST_UNREAD = 10_000
 # The newer era gives these errors a status of their own, wherever they arise.
-_STATUS_OF = {types.METHOD_NOT_FOUND: 404, types.MISSING_REQUIRED_CLIENT_CAPABILITY: 400}
+_HTTP_STATUSES = {protocol.METHOD_NOT_FOUND: 404, mcp_types.MISSING_REQUIRED_CLIENT_CAPABILITY: 400}
 
 
-class _Stream:
-    """The messages for one response. None ends it."""
+class _ResponseStream:
+    """The messages for one HTTP response. None in the queue ends the response."""
 
     def __init__(self) -> None:
         self.messages: asyncio.Queue[Json | None] = asyncio.Queue()
@@ -53,7 +52,7 @@ class _Stream:
         self.messages.put_nowait(None)
 
     async def events(self, first: Json | None = None) -> AsyncIterator[bytes]:
-        yield _event(first) if first else b": open\n\n"
+        yield _encode_event(first) if first else b": open\n\n"
         while True:
             with anyio.move_on_after(_KEEP_ALIVE_SECS) as quiet:
                 message = await self.messages.get()
@@ -62,7 +61,7 @@ class _Stream:
             elif message is None:
                 return
             else:
-                yield _event(message)
+                yield _encode_event(message)
 
 
 class _HttpSession:
@@ -70,13 +69,14 @@ class _HttpSession:
 
     def __init__(self, server: GatewayServer):
         self.connection = ClientConnection(server, self._write, is_remote=True)
-        # By the id of their request. The one that the client opened with GET has None.
-        self.streams: dict[RequestId | None, _Stream] = {}
+        # The streams by the id of their request. The stream that the client opened with GET has the key None.
+        self.streams: dict[RequestId | None, _ResponseStream] = {}
         self._unsent: deque[Json] = deque(maxlen=_MOST_UNREAD)
 
     @contextmanager
-    def stream(self, id: RequestId | None) -> Iterator[_Stream]:
-        stream = self.streams[id] = _Stream()
+    def stream(self, id: RequestId | None) -> Iterator[_ResponseStream]:
+        stream = _ResponseStream()
+        self.streams[id] = stream
         while self._unsent:
             stream.write(self._unsent.popleft())
         try:
@@ -117,51 +117,61 @@ class _Endpoint:
                 await response(scope, receive, send)
 
     async def _respond(self, request: Request, send: Send) -> Response | None:
-        """None if the response has been sent, as a stream."""
+        """Returns None if the response has already been sent, as a stream."""
         if request.url.path.rstrip("/") != PATH:
             return PlainTextResponse(f"The MCP endpoint is {PATH}\n", 404)
         message = None
         if request.method == "POST":
+            body = await _read_body(request)
+            if body is None:
+                return _error_response(None, too_long_error(), 413)
             try:
-                message = decode(await _body(request))
+                message = decode_message(body)
             except RpcError as error:
-                return _refusal(None, error, 413 if error.message == too_long().message else 400)
+                return _error_response(None, error, 400)
         version = request.headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER)
         is_modern = version is not None and version not in HANDSHAKE_PROTOCOL_VERSIONS
         if message is not None and _SESSION_ID not in request.headers:
-            has_envelope = types.PROTOCOL_VERSION_META_KEY in as_object(as_object(message.get("params")).get("_meta"))
+            has_envelope = protocol.PROTOCOL_VERSION_META_KEY in as_object(
+                as_object(message.get("params")).get("_meta")
+            )
             if message.get("method") == "initialize" and not has_envelope:
                 return await self._initialize(message)
             if is_modern or has_envelope:
-                return await self._serve_alone(request, message, send)
+                return await self._serve_sessionless(request, message, send)
         if request.method not in ("POST", "GET", "DELETE") or (is_modern and message is None):
             return Response(status_code=405, headers={"allow": "POST"})
         if is_modern:
-            return _refusal(None, RpcError(types.INVALID_REQUEST, "a session does not have this protocol version"), 400)
+            return _error_response(
+                None, RpcError(protocol.INVALID_REQUEST, "a session does not have this protocol version"), 400
+            )
         return await self._serve_in_session(request, message, send)
 
     async def _initialize(self, message: Json) -> Response:
         await self._forget_old_sessions()
-        session, id = _HttpSession(self._server), as_id(message.get("id"))
+        session = _HttpSession(self._server)
+        id = as_id(message.get("id"))
         if id is None:
-            return _refusal(None, RpcError(types.INVALID_REQUEST, "Invalid request"), 400)
+            return _error_response(None, RpcError(protocol.INVALID_REQUEST, "Invalid request"), 400)
         with session.stream(id) as stream:
             session.connection.receive(message)
             reply = await stream.messages.get()
         assert reply is not None
         if "error" in reply:
             await session.close()
-            return _json(reply, 400)
+            return _json_response(reply, 400)
         session_id = token_hex(16)
         self.sessions[session_id] = session
-        return _json(reply, headers={_SESSION_ID: session_id})
+        return _json_response(reply, headers={_SESSION_ID: session_id})
 
     async def _serve_in_session(self, request: Request, message: Json | None, send: Send) -> Response | None:
         session_id = request.headers.get(_SESSION_ID)
         if session_id is None:
-            return _refusal(None, RpcError(types.INVALID_REQUEST, "Mcp-Session-Id is missing: send `initialize`"), 400)
+            return _error_response(
+                None, RpcError(protocol.INVALID_REQUEST, "Mcp-Session-Id is missing: send `initialize`"), 400
+            )
         if session_id not in self.sessions:
-            return _refusal(None, RpcError(types.INVALID_REQUEST, "Session not found"), 404)
+            return _error_response(None, RpcError(protocol.INVALID_REQUEST, "Session not found"), 404)
         session = self.sessions[session_id]
         if request.method == "DELETE":
             await self.sessions.pop(session_id).close()
@@ -172,70 +182,74 @@ class _Endpoint:
             return Response(status_code=202)
         if id in session.streams:
             if message is not None:
-                return _refusal(id, RpcError(types.INVALID_REQUEST, "a request with this id is under way"), 400)
-            session.streams[None].end()  # The client has lost that one, or it would not open another.
+                return _error_response(
+                    id, RpcError(protocol.INVALID_REQUEST, "a request with this id is under way"), 400
+                )
+            session.streams[None].end()  # The client has lost its last GET stream, or it would not open another.
         with session.stream(id) as stream:
             if message is not None:
-                # In this era, losing the connection does not cancel the request.
+                # In the older era, losing the connection does not cancel the request.
                 task = session.connection.receive(message)
                 if task:
                     task.add_done_callback(stream.end)
                 else:
                     stream.end()
-            await _events(stream.events())(request.scope, request.receive, send)
+            await _stream_response(stream.events())(request.scope, request.receive, send)
         return None
 
-    async def _serve_alone(self, request: Request, message: Json, send: Send) -> Response | None:
-        """A request of the newer era, which is cancelled when its connection closes."""
+    async def _serve_sessionless(self, request: Request, message: Json, send: Send) -> Response | None:
+        """Serves a request of the newer era, which is cancelled when its connection closes."""
         if "id" not in message:
             return Response(status_code=202)
         id = as_id(message["id"])
-        rejection = self._rejection(request, message)
+        rejection = self._check_headers(request, message)
         if rejection:
-            return _refusal(id, RpcError(rejection.code, rejection.message, rejection.data), 400)
-        stream = _Stream()
+            return _error_response(id, RpcError(rejection.code, rejection.message, rejection.data), 400)
+        stream = _ResponseStream()
         connection = ClientConnection(self._server, stream.write, is_remote=True)
         task = connection.receive(message)
         if task is None:
-            return _refusal(id, RpcError(types.INVALID_REQUEST, "Invalid request"), 400)
+            return _error_response(id, RpcError(protocol.INVALID_REQUEST, "Invalid request"), 400)
         task.add_done_callback(stream.end)
         try:
             first = await _first_message(stream, request)
             if first and "method" not in first:
-                return _json(first, _STATUS_OF.get(as_object(first.get("error")).get("code", 0), 200))
-            await _events(stream.events(first))(request.scope, request.receive, send)
+                return _json_response(first, _HTTP_STATUSES.get(as_object(first.get("error")).get("code", 0), 200))
+            await _stream_response(stream.events(first))(request.scope, request.receive, send)
             return None
         finally:
             await connection.close()
 
-    def _rejection(self, request: Request, message: Json) -> inbound.InboundLadderRejection | None:
+    def _check_headers(self, request: Request, message: Json) -> inbound.InboundLadderRejection | None:
         """The newer era repeats parts of a request in its headers, and the two must agree."""
         repeated = inbound.find_duplicated_routing_header(request.headers.items())
         if repeated:
-            return inbound.InboundLadderRejection(types.HEADER_MISMATCH, f"{repeated} appears more than once")
+            return inbound.InboundLadderRejection(mcp_types.HEADER_MISMATCH, f"{repeated} appears more than once")
         route = inbound.classify_inbound_request(message, headers=request.headers)
         if isinstance(route, inbound.InboundLadderRejection):
             return route
         if message.get("method") != "tools/call":
             return None
-        name, arguments = str(message["params"].get("name")), as_object(message["params"].get("arguments"))
+        name = str(message["params"].get("name"))
+        arguments = as_object(message["params"].get("arguments"))
         for session in self._server.sessions:
-            if session.side.is_shared and name in session.offer.tools and name not in session.offer.deferred:
-                schema = session.offer.tools[name].input_schema
+            if session.side.is_shared and name in session.group.tools and name not in session.group.deferred:
+                schema = session.group.tools[name].input_schema
                 return inbound.validate_mcp_param_headers(schema, arguments, request.headers)
         return None
 
     async def _forget_old_sessions(self) -> None:
         for session_id, each in list(self.sessions.items()):
             session = each.connection.session
-            if session and not session.is_in_use and time.monotonic() - session.last_used > _SESSION_SECS:
+            if session and session.is_idle_for(_SESSION_SECS):
                 self.sessions.pop(session_id, None)
                 await each.close()
 
 
-async def _first_message(stream: _Stream, request: Request) -> Json | None:
-    """None if it takes so long that a stream has to start, to keep the connection open."""
-    first, leaving = asyncio.ensure_future(stream.messages.get()), asyncio.ensure_future(request.receive())
+async def _first_message(stream: _ResponseStream, request: Request) -> Json | None:
+    """Returns None if the first message takes so long that a stream has to start, to keep the connection open."""
+    first = asyncio.ensure_future(stream.messages.get())
+    leaving = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([first, leaving], timeout=_KEEP_ALIVE_SECS, return_when=asyncio.FIRST_COMPLETED)
         if leaving.done() or (first.done() and first.result() is None):
@@ -246,40 +260,41 @@ async def _first_message(stream: _Stream, request: Request) -> Json | None:
         leaving.cancel()
 
 
-async def _body(request: Request) -> bytes:
+async def _read_body(request: Request) -> bytes | None:
+    """Returns None as soon as the body passes the limit."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > limits.MCP_MESSAGE_BYTES:
-            raise too_long()
+            return None
     return bytes(body)
 
 
-def _event(message: Json) -> bytes:
+def _encode_event(message: Json) -> bytes:
     return b"event: message\ndata: " + msgspec.json.encode(message) + b"\n\n"
 
 
-def _events(events: AsyncIterator[bytes]) -> Response:
+def _stream_response(events: AsyncIterator[bytes]) -> Response:
     return StreamingResponse(events, media_type="text/event-stream", headers={"cache-control": "no-cache"})
 
 
-def _json(message: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def _json_response(message: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(message), status, headers, "application/json")
 
 
-def _refusal(id: RequestId | None, error: RpcError, status: int) -> Response:
-    return _json(error_reply(id, error), status)
+def _error_response(id: RequestId | None, error: RpcError, status: int) -> Response:
+    return _json_response(error_reply(id, error), status)
 
 
 class _Listener(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The gateway handles them, since it has children to close."""
+        """The gateway handles signals itself, since it has its servers to close."""
         yield
 
 
 async def serve_http(server: GatewayServer, sockets: list[socket.socket], access: Access) -> None:
-    """Until cancelled."""
+    """Serves until it is cancelled."""
     endpoint = _Endpoint(server)
     config = uvicorn.Config(
         Guard(endpoint, access),

@@ -1,4 +1,4 @@
-"""Asks a client of the newer era, which takes no requests from a server.
+"""Puts questions to a client of the newer era, which takes no requests from a server.
 
 A question goes back in place of the result, and the client repeats its request with the answer. The work on the first
 request waits meanwhile, so hooks run once, and an approval never leaves this process.
@@ -9,25 +9,24 @@ from collections.abc import Callable, Coroutine
 from secrets import token_urlsafe
 from typing import Any
 
-import mcp_types as types
+from crux_local.gateway.messages import ClientRequest, without
+from crux_local.runtime import protocol
+from crux_local.runtime.protocol import Json, RpcError, as_object
 
-from crux_local.gateway.messages import ClientRequest, as_object, without
-from crux_local.runtime.protocol import Json, RpcError
-
-Work = Callable[[ClientRequest], Coroutine[Any, Any, Json]]
+RequestHandler = Callable[[ClientRequest], Coroutine[Any, Any, Json]]
 
 
-class _Rounds:
-    """A request and its repeats. To the work, it is the channel of one request."""
+class _RequestRounds:
+    """A request and its repeats. The handler sees them as one request, with this object as its channel."""
 
-    def __init__(self, request: ClientRequest, work: Work):
-        self.subject = _subject(request)
+    def __init__(self, request: ClientRequest, work: RequestHandler):
+        self.fixed_parts = _fixed_parts(request)
         # The round that the client is waiting on. There is none between a question and its answer.
         self._current: ClientRequest | None = request
         self._questions: list[tuple[dict[str, Json], asyncio.Future[Json]]] = []
-        self._has_news = asyncio.Event()
+        self._has_changed = asyncio.Event()
         self.task = asyncio.create_task(work(ClientRequest(request.method, request.params, self)))
-        self.task.add_done_callback(lambda _: self._has_news.set())
+        self.task.add_done_callback(lambda _: self._has_changed.set())
 
     def notify(self, method: str, params: Json) -> None:
         if self._current is None:
@@ -41,7 +40,7 @@ class _Rounds:
     async def ask(self, questions: dict[str, Json]) -> Json:
         answers: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self._questions.append((questions, answers))
-        self._has_news.set()
+        self._has_changed.set()
         return await answers
 
     def resume(self, request: ClientRequest) -> None:
@@ -51,14 +50,15 @@ class _Rounds:
             answers.set_result(as_object(request.params.get("inputResponses")))
 
     async def next_questions(self) -> dict[str, Json] | None:
-        """None once the work is done."""
+        """Waits for the handler's next questions. Returns None once the handler is done."""
         try:
             while not self.task.done():
-                self._questions = [pair for pair in self._questions if not pair[1].done()]
+                self._questions = [(asked, answers) for asked, answers in self._questions if not answers.done()]
                 if self._questions:
-                    return self._questions[0][0]
-                self._has_news.clear()
-                await self._has_news.wait()
+                    questions, _ = self._questions[0]
+                    return questions
+                self._has_changed.clear()
+                await self._has_changed.wait()
             return None
         except asyncio.CancelledError:
             self.task.cancel()
@@ -69,21 +69,21 @@ class _Rounds:
 
 
 class OpenQuestions:
-    """Those of one client. Work whose question has no answer within `seconds` is cancelled."""
+    """The requests of one client that wait for an answer. A request that has waited for `seconds` is cancelled."""
 
     def __init__(self, seconds: float):
         self._seconds = seconds
-        self._waiting: dict[str, tuple[_Rounds, asyncio.TimerHandle]] = {}
+        self._waiting: dict[str, tuple[_RequestRounds, asyncio.TimerHandle]] = {}
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    async def serve(self, request: ClientRequest, work: Work) -> Json:
+    async def serve(self, request: ClientRequest, work: RequestHandler) -> Json:
         answers = request.params.get("inputResponses", {})
         if not isinstance(answers, dict) or not all(isinstance(answer, dict) for answer in answers.values()):
-            raise RpcError(types.INVALID_PARAMS, "inputResponses must be an object, and so must each answer in it")
+            raise RpcError(protocol.INVALID_PARAMS, "inputResponses must be an object, and so must each answer in it")
         is_repeat = request.params.get("requestState") is not None
-        rounds = self._resume(request) if is_repeat else _Rounds(request, work)
+        rounds = self._resume(request) if is_repeat else _RequestRounds(request, work)
         questions = await rounds.next_questions()
         if questions is None:
             return rounds.task.result()
@@ -96,14 +96,14 @@ class OpenQuestions:
         tasks = [self._give_up(state) for state in list(self._waiting)]
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _resume(self, request: ClientRequest) -> _Rounds:
-        state = request.text("requestState")
+    def _resume(self, request: ClientRequest) -> _RequestRounds:
+        state = request.string_param("requestState")
         if state not in self._waiting:
             message = "requestState is not one that this gateway gave out, or it has expired or been used"
-            raise RpcError(types.INVALID_PARAMS, message)
+            raise RpcError(protocol.INVALID_PARAMS, message)
         rounds, expiry = self._waiting[state]
-        if _subject(request) != rounds.subject:
-            raise RpcError(types.INVALID_PARAMS, "requestState was given out for another name or other arguments")
+        if _fixed_parts(request) != rounds.fixed_parts:
+            raise RpcError(protocol.INVALID_PARAMS, "requestState was given out for another name or other arguments")
         del self._waiting[state]
         expiry.cancel()
         rounds.resume(request)
@@ -116,7 +116,7 @@ class OpenQuestions:
         return rounds.task
 
 
-def _subject(request: ClientRequest) -> Json:
-    """What must be the same in a repeat."""
+def _fixed_parts(request: ClientRequest) -> Json:
+    """Returns the parts of a request that must be the same when the client repeats it."""
     params = without(request.params, "_meta", "inputResponses", "requestState")
     return params | {"method": request.method, "arguments": params.get("arguments") or {}}

@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import mcp_types as types
 import msgspec
 
 from crux_local import limits
-from crux_local.runtime.protocol import Json, RpcError
+from crux_local.runtime import protocol
+from crux_local.runtime.protocol import Json, RpcError, as_object
 from crux_local.surrogates import replace_lone_surrogates
 
 RequestId = str | int
-# The requests during which a server can ask a client of the newer era for something.
+# These are the requests during which a server can ask a client of the newer era for something.
 CAN_NEED_INPUT = ("tools/call", "prompts/get", "resources/read")
-# What a server may ask for, and the capability that a client needs for it.
+# A question is a request from a server to the client. These are the methods, with the capability that each needs.
 CAPABILITY_FOR = {"roots/list": "roots", "sampling/createMessage": "sampling", "elicitation/create": "elicitation"}
 
 
@@ -38,11 +38,11 @@ class ClientRequest:
     def meta(self) -> Json:
         return as_object(self.params.get("_meta"))
 
-    def text(self, key: str) -> str:
-        """A parameter that the gateway needs in order to route the request."""
+    def string_param(self, key: str) -> str:
+        """Returns a parameter that the gateway needs in order to route the request. Raises `RpcError`."""
         value = self.params.get(key)
         if not isinstance(value, str):
-            raise RpcError(types.INVALID_PARAMS, f"{self.method} needs `{key}`, as a string")
+            raise RpcError(protocol.INVALID_PARAMS, f"{self.method} needs `{key}`, as a string")
         return value
 
 
@@ -50,12 +50,8 @@ async def ask_one(channel: ClientChannel, method: str, params: Json, key: str = 
     answers = await channel.ask({key: {"method": method, "params": params}})
     answer = answers.get(key)
     if not isinstance(answer, dict):
-        raise RpcError(types.INVALID_PARAMS, f"the client gave no answer to {method}")
+        raise RpcError(protocol.INVALID_PARAMS, f"the client gave no answer to {method}")
     return answer
-
-
-def as_object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
 
 
 def as_id(value: Any) -> RequestId | None:
@@ -66,16 +62,16 @@ def without(fields: Json, *keys: str) -> Json:
     return {key: value for key, value in fields.items() if key not in keys}
 
 
-def decode(text: bytes) -> Json:
+def decode_message(text: bytes) -> Json:
     """Raises `RpcError`."""
     try:
         message = msgspec.json.decode(replace_lone_surrogates(text).decode(errors="replace"))
     except RecursionError:
-        raise RpcError(types.PARSE_ERROR, f"the message is {limits.TooDeep()}") from None
+        raise RpcError(protocol.PARSE_ERROR, f"the message is {limits.TooDeep()}") from None
     except msgspec.DecodeError:
-        raise RpcError(types.PARSE_ERROR, "the message is not JSON") from None
+        raise RpcError(protocol.PARSE_ERROR, "the message is not JSON") from None
     if not isinstance(message, dict):
-        raise RpcError(types.INVALID_REQUEST, "a message must be one JSON-RPC object")
+        raise RpcError(protocol.INVALID_REQUEST, "a message must be one JSON-RPC object")
     return message
 
 
@@ -84,9 +80,9 @@ def error_reply(id: RequestId | None, error: RpcError) -> Json:
 
 
 def method_not_found(method: str) -> RpcError:
-    return RpcError(types.METHOD_NOT_FOUND, "Method not found", method)
+    return RpcError(protocol.METHOD_NOT_FOUND, "Method not found", method)
 
 
-def too_long() -> RpcError:
+def too_long_error() -> RpcError:
     limit = limits.MCP_MESSAGE_BYTES // limits.MIB
-    return RpcError(types.INVALID_REQUEST, f"a message over the limit of {limit} MiB was skipped")
+    return RpcError(protocol.INVALID_REQUEST, f"a message over the limit of {limit} MiB was skipped")

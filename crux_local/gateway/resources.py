@@ -1,6 +1,6 @@
 """Finds the server that a resource belongs to, and keeps a client's subscriptions.
 
-A URI stays as its server wrote it, since results and prompts link to it. Only one that two servers list is changed.
+A URI stays as its server wrote it, since results and prompts link to it. Only a URI that two servers list changes.
 """
 
 import asyncio
@@ -9,41 +9,41 @@ from contextlib import suppress
 from urllib.parse import quote
 
 import anyio
-import mcp_types as types
 
 from crux_local.gateway.forwarding import Forwarder
-from crux_local.gateway.messages import ClientRequest, as_object
+from crux_local.gateway.messages import ClientRequest
 from crux_local.gateway.upstream import Upstream
+from crux_local.runtime import protocol
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.protocol import Json, RpcError
+from crux_local.runtime.protocol import Json, RpcError, as_object
 
-# For each listing: the key of its entries, and the field that identifies one.
+# For each method, the key of the entries in its result, and the field that identifies an entry.
 _LISTS = {"resources/list": ("resources", "uri"), "resources/templates/list": ("resourceTemplates", "uriTemplate")}
 _MOST_LINKS = 10_000
 _LISTEN_AGAIN_SECS = 5
 
 
-def _marker(upstream: Upstream) -> str:
-    """What goes before a URI to say whose it is."""
+def _uri_prefix(upstream: Upstream) -> str:
+    """Returns what goes in front of a URI to say which server it belongs to."""
     return f"crux://{quote(upstream.id, safe='')}/"
 
 
 class ResourceRouter:
-    def __init__(self, servers: Forwarder):
-        self._servers = servers
-        # From the latest listings: the servers that have each URI, and each template.
+    def __init__(self, forwarder: Forwarder):
+        self._forwarder = forwarder
+        # For each method in `_LISTS`, the servers that last listed each URI or template.
         self._listed: dict[str, dict[str, list[Upstream]]] = {method: {} for method in _LISTS}
         # The server that last linked to each URI in a result.
         self._linked: dict[str, Upstream] = {}
         # For each server, how many subscriptions there are to each of its URIs.
         self._subscribed: dict[str, Counter[str]] = defaultdict(Counter)
-        # The server and its own URI for each that the client has subscribed to.
+        # For each URI that the client has subscribed to, the server and that server's own form of the URI.
         self._subscriptions: dict[str, tuple[Upstream, str]] = {}
         self._listening: dict[str, asyncio.Task[None]] = {}
 
-    async def listing(self, request: ClientRequest) -> Json:
+    async def list_resources(self, request: ClientRequest) -> Json:
         key, field = _LISTS[request.method]
-        listed = await self._servers.list_all(await self._servers.having("resources"), request, key)
+        listed = await self._forwarder.list_all(await self._forwarder.find_with("resources"), request, key)
         owners: dict[str, list[Upstream]] = defaultdict(list)
         for upstream, entry in listed:
             if upstream not in owners[str(entry.get(field))]:
@@ -52,13 +52,13 @@ class ResourceRouter:
         entries = []
         for upstream, entry in listed:
             uri = str(entry.get(field))
-            entries.append(entry | {field: _marker(upstream) + uri} if len(owners[uri]) > 1 else entry)
+            entries.append(entry | {field: _uri_prefix(upstream) + uri} if len(owners[uri]) > 1 else entry)
         return {key: entries}
 
     async def read(self, request: ClientRequest) -> Json:
-        asked = request.text("uri")
+        asked = request.string_param("uri")
         upstream, uri = await self.route(asked, request)
-        result = await self._servers.forward(upstream, request, request.params | {"uri": uri})
+        result = await self._forwarder.forward(upstream, request, request.params | {"uri": uri})
         if uri != asked and isinstance(result.get("contents"), list):
             contents = [
                 part | {"uri": asked} if as_object(part).get("uri") == uri else part for part in result["contents"]
@@ -66,7 +66,7 @@ class ResourceRouter:
             return result | {"contents": contents}
         return result
 
-    def note_links(self, upstream: Upstream, content: object) -> None:
+    def remember_links(self, upstream: Upstream, content: object) -> None:
         """A result may link to a resource that is in no list."""
         for part in content if isinstance(content, list) else ():
             match part:
@@ -77,32 +77,35 @@ class ResourceRouter:
                         del self._linked[next(iter(self._linked))]
 
     async def route(self, uri: str, request: ClientRequest) -> tuple[Upstream, str]:
-        """The server for a URI or a template, and its own form of it. No other server is told of it."""
-        upstreams = await self._servers.having("resources")
+        """Returns the server for a URI or a template, and that server's form of it. No other server sees the URI."""
+        upstreams = await self._forwarder.find_with("resources")
         for upstream in upstreams:
-            if uri.startswith(_marker(upstream)):
-                return upstream, uri.removeprefix(_marker(upstream))
+            if uri.startswith(_uri_prefix(upstream)):
+                return upstream, uri.removeprefix(_uri_prefix(upstream))
         owners = upstreams
         if len(upstreams) > 1:
             if uri not in self._linked and not any(uri in listed for listed in self._listed.values()):
                 for method in _LISTS:
                     with suppress(RpcError):
-                        await self.listing(ClientRequest(method, {}, request.channel))
-            owners = [each for each in self._owners(uri) if each in upstreams]
+                        await self.list_resources(ClientRequest(method, {}, request.channel))
+            owners = [each for each in self._find_owners(uri) if each in upstreams]
         if len(owners) == 1:
             return owners[0], uri
         if owners:
-            choices = " or ".join(_marker(each) + uri for each in owners)
-            raise RpcError(types.INVALID_PARAMS, f"Several servers may have this resource. Use {choices}", {"uri": uri})
-        raise self._servers.not_found("Resource not found", {"uri": uri})
+            choices = " or ".join(_uri_prefix(each) + uri for each in owners)
+            raise RpcError(
+                protocol.INVALID_PARAMS, f"Several servers may have this resource. Use {choices}", {"uri": uri}
+            )
+        raise self._forwarder.not_found("Resource not found", {"uri": uri})
 
-    def _owners(self, uri: str) -> list[Upstream]:
+    def _find_owners(self, uri: str) -> list[Upstream]:
         if uri in self._linked:
             return [self._linked[uri]]
-        uris, templates = (self._listed[method] for method in _LISTS)
+        uris = self._listed["resources/list"]
+        templates = self._listed["resources/templates/list"]
         if uri in uris or uri in templates:
             return uris.get(uri) or templates[uri]
-        # The template with the longest fixed start that fits; failing that, whoever uses the scheme.
+        # The template with the longest fixed start that fits wins. Failing that, the servers that use the scheme do.
         starts = [(template.partition("{")[0], owners) for template, owners in templates.items()]
         starts += [(known.partition(":")[0] + ":", owners) for known, owners in (uris | templates).items()]
         fitting = [(len(start), owners) for start, owners in starts if uri.startswith(start)]
@@ -113,7 +116,9 @@ class ResourceRouter:
         upstream, own_uri = await self.route(uri, request)
         if not upstream.is_modern:
             params = {"uri": own_uri}
-            await self._servers.forward(upstream, ClientRequest("resources/subscribe", params, request.channel), params)
+            await self._forwarder.forward(
+                upstream, ClientRequest("resources/subscribe", params, request.channel), params
+            )
         self._subscriptions[uri] = upstream, own_uri
         self._subscribed[upstream.id][own_uri] += 1
         self._listen(upstream)
@@ -127,26 +132,26 @@ class ResourceRouter:
         del counts[own_uri]
         self._listen(upstream)
         if not upstream.is_modern:
-            await upstream.tell("resources/unsubscribe", {"uri": own_uri})
+            await upstream.request_quietly("resources/unsubscribe", {"uri": own_uri})
 
     def client_uris(self, server: str, own_uri: object) -> list[object]:
-        """What the client calls a resource that a server says has changed."""
+        """Returns the URIs by which the client knows a resource that a server says has changed."""
         pairs = self._subscriptions.items()
         return [uri for uri, (upstream, known) in pairs if (upstream.id, known) == (server, own_uri)] or [own_uri]
 
     async def restore(self, upstream: Upstream) -> None:
-        """Asks a new connection for the notices that the client wants."""
+        """Asks a new connection for the notifications that the client wants."""
         self._listen(upstream)
         if not upstream.is_modern:
             for uri in [*self._subscribed[upstream.id]]:
-                await upstream.tell("resources/subscribe", {"uri": uri})
+                await upstream.request_quietly("resources/subscribe", {"uri": uri})
 
     def stop_listening(self) -> None:
         while self._listening:
             self._listening.popitem()[1].cancel()
 
     def _listen(self, upstream: Upstream) -> None:
-        """A server of the newer era sends notices only while a request for them is open."""
+        """A server of the newer era sends notifications only while a request for them is open."""
         if upstream.id in self._listening:
             self._listening.pop(upstream.id).cancel()
         wanted: Json = {

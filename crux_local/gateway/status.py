@@ -1,6 +1,6 @@
-"""What running gateways say of themselves, in files beside the database. Light to import.
+"""The status of each running gateway, in files beside the database. Pages import this module, so it imports little.
 
-Each gateway holds a lock for as long as it lives, so one that was killed never looks connected.
+Each gateway holds a file lock for as long as it lives, so that a gateway that was killed never looks connected.
 """
 
 import os
@@ -20,21 +20,21 @@ from crux_local.runs.diagnosis import Diagnosis
 if sys.platform != "win32":
     import fcntl
 
-State = Literal["connected", "pending", "failed"]
+UpstreamState = Literal["connected", "pending", "failed"]
 
 
 class UpstreamStatus(Struct, frozen=True):
     id: str
-    state: State
-    # The tools that a client can call now.
+    state: UpstreamState
+    # The number of tools that a client can call now.
     tool_count: int = 0
     next_retry_at: datetime | None = None
     diagnosis: Diagnosis | None = None
-    # The latest connection attempt or discovery.
+    # The run of the latest connect or discovery.
     run_id: str | None = None
     # Why each selected tool is withheld, by exposed name: drift from the lock, a collision, a bad schema.
     withheld: dict[str, str] = {}
-    # Its rules that match no tool.
+    # A warning for each of the server's rules that matches no tool.
     warnings: list[Diagnosis] = []
 
 
@@ -44,7 +44,7 @@ class GatewayStatus(Struct, frozen=True):
     # The name that the latest client gave itself. It is untrusted.
     client: str | None
     plan: bool
-    # How many tools are behind the bridge tools.
+    # The number of tools that the client reaches only through `invoke_tool`.
     deferred: int
     dropped_spans: int
     # Why spans cannot be written at present.
@@ -52,17 +52,17 @@ class GatewayStatus(Struct, frozen=True):
     servers: list[UpstreamStatus]
     # Why each of the config's other servers is not started, by id.
     skipped: dict[str, str] = {}
-    # The patterns of hooks that match no tool.
+    # A warning for each hook whose pattern matches no tool.
     warnings: list[Diagnosis] = []
     # For each hook that has not returned in time, the number of calls in which it is still running.
     stuck_hooks: dict[str, int] = {}
 
 
 def running_gateways(database: Path) -> list[GatewayStatus]:
-    """The live gateways that record in this database, oldest first."""
+    """Returns the live gateways that record in this database, oldest first."""
     found = []
-    for path in _folder(database).glob("*.json"):
-        # It may end while we read, or be of a version that writes something else.
+    for path in _status_folder(database).glob("*.json"):
+        # A gateway may end while its file is read, or be of a version that writes something else.
         with suppress(OSError, msgspec.DecodeError):
             if _is_held(path.with_suffix(".lock")):
                 found.append(msgspec.json.decode(path.read_bytes(), type=GatewayStatus))
@@ -70,20 +70,21 @@ def running_gateways(database: Path) -> list[GatewayStatus]:
 
 
 class StatusFile:
-    """One gateway's entry. It is made at the first write, and again if it has been deleted."""
+    """One gateway's status file. It is made at the first write, and made again if it has been deleted."""
 
     def __init__(self, database: Path):
-        self._path = _folder(database) / f"{os.getpid()}-{token_hex(4)}.json"
-        self._lock: BinaryIO | None = None
+        self._path = _status_folder(database) / f"{os.getpid()}-{token_hex(4)}.json"
+        self._file_lock: BinaryIO | None = None
         self._written: GatewayStatus | None = None
 
     def write(self, status: GatewayStatus) -> None:
         """Raises `OSError`, after which it may be tried again."""
-        if self._lock is None or not self._path.with_suffix(".lock").exists():
-            self._take_lock()
+        if self._file_lock is None or not self._path.with_suffix(".lock").exists():
+            self._take_file_lock()
         elif status == self._written and self._path.exists():
             return
-        draft, content = self._path.with_suffix(".draft"), msgspec.json.encode(status)
+        draft = self._path.with_suffix(".draft")
+        content = msgspec.json.encode(status)
         try:
             draft.write_bytes(content)
             draft.replace(self._path)
@@ -95,29 +96,29 @@ class StatusFile:
         self._written = status
 
     def close(self) -> None:
-        if self._lock:
-            self._lock.close()
-            self._lock = None
-        _remove(self._path)
+        if self._file_lock:
+            self._file_lock.close()
+            self._file_lock = None
+        _remove_entry(self._path)
 
-    def _take_lock(self) -> None:
+    def _take_file_lock(self) -> None:
         self.close()
         folder = self._path.parent
         paths.make_data_folder(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
         for path in folder.glob("*.json"):
             if not _is_held(path.with_suffix(".lock")):
-                _remove(path)
-        self._lock = self._path.with_suffix(".lock").open("wb")
+                _remove_entry(path)
+        self._file_lock = self._path.with_suffix(".lock").open("wb")
         if sys.platform != "win32":
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            fcntl.flock(self._file_lock, fcntl.LOCK_EX)
 
 
-def _folder(database: Path) -> Path:
+def _status_folder(database: Path) -> Path:
     return database.with_name(f"{database.name}-gateways")
 
 
-def _remove(entry: Path) -> None:
+def _remove_entry(entry: Path) -> None:
     for suffix in (".lock", ".draft", ".json"):
         with suppress(OSError):
             entry.with_suffix(suffix).unlink()
@@ -126,10 +127,11 @@ def _remove(entry: Path) -> None:
 def _is_held(lock: Path) -> bool:
     try:
         if sys.platform == "win32":
-            lock.unlink()  # refused while its owner has it open
+            lock.unlink()  # Windows refuses this while the gateway has the file open.
         else:
             with lock.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, so that readers never see each other
+                # The file lock is shared, so that one reader never takes another for a gateway.
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except FileNotFoundError:
         return False
     except (BlockingIOError, PermissionError):

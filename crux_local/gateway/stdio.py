@@ -15,7 +15,7 @@ import msgspec
 
 from crux_local import limits
 from crux_local.gateway.client_connection import ClientConnection
-from crux_local.gateway.messages import RequestId, decode, error_reply, too_long
+from crux_local.gateway.messages import RequestId, decode_message, error_reply, too_long_error
 from crux_local.gateway.server import GatewayServer
 from crux_local.runtime.protocol import Json, RpcError
 
@@ -25,8 +25,8 @@ _LAST_REPLY_SECS = 5
 _LAST_WRITE_SECS = 2
 
 
-class _Log(io.FileIO):
-    """A log that is full or closed loses lines. It must not fail the hook that prints, and with it the call."""
+class _LossyLog(io.FileIO):
+    """Stderr, dropping what cannot be written. A full or closed log must not fail a hook that prints."""
 
     def write(self, data: Any, /) -> int:
         try:
@@ -37,20 +37,22 @@ class _Log(io.FileIO):
 
 @dataclass(frozen=True)
 class ClientPipes:
+    """The stdin and stdout that the client gave this process."""
+
     incoming: BinaryIO
     outgoing: BinaryIO
 
     @classmethod
     def claim(cls) -> "ClientPipes":
-        """From now on a `print`, as in a hook, goes to stderr, and nothing else can read the client's messages."""
-        wire = cls(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+        """Takes the pipes over, so that a `print` in a hook goes to stderr and nothing else reads from the client."""
+        pipes = cls(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
         with open(os.devnull, "rb") as nothing:  # noqa: PTH123
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
         sys.stdout = sys.stderr = io.TextIOWrapper(
-            _Log(2, "w", closefd=False), "utf-8", "backslashreplace", line_buffering=True
+            _LossyLog(2, "w", closefd=False), "utf-8", "backslashreplace", line_buffering=True
         )
-        return wire
+        return pipes
 
 
 def _is_pipe(file: BinaryIO) -> bool:
@@ -58,13 +60,14 @@ def _is_pipe(file: BinaryIO) -> bool:
     return sys.platform != "win32" and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
 
 
-class _Incoming(asyncio.Protocol):
+class _MessageReceiver(asyncio.Protocol):
     """Hands on each line in the same turn of the event loop in which it arrives. Every turn adds to a call's time."""
 
-    def __init__(self, connection: ClientConnection, replies: "_Outgoing"):
+    def __init__(self, connection: ClientConnection, sender: "_MessageSender"):
         self.ended = asyncio.Event()
         self.first_request: asyncio.Task[None] | None = None
-        self._connection, self._replies = connection, replies
+        self._connection = connection
+        self._sender = sender
         self._line = bytearray()
         self._is_too_long = False
 
@@ -85,19 +88,20 @@ class _Incoming(asyncio.Protocol):
         self._line.clear()
         if self._is_too_long:  # This is the end of that line, and no message of its own.
             self._is_too_long = False
-            logger.warning("%s", too_long().message)
-            self._replies.write(error_reply(None, too_long()))
+            logger.warning("%s", too_long_error().message)
+            self._sender.write(error_reply(None, too_long_error()))
             return
         try:
-            task = self._connection.receive(decode(line))
-            self.first_request = self.first_request or task
+            task = self._connection.receive(decode_message(line))
+            if self.first_request is None:
+                self.first_request = task
         except RpcError as error:
             # Stray text gets no reply, as from other servers. A request that cannot be read has a client waiting.
             if b'"method"' in line:
-                self._replies.write(error_reply(None, error))
+                self._sender.write(error_reply(None, error))
 
     async def read(self, file: BinaryIO) -> None:
-        """Until the file ends."""
+        """Reads until the file ends."""
         if not _is_pipe(file):
             while line := await anyio.to_thread.run_sync(file.readline, abandon_on_cancel=True):
                 self.data_received(line)
@@ -107,7 +111,7 @@ class _Incoming(asyncio.Protocol):
             await self.ended.wait()
 
 
-class _Outgoing(asyncio.Protocol):
+class _MessageSender(asyncio.Protocol):
     def __init__(self, file: BinaryIO):
         self._file = file
         self._pipe: asyncio.WriteTransport | None = None
@@ -140,15 +144,15 @@ class _Outgoing(asyncio.Protocol):
             self._pipe.write(line)
 
 
-async def serve_stdio(server: GatewayServer, wire: ClientPipes) -> None:
-    """Until the client closes stdin."""
-    outgoing = _Outgoing(wire.outgoing)
-    if _is_pipe(wire.outgoing):
-        await asyncio.get_running_loop().connect_write_pipe(lambda: outgoing, wire.outgoing)
+async def serve_stdio(server: GatewayServer, pipes: ClientPipes) -> None:
+    """Serves until the client closes stdin."""
+    outgoing = _MessageSender(pipes.outgoing)
+    if _is_pipe(pipes.outgoing):
+        await asyncio.get_running_loop().connect_write_pipe(lambda: outgoing, pipes.outgoing)
     connection = ClientConnection(server, outgoing.write)
     try:
-        incoming = _Incoming(connection, outgoing)
-        await incoming.read(wire.incoming)
+        incoming = _MessageReceiver(connection, outgoing)
+        await incoming.read(pipes.incoming)
         if incoming.first_request:  # People try a server by piping a handshake into it.
             await asyncio.wait([incoming.first_request], timeout=_LAST_REPLY_SECS)
         with anyio.move_on_after(_LAST_WRITE_SECS):

@@ -59,6 +59,21 @@ async def test_questions_reach_the_client_after_one_approval_and_one_run_of_the_
     assert [question.split()[0] for question in person.asked] == ["Allow", "Sure?", "Allow"]
     assert [step.status for step in project.steps("call")] == ["ok", "ok"]
     assert [step.details["action"] for step in project.steps("policy")].count("rewrite") == 2
+    # The server's two questions are recorded, without their content. The gateway's own are the approval steps.
+    questions = [(span.name, span.status) for span in project.run().spans if "/" in span.name]
+    assert questions == [("elicitation/create", "ok"), ("sampling/createMessage", "ok")]
+    assert b"Sure?" not in project.stored and b"sampled" not in project.stored
+
+
+async def test_a_question_that_the_client_refuses_is_recorded_as_failed(project):
+    async def refuse(_context, _params):
+        return types.ErrorData(code=-1, message="not for ada")
+
+    project.asking_server("a", "handshake")
+    async with project.session(callbacks={"sampling_callback": refuse}) as session:
+        assert (await seen_by(session, "a", SAMPLE))["code"] == -1
+    assert [span.status for span in project.run().spans if span.name == "sampling/createMessage"] == ["error"]
+    assert b"not for ada" not in project.stored
 
 
 async def test_progress_and_a_slow_person_do_not_use_up_the_timeout(project, era):
@@ -205,6 +220,7 @@ async def test_a_tool_that_vanished_is_not_blamed_on_another_server(project):
             with pytest.raises(MCPError, match=reason) as raised:
                 await session.call(name)
             assert raised.value.code == -32602 and "absent" not in raised.value.message
+    assert [step.diagnosis.cause for step in project.steps("call")[1:]] == ["unknown_tool"] * 2
 
 
 async def test_an_editors_file_means_what_it_does_in_the_editor(project):

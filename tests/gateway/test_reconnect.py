@@ -36,7 +36,7 @@ async def test_a_call_in_flight_fails_clearly_and_is_not_repeated(project, era):
         told = text_of(await session.call("crm_echo", {"text": "once"}))
         assert "ended by SIGKILL" in told and "may or may not have run" in told
         assert not (await session.call("crm_echo", {"text": "later"})).is_error
-        assert session.notices == 0  # the list never changed
+        assert session.notices == 0  # The list of tools never changed.
     assert [call["arguments"]["text"] for call in crm.received()] == ["once", "later"]
     assert (len(crm.pids), len(other.pids)) == (2, 1)
     _, lost, _ = project.steps("connect", server="crm")
@@ -67,11 +67,9 @@ async def test_stopping_during_an_attempt_says_nothing_against_the_server(projec
     crm.change(hang_on=["initialize"])
     project.set(startup_wait_secs=0)
     async with project.session():
-        await eventually(lambda: len(project.steps("connect")) >= 2)  # It is shown as running.
+        await eventually(lambda: len(project.steps("connect")) == 2)  # It is shown as running.
     assert (project.catalog("crm").status, project.availability("crm")) == ("ok", {"echo": "active"})
-    # If the client is slow to arrive, the gateway has made a connection of its own too.
-    cleanups = outcomes(project.steps("cleanup"))
-    assert len(cleanups) >= 2 and set(cleanups) == {("cleanup", "ok")}
+    assert outcomes(project.steps("cleanup")) == [("cleanup", "ok")] * 2
 
 
 async def test_without_auto_reconnect_a_dead_server_stays_dead_and_its_tools_go(project):

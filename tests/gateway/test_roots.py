@@ -101,12 +101,25 @@ async def test_over_http_clients_that_look_the_same_keep_their_own_roots_and_que
 
 
 async def test_the_servers_of_a_client_that_went_quiet_are_closed_and_come_back_with_it(project, monkeypatch):
-    # A gateway that is alone at its start connects by itself, so the client stays for longer than that takes.
-    monkeypatch.setattr(gateway_server, "IDLE_SECS", 1.5)
     crm = project.server("crm")
     async with project.serving() as server:
         client = RawClient(server, is_remote=True)
         await client.start()
-        await eventually(lambda: crm.pids and not crm.survivors)
+        await client.request("tools/list")
+        monkeypatch.setattr(gateway_server, "IDLE_SECS", 0)
+        await eventually(lambda: not crm.survivors)
         assert (await client.request("tools/call", name="echo"))["content"] == [{"type": "text", "text": "{}"}]
     assert len(crm.pids) == 2
+
+
+async def test_a_client_that_came_and_went_at_once_still_delays_the_gateways_own_connection(project, monkeypatch):
+    monkeypatch.setattr(gateway_server, "FIRST_CLIENT_SECS", 0)
+    monkeypatch.setattr(gateway_server, "NEXT_CLIENT_SECS", 600)
+    project.server("crm")
+    project.set(startup_wait_secs=0)
+    async with project.serving() as server:
+        client = RawClient(server)
+        await client.start()
+        await client.connection.close()
+        await anyio.sleep(0.6)  # The gateway looks at its sessions twice a second.
+        assert server.connected == []

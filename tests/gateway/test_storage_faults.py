@@ -72,7 +72,7 @@ async def test_it_starts_without_a_usable_database_and_catches_up(project, caplo
 
 @pytest.mark.parametrize("change", ["deleted", "replaced"])
 async def test_it_follows_a_database_that_is_deleted_or_replaced(project, tmp_path, change, monkeypatch):
-    monkeypatch.setattr("crux_local.gateway.gateway._FOLLOW_FILES_SECS", 0.01)
+    monkeypatch.setattr("crux_local.gateway.gateway._WATCH_FILES_SECS", 0.01)
     project.server("crm", tools=[tool("echo"), tool("unused")])
     make_database(tmp_path / "other.db")
     async with project.session() as session:

@@ -1,4 +1,4 @@
-"""Progressive disclosure."""
+"""Tools that would crowd the model's context are offered through three others."""
 
 import json
 
@@ -10,10 +10,10 @@ from tests.support.mock_server import tool
 
 pytestmark = pytest.mark.anyio
 
-BRIDGE = ["discover_tools", "get_tool_schema", "invoke_tool"]
+DEFERRAL_TOOLS = ["discover_tools", "get_tool_schema", "invoke_tool"]
 
 
-@pytest.mark.parametrize(("budget", "listed"), [(100, ["abcd"]), (99, BRIDGE)])
+@pytest.mark.parametrize(("budget", "listed"), [(100, ["abcd"]), (99, DEFERRAL_TOOLS)])
 async def test_tools_are_deferred_only_above_fifteen_percent_of_the_budget(project, budget, listed):
     # A token for the name, nine for the description's 36 bytes, five for the schema.
     project.server("crm", tools=[tool("abcd", {"type": "object"}, description="é" * 18)])
@@ -22,7 +22,7 @@ async def test_tools_are_deferred_only_above_fifteen_percent_of_the_budget(proje
         assert await session.names() == listed
 
 
-async def test_the_bridge_says_how_many_are_deferred_and_searches_them(project, era):
+async def test_discover_tools_says_how_many_are_deferred_and_searches_them(project, era):
     project.server("zoo", 'prefix = "z_"', tools=[tool(f"feed_{n:02}") for n in reversed(range(60))])
     project.server("crm", tools=[tool("search", description="Find a Customer by name. " * 30)])
     async with project.session(era, context_budget=1000) as session:
@@ -32,7 +32,7 @@ async def test_the_bridge_says_how_many_are_deferred_and_searches_them(project, 
             return result["count"], [(each["source"], each["name"]) for each in result["tools"]]
 
         tools = (await session.client.list_tools()).tools
-        assert [each.name for each in tools] == BRIDGE
+        assert [each.name for each in tools] == DEFERRAL_TOOLS
         assert tools[0].description.startswith("61 tools are deferred to save context (zoo: 60, crm: 1)")
         assert await found(limit=2) == (61, [("crm", "search"), ("zoo", "z_feed_00")])
         assert len((await found(query=None, source=None, limit=None))[1]) == 50
@@ -83,7 +83,7 @@ async def test_a_tool_that_the_client_must_ask_about_or_hide_is_never_behind_inv
     crm = project.server("crm", tools=[*marked, unmarked])
     async with project.session(era, context_budget=1) as session:
         tools = (await session.client.list_tools()).tools
-        assert [each.name for each in tools] == [*BRIDGE, "pay", "wipe", "confirm_in_page"]
+        assert [each.name for each in tools] == [*DEFERRAL_TOOLS, "pay", "wipe", "confirm_in_page"]
         assert tools[0].description.startswith("1 tool is deferred")
         assert tools[2].annotations.destructive_hint and tools[2].annotations.read_only_hint is False
         assert tools[3].meta == {"anthropic/requiresUserInteraction": True}
