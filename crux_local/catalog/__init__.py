@@ -1,1 +1,1 @@
-"""Tool definitions, fingerprints, availability and schema diffs. No I/O."""
+"""What servers list: definitions, their history and availability, and the diff between them. It does no I/O."""

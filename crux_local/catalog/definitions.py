@@ -1,5 +1,9 @@
-"""A tool as a server defines it, and a list of them as one discovery saw it."""
+"""A tool's definition, and a listing of definitions, both as a server sends it and as it is stored.
 
+These structs are part of the database format and of exports, so their fields keep their names and their order.
+"""
+
+import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Final, Literal
 
@@ -11,15 +15,16 @@ from crux_local.privacy.definitions import mask_schema, mask_text
 from crux_local.privacy.digests import keyed_digest
 from crux_local.runs.diagnosis import Diagnosis
 
-# The server's whole list; one consumer's selection from it; or a partial one, such as the tools shown to a
-# model, which proves that they exist but is no basis for removal or drift.
+# A listing is the server's whole list, one consumer's selection from it, or partial. A partial listing, such as the
+# tools that a model was shown, proves that its tools exist but is no basis for removal or drift.
 Scope = Literal["whole", "selection", "glimpse"]
-# Databases and exports have it under this word.
+# Databases and exports have a partial listing's scope under this word.
 PARTIAL: Final = "glimpse"
 _Fingerprint = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 
-# It keys the digest of `_meta` in the lock. It is public, so that every machine computes the same one.
+# The key for the digest of `_meta` in the lock. It is public, so that every machine computes the same digest.
 LOCK_KEY = b"crux.lock"
+_BYTES_A_TOKEN = 4
 
 
 class Definition(Struct, frozen=True, omit_defaults=True):
@@ -32,19 +37,19 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     output_schema: Any = None
     annotations: Any = None
     meta_digest: str | None = None
-    # Those of the input and the output schema as the server sent them, where a credential in either was masked.
+    # Set where a credential in a schema was masked: the fingerprints of the input and output schemas as they were sent.
     original_fingerprints: tuple[_Fingerprint | None, _Fingerprint | None] | None = None
-    # A keyed digest of the lock's digest of `_meta`. By it a page can tell whether `_meta` is the one that is locked.
+    # A keyed digest of the lock's digest of `_meta`, by which a page can tell whether `_meta` matches the lock.
     meta_in_lock: str | None = None
 
     @classmethod
-    def from_wire(cls, tool: Mapping[str, Any], key: bytes) -> "Definition":
-        """From one entry of a `tools/list` result. `key` keys the digest that replaces `_meta`."""
+    def from_json(cls, tool: Mapping[str, Any], key: bytes) -> "Definition":
+        """Reads one tool of a `tools/list` result. `key` is the key for the digest that replaces `_meta`."""
         meta = tool.get("_meta")
         return cls(
-            name=_text(tool.get("name")) or "",
-            title=_text(tool.get("title")),
-            description=_text(tool.get("description")),
+            name=_as_text(tool.get("name")) or "",
+            title=_as_text(tool.get("title")),
+            description=_as_text(tool.get("description")),
             input_schema=tool.get("inputSchema"),
             output_schema=tool.get("outputSchema"),
             annotations=tool.get("annotations"),
@@ -52,8 +57,10 @@ class Definition(Struct, frozen=True, omit_defaults=True):
             meta_in_lock=keyed_digest(key, keyed_digest(LOCK_KEY, canonical_json(meta)).encode()) if meta else None,
         )
 
+    from_wire = from_json
+
     def fingerprints(self) -> tuple[str | None, str | None]:
-        """Those of the input and the output schema, as a call reports them."""
+        """The fingerprints of the input and output schemas, as a call reports them."""
         if self.original_fingerprints is not None:
             return self.original_fingerprints
         return schema_fingerprint(self.input_schema), schema_fingerprint(self.output_schema)
@@ -62,8 +69,8 @@ class Definition(Struct, frozen=True, omit_defaults=True):
         """The definition as it may be stored or committed."""
         masked = replace(
             self,
-            title=self.title and mask_text(self.title),
-            description=self.description and mask_text(self.description),
+            title=None if self.title is None else mask_text(self.title),
+            description=None if self.description is None else mask_text(self.description),
             input_schema=mask_schema(self.input_schema),
             output_schema=mask_schema(self.output_schema),
             annotations=mask_schema(self.annotations),
@@ -73,16 +80,20 @@ class Definition(Struct, frozen=True, omit_defaults=True):
         return replace(masked, original_fingerprints=self.fingerprints())
 
     def token_cost(self, exposed_name: str) -> int:
-        """An estimate of the context that offering this tool takes: a token for every four bytes."""
-        texts = (exposed_name.encode(errors="replace"), (self.description or "").encode(errors="replace"))
-        return sum(-(-len(part) // 4) for part in (*texts, canonical_json(self.input_schema)))
+        """An estimate of how much of a model's context it takes to offer this tool."""
+        parts = [
+            exposed_name.encode(errors="replace"),
+            (self.description or "").encode(errors="replace"),
+            canonical_json(self.input_schema),
+        ]
+        return sum(math.ceil(len(part) / _BYTES_A_TOKEN) for part in parts)
 
 
 class ListedTool(Struct, frozen=True, omit_defaults=True):
     definition: Definition
-    # Prefix and remote name, whether or not the tool is exposed.
+    # The prefix and the remote name, whether or not the tool is exposed.
     exposed_name: str
-    # The rule that keeps it from the model, in words: `blocked_tools "*_secret*"`, `not in allow`.
+    # The rule that keeps the tool from the model, in words: `blocked_tools "*_secret*"`, `not in allow`.
     hidden_by: str | None = None
     # Why a selected tool cannot be used.
     problem: Diagnosis | None = None
@@ -95,7 +106,7 @@ class ListedTool(Struct, frozen=True, omit_defaults=True):
 class Listing(Struct, frozen=True, omit_defaults=True):
     tools: tuple[ListedTool, ...]
     scope: Scope = "whole"
-    # False when paging broke off. Such a listing removes nothing.
+    # False when paging broke off. Such a listing removes no tool.
     complete: bool = True
 
     def without_credentials(self) -> "Listing":
@@ -103,8 +114,36 @@ class Listing(Struct, frozen=True, omit_defaults=True):
         return replace(self, tools=tuple(tools))
 
 
-def _text(value: Any) -> str | None:
-    return value if value is None or isinstance(value, str) else canonical_json(value).decode()
+class ListingEntry(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """A `ListedTool` as it is stored."""
+
+    remote: str
+    name: str
+    # The id under which the definition is stored.
+    definition: str
+    # Equal for definitions that differ only in noise.
+    digest: str
+    token_cost: int
+    has_schema: bool
+    hidden_by: str | None = None
+    problem: Diagnosis | None = None
+
+    @property
+    def exposed(self) -> bool:
+        return self.hidden_by is None and self.problem is None
+
+    @property
+    def has_definition(self) -> bool:
+        """False where a sender scrubbed the schema or left it out."""
+        return self.has_schema or self.problem is not None
+
+
+class StoredListing(Struct, frozen=True):
+    """A listing without its definitions, which are stored apart. History and availability need no more than this."""
+
+    scope: Scope
+    complete: bool
+    entries: list[ListingEntry]
 
 
 def schema_fingerprint(schema: Any) -> str | None:
@@ -113,8 +152,9 @@ def schema_fingerprint(schema: Any) -> str | None:
 
 def list_fingerprint(tools: Iterable[ListedTool]) -> str:
     """Crux's fingerprint of the exposed tools."""
+    exposed = [tool for tool in tools if tool.exposed]
     entries = []
-    for tool in sorted((each for each in tools if each.exposed), key=lambda t: utf16_order(t.exposed_name)):
+    for tool in sorted(exposed, key=lambda tool: utf16_order(tool.exposed_name)):
         definition = tool.definition
         entry = {
             "remoteName": definition.name,
@@ -129,26 +169,6 @@ def list_fingerprint(tools: Iterable[ListedTool]) -> str:
     return fingerprint(entries)
 
 
-# A listing without its definitions, which is all that availability needs. Part of the database format.
-
-
-class ListingEntry(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    remote: str
-    name: str
-    # Where the definition is stored, and a digest that is equal for definitions that differ only in noise.
-    definition: str
-    digest: str
-    token_cost: int
-    has_schema: bool
-    hidden_by: str | None = None
-    problem: Diagnosis | None = None
-
-    @property
-    def exposed(self) -> bool:
-        return self.hidden_by is None and self.problem is None
-
-
-class StoredListing(Struct, frozen=True):
-    scope: Scope
-    complete: bool
-    entries: list[ListingEntry]
+def _as_text(value: Any) -> str | None:
+    """A server can send any JSON where a string belongs."""
+    return value if value is None or isinstance(value, str) else canonical_json(value).decode()

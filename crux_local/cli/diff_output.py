@@ -233,7 +233,7 @@ def _finding_entry(finding: Change) -> DiffItem:
 
 def _tool_entry(tool: RankedTool) -> DiffItem:
     summaries = {"added": "new tool", "renamed": f"probably renamed from {tool.former_name}"}
-    entry = DiffItem(tool.harm, tool.severity, subject=tool.name, summary=summaries.get(tool.kind, tool.kind))
+    entry = DiffItem(tool.priority, tool.severity, subject=tool.name, summary=summaries.get(tool.kind, tool.kind))
     if tool.diff is None:
         return entry
     witnesses = (
@@ -252,7 +252,7 @@ def _message(change: Change) -> str:
 
 def _passages(change: Change) -> Iterator[tuple[str, str]]:
     """The word diff on one line, with long unchanged stretches cut. New text is never cut."""
-    for op, text in change.passages():
+    for op, text in change.word_diff():
         line = one_line(f"<{text}>")[1:-1]
         if op != "equal" and text.isspace() and text != " ":  # on one line, all white space looks alike
             line = "".join(f"⟨{code_point(character)}⟩" for character in text[:8]) + "…" * (len(text) > 8)

@@ -49,7 +49,7 @@ LockedTools = dict[str, Definition]
 def to_comparable_definition(tool: Mapping[str, Any]) -> Definition:
     """An entry of `tools/list` as the lock holds it. One without a schema constrains nothing."""
     # Both sides of a comparison come through here, so a lock that still has a credential in it matches.
-    masked = Definition.from_wire(tool, LOCK_KEY).without_credentials()
+    masked = Definition.from_json(tool, LOCK_KEY).without_credentials()
     definition = replace(masked, original_fingerprints=None, meta_in_lock=None)
     return replace(definition, input_schema={}) if definition.input_schema is None else definition
 

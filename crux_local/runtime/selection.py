@@ -139,7 +139,7 @@ class Selection:
         except limits.TooDeep as error:
             flaw = f"it is {error}"
             raw = {key: value for key, value in raw.items() if isinstance(value, str)}
-        definition = Definition.from_wire(raw, paths.local_key())
+        definition = Definition.from_json(raw, paths.local_key())
         name = self.prefix + definition.name
         if rule := self.hidden_by(definition.name):
             return ListedTool(definition, name, hidden_by=rule), raw

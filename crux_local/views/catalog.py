@@ -117,7 +117,7 @@ def _warnings(reader: Reader, server: str) -> list[Diagnosis]:
     """Those about each consumer's rules, and the others of the latest discovery that worked."""
     state, selectors = read_server_state(reader, server), find_selections(reader, server)
     remote_names = None
-    if any(each.names_every_tool for each in read_history(reader, server).observations):
+    if any(each.names_every_tool for each in read_history(reader, server).discoveries):
         remote_names = [remote for remote, tool in state.tools.items() if tool.availability in ("active", "stale")]
     warnings = [each for selector in selectors for each in _rule_warnings(selector, remote_names)]
 

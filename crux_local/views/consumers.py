@@ -55,7 +55,7 @@ class ConsumerSelection(Struct):
 
 def _selectors(reader: Reader, server: str) -> list[ConsumerSelection]:
     by_prompt: dict[str | None, list[ResolvedDiscovery]] = defaultdict(list)
-    for observation in read_history(reader, server).observations:
+    for observation in read_history(reader, server).discoveries:
         by_prompt[observation.outcome.prompt] += [] if observation.failed else [observation]
     unnamed = by_prompt.pop(None, [])
 

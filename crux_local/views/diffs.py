@@ -39,10 +39,10 @@ def short_digest(value: object) -> str:
 
 def read_changed_definitions(reader: Reader, change: ListChange) -> tuple[list[Definition], list[Definition]]:
     """The tools that the change touched, before and after it."""
-    versions = [version for step in change.steps.values() for version in (step.old, step.new) if version]
+    versions = [version for step in change.tools.values() for version in (step.old, step.new) if version]
     known = listings.definitions(reader.db, (version.entry.definition for version in versions))
     # A tool that was removed may be compared with any that was added, as a rename.
-    added = [step.new for step in change.steps.values() if step.new and not step.old]
+    added = [step.new for step in change.tools.values() if step.new and not step.old]
     adds_from_a_selection = any(version.scope != "whole" for version in added)
 
     def compared(version: ToolVersion, other: ToolVersion | None) -> Definition:
@@ -51,21 +51,21 @@ def read_changed_definitions(reader: Reader, change: ListChange) -> tuple[list[D
         definition = known[version.entry.definition]
         return trim_to_selection_fields(definition) if is_partial else definition
 
-    before = [compared(step.old, step.new) for step in change.steps.values() if step.old]
-    after = [compared(step.new, step.old or step.new) for step in change.steps.values() if step.new]
+    before = [compared(step.old, step.new) for step in change.tools.values() if step.old]
+    after = [compared(step.new, step.old or step.new) for step in change.tools.values() if step.new]
     return before, after
 
 
 def _key_of(change: ListChange) -> str:
     sides = [
         (remote, [version and (version.entry.digest, version.scope) for version in (step.old, step.new)])
-        for remote, step in sorted(change.steps.items())
+        for remote, step in sorted(change.tools.items())
     ]
     return short_digest((sides, change.unchanged_count))
 
 
 def _rank(diff: ListDiff) -> tuple[Severity, int]:
-    harms = [entry.harm for entry in rank_tools(diff)] + [change_priority(finding) for finding in diff.findings]
+    harms = [entry.priority for entry in rank_tools(diff)] + [change_priority(finding) for finding in diff.findings]
     return diff.severity, int(min(harms, default=Priority.COSMETIC))
 
 

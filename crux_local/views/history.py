@@ -11,9 +11,9 @@ from crux_local.catalog.discoveries import (
     IndexedListing,
     ResolvedDiscovery,
     ResolvedOutcome,
+    ToolNames,
 )
 from crux_local.catalog.history import DefinitionParts, ServerHistory, build_history
-from crux_local.catalog.selections import ToolNames
 from crux_local.store import discoveries, listings
 from crux_local.views.reader import Reader
 
@@ -30,9 +30,7 @@ class _Loader:
     def __init__(self, reader: Reader, server: str) -> None:
         self._reader, self._server = reader, server
         self._revision: int | None = None
-        self._history = ServerHistory(
-            observations=[], changes=[], versions={}, dropped={}, settled={}, not_listed_to={}
-        )
+        self._history = ServerHistory(discoveries=[], changes=[], versions={}, dropped={}, settled={}, not_listed_to={})
         self._listed: dict[str, IndexedListing] = {}
         self._findings: dict[tuple[int, int], ResolvedOutcome] = {}
         self._start_again()
@@ -62,23 +60,23 @@ class _Loader:
             self._start_again()
             newer = self._read_newer()
         elif self._only_repeats(newer):
-            return replace(self._history, observations=self._older + newer)
+            return replace(self._history, discoveries=self._older + newer)
 
         history = build_history(self._server, self._older + newer, self._parts_of, self._taking_turns)
         if len(newer) > _RECENT:
             self._older_until = newer[-_RECENT].at - 1
-        self._older = [each for each in history.observations if each.at <= self._older_until]
+        self._older = [each for each in history.discoveries if each.at <= self._older_until]
         self._checksum = discoveries.checksum(db, self._server, self._older_until)
         recent = [each for each in newer if each.at > self._older_until]
-        return replace(history, observations=self._older + recent)
+        return replace(history, discoveries=self._older + recent)
 
     def _only_repeats(self, newer: list[ResolvedDiscovery]) -> bool:
         """Whether the history stands as it is, which is so after nearly every run."""
-        known, settled = self._history.observations[len(self._older) :], self._history.settled
+        known, settled = self._history.discoveries[len(self._older) :], self._history.settled
         if not self._older or len(newer) > 2 * _RECENT:
             return False
         differing = set(known).symmetric_difference(newer)
-        return all(each.found in settled and each.at > settled[each.found] for each in differing)
+        return all(each.resolved in settled and each.at > settled[each.resolved] for each in differing)
 
     def _read_newer(self) -> list[ResolvedDiscovery]:
         rows = discoveries.discoveries_after(self._reader.db, self._server, self._older_until)
@@ -118,7 +116,7 @@ class _Loader:
     def _observation(self, at: int, attempt: str, run: int, key: tuple[int, int]) -> ResolvedDiscovery:
         """`key` has the numbers of its own outcome, and of the one that has its list."""
         if key not in self._findings:
-            self._findings[key] = ResolvedOutcome.of(*self._join(*map(self._reader.outcome, key)))
+            self._findings[key] = ResolvedOutcome.from_outcome(*self._join(*map(self._reader.outcome, key)))
         return ResolvedDiscovery(at, attempt, run, self._findings[key])
 
     def _join(
@@ -134,12 +132,12 @@ class _Loader:
 
     def _listed_by_id(self, id: str) -> IndexedListing:
         if id not in self._listed:
-            self._listed[id] = IndexedListing.of(self._reader.outline(id))
+            self._listed[id] = IndexedListing.from_stored(self._reader.outline(id))
         return self._listed[id]
 
     def _parts_of(self, entry: ListingEntry) -> DefinitionParts:
         def work_out() -> DefinitionParts:
-            return DefinitionParts.of(
+            return DefinitionParts.from_definition(
                 listings.definitions(self._reader.db, [entry.definition])[entry.definition], entry.digest
             )
 

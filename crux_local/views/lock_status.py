@@ -96,12 +96,12 @@ def _server_lock(reader: Reader, server: str) -> ServerLock:
     locked, history = _locked_tools(reader, server), read_history(reader, server)
     if locked is None:
         return ServerLock("absent")
-    if not any(each.comparable for each in history.observations):
+    if not any(each.comparable for each in history.discoveries):
         return ServerLock(None)
 
     # A tool that no selection has held may well be there. Only a whole list shows that it is not.
     names = set(history.versions)
-    if any(each.names_every_tool for each in history.observations):
+    if any(each.names_every_tool for each in history.discoveries):
         names.update(locked)
     differing: dict[str, ToolVersion | None] = {}
     for remote in sorted(names):
@@ -171,5 +171,5 @@ def change_lock(reader: Reader, server: str, change: ListChange) -> LockState:
     if _locked_tools(reader, server) is None:
         return "absent"
     history = read_history(reader, server)
-    settled = (_is_settled(reader, server, history, change.at, *each) for each in change.steps.items())
+    settled = (_is_settled(reader, server, history, change.at, *each) for each in change.tools.items())
     return "matches" if all(settled) else "differs"

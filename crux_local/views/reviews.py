@@ -66,7 +66,7 @@ class Reviews:
 
 def _format_1_id(each: RankedChange) -> str:
     """Format 1 named a change by the two listings, and a review of it stood for every earlier occurrence too."""
-    compared = filter(None, (each.change.previous_in_scope, each.change.observation))
+    compared = filter(None, (each.change.previous_in_scope, each.change.discovery))
     listings = [observation.outcome.listing for observation in compared]
     signatures = "".join(f"l{listing.signature}" for listing in listings if listing)
     return blake2b(f"{each.server}\n{signatures}".encode(), digest_size=8).hexdigest()

@@ -263,7 +263,7 @@ def server_detail(reader: Reader, public_id: str, q: str = "", page: slice = sli
     for tool in shown:
         definition = definitions[tool.listed.definition] if tool.listed else None
         tools.append(tool_summary(reader, server, tool, definition, offers[tool.remote]))
-    latest = read_history(reader, server).observations[-_SHOWN_ATTEMPTS:]
+    latest = read_history(reader, server).discoveries[-_SHOWN_ATTEMPTS:]
     attempts = [describe_discovery(reader, server, observation) for observation in reversed(latest)]
     declarations = reader.authorship.declarations.get(server, ())
     gateways = running_gateways(reader.path)

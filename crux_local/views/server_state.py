@@ -80,8 +80,8 @@ class SinceItWorked(Struct):
 def _work_out(reader: Reader, server: str) -> ServerState:
     history, calls = read_history(reader, server), discoveries.called_tools(reader.db, server)
     tools = current_tool_states(history, calls)
-    newest_first = history.observations[::-1]
-    findings = list(dict.fromkeys(each.found for each in newest_first))
+    newest_first = history.discoveries[::-1]
+    findings = list(dict.fromkeys(each.resolved for each in newest_first))
 
     declarations = reader.authorship.declarations.get(server, ())
     written = [each.authored for each in declarations if not each.in_test or declarations[0].in_test]

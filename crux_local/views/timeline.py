@@ -37,7 +37,7 @@ def _drawn_from(history: ServerHistory) -> int:
     """The time of the earliest event that can be among the columns."""
     events = {change.at for change in history.changes[-COLUMNS:]}
     events.update(
-        later.at for earlier, later in pairwise(history.observations) if earlier.found.failed != later.found.failed
+        later.at for earlier, later in pairwise(history.discoveries) if earlier.resolved.failed != later.resolved.failed
     )
     return sorted(events)[-COLUMNS] if len(events) >= COLUMNS else 0
 
@@ -47,8 +47,8 @@ def _without_repeats(history: ServerHistory, start: int) -> ServerHistory:
     changed_at = {change.at for change in history.changes[-COLUMNS:]}
     met: set[ResolvedOutcome] = set()
     observations = []
-    for observation in history.observations:
-        found = observation.found
+    for observation in history.discoveries:
+        found = observation.resolved
         if observation.at >= start:
             if found in met and observation.at not in changed_at:
                 continue
@@ -56,14 +56,14 @@ def _without_repeats(history: ServerHistory, start: int) -> ServerHistory:
                 met.clear()
             met.add(found)
         observations.append(observation)
-    return replace(history, observations=observations)
+    return replace(history, discoveries=observations)
 
 
 def _cells(reader: Reader, server: str) -> tuple[list[TimelineColumn], dict[str, list[Cell]]]:
     history = read_history(reader, server)
     start = _drawn_from(history)
     changed_in = {
-        change.observation.key: {remote for remote, step in change.steps.items() if step.old and step.new}
+        change.discovery.key: {remote for remote, step in change.tools.items() if step.old and step.new}
         for change in history.changes[-COLUMNS:]
     }
     columns: list[tuple[ResolvedDiscovery, dict[str, Cell]]] = []

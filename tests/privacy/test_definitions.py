@@ -78,7 +78,7 @@ def test_a_parameters_name_says_whether_its_default_is_a_credential():
 
 
 def test_masking_again_keeps_the_original_fingerprints():
-    masked = Definition.from_wire(LEAKY, b"").without_credentials()
+    masked = Definition.from_json(LEAKY, b"").without_credentials()
     assert masked.without_credentials() == masked
     assert masked.fingerprints() == (fingerprint(SCHEMA), None)
 

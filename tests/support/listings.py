@@ -25,7 +25,7 @@ def by_runtime(tools, at, *, prompt=None, allow=None, prefix="", release=None, s
     run = by_devtools(tools, at, prompt=prompt, allow=allow, prefix=prefix, update=False, server=server)
     listed = tuple(
         ListedTool(
-            Definition.from_wire(tool, b"key"),
+            Definition.from_json(tool, b"key"),
             prefix + tool["name"],
             hidden_by=None if allow is None or tool["name"] in allow else "not in allow",
         )

@@ -181,7 +181,7 @@ def tool(name, description="Does one thing.", **parameters):
 
 
 def listed_tools(tools, prefix=""):
-    return tuple(ListedTool(Definition.from_wire(each, b"key"), prefix + each["name"]) for each in tools)
+    return tuple(ListedTool(Definition.from_json(each, b"key"), prefix + each["name"]) for each in tools)
 
 
 def listing_fingerprint(tools, prefix=""):

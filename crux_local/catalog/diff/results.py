@@ -35,6 +35,9 @@ class Change(Struct, frozen=True, omit_defaults=True):
     hidden: str | None = None
 
     def passages(self) -> list[tuple[Op, str]]:
+        return self.word_diff()
+
+    def word_diff(self) -> list[tuple[Op, str]]:
         """For `text`: what was kept, deleted and inserted, for a person to read, with hidden messages spelled out."""
         return word_diff(reveal_hidden_messages(self.old or ""), reveal_hidden_messages(self.new or ""))
 
@@ -149,6 +152,10 @@ class RankedTool(NamedTuple):
 
     @property
     def harm(self) -> Priority:
+        return self.priority
+
+    @property
+    def priority(self) -> Priority:
         harms = [change_priority(change) for change in self.diff.changes] if self.diff else []
         if self.kind != "changed":
             harms.append(Priority.NEW_TOOL if self.kind == "added" else Priority.REMOVED)

@@ -27,7 +27,7 @@ _ARRAY_KEYWORDS = frozenset({"items", "prefixItems"})
 _UNIONS = ("anyOf", "oneOf")
 _CONTENTS = _OBJECT_KEYWORDS | _ARRAY_KEYWORDS | {"unevaluatedProperties", *_UNIONS}
 _PLUMBING = DEFINITIONS | {"$schema", "$id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "allOf", *REFERENCES}
-# The attributes of `ValueSchema` stand for these. Every other keyword is one of its `constraints`, so that none is lost.
+# The attributes stand for these. Every other keyword is one of the `constraints`, so that none is lost.
 _VALUE_KEYWORDS = {"type", "nullable", "enum", "const", "title", "description", "additionalItems"}
 _READ = _PLUMBING | _CONTENTS | _VALUE_KEYWORDS
 
