@@ -1,4 +1,4 @@
-"""What one running `crux local` holds."""
+"""The state of one running `crux local`, and its way to read and write the database."""
 
 import asyncio
 import secrets
@@ -32,27 +32,31 @@ _CLOCK_SECONDS = 10
 @dataclass(frozen=True)
 class SiteSettings:
     access: Access
-    # Where OTLP/HTTP is taken besides the main port, and OTLP/gRPC. Zero for none.
+    # The ports that take OTLP besides the main port, or zero for none.
     otlp_port: int = 0
     grpc_port: int = 0
     demo: bool = False
     watch: timedelta | None = None
-    # From `--capture`. The config can add to it while we run.
+    # This is what `--capture` gave. The config can add to it while the app runs.
     capture: Capture = NO_CAPTURE
 
 
 class Site:
     def __init__(self, pipeline: Pipeline, project: Project, settings: SiteSettings, notices: Notices) -> None:
-        self.pipeline, self.project, self.settings, self.notices = pipeline, project, settings, notices
+        self.pipeline = pipeline
+        self.project = project
+        self.settings = settings
+        self.notices = notices
         self.path = pipeline.writer.path
-        # Changes that await review, for the badge on every page. Kept up in the background.
+        # The changes that await review, for the badge on every page. A background task counts them.
         self.unreviewed: dict[Severity, int] = {}
+        # When a page was last asked for, by `time.monotonic`, or zero if none has been.
         self.last_viewed = 0.0
         self.reads_under_way = 0
         self._has_made_a_page = False
-        self._launch = secrets.token_hex(4)
+        self._launch_id = secrets.token_hex(4)
         self._reader = Reader(self.path, lambda: project.authorship)
-        self._reading = ThreadPoolExecutor(1, "crux-reader")
+        self._reader_thread = ThreadPoolExecutor(1, "crux-reader")
         project.on_change = self._apply_privacy
         self._apply_privacy()
 
@@ -64,21 +68,24 @@ class Site:
         return CommandCompleter(self.path, self.project.config_path, self.project.root)
 
     async def notice_edits(self) -> None:
+        """Reads the config and the lock again if they were saved, so that a page is never behind them."""
         if self.project.was_edited():
             await asyncio.to_thread(self.project.read_again)
 
     def close(self) -> None:
-        self._reading.shutdown(cancel_futures=True)
+        self._reader_thread.shutdown(cancel_futures=True)
         self._reader.close()
 
     async def read(self, query: Callable[[Reader], T]) -> T:
+        """Runs the query on the reader's thread, in one snapshot. The writer pauses for it."""
+
         def on_reader_thread() -> T:
             with self.pipeline.writer.reader_first(), self._reader.snapshot() as reader:
                 return query(reader)
 
         self.reads_under_way += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._reading, on_reader_thread)
+            return await asyncio.get_running_loop().run_in_executor(self._reader_thread, on_reader_thread)
         finally:
             self.reads_under_way -= 1
             self._has_made_a_page = self.last_viewed > 0
@@ -87,20 +94,27 @@ class Site:
     def is_making_first_page(self) -> bool:
         return self.last_viewed > 0 and not self._has_made_a_page
 
+    @property
+    def seconds_since_write(self) -> float:
+        return time.monotonic() - self.pipeline.writer.last_submitted
+
     async def write(self, work: Callable[[Connection], object]) -> None:
         await asyncio.wrap_future(self.pipeline.writer.submit(work))
 
     async def count_unreviewed(self) -> None:
         self.unreviewed = await self.read(lambda reader: count_unreviewed(reader, reader.revisions))
 
-    def evidence_version(self) -> tuple[object, int]:
+    def data_version(self) -> tuple[object, int]:
         """Changes with any process's commit, and with the project's files."""
         return last_change(self.path), self.project.revision
 
     def version(self) -> str:
         """Changes whenever a page might."""
-        parts = (
-            self.evidence_version(), self.notices.revision, self.unreviewed, running_gateways(self.path),
+        parts = [
+            self.data_version(),
+            self.notices.revision,
+            self.unreviewed,
+            running_gateways(self.path),
             time.time() // _CLOCK_SECONDS,
-        )  # fmt: skip
-        return f"{self._launch}{crc32(msgspec.json.encode(parts)):08x}"
+        ]
+        return f"{self._launch_id}{crc32(msgspec.json.encode(parts)):08x}"
