@@ -95,6 +95,6 @@ def test_servers_that_trace_their_side_add_no_runs_and_no_servers(site):
         assert sorted(step["phase"] for step in shown["steps"]) == sorted(
             ["connect", "discover", "call", "cleanup"] * servers
         )
-        # A child that is too slow to answer `server/discover` is started again with the handshake.
-        greetings = [span for span in shown["spans"] if span["name"] in ("initialize", "server/discover")]
-        assert len(greetings) >= servers
+        # These servers speak the newer era, so each is greeted once with `server/discover` and never with `initialize`.
+        greetings = [span["name"] for span in shown["spans"] if span["name"] in ("initialize", "server/discover")]
+        assert greetings == ["server/discover"] * servers
