@@ -1,4 +1,4 @@
-"""The `crux` command. Each subcommand is the `command` of the module with its name."""
+"""The `crux` command. Each subcommand has a module of its name, which is imported only when it runs."""
 
 import io
 import sys
@@ -10,7 +10,7 @@ import click
 from crux_local.errors import CruxError
 from crux_local.privacy.escaping import visible
 
-# Help lives here so that `crux --help` imports no command.
+# The summaries are here, so that `crux --help` imports no command.
 COMMANDS = {
     "local": "Receive spans and show runs and the Catalog in a browser.",
     "attach": "Put taps into your editors' MCP configs, to record their calls.",
@@ -34,6 +34,9 @@ COMMANDS = {
     "mcp": "Give a coding agent read-only access over MCP.",
 }
 
+# Each command is the `command` of the module with its name, but for these.
+_DEFINED_AT = {"attach": ("attach", "attach"), "detach": ("attach", "detach"), "import": ("import_", "command")}
+
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -42,7 +45,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"{__name__}.{cmd_name.replace('import', 'import_')}").command
+        module, attribute = _DEFINED_AT.get(cmd_name, (cmd_name, "command"))
+        command: click.Command = getattr(import_module(f"{__name__}.{module}"), attribute)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -66,4 +70,5 @@ def main() -> None:
     """
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # not every terminal has ✓
+            # Not every terminal's encoding has ✓.
+            stream.reconfigure(errors="backslashreplace")

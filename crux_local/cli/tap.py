@@ -1,4 +1,7 @@
-"""`crux tap`, which reads its own arguments."""
+"""`crux tap` as a click command. It is written in `crux_local.tap.command`, which reads its own arguments.
+
+`crux_local.__main__` goes there directly, so that a tap starts without importing click.
+"""
 
 import click
 

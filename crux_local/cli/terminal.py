@@ -1,6 +1,10 @@
-"""Printing. Outside text reaches the terminal only through `plain`."""
+"""Prints to the terminal. Outside text must pass through `plain`, which makes control characters visible.
+
+A `str` that is given to the functions here passes through it. A `Text` is taken to be made of safe parts already.
+"""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import click
@@ -10,19 +14,45 @@ from rich.table import Table
 from rich.text import Text
 
 from crux_local.privacy.escaping import one_line
-from crux_local.states import tone_for
+from crux_local.states import Tone, tone_for
 
-out = Console(markup=False, emoji=False, highlight=False)
-err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+# Long lines are left for the terminal to wrap, so that a path or a command in them can be copied whole.
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
 def plain(text: object, style: str = "") -> Text:
     return Text(one_line("" if text is None else str(text)), style)
 
 
+def say(line: str | Text = "", style: str = "") -> None:
+    out.print(line if isinstance(line, Text) else plain(line, style))
+
+
+def say_on_stderr(line: str | Text = "", style: str = "") -> None:
+    err.print(line if isinstance(line, Text) else plain(line, style))
+
+
+def print_error(message: str) -> None:
+    say_on_stderr(f"crux: {message}")
+
+
+def print_json(value: Any) -> None:
+    # The JSON is ASCII, so that no control character in a string reaches the terminal.
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
+
+
+def joined(separator: str, parts: Iterable[str | Text]) -> Text:
+    return Text(separator).join(part if isinstance(part, Text) else plain(part) for part in parts)
+
+
 def state(name: str, text: str | None = None) -> Text:
-    tone = tone_for(name)
-    return plain(f"{tone.mark} {text or name.replace('_', ' ')}", tone.colour)
+    """The state's name, or the text in its place, with the mark and the colour of that state."""
+    return marked(tone_for(name), text or name.replace("_", " "))
+
+
+def marked(tone: Tone, text: str) -> Text:
+    return plain(f"{tone.mark} {text}", tone.colour)
 
 
 def table(*headings: str) -> Table:
@@ -30,8 +60,3 @@ def table(*headings: str) -> Table:
     for heading in headings:
         result.add_column(heading, overflow="fold")
     return result
-
-
-def print_json(value: Any) -> None:
-    # ASCII only, so that no control character in a string reaches the terminal.
-    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))

@@ -1,8 +1,10 @@
-"""A config file as data, and errors that say where in it."""
+"""A parsed config file, TOML or JSON, and errors that name the line at fault."""
 
 import re
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,9 +13,10 @@ import pyjson5
 
 from crux_local import limits
 from crux_local.errors import CruxError
-from crux_local.project.files import read_text
+from crux_local.project.files import BYTE_ORDER_MARK, read_text
 
 T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,28 +25,25 @@ class ConfigFile:
     text: str
     data: dict[str, Any]
 
-    @property
-    def is_toml(self) -> bool:
-        return self.path.suffix.lower() == ".toml"
-
     @classmethod
     def read(cls, path: Path) -> "ConfigFile":
         return cls.parse(path, read_text(path))
 
     @classmethod
     def parse(cls, path: Path, text: str) -> "ConfigFile":
+        """JSON may have comments and trailing commas, as editors allow. Raises `CruxError`."""
+        content = text.removeprefix(BYTE_ORDER_MARK)
         try:
-            is_toml = path.suffix.lower() == ".toml"
-            data = tomllib.loads(text) if is_toml else pyjson5.decode(text, limits.NESTING)
+            data = tomllib.loads(content) if is_toml(path) else pyjson5.decode(content, limits.NESTING)
             limits.check_nesting(data)
         except (RecursionError, limits.TooDeep, pyjson5.Json5NestingTooDeep):
             raise CruxError(f"{path} is {limits.TooDeep()}") from None
         except pyjson5.Json5Exception as error:
-            if not text.strip():
+            if not content.strip():
                 raise CruxError(f"{path} is empty") from None
-            # Its own message can quote the file, which may hold a secret.
+            # The parser's own message can quote the file, which may hold a secret, so only the offset is taken.
             offset = re.search(r"near (\d+)", error.message or "")
-            line = text.count("\n", 0, int(offset[1]) - 1) + 1 if offset else 1
+            line = content.count("\n", 0, int(offset[1]) - 1) + 1 if offset else 1
             raise CruxError(f"{path}:{line}: not valid JSON. Check its commas, quotes and brackets.") from None
         except ValueError as error:
             raise CruxError(f"{path}: not valid TOML: {error}") from None
@@ -51,43 +51,84 @@ class ConfigFile:
             raise CruxError(f"{path}: expected an object at the top level")
         return cls(path, text, data)
 
-    def line_of(self, pattern: str, start: int = 1) -> int:
-        """The first line from `start` that matches and is no comment, else `start`. The parsers keep no lines."""
-        lines = enumerate(self.text.split("\n")[start - 1 :], start)
-        code = ((number, line) for number, line in lines if not line.lstrip().startswith(("#", "//")))
-        return next((number for number, line in code if re.search(pattern, line)), start)
+    @property
+    def is_toml(self) -> bool:
+        return is_toml(self.path)
+
+    @property
+    def is_crux_config(self) -> bool:
+        """Codex is the only other client whose config is TOML."""
+        return self.is_toml and "mcp_servers" not in self.data
+
+    def find_line(self, pattern: str, start: int = 1) -> int:
+        """The first line from `start` that matches and is no comment, or else `start`. The parsers keep no lines."""
+        for number, line in enumerate(self.text.split("\n")[start - 1 :], start):
+            if not line.lstrip().startswith(("#", "//")) and re.search(pattern, line):
+                return number
+        return start
 
 
 @dataclass(frozen=True)
 class ConfigLocation:
-    """Where an entry starts, and what to call it."""
+    """Where a table or a server's entry starts, and what errors call it."""
 
-    document: ConfigFile
+    file: ConfigFile
     line: int
     label: str
 
     def error(self, problem: str, key: str = "") -> CruxError:
+        """An error that names the line on which the key is written, or else this location's own."""
         assignment = rf"""(?<![\w-]){re.escape(key)}["']?\s*[=:\].]"""
-        line = self.document.line_of(assignment, self.line) if key else self.line
-        return CruxError(f"{self.document.path}:{line}: {self.label}: {problem}")
+        line = self.file.find_line(assignment, self.line) if key else self.line
+        return CruxError(f"{self.file.path}:{line}: {self.label}: {problem}")
 
-    def convert(self, entry: Any, kind: type[T], within: str = "") -> T:
+    def convert(self, value: Any, kind: type[T], key_prefix: str = "") -> T:
+        """Checks the value against the type. Errors write `key_prefix`, such as `transport.`, before a key."""
         try:
-            converted = msgspec.convert(entry, kind)
+            converted = msgspec.convert(value, kind)
             if _holds_nul(msgspec.to_builtins(converted)):
                 raise self.error("holds a NUL character, which no command, variable or URL can")
             return converted
         except UnicodeEncodeError:
             raise self.error("holds half of a surrogate pair") from None
         except msgspec.ValidationError as error:
+            # msgspec gives the place only in its text, as in "Expected `str`, got `int` - at `$.args[0]`".
             problem, _, path = str(error).partition(" - at `$.")
-            field = within + path.rstrip("`").replace("[...]", "")
+            path = path.rstrip("`")
             problem = problem[0].lower() + problem[1:].replace(" | null", "")
-            key = re.split(r"[.\[]", path.rstrip("`"))[0]
-            raise self.error(f"{field.rstrip('.')}: {problem}" if field else problem, key) from None
+            field = (key_prefix + path.replace("[...]", "")).rstrip(".")
+            outermost_key = re.split(r"[.\[]", path)[0]
+            raise self.error(f"{field}: {problem}" if field else problem, outermost_key) from None
+
+    def convert_strictly(
+        self, table: dict[str, Any], kind: type[S], key_prefix: str = "", *, misplaced: Mapping[str, str] | None = None
+    ) -> S:
+        """As `convert`, but an unknown key is an error, since a misspelt `blocked_tools` would block nothing.
+
+        `misplaced` has the advice for each key that belongs in another table.
+        """
+        known = kind.__struct_fields__
+        for key in table:
+            if key in known:
+                continue
+            similar = get_close_matches(key, known, n=1)
+            if misplaced and key in misplaced:
+                advice = misplaced[key]
+            elif similar:
+                advice = f"Did you mean {similar[0]!r}?"
+            else:
+                advice = f"The keys are {', '.join(known)}."
+            raise self.error(f"unknown key {key_prefix + key!r}. {advice}", key)
+        return self.convert(table, kind, key_prefix)
+
+
+def is_toml(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
 
 
 def _holds_nul(value: Any) -> bool:
     if isinstance(value, dict):
-        value = [*value, *value.values()]
-    return any(map(_holds_nul, value)) if isinstance(value, list | tuple) else isinstance(value, str) and "\0" in value
+        return _holds_nul([*value, *value.values()])
+    if isinstance(value, list | tuple):
+        return any(map(_holds_nul, value))
+    return isinstance(value, str) and "\0" in value

@@ -1,16 +1,24 @@
-"""Reads tool definitions from a JSON file, within the limits, and says what is wrong with one."""
+"""Reads the user's files, with an error that says what is wrong with one, and replaces them safely."""
 
 import json
+import os
+import secrets
+import shutil
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from crux_local import limits
 from crux_local.errors import CruxError
 
+BYTE_ORDER_MARK = "\ufeff"
 
-def read_text(path: Path) -> str:
+
+def read_text(path: Path, *, exactly: bool = False) -> str:
+    """With `exactly`, a byte-order mark and the file's own line ends are kept. Raises `CruxError`."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_bytes().decode() if exactly else path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise CruxError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -20,6 +28,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> Any:
+    """Reads strict JSON, up to the size of an MCP message. Raises `CruxError`."""
     try:
         with path.open("rb") as file:
             content = file.read(limits.MCP_MESSAGE_BYTES + 1)
@@ -31,11 +40,47 @@ def read_json(path: Path) -> Any:
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             raise CruxError(f"{path} is empty") from None
-        flaw = "has an unresolved merge conflict" if "\n<<<<<<< " in error.doc else "is not valid JSON"
-        raise CruxError(f"{path} {flaw}: line {error.lineno}, column {error.colno}: {error.msg}") from None
+        problem = "has an unresolved merge conflict" if "\n<<<<<<< " in error.doc else "is not valid JSON"
+        raise CruxError(f"{path} {problem}: line {error.lineno}, column {error.colno}: {error.msg}") from None
     except UnicodeDecodeError:
         raise CruxError(f"{path} is not UTF-8 text") from None
     except ValueError:
         raise CruxError(f"{path} has a number with too many digits") from None
     except RecursionError:
         raise CruxError(f"{path} is {limits.TooDeep()}") from None
+
+
+def write_atomically(path: Path, text: str, *, new_mode: int = 0o666, replacing: str | None = None) -> None:
+    """Writes the file so that, whatever happens, it is either as it was or wholly new. Raises `OSError`.
+
+    A file that exists keeps its mode and owner, and a new one gets `new_mode`. If `replacing` is given and the file
+    no longer holds that text, this raises `CruxError`.
+    """
+    # A config is often a link into a repository of dotfiles, and has to stay one.
+    target = path.resolve()
+    exists = target.exists()
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        # The text may hold secrets, so the draft is private until it has the mode of the file that it replaces.
+        mode = 0o600 if exists else new_mode
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        if exists:
+            _copy_permissions(target, draft)
+        if replacing is not None and target.read_bytes() != replacing.encode():
+            raise CruxError(f"{path} was changed by something else just now. Run this again.")
+        draft.replace(target)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    # Only root may give a file away, and some file systems have no modes.
+    with suppress(PermissionError):
+        shutil.copymode(source, target)
+        if sys.platform != "win32":
+            status = source.stat()
+            os.chown(target, status.st_uid, status.st_gid)

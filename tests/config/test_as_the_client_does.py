@@ -178,6 +178,6 @@ def test_a_headers_helper_runs_at_each_connection_and_never_on_reading(entry, wr
 )
 def test_a_headers_helper_that_fails_is_named_in_the_fix(entry, monkeypatch, helper, told):
     if "sleep" in helper:
-        monkeypatch.setattr(headers_helper, "_SECONDS", 0.1)
+        monkeypatch.setattr(headers_helper, "_TIMEOUT_SECS", 0.1)
     with http_server(guarded) as remote:
         assert told in discovered(entry(".mcp.json", {"url": remote.url, "headersHelper": helper})).diagnosis.fix

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 import pyjson5
 
-# Keys from the top of the file, and indexes into arrays.
+# The keys and array indexes that lead from the top of the file to a value.
 KeyPath = tuple[str | int, ...]
 
 _QUOTED = r'"(?:[^"\\]|\\.)*+"'
+# Each of these two patterns skips white space and comments, and then captures one token.
 _JSON_TOKEN = re.compile(
     rf"""(?:[\s\ufeff]|//[^\r\n]*|/\*.*?\*/)*+({_QUOTED}|'(?:[^'\\]|\\.)*+'|[{{}}\[\],:]|[^\s{{}}\[\],:/]+|\Z)""",
     re.DOTALL,
@@ -38,7 +39,7 @@ class TextRange:
 class LayoutMember:
     """A key with its value, or an item of an array."""
 
-    # Where the key begins, with any tables that a dotted key names first. For an item, where its value does.
+    # Where the key begins, including any tables that a dotted key names first. An item begins with its value.
     start: int
     value: TextRange
     # Whether it is between brackets, and so set off by commas, as opposed to being a line of a TOML table.
@@ -52,6 +53,16 @@ class TextLayout:
     members: dict[KeyPath, LayoutMember] = field(default_factory=dict)
     # Each place where a key is written. TOML repeats a table's key in dotted keys and in the headers of its tables.
     keys: dict[KeyPath, list[TextRange]] = field(default_factory=dict)
+
+
+def read_layout(text: str, *, is_toml: bool) -> TextLayout:
+    """Raises `ValueError` for a form that the parser takes but this module does not know."""
+    reader = _LayoutReader(text, is_toml=is_toml)
+    if is_toml:
+        reader.read_toml()
+    else:
+        reader.read_value(())
+    return reader.layout
 
 
 class _LayoutReader:
@@ -70,7 +81,8 @@ class _LayoutReader:
     def _take(self) -> TextRange:
         taken = self._next
         match = self._pattern.match(self._text, taken.end)
-        if match is None or (taken.start == len(self._text) and taken.start > 0):
+        is_past_the_end = 0 < taken.start == len(self._text)
+        if match is None or is_past_the_end:
             raise ValueError("the file has a form that cannot be edited")
         self._next = TextRange(*match.span(1))
         return taken
@@ -92,47 +104,46 @@ class _LayoutReader:
             return self._take()
         is_object = self._token == "{"
         start = self._take().start
-        comma, index = None, 0
+        comma = None
+        index = 0
         while self._token not in ("}", "]"):
             if is_object:
                 member = self._read_member(path, is_bracketed=True)
             else:
                 value = self.read_value((*path, index))
-                member = self.layout.members[*path, index] = LayoutMember(value.start, value, is_bracketed=True)
+                member = LayoutMember(value.start, value, is_bracketed=True)
+                self.layout.members[*path, index] = member
                 index += 1
             member.comma_before = comma
-            comma = member.comma_after = self._take().start if self._token == "," else None
+            comma = self._take().start if self._token == "," else None
+            member.comma_after = comma
         return TextRange(start, self._take().end)
 
     def _read_member(self, table: KeyPath, *, is_bracketed: bool) -> LayoutMember:
         start = self._next.start
         path = self._read_key(table)
-        self._take()
-        member = self.layout.members[path] = LayoutMember(start, self.read_value(path), is_bracketed)
+        self._take()  # This is the colon or the equals sign.
+        member = LayoutMember(start, self.read_value(path), is_bracketed)
+        self.layout.members[path] = member
         return member
 
     def _read_key(self, path: KeyPath) -> KeyPath:
         while self._token not in ("=", ":", "]"):
-            token, place = self._token, self._take()
-            if token[:1] in ("'", '"'):
-                name = tomllib.loads(f"key = {token}")["key"] if self._is_toml else pyjson5.decode(token)
-                parts = [(name, place)]
-            else:
-                names = re.finditer(r"[^.]+", token)
-                parts = [(name[0], TextRange(place.start + name.start(), place.start + name.end())) for name in names]
-            for name, extent in parts:
+            for name, written in self._take_key_parts():
                 path = (*path, name)
-                # Where JSON repeats a key, only the last counts.
-                earlier = self.layout.keys.get(path, []) if self._is_toml else []
-                self.layout.keys[path] = earlier
-                earlier.append(extent)
+                if self._is_toml:
+                    self.layout.keys.setdefault(path, []).append(written)
+                else:
+                    # Where JSON repeats a key, only the last counts.
+                    self.layout.keys[path] = [written]
         return path
 
-
-def layout_of(text: str, *, is_toml: bool) -> TextLayout:
-    reader = _LayoutReader(text, is_toml=is_toml)
-    if is_toml:
-        reader.read_toml()
-    else:
-        reader.read_value(())
-    return reader.layout
+    def _take_key_parts(self) -> list[tuple[str, TextRange]]:
+        """The next token is one name in quotes, or several bare names with dots between them."""
+        token = self._token
+        written = self._take()
+        if token.startswith(("'", '"')):
+            name = tomllib.loads(f"key = {token}")["key"] if self._is_toml else pyjson5.decode(token)
+            return [(name, written)]
+        names = re.finditer(r"[^.]+", token)
+        return [(name[0], TextRange(written.start + name.start(), written.start + name.end())) for name in names]

@@ -1,4 +1,4 @@
-"""Why a server that works in its client might not work through a tap. In doubt, it is left alone."""
+"""Why a server that works in its client might not work through a tap. In doubt, the server is left alone."""
 
 import ipaddress
 import os
@@ -9,24 +9,25 @@ from urllib.parse import urlsplit
 from crux_local.advised_commands import shell_quoted
 from crux_local.privacy.secrets import is_secret_key, safe_url
 from crux_local.project.config.clients import DESKTOP_FILE
-from crux_local.project.taps import RawEntry, crux_command
+from crux_local.project.config_file import is_toml
+from crux_local.project.taps import RawEntry, find_crux_subcommand
 from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.transports import Http
 
 _HTTP_TYPES = ("http", "streamable-http", "streamableHttp", "streamable_http")
-# Keys that ask the client for something that it does only for a server on HTTP.
+# These keys ask the client for something that it does only for a server on HTTP.
 _SIGN_IN_KEYS = ("oauth", "auth", "scopes", "oauth_resource")
 _HEADER_KEYS = ("headersHelper", "http_headers_helper", "env_http_headers", "bearer_token", "requestInit")
-# Keys with which Codex starts the command on another machine.
-_ELSEWHERE_KEYS = ("experimental_environment", "environment_id")
-_NETWORK_VARIABLES = ("HTTPS_PROXY", "ALL_PROXY")
+# With these keys, Codex starts the command on another machine.
+_OTHER_MACHINE_KEYS = ("experimental_environment", "environment_id")
+_PROXY_VARIABLES = ("HTTPS_PROXY", "ALL_PROXY")
 _REFERENCE = re.compile(r"\$\{[^{}]*\}")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _PROBE_SECONDS = 2
 
 
-def obstacle(name: str, entry: RawEntry, file: Path) -> str | None:
-    """A lower-case clause, or None if nothing stands in the way."""
+def find_obstacle(name: str, entry: RawEntry, file: Path) -> str | None:
+    """Why this entry of the file must not get a tap, as a clause in lower case. None if it may."""
     if _REFERENCE.search(name) or name.startswith("-"):
         return "among the tap's arguments, its name would be taken for a reference or an option"
     if "url" in entry and "command" in entry:
@@ -34,22 +35,23 @@ def obstacle(name: str, entry: RawEntry, file: Path) -> str | None:
     if "url" in entry and file.name == DESKTOP_FILE:
         return "Claude Desktop starts only commands from this file"
     if "url" in entry:
-        return _of_url(entry) or _of_network(entry, file) or _of_sign_in(name, entry, file)
-    return _of_command(entry)
+        return _check_url(entry) or _check_proxy(entry, file) or _check_sign_in(name, entry, file)
+    return _check_command(entry)
 
 
-def _of_command(entry: RawEntry) -> str | None:
+def _check_command(entry: RawEntry) -> str | None:
     command = entry["command"]
-    own = crux_command(entry)
-    if own is not None:
-        return "the gateway records its own calls" if own[0] == "gateway" else f"it is `crux {own[0]}` itself"
+    position = find_crux_subcommand(entry)
+    if position is not None:
+        subcommand = entry["args"][position]
+        return "the gateway records its own calls" if subcommand == "gateway" else f"it is `crux {subcommand}` itself"
     if entry.get("type", "stdio") not in ("stdio", "local"):
         return "its type is not stdio"
     if not isinstance(entry.get("args", []), list):
         return "its args is not a list"
     if isinstance(entry.get("dev"), dict) and entry["dev"].get("debug"):
         return "VS Code's debugger needs to start the command itself"
-    for key in _ELSEWHERE_KEYS:
+    for key in _OTHER_MACHINE_KEYS:
         if entry.get(key, "local") != "local":
             return f"its {key} starts it on another machine"
     if command.startswith("~"):
@@ -61,7 +63,7 @@ def _of_command(entry: RawEntry) -> str | None:
     return None
 
 
-def _of_url(entry: RawEntry) -> str | None:
+def _check_url(entry: RawEntry) -> str | None:
     url = entry["url"]
     headers = entry.get("headers", entry.get("http_headers", {}))
     if entry.get("type") == "sse" or ("type" not in entry and url.partition("?")[0].rstrip("/").endswith("/sse")):
@@ -84,18 +86,18 @@ def _of_url(entry: RawEntry) -> str | None:
     return None
 
 
-def _of_network(entry: RawEntry, file: Path) -> str | None:
-    is_codex = file.suffix.lower() == ".toml"
-    needed = [name for name in _NETWORK_VARIABLES if os.environ.get(name) or os.environ.get(name.lower())]
-    if is_codex and needed and not _is_loopback(entry["url"]):
-        return f"it may be reached through {needed[0]}, which Codex does not pass to a command"
+def _check_proxy(entry: RawEntry, file: Path) -> str | None:
+    is_codex = is_toml(file)
+    proxies = [name for name in _PROXY_VARIABLES if os.environ.get(name) or os.environ.get(name.lower())]
+    if is_codex and proxies and not _is_loopback(entry["url"]):
+        return f"it may be reached through {proxies[0]}, which Codex does not pass to a command"
     return None
 
 
-def _of_sign_in(name: str, entry: RawEntry, file: Path) -> str | None:
+def _check_sign_in(name: str, entry: RawEntry, file: Path) -> str | None:
     url = entry["url"]
     headers: dict[str, str] = entry.get("headers") or entry.get("http_headers") or {}
-    if "bearer_token_env_var" in entry or any(is_secret_key(each) or "key" in each.lower() for each in headers):
+    if "bearer_token_env_var" in entry or any(map(_may_name_a_credential, headers)):
         return None
     if SignInFolder(url).sign_in() is not None:
         return None
@@ -105,8 +107,12 @@ def _of_sign_in(name: str, entry: RawEntry, file: Path) -> str | None:
     return None
 
 
+def _may_name_a_credential(name: str) -> bool:
+    return is_secret_key(name) or "key" in name.lower()
+
+
 def _may_hold_a_credential(url: str) -> bool:
-    if any(is_secret_key(reference[2:-1]) or "key" in reference.lower() for reference in _REFERENCE.findall(url)):
+    if any(_may_name_a_credential(reference[2:-1]) for reference in _REFERENCE.findall(url)):
         return True
     address = _REFERENCE.sub("x", url).partition("?")[0]
     return Http("streamable-http", url).has_credential() or ("://" in address and safe_url(address) != address)
@@ -121,7 +127,8 @@ def _is_loopback(url: str) -> bool:
 
 
 def _asks_for_a_credential(url: str) -> bool:
-    """Only a server on this machine is asked. One that is not running is taken to need none."""
+    """Asks a server on this machine. If it is not running, it is taken to need no credential."""
+    # This is slow to import, and most configs have no such server.
     import httpx2
 
     ping = {"jsonrpc": "2.0", "id": 0, "method": "ping"}

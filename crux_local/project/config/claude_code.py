@@ -14,20 +14,18 @@ from typing import Any
 
 from msgspec import Struct
 
-from crux_local.project.config.server import Scalar, TransportTemplate, as_text
+from crux_local.project.config.server import Scalar, TransportTemplate, scalar_to_text
 from crux_local.project.config_file import ConfigFile, ConfigLocation
 from crux_local.project.files import read_text
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http, Stdio
 
 PROJECT_FILE = ".mcp.json"
-USER_FILE = ".claude.json"
+PERSONAL_FILE = ".claude.json"
 PLUGIN_FOLDER = ".claude-plugin"
-_MANAGED_FOLDER = Path(
-    {"darwin": "/Library/Application Support/ClaudeCode", "win32": "C:/Program Files/ClaudeCode"}.get(
-        sys.platform, "/etc/claude-code"
-    )
-)
+# An administrator's settings are in this folder.
+_MANAGED_FOLDERS = {"darwin": "/Library/Application Support/ClaudeCode", "win32": "C:/Program Files/ClaudeCode"}
+_MANAGED_FOLDER = Path(_MANAGED_FOLDERS.get(sys.platform, "/etc/claude-code"))
 
 
 class _ServerRule(Struct, rename="camel"):
@@ -50,7 +48,7 @@ class _ServerRule(Struct, rename="camel"):
         return address is not None
 
 
-class _Permissions(Struct):
+class _ToolPermissions(Struct):
     deny: tuple[str, ...] = ()
     ask: tuple[str, ...] = ()
 
@@ -61,105 +59,109 @@ class _ClaudeSettingsTable(Struct, rename="camel"):
     denied_mcp_servers: tuple[_ServerRule, ...] = ()
     allowed_mcp_servers: tuple[_ServerRule, ...] | None = None
     allow_managed_mcp_servers_only: bool = False
-    permissions: _Permissions | None = None
+    permissions: _ToolPermissions | None = None
     env: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
 class ClaudeSettings:
-    # Each with the file that it is from.
-    layers: tuple[tuple[Path, _ClaudeSettingsTable], ...] = ()
+    # Each table of settings, with the file that it is from. An earlier table outranks a later one.
+    tables: tuple[tuple[Path, _ClaudeSettingsTable], ...] = ()
     is_for_project_file: bool = False
 
     @classmethod
     def read(cls, config: ConfigFile, workspace: Path) -> "ClaudeSettings":
         """Raises `CruxError` for a file that cannot be read, since it may be the one that turns a server off."""
-        projects = _project_folders(workspace)
+        projects = _find_project_folders(workspace)
         paths = [
             _MANAGED_FOLDER / "managed-settings.json",
             *sorted(_MANAGED_FOLDER.glob("managed-settings.d/*.json")),
             *(folder / ".claude" / name for folder in projects for name in ("settings.local.json", "settings.json")),
-            user_folder() / "settings.json",
-            user_file(),
+            personal_folder() / "settings.json",
+            personal_config(),
         ]
-        present = [path for path in dict.fromkeys(paths) if path != config.path and _has_content(path)]
-        layers = []
-        # A plugin's file has its servers at the top level, where one could have the name of a setting.
-        own = [config] if "mcpServers" in config.data or config.path.name == USER_FILE else []
-        documents = [*map(ConfigFile.read, present), *own]
-        for document in documents:
-            place = ConfigLocation(document, 1, "Claude Code's settings")
-            for table in [document.data, *_tables_for(projects, document.data)]:
-                layers.append((document.path, place.convert(table, _ClaudeSettingsTable)))
-        return cls(tuple(layers), is_for_project_file=config.path.name == PROJECT_FILE)
+        files = [ConfigFile.read(path) for path in dict.fromkeys(paths) if path != config.path and _has_content(path)]
+        # A plugin's file is left out, since it has its servers at the top level, where one could be named as a setting.
+        if "mcpServers" in config.data or config.path.name == PERSONAL_FILE:
+            files.append(config)
+        tables = []
+        for file in files:
+            location = ConfigLocation(file, 1, "Claude Code's settings")
+            for table in [file.data, *_find_project_tables(projects, file.data)]:
+                tables.append((file.path, location.convert(table, _ClaudeSettingsTable)))
+        return cls(tuple(tables), is_for_project_file=config.path.name == PROJECT_FILE)
 
     def variables(self) -> dict[str, str]:
-        """Those that the settings add to Claude Code's environment. An earlier file outranks a later one."""
-        layers = [settings for path, settings in reversed(self.layers) if path.name != PROJECT_FILE]
-        variables = {name: value for settings in layers for name, value in settings.env.items()}
-        return {name: as_text(value) for name, value in variables.items() if isinstance(value, Scalar)}
+        """The variables that the settings add to Claude Code's environment."""
+        variables: dict[str, Any] = {}
+        for path, settings in reversed(self.tables):
+            if path.name != PROJECT_FILE:
+                variables |= settings.env
+        return {name: scalar_to_text(value) for name, value in variables.items() if isinstance(value, Scalar)}
 
     def why_off(self, name: str, template: TransportTemplate, *, also_named: str) -> str | None:
-        if not self.layers:
+        if not self.tables:
             return None
+        # A rule may name a command or URL as it is written, or with its references resolved.
         transports = [template.transport]
         with suppress(Failure):  # If a variable is missing, the server cannot start anyway.
-            transports.append(template.expanded())
-        for path, settings in self.layers:
-            if not {name, also_named}.isdisjoint(settings.disabled_mcp_servers):
+            transports.append(template.expand())
+        for path, settings in self.tables:
+            if name in settings.disabled_mcp_servers or also_named in settings.disabled_mcp_servers:
                 return f"it is in disabledMcpServers in {path}"
-            refused = map(_in_tool_names, settings.disabled_mcpjson_servers)
-            if self.is_for_project_file and _in_tool_names(name) in refused:
+            refused = map(_spell_as_in_tool_names, settings.disabled_mcpjson_servers)
+            if self.is_for_project_file and _spell_as_in_tool_names(name) in refused:
                 return f"it is in disabledMcpjsonServers in {path}"
             if any(rule.matches(name, each) for rule in settings.denied_mcp_servers for each in transports):
                 return f"it matches deniedMcpServers in {path}"
         return self._why_not_allowed(name, transports)
 
     def _why_not_allowed(self, name: str, transports: list[Stdio | Http]) -> str | None:
-        managed = [(path, settings) for path, settings in self.layers if path.is_relative_to(_MANAGED_FOLDER)]
+        managed = [(path, settings) for path, settings in self.tables if path.is_relative_to(_MANAGED_FOLDER)]
         is_managed_only = any(settings.allow_managed_mcp_servers_only for _, settings in managed)
-        layers = managed if is_managed_only else self.layers
-        files = [path for path, settings in layers if settings.allowed_mcp_servers is not None]
-        rules = [rule for _, settings in layers for rule in settings.allowed_mcp_servers or ()]
+        tables = managed if is_managed_only else self.tables
+        files = [path for path, settings in tables if settings.allowed_mcp_servers is not None]
+        rules = [rule for _, settings in tables for rule in settings.allowed_mcp_servers or ()]
         # Once the list names commands or URLs, a server of that kind cannot pass by its name alone.
-        rules = [rule for rule in rules if rule.is_by_address(transports[0])] or rules
+        rules_by_address = [rule for rule in rules if rule.is_by_address(transports[0])]
+        if rules_by_address:
+            rules = rules_by_address
         if not files or any(rule.matches(name, each) for rule in rules for each in transports):
             return None
         return f"it is not in allowedMcpServers in {files[0]}"
 
     def why_not_tapped(self) -> str | None:
-        """A tap has another command than its server, and no URL."""
-        for path, settings in self.layers:
+        """A tap has another command than its server, and no URL, so a list of those would shut it out."""
+        for path, settings in self.tables:
             if any(rule.server_command or rule.server_url for rule in settings.allowed_mcp_servers or ()):
                 return f"allowedMcpServers in {path} goes by command or URL, and would not allow the tap"
         return None
 
-    def denied_tools(self, server: str) -> tuple[str, ...]:
-        return _tools_of(server, [rule for each in self._permissions() for rule in each.deny])
+    def denied_tools(self, server_names: list[str]) -> tuple[str, ...]:
+        rules = [rule for _, settings in self.tables if settings.permissions for rule in settings.permissions.deny]
+        return _find_tool_globs(rules, server_names)
 
-    def tools_to_ask_for(self, server: str) -> tuple[str, ...]:
-        return _tools_of(server, [rule for each in self._permissions() for rule in each.ask])
-
-    def _permissions(self) -> list[_Permissions]:
-        return [settings.permissions for _, settings in self.layers if settings.permissions]
+    def tools_to_ask_for(self, server_names: list[str]) -> tuple[str, ...]:
+        rules = [rule for _, settings in self.tables if settings.permissions for rule in settings.permissions.ask]
+        return _find_tool_globs(rules, server_names)
 
 
-def user_folder() -> Path:
+def personal_folder() -> Path:
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
 
 
-def user_file() -> Path:
-    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home()) / USER_FILE
+def personal_config() -> Path:
+    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home()) / PERSONAL_FILE
 
 
-def plugin_name(folder: Path) -> str:
+def read_plugin_name(folder: Path) -> str:
     """Settings know a plugin's server as `plugin:NAME:SERVER`."""
     manifest = folder / PLUGIN_FOLDER / "plugin.json"
     name = ConfigFile.read(manifest).data.get("name") if _has_content(manifest) else None
     return name if isinstance(name, str) else folder.name
 
 
-def _project_folders(workspace: Path) -> list[Path]:
+def _find_project_folders(workspace: Path) -> list[Path]:
     """Claude Code knows a project by the root of its repository, or else by the folder that it was started in."""
     repository = next((folder for folder in (workspace, *workspace.parents) if (folder / ".git").exists()), workspace)
     return list(dict.fromkeys([workspace, workspace.resolve(), repository, repository.resolve()]))
@@ -169,25 +171,26 @@ def _has_content(path: Path) -> bool:
     return os.path.isfile(path) and bool(read_text(path).strip())  # noqa: PTH113 - never raises
 
 
-def _tables_for(folders: list[Path], data: dict[str, Any]) -> list[Any]:
+def _find_project_tables(folders: list[Path], data: dict[str, Any]) -> list[Any]:
     projects = data.get("projects")
     if not isinstance(projects, dict):
         return []
     return [table for folder, table in projects.items() if Path(folder) in folders]
 
 
-def _in_tool_names(server: str) -> str:
+def _spell_as_in_tool_names(server: str) -> str:
     """A server's name as Claude Code writes it in `mcp__server__tool`."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", server)
 
 
-def _tools_of(server: str, rules: list[str]) -> tuple[str, ...]:
-    """The globs of remote names that the permission rules have for this server."""
-    whole_server = f"mcp__{_in_tool_names(server)}"
+def _find_tool_globs(rules: list[str], server_names: list[str]) -> tuple[str, ...]:
+    """The globs of remote names that permission rules such as `mcp__crm__delete_*` have for one server."""
     globs = []
-    for rule in rules:
-        if rule in (whole_server, "mcp__*"):
-            globs.append("*")
-        elif rule.startswith(f"{whole_server}__"):
-            globs.append(rule.removeprefix(f"{whole_server}__"))
+    for name in server_names:
+        whole_server = f"mcp__{_spell_as_in_tool_names(name)}"
+        for rule in rules:
+            if rule in (whole_server, "mcp__*"):
+                globs.append("*")
+            elif rule.startswith(f"{whole_server}__"):
+                globs.append(rule.removeprefix(f"{whole_server}__"))
     return tuple(dict.fromkeys(globs))

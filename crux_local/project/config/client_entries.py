@@ -1,30 +1,43 @@
-"""One entry of another client's config, read as that client reads it."""
+"""One server's entry in another client's config, read as that client reads it: its transport, timeouts and rules."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
 from crux_local.errors import CruxError
 from crux_local.project.config.headers_helper import HeadersHelper
-from crux_local.project.config.references import ReferenceSyntax, by_name
-from crux_local.project.config.server import Scalar, TransportTemplate, as_text
+from crux_local.project.config.references import ReferenceSyntax, mark_variable
+from crux_local.project.config.server import Scalar, TransportTemplate, scalar_to_text
 from crux_local.project.config_file import ConfigLocation
 from crux_local.runtime.selection import Selection
 from crux_local.runtime.sources import DEFAULT_TIMEOUT_SECS
 from crux_local.runtime.transports import BASIC_VARIABLES, Http, OAuth, Stdio
 
-# The keys with which an entry in another client's config turns its server off, or limits its tools.
-#
-# Clients spell these differently, and people copy entries from one to another. Every spelling counts in every file.
+ClientName = Literal["Claude Code", "Claude Desktop", "Cursor", "VS Code", "Codex", "another client"]
+_Timeout = Annotated[float, Meta(gt=0, le=1e9)]
 
-# The meaning of each key, by its `_plain` form.
-_MEANINGS = {
+# These two clients give a command only some variables. The others give it their whole environment.
+_INHERITED_VARIABLES: dict[ClientName, tuple[str, ...]] = {
+    "Claude Desktop": BASIC_VARIABLES,
+    "Codex": (*BASIC_VARIABLES, "LANG", "LC_ALL", "TMPDIR", "TZ", "__CF_USER_TEXT_ENCODING"),
+}
+# This is the default of Codex, and of the TypeScript SDK that others are built on.
+_CALL_SECS = 60
+# Claude Code lets a call run for a day, but gives up on one that has been silent for this long.
+_STDIO_IDLE_SECS = 1800
+_HTTP_IDLE_SECS = 300
+_UNSUPPORTED_TYPES = {"ws": "WebSocket", "ws-ide": "WebSocket", "sdk": "a server inside the client's own process"}
+
+# The keys that turn a server off or limit its tools, as `_normalize_key` spells them. Clients have different names
+# for these, and people copy entries from one client to another, so every name counts in every file.
+_MEANING_BY_KEY = {
     "disabled": "off",
     "disable": "off",
     "enabled": "on",
@@ -37,99 +50,22 @@ _MEANINGS = {
     "excludetools": "deny",
     "blockedtools": "deny",
     "requireapproval": "ask",
-    "defaulttoolsapprovalmode": "mode",
+    "defaulttoolsapprovalmode": "approval mode",
 }
 # Codex asks before every call in the first mode. In the second it goes by a hint of the server's, which Crux does not.
 _ASKING_MODES = ("prompt", "writes")
 
 
-class _ToolSettings(Struct):
+class SkipReason(NamedTuple):
+    """Why a server is not started, and what to do about that."""
+
+    reason: str
+    fix: str
+
+
+class _CodexToolSettings(Struct):
     approval_mode: str | None = None
     enabled: bool = True
-
-
-class EntryRules:
-    """Its methods raise `CruxError` if a rule has a value of the wrong type."""
-
-    def __init__(self, table: dict[str, Any], place: ConfigLocation):
-        self._table, self._place = table, place
-
-    def why_off(self) -> tuple[str, str] | None:
-        """A reason not to start the server, and what to do about it."""
-        for key, is_off in self._values("off", bool).items():
-            if is_off:
-                return f"its entry sets {key} to true", "Remove that to start it."
-        for key, is_on in self._values("on", bool).items():
-            if not is_on:
-                return f"its entry sets {key} to false", "Remove that to start it."
-        for key, is_sandboxed in self._values("sandbox", bool).items():
-            if is_sandboxed:
-                fix = "To run it without one, describe it in crux.toml."
-                return f"its entry sets {key}, and Crux cannot give it the editor's sandbox", fix
-        for key in self._table:
-            meant = get_close_matches(_plain(key), _MEANINGS, n=1, cutoff=0.85)
-            if meant and _plain(key) not in _MEANINGS:
-                return f"its key {key!r} looks like a misspelt rule, which would do nothing", "Correct or remove it."
-        return None
-
-    def selection(self, *, denied: tuple[str, ...] = (), asked_for: tuple[str, ...] = ()) -> Selection:
-        """`denied` and `asked_for` are the globs of Claude Code's permissions."""
-        allow, deny, ask = (self._values(meaning, tuple[str, ...]) for meaning in ("allow", "deny", "ask"))
-        # Copilot lists the allowed tools under the key where Codex keeps each tool's settings.
-        tools = self._value("tools", tuple[str, ...] | dict[str, _ToolSettings] | str | None) or ()
-        if isinstance(self._table.get("tools"), list) and "*" not in tools:
-            allow["tools"] = tools
-        if isinstance(tools, dict):
-            deny["tools"] = tuple(name for name, each in tools.items() if not each.enabled)
-            ask["tools"] = tuple(name for name, each in tools.items() if each.approval_mode in _ASKING_MODES)
-        ask |= {key: ("*",) for key, mode in self._values("mode", str).items() if mode in _ASKING_MODES}
-        deny["permissions.deny"], ask["permissions.ask"] = denied, asked_for
-
-        allowed = None
-        for names in allow.values():  # With two lists, a tool has to be in both.
-            allowed = names if allowed is None else tuple(name for name in allowed if name in names)
-        return Selection(
-            allow=allowed,
-            deny=tuple(name for names in deny.values() for name in names),
-            require_approval=tuple(name for names in ask.values() for name in names),
-            written_as=(" or ".join(allow), _keys_in_use(deny), _keys_in_use(ask)),
-        )
-
-    def _values(self, meaning: str, kind: Any) -> dict[str, Any]:
-        """The value of each key that has this meaning, by the key as it is written."""
-        keys = [
-            key for key, value in self._table.items() if _MEANINGS.get(_plain(key)) == meaning and value is not None
-        ]
-        return {key: self._value(key, kind) for key in keys}
-
-    def _value(self, key: str, kind: Any) -> Any:
-        try:
-            return msgspec.convert(self._table.get(key), kind)
-        except msgspec.ValidationError as error:
-            raise self._place.error(f"{key}: {str(error).lower()}", key) from None
-
-
-def _plain(key: str) -> str:
-    return key.casefold().replace("_", "").replace("-", "")
-
-
-def _keys_in_use(rules: dict[str, tuple[str, ...]]) -> str:
-    return " or ".join(key for key, names in rules.items() if names)
-
-
-ClientName = Literal["Claude Code", "Claude Desktop", "Cursor", "VS Code", "Codex", "another client"]
-Seconds = Annotated[float, Meta(gt=0, le=1e9)]
-
-# These two give a child only some variables. The others give it their whole environment.
-_INHERITED: dict[ClientName, tuple[str, ...]] = {
-    "Claude Desktop": BASIC_VARIABLES,
-    "Codex": (*BASIC_VARIABLES, "LANG", "LC_ALL", "TMPDIR", "TZ", "__CF_USER_TEXT_ENCODING"),
-}
-# The default of Codex, and of the TypeScript SDK that others are built on.
-_CALL_SECS = 60
-# Claude Code lets a call run for a day, but gives up on one that has been silent for this long.
-_IDLE_SECS_OF_A_CHILD, _IDLE_SECS_OF_A_URL = 1800, 300
-_UNSUPPORTED_TYPES = {"ws": "WebSocket", "ws-ide": "WebSocket", "sdk": "a server inside the client's own process"}
 
 
 class _ForwardedVariable(Struct):
@@ -137,7 +73,7 @@ class _ForwardedVariable(Struct):
 
 
 class _OAuthKeys(Struct):
-    """The `oauth` of Claude Code, VS Code and Codex, and Cursor's `auth`. The fields have the keys' `_normalize_oauth_key` form."""
+    """The `oauth` of Claude Code, VS Code and Codex, and Cursor's `auth`, with keys as `_normalize_key` spells them."""
 
     clientid: str | None = None
     clientsecret: str | None = None
@@ -157,11 +93,11 @@ class ClientEntry(Struct):
     url: str | None = None
     headers: dict[str, Scalar] | None = None
     headers_helper: str | None = msgspec.field(default=None, name="headersHelper")
-    # Clients that Crux does not know give these three other shapes.
+    # These three may have any type, because clients that Crux does not know use them in other ways.
     timeout: Any = None
     oauth: Any = None
     auth: Any = None
-    # The rest is Codex's.
+    # The remaining keys are Codex's.
     env_vars: tuple[str | _ForwardedVariable, ...] = ()
     bearer_token_env_var: str | None = None
     http_headers: dict[str, str] = {}
@@ -169,45 +105,48 @@ class ClientEntry(Struct):
     http_headers_helper: str | None = None
     scopes: tuple[str, ...] | None = None
     oauth_resource: str | None = None
-    startup_timeout_sec: Seconds | None = None
-    startup_timeout_ms: Seconds | None = None
-    tool_timeout_sec: Seconds | None = None
+    startup_timeout_sec: _Timeout | None = None
+    startup_timeout_ms: _Timeout | None = None
+    tool_timeout_sec: _Timeout | None = None
     environment_id: str | None = None
     experimental_environment: str | None = None
 
-    def why_unsupported(self) -> tuple[str, str] | None:
-        """A reason for which Crux cannot start it, and what to do about that."""
+    def why_unsupported(self) -> SkipReason | None:
         if self.type in _UNSUPPORTED_TYPES:
             reason = f"its type means {_UNSUPPORTED_TYPES[self.type]}, which Crux cannot connect to"
-            return reason, "Use its Streamable HTTP endpoint, if it has one."
+            return SkipReason(reason, "Use its Streamable HTTP endpoint, if it has one.")
         if self.url == "" and not self.command:
-            return "its url is empty", "Fill it in."
-        if self.command and (self.environment_id or self.experimental_environment or "local") != "local":
-            return "Codex runs it on another machine", "To run it on this one, describe it in crux.toml."
+            return SkipReason("its url is empty", "Fill it in.")
+        environment = self.environment_id or self.experimental_environment or "local"
+        if self.command and environment != "local":
+            return SkipReason("Codex runs it on another machine", "To run it on this one, describe it in crux.toml.")
         return None
 
 
 @dataclass(frozen=True, repr=False)
 class ClientConventions:
-    """What the entries of one file have in common."""
+    """How one client turns the entries of one file into transports."""
 
     client: ClientName
     syntax: ReferenceSyntax
-    # Where a child starts.
+    # The folder in which a command starts.
     workspace: Path
-    # Variables that the client adds to its own environment, and so to a child's.
+    # The variables that the client adds to its own environment, and so to a command's.
     variables: Mapping[str, str] = field(default_factory=dict)
 
-    def template(self, entry: ClientEntry, place: ConfigLocation, helper: HeadersHelper | None) -> TransportTemplate:
+    def make_template(
+        self, entry: ClientEntry, location: ConfigLocation, helper: HeadersHelper | None
+    ) -> TransportTemplate:
         if entry.command and (entry.type == "stdio" or not entry.url):
-            return self._child(entry.command, entry)
+            return self._make_stdio_template(entry.command, entry)
         if not entry.url:
-            raise place.error("needs a command or a url")
-        headers = {name: as_text(value) for name, value in ((entry.headers or {}) | entry.http_headers).items()}
+            raise location.error("needs a command or a url")
+        written_headers = {**(entry.headers or {}), **entry.http_headers}
+        headers = {name: scalar_to_text(value) for name, value in written_headers.items()}
         if entry.bearer_token_env_var:
-            headers["Authorization"] = f"Bearer {by_name(entry.bearer_token_env_var)}"
-        oauth, caveats = _sign_in_settings(entry, place)
-        remote = Http(
+            headers["Authorization"] = f"Bearer {mark_variable(entry.bearer_token_env_var)}"
+        oauth, caveats = _read_oauth(entry, location)
+        transport = Http(
             kind="sse" if entry.type == "sse" else "streamable-http",
             url=entry.url,
             headers=headers,
@@ -218,7 +157,7 @@ class ClientConventions:
             caveats=caveats,
         )
         return TransportTemplate(
-            remote,
+            transport,
             self.syntax,
             self.workspace,
             optional_headers=entry.env_http_headers,
@@ -226,51 +165,119 @@ class ClientConventions:
             client_variables=self.variables,
         )
 
-    def _child(self, command: str, entry: ClientEntry) -> TransportTemplate:
+    def _make_stdio_template(self, command: str, entry: ClientEntry) -> TransportTemplate:
         written = entry.env or {}
-        env = {name: as_text(value) for name, value in written.items() if value is not None}
-        child = Stdio(command, tuple(map(as_text, entry.args or ())), env, entry.cwd)
+        env = {name: scalar_to_text(value) for name, value in written.items() if value is not None}
+        transport = Stdio(command, tuple(map(scalar_to_text, entry.args or ())), env, entry.cwd)
         return TransportTemplate(
-            child,
+            transport,
             self.syntax,
             self.workspace,
             env_file=entry.env_file,
-            forwarded=tuple(each if isinstance(each, str) else each.name for each in entry.env_vars),
-            inherits=_INHERITED.get(self.client, "all"),
+            forwarded=tuple(variable if isinstance(variable, str) else variable.name for variable in entry.env_vars),
+            inherits=_INHERITED_VARIABLES.get(self.client, "all"),
             client_variables=self.variables,
             unset=tuple(name for name, value in written.items() if value is None),
             as_in_vs_code=self.client == "VS Code",
         )
 
-    def timeouts(self, entry: ClientEntry, environment: Mapping[str, str]) -> tuple[float, float | None]:
-        """Seconds to connect, and seconds for a call."""
-        to_connect = entry.startup_timeout_sec or (entry.startup_timeout_ms or 0) / 1000
-        for_call = entry.tool_timeout_sec or _from_milliseconds(entry.timeout)
+    def connect_timeout_secs(self, entry: ClientEntry) -> float:
+        if entry.startup_timeout_sec:
+            return entry.startup_timeout_sec
+        if entry.startup_timeout_ms:
+            return entry.startup_timeout_ms / 1000
         if self.client == "Claude Code":
-            to_connect = to_connect or _from_milliseconds(environment.get("MCP_TIMEOUT"))
-            for_call = for_call or _from_milliseconds(environment.get("MCP_TOOL_TIMEOUT"))
-            for_call = for_call or (_IDLE_SECS_OF_A_CHILD if entry.command else _IDLE_SECS_OF_A_URL)
-        return to_connect or DEFAULT_TIMEOUT_SECS, for_call or _CALL_SECS
+            return self._read_timeout_variable("MCP_TIMEOUT") or DEFAULT_TIMEOUT_SECS
+        return DEFAULT_TIMEOUT_SECS
+
+    def call_timeout_secs(self, entry: ClientEntry) -> float:
+        written = entry.tool_timeout_sec or _milliseconds_to_seconds(entry.timeout)
+        if written:
+            return written
+        if self.client == "Claude Code":
+            idle_secs = _STDIO_IDLE_SECS if entry.command else _HTTP_IDLE_SECS
+            return self._read_timeout_variable("MCP_TOOL_TIMEOUT") or idle_secs
+        return _CALL_SECS
+
+    def _read_timeout_variable(self, name: str) -> float | None:
+        return _milliseconds_to_seconds(self.variables.get(name, os.environ.get(name)))
 
 
-def _from_milliseconds(value: Any) -> float:
-    """0 for a value that is to be ignored, as Claude Code ignores one below a second."""
-    with suppress(TypeError, ValueError, OverflowError):
-        if 1000 <= float(value) <= 1e12:
-            return float(value) / 1000
-    return 0
+class EntryRules:
+    """The keys of an entry that turn its server off or limit its tools. One of the wrong type raises `CruxError`."""
+
+    def __init__(self, table: dict[str, Any], location: ConfigLocation):
+        self._table = table
+        self._location = location
+
+    def why_off(self) -> SkipReason | None:
+        for key, is_off in self._read_keys("off", bool).items():
+            if is_off:
+                return SkipReason(f"its entry sets {key} to true", "Remove that to start it.")
+        for key, is_on in self._read_keys("on", bool).items():
+            if not is_on:
+                return SkipReason(f"its entry sets {key} to false", "Remove that to start it.")
+        for key, is_sandboxed in self._read_keys("sandbox", bool).items():
+            if is_sandboxed:
+                reason = f"its entry sets {key}, and Crux cannot give it the editor's sandbox"
+                return SkipReason(reason, "To run it without one, describe it in crux.toml.")
+        for key in self._table:
+            normalized = _normalize_key(key)
+            if normalized not in _MEANING_BY_KEY and get_close_matches(normalized, _MEANING_BY_KEY, cutoff=0.85):
+                reason = f"its key {key!r} looks like a misspelt rule, which would do nothing"
+                return SkipReason(reason, "Correct or remove it.")
+        return None
+
+    def read_selection(self, *, denied: tuple[str, ...], asked_for: tuple[str, ...]) -> Selection:
+        """`denied` and `asked_for` are the globs that Claude Code's permissions add."""
+        # Each of these three has lists of tools, by the key under which they are written.
+        allow = self._read_keys("allow", tuple[str, ...])
+        deny = self._read_keys("deny", tuple[str, ...])
+        ask = self._read_keys("ask", tuple[str, ...])
+        # Copilot lists the allowed tools under the key where Codex keeps each tool's settings.
+        tools = self._read_key("tools", tuple[str, ...] | dict[str, _CodexToolSettings] | str | None)
+        if isinstance(tools, tuple) and "*" not in tools:
+            allow["tools"] = tools
+        if isinstance(tools, dict):
+            deny["tools"] = tuple(name for name, settings in tools.items() if not settings.enabled)
+            ask["tools"] = tuple(name for name, settings in tools.items() if settings.approval_mode in _ASKING_MODES)
+        for key, mode in self._read_keys("approval mode", str).items():
+            if mode in _ASKING_MODES:
+                ask[key] = ("*",)
+        deny["permissions.deny"] = denied
+        ask["permissions.ask"] = asked_for
+
+        # Where there are two lists of allowed tools, a tool has to be in both.
+        allowed = None
+        for names in allow.values():
+            allowed = names if allowed is None else tuple(name for name in allowed if name in names)
+        return Selection(
+            allow=allowed,
+            deny=tuple(name for names in deny.values() for name in names),
+            require_approval=tuple(name for names in ask.values() for name in names),
+            written_as=(" or ".join(allow), _join_used_keys(deny), _join_used_keys(ask)),
+        )
+
+    def _read_keys(self, meaning: str, kind: Any) -> dict[str, Any]:
+        """The value of each key that has this meaning, by the key as it is written."""
+        return {
+            key: self._read_key(key, kind)
+            for key, value in self._table.items()
+            if value is not None and _MEANING_BY_KEY.get(_normalize_key(key)) == meaning
+        }
+
+    def _read_key(self, key: str, kind: Any) -> Any:
+        try:
+            return msgspec.convert(self._table.get(key), kind)
+        except msgspec.ValidationError as error:
+            raise self._location.error(f"{key}: {str(error).lower()}", key) from None
 
 
-def _normalize_oauth_key(key: str) -> str:
-    return key.casefold().replace("_", "")
-
-
-def _sign_in_settings(entry: ClientEntry, place: ConfigLocation) -> tuple[OAuth, tuple[str, ...]]:
-    """The settings, and a sentence for each that is not honoured."""
+def _read_oauth(entry: ClientEntry, location: ConfigLocation) -> tuple[OAuth, tuple[str, ...]]:
+    """The entry's settings for signing in, and a sentence about each that Crux does not honour."""
     tables = [table for table in (entry.auth, entry.oauth) if isinstance(table, dict)]
-    keys = place.convert(
-        {_normalize_oauth_key(key): value for table in tables for key, value in table.items()}, _OAuthKeys, "oauth."
-    )
+    normalized = {_normalize_key(key): value for table in tables for key, value in table.items()}
+    keys = location.convert(normalized, _OAuthKeys, "oauth.")
     scopes = keys.scopes.split() if isinstance(keys.scopes, str) else keys.scopes
     caveats = []
     if keys.authservermetadataurl:
@@ -286,5 +293,22 @@ def _sign_in_settings(entry: ClientEntry, place: ConfigLocation) -> tuple[OAuth,
             resource=entry.oauth_resource,
         )
     except CruxError as error:
-        raise place.error(f"oauth: {error}") from None
+        raise location.error(f"oauth: {error}") from None
     return oauth, tuple(caveats)
+
+
+def _normalize_key(key: str) -> str:
+    """Makes `allowedTools`, `allowed_tools` and `allowed-tools` the same."""
+    return key.casefold().replace("_", "").replace("-", "")
+
+
+def _join_used_keys(tools_by_key: dict[str, tuple[str, ...]]) -> str:
+    return " or ".join(key for key, tools in tools_by_key.items() if tools)
+
+
+def _milliseconds_to_seconds(value: Any) -> float | None:
+    """None for a value that is not a number, or is below a second. Claude Code ignores those too."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if 1000 <= float(value) <= 1e12:
+            return float(value) / 1000
+    return None

@@ -1,4 +1,8 @@
-"""The MCP configs of Claude Code, Claude Desktop, Cursor, VS Code and Codex: where they are, and what they list."""
+"""The MCP configs of Claude Code, Claude Desktop, Cursor, VS Code and Codex: where they are, and what they list.
+
+A project's config is kept in the project. A personal config is kept in the user's own folders, and serves whichever
+project is open.
+"""
 
 import json
 import os
@@ -9,159 +13,196 @@ from typing import Any
 from crux_local.errors import CruxError
 from crux_local.project.config import claude_code, editors
 from crux_local.project.config.claude_code import ClaudeSettings
-from crux_local.project.config.client_entries import ClientConventions, ClientEntry, ClientName, EntryRules
+from crux_local.project.config.client_entries import ClientConventions, ClientEntry, ClientName, EntryRules, SkipReason
 from crux_local.project.config.headers_helper import HeadersHelper
-from crux_local.project.config.references import NAMES_ONLY, dollar_syntax
-from crux_local.project.config.server import Scalar, Server, SkippedServer, as_text
+from crux_local.project.config.references import MARKED_VARIABLES_SYNTAX, dollar_syntax
+from crux_local.project.config.server import Scalar, Server, SkippedServer, scalar_to_text
 from crux_local.project.config_file import ConfigFile, ConfigLocation
 from crux_local.project.taps import without_tap
 
 DESKTOP_FILE = "claude_desktop_config.json"
-_CLIENT_FOLDERS = (".cursor", ".vscode", ".codex")
+# The folders of a project in which clients keep their configs.
+CLIENT_FOLDERS = (".cursor", ".vscode", ".codex")
+# The keys under which a config lists its servers: Codex's, that of most clients, and VS Code's.
+SERVER_TABLE_KEYS = ("mcp_servers", "mcpServers", "servers")
+_PROJECT_CONFIGS = (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", ".codex/config.toml")
 
 
 def find_client_configs(root: Path) -> tuple[Path, ...]:
-    user = Path.home()
-    settings = editors.settings_folders()
-    candidates = [
-        *(root / name for name in (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", ".codex/config.toml")),
-        claude_code.user_file(),
-        user / ".cursor/mcp.json",
-        _codex_user_file(),
-        *(folder / name for folder in settings for name in (f"Claude/{DESKTOP_FILE}", "Code/User/mcp.json")),
-    ]
+    """The configs that exist for the project at `root`: its own first, and then the personal ones."""
+    candidates = [root / name for name in _PROJECT_CONFIGS]
+    candidates += [claude_code.personal_config(), Path.home() / ".cursor/mcp.json", _codex_personal_config()]
+    for folder in editors.settings_folders():
+        candidates += [folder / "Claude" / DESKTOP_FILE, folder / "Code/User/mcp.json"]
     return tuple(path for path in dict.fromkeys(candidates) if os.access(path, os.R_OK))
 
 
-def read_servers(document: ConfigFile, root: Path) -> tuple[Server | SkippedServer, ...]:
-    reader = _ClientConfigReader(document, root)
-    return tuple(reader.server(name, table) for name, table in reader.entries.items())
+def read_servers(file: ConfigFile, root: Path) -> tuple[Server | SkippedServer, ...]:
+    return _ClientConfigReader(file, root).read_servers()
+
+
+def find_workspace(config: Path, root: Path) -> Path:
+    """The project that a config belongs to. For a personal config that is the current project, at `root`."""
+    folder = config.parent.parent if config.parent.name in CLIENT_FOLDERS else config.parent
+    is_personal = (
+        config in (claude_code.personal_config(), _codex_personal_config())
+        or config.parent.name in ("User", "Claude")
+        or folder == Path.home()
+    )
+    return root if is_personal else folder
 
 
 class _ClientConfigReader:
-    def __init__(self, document: ConfigFile, root: Path):
-        self._document, path = document, document.path
-        self._section = _section_with_servers(document.data)
-        self._key = next((key for key in ("mcp_servers", "mcpServers", "servers") if key in self._section), None)
-        self._start = document.line_of(rf"\b{self._key}\b") if self._key else 1
+    def __init__(self, file: ConfigFile, root: Path):
+        self._file = file
+        self._section = _find_section_with_servers(file.data)
+        # The key is None for a plugin's file, which has its servers at the top level.
+        self._table_key = next((key for key in SERVER_TABLE_KEYS if key in self._section), None)
+        self._table_line = file.find_line(rf"\b{self._table_key}\b") if self._table_key else 1
         self._plugin_root = self._find_plugin_root()
-        self._client = self._find_client()
+        self._client = self._identify_client()
         # A plugin serves whichever project is open.
-        self._workspace = root if self._plugin_root else workspace_of(path, root)
-        self._local_entries = _entries_for_project(document.data, root)
-        self.entries = self._find_entries()
+        self._workspace = root if self._plugin_root else find_workspace(file.path, root)
+        self._project_entries = _find_entries_for_project(file.data, root)
+        self._entries = self._find_entries()
         is_claude_code = self._client == "Claude Code"
-        self._claude = ClaudeSettings.read(document, self._workspace) if is_claude_code else ClaudeSettings()
-        self._switched_off = _switched_off(path, self._key or "mcpServers", self._workspace)
-        self._file = self._client_file()
+        self._claude = ClaudeSettings.read(file, self._workspace) if is_claude_code else ClaudeSettings()
+        self._why_off_by_name = self._find_switched_off()
+        self._conventions = self._make_conventions()
+
+    def read_servers(self) -> tuple[Server | SkippedServer, ...]:
+        return tuple(self._read_server(name, table) for name, table in self._entries.items())
 
     def _find_plugin_root(self) -> Path | None:
-        path = self._document.path
+        path = self._file.path
         if path.parent.name == claude_code.PLUGIN_FOLDER:
             return path.parent.parent
+        if path.name != claude_code.PROJECT_FILE:
+            return None
         has_manifest = os.path.isdir(path.parent / claude_code.PLUGIN_FOLDER)  # noqa: PTH112 - never raises
         # A plugin need not have a manifest.
-        is_plugins = has_manifest or self._key is None or "${CLAUDE_PLUGIN_ROOT}" in self._document.text
-        return path.parent if path.name == claude_code.PROJECT_FILE and is_plugins else None
+        is_plugin = has_manifest or self._table_key is None or "${CLAUDE_PLUGIN_ROOT}" in self._file.text
+        return path.parent if is_plugin else None
 
-    def _find_client(self) -> ClientName:
-        path = self._document.path
-        if self._document.is_toml:
+    def _identify_client(self) -> ClientName:
+        path = self._file.path
+        if self._file.is_toml:
             return "Codex"
         if path.name == DESKTOP_FILE:
             return "Claude Desktop"
-        if self._plugin_root or path.name in (claude_code.PROJECT_FILE, claude_code.USER_FILE):
+        if self._plugin_root or path.name in (claude_code.PROJECT_FILE, claude_code.PERSONAL_FILE):
             return "Claude Code"
         if path.parent.name == ".cursor":
             return "Cursor"
-        return "VS Code" if self._key == "servers" else "another client"
+        return "VS Code" if self._table_key == "servers" else "another client"
 
     def _find_entries(self) -> dict[str, Any]:
-        path = self._document.path
-        if self._key:
-            entries = self._section[self._key]
+        path = self._file.path
+        if self._table_key:
+            entries = self._section[self._table_key]
         else:
             # A plugin's file has them at the top level.
             candidates = self._section if path.name.endswith("mcp.json") else {}
-            entries = {name: table for name, table in candidates.items() if _is_entry(table)}
-            if not entries and not self._local_entries:
+            entries = {name: table for name, table in candidates.items() if _has_transport(table)}
+            if not entries and not self._project_entries:
                 raise CruxError(f'{path}: found no MCP servers. Expected "mcpServers" or "servers" at the top level.')
         if not isinstance(entries, dict):
-            raise CruxError(f"{path}:{self._start}: {self._key} must map each server's name to its settings")
-        if self._client == "Codex" and path.parent.name == ".codex" and path != _codex_user_file():
-            personal = _codex_entries(_codex_user_file())
-            return {name: _laid_over(personal.get(name), table) for name, table in entries.items()}
-        return entries | self._local_entries
+            problem = f"{self._table_key} must map each server's name to its settings"
+            raise CruxError(f"{path}:{self._table_line}: {problem}")
+        if self._client == "Codex" and path.parent.name == ".codex" and path != _codex_personal_config():
+            personal = _read_codex_entries(_codex_personal_config())
+            return {name: _merge_as_codex(personal.get(name), table) for name, table in entries.items()}
+        return entries | self._project_entries
 
-    def _client_file(self) -> ClientConventions:
+    def _find_switched_off(self) -> dict[str, str]:
+        """Why each server is off, by name, where Cursor, VS Code or Codex says so outside this file."""
+        folder = self._file.path.parent
+        if self._table_key == "mcp_servers":
+            return _find_off_in_codex(self._workspace)
+        if folder.name == ".cursor":
+            return editors.find_off_in_cursor(self._workspace, is_personal=folder.parent == Path.home())
+        if self._table_key == "servers" and folder.name in (".vscode", "User"):
+            return editors.find_off_in_vs_code(self._workspace, is_personal=folder.name == "User")
+        return {}
+
+    def _make_conventions(self) -> ClientConventions:
         if self._client in ("Codex", "Claude Desktop"):
-            return ClientConventions(self._client, NAMES_ONLY, self._workspace)
+            return ClientConventions(self._client, MARKED_VARIABLES_SYNTAX, self._workspace)
         folders = {}
         if self._client == "Claude Code":
             folders["CLAUDE_PROJECT_DIR"] = str(self._workspace)
         if self._plugin_root:
             folders["CLAUDE_PLUGIN_ROOT"] = str(self._plugin_root)
-        variables = self._claude.variables()
+        variables = self._claude.variables() | folders
         syntax = dollar_syntax(
             self._workspace,
-            bare_names=self._key != "servers" and self._client != "Cursor",
+            has_bare_names=self._table_key != "servers" and self._client != "Cursor",
             folders=folders,
-            overrides=variables | folders,
-            input_defaults=_input_defaults(self._section),
+            overrides=variables,
+            input_defaults=_read_input_defaults(self._section),
         )
-        return ClientConventions(self._client, syntax, self._workspace, variables | folders)
+        return ClientConventions(self._client, syntax, self._workspace, variables)
 
-    def server(self, name: str, written: Any) -> Server | SkippedServer:
-        document = self._document
-        table = without_tap(written, is_codex=document.is_toml)
-        spellings = "|".join(map(re.escape, {name, json.dumps(name)[1:-1]}))
-        line = document.line_of(rf"""(?<![\w-])(?:{spellings})["']?\s*(?:[:=]\s*(?:\{{|$)|[\].])""", self._start)
-        place = ConfigLocation(document, line, f"server {name!r}")
+    def _read_server(self, name: str, written: Any) -> Server | SkippedServer:
+        table = without_tap(written, is_codex=self._file.is_toml)
+        location = self._locate_entry(name)
         if not name.strip() or not name.isprintable():
-            raise place.error("a server needs a printable name")
-        entry = place.convert(table, ClientEntry)
-        rules = EntryRules(table, place)
-        refusal = rules.why_off() or entry.why_unsupported()
-        if not refusal and not _is_entry(table) and any(map(_is_entry, self.entries.values())):
-            refusal = "it has no command or url", "Give it one, or remove it."
-        if refusal:
-            reason, fix = refusal
-            return SkippedServer(name, reason, fix, file=document.path, line=line)
+            raise location.error("a server needs a printable name")
+        entry = location.convert(table, ClientEntry)
+        rules = EntryRules(table, location)
+        skip = rules.why_off() or entry.why_unsupported()
+        # Where no entry has a transport, the file is more likely of a form that Crux does not know: that is an error.
+        if not skip and not _has_transport(table) and any(map(_has_transport, self._entries.values())):
+            skip = SkipReason("it has no command or url", "Give it one, or remove it.")
+        if skip:
+            return SkippedServer(name, skip.reason, skip.fix, file=self._file.path, line=location.line)
 
-        template = self._file.template(entry, place, self._helper(name, entry))
+        template = self._conventions.make_template(entry, location, self._make_helper(name, entry))
         # A plugin's own repository may also be a project, in which the server goes by its plain name.
         names = [name]
         if self._plugin_root:
-            names.append(f"plugin:{claude_code.plugin_name(self._plugin_root)}:{name}")
-        why_off = self._switched_off.get(name) or self._claude.why_off(name, template, also_named=names[-1])
+            names.append(f"plugin:{claude_code.read_plugin_name(self._plugin_root)}:{name}")
+        why_off = self._why_off_by_name.get(name) or self._claude.why_off(name, template, also_named=names[-1])
         if why_off:
             fix = "Turn it on there, or describe it in crux.toml."
-            return SkippedServer(name, why_off, fix, file=document.path, line=line)
-        selection = rules.selection(
-            denied=tuple(rule for each in names for rule in self._claude.denied_tools(each)),
-            asked_for=tuple(rule for each in names for rule in self._claude.tools_to_ask_for(each)),
-        )
-        to_connect, for_call = self._file.timeouts(entry, {**os.environ, **self._file.variables})
-        source = template.source(name, selection=selection, timeout_secs=to_connect, call_timeout_secs=for_call)
-        return Server(source, document.path, line)
+            return SkippedServer(name, why_off, fix, file=self._file.path, line=location.line)
 
-    def _helper(self, name: str, entry: ClientEntry) -> HeadersHelper | None:
+        selection = rules.read_selection(
+            denied=self._claude.denied_tools(names), asked_for=self._claude.tools_to_ask_for(names)
+        )
+        source = template.source(
+            name,
+            selection=selection,
+            timeout_secs=self._conventions.connect_timeout_secs(entry),
+            call_timeout_secs=self._conventions.call_timeout_secs(entry),
+        )
+        return Server(source, file=self._file.path, line=location.line)
+
+    def _locate_entry(self, name: str) -> ConfigLocation:
+        spellings = "|".join(map(re.escape, {name, json.dumps(name)[1:-1]}))
+        # The name is a key that opens an object or ends its line, or it is part of a TOML heading or dotted key.
+        as_key = rf"""(?<![\w-])(?:{spellings})["']?\s*(?:[:=]\s*(?:\{{|$)|[\].])"""
+        return ConfigLocation(self._file, self._file.find_line(as_key, self._table_line), f"server {name!r}")
+
+    def _make_helper(self, name: str, entry: ClientEntry) -> HeadersHelper | None:
         if entry.http_headers_helper:
-            return HeadersHelper("http_headers_helper", entry.http_headers_helper, self._workspace, name)
+            return HeadersHelper("http_headers_helper", entry.http_headers_helper, folder=self._workspace, server=name)
         if not entry.headers_helper:
             return None
-        is_personal = self._document.path.name == claude_code.USER_FILE
+        is_personal = self._file.path.name == claude_code.PERSONAL_FILE
         folder = self._plugin_root or self._workspace
-        if is_personal and name not in self._local_entries and claude_code.user_folder().is_dir():
-            folder = claude_code.user_folder()
-        return HeadersHelper("headersHelper", entry.headers_helper, folder, name, hides_credentials=not is_personal)
+        if is_personal and name not in self._project_entries and claude_code.personal_folder().is_dir():
+            folder = claude_code.personal_folder()
+        return HeadersHelper(
+            "headersHelper", entry.headers_helper, folder=folder, server=name, hides_credentials=not is_personal
+        )
 
 
-def _is_entry(table: Any) -> bool:
+def _has_transport(table: Any) -> bool:
     return isinstance(table, dict) and ("command" in table or "url" in table)
 
 
-def _section_with_servers(data: dict[str, Any]) -> dict[str, Any]:
+def _find_section_with_servers(data: dict[str, Any]) -> dict[str, Any]:
     """VS Code also keeps servers in its settings, and in a workspace file."""
     match data:
         case {"mcp": {"servers": dict()} as section} | {"settings": {"mcp": {"servers": dict()} as section}}:
@@ -169,65 +210,50 @@ def _section_with_servers(data: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
-def _entries_for_project(data: dict[str, Any], root: Path) -> dict[str, Any]:
-    """Claude Code's personal file has entries for each project, which take the place of those for every project."""
+def _find_entries_for_project(data: dict[str, Any], root: Path) -> dict[str, Any]:
+    """Claude Code's personal config has entries for single projects, which go before those for every project."""
     projects = data.get("projects")
-    match projects.get(str(root)) if isinstance(projects, dict) else None:
-        case {"mcpServers": dict(entries)}:
-            return entries
-    return {}
+    project = projects.get(str(root)) if isinstance(projects, dict) else None
+    entries = project.get("mcpServers") if isinstance(project, dict) else None
+    return entries if isinstance(entries, dict) else {}
 
 
-def _input_defaults(section: dict[str, Any]) -> dict[str, str]:
+def _read_input_defaults(section: dict[str, Any]) -> dict[str, str]:
+    """The default of each value that VS Code would ask the user for, by the input's id."""
     inputs = section.get("inputs")
-    described = [each for each in inputs if isinstance(each, dict)] if isinstance(inputs, list) else []
+    if not isinstance(inputs, list):
+        return {}
     return {
-        str(each.get("id")): as_text(each["default"]) for each in described if isinstance(each.get("default"), Scalar)
+        str(input.get("id")): scalar_to_text(input["default"])
+        for input in inputs
+        if isinstance(input, dict) and isinstance(input.get("default"), Scalar)
     }
 
 
-def _laid_over(below: Any, above: Any) -> Any:
-    """Codex merges a project's entry with the user's of the same name, table by table."""
-    if not (isinstance(below, dict) and isinstance(above, dict)):
-        return above
-    return below | {key: _laid_over(below.get(key), value) for key, value in above.items()}
+def _merge_as_codex(personal: Any, project: Any) -> Any:
+    """Codex merges a project's entry into the personal entry of the same name, table by table."""
+    if not (isinstance(personal, dict) and isinstance(project, dict)):
+        return project
+    return personal | {key: _merge_as_codex(personal.get(key), value) for key, value in project.items()}
 
 
-def _codex_user_file() -> Path:
+def _codex_personal_config() -> Path:
     return Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex") / "config.toml"
 
 
-def _codex_entries(path: Path) -> dict[str, Any]:
+def _read_codex_entries(path: Path) -> dict[str, Any]:
     entries = ConfigFile.read(path).data.get("mcp_servers") if path.is_file() else None
     return entries if isinstance(entries, dict) else {}
 
 
-def _switched_off(path: Path, key: str, workspace: Path) -> dict[str, str]:
-    """Why each server is off, by name, where Cursor, VS Code or Codex says so outside this file."""
-    if key == "mcp_servers":
-        return _off_in_codex(workspace)
-    if path.parent.name == ".cursor":
-        return editors.off_in_cursor(workspace, is_personal=path.parent.parent == Path.home())
-    if key == "servers" and path.parent.name in (".vscode", "User"):
-        return editors.off_in_vs_code(workspace, is_personal=path.parent.name == "User")
-    return {}
-
-
-def _off_in_codex(workspace: Path) -> dict[str, str]:
-    """Codex lays the project's config over the user's, so either may turn off a server that the other describes."""
+def _find_off_in_codex(workspace: Path) -> dict[str, str]:
+    """Since Codex merges the two configs, either may turn off a server that the other describes."""
     reasons = {}
-    for path in (_codex_user_file(), workspace / ".codex/config.toml"):
-        for name, table in _codex_entries(path).items():
+    for path in (_codex_personal_config(), workspace / ".codex/config.toml"):
+        for name, table in _read_codex_entries(path).items():
             enabled = table.get("enabled") if isinstance(table, dict) else None
             if enabled is False:
                 reasons[name] = f"{path} sets enabled to false"
             elif enabled is True:
                 reasons.pop(name, None)
     return reasons
-
-
-def workspace_of(path: Path, root: Path) -> Path:
-    """The project that a file belongs to. A personal file serves whichever project is open."""
-    folder = path.parent.parent if path.parent.name in _CLIENT_FOLDERS else path.parent
-    is_personal = path in (claude_code.user_file(), _codex_user_file()) or path.parent.name in ("User", "Claude")
-    return root if is_personal or folder == Path.home() else folder

@@ -15,42 +15,43 @@ from crux_local.errors import CruxError
 from crux_local.privacy.secrets import mask_values
 from crux_local.runtime.transports import Http
 
-_SECONDS = 10
+_TIMEOUT_SECS = 10
 _MOST_BYTES = 1024 * 1024
 _CREDENTIAL_WORDS = ("TOKEN", "SECRET", "PASSWORD", "KEY", "AUTH", "CUSTOM_HEADERS")
 
 
 @dataclass(frozen=True, repr=False)
 class HeadersHelper:
-    # What the config calls it.
+    # The key under which the config has the command.
     key: str
-    # A line for the shell.
+    # The command is a line for the shell.
     command: str
     folder: Path
     server: str
     # Claude Code keeps the user's credentials from a helper that came with a repository or a plugin.
     hides_credentials: bool = False
 
-    async def add_to(self, transport: Http, environment: Mapping[str, str]) -> Http:
+    async def add_headers(self, transport: Http, environment: Mapping[str, str]) -> Http:
         """If the command fails, the written headers go alone, as they do in Claude Code."""
         try:
-            made = await self._headers(self._environment(transport.url, environment))
+            added = await self._run(self._make_environment(transport.url, environment))
         except CruxError as error:
             caveat = f"Its {self.key} {error}, so it added no headers. Run that command in a terminal to see why."
             return replace(transport, caveats=(*transport.caveats, caveat))
-        replaced = {name.lower() for name in made}
+        replaced = {name.lower() for name in added}
         kept = {name: value for name, value in transport.headers.items() if name.lower() not in replaced}
-        origins = {**transport.header_origins, **dict.fromkeys(made, f"its {self.key}")}
-        return replace(transport, headers=kept | made, header_origins=origins)
+        origins = {**transport.header_origins, **dict.fromkeys(added, f"its {self.key}")}
+        return replace(transport, headers=kept | added, header_origins=origins)
 
-    def _environment(self, url: str, inherited: Mapping[str, str]) -> dict[str, str]:
+    def _make_environment(self, url: str, inherited: Mapping[str, str]) -> dict[str, str]:
         hidden = {name for name in inherited if self.hides_credentials and _is_credential(name)}
         kept = {name: value for name, value in inherited.items() if name not in hidden}
+        # A hidden credential may have been substituted into the URL.
         url = mask_values(url, [inherited[name] for name in hidden if len(inherited[name]) >= 8])
         return {**kept, "CLAUDE_CODE_MCP_SERVER_NAME": self.server, "CLAUDE_CODE_MCP_SERVER_URL": url}
 
-    async def _headers(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """Its output is a credential, and its errors may quote one, so neither is ever shown."""
+    async def _run(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """The command's output is a credential, and its errors may quote one, so neither is ever shown."""
         try:
             process = await asyncio.create_subprocess_shell(
                 self.command,
@@ -64,13 +65,13 @@ class HeadersHelper:
         except (OSError, ValueError):
             raise CruxError("could not be started") from None
         try:
-            async with asyncio.timeout(_SECONDS):
-                output = await _output_of(process)
+            async with asyncio.timeout(_TIMEOUT_SECS):
+                output = await _read_output(process)
                 status = await process.wait()
         except BaseException as error:
             await _kill(process)
             if isinstance(error, TimeoutError):
-                raise CruxError(f"did not finish within {_SECONDS} s") from None
+                raise CruxError(f"did not finish within {_TIMEOUT_SECS} s") from None
             raise
         if status != 0:
             raise CruxError(f"exited with code {status}")
@@ -84,7 +85,7 @@ def _is_credential(name: str) -> bool:
     return any(word in name.upper() for word in _CREDENTIAL_WORDS) and not name.startswith("GIT_CONFIG_KEY_")
 
 
-async def _output_of(process: asyncio.subprocess.Process) -> bytes:
+async def _read_output(process: asyncio.subprocess.Process) -> bytes:
     assert process.stdout is not None
     try:
         await process.stdout.readexactly(_MOST_BYTES)

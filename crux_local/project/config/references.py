@@ -1,4 +1,7 @@
-"""References inside strings, in each client's syntax. They are resolved at every connection."""
+"""References inside a config's strings, such as `{env:TOKEN}`, in the syntax of each client.
+
+They are resolved at every connection. A `field` is the name of the string in messages, such as `url` or `env.KEY`.
+"""
 
 import dataclasses
 import os
@@ -24,86 +27,69 @@ _NEVER_SENT = (
 )
 
 
-@dataclass(frozen=True)
-class ConfigReference:
-    # A variable's name or a file's path, for messages.
+@dataclass(frozen=True, repr=False)
+class ResolvedReference:
+    value: str
+    # The variable's name or the file's path, for messages.
     origin: str
-    # Given the field that holds the reference, gives its value or raises `Failure`.
-    resolve: Callable[[str], str]
-    # Folder names and separators are not worth masking in a server's output.
-    private: bool = True
+    # Whether to mask the value in a server's output. That is not worth doing for folder names and separators.
+    is_private: bool = True
 
 
 @dataclass(frozen=True)
 class ReferenceSyntax:
     pattern: re.Pattern[str]
-    # Given a match and its field. None leaves the text as it is.
-    reference: Callable[[re.Match[str], str], ConfigReference | None] = dataclasses.field(compare=False)
-    # Values for references that the config has outside its entries. A change to one can change what is started.
+    # This takes a match and its field. It returns None to leave the text as it is, and may raise `Failure`.
+    resolve: Callable[[re.Match[str], str], ResolvedReference | None] = dataclasses.field(compare=False)
+    # The values for references that the config has outside its entries. They are here so that two syntaxes differ
+    # when one of them does, since that can change what is started.
     defaults: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
 
-def goes_on_the_wire(field: str) -> bool:
-    return field == "url" or field.startswith("headers.")
+class ReferenceExpander:
+    """Expands the strings of one transport, and remembers what went into them."""
 
+    def __init__(self, syntax: ReferenceSyntax):
+        self._syntax = syntax
+        self.private_values: list[str] = []
+        self.origin_by_field: dict[str, str] = {}
 
-def variable(
-    name: str, default: str | None = None, stands_for: str = "", overrides: Mapping[str, str] | None = None
-) -> ConfigReference:
-    def resolve(field: str) -> str:
-        value = (overrides or {}).get(name, os.environ.get(name))
-        if default is not None:
-            return default if value is None else value
-        # CI systems set a secret that they lack to the empty string.
-        if value is None or (not value.strip() and goes_on_the_wire(field)):
-            summary = (
-                f"{field} needs the variable {name}{stands_for}, which is {'empty' if value is not None else 'not set'}"
-            )
-            fix = (
-                f"Set {name} where Crux is started. An app opened from the desktop does not read your shell's profile."
-            )
-            if not goes_on_the_wire(field):
-                fix += " If the server can do without it, set it to the empty string."
-            raise Failure("missing_variable", summary, fix)
-        return value
+    def expand(self, text: str, field: str) -> str:
+        """Raises `Failure` for a reference that has no value."""
 
-    return ConfigReference(name, resolve)
+        def substitute(match: re.Match[str]) -> str:
+            resolved = self._syntax.resolve(match, field)
+            if resolved is None:
+                return match[0]
+            if resolved.is_private:
+                self.private_values.append(resolved.value)
+                self.origin_by_field[field] = resolved.origin
+            return resolved.value
 
-
-def path_from(folder: Path, written: str) -> Path:
-    return folder / (Path.home() / written[2:] if written.startswith("~/") else written)
-
-
-def file_text(folder: Path, written: str) -> ConfigReference:
-    def resolve(field: str) -> str:
-        try:
-            return read_text(path_from(folder, written)).strip()
-        except CruxError as error:
-            summary = f"{field} needs the file {written}, which cannot be read"
-            fix = "Create it as UTF-8 text. A relative path starts from the config file's folder."
-            raise Failure("missing_variable", summary, fix, detail=str(error)) from None
-
-    return ConfigReference(written, resolve)
+        return self._syntax.pattern.sub(substitute, text)
 
 
 def crux_syntax(folder: Path) -> ReferenceSyntax:
     """`{env:NAME}` and `{file:path}`. A `$` before them, as editors write it, is not kept as text."""
 
-    def reference(match: re.Match[str], field: str) -> ConfigReference:
-        return variable(match[2].strip()) if match[1] == "env" else file_text(folder, match[2].strip())
+    def resolve(match: re.Match[str], field: str) -> ResolvedReference:
+        name = match["name"].strip()
+        if match["kind"] == "env":
+            return _read_variable(name, field)
+        return ResolvedReference(read_referenced_file(folder, name, field), origin=name)
 
-    return ReferenceSyntax(re.compile(r"\$?\{(env|file):([^{}]+)\}"), reference)
+    return ReferenceSyntax(re.compile(r"\$?\{(?P<kind>env|file):(?P<name>[^{}]+)\}"), resolve)
 
 
 def dollar_syntax(
     workspace: Path,
     *,
-    bare_names: bool,
-    folders: Mapping[str, str] | None = None,
-    overrides: Mapping[str, str] | None = None,
-    input_defaults: Mapping[str, str] | None = None,
+    has_bare_names: bool,
+    folders: Mapping[str, str],
+    overrides: Mapping[str, str],
+    input_defaults: Mapping[str, str],
 ) -> ReferenceSyntax:
-    """`${env:NAME}`, `${input:id}` and the editors' folders; with `bare_names`, `${NAME:-default}` too.
+    """`${env:NAME}`, `${input:id}` and the editors' folders. With `has_bare_names`, also `${NAME:-default}`.
 
     `folders` has further names for folders, and `overrides` has variables that go before the environment's.
     """
@@ -116,71 +102,81 @@ def dollar_syntax(
         "userHome": str(Path.home()),
         "pathSeparator": os.sep,
         "/": os.sep,
-        **(folders or {}),
+        **folders,
     }
 
-    def reference(match: re.Match[str], field: str) -> ConfigReference | None:
-        if (text := match[1]) in constants:
-            return ConfigReference(text, lambda _: constants[text], private=False)
-        named = re.fullmatch(r"(\w+)(?::-(.*))?", text, re.DOTALL)
-        if bare_names and named:
-            if named[1] in _NEVER_SENT and goes_on_the_wire(field):
-                return _never_sent(named[1])
-            return variable(named[1], named[2], overrides=overrides)
+    def resolve(match: re.Match[str], field: str) -> ResolvedReference | None:
+        text = match[1]
+        if text in constants:
+            return ResolvedReference(constants[text], origin=text, is_private=False)
+        bare = re.fullmatch(r"(?P<name>\w+)(?::-(?P<default>.*))?", text, re.DOTALL)
+        if has_bare_names and bare:
+            _refuse_if_never_sent(bare["name"], field)
+            return _read_variable(bare["name"], field, default=bare["default"], overrides=overrides)
         kind, colon, name = text.replace("user_config.", "input:", 1).partition(":")
         if kind == "env" and name:
-            return variable(name)
-        if kind == "input" and name:  # The client keeps the answers to itself.
-            stand_in = "CRUX_INPUT_" + re.sub(r"\W", "_", name).upper()
-            default = (input_defaults or {}).get(name)
-            return variable(stand_in, default, stands_for=f' in place of the editor\'s input "{name}"')
-        if goes_on_the_wire(field) or (colon and kind in ("config", "command", "workspaceFolder")):
-            return _unknown(f"${{{kind}:…}}" if colon else f"${{{kind}}}")
-        return None  # for the server or its shell to expand
+            return _read_variable(name, field)
+        if kind == "input" and name:
+            # The editor keeps the user's answers to itself, so a variable stands in for each.
+            variable = "CRUX_INPUT_" + re.sub(r"\W", "_", name).upper()
+            purpose = f' in place of the editor\'s input "{name}"'
+            return _read_variable(variable, field, default=input_defaults.get(name), purpose=purpose)
+        if _is_sent_over_http(field) or (colon and kind in ("config", "command", "workspaceFolder")):
+            shown = f"${{{kind}:…}}" if colon else f"${{{kind}}}"
+            summary = f"{field} holds {shown}, a reference that Crux cannot resolve"
+            fix = "Write its value there, or write ${env:NAME} and set that variable."
+            raise Failure("missing_variable", summary, fix)
+        # Anything else may be meant for the server or its shell to expand.
+        return None
 
-    return ReferenceSyntax(re.compile(r"\$\{([^{}]+)\}"), reference, input_defaults or {})
-
-
-def _never_sent(name: str) -> ConfigReference:
-    def resolve(field: str) -> str:
-        summary = f"{field} names {name}, a credential that Claude Code never sends to a server"
-        raise Failure("missing_variable", summary, "If this server should have it, copy it to a variable of its own.")
-
-    return ConfigReference(name, resolve)
+    return ReferenceSyntax(re.compile(r"\$\{([^{}]+)\}"), resolve, input_defaults)
 
 
-def _unknown(shown: str) -> ConfigReference:
-    def resolve(field: str) -> str:
-        summary = f"{field} holds {shown}, a reference that Crux cannot resolve"
-        raise Failure("missing_variable", summary, "Write its value there, or write ${env:NAME} and set that variable.")
-
-    return ConfigReference(shown, resolve)
-
-
-# Marks a variable that a config names in a field of its own. Config text that holds a NUL is refused.
-def by_name(name: str) -> str:
+def mark_variable(name: str) -> str:
+    """A reference in `MARKED_VARIABLES_SYNTAX`. No config can forge one, since text that holds a NUL is refused."""
     return f"\0{name}\0"
 
 
-NAMES_ONLY = ReferenceSyntax(re.compile(r"\0([^\0]+)\0"), lambda match, _: variable(match[1]))
+# This is for clients that expand nothing, but may name a variable in a key such as `bearer_token_env_var`.
+MARKED_VARIABLES_SYNTAX = ReferenceSyntax(
+    re.compile(r"\0([^\0]+)\0"), lambda match, field: _read_variable(match[1], field)
+)
 
 
-class ReferenceExpander:
-    """Expands the strings of one transport, and remembers what went into them."""
+def resolve_path(folder: Path, written: str) -> Path:
+    return Path.home() / written[2:] if written.startswith("~/") else folder / written
 
-    def __init__(self, syntax: ReferenceSyntax):
-        self._syntax = syntax
-        self.values: list[str] = []
-        self.origins: dict[str, str] = {}
 
-    def __call__(self, text: str, field: str) -> str:
-        def value(match: re.Match[str]) -> str:
-            if (reference := self._syntax.reference(match, field)) is None:
-                return match[0]
-            resolved = reference.resolve(field)
-            if reference.private:
-                self.values.append(resolved)
-                self.origins[field] = reference.origin
-            return resolved
+def read_referenced_file(folder: Path, written: str, field: str) -> str:
+    try:
+        return read_text(resolve_path(folder, written)).strip()
+    except CruxError as error:
+        summary = f"{field} needs the file {written}, which cannot be read"
+        fix = "Create it as UTF-8 text. A relative path starts from the config file's folder."
+        raise Failure("missing_variable", summary, fix, detail=str(error)) from None
 
-        return self._syntax.pattern.sub(value, text)
+
+def _read_variable(
+    name: str, field: str, *, default: str | None = None, purpose: str = "", overrides: Mapping[str, str] | None = None
+) -> ResolvedReference:
+    value = (overrides or {}).get(name, os.environ.get(name))
+    if default is not None:
+        return ResolvedReference(default if value is None else value, origin=name)
+    # CI systems set a secret that they lack to the empty string, so that will not do in a URL or a header.
+    if value is not None and (value.strip() or not _is_sent_over_http(field)):
+        return ResolvedReference(value, origin=name)
+    summary = f"{field} needs the variable {name}{purpose}, which is {'not set' if value is None else 'empty'}"
+    fix = f"Set {name} where Crux is started. An app opened from the desktop does not read your shell's profile."
+    if not _is_sent_over_http(field):
+        fix += " If the server can do without it, set it to the empty string."
+    raise Failure("missing_variable", summary, fix)
+
+
+def _refuse_if_never_sent(name: str, field: str) -> None:
+    if name in _NEVER_SENT and _is_sent_over_http(field):
+        summary = f"{field} names {name}, a credential that Claude Code never sends to a server"
+        raise Failure("missing_variable", summary, "If this server should have it, copy it to a variable of its own.")
+
+
+def _is_sent_over_http(field: str) -> bool:
+    return field == "url" or field.startswith("headers.")

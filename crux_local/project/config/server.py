@@ -1,4 +1,4 @@
-"""A configured server, whichever file it came from."""
+"""A configured server, whichever file it came from, and the template from which its transport is made."""
 
 import io
 import os
@@ -10,23 +10,20 @@ from typing import Any, Literal
 
 from crux_local.errors import CruxError
 from crux_local.project.config.headers_helper import HeadersHelper
-from crux_local.project.config.references import ReferenceExpander, ReferenceSyntax, file_text, path_from
+from crux_local.project.config.references import ReferenceExpander, ReferenceSyntax, read_referenced_file, resolve_path
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.sources import Source
 from crux_local.runtime.transports import Http, OAuth, Stdio, variables_named
 
+# What a config may have where a command or a header needs text.
 Scalar = str | int | float | bool
-
-
-def as_text(value: Scalar) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 @dataclass(frozen=True)
 class Server:
     source: Source
-    # Where it is written. None for a server given on the command line.
+    # Where the server is written. Both are None for a server that is given on the command line.
     file: Path | None = None
     line: int | None = None
     auto_reconnect: bool = True
@@ -40,7 +37,7 @@ class Server:
         return self.source.authored
 
     def for_client(self) -> "Server":
-        """As an MCP client uses it, which adapts a tool's name to its model."""
+        """The server as an MCP client uses it. Such a client adapts tool names to its model, so any name will do."""
         selection = replace(self.source.selection, for_client=True)
         return replace(self, source=replace(self.source, selection=selection))
 
@@ -50,9 +47,8 @@ class SkippedServer:
     """A server that is never started, because its owner turned it off or asked for what Crux cannot give it."""
 
     id: str
-    # A lower-case clause.
+    # The reason is a clause in lower case, and the fix is whole sentences.
     reason: str
-    # Whole sentences.
     fix: str
     file: Path
     line: int
@@ -67,27 +63,28 @@ class SkippedServer:
 
 @dataclass(frozen=True, repr=False)
 class TransportTemplate:
-    """A transport with references in it. Calling it resolves them, as a source's transport function."""
+    """A transport with references in it. It is a `Source`'s transport function: calling it resolves them."""
 
     transport: Stdio | Http
     syntax: ReferenceSyntax
-    # Where a child starts, and where a relative `cwd` or `env_file` starts from.
+    # A command starts in this folder, and so does a relative `cwd` or `env_file`.
     folder: Path
     env_file: str | None = None
-    # Variables that a child inherits if they are set.
+    # The variables that the entry asks to have passed on to its command, if they are set.
     forwarded: tuple[str, ...] = ()
-    # The variables that the config's own client passes to every child. None for a config of Crux's.
+    # The variables that the config's own client passes to every command. This is None for a config of Crux's.
     inherits: tuple[str, ...] | Literal["all"] | None = None
-    # Variables that the client adds to its environment, and those that the entry takes out of it.
+    # The variables that the client adds to its environment, and those that the entry takes out of it.
     client_variables: Mapping[str, str] = field(default_factory=dict)
     unset: tuple[str, ...] = ()
     # VS Code expands a leading ~ in arguments, and adds an entry's PATH to the end of its own.
     as_in_vs_code: bool = False
-    # For each header that is sent only if a variable has a value, that variable.
+    # The headers that are sent only if a variable has a value, each with the name of that variable.
     optional_headers: Mapping[str, str] = field(default_factory=dict)
     helper: HeadersHelper | None = None
 
     def source(self, id: str, **settings: Any) -> Source:
+        """A `Source` that connects through this template, and describes itself by what the config has written."""
         written = self.transport
         if isinstance(written, Http):
             headers = {**written.headers, **dict.fromkeys(self.optional_headers, "")}
@@ -101,28 +98,34 @@ class TransportTemplate:
         """A remote server's URL, with nothing else resolved. Raises `Failure`."""
         if not isinstance(self.transport, Http):
             return None
-        return ReferenceExpander(self.syntax)(self.transport.url, "url").strip()
+        return ReferenceExpander(self.syntax).expand(self.transport.url, "url").strip()
 
     def __call__(self, context: object) -> Stdio | Http | Awaitable[Http]:
-        transport = self.expanded()
+        transport = self.expand()
         if self.helper and isinstance(transport, Http):
-            return self.helper.add_to(transport, self._whole_environment())
+            return self.helper.add_headers(transport, self._client_environment())
         return transport
 
-    def expanded(self) -> Stdio | Http:
-        """With its references resolved. It runs nothing, so a helper's headers are missing. Raises `Failure`."""
+    def expand(self) -> Stdio | Http:
+        """Resolves the references. It runs nothing, so a helper's headers are missing. Raises `Failure`."""
         written = self.transport
-        return self._remote(written) if isinstance(written, Http) else self._child(written)
+        return self._expand_http(written) if isinstance(written, Http) else self._expand_stdio(written)
 
-    def _remote(self, written: Http) -> Http:
-        expand = ReferenceExpander(self.syntax)
-        url = expand(written.url, "url").strip()
-        headers = {name: expand(value, f"headers.{name}") for name, value in written.headers.items()}
-        origins = {name: expand.origins[f"headers.{name}"] for name in headers if f"headers.{name}" in expand.origins}
+    def _expand_http(self, written: Http) -> Http:
+        expander = ReferenceExpander(self.syntax)
+        url = expander.expand(written.url, "url").strip()
+        headers = {}
+        origins = {}
+        for name, value in written.headers.items():
+            header_field = f"headers.{name}"
+            headers[name] = expander.expand(value, header_field)
+            if header_field in expander.origin_by_field:
+                origins[name] = expander.origin_by_field[header_field]
         caveats = list(written.caveats)
         for name, variable in self.optional_headers.items():
             if os.environ.get(variable, "").strip():
-                headers[name], origins[name] = os.environ[variable], variable
+                headers[name] = os.environ[variable]
+                origins[name] = variable
             else:
                 caveats.append(f"Its {name} header comes from {variable}, which is not set.")
         return replace(
@@ -130,55 +133,67 @@ class TransportTemplate:
             url=url,
             headers=headers,
             header_origins=origins,
-            substituted=tuple(expand.values),
-            oauth=_resolved_oauth(written.oauth, self.syntax),
+            substituted=tuple(expander.private_values),
+            oauth=_expand_oauth(written.oauth, self.syntax),
             caveats=tuple(caveats),
         )
 
-    def _child(self, written: Stdio) -> Stdio:
-        expand = ReferenceExpander(self.syntax)
-        command = expand(written.command, "command")
-        args = [expand(value, f"args[{index}]") for index, value in enumerate(written.args)]
-        env = {name: expand(value, f"env.{name}") for name, value in written.env.items()}
-        cwd = path_from(self.folder, expand(written.cwd or "", "cwd"))
+    def _expand_stdio(self, written: Stdio) -> Stdio:
+        expander = ReferenceExpander(self.syntax)
+        command = expander.expand(written.command, "command")
+        args = [expander.expand(value, f"args[{index}]") for index, value in enumerate(written.args)]
+        env = {name: expander.expand(value, f"env.{name}") for name, value in written.env.items()}
+        cwd = resolve_path(self.folder, expander.expand(written.cwd or "", "cwd"))
         if command.startswith("~/"):
-            command = str(path_from(cwd, command))
+            command = str(resolve_path(cwd, command))
         if self.as_in_vs_code:
-            args = [f"{Path.home()}{each[1:]}" if each == "~" or each.startswith("~/") else each for each in args]
+            args = [f"{Path.home()}{arg[1:]}" if arg == "~" or arg.startswith("~/") else arg for arg in args]
             if "PATH" in env and os.environ.get("PATH"):
                 env["PATH"] = os.environ["PATH"] + os.pathsep + env["PATH"]
-        env = variables_named(self.forwarded) | self._read_env_file(expand) | env
-        return Stdio(command, tuple(args), env, str(cwd), substituted=tuple(expand.values), inherited=self._inherited())
+        env = variables_named(self.forwarded) | self._read_env_file(expander) | env
+        return Stdio(
+            command,
+            tuple(args),
+            env,
+            cwd=str(cwd),
+            substituted=tuple(expander.private_values),
+            inherited=self._inherited_variables(),
+        )
 
-    def _inherited(self) -> dict[str, str] | None:
+    def _inherited_variables(self) -> dict[str, str] | None:
         if self.inherits is None:
             return None
-        variables = self._whole_environment() if self.inherits == "all" else variables_named(self.inherits)
+        variables = self._client_environment() if self.inherits == "all" else variables_named(self.inherits)
         return {name: value for name, value in variables.items() if name not in self.unset}
 
-    def _whole_environment(self) -> dict[str, str]:
-        """Without Crux's own secrets, which the client would not have had."""
+    def _client_environment(self) -> dict[str, str]:
+        """The environment that the config's own client would have. That lacks Crux's own secrets."""
         ours = {name: value for name, value in os.environ.items() if not name.startswith(("CRUX_INPUT_", "CRUX_TOKEN"))}
         return {**ours, **self.client_variables}
 
-    def _read_env_file(self, expand: ReferenceExpander) -> dict[str, str]:
+    def _read_env_file(self, expander: ReferenceExpander) -> dict[str, str]:
         if self.env_file is None:
             return {}
+        # Few configs have such a file, so the others are spared this import.
         from dotenv import dotenv_values
 
-        text = file_text(self.folder, expand(self.env_file, "envFile")).resolve("envFile")
+        text = read_referenced_file(self.folder, expander.expand(self.env_file, "envFile"), "envFile")
         values = dotenv_values(stream=io.StringIO(text), interpolate=False)
         return {name: value for name, value in values.items() if value is not None}
 
 
-def _resolved_oauth(written: OAuth, syntax: ReferenceSyntax) -> OAuth:
-    """Only the secret is private, so these are not among the substituted values, which are masked everywhere."""
-    expand = ReferenceExpander(syntax)
+def scalar_to_text(value: Scalar) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _expand_oauth(written: OAuth, syntax: ReferenceSyntax) -> OAuth:
+    """This has an expander of its own, because a client id or an issuer must not be masked as other values are."""
+    expander = ReferenceExpander(syntax)
     resolved: dict[str, Any] = {}
     for name in ("client_id", "client_secret", "client_metadata_url", "issuer", "resource"):
         text = getattr(written, name)
         if text:
-            resolved[name] = expand(text, f"oauth.{name}").strip()
+            resolved[name] = expander.expand(text, f"oauth.{name}").strip()
     try:
         return replace(written, **resolved)
     except CruxError as error:
