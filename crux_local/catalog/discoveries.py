@@ -16,11 +16,10 @@ from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.run import Run
 from crux_local.runs.spans import ListingRef
 from crux_local.runs.steps import Step
-from crux_local.runs.vocabulary import SIGN_IN_STAGE, Capabilities, capabilities_among
+from crux_local.runs.vocabulary import GATEWAY_SERVICE, SIGN_IN_STAGE, Capabilities, capabilities_among
 
 # This starts the attempt id of a discovery that came as a Project Index update, and not from a span.
 INDEX_UPDATE_PREFIX = "update:"
-GATEWAY_SERVICE = "crux-gateway"
 
 # The details of a connect that are kept with a discovery, so that it can be compared with the last that worked.
 _CONNECTION_DETAILS = (

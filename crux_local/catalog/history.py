@@ -66,14 +66,6 @@ class ListChange(Struct, eq=False):
     def at(self) -> int:
         return self.discovery.at
 
-    @property
-    def observation(self) -> ResolvedDiscovery:
-        return self.discovery
-
-    @property
-    def steps(self) -> dict[str, VersionChange]:
-        return self.tools
-
 
 class ServerHistory(Struct, eq=False):
     # Oldest first. Of the discoveries that repeat an outcome between two changes, only the first and the last are here.
@@ -88,10 +80,6 @@ class ServerHistory(Struct, eq=False):
     settled: dict[ResolvedOutcome, int]
     # By remote name: the capabilities whose last whole listing lacked the tool, though other clients may still get it.
     not_listed_to: dict[str, set[Capabilities]]
-
-    @property
-    def observations(self) -> list[ResolvedDiscovery]:
-        return self.discoveries
 
     def current(self, remote: str) -> ToolVersion | None:
         versions = self.versions.get(remote)

@@ -47,7 +47,7 @@ class OpenListing:
                 raw = {key: value for key, value in raw.items() if isinstance(value, str)}
             else:
                 schema_error = find_schema_error(raw)
-            definition = Definition.from_wire(raw, paths.local_key())
+            definition = Definition.from_json(raw, paths.local_key())
             self.tools.setdefault(definition.name, ListedTool(definition, definition.name))
             if schema_error:
                 summary = one_line(f'"{definition.name[:80]}" has an invalid schema: {schema_error}')[:400]

@@ -109,7 +109,7 @@ class DriftFeed(Struct):
 
 
 def _last_listed(reader: Reader, server: str, change: ListChange, remote: str) -> int:
-    observations = read_history(reader, server).observations
+    observations = read_history(reader, server).discoveries
     for place in reversed(range(bisect_left(observations, change.at, key=lambda each: each.at))):
         listed = observations[place].comparable
         if listed is not None and remote in listed.names:
@@ -119,7 +119,7 @@ def _last_listed(reader: Reader, server: str, change: ListChange, remote: str) -
 
 def _impact(reader: Reader, server: str, change: ListChange, entry: RankedTool, is_whole: bool) -> Impact | None:
     remote = entry.former_name or entry.name
-    old = change.steps[remote].old
+    old = change.tools[remote].old
     if old is None:
         return None
     calls = partial(call_queries.calls_of_tool, reader.db, server, remote)
@@ -156,7 +156,7 @@ def _impact(reader: Reader, server: str, change: ListChange, entry: RankedTool, 
 def _tool_change(
     reader: Reader, server: str, change: ListChange, entry: RankedTool, is_whole: bool = False
 ) -> ToolChange:
-    old, new = change.steps[entry.former_name or entry.name].old, change.steps[entry.name].new
+    old, new = change.tools[entry.former_name or entry.name].old, change.tools[entry.name].new
     every_offer = find_offers(reader, server)
     offers = every_offer[entry.name]
     used_by = find_consumer_ids(reader, server, offers)
@@ -188,7 +188,7 @@ def changes_between(
     state = read_server_state(reader, server)
     remotes = {state.remote_of(name) for name in tools}
     for change in reversed(read_history(reader, server).changes):
-        if after < change.at <= until and (not tools or not remotes.isdisjoint(change.steps)):
+        if after < change.at <= until and (not tools or not remotes.isdisjoint(change.tools)):
             for entry in rank_tools(diff_change(reader, server, change)):
                 is_wanted = not tools or entry.name in remotes or (entry.former_name or entry.name) in remotes
                 if is_wanted and entry.severity != "cosmetic":
@@ -200,8 +200,8 @@ def _rule_findings(reader: Reader, change: ListChange, authored: AuthoredSetting
     with IMPORT_LOCK:
         from crux_local.project.drift import rule_findings
 
-    listed = change.observation.listed
-    unchanged = [Definition(name) for name in sorted(listed.names - change.steps.keys())] if listed else []
+    listed = change.discovery.listed
+    unchanged = [Definition(name) for name in sorted(listed.names - change.tools.keys())] if listed else []
     before, after = read_changed_definitions(reader, change)
     return rule_findings(before + unchanged, after + unchanged, authored)
 
@@ -209,7 +209,7 @@ def _rule_findings(reader: Reader, change: ListChange, authored: AuthoredSetting
 def _findings(reader: Reader, server: str, change: ListChange) -> list[Change]:
     diff = diff_change(reader, server, change)
     # A selection never held the tools that a rule hides.
-    if not diff.removed or not change.observation.names_every_tool:
+    if not diff.removed or not change.discovery.names_every_tool:
         return list(diff.findings)
     about_rules: dict[tuple[str, str], Change] = {}
     for authored in read_server_state(reader, server).written:
@@ -220,11 +220,11 @@ def _findings(reader: Reader, server: str, change: ListChange) -> list[Change]:
 
 def _event(reader: Reader, each: RankedChange, is_accepted: bool, is_whole: bool) -> DriftEvent:
     server, change = each.server, each.change
-    before, after = (describe_discovery(reader, server, seen) for seen in (change.previous, change.observation))
+    before, after = (describe_discovery(reader, server, seen) for seen in (change.previous, change.discovery))
     old, new = (attempt.connection.get("reported_version") for attempt in (before, after))
     if not old or not new or old == new:
         old = new = None
-    comes_or_goes = any(step.old is None or step.new is None for step in change.steps.values())
+    comes_or_goes = any(step.old is None or step.new is None for step in change.tools.values())
     ranked = rank_tools(diff_change(reader, server, change))
     shown = ranked if is_whole else ranked[:SHOWN_TOOLS]
     failing = server_lock(reader, server).failing if is_checked(reader, server) else frozenset()
@@ -233,12 +233,12 @@ def _event(reader: Reader, each: RankedChange, is_accepted: bool, is_whole: bool
         server=reader.public_id(server),
         at=to_datetime(change.at),
         at_ns=str(change.at),
-        scope="selection" if comes_or_goes and not change.observation.names_every_tool else "whole",
+        scope="selection" if comes_or_goes and not change.discovery.names_every_tool else "whole",
         severity=each.severity,
         reviewed=is_accepted or each.lock == "matches",
         accepted=is_accepted,
         lock=each.lock,
-        fails_check=each.lock == "differs" and not failing.isdisjoint(change.steps),
+        fails_check=each.lock == "differs" and not failing.isdisjoint(change.tools),
         run=after.run,
         old_reported_version=old,
         new_reported_version=new,

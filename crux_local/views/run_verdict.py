@@ -228,6 +228,6 @@ def _find_changes(
     found = (
         RelatedChange(reader.public_id(server), to_datetime(change.at), tool)
         for change, tool in changes_between(reader, server, tools, after, until)
-        if change.observation.attempt.removeprefix(INDEX_UPDATE_PREFIX) not in ignored_connects
+        if change.discovery.attempt.removeprefix(INDEX_UPDATE_PREFIX) not in ignored_connects
     )
     return list(islice(found, _SHOWN_CHANGES))

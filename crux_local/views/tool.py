@@ -110,7 +110,7 @@ class _Versions:
 
     def __init__(self, reader: Reader, server: str, remote: str) -> None:
         self._reader, self._server, self._remote = reader, server, remote
-        self._observations = read_history(reader, server).observations
+        self._observations = read_history(reader, server).discoveries
         self._listed = [each for each in read_history(reader, server).versions.get(remote, ()) if each.has_definition]
         self._called = self._only_called(remote)
         self.count = len(self._listed) + len(self._called)
@@ -218,10 +218,10 @@ def _renames(reader: Reader, server: str, remote: str) -> tuple[str | None, str 
     """The names from which and to which the tool was last renamed."""
     renamed_from = renamed_to = None
     for change in read_history(reader, server).changes:
-        step = change.steps.get(remote)
+        step = change.tools.get(remote)
         if step is None or (step.old and step.new):
             continue
-        renames = diff_change(reader, server, change).renamed if len(change.steps) > 1 else ()
+        renames = diff_change(reader, server, change).renamed if len(change.tools) > 1 else ()
         if step.new:
             renamed_from, renamed_to = next((each.old for each in renames if each.new == remote), None), None
         else:

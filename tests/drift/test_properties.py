@@ -14,7 +14,7 @@ from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.tools import diff_lists, diff_tools
 from crux_local.catalog.diff.words import word_diff
 from crux_local.catalog.digest import definition_digest
-from crux_local.catalog.json_schema.documents import KEYWORDS
+from crux_local.catalog.json_schema.keywords import KEYWORDS_BY_DRAFT
 from crux_local.catalog.json_schema.normal_form import normalize_schema
 from tests.drift import generated
 
@@ -138,7 +138,9 @@ def test_shuffling_changes_neither_digest_nor_meaning():
         assert diff_tools(tool(schema), tool(normalize_schema(other))).severity == "cosmetic"
 
 
-WORDS = st.sampled_from(sorted({*KEYWORDS[2020], *KEYWORDS[7], "$id", "$defs", "$schema", "description", "default"}))
+WORDS = st.sampled_from(
+    sorted({*KEYWORDS_BY_DRAFT[2020], *KEYWORDS_BY_DRAFT[7], "$id", "$defs", "$schema", "description", "default"})
+)
 SCALARS = st.none() | st.booleans() | st.integers(-1, 3) | st.floats()
 SCALARS |= st.sampled_from(["", "#", "#/$defs/type", "string", "object", "(", "http://[", "\ud800", "draft-04"])
 JUNK = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=4))

@@ -1,4 +1,7 @@
-"""Which findings fail a check."""
+"""The results of a diff, the order in which people are shown them, and which of them fail a check.
+
+The structs encode as the JSON of `crux diff`, and are stored in that form.
+"""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -6,52 +9,49 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
-from crux_local.catalog.diff.words import Op, word_diff
+from crux_local.catalog.diff.words import TextPiece, word_diff
 from crux_local.privacy.escaping import reveal_hidden_messages
 
-# A diff of two texts, word by word.
-
-
-# The results of a diff, which encode as the JSON of `crux diff`, and the order in which people are shown them.
-
 Severity = Literal["breaking", "risky", "compatible", "cosmetic"]
+# Whether a new schema takes all that the old schema took. It is `cosmetic` if they take exactly the same.
 Compatibility = Literal["breaking", "compatible", "cosmetic", "unknown"]
 WORST_FIRST: tuple[Severity, ...] = get_args(Severity)
 
+# The values of `--fail-on`. A threshold fails on its own level and on the levels before it.
+THRESHOLDS = ("never", "breaking", "unknown", "risky", "compatible")
+DEFAULT_THRESHOLD = "risky"
+
 
 class Change(Struct, frozen=True, omit_defaults=True):
-    # `description`, `annotations.readOnlyHint`, `inputSchema.filter.tags[]`; a tool or rule for a list.
+    # Such as `description` or `inputSchema.filter.tags[]`. A change to the listing has a tool's name or a rule here.
     path: str
-    # For `text`, `old` and `new` are strings or None.
     kind: str
     severity: Severity
-    # A lower-case clause that reads on from the path. It may quote the server: escape it to show it.
+    # A lower-case clause that reads on from the path. It may quote the server, so it must be escaped to be shown.
     message: str
+    # For the kind `text`, these are strings or None.
     old: Any = None
     new: Any = None
-    # For `text`: whether it is concealed from a person, or reads like an attack on the model.
+    # For the kind `text`: whether the text is concealed from a person, or reads like an attack on the model.
     suspicious: bool = False
-    # For `text`: what its invisible characters spell, where they spell anything.
+    # For the kind `text`: what its invisible characters spell, where they spell anything.
     hidden: str | None = None
 
-    def passages(self) -> list[tuple[Op, str]]:
-        return self.word_diff()
-
-    def word_diff(self) -> list[tuple[Op, str]]:
-        """For `text`: what was kept, deleted and inserted, for a person to read, with hidden messages spelled out."""
+    def word_diff(self) -> list[TextPiece]:
+        """For the kind `text`: what was kept, deleted and inserted, with hidden messages spelled out."""
         return word_diff(reveal_hidden_messages(self.old or ""), reveal_hidden_messages(self.new or ""))
 
 
 class ToolDiff(Struct, frozen=True):
-    # For callers that send only the properties that the old schema declares.
+    # This is for callers that send only the properties that the old schema declares.
     input: Compatibility
-    # With `breaking`: arguments that the old schema accepts and the new one rejects.
+    # Where `input` is `breaking`: arguments that the old schema accepts and the new schema rejects.
     witness: Any
-    # The most harmful first. Empty when nothing is known to differ.
+    # In order of priority. Empty when nothing is known to differ.
     changes: tuple[Change, ...]
     severity: Severity
     output: Compatibility = "cosmetic"
-    # A result that the new output schema allows and the old one ruled out.
+    # A result that the new output schema allows and the old output schema ruled out.
     output_witness: Any = None
     # True when no witness was found that a server would still reject after filling in the schema's defaults.
     witness_lacks_defaults: bool = False
@@ -69,15 +69,15 @@ class Rename(Struct, frozen=True, rename={"old": "from", "new": "to"}):
 
 
 class ListDiff(Struct, frozen=True):
-    # A rename is also in `added` and `removed`.
+    # A renamed tool is also in `added` and in `removed`.
     added: tuple[str, ...]
     removed: tuple[str, ...]
     renamed: tuple[Rename, ...]
     changed: dict[str, ToolDiff]
-    # About the list itself, such as that it is suddenly empty.
+    # Changes to the listing as a whole, such as that it is suddenly empty.
     findings: tuple[Change, ...]
     severity: Severity
-    # For each name in `added`: all that a model reads of it, or for a rename, how it differs from the old tool.
+    # For each name in `added`: all that a model reads of the tool, or for a rename, how it differs from the old tool.
     new_tools: dict[str, ToolDiff] = {}
 
 
@@ -86,10 +86,9 @@ def worst_severity(severities: Iterable[Severity]) -> Severity:
 
 
 class Priority(IntEnum):
-    """How much a change can hurt, worst first.
+    """What a person should read first. A change's severity, in contrast, decides whether a check fails.
 
-    A severity decides whether a check fails, and harm decides what a person reads first. The first three reach beyond
-    the callers of one tool, so they outrank a break.
+    The first three reach beyond the callers of one tool, so they come before a break.
     """
 
     SUSPICIOUS_TEXT = 1
@@ -109,12 +108,12 @@ class Priority(IntEnum):
     COSMETIC = 15
 
 
-_BREAKING_BY_KIND = {
+_BREAKING_PRIORITY_BY_KIND = {
     "block_escaped": Priority.ESCAPED_RULE,
     "approval_escaped": Priority.ESCAPED_RULE,
     "required_with_default": Priority.NEEDS_DEFAULT,
 }
-_RISKY_BY_KIND = {
+_RISKY_PRIORITY_BY_KIND = {
     "not_portable": Priority.NOT_PORTABLE,
     "runs_code": Priority.RUNS_CODE,
     "unsettled": Priority.UNSETTLED,
@@ -128,11 +127,11 @@ def change_priority(change: Change) -> Priority:
         return Priority.SUSPICIOUS_TEXT
     match change.severity:
         case "breaking":
-            return _BREAKING_BY_KIND.get(change.kind, Priority.BREAKS_CALLERS)
+            return _BREAKING_PRIORITY_BY_KIND.get(change.kind, Priority.BREAKS_CALLERS)
         case "risky" if change.kind == "text" and change.path in ("title", "annotations.title"):
             return Priority.NEW_TITLE
         case "risky":
-            return _RISKY_BY_KIND.get(change.kind, Priority.OTHER_RISK)
+            return _RISKY_PRIORITY_BY_KIND.get(change.kind, Priority.OTHER_RISK)
         case "compatible":
             return Priority.COMPATIBLE
     return Priority.COSMETIC
@@ -143,6 +142,8 @@ def sort_by_priority(changes: Iterable[Change]) -> tuple[Change, ...]:
 
 
 class RankedTool(NamedTuple):
+    """One tool of a `ListDiff`, as people are shown it."""
+
     name: str
     kind: Literal["added", "removed", "renamed", "changed"]
     severity: Severity
@@ -156,33 +157,29 @@ class RankedTool(NamedTuple):
 
     @property
     def priority(self) -> Priority:
-        harms = [change_priority(change) for change in self.diff.changes] if self.diff else []
+        priorities = [change_priority(change) for change in self.diff.changes] if self.diff else []
         if self.kind != "changed":
-            harms.append(Priority.NEW_TOOL if self.kind == "added" else Priority.REMOVED)
-        return min(harms, default=Priority.COSMETIC)
+            priorities.append(Priority.NEW_TOOL if self.kind == "added" else Priority.REMOVED)
+        return min(priorities, default=Priority.COSMETIC)
 
 
 def rank_tools(diff: ListDiff) -> list[RankedTool]:
-    """The most harmful first. A tool that was renamed has one entry, under its new name."""
+    """The tools in order of priority. A tool that was renamed comes once, under its new name."""
     former_names = {rename.new: rename.old for rename in diff.renamed}
-    renamed_away = set(former_names.values())
-    entries = [RankedTool(name, "changed", tool.severity, tool) for name, tool in diff.changed.items()]
-    entries += [RankedTool(name, "removed", "breaking") for name in diff.removed if name not in renamed_away]
-    for name, tool in diff.new_tools.items():
+    old_names = set(former_names.values())
+    tools = [RankedTool(name, "changed", tool_diff.severity, tool_diff) for name, tool_diff in diff.changed.items()]
+    tools += [RankedTool(name, "removed", "breaking") for name in diff.removed if name not in old_names]
+    for name, tool_diff in diff.new_tools.items():
         if name in former_names:
-            entries.append(RankedTool(name, "renamed", "breaking", tool, former_name=former_names[name]))
+            tools.append(RankedTool(name, "renamed", "breaking", tool_diff, former_name=former_names[name]))
         else:
-            entries.append(RankedTool(name, "added", "risky", tool))
-    return sorted(entries, key=lambda entry: (entry.harm, entry.name))
+            tools.append(RankedTool(name, "added", "risky", tool_diff))
+    return sorted(tools, key=lambda tool: (tool.priority, tool.name))
 
 
-# A threshold fails on its own level and on those before it.
-THRESHOLDS = ("never", "breaking", "unknown", "risky", "compatible")
-DEFAULT_THRESHOLD = "risky"
-
-
-def reaches_threshold(level: str, threshold: str) -> bool:
-    return level in THRESHOLDS[: THRESHOLDS.index(threshold) + 1]
+def fails_threshold(diff: ListDiff, threshold: str = DEFAULT_THRESHOLD) -> bool:
+    changes = [*diff.findings, *(change for tool in diff.changed.values() for change in tool.changes)]
+    return reaches_threshold(diff.severity, threshold) or bool(failing_changes(changes, threshold))
 
 
 def failing_changes(changes: Iterable[Change], threshold: str) -> list[Change]:
@@ -193,32 +190,6 @@ def failing_changes(changes: Iterable[Change], threshold: str) -> list[Change]:
     ]
 
 
-def fails_threshold(diff: ListDiff, threshold: str = DEFAULT_THRESHOLD) -> bool:
-    changes = [*diff.findings, *(change for tool in diff.changed.values() for change in tool.changes)]
-    return reaches_threshold(diff.severity, threshold) or bool(failing_changes(changes, threshold))
-
-
-# The diff of one tool, and what there is to review in a new one.
-
-
-# The diff of two tool lists.
-
-
-# What changed between two tool definitions or lists, whether it breaks callers, and the proof.
-
-_PUBLIC_NAMES = [
-    "Change",
-    "Priority",
-    "ListDiff",
-    "Rename",
-    "Severity",
-    "ToolDiff",
-    "RankedTool",
-    "Compatibility",
-    "diff_lists",
-    "diff_tools",
-    "change_priority",
-    "rank_tools",
-    "word_diff",
-    "worst_severity",
-]
+def reaches_threshold(level: str, threshold: str) -> bool:
+    """`level` is a severity, or `unknown`."""
+    return level in THRESHOLDS[: THRESHOLDS.index(threshold) + 1]

@@ -1,252 +1,372 @@
 """Walks two schemas side by side and says, in words, what changed where."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from crux_local.catalog.diff.compatibility import SchemaComparison
-from crux_local.catalog.diff.merged_schemas import MergedSchema, paired_branches
+from crux_local.catalog.diff.merged_schemas import MergedSchema, pair_branches
 from crux_local.catalog.diff.results import Change, Compatibility, Severity
-from crux_local.catalog.diff.texts import text_change
+from crux_local.catalog.diff.texts import diff_text
 from crux_local.catalog.json_schema.budget import Budget
-from crux_local.catalog.json_schema.documents import KEYWORDS, REFERENCES
-from crux_local.catalog.json_schema.instances import format_values, sorted_json
+from crux_local.catalog.json_schema.instances import format_values, is_same_json, sorted_json
+from crux_local.catalog.json_schema.keywords import REFERENCES, VALIDATING_KEYWORDS
 from crux_local.catalog.json_schema.subschemas import property_path
 
-# Values and their changes, as short clauses.
+# A `MergedSchema` does not look inside these for properties. It keeps a reference only if that leads nowhere.
+_UNEXPLORED_KEYWORDS = ("then", "else", "dependentSchemas", "dependencies", *REFERENCES)
+_STEPS_A_VALUE = 20
+_STEPS_A_CHANGE = 10
 
 
-def transition(name: str, old: list[Any], new: list[Any]) -> str:
+class _ComparedValue(NamedTuple):
+    """What the two schemas say about the value at one path."""
+
+    path: str
+    old: MergedSchema
+    new: MergedSchema
+    # These are `old` and `new` again, by their roles in the `SchemaComparison`.
+    sender: MergedSchema
+    receiver: MergedSchema
+
+
+class ChangeFinder:
+    def __init__(
+        self, comparison: SchemaComparison, compatibility: Compatibility, budget: Budget, *, is_output: bool
+    ) -> None:
+        """`compatibility` is that of the schemas as a whole."""
+        self._comparison = comparison
+        self._compatibility = compatibility
+        self._budget = budget
+        self._is_output = is_output
+        self._old_document = comparison.receiver.document if is_output else comparison.sender.document
+        self._new_document = comparison.sender.document if is_output else comparison.receiver.document
+        self._property_noun = "field" if is_output else "parameter"
+        # The contents that have been compared. A definition that is used in several places is reported at the first.
+        self._compared_contents: set[tuple[tuple[int, ...], ...]] = set()
+
+    def find_changes(self, path: str) -> Iterator[Change]:
+        """Raises `BudgetExhaustedError` or `RecursionError` where the schemas are too intricate to go on."""
+        for change in self._compare(path, [self._old_document.root], [self._new_document.root]):
+            self._budget.spend(_STEPS_A_CHANGE + len(change.path) // 50)
+            yield change
+
+    def _compare(self, path: str, old_schemas: list[Any], new_schemas: list[Any]) -> Iterator[Change]:
+        self._budget.spend(3 + len(path) // 200)
+        if self._are_plainly_equal(old_schemas, new_schemas):
+            return
+        self._budget.spend(_STEPS_A_VALUE)
+        old = MergedSchema(self._old_document, old_schemas, self._budget)
+        new = MergedSchema(self._new_document, new_schemas, self._budget)
+        if bool(old.branches) != bool(new.branches):
+            old, new = old.with_unions_merged, new.with_unions_merged
+        sender, receiver = (new, old) if self._is_output else (old, new)
+        value = _ComparedValue(path, old=old, new=new, sender=sender, receiver=receiver)
+
+        yield from self._compare_false_schemas(value)
+        yield from self._compare_union_keywords(value)
+        yield from self._compare_sets(value, "type")
+        yield from self._compare_sets(value, "enum")
+        yield from self._compare_other_keywords(value)
+
+        contents = (*_identify_contents(old), *_identify_contents(new))
+        if any(contents) and contents in self._compared_contents:
+            return
+        self._compared_contents.add(contents)
+        yield from self._compare_properties(value)
+        for suffix in sorted(old.other_members.keys() | new.other_members.keys()):
+            old_members = old.other_members.get(suffix, [])
+            yield from self._compare(path + suffix, old_members, new.other_members.get(suffix, []))
+        if old.branches or new.branches:
+            yield from self._compare_branches(value)
+
+    def _are_plainly_equal(self, old_schemas: list[Any], new_schemas: list[Any]) -> bool:
+        """Whether they are the same JSON, with no reference that could lead to something that changed."""
+        if old_schemas != new_schemas:
+            return False
+        text = sorted_json(old_schemas)
+        self._budget.spend(len(text) // 30)
+        # This is how the name of every kind of reference ends.
+        return 'ef":' not in text and text == sorted_json(new_schemas)
+
+    # Severities
+
+    def _severity(self, *, narrows: bool) -> Severity:
+        """A change is no worse than the compatibility of the whole schema, since only that is proven."""
+        if self._compatibility == "cosmetic":
+            return "cosmetic"
+        if not narrows or self._compatibility == "compatible":
+            return "compatible"
+        return "breaking" if self._compatibility == "breaking" else "risky"
+
+    def _severity_by_solver(self, *, may_narrow: bool) -> Severity:
+        """Once the solver has given up it says that anything may narrow, which is no reason to call it breaking."""
+        severity = self._severity(narrows=may_narrow)
+        return "risky" if severity == "breaking" and self._comparison.has_given_up else severity
+
+    def _constraint_severity(self, value: _ComparedValue, *keywords: str) -> Severity:
+        comparison = self._comparison
+        sent, received = value.sender.schemas, value.receiver.schemas
+        if self._compatibility == "cosmetic":
+            return "cosmetic"
+        if len(sent) == len(received) == 1 and comparison.are_equivalent(sent[0], received[0]):
+            return "cosmetic"
+        if self._compatibility == "compatible":
+            return "compatible"
+        keyword_may_reject = any(
+            comparison.keyword_may_reject(sent, schema, keyword)
+            for keyword in keywords
+            for schema in value.receiver.schemas_with.get(keyword, ())
+            if keyword in value.receiver.document.keywords_in_force(schema)
+        )
+        # Each merged branch rejects what only the others allow, so the value's schemas as a whole must reject it too.
+        return self._severity_by_solver(may_narrow=keyword_may_reject and comparison.may_reject(sent, received))
+
+    # The value's own keywords
+
+    def _compare_false_schemas(self, value: _ComparedValue) -> Iterator[Change]:
+        was_false = any(schema is False for schema in value.old.schemas)
+        is_false = any(schema is False for schema in value.new.schemas)
+        if was_false != is_false:
+            message = "now accepts no value" if is_false else "now accepts values"
+            yield Change(value.path, "constraint", self._severity(narrows=is_false != self._is_output), message)
+
+    def _compare_union_keywords(self, value: _ComparedValue) -> Iterator[Change]:
+        keywords = value.new.union_keywords
+        if keywords == value.old.union_keywords or self._compatibility not in ("breaking", "unknown"):
+            return
+        if self._comparison.may_reject(value.sender.schemas, value.receiver.schemas):
+            how_many = "exactly one" if "oneOf" in keywords else "at least one"
+            message = f"must now fit {how_many} of its alternatives" if keywords else "no longer has alternatives"
+            yield Change(value.path, "alternative", self._severity_by_solver(may_narrow=True), message)
+
+    def _compare_sets(self, value: _ComparedValue, keyword: str) -> Iterator[Change]:
+        old_members = value.old.set_members(keyword)
+        new_members = value.new.set_members(keyword)
+        if old_members.keys() == new_members.keys():
+            return
+        old = _sort_by_json(old_members)
+        new = _sort_by_json(new_members)
+        if keyword == "type":
+            message = f"type changed from {_format_types(old)} to {_format_types(new)}"
+            severity = self._constraint_severity(value, "type")
+        else:
+            message = _describe_enum_change(old_members, new_members)
+            severity = self._constraint_severity(value, "enum", "const")
+        yield Change(value.path, keyword, severity, message, old=old or None, new=new or None)
+
+    def _compare_other_keywords(self, value: _ComparedValue) -> Iterator[Change]:
+        keywords = value.old.schemas_with.keys() | value.new.schemas_with.keys()
+        for keyword in sorted(keywords - {"type", "enum", "const", "required"}):
+            old = value.old.values(keyword)
+            new = value.new.values(keyword)
+            if is_same_json(old, new):
+                continue
+            if keyword in ("description", "title"):
+                yield from self._compare_texts(value.path, keyword, old, new)
+            elif keyword == "nullable":
+                yield from _compare_nullable(value)
+            else:
+                kind, severity = self._classify_keyword_change(value, keyword)
+                message = describe_new_value(keyword, old, new)
+                yield Change(value.path, kind, severity, message, old=_unwrap(old), new=_unwrap(new))
+
+    def _compare_texts(self, path: str, keyword: str, old: list[Any], new: list[Any]) -> Iterator[Change]:
+        old_text = "\n".join(map(str, old))
+        new_text = "\n".join(map(str, new))
+        self._budget.spend((len(old_text) + len(new_text)) // 10)
+        return diff_text(path, keyword, old_text, new_text)
+
+    def _classify_keyword_change(self, value: _ComparedValue, keyword: str) -> tuple[str, Severity]:
+        """The kind and the severity of the change."""
+        receiver = value.receiver
+        if keyword == "default":
+            # Generators differ on whether an optional value spells out that it defaults to null.
+            is_spelling = value.old.values(keyword) + value.new.values(keyword) == [None]
+            return "default", "compatible" if is_spelling else "risky"
+        if keyword == "format":
+            return "format", "risky" if receiver.values(keyword) else "compatible"
+        if keyword not in VALIDATING_KEYWORDS:
+            return "keyword", "risky"
+        if keyword.startswith("exclusive") and receiver.document.draft == 4:
+            # In draft 4 this keyword is only a flag beside the bound.
+            keyword = keyword.removeprefix("exclusive").lower()
+        schemas = receiver.schemas_with.get(keyword, ())
+        if any(keyword not in receiver.document.keywords_in_force(schema) for schema in schemas):
+            # The draft says to ignore the keyword here, but many validators apply it.
+            return "constraint", "risky"
+        return "constraint", self._constraint_severity(value, keyword)
+
+    # Properties and alternatives
+
+    def _compare_properties(self, value: _ComparedValue) -> Iterator[Change]:
+        old, new = value.old, value.new
+        # The solver is asked about `required` as a whole, so one answer serves every property.
+        required_severity: Severity | None = None
+        for name in sorted({*old.properties, *new.properties, *old.required, *new.required}):
+            path = property_path(value.path, name)
+            if name in new.properties and name not in old.properties:
+                yield self._describe_added_property(value, name)
+                yield from self._find_new_text(path, new.properties[name])
+                continue
+            if name in old.properties and name not in new.properties:
+                yield self._describe_removed_property(value, name)
+                continue
+            if name in old.properties:
+                yield from self._compare(path, old.properties[name], new.properties[name])
+
+            was_required = name in old.required
+            is_required = name in new.required
+            if was_required == is_required:
+                continue
+            if name in value.receiver.required:
+                if required_severity is None:
+                    required_severity = self._constraint_severity(value, "required")
+                severity = required_severity
+            else:
+                severity = self._severity(narrows=False)
+            message = "now required" if is_required else "no longer required"
+            change = Change(path, "required", severity, message, old=was_required, new=is_required)
+            yield self._mention_default(change, new.properties.get(name, [])) if is_required else change
+
+    def _describe_added_property(self, value: _ComparedValue, name: str) -> Change:
+        schemas = value.new.properties[name]
+        is_required = name in value.new.required
+        is_newly_required = is_required and name not in value.old.required
+        if is_newly_required and not self._is_output:
+            severity = self._severity(narrows=True)
+        else:
+            severity = self._one_sided_property_severity(value, name)
+        message = f"new {'required' if is_required else 'optional'} {self._property_noun}"
+        change = Change(property_path(value.path, name), "property_added", severity, message, new=_unwrap(schemas))
+        return self._mention_default(change, schemas) if is_newly_required else change
+
+    def _describe_removed_property(self, value: _ComparedValue, name: str) -> Change:
+        was_required = name in value.old.required and name not in value.new.required
+        if was_required and self._is_output:
+            is_breaking = self._severity(narrows=True) == "breaking"
+        else:
+            is_breaking = self._one_sided_property_severity(value, name) == "breaking"
+        message = f"{self._property_noun} removed"
+        if not is_breaking and was_required and not self._is_output and _ignores_property(value.new, name):
+            is_breaking = True
+            message = "required parameter removed, so what every caller sends for it is now ignored"
+        return Change(
+            path=property_path(value.path, name),
+            kind="property_removed",
+            severity="breaking" if is_breaking else "risky",
+            message=message,
+            old=_unwrap(value.old.properties[name]),
+        )
+
+    def _one_sided_property_severity(self, value: _ComparedValue, name: str) -> Severity:
+        """For a property that only one side declares. It narrows the schema if it may be sent and then rejected."""
+        sender, receiver = value.sender, value.receiver
+        if self._compatibility in ("cosmetic", "compatible"):
+            return self._severity(narrows=False)
+        if name in receiver.properties:
+            has_other_keys = _is_free_form(sender) or bool(sender.other_members)
+            may_send = has_other_keys and self._comparison.may_send_property(sender.schemas, name)
+            return self._severity_by_solver(may_narrow=may_send)
+        for_other_keys = receiver.values("additionalProperties") + receiver.values("unevaluatedProperties")
+        return self._severity(narrows=False in for_other_keys or ".*" in receiver.other_members)
+
+    def _mention_default(self, change: Change, schemas: list[Any]) -> Change:
+        """Some generators list a parameter with a default as required, though the server fills it in."""
+        if self._is_output:
+            return change
+        defaults = MergedSchema(self._new_document, schemas, self._budget).values("default")
+        if not defaults:
+            return change
+        message = f"{change.message}, but it has the default {format_values(*defaults)}, which the server may fill in"
+        return replace(change, kind="required_with_default", message=message)
+
+    def _find_new_text(self, path: str, schemas: list[Any]) -> Iterator[Change]:
+        merged = MergedSchema(self._new_document, schemas, self._budget)
+        for keyword in ("description", "title"):
+            if keyword in merged.schemas_with:
+                yield from self._compare_texts(path, keyword, [], merged.values(keyword))
+
+    def _compare_branches(self, value: _ComparedValue) -> Iterator[Change]:
+        path = value.path
+        for old, new in pair_branches(value.old, value.new, self._budget):
+            if old is not None and new is not None:
+                yield from self._compare(path, [old], [new])
+                continue
+            self._budget.spend(len(sorted_json([old, new])) // 15)
+            if new is None:
+                severity = self._severity(narrows=not self._is_output)
+                yield Change(path, "alternative", severity, f"no longer allows {format_values(old)}", old=old)
+            else:
+                severity = self._severity(narrows=self._is_output)
+                yield Change(path, "alternative", severity, f"now allows {format_values(new)}", new=new)
+                yield from self._find_new_text(path, [new])
+
+
+def describe_new_value(name: str, old: list[Any], new: list[Any]) -> str:
+    """A clause for a keyword or an annotation whose values changed. Either list may be empty."""
     if old and new:
         return f"{name} changed from {format_values(*old)} to {format_values(*new)}"
     return f"{name} is now {format_values(*new)}" if new else f"{name} is no longer {format_values(*old)}"
 
 
-def type_change(old: list[Any], new: list[Any]) -> str:
-    was, now = (" or ".join(map(str, names)) or "any" for names in (old, new))
-    return f"type changed from {was} to {now}"
+def _describe_enum_change(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """Takes the values by their JSON."""
+    if not old:
+        return f"now allows only {format_values(*_sort_by_json(new))}"
+    if not new:
+        return f"no longer limited to {format_values(*_sort_by_json(old))}"
+    removed = [old[text] for text in sorted(old.keys() - new.keys())]
+    added = [new[text] for text in sorted(new.keys() - old.keys())]
+    clauses = []
+    if removed:
+        clauses.append(f"no longer allows {format_values(*removed)}")
+    if added:
+        clauses.append(f"now allows {format_values(*added)}")
+    return "; ".join(clauses)
 
 
-def enum_change(old: list[Any], new: list[Any]) -> str:
-    if not (old and new):
-        return f"now allows only {format_values(*new)}" if new else f"no longer limited to {format_values(*old)}"
-    clauses = (("no longer allows", _without(old, new)), ("now allows", _without(new, old)))
-    return "; ".join(f"{verb} {format_values(*values)}" for verb, values in clauses if values)
+def _compare_nullable(value: _ComparedValue) -> Iterator[Change]:
+    """A change of type already says whether null is allowed, so this is only about how that is spelled."""
+    allowed_null = '"null"' in value.old.set_members("type")
+    if allowed_null and True in value.new.values("nullable") and True not in value.old.values("nullable"):
+        message = "now allows null only by nullable: true, which JSON Schema validators ignore"
+        yield Change(value.path, "keyword", "risky", message, new=True)
 
 
-def _without(values: list[Any], others: list[Any]) -> list[Any]:
-    texts = set(map(sorted_json, others))
-    return [value for value in values if sorted_json(value) not in texts]
+def _ignores_property(schema: MergedSchema, name: str) -> bool:
+    """Whether the schema has no use for a property, and not merely another place for it."""
+    merged = schema.with_unions_merged
+    may_be_elsewhere = merged.other_members or not merged.schemas_with.keys().isdisjoint(_UNEXPLORED_KEYWORDS)
+    return name not in merged.properties and not may_be_elsewhere and not _is_free_form(merged)
 
 
-_CONSTRAINTS = frozenset().union(*KEYWORDS.values()) - {"format"}
-# An outline does not look inside these. It holds a reference only if that leads nowhere.
-_INDIRECT = ("then", "else", "dependentSchemas", "dependencies", *REFERENCES)
+def _is_free_form(schema: MergedSchema) -> bool:
+    """Whether it is a nested object that declares no property. Callers may well put any key in such an object."""
+    is_root = any(each is schema.document.root for each in schema.schemas)
+    return not schema.properties and not is_root
 
 
-def _single(values: list[Any]) -> Any:
-    return values[0] if len(values) == 1 else values or None
+def _identify_contents(schema: MergedSchema) -> list[tuple[int, ...]]:
+    """The `id` of each subschema for its properties, for its other members, and for its branches."""
+    return [
+        tuple([id(each) for schemas in schema.properties.values() for each in schemas]),
+        tuple([id(each) for schemas in schema.other_members.values() for each in schemas]),
+        tuple(map(id, schema.branches)),
+    ]
 
 
-class Describer:
-    def __init__(self, comparison: SchemaComparison, verdict: Compatibility, budget: Budget, *, output: bool) -> None:
-        self._comparison, self._verdict, self._budget, self._output = comparison, verdict, budget, output
-        self._old, self._new = self._flow(comparison.sender.document, comparison.receiver.document)
-        self._noun = "field" if output else "parameter"
-        self._seen: set[tuple[tuple[int, ...], ...]] = set()
+def _sort_by_json(values_by_json: dict[str, Any]) -> list[Any]:
+    return [values_by_json[text] for text in sorted(values_by_json)]
 
-    def _flow(self, old: Any, new: Any) -> tuple[Any, Any]:
-        """Old and new as sender and receiver, or the other way about."""
-        return (new, old) if self._output else (old, new)
 
-    def changes(self, path: str, old: list[Any], new: list[Any]) -> Iterator[Change]:
-        """A definition that is used in several places is reported at the first."""
-        self._budget.spend(10)
-        if (text := sorted_json(old)) == sorted_json(new) and 'ef":' not in text:
-            return
-        before, after = MergedSchema(self._old, old), MergedSchema(self._new, new)
-        if bool(before.branches) != bool(after.branches):
-            before, after = MergedSchema(self._old, old, split=False), MergedSchema(self._new, new, split=False)
-        if any(each is False for each in old) != any(each is False for each in new):
-            closed = any(each is False for each in new)
-            message = "now accepts no value" if closed else "now accepts values"
-            yield Change(path, "constraint", self._severity(closed != self._output), message)
-        if before.unions != after.unions:
-            yield from self._union_change(path, before, after)
-        yield from self._keywords(path, before, after)
-        inner = tuple(
-            tuple(id(each) for group in groups for each in group)
-            for side in (before, after)
-            for groups in (side.properties.values(), side.members.values(), [side.branches])
-        )
-        if any(inner) and inner in self._seen:
-            return
-        self._seen.add(inner)
-        yield from self._properties(path, before, after)
-        for step in sorted(before.members.keys() | after.members.keys()):
-            yield from self.changes(path + step, before.members.get(step, []), after.members.get(step, []))
-        yield from self._branches(path, before, after)
+def _format_types(names: list[Any]) -> str:
+    return " or ".join(map(str, names)) or "any"
 
-    def _severity(self, narrows: bool) -> Severity:
-        """A change is no worse than the verdict on the whole schema, which is the one that is proven."""
-        if self._verdict == "cosmetic":
-            return "cosmetic"
-        if not narrows or self._verdict == "compatible":
-            return "compatible"
-        return "breaking" if self._verdict == "breaking" else "risky"
 
-    def _constraint(self, before: MergedSchema, after: MergedSchema, *keywords: str) -> Severity:
-        sender, receiver = self._flow(before, after)
-        if self._verdict == "cosmetic" or (
-            len(before.schemas) == len(after.schemas) == 1
-            and self._comparison.same(sender.schemas[0], receiver.schemas[0])
-        ):
-            return "cosmetic"
-        if self._verdict == "compatible":
-            return "compatible"
-        holders = [(each, keyword) for keyword in keywords for each in receiver.holders.get(keyword, ())]
-        narrows = any(
-            self._comparison.rejects(sender.schemas, holder, keyword)
-            for holder, keyword in holders
-            if keyword in receiver.document.in_force(holder)
-        )
-        # Merged branches each reject what only the others allow, so the place as a whole has the last word.
-        return self._severity(narrows and self._comparison.narrows(sender.schemas, receiver.schemas))
-
-    def _union_change(self, path: str, before: MergedSchema, after: MergedSchema) -> Iterator[Change]:
-        sender, receiver = self._flow(before, after)
-        if self._verdict in ("breaking", "unknown") and self._comparison.narrows(sender.schemas, receiver.schemas):
-            rule = "exactly one" if "oneOf" in after.unions else "at least one"
-            message = f"must now fit {rule} of its alternatives" if after.unions else "no longer has alternatives"
-            yield Change(path, "alternative", self._severity(True), message)
-
-    def _keywords(self, path: str, before: MergedSchema, after: MergedSchema) -> Iterator[Change]:
-        yield from self._set_change(path, before, after, "type")
-        yield from self._set_change(path, before, after, "enum")
-        others = (before.holders.keys() | after.holders.keys()) - {"type", "enum", "const", "required"}
-        for keyword in sorted(others):
-            old, new = before.values(keyword), after.values(keyword)
-            if old == new and sorted_json(old) == sorted_json(new):
-                continue
-            if keyword in ("description", "title"):
-                texts = ("\n".join(map(str, values)) or None for values in (old, new))
-                yield from text_change(path, keyword, *texts)
-                continue
-            if keyword == "nullable":
-                yield from self._nullable_change(path, before, after)
-                continue
-            kind, severity = self._classify(keyword, before, after)
-            yield Change(path, kind, severity, transition(keyword, old, new), _single(old), _single(new))
-
-    def _nullable_change(self, path: str, before: MergedSchema, after: MergedSchema) -> Iterator[Change]:
-        """The type already says whether null is allowed, so this is only about how that is spelled."""
-        allowed_null = '"null"' in before.members_of("type")
-        if allowed_null and True in after.values("nullable") and True not in before.values("nullable"):
-            message = "now allows null only by nullable: true, which JSON Schema validators ignore"
-            yield Change(path, "keyword", "risky", message, new=True)
-
-    def _classify(self, keyword: str, before: MergedSchema, after: MergedSchema) -> tuple[str, Severity]:
-        if keyword == "default":
-            # Generators differ on whether an optional value spells out that it defaults to null.
-            spelling = before.values(keyword) + after.values(keyword) == [None]
-            return "default", "compatible" if spelling else "risky"
-        if keyword == "format":
-            return "format", "risky" if self._flow(before, after)[1].values(keyword) else "compatible"
-        if keyword not in _CONSTRAINTS:
-            return "keyword", "risky"
-        receiver = self._flow(before, after)[1]
-        if keyword.startswith("exclusive") and receiver.document.draft == 4:
-            keyword = keyword.removeprefix("exclusive").lower()  # there it only qualifies that bound
-        if any(keyword not in receiver.document.in_force(each) for each in receiver.holders.get(keyword, ())):
-            return "constraint", "risky"  # its draft says to ignore it here, but many validators do not
-        return "constraint", self._constraint(before, after, keyword)
-
-    def _set_change(self, path: str, before: MergedSchema, after: MergedSchema, keyword: str) -> Iterator[Change]:
-        old_members, new_members = before.members_of(keyword), after.members_of(keyword)
-        if old_members.keys() == new_members.keys():
-            return
-        old, new = ([members[text] for text in sorted(members)] for members in (old_members, new_members))
-        message = type_change(old, new) if keyword == "type" else enum_change(old, new)
-        severity = self._constraint(before, after, keyword, *(["const"] if keyword == "enum" else []))
-        yield Change(path, keyword, severity, message, old or None, new or None)
-
-    def _properties(self, path: str, before: MergedSchema, after: MergedSchema) -> Iterator[Change]:
-        for name in sorted({*before.properties, *after.properties, *before.required, *after.required}):
-            place = property_path(path, name)
-            old, new = before.properties.get(name), after.properties.get(name)
-            was, now = name in before.required, name in after.required
-            if old and new:
-                yield from self.changes(place, old, new)
-            if new and not old:
-                narrows = self._refused(before, after, name) or (now and not was and not self._output)
-                message = f"new {'required' if now else 'optional'} {self._noun}"
-                added = Change(place, "property_added", self._severity(narrows), message, new=_single(new))
-                yield self._with_default(added, new) if now and not was else added
-                yield from self._new_text(place, new)
-            elif old and not new:
-                yield self._removal(place, before, after, name)
-            elif now and not was:
-                severity = self._severity(False) if self._output else self._constraint(before, after, "required")
-                yield self._with_default(Change(place, "required", severity, "now required", was, now), new or [])
-            elif was and not now:
-                severity = self._constraint(before, after, "required") if self._output else self._severity(False)
-                yield Change(place, "required", severity, "no longer required", was, now)
-
-    def _with_default(self, change: Change, schemas: list[Any]) -> Change:
-        """Some generators list a parameter with a default as required, though the server fills it in."""
-        defaults = MergedSchema(self._new, schemas).values("default")
-        if self._output or not defaults:
-            return change
-        message = f"{change.message}, but it has the default {format_values(*defaults)}, which the server may fill in"
-        return replace(change, kind="required_with_default", message=message)
-
-    def _removal(self, place: str, before: MergedSchema, after: MergedSchema, name: str) -> Change:
-        old = _single(before.properties[name])
-        was_required = name in before.required and name not in after.required
-        is_refused = self._refused(before, after, name) or (was_required and self._output)
-        if self._severity(is_refused) == "breaking":
-            return Change(place, "property_removed", "breaking", f"{self._noun} removed", old)
-        if was_required and not self._output and self._is_ignored(after, name):
-            message = "required parameter removed, so what every caller sends for it is now ignored"
-            return Change(place, "property_removed", "breaking", message, old)
-        return Change(place, "property_removed", "risky", f"{self._noun} removed", old)
-
-    def _is_ignored(self, after: MergedSchema, name: str) -> bool:
-        """Whether the new schema has no use for a property, and not merely another place for it."""
-        merged = MergedSchema(self._new, after.schemas, split=False)
-        may_be_elsewhere = merged.members or not merged.holders.keys().isdisjoint(_INDIRECT)
-        # A nested object that declares nothing is free-form, and the server may well read any key of it.
-        is_free_form = not merged.properties and after.schemas[:1] != [self._new.root]
-        return name not in merged.properties and not may_be_elsewhere and not is_free_form
-
-    def _refused(self, before: MergedSchema, after: MergedSchema, name: str) -> bool:
-        """Whether a property that only one side declares may be sent and then rejected."""
-        if self._verdict in ("cosmetic", "compatible"):
-            return False
-        sender, receiver = self._flow(before, after)
-        if name in receiver.properties:
-            free_form = not sender.properties and sender.schemas != [sender.document.root]
-            return (free_form or bool(sender.members)) and self._comparison.can_send(sender.schemas, name)
-        closing = receiver.values("additionalProperties") + receiver.values("unevaluatedProperties")
-        return False in closing or ".*" in receiver.members
-
-    def _new_text(self, path: str, schemas: list[Any]) -> Iterator[Change]:
-        outline = MergedSchema(self._new, schemas)
-        for keyword in ("description", "title"):
-            yield from text_change(path, keyword, None, "\n".join(map(str, outline.values(keyword))))
-
-    def _branches(self, path: str, before: MergedSchema, after: MergedSchema) -> Iterator[Change]:
-        self._budget.spend(len(before.branches) * len(after.branches))
-        for old, new in paired_branches(before, after):
-            if old is not None and new is not None:
-                yield from self.changes(path, [old], [new])
-            elif new is None:
-                yield Change(
-                    path, "alternative", self._severity(not self._output), f"no longer allows {format_values(old)}", old
-                )
-            else:
-                yield Change(
-                    path, "alternative", self._severity(self._output), f"now allows {format_values(new)}", new=new
-                )
-                yield from self._new_text(path, [new])
+def _unwrap(values: list[Any]) -> Any:
+    """For `Change.old` and `Change.new`: None, the only value, or the list of several."""
+    if len(values) == 1:
+        return values[0]
+    return values or None

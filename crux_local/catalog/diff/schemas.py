@@ -1,4 +1,4 @@
-"""The diff of an input or an output schema: a proven verdict, and the changes behind it."""
+"""The diff of a tool's input or output schema: whether the new schema is compatible, and the changes behind that."""
 
 import json
 from typing import Any, NamedTuple
@@ -6,87 +6,116 @@ from typing import Any, NamedTuple
 from crux_local.catalog.diff.compatibility import SchemaComparison
 from crux_local.catalog.diff.merged_schemas import MergedSchema
 from crux_local.catalog.diff.results import Change, Compatibility
-from crux_local.catalog.diff.schema_changes import Describer
-from crux_local.catalog.diff.texts import unreported_text
+from crux_local.catalog.diff.schema_changes import ChangeFinder
+from crux_local.catalog.diff.texts import find_unreported_text
 from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError
 from crux_local.catalog.json_schema.documents import SchemaDocument
-from crux_local.catalog.json_schema.instances import sorted_json
-from crux_local.catalog.json_schema.normal_form import with_null_spelled_out
+from crux_local.catalog.json_schema.instances import is_same_json, sorted_json
+from crux_local.catalog.json_schema.normal_form import expand_nullable
+
+# With these limits, the two schemas of a tool take under a second, beside the time to read them.
+SOLVER_STEPS = 600_000
+_SOLVER_SECONDS = 0.45
+_DESCRIBING_STEPS = 400_000
+_DESCRIBING_SECONDS = 0.35
+
+
+class ToolBudgets:
+    """Describing the changes has a budget of its own, so that they are still listed when the solver has given up."""
+
+    def __init__(self, solver_steps: int = SOLVER_STEPS) -> None:
+        self.solver = Budget(solver_steps, _SOLVER_SECONDS)
+        self.describing = Budget(_DESCRIBING_STEPS, _DESCRIBING_SECONDS)
 
 
 class SchemaDiff(NamedTuple):
-    verdict: Compatibility
-    witness: Any
+    compatibility: Compatibility
     changes: list[Change]
+    witness: Any = None
     witness_lacks_defaults: bool = False
 
 
-def diff_schemas(old: Any, new: Any, budget: Budget, *, output: bool) -> SchemaDiff:
-    if old == new and sorted_json(old) == sorted_json(new):
-        return SchemaDiff("cosmetic", None, [])
-    path = "outputSchema" if output else "inputSchema"
+def diff_schemas(old: Any, new: Any, budgets: ToolBudgets, *, is_output: bool) -> SchemaDiff:
+    """Only an output schema can be None."""
+    if is_same_json(old, new):
+        return SchemaDiff("cosmetic", [])
+    path = "outputSchema" if is_output else "inputSchema"
     if new is None:
-        return SchemaDiff("breaking", None, [Change(path, "schema", "breaking", "no longer promised", old)])
+        return SchemaDiff("breaking", [Change(path, "schema", "breaking", "no longer promised", old=old)])
     if old is None:
         added = Change(path, "schema", "compatible", "now promised", new=new)
-        return SchemaDiff("compatible", None, [added, *unreported_text(path, None, new, [])])
+        return SchemaDiff("compatible", [added, *find_unreported_text(path, None, new, reported=[])])
 
-    before, after = SchemaDocument(with_null_spelled_out(old)), SchemaDocument(with_null_spelled_out(new))
-    comparison = SchemaComparison(after, before, budget) if output else SchemaComparison(before, after, budget)
-    verdict, witness = comparison.verdict(closed_root=not output)
+    old_document = SchemaDocument(expand_nullable(old))
+    new_document = SchemaDocument(expand_nullable(new))
+    sender, receiver = (new_document, old_document) if is_output else (old_document, new_document)
+    comparison = SchemaComparison(sender, receiver, budgets.solver)
+    compatibility, witness = comparison.find_compatibility(closed_root=not is_output)
+
+    finder = ChangeFinder(comparison, compatibility, budgets.describing, is_output=is_output)
     changes: list[Change] = []
     try:
-        # One by one, to keep those that came before a limit. Describing has a budget of its own.
-        describer = Describer(comparison, verdict, Budget(), output=output)
-        for change in describer.changes(path, [before.root], [after.root]):
+        # The changes are taken one by one, to keep those that were found before a limit was reached.
+        for change in finder.find_changes(path):
             changes.append(change)
     except (BudgetExhaustedError, RecursionError):
         changes.append(Change(path, "unsettled", "risky", "too intricate to list every change"))
-    changes += list(unreported_text(path, old, new, changes))
-    if not output and _is_object_schema(old) and not _is_object_schema(new):
+    changes += list(find_unreported_text(path, old, new, reported=changes))
+    if not is_output and _has_type_object(old) and not _has_type_object(new):
         message = 'no longer has type "object", which MCP requires, so clients refuse the tool'
         changes.append(Change(path, "schema", "breaking", message))
-    if summary := _summary(path, verdict, changes, comparison, output):
+    summary = _summarize(path, compatibility, changes, comparison, is_output=is_output)
+    if summary:
         changes.append(summary)
-    if verdict == "breaking" and any(change.kind == "required_with_default" for change in changes):
-        surer = _witness_despite_defaults(before, after, comparison, budget)
-        return SchemaDiff(verdict, witness if surer is None else surer, changes, witness_lacks_defaults=surer is None)
-    return SchemaDiff(verdict, witness, changes)
+
+    if compatibility == "breaking" and any(change.kind == "required_with_default" for change in changes):
+        better_witness = _find_witness_despite_defaults(comparison, budgets.solver)
+        if better_witness is None:
+            return SchemaDiff(compatibility, changes, witness, witness_lacks_defaults=True)
+        witness = better_witness
+    return SchemaDiff(compatibility, changes, witness)
 
 
-def _witness_despite_defaults(
-    before: SchemaDocument, after: SchemaDocument, comparison: SchemaComparison, budget: Budget
-) -> Any:
-    """Arguments that are rejected even by a server that fills in defaults, or None."""
-    lenient = SchemaDocument(json.loads(sorted_json(after.root)))
-    try:
-        for schema in lenient.reachable.values():
-            if isinstance(schema.get("required"), list):
-                properties = MergedSchema(lenient, [schema]).properties
-                budget.spend(10 * len(properties))
-                defaulted = {name for name, each in properties.items() if MergedSchema(lenient, each).values("default")}
-                schema["required"] = [name for name in schema["required"] if str(name) not in defaulted]
-    except (BudgetExhaustedError, RecursionError):
-        return None
-    verdict, witness = SchemaComparison(before, lenient, budget).verdict(closed_root=True)
-    return witness if verdict == "breaking" and comparison.confirms(witness) else None
-
-
-def _is_object_schema(schema: Any) -> bool:
-    return isinstance(schema, dict) and schema.get("type") == "object"
-
-
-def _summary(
-    path: str, verdict: Compatibility, changes: list[Change], comparison: SchemaComparison, output: bool
+def _summarize(
+    path: str, compatibility: Compatibility, changes: list[Change], comparison: SchemaComparison, *, is_output: bool
 ) -> Change | None:
-    """A change that states the verdict, where no other does."""
-    if verdict == "unknown":
+    """A change that states the compatibility, where no other change does."""
+    if compatibility == "unknown":
         problems = [*comparison.receiver.problems, *comparison.sender.problems]
         reason = problems[0] if problems else "neither a proof nor a witness was found"
         return Change(path, "unsettled", "risky", f"cannot tell whether this breaks callers: {reason}")
-    if verdict == "breaking" and not any(change.severity == "breaking" for change in changes):
-        message = "allows results that it ruled out" if output else "rejects arguments that it accepted"
+    if compatibility == "breaking" and not any(change.severity == "breaking" for change in changes):
+        message = "allows results that it ruled out" if is_output else "rejects arguments that it accepted"
         return Change(path, "constraint", "breaking", message)
-    if verdict == "compatible" and all(change.severity == "cosmetic" for change in changes):
+    if compatibility == "compatible" and all(change.severity == "cosmetic" for change in changes):
         return Change(path, "constraint", "compatible", "restructured without breaking callers")
     return None if changes else Change(path, "respelled", "cosmetic", "written differently, to the same effect")
+
+
+def _find_witness_despite_defaults(comparison: SchemaComparison, budget: Budget) -> Any:
+    """Arguments that even a server which fills in defaults rejects, or None."""
+    if budget.is_exhausted:
+        return None
+    lenient = SchemaDocument(json.loads(sorted_json(comparison.receiver.document.root)))
+    try:
+        _stop_requiring_defaults(lenient, budget)
+    except (BudgetExhaustedError, RecursionError):
+        return None
+    lenient_comparison = SchemaComparison(comparison.sender.document, lenient, budget)
+    compatibility, witness = lenient_comparison.find_compatibility(closed_root=True)
+    return witness if compatibility == "breaking" and comparison.confirm_witness(witness) else None
+
+
+def _stop_requiring_defaults(document: SchemaDocument, budget: Budget) -> None:
+    for schema in document.reachable.values():
+        if isinstance(schema.get("required"), list):
+            properties = MergedSchema(document, [schema], budget).properties
+            schema["required"] = [
+                name
+                for name in schema["required"]
+                if not MergedSchema(document, properties.get(str(name), []), budget).values("default")
+            ]
+
+
+def _has_type_object(schema: Any) -> bool:
+    return isinstance(schema, dict) and schema.get("type") == "object"

@@ -1,35 +1,40 @@
+"""The diff of two texts, word by word."""
+
 import re
 from difflib import SequenceMatcher
 from typing import Literal
 
-Op = Literal["equal", "delete", "insert"]
+Edit = Literal["equal", "delete", "insert"]
+TextPiece = tuple[Edit, str]
 
 _TOKEN = re.compile(r"\w+|\s+|.", re.DOTALL)
-
-# Matching is cubic at worst, so a longer stretch is shown as replaced whole.
+# Matching is cubic at worst, so where more tokens than this lie between the first difference and the last, they are
+# shown as replaced whole.
 _MOST_TOKENS = 3000
 
 
-def _shared_start(one: list[str], other: list[str]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
+def word_diff(old: str | None, new: str | None) -> list[TextPiece]:
+    """Pieces that spell `old` without the inserts, and `new` without the deletes. The text is not escaped."""
+    old_tokens = _TOKEN.findall(old or "")
+    new_tokens = _TOKEN.findall(new or "")
+    head = _count_shared_start(old_tokens, new_tokens)
+    tail = _count_shared_start(old_tokens[head:][::-1], new_tokens[head:][::-1])
+    old_middle = old_tokens[head : len(old_tokens) - tail]
+    new_middle = new_tokens[head : len(new_tokens) - tail]
+
+    pieces: list[tuple[Edit, list[str]]] = [("equal", old_tokens[:head])]
+    if len(old_middle) + len(new_middle) > _MOST_TOKENS:
+        pieces += [("delete", old_middle), ("insert", new_middle)]
+    else:
+        for tag, old_start, old_end, new_start, new_end in SequenceMatcher(None, old_middle, new_middle).get_opcodes():
+            if tag == "equal":
+                pieces.append(("equal", old_middle[old_start:old_end]))
+            else:
+                pieces += [("delete", old_middle[old_start:old_end]), ("insert", new_middle[new_start:new_end])]
+    pieces.append(("equal", old_tokens[len(old_tokens) - tail :]))
+    return [(edit, "".join(tokens)) for edit, tokens in pieces if tokens]
 
 
-def word_diff(old: str | None, new: str | None) -> list[tuple[Op, str]]:
-    """Pieces that spell `old` without the inserts and `new` without the deletes. The text is unescaped."""
-    before, after = _TOKEN.findall(old or ""), _TOKEN.findall(new or "")
-    head = _shared_start(before, after)
-    tail = _shared_start(before[head:][::-1], after[head:][::-1])
-    gone, come = before[head : len(before) - tail], after[head : len(after) - tail]
-    blocks = [(0, 0, 0), (len(gone), len(come), 0)]
-    if len(gone) + len(come) <= _MOST_TOKENS:
-        blocks = [(a, b, size) for a, b, size in SequenceMatcher(None, gone, come).get_matching_blocks()]
-
-    pieces: list[tuple[Op, list[str]]] = [("equal", before[:head])]
-    old_done = new_done = 0
-    for old_start, new_start, size in blocks:
-        pieces += [("delete", gone[old_done:old_start]), ("insert", come[new_done:new_start])]
-        pieces.append(("equal", gone[old_start : old_start + size]))
-        old_done, new_done = old_start + size, new_start + size
-    pieces.append(("equal", before[len(before) - tail :]))
-    return [(op, "".join(tokens)) for op, tokens in pieces if tokens]
+def _count_shared_start(one: list[str], other: list[str]) -> int:
+    shorter = min(len(one), len(other))
+    return next((index for index in range(shorter) if one[index] != other[index]), shorter)

@@ -1,21 +1,53 @@
-"""Bounds on work. They count steps, so they need no signal and give the same result on a busy machine."""
+"""A limit on the work that one schema can cause.
+
+Work is counted in steps, so that the result is the same on a busy machine. A step takes about a microsecond. Since no
+count of steps foresees every schema, a budget can also limit processor time.
+"""
+
+import math
+from time import thread_time
 
 STEPS_A_SECOND = 1_000_000
-
-
-class UndecidedError(Exception):
-    """One question has no certain answer. Others still may."""
+_STEPS_BETWEEN_CHECKS = 1_000
+# No step is charged more time than this, so that an import or a garbage collection does not use up a budget.
+_MOST_SECONDS_A_STEP = 50 / STEPS_A_SECOND
 
 
 class BudgetExhaustedError(Exception):
-    """The budget is spent."""
+    """The budget is spent, so no further question can be answered."""
+
+
+class UndecidedError(Exception):
+    """One question has no certain answer. Other questions still may have."""
 
 
 class Budget:
-    def __init__(self, steps: int = 600_000) -> None:
-        self.left = steps
+    def __init__(self, steps: int, seconds: float = math.inf) -> None:
+        self.steps_left = steps
+        self._seconds_left = seconds
+        self._schedule_check()
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.steps_left <= 0
 
     def spend(self, steps: int = 1) -> None:
-        self.left -= steps
-        if self.left < 0:
+        self.steps_left -= steps
+        if self.steps_left < self._next_check:
+            self._check()
+
+    def exhaust(self) -> None:
+        self.steps_left = 0
+
+    def _check(self) -> None:
+        steps_taken = self._steps_at_last_check - self.steps_left
+        self._seconds_left -= min(thread_time() - self._time_at_last_check, steps_taken * _MOST_SECONDS_A_STEP)
+        if self.steps_left < 0 or self._seconds_left < 0:
+            self.exhaust()
             raise BudgetExhaustedError
+        self._schedule_check()
+
+    def _schedule_check(self) -> None:
+        self._steps_at_last_check = self.steps_left
+        self._time_at_last_check = thread_time()
+        self._next_check = max(self.steps_left - _STEPS_BETWEEN_CHECKS, 0)

@@ -1,75 +1,58 @@
-"""Runs a server's regular expression without letting it hang us."""
+"""Runs a server's regular expression within a time limit, which `regex` offers and `re` does not."""
 
 import math
 import re
-import warnings
 from functools import lru_cache
-from importlib import import_module
 from time import thread_time
 from typing import TYPE_CHECKING
 
 from crux_local.catalog.json_schema.budget import STEPS_A_SECOND, Budget, UndecidedError
-
-# The features of a regular expression that some providers refuse.
-
-# One escape or one character class at a time, so that `\\p` and `[(?=]` are not mistaken for features.
-_TOKEN = re.compile(
-    r"""
-      (?P<unicode_property> \\[pP] (?: \{ [^{}]* \} | [A-Z] ) )
-    | (?P<backreference> \\[1-9] | \\k< )
-    | (?P<word_boundary> \\[bB] )
-    | (?P<lookaround> \(\? <? [=!] )
-    | \\. | \[ | \]
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-# The parser finds the mistakes that compiling would. Compiling one wide character class can take milliseconds.
-_parser = import_module("re._parser")
-
-
-@lru_cache(maxsize=1024)
-def features_of(pattern: str) -> dict[str, str]:
-    """Each feature that the pattern uses, with its first spelling. For `unreadable`, the reason."""
-    found: dict[str, str] = {}
-    is_in_class = False
-    for token in _TOKEN.finditer(pattern):
-        if token[0] in ("[", "]"):
-            is_in_class = token[0] == "["
-        elif token.lastgroup == "unicode_property" or (token.lastgroup and not is_in_class):
-            found.setdefault(token.lastgroup, token[0][:40])
-    # Python cannot compile these two either, but they are already named more exactly.
-    if found.keys().isdisjoint({"unicode_property", "lookaround"}):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                _parser.parse(pattern)
-        except re.error as error:
-            found["unreadable"] = error.msg
-        except (OverflowError, RecursionError, ValueError):
-            found["unreadable"] = "it is beyond what `re` takes"
-    return found
-
 
 if TYPE_CHECKING:
     import regex
 
 LONGEST_PATTERN = 10_000
 # `regex` unrolls counted repeats as it compiles, where no timeout applies.
-_MOST_UNROLLED = 200_000
-_LONGEST_MATCH_SECS = 0.1
-# An ordinary match is quicker than this, and so costs the same on any machine.
-_FREE_MATCH_SECS = 0.0001
-_COUNT = re.compile(r"(\))?\{(\d{1,12})")
+_LONGEST_UNROLLED_PATTERN = 200_000
+_COUNTED_REPEAT = re.compile(r"(\))?\{(\d{1,12})")
+_VERBOSE_FLAG = re.compile(r"\(\?[a-zA-Z0-9]*x")
+_SHORTEST_TIMEOUT_SECONDS = 0.01
+_LONGEST_TIMEOUT_SECONDS = 0.1
+# An ordinary match is quicker than this. Its time is not charged, so it costs the same steps on any machine.
+_FREE_MATCH_SECONDS = 0.0001
+
+
+def matches(pattern: str, text: str, budget: Budget) -> bool:
+    """Raises `UndecidedError` if the pattern cannot be compiled, or takes too long."""
+    budget.spend(3)
+    started = thread_time()
+    try:
+        compiled = _compile(pattern)
+        if compiled is None:
+            raise UndecidedError
+        seconds_left = max(budget.steps_left / STEPS_A_SECOND, _SHORTEST_TIMEOUT_SECONDS)
+        timeout = min(seconds_left, _LONGEST_TIMEOUT_SECONDS + len(text) / STEPS_A_SECOND)
+        return compiled.search(text, timeout=timeout) is not None
+    except (TimeoutError, MemoryError):
+        raise UndecidedError from None
+    finally:
+        seconds = thread_time() - started
+        if seconds > _FREE_MATCH_SECONDS:
+            budget.spend(int(seconds * STEPS_A_SECOND))
+
+
+def can_compile(pattern: str) -> bool:
+    return _compile(pattern) is not None
 
 
 @lru_cache(maxsize=256)
-def _compiled(pattern: str) -> "regex.Pattern[str] | None":
+def _compile(pattern: str) -> "regex.Pattern[str] | None":
     import regex
 
-    if len(pattern) > LONGEST_PATTERN or re.search(r"\(\?[a-zA-Z0-9]*x", pattern):
-        return None  # in verbose mode, spaces could hide a count
-    counts = [(bool(after_group), max(int(count), 1)) for after_group, count in _COUNT.findall(pattern)]
-    of_groups = math.prod(count for after_group, count in counts if after_group)
-    if of_groups * (len(pattern) + sum(n for after_group, n in counts if not after_group)) > _MOST_UNROLLED:
+    # In verbose mode, spaces could hide a count from the estimate.
+    if len(pattern) > LONGEST_PATTERN or _VERBOSE_FLAG.search(pattern):
+        return None
+    if _estimate_unrolled_length(pattern) > _LONGEST_UNROLLED_PATTERN:
         return None
     try:
         return regex.compile(pattern, cache_pattern=False)
@@ -77,20 +60,14 @@ def _compiled(pattern: str) -> "regex.Pattern[str] | None":
         return None
 
 
-def can_compile(pattern: str) -> bool:
-    return _compiled(pattern) is not None
-
-
-def matches(pattern: str, text: str, budget: Budget) -> bool:
-    budget.spend(3)
-    started = thread_time()
-    try:
-        if compiled := _compiled(pattern):
-            timeout = min(max(budget.left / STEPS_A_SECOND, 0.01), _LONGEST_MATCH_SECS + len(text) / 1e6)
-            return compiled.search(text, timeout=timeout) is not None
-    except (TimeoutError, MemoryError):
-        pass
-    finally:
-        if (seconds := thread_time() - started) > _FREE_MATCH_SECS:
-            budget.spend(int(seconds * STEPS_A_SECOND))
-    raise UndecidedError
+def _estimate_unrolled_length(pattern: str) -> int:
+    """An upper bound, which supposes that each repeated group is inside the next."""
+    group_counts = []
+    length = len(pattern)
+    for closing_bracket, digits in _COUNTED_REPEAT.findall(pattern):
+        count = max(int(digits), 1)
+        if closing_bracket:
+            group_counts.append(count)
+        else:
+            length += count
+    return length * math.prod(group_counts)

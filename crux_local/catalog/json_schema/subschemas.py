@@ -1,30 +1,19 @@
-"""Every subschema of a schema, with the path by which a person would look for it."""
+"""Lists every subschema of a schema, with the path by which a person would look for it."""
 
 import re
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from crux_local.catalog.json_schema.documents import (
-    DEFINITIONS,
-    HOLD_NAMED_SCHEMAS,
-    HOLD_SCHEMAS,
-    Schema,
-    SchemaDocument,
-)
-from crux_local.catalog.json_schema.instances import as_list, format_values
-
-_PLAIN_NAME = re.compile(r"[\w$@-]+", re.ASCII)
-
-
-def property_path(path: str, name: str) -> str:
-    return f"{path}.{name}" if _PLAIN_NAME.fullmatch(name) else f"{path}[{format_values(name)}]"
-
+from crux_local.catalog.json_schema.documents import Schema, SchemaDocument
+from crux_local.catalog.json_schema.instances import format_values
+from crux_local.catalog.json_schema.keywords import DEFINITIONS, HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS
 
 _CONDITIONS = frozenset({"not", "if", "then", "else", "dependentSchemas", "dependencies"})
 _ITEMS = frozenset({"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"})
 _OTHER_PROPERTIES = frozenset({"additionalProperties", "unevaluatedProperties", "patternProperties", "propertyNames"})
-_HOLDERS = HOLD_SCHEMAS | HOLD_NAMED_SCHEMAS | {"$ref"}
+_LINKING_KEYWORDS = HOLD_SCHEMAS | HOLD_NAMED_SCHEMAS | {"$ref"}
+_PLAIN_NAME = re.compile(r"[\w$@-]+", re.ASCII)
 # References can chain without end, and paths that grew with them would take quadratic memory.
 _LONGEST_PATH = 400
 
@@ -42,53 +31,60 @@ class Subschema(NamedTuple):
 
 
 class SubschemaLink(NamedTuple):
+    """The way from a schema object to one that it holds or refers to."""
+
     keyword: str
-    # The name or position under the keyword, where it holds several subschemas.
+    # The name or position under the keyword, where the keyword holds several subschemas.
     key: str | int | None
     target: Schema
 
 
-def links_from(schema: Schema, document: SchemaDocument) -> Iterator[SubschemaLink]:
-    """In sorted order, so that the lock's copy of a schema gives the same paths as the server's."""
-    for keyword in sorted(_HOLDERS.intersection(schema)):
+def list_subschemas(document: SchemaDocument, root_path: str) -> list[Subschema]:
+    """Each subschema once: first those that describe an argument, shallowest first, and then unused definitions."""
+    subschemas: dict[int, Subschema] = {}
+    pending = deque([Subschema(document.root, root_path, depth=0, is_root=True)])
+    definitions: deque[Subschema] = deque()
+    while pending or definitions:
+        subschema = pending.popleft() if pending else definitions.popleft()
+        if id(subschema.schema) in subschemas:
+            continue
+        subschemas[id(subschema.schema)] = subschema
+        if _LINKING_KEYWORDS.isdisjoint(subschema.schema):
+            continue
+        for link in list_links(subschema.schema, document):
+            child = _follow_link(subschema, link)
+            if link.keyword in DEFINITIONS:
+                definitions.append(child)
+            elif child.depth == subschema.depth:
+                pending.appendleft(child)
+            else:
+                pending.append(child)
+    return list(subschemas.values())
+
+
+def list_links(schema: Schema, document: SchemaDocument) -> Iterator[SubschemaLink]:
+    """The links come in sorted order, so that the lock's copy of a schema gives the same paths as the server's."""
+    for keyword in sorted(_LINKING_KEYWORDS.intersection(schema)):
         value = schema[keyword]
-        members: list[tuple[Any, Any]]
+        targets: list[tuple[Any, Any]]
         if keyword == "$ref":
-            members = [(None, document.target(schema))]
+            targets = [(None, document.target(schema))]
         elif keyword in HOLD_NAMED_SCHEMAS:
-            members = sorted(value.items()) if isinstance(value, dict) else []
+            targets = sorted(value.items()) if isinstance(value, dict) else []
         else:
-            members = list(enumerate(value)) if isinstance(value, list) else [(None, value)]
-        for key, target in members:
+            targets = list(enumerate(value)) if isinstance(value, list) else [(None, value)]
+        for key, target in targets:
             if isinstance(target, dict):
                 yield SubschemaLink(keyword, key, target)
 
 
-def list_subschemas(document: SchemaDocument, root_path: str) -> list[Subschema]:
-    """Each subschema once: first those that describe an argument, shallowest first, then unused definitions."""
-    found: dict[int, Subschema] = {}
-    pending = deque([Subschema(document.root, root_path, depth=0, is_root=True)])
-    definitions: deque[Subschema] = deque()
-    while pending or definitions:
-        place = pending.popleft() if pending else definitions.popleft()
-        if id(place.schema) in found:
-            continue
-        found[id(place.schema)] = place
-        if _HOLDERS.isdisjoint(place.schema):
-            continue
-        for link in links_from(place.schema, document):
-            child = _follow(place, link)
-            if link.keyword in DEFINITIONS:
-                definitions.append(child)
-            elif child.depth == place.depth:
-                pending.appendleft(child)
-            else:
-                pending.append(child)
-    return list(found.values())
+def property_path(path: str, name: str) -> str:
+    return f"{path}.{name}" if _PLAIN_NAME.fullmatch(name) else f"{path}[{format_values(name)}]"
 
 
-def _follow(place: Subschema, link: SubschemaLink) -> Subschema:
-    path, depth = place.path, place.depth + 1
+def _follow_link(parent: Subschema, link: SubschemaLink) -> Subschema:
+    path = parent.path
+    depth = parent.depth + 1
     if link.keyword == "properties":
         path = property_path(path, str(link.key))
     elif link.keyword in _ITEMS:
@@ -96,13 +92,10 @@ def _follow(place: Subschema, link: SubschemaLink) -> Subschema:
     elif link.keyword in _OTHER_PROPERTIES:
         path += ".*"
     elif link.keyword in DEFINITIONS:
-        path, depth = property_path(f"{path}.{link.keyword}", str(link.key)), 0
+        path = property_path(f"{path}.{link.keyword}", str(link.key))
+        depth = 0
     else:
-        depth = place.depth
+        depth = parent.depth
     if len(path) > _LONGEST_PATH:
         path = path[:_LONGEST_PATH] + "…"
-    return Subschema(link.target, path, depth, is_condition=place.is_condition or link.keyword in _CONDITIONS)
-
-
-def types_of(schema: Schema) -> list[Any]:
-    return as_list(schema.get("type", []))
+    return Subschema(link.target, path, depth, is_condition=parent.is_condition or link.keyword in _CONDITIONS)

@@ -1,30 +1,34 @@
 """Rewrites a tool's schema into one that a provider takes.
 
-No rule is lost: one that the provider would refuse moves into a description, where the model still reads it, and the
-caller still checks arguments against the original.
+No rule is lost. A rule that the provider would refuse moves into a description, where the model still reads it, and
+the caller still checks arguments against the original schema.
 """
 
 import json
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
 from crux_local.catalog.json_schema.documents import Schema, SchemaDocument
+from crux_local.catalog.json_schema.instances import sorted_json
+from crux_local.catalog.json_schema.keywords import COMBINATIONS
 from crux_local.catalog.json_schema.subschemas import list_subschemas
 from crux_local.catalog.portability.refusals import ProviderRefusal, schema_refusals
 from crux_local.catalog.portability.rules import KEYWORD_CHECKS, ProviderMode, rules_for
 
-_COMBINATIONS = ("allOf", "anyOf", "oneOf")
-_LONGEST_PARAMETER = 64
+# Providers take 64 characters in a parameter's name, and this leaves room for a number.
+_LONGEST_NAME_STEM = 58
+# Copies of copies would double a schema at each level, so an object gains no more JSON than this by copying.
+_MOST_COPIED_CHARACTERS = 4_000
 
 
 @dataclass(frozen=True)
 class ReshapedSchema:
     schema: Schema
-    # The server's name for each parameter that the model knows by another.
+    # The server's name for each parameter that the model knows by another name.
     original_names: dict[str, str] = field(default_factory=dict)
     # What the provider would still refuse.
     refusals: list[ProviderRefusal] = field(default_factory=list)
@@ -40,156 +44,167 @@ def reshape_schema(input_schema: Schema, modes: tuple[ProviderMode, ...]) -> Res
     refusals = schema_refusals(input_schema, modes)
     if not refusals:
         return ReshapedSchema(input_schema)
+    root = deepcopy(input_schema)
     try:
-        return _rewritten(input_schema, {refusal.rule for refusal in refusals}, modes)
+        root.setdefault("type", "object")
+        if any(refusal.rule == "root_combination" for refusal in refusals):
+            _flatten_root(root)
+        root.setdefault("properties", {})
+        _mend_keywords(root, modes)
+        original_names = _rename_parameters(root, modes)
     except (AttributeError, TypeError):  # A keyword has a value of the wrong type.
         return ReshapedSchema(input_schema, refusals=refusals)
+    remaining = schema_refusals(root, modes)
+    if not remaining and _count_broken_references(root) > _count_broken_references(input_schema):
+        # A reference pointed into a part that has moved, so the schema is no better than it was.
+        remaining = refusals
+    return ReshapedSchema(root, original_names, remaining)
 
 
-def _rewritten(input_schema: Schema, refused: set[str], modes: tuple[ProviderMode, ...]) -> ReshapedSchema:
-    root = deepcopy(input_schema)
-    root.setdefault("type", "object")
-    if "root_combination" in refused:
-        _flatten(root)
-    root.setdefault("properties", {})
-    _mend_keywords(root, modes)
-    original_names = _rename_parameters(root, modes)
-    return ReshapedSchema(
-        root, original_names, schema_refusals(root, modes) or _broken_references(root, input_schema, modes)
-    )
-
-
-def _say(schema: Schema, sentence: str) -> None:
-    description = schema.get("description")
-    schema["description"] = f"{description}\n{sentence}" if description else sentence
-
-
-def _into_description(schema: Schema, keyword: str) -> None:
-    rule = json.dumps({keyword: schema.pop(keyword)}, ensure_ascii=False)
-    _say(schema, f"Must also match this JSON Schema: {rule}")
-
-
-def _flatten(root: Schema) -> None:
+def _flatten_root(root: Schema) -> None:
     """Lists the parameters of every branch at the top level."""
     document = SchemaDocument(root)
-    forms: dict[str, list[Any]] = {}
+    # For each parameter, the distinct schemas that the branches give it, by their JSON.
+    schemas_by_name: dict[str, dict[str, Any]] = {}
     required: list[str] = []
-    # A branch is certain if only `allOf` leads to it.
+    # Each branch has whether it always applies, which it does if only `allOf` and references lead to it.
     pending: deque[tuple[Any, bool]] = deque([(root, True)])
     seen = set()
     while pending:
-        branch, is_certain = pending.popleft()
+        branch, always_applies = pending.popleft()
         if not isinstance(branch, dict) or id(branch) in seen:
             continue
         seen.add(id(branch))
-        for name, form in branch.get("properties", {}).items():
-            if form not in forms.setdefault(name, []):
-                forms[name].append(form)
-        if is_certain:
-            required = [*required, *branch.get("required", ())]
+        for name, schema in branch.get("properties", {}).items():
+            schemas_by_name.setdefault(name, {}).setdefault(sorted_json(schema), schema)
+        if always_applies:
+            required += branch.get("required", ())
         if "$ref" in branch:
-            pending.append((document.target(branch), is_certain))
-        for keyword in _COMBINATIONS:
-            pending += [(each, is_certain and keyword == "allOf") for each in branch.get(keyword, ())]
+            pending.append((document.target(branch), always_applies))
+        for keyword in COMBINATIONS:
+            pending += [(inner, always_applies and keyword == "allOf") for inner in branch.get(keyword, ())]
 
-    for keyword in _COMBINATIONS:
+    for keyword in COMBINATIONS:
         if keyword in root:
-            _into_description(root, keyword)
-    merged = {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in forms.items()}
-    # What the top level itself says of a parameter holds in every branch.
+            _move_into_description(root, keyword)
+    merged = {name: _any_of(list(schemas.values())) for name, schemas in schemas_by_name.items()}
+    # What the top level itself says about a parameter holds in every branch.
     root["properties"] = merged | root.get("properties", {})
     if required:
         root["required"] = list(dict.fromkeys(required))
+
+
+def _any_of(schemas: list[Any]) -> Any:
+    return schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+
+
+def _mend_keywords(root: Schema, modes: tuple[ProviderMode, ...]) -> None:
+    rules = [rule for rule in rules_for(modes) if rule.check in _REMEDIES]
+    subschemas = list_subschemas(SchemaDocument(root), "inputSchema")
+    is_loosened = False
+    # Inner subschemas come first, since a remedy may copy them.
+    for subschema in reversed(subschemas):
+        schema = subschema.schema
+        _respell_exclusive_bounds(schema)
+        if subschema.is_condition:
+            continue  # To loosen what is under `not` or `if` would tighten the whole.
+        for rule in rules:
+            for keyword in rule.keywords:
+                if keyword in schema and any(KEYWORD_CHECKS[rule.check](rule, subschema, keyword)):
+                    remedy = _REMEDIES[rule.check]
+                    remedy(schema, keyword)
+                    is_loosened |= remedy is _move_into_description
+    if is_loosened:
+        # Branches that only a moved rule told apart would now both match, which `oneOf` forbids.
+        for subschema in subschemas:
+            schema = subschema.schema
+            if "oneOf" in schema and "anyOf" not in schema and not subschema.is_condition:
+                schema["anyOf"] = schema.pop("oneOf")
+
+
+def _respell_exclusive_bounds(schema: Schema) -> None:
+    """Draft 4, and OpenAPI 3.0 after it, spell an exclusive bound as a flag beside the bound."""
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(schema.get(exclusive), bool):
+            is_exclusive = schema.pop(exclusive)
+            if is_exclusive and bound in schema:
+                schema[exclusive] = schema.pop(bound)
+
+
+def _move_into_description(schema: Schema, keyword: str) -> None:
+    rule = json.dumps({keyword: schema.pop(keyword)}, ensure_ascii=False)
+    _add_to_description(schema, f"Must also match this JSON Schema: {rule}")
 
 
 def _allow_any_items(schema: Schema, _keyword: str) -> None:
     schema["items"] = {}
 
 
-def _as_prefix_items(schema: Schema, _keyword: str) -> None:
-    schema["prefixItems"] = schema.pop("items")
-    rest = schema.pop("additionalItems", {})
-    if rest is False:
-        schema["maxItems"] = min(len(schema["prefixItems"]), schema.get("maxItems", len(schema["prefixItems"])))
-    schema["items"] = rest if isinstance(rest, dict) else {}
+def _respell_tuple(schema: Schema, _keyword: str) -> None:
+    members = schema["prefixItems"] = schema.pop("items")
+    further_items = schema.pop("additionalItems", {})
+    if further_items is False:
+        schema["maxItems"] = min(len(members), schema.get("maxItems", len(members)))
+    schema["items"] = further_items if isinstance(further_items, dict) else {}
 
 
-def _declare_required(schema: Schema, _keyword: str) -> None:
-    others = schema.get("additionalProperties")
-    for name in schema["required"]:
-        schema.setdefault("properties", {}).setdefault(name, others if isinstance(others, dict) else {})
+def _declare_required_properties(schema: Schema, _keyword: str) -> None:
+    """`additionalProperties` covered the properties until now, so each takes its rules."""
+    properties = schema.setdefault("properties", {})
+    undeclared = [name for name in schema["required"] if name not in properties]
+    rules = schema.get("additionalProperties")
+    if not isinstance(rules, dict):
+        rules = {}
+    elif rules and len(sorted_json(rules)) * len(undeclared) > _MOST_COPIED_CHARACTERS:
+        rules = {"description": "Must match additionalProperties."}
+    for name in undeclared:
+        properties[name] = deepcopy(rules)
 
 
-# By the name of the rule's check. Each is given a subschema and the keyword in it that is refused.
+# By the name of the rule's check. Each remedy is given a subschema and the keyword in it that is refused.
 _REMEDIES: dict[str, Callable[[Schema, str], None]] = {
-    "at_root": _into_description,
+    "at_root": _move_into_description,
     "array_without_items": _allow_any_items,
-    "is_list": _as_prefix_items,
-    "enum_of_numbers": _into_description,
-    "empty_string_in_enum": _into_description,
-    "required_but_undeclared": _declare_required,
-    "pattern_feature": _into_description,
+    "is_list": _respell_tuple,
+    "enum_of_numbers": _move_into_description,
+    "empty_string_in_enum": _move_into_description,
+    "required_but_undeclared": _declare_required_properties,
+    "pattern_feature": _move_into_description,
 }
 
 
-def _mend_keywords(root: Schema, modes: tuple[ProviderMode, ...]) -> None:
-    rules = [rule for rule in rules_for(modes) if rule.check in _REMEDIES]
-    places = list_subschemas(SchemaDocument(root), "inputSchema")
-    is_loosened = False
-    for place in places:
-        _number_exclusive_bounds(place.schema)
-        if place.is_condition:  # To loosen what is under `not` or `if` would tighten the whole.
-            continue
-        for rule in rules:
-            for keyword in rule.keywords:
-                if keyword in place.schema and any(KEYWORD_CHECKS[rule.check](rule, place, keyword)):
-                    _REMEDIES[rule.check](place.schema, keyword)
-                    is_loosened = is_loosened or _REMEDIES[rule.check] is _into_description
-    if is_loosened:  # Branches that only such a rule told apart would now both match.
-        for place in places:
-            if "oneOf" in place.schema and "anyOf" not in place.schema and not place.is_condition:
-                place.schema["anyOf"] = place.schema.pop("oneOf")
-
-
-def _number_exclusive_bounds(schema: Schema) -> None:
-    """Draft 4, and OpenAPI 3.0 after it, spell these as a flag beside the bound."""
-    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
-            schema[exclusive] = schema.pop(bound)
-
-
 def _rename_parameters(root: Schema, modes: tuple[ProviderMode, ...]) -> dict[str, str]:
+    """Renames each parameter whose name a provider refuses. Returns the original names by the new names."""
     patterns = [rule.allowed for rule in rules_for(modes) if rule.check == "parameter_name"]
     properties = root["properties"]
     new_names: dict[str, str] = {}
     taken = set(properties)
+    stem_uses: Counter[str] = Counter()
     for name in sorted(properties):
         if all(re.fullmatch(pattern, name) for pattern in patterns):
             continue
-        stem = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")[: _LONGEST_PARAMETER - 6] or "parameter"
-        new_name, number = stem, 1
+        stem = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")[:_LONGEST_NAME_STEM] or "parameter"
+        new_name = stem
         while new_name in taken:
-            number += 1
-            new_name = f"{stem}_{number}"
+            stem_uses[stem] += 1
+            new_name = f"{stem}_{stem_uses[stem] + 1}"
         taken.add(new_name)
         new_names[name] = new_name
-        # A copy, since a reference elsewhere may share this subschema.
+        # The description goes into a copy, since another part of the schema may share this subschema.
         properties[name] = dict(properties[name]) if isinstance(properties[name], dict) else {}
-        _say(properties[name], f"The tool calls this {json.dumps(name, ensure_ascii=False)}.")
-    root["properties"] = {new_names.get(name, name): each for name, each in properties.items()}
+        _add_to_description(properties[name], f"The tool calls this {json.dumps(name, ensure_ascii=False)}.")
+    root["properties"] = {new_names.get(name, name): schema for name, schema in properties.items()}
     if "required" in root:
         root["required"] = [new_names.get(name, name) for name in root["required"]]
     return {new_name: name for name, new_name in new_names.items()}
 
 
-def _broken_references(root: Schema, original: Schema, modes: tuple[ProviderMode, ...]) -> list[ProviderRefusal]:
-    """If a reference pointed into a part that has moved, the schema is no better than it was."""
-    if _unresolved(root) > _unresolved(original):
-        return schema_refusals(original, modes)
-    return []
+def _add_to_description(schema: Schema, sentence: str) -> None:
+    description = schema.get("description")
+    schema["description"] = f"{description}\n{sentence}" if description else sentence
 
 
-def _unresolved(root: Schema) -> int:
+def _count_broken_references(root: Schema) -> int:
     document = SchemaDocument(root)
-    referring = [place.schema for place in list_subschemas(document, "inputSchema") if "$ref" in place.schema]
-    return sum(document.target(schema) is None for schema in referring)
+    subschemas = list_subschemas(document, "inputSchema")
+    return sum(document.target(each.schema) is None for each in subschemas if "$ref" in each.schema)

@@ -1,5 +1,6 @@
-"""Decides whether one schema accepts a value that another rejects.
+"""Finds witnesses: values that one schema accepts and another rejects.
 
-Both schemas compile to formulas, and the solver looks for a value that satisfies `old and not new`. It says
-"there is none" only by exact reasoning, and a value that it finds counts only once `jsonschema` agrees.
+`compiler` turns both schemas into `formulas`, and `search` looks for a value that satisfies `old and not new`, which
+`scalars` and `containers` build. The solver says that there is no such value only by exact reasoning. Where it cannot
+be exact, it says that it is unsure.
 """

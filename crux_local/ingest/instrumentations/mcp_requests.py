@@ -227,7 +227,7 @@ def _definition_as_listed(tool: dict[str, Any]) -> Definition:
     if isinstance(annotations, dict):
         annotations = {name: value for name, value in annotations.items() if value is not None}
     listed = tool | {"_meta": tool.get("_meta") or tool.get("meta"), "annotations": annotations}
-    return Definition.from_wire(listed, local_key())
+    return Definition.from_json(listed, local_key())
 
 
 def _without_empty(**details: str | None) -> dict[str, str]:
