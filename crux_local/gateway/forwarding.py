@@ -55,9 +55,7 @@ class Forwarder:
     def capabilities(self) -> Json:
         merged: Json = {}
         for upstream in self.upstreams:
-            merged = _merge_capabilities(
-                merged, self._usable_capabilities(upstream) if upstream.connection else _ASSUMED_CAPABILITIES
-            )
+            merged = _merge_capabilities(merged, self._usable_capabilities(upstream))
         merged["tools"] = {}
         # Any list changes when a server connects late.
         for name in merged.keys() & {"tools", "prompts", "resources"}:
@@ -65,6 +63,8 @@ class Forwarder:
         return merged
 
     def _usable_capabilities(self, upstream: Upstream) -> Json:
+        if upstream.connection is None:
+            return _ASSUMED_CAPABILITIES
         capabilities = upstream.capabilities
         if self.can_run_tasks(upstream):
             return capabilities
@@ -164,9 +164,9 @@ class Forwarder:
             await upstream.request_quietly("logging/setLevel", {"level": self._side.log_level})
 
     async def forward_unknown(self, request: ClientRequest) -> Json:
-        """With several servers, nothing says which an unknown method is for."""
-        could_pass_the_rules = self._config.plan or request.method.casefold().startswith("tools/")
-        if len(self._group.upstreams) != 1 or not self.upstreams or could_pass_the_rules:
+        """Forwards a method that the gateway does not know, if there is only one server that it can be meant for."""
+        could_bypass_rules = self._config.plan or request.method.casefold().startswith("tools/")
+        if len(self._group.upstreams) != 1 or not self.upstreams or could_bypass_rules:
             raise method_not_found(request.method)
         return await self.forward(self.upstreams[0], request, request.params)
 

@@ -25,10 +25,9 @@ from crux_local.guards.http import Guard
 from crux_local.guards.upgrades import Http11Protocol
 from crux_local.runtime import protocol
 from crux_local.runtime.cancellation import run_to_completion
-from crux_local.runtime.protocol import HANDSHAKE_PROTOCOL_VERSIONS, Json, RpcError, as_object
+from crux_local.runtime.protocol import HANDSHAKE_PROTOCOL_VERSIONS, MCP_SESSION_ID_HEADER, Json, RpcError, as_object
 
 PATH = "/mcp"
-_SESSION_ID = "mcp-session-id"
 # An editor may sit idle for hours, and few clients start a new session by themselves.
 _SESSION_SECS = 24 * 3600
 _KEEP_ALIVE_SECS = 15
@@ -36,6 +35,31 @@ _KEEP_ALIVE_SECS = 15
 _MOST_UNREAD = 10_000
 # The newer era gives these errors a status of their own, wherever they arise.
 _HTTP_STATUSES = {protocol.METHOD_NOT_FOUND: 404, mcp_types.MISSING_REQUIRED_CLIENT_CAPABILITY: 400}
+
+
+async def serve_http(server: GatewayServer, sockets: list[socket.socket], access: Access) -> None:
+    """Serves until it is cancelled."""
+    endpoint = _Endpoint(server)
+    config = uvicorn.Config(
+        Guard(endpoint, access),
+        http=Http11Protocol,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+    )
+    try:
+        await _Listener(config).serve(sockets)
+    finally:
+        await run_to_completion(*(session.close() for session in endpoint.sessions.values()))
+
+
+class _Listener(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The gateway handles signals itself, since it has its servers to close."""
+        yield
 
 
 class _ResponseStream:
@@ -105,6 +129,8 @@ class _HttpSession:
 
 
 class _Endpoint:
+    """The ASGI app behind `/mcp`."""
+
     def __init__(self, server: GatewayServer):
         self._server = server
         self.sessions: dict[str, _HttpSession] = {}
@@ -129,12 +155,11 @@ class _Endpoint:
                 message = decode_message(body)
             except RpcError as error:
                 return _error_response(None, error, 400)
-        version = request.headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER)
+        version = request.headers.get(protocol.MCP_PROTOCOL_VERSION_HEADER)
         is_modern = version is not None and version not in HANDSHAKE_PROTOCOL_VERSIONS
-        if message is not None and _SESSION_ID not in request.headers:
-            has_envelope = protocol.PROTOCOL_VERSION_META_KEY in as_object(
-                as_object(message.get("params")).get("_meta")
-            )
+        if message is not None and MCP_SESSION_ID_HEADER not in request.headers:
+            meta = as_object(as_object(message.get("params")).get("_meta"))
+            has_envelope = protocol.PROTOCOL_VERSION_META_KEY in meta
             if message.get("method") == "initialize" and not has_envelope:
                 return await self._initialize(message)
             if is_modern or has_envelope:
@@ -142,9 +167,7 @@ class _Endpoint:
         if request.method not in ("POST", "GET", "DELETE") or (is_modern and message is None):
             return Response(status_code=405, headers={"allow": "POST"})
         if is_modern:
-            return _error_response(
-                None, RpcError(protocol.INVALID_REQUEST, "a session does not have this protocol version"), 400
-            )
+            return _invalid_request("a session does not have this protocol version")
         return await self._serve_in_session(request, message, send)
 
     async def _initialize(self, message: Json) -> Response:
@@ -152,7 +175,7 @@ class _Endpoint:
         session = _HttpSession(self._server)
         id = as_id(message.get("id"))
         if id is None:
-            return _error_response(None, RpcError(protocol.INVALID_REQUEST, "Invalid request"), 400)
+            return _invalid_request("Invalid request")
         with session.stream(id) as stream:
             session.connection.receive(message)
             reply = await stream.messages.get()
@@ -162,16 +185,14 @@ class _Endpoint:
             return _json_response(reply, 400)
         session_id = token_hex(16)
         self.sessions[session_id] = session
-        return _json_response(reply, headers={_SESSION_ID: session_id})
+        return _json_response(reply, headers={MCP_SESSION_ID_HEADER: session_id})
 
     async def _serve_in_session(self, request: Request, message: Json | None, send: Send) -> Response | None:
-        session_id = request.headers.get(_SESSION_ID)
+        session_id = request.headers.get(MCP_SESSION_ID_HEADER)
         if session_id is None:
-            return _error_response(
-                None, RpcError(protocol.INVALID_REQUEST, "Mcp-Session-Id is missing: send `initialize`"), 400
-            )
+            return _invalid_request("Mcp-Session-Id is missing: send `initialize`")
         if session_id not in self.sessions:
-            return _error_response(None, RpcError(protocol.INVALID_REQUEST, "Session not found"), 404)
+            return _invalid_request("Session not found", status=404)
         session = self.sessions[session_id]
         if request.method == "DELETE":
             await self.sessions.pop(session_id).close()
@@ -182,9 +203,7 @@ class _Endpoint:
             return Response(status_code=202)
         if id in session.streams:
             if message is not None:
-                return _error_response(
-                    id, RpcError(protocol.INVALID_REQUEST, "a request with this id is under way"), 400
-                )
+                return _invalid_request("a request with this id is under way", id=id)
             session.streams[None].end()  # The client has lost its last GET stream, or it would not open another.
         with session.stream(id) as stream:
             if message is not None:
@@ -209,7 +228,7 @@ class _Endpoint:
         connection = ClientConnection(self._server, stream.write, is_remote=True)
         task = connection.receive(message)
         if task is None:
-            return _error_response(id, RpcError(protocol.INVALID_REQUEST, "Invalid request"), 400)
+            return _invalid_request("Invalid request", id=id)
         task.add_done_callback(stream.end)
         try:
             first = await _first_message(stream, request)
@@ -286,26 +305,5 @@ def _error_response(id: RequestId | None, error: RpcError, status: int) -> Respo
     return _json_response(error_reply(id, error), status)
 
 
-class _Listener(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The gateway handles signals itself, since it has its servers to close."""
-        yield
-
-
-async def serve_http(server: GatewayServer, sockets: list[socket.socket], access: Access) -> None:
-    """Serves until it is cancelled."""
-    endpoint = _Endpoint(server)
-    config = uvicorn.Config(
-        Guard(endpoint, access),
-        http=Http11Protocol,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-    )
-    try:
-        await _Listener(config).serve(sockets)
-    finally:
-        await run_to_completion(*(session.close() for session in endpoint.sessions.values()))
+def _invalid_request(message: str, *, id: RequestId | None = None, status: int = 400) -> Response:
+    return _error_response(id, RpcError(protocol.INVALID_REQUEST, message), status)

@@ -1,7 +1,7 @@
 """Puts questions to a client of the newer era, which takes no requests from a server.
 
-A question goes back in place of the result, and the client repeats its request with the answer. The work on the first
-request waits meanwhile, so hooks run once, and an approval never leaves this process.
+A question goes back in place of the result, and the client repeats its request with the answer. The handler of the
+first request waits meanwhile, so hooks run once, and an approval never leaves this process.
 """
 
 import asyncio
@@ -19,13 +19,13 @@ RequestHandler = Callable[[ClientRequest], Coroutine[Any, Any, Json]]
 class _RequestRounds:
     """A request and its repeats. The handler sees them as one request, with this object as its channel."""
 
-    def __init__(self, request: ClientRequest, work: RequestHandler):
+    def __init__(self, request: ClientRequest, handler: RequestHandler):
         self.fixed_parts = _fixed_parts(request)
         # The round that the client is waiting on. There is none between a question and its answer.
         self._current: ClientRequest | None = request
         self._questions: list[tuple[dict[str, Json], asyncio.Future[Json]]] = []
         self._has_changed = asyncio.Event()
-        self.task = asyncio.create_task(work(ClientRequest(request.method, request.params, self)))
+        self.task = asyncio.create_task(handler(ClientRequest(request.method, request.params, self)))
         self.task.add_done_callback(lambda _: self._has_changed.set())
 
     def notify(self, method: str, params: Json) -> None:
@@ -78,12 +78,12 @@ class OpenQuestions:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    async def serve(self, request: ClientRequest, work: RequestHandler) -> Json:
+    async def serve(self, request: ClientRequest, handler: RequestHandler) -> Json:
         answers = request.params.get("inputResponses", {})
         if not isinstance(answers, dict) or not all(isinstance(answer, dict) for answer in answers.values()):
             raise RpcError(protocol.INVALID_PARAMS, "inputResponses must be an object, and so must each answer in it")
         is_repeat = request.params.get("requestState") is not None
-        rounds = self._resume(request) if is_repeat else _RequestRounds(request, work)
+        rounds = self._resume(request) if is_repeat else _RequestRounds(request, handler)
         questions = await rounds.next_questions()
         if questions is None:
             return rounds.task.result()

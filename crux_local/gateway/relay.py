@@ -29,11 +29,6 @@ from crux_local.runtime.tools import Tool
 
 if TYPE_CHECKING:
     from crux_local.runtime.client.session import McpSession
-
-
-if TYPE_CHECKING:
-    from crux_local.runtime.client.session import McpSession
-
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 NO_ROOTS: Json = {"roots": []}
 _CHANGE_NOTIFICATIONS = (
@@ -66,7 +61,7 @@ class ClientSide:
     client: ClientIdentity
     # The channel for messages that belong to no request. The newer era has none.
     channel: ClientChannel | None = None
-    # Whether it is served over HTTP, where it can leave without the gateway noticing.
+    # Whether the client is served over HTTP, where it can leave without the gateway noticing.
     is_remote: bool = False
     log_level: str | None = None
 

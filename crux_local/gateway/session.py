@@ -62,13 +62,13 @@ class GatewaySession:
         self._declared: Json = {}
         self._used: set[str] = set()
         self._open_uses = 0
-        self._following: asyncio.Task[None] | None = None
+        self._follower: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[None]] = set()
-        self._switching = asyncio.Lock()
+        self._connecting_lock = asyncio.Lock()
 
     @property
     def is_connected(self) -> bool:
-        return self._following is not None
+        return self._follower is not None
 
     @property
     def is_in_use(self) -> bool:
@@ -87,18 +87,18 @@ class GatewaySession:
             self.last_used = time.monotonic()
 
     async def connect(self) -> None:
-        async with self._switching:
-            if self._following is None:
+        async with self._connecting_lock:
+            if self._follower is None:
                 self.group.connect()
-                self._following = asyncio.create_task(self._follow_servers())
+                self._follower = asyncio.create_task(self._follow_servers())
 
     async def disconnect(self) -> None:
-        async with self._switching:
-            if self._following is None:
+        async with self._connecting_lock:
+            if self._follower is None:
                 return
-            for task in (self._following, *self._background):
+            for task in (self._follower, *self._background):
                 task.cancel()
-            self._following = None
+            self._follower = None
             self._resources.stop_listening()
             try:
                 await self._questions.close()
