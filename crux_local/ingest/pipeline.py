@@ -36,8 +36,6 @@ DecodeReports = Callable[[Receipt], Iterable[Report]]
 _BATCH_SPANS = 2000
 _BATCH_BYTES = MIB
 _HEAVY_BATCH_BYTES = 2 * MIB
-# Each stage takes this many spans before the next begins, which keeps its code in the processor's caches.
-_CHUNK_SPANS = 100
 
 
 class Pipeline:
@@ -122,25 +120,18 @@ class _RequestBatcher:
 
     def batches(self, decode: DecodeReports) -> Iterator[_RedactedBatch]:
         decoded = iter(decode(self.receipt))
-        reports: list[Report] = []
-        weight = 0
         while True:
-            chunk, chunk_weight = _next_chunk(decoded)
-            if not chunk:
-                yield self._batch(reports)
+            reports, weight = _decode_batch(decoded)
+            is_last = len(reports) < _BATCH_SPANS and weight < _BATCH_BYTES
+            reports = self._interpret(reports)
+            self._redactor.redact_reports(reports)
+            yield self._batch(reports)
+            if is_last:
                 return
-            chunk = self._interpret(chunk)
-            self._redactor.redact_reports(chunk)
-            reports += chunk
-            weight += chunk_weight
-            if len(reports) >= _BATCH_SPANS or weight >= _BATCH_BYTES:
-                yield self._batch(reports)
-                reports = []
-                chunk.clear()
-                if weight >= _HEAVY_BATCH_BYTES:
-                    # The writer holds each batch until it has the next. An empty batch lets it write and free this one.
-                    yield self._batch([])
-                weight = 0
+            del reports
+            if weight >= _HEAVY_BATCH_BYTES:
+                # The writer holds each batch until it has the next. An empty batch lets it write and free this one.
+                yield self._batch([])
 
     def _batch(self, reports: list[Report]) -> _RedactedBatch:
         return _RedactedBatch(reports, self._catalog.take_redacted(self._redactor))
@@ -186,16 +177,16 @@ class _RequestBatcher:
             )
 
 
-def _next_chunk(reports: Iterator[Report]) -> tuple[list[Report], int]:
-    """Decodes the next few reports. Returns them and their weight."""
-    chunk = []
+def _decode_batch(decoded: Iterator[Report]) -> tuple[list[Report], int]:
+    """Takes reports until they fill a batch. Returns them and their weight."""
+    reports = []
     weight = 0
-    for report in reports:
-        chunk.append(report)
+    for report in decoded:
+        reports.append(report)
         weight += report.weight
-        if len(chunk) == _CHUNK_SPANS or weight >= _BATCH_BYTES:
+        if len(reports) == _BATCH_SPANS or weight >= _BATCH_BYTES:
             break
-    return chunk, weight
+    return reports, weight
 
 
 def _reject_conflict(receipt: Receipt) -> None:

@@ -48,7 +48,7 @@ def store_reports(db: Connection, batch: list[Report]) -> None:
             runs.estimate(db, run, new_spans)
         else:
             changed.append(_ChangedRun(run, None if has_stored else new_spans))
-    reports.insert(db, new_by_run, placement.trace_numbers, placement.loose)
+    reports.insert(db, new_by_run, placement.trace_numbers, placement.ids_without_run_id)
     _assemble_and_save(db, changed)
 
 

@@ -27,6 +27,8 @@ LONGEST_CAPTURED = 16_384
 _LONGEST_LIST = 32
 _MOST_SPACES_IN_A_LABEL = 7
 _CACHE_SIZE = 8000
+# A key with more values than this holds ids or data that seldom repeat, and caching those costs more than it saves.
+_OUTCOMES_CACHED_A_KEY = 200
 _SCALARS = {int, float, bool, type(None)}
 _FORMS = frozenset(get_args(Form))
 # Crux writes this in place of every URL.
@@ -57,6 +59,14 @@ class _CapturedValue(Struct, gc=False):
     value: Any
 
 
+class _KnownKey(Struct, gc=False):
+    # The key with any data in it masked.
+    stored_as: str
+    rule: Rule
+    # What the rule made of short texts under this key.
+    outcomes: dict[str, Any]
+
+
 class AttributeRedactor:
     """Several threads may share a redactor, since its caches are only added to or emptied, each in a single step."""
 
@@ -65,14 +75,13 @@ class AttributeRedactor:
         self._digest_key = digest_key
         # The texts that `is_plain` has accepted. None is among them, so that an absent name passes too.
         self.plain_words: set[str | None] = {None}
-        # For each key that has been seen: the form in which it is stored, and its rule.
-        self._key_rules: dict[str, tuple[str, Rule]] = {}
+        self._known_keys: dict[str, _KnownKey] = {}
+        # How many keys and outcomes have been put into `_known_keys` since it was last emptied.
+        self._cached_count = 0
         # The keys under which a plain word is stored as it is.
         self._word_keys: set[str] = set()
         # The keys under which a boolean or a null is stored as it is, and so is a number below the limit.
         self._number_limits: dict[str, float] = {}
-        # What `_apply_rule` returned for short texts, by key and text.
-        self._outcomes: dict[tuple[str, str], Any] = {}
 
     def redact(self, attributes: dict[str, Any], payload_keys: Container[str] = ()) -> RedactedAttributes:
         """`payload_keys` hold a payload here, though they are safe elsewhere."""
@@ -104,25 +113,26 @@ class AttributeRedactor:
         kept: dict[str, Any] = {}
         withheld: dict[str, WithheldValue] = {}
         captured: list[str] = []
-        outcomes = self._outcomes
-        if len(outcomes) > _CACHE_SIZE:
-            outcomes.clear()
         for key, value in attributes.items():
             if key not in keys:
                 kept[key] = value
                 continue
-            stored_key, rule = self._key_rules.get(key) or self._learn_key(key)
+            known = self._known_keys.get(key) or self._learn_key(key)
             if key in payload_keys:
                 outcome = self._apply_rule("payload", key, value)
-            elif rule == "shape":
+            elif known.rule == "shape":
                 outcome = _senders_shape(value, is_trusted=trust_shapes)
-            elif type(value) is str and len(value) <= LONGEST_NAME and len(key) <= LONGEST_NAME:
-                outcome = outcomes.get((key, value))
-                if outcome is None:
-                    outcome = outcomes[key, value] = self._apply_rule(rule, key, value)
+            elif type(value) is not str or len(value) > LONGEST_NAME:
+                outcome = self._apply_rule(known.rule, key, value)
+            elif value in known.outcomes:
+                outcome = known.outcomes[value]
             else:
-                outcome = self._apply_rule(rule, key, value)
+                outcome = self._apply_rule(known.rule, key, value)
+                if len(known.outcomes) < _OUTCOMES_CACHED_A_KEY:
+                    known.outcomes[value] = outcome
+                    self._count_cached()
 
+            stored_key = known.stored_as
             if stored_key in kept or stored_key in withheld:
                 # Two keys can differ only in what was masked.
                 stored_key = _numbered_key(stored_key, len(kept) + len(withheld))
@@ -147,24 +157,29 @@ class AttributeRedactor:
         plain_words.add(text)
         return True
 
-    def _learn_key(self, key: str) -> tuple[str, Rule]:
-        """Returns the form in which the key is stored and its rule, and adds the key to the caches."""
+    def _learn_key(self, key: str) -> _KnownKey:
         if len(key) > LONGEST_NAME:
-            return names.safe_key(key), "secret"
+            return _KnownKey(names.safe_key(key), "secret", {})
         rule = rule_for(key)
         is_kept_by_settings = self._settings.keeps(key)
         stored_key = names.without_secrets(key) if is_kept_by_settings else names.safe_key(key)
-        if len(self._key_rules) > _CACHE_SIZE:
-            self._key_rules.clear()
-            self._word_keys.clear()
-            self._number_limits.clear()
-        self._key_rules[key] = stored_key, rule
+        self._count_cached()
+        known = self._known_keys[key] = _KnownKey(stored_key, rule, {})
         if stored_key == key:
             if rule in ("word", "label") or (rule == "unknown_key" and is_kept_by_settings):
                 self._word_keys.add(key)
-            if rule in _FORMS or rule in ("unknown_key", "count"):
+            # A sentence can be among the `payload_keys`, and then not even a number in its place is stored.
+            if rule != "sentence" and (rule in _FORMS or rule in ("unknown_key", "count")):
                 self._number_limits[key] = inf if is_kept_by_settings else number_limit(key)
-        return stored_key, rule
+        return known
+
+    def _count_cached(self) -> None:
+        self._cached_count += 1
+        if self._cached_count > 2 * _CACHE_SIZE:
+            self._cached_count = 0
+            self._known_keys.clear()
+            self._word_keys.clear()
+            self._number_limits.clear()
 
     def _apply_rule(self, rule: Rule, key: str, value: Any) -> Any:
         """Returns the value to store, or a `_CapturedValue`, or a `WithheldValue`."""

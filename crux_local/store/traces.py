@@ -25,9 +25,9 @@ _decode_summary = msgspec.json.Decoder(TraceSummary).decode
 class StoredTrace(Struct, gc=False):
     n: int
     # The run that holds its spans without a run id, if it has any.
-    loose_run: int | None = None
+    run: int | None = None
     # Whether some of its spans have a run id.
-    has_owned: bool = False
+    has_run_ids: bool = False
 
 
 def find(db: Connection, ids: Iterable[str]) -> dict[str, StoredTrace]:
@@ -45,7 +45,7 @@ def find_or_add(db: Connection, ids: Collection[str]) -> dict[str, StoredTrace]:
     return found | {trace_id: StoredTrace(n) for n, trace_id in rows}
 
 
-def runs_of_owned(db: Connection, trace: int, span_ids: Iterable[str]) -> dict[str, int]:
+def runs_of_spans(db: Connection, trace: int, span_ids: Iterable[str]) -> dict[str, int]:
     """The run of each of these spans that is stored and has a run id."""
     # The index has only the end of each span id.
     query = """SELECT span_id, run FROM json_each(?2) CROSS JOIN reports
@@ -60,7 +60,7 @@ def adopt_children(db: Connection, trace: int, parent_ids: Iterable[str], run: i
     return [span_id for (span_id,) in db.execute(query, (run, trace, json_list(parent_ids)))]
 
 
-def move_loose(db: Connection, trace: int, run: int) -> None:
+def move_to_run(db: Connection, trace: int, run: int) -> None:
     """Moves the trace's spans without a run id into the run."""
     db.execute("UPDATE reports SET run = ? WHERE trace = ? AND NOT has_run_id", (run, trace))
 
@@ -72,18 +72,18 @@ def delete_if_empty(db: Connection, numbers: Iterable[int]) -> None:
         db.execute(f"DELETE FROM {table} WHERE trace {IN_LIST}", (deleted,))
 
 
-def stored_cues(db: Connection, process: str, traces: Iterable[str]) -> list[TraceSummary]:
+def find_summaries(db: Connection, process: str, traces: Iterable[str]) -> list[TraceSummary]:
     # The plus keeps SQLite from reading all of the process's traces.
     query = f"SELECT summary FROM trace_summaries WHERE trace {IN_LIST} AND +process = ?"
     return [_decode_summary(summary) for (summary,) in db.execute(query, (json_list(traces), process))]
 
 
-def save_cues(db: Connection, process: str, summaries: list[TraceSummary]) -> None:
+def save_summaries(db: Connection, process: str, summaries: list[TraceSummary]) -> None:
     rows = [(process, summary.start, summary.trace_id, encode(summary).decode()) for summary in summaries]
     db.executemany("INSERT OR REPLACE INTO trace_summaries VALUES (?, ?, ?, ?)", rows)
 
 
-def cues_around(db: Connection, process: str, first: int, last: int) -> list[tuple[TraceSummary, str | None]]:
+def summaries_around(db: Connection, process: str, first: int, last: int) -> list[tuple[TraceSummary, str | None]]:
     """The process's traces that start between two times, and their neighbours: in order, each with its leader."""
     select = "SELECT summary, leader FROM trace_summaries LEFT JOIN joined_traces USING (trace) WHERE process = ?"
     before = db.execute(f"{select} AND start < ? ORDER BY start DESC, trace DESC LIMIT ?", (process, first, NEIGHBOURS))

@@ -37,7 +37,7 @@ def post_update(local, body):
     local.pipeline.index_update(body).result()
 
 
-JSON_WIRES = {
+JSON_FORMATS = {
     "crux otlp": (lambda: otlp_document(crux_run().otel()), post_json),
     "other otlp": (lambda: otlp_document(other_emitters()), post_json),
     "crux array": (lambda: json.loads(crux_array(crux_run().array())), post_json),
@@ -46,9 +46,9 @@ JSON_WIRES = {
 }
 
 
-@pytest.mark.parametrize("wire", JSON_WIRES)
-def test_damaged_json(local, wire):
-    (make, post), random = JSON_WIRES[wire], Random(1)
+@pytest.mark.parametrize("format_name", JSON_FORMATS)
+def test_damaged_json(local, format_name):
+    (make, post), random = JSON_FORMATS[format_name], Random(1)
     for _ in range(ROUNDS):
         document = make()
         for body in (damaged_json(document, random), damaged_bytes(json.dumps(document).encode(), random)):
@@ -97,7 +97,7 @@ def test_nesting_in_a_resource(local):
         local.post(nested_resource(100_000))
 
 
-def test_nesting_on_cruxs_wires(local):
+def test_nesting_in_cruxs_formats(local):
     run = CruxRun()
     run.chat().attributes["deep"] = nested(200)
     assert "128 levels" in local.post(crux_array(run.array())).message()

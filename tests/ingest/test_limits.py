@@ -1,4 +1,4 @@
-"""Each stated limit holds at its exact number, on each wire, and what passes one costs no more than it must."""
+"""Each stated limit holds at its exact number, in each format, and input past a limit costs no more than it must."""
 
 import json
 from random import Random
@@ -22,9 +22,9 @@ from tests.support.spans import otlp_json as as_otlp_json
 from tests.support.traffic import TOOLS, other_emitters
 
 
-def decoded(wire, body):
+def decoded(decoder, body):
     receipt = Receipt()
-    return list(wire.decode(body, receipt)), receipt.message()
+    return list(decoder.decode(body, receipt)), receipt.message()
 
 
 def json_pairs(number):
@@ -35,7 +35,7 @@ def protobuf_pairs(field_number, number):
     return numbered(lambda key: field(field_number, field(1, key)), number)
 
 
-# Each makes the fields of a span that has so many of something.
+# For each format and limit: a function that makes the fields of a span with that many of what is limited.
 COUNTED = [
     (otlp_protobuf, "attributes", lambda n: protobuf_pairs(9, n)),
     (otlp_protobuf, "attributes", lambda n: field(9, b"") + field(11, protobuf_pairs(3, n - 1))),
@@ -56,12 +56,12 @@ BESIDE_A_SMALL_SPAN = {
 }
 
 
-@pytest.mark.parametrize(("wire", "what", "make"), COUNTED)
-def test_one_too_many_costs_only_its_span(wire, what, make):
+@pytest.mark.parametrize(("decoder", "what", "make"), COUNTED)
+def test_one_too_many_costs_only_its_span(decoder, what, make):
     limit = getattr(limits, f"SPAN_{what.upper()}")
-    reports, message = decoded(wire, BESIDE_A_SMALL_SPAN[wire](make(limit)))
+    reports, message = decoded(decoder, BESIDE_A_SMALL_SPAN[decoder](make(limit)))
     assert (len(reports), message) == (2, "")
-    reports, message = decoded(wire, BESIDE_A_SMALL_SPAN[wire](make(limit + 1)))
+    reports, message = decoded(decoder, BESIDE_A_SMALL_SPAN[decoder](make(limit + 1)))
     assert len(reports) == 1
     assert message.replace("JSON ", "") == f"1 rejected: it has more than the limit of {limit:,} {what}"
 
@@ -100,20 +100,20 @@ def test_a_long_conversation_is_kept_whole():
 
 
 @pytest.mark.parametrize(
-    ("wire", "shapes", "name", "words"),
+    ("decoder", "shapes", "name", "words"),
     [
-        (wire, shapes, name, words)
-        for wire, shapes in ((otlp_protobuf, outsized.PROTOBUF), (otlp_json, outsized.JSON))
+        (decoder, shapes, name, words)
+        for decoder, shapes in ((otlp_protobuf, outsized.PROTOBUF), (otlp_json, outsized.JSON))
         for name, words in (("resource attributes", "its resource"), ("scope name", "its scope"))
     ],
 )
-def test_a_resource_or_scope_that_is_too_large_costs_its_spans(wire, shapes, name, words):
-    _, message = decoded(wire, shapes[name](3 * MIB))
+def test_a_resource_or_scope_that_is_too_large_costs_its_spans(decoder, shapes, name, words):
+    _, message = decoded(decoder, shapes[name](3 * MIB))
     assert message == f"1 rejected: {words} is unusable: it is larger than the limit of 2 MiB"
 
 
 @pytest.mark.parametrize(
-    ("wire", "shapes", "name", "words"),
+    ("decoder", "shapes", "name", "words"),
     [
         (otlp_protobuf, outsized.PROTOBUF, "resources", "100,000 resources"),
         (otlp_protobuf, outsized.PROTOBUF, "scopes", "100,000 scopes"),
@@ -125,9 +125,9 @@ def test_a_resource_or_scope_that_is_too_large_costs_its_spans(wire, shapes, nam
         (crux_array, outsized.ARRAY, "empty spans", "1,000,000 spans"),
     ],
 )
-def test_a_request_with_too_many_parts_is_refused_before_its_first_span(wire, shapes, name, words):
+def test_a_request_with_too_many_parts_is_refused_before_its_first_span(decoder, shapes, name, words):
     with pytest.raises(BadRequest, match=words):
-        next(wire.decode(shapes[name](3 * MIB), Receipt()))
+        next(decoder.decode(shapes[name](3 * MIB), Receipt()))
 
 
 def test_the_limit_on_spans_of_one_run_costs_only_those_past_it(local, monkeypatch):
@@ -176,8 +176,8 @@ def test_the_limits_on_json_that_is_read_whole(local):
 
 def test_a_report_weighs_at_least_what_was_sent():
     spans = [Span("first", {"note": "a" * 5000}, resource={"host.name": "b" * 3000})] * 2
-    for wire, encode in ((otlp_protobuf, protobuf), (otlp_json, as_otlp_json)):
-        (first, second), _ = decoded(wire, encode(spans))
+    for decoder, encode in ((otlp_protobuf, protobuf), (otlp_json, as_otlp_json)):
+        (first, second), _ = decoded(decoder, encode(spans))
         assert 5000 < second.weight < 5500 and 3000 < first.weight - second.weight < 3200
 
 

@@ -46,7 +46,7 @@ def as_json(request):
 
 
 @pytest.mark.parametrize("encoding", ["protobuf", "json"])
-def test_they_are_kept_and_redacted(local, encoding):
+def test_links_trace_state_and_dropped_counts_are_kept_and_redacted(local, encoding):
     request = sdk_request()
     local.post(request.SerializeToString() if encoding == "protobuf" else as_json(request), encoding)
 
@@ -61,7 +61,7 @@ def test_they_are_kept_and_redacted(local, encoding):
 
 
 @pytest.mark.parametrize("keep", [(), ("w3c.tracestate", "order.*")])
-def test_they_survive_export_and_import(new_local, keep):
+def test_links_trace_state_and_dropped_counts_survive_export_and_import(new_local, keep):
     local, copy = new_local(), new_local()
     local.pipeline.privacy = copy.pipeline.privacy = PrivacySettings(keep=keep)
     local.post(sdk_request().SerializeToString(), "protobuf")

@@ -83,8 +83,8 @@ def test_base64_ids_are_rejected_by_name(local):
 def test_nanoseconds_are_exact_as_strings_or_numbers(local, spell):
     start = nanoseconds(0) + 123
     post_altered(local, [Span()], startTimeUnixNano=spell(start), endTimeUnixNano=spell(start + 1))
-    [head] = reports.spans_of_run(local.reader.db, 1)
-    assert (head.start, head.end) == (start, start + 1)
+    [stored] = reports.spans_of_run(local.reader.db, 1)
+    assert (stored.start, stored.end) == (start, start + 1)
 
 
 @pytest.mark.parametrize(

@@ -171,12 +171,14 @@ def test_a_connect_with_no_sign_of_success_is_not_ok(local):
 def test_runs_and_the_catalog_are_the_same_for_every_arrival_order(new_local, seed):
     random, in_order, in_disorder = Random(seed), new_local(), new_local()
     traffic = mixed_traffic(random)
-    for wire, items in traffic.items():
-        deliver(in_order, wire, items)
-    batches = [(wire, batch) for wire, items in traffic.items() for batch in shuffled_batches(items, random)]
+    for format_name, items in traffic.items():
+        deliver(in_order, format_name, items)
+    batches = [
+        (format_name, batch) for format_name, items in traffic.items() for batch in shuffled_batches(items, random)
+    ]
     random.shuffle(batches)
-    for wire, batch in batches:
-        deliver(in_disorder, wire, batch)
+    for format_name, batch in batches:
+        deliver(in_disorder, format_name, batch)
     assert in_disorder.everything() == in_order.everything()
 
 

@@ -66,7 +66,7 @@ def test_a_mistake_in_the_variable_is_named(monkeypatch):
         prompt(id="support", use=[])
 
 
-def test_a_denial_from_crux_is_a_payload_on_every_wire(local):
+def test_a_denial_from_crux_is_a_payload_in_every_format(local):
     run = spans.CruxRun()
     run.approval("update", "denied").attributes["reason"] = SAID
     local.send(*run.otel())

@@ -128,7 +128,7 @@ def markers_in(kept):
     return {place: around[:3] for place, around in found.items()}
 
 
-def test_no_wire_lets_a_marker_through(tmp_path):
+def test_no_format_lets_a_marker_through(tmp_path):
     planter = Planter(seed=11)
     with Site(tmp_path, "--otlp-grpc-port", "0") as site:
         site.send(*planter.spans())
@@ -151,14 +151,14 @@ def test_no_wire_lets_a_marker_through(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_nor_do_many_more_spans(local, seed):
+def test_no_marker_in_many_spans_reaches_the_database(local, seed):
     planter = Planter(seed)
     local.send(*(span for _ in range(15) for span in planter.spans()))
     assert markers_in({"database": local.stored_bytes().decode("latin-1")}) == {}
 
 
 @pytest.mark.anyio
-async def test_nor_does_the_gateway(project):
+async def test_the_gateway_lets_no_marker_through(project):
     planter = Planter(seed=12)
     project.server("crm", tools=[planter.tool(), tool("guarded")])
     project.hooks("""

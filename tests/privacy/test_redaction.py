@@ -1,11 +1,14 @@
 """What reaches the database, whatever the sender did."""
 
 import json
+from random import Random
 
 import pytest
 
 from crux_local.errors import CruxError
-from crux_local.privacy.settings import parse_capture
+from crux_local.privacy import attributes as attribute_rules
+from crux_local.privacy.attributes import AttributeRedactor
+from crux_local.privacy.settings import PrivacySettings, parse_capture
 from tests.support.spans import CruxRun, Span, crux_array, index_update, otlp_json, sdk_request, served, tool
 
 # Nothing in its form gives it away, so only the place where it stands can.
@@ -65,7 +68,7 @@ KEPT = {
 
 
 def everywhere(key, value):
-    """The attribute on a span, an event and a resource. It comes twice, as judgements are remembered."""
+    """The attribute on a span, an event and a resource. It comes twice, since the second is redacted from a cache."""
     return [Span("work", {key: value}, events=[("seen", 1, {key: value})], resource={key: value}) for _ in range(2)]
 
 
@@ -74,7 +77,7 @@ def leaks(local):
 
 
 def kept_of(local, attributes):
-    """The keys of those that were stored with a canary."""
+    """The keys of the attributes whose canary was stored."""
     spans = [span for key, value in attributes for span in everywhere(key, value)]
     local.send(*spans)
     shown = {span.id: repr(local.run(span.trace).selected) for span in spans}
@@ -144,6 +147,45 @@ def test_names_are_scrubbed_wherever_they_are_copied(local):
     failed = Span(attributes={"error.type": TOKEN}, status="ERROR", message=CANARY)
     local.send(request, served(request, service=TOKEN), model, failed)
     assert (leaks(local), len(local.runs())) == ([], 3)
+
+
+@pytest.mark.parametrize("name", ['find "open" orders', "set limit=high", "/users/ada/orders"])
+def test_a_call_keeps_the_name_that_its_tool_has_in_the_catalog(new_local, name):
+    local = new_local()
+    run = CruxRun()
+    run.discover("crm", [tool(name)])
+    run.call("crm", name)
+    local.send(*run.otel(), Span("execute_tool", {"gen_ai.tool.name": name}))
+    local.send_records(run.records())
+    local.send_updates(*run.updates)
+    copy = new_local()
+    for line in local.export():
+        copy.post(line.encode())
+
+    for each in (local, copy):
+        assert list(each.tools("crm")) == [name]
+        assert [step.tool for run in each.runs() for step in each.run(run.id).steps if step.tool] == [name, name]
+
+
+def test_a_tool_name_is_masked_unless_an_attribute_stores_it_anyway(local):
+    from_span_name = sdk_request("tools/call", 1, 0, tool=f'find "{CANARY}"')
+    sentence = f'please look for all the orders that were made by "{CANARY}"'
+    run = CruxRun()
+    run.add("tool.call", "call", {"toolName": sentence})
+    local.send(from_span_name, Span("execute_tool", {"gen_ai.tool.name": sentence}), *run.otel())
+    assert (leaks(local), len(local.runs())) == ([], 3)
+
+
+@pytest.mark.parametrize("settings", [PrivacySettings(), PrivacySettings(parse_capture("payloads"), ("note*",))])
+def test_what_a_redactor_has_cached_never_changes_its_answer(monkeypatch, settings):
+    monkeypatch.setattr(attribute_rules, "_CACHE_SIZE", 50)
+    pairs = [*NEVER_KEPT, *PAYLOADS, *ERRORS, *KEPT.items(), ("user.id", 7), ("order.id", 10**9), ("note", None)]
+    random = Random(1)
+    used = AttributeRedactor(settings, b"key")
+    for _ in range(500):
+        # Values go under each other's keys too, as what is plain under one key is not safe under another.
+        attributes = {key: random.choice([value, random.choice(pairs)[1]]) for key, value in random.sample(pairs, 8)}
+        assert used.redact(attributes) == AttributeRedactor(settings, b"key").redact(attributes)
 
 
 def test_no_path_from_crux_leaks(local):

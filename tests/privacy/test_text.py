@@ -55,7 +55,7 @@ def test_digests_are_comparable_only_under_one_key():
     assert not digests_differ(keyed_digest(b"key", b"a"), keyed_digest(b"other", b"b"))
 
 
-def test_invisible_characters_and_markup_are_made_inert():
+def test_invisible_characters_and_markup_are_escaped():
     assert one_line("a\x1b[2J\u200b\nb\U000e0041") == "a⟨U+001B⟩[2J⟨U+200B⟩ b⟨U+E0041⟩"
     assert escape_markdown("[a](https://b) <i> @c") == r"\[a\](https\://b) \<i\> \@c"
 

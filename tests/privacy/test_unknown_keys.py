@@ -52,7 +52,7 @@ def opened(local, attributes):
 
 
 def digests(local):
-    """By key, for the only span."""
+    """Returns a dict by attribute key, for the only span."""
     [line] = local.export()
     attributes = json.loads(line)["resourceSpans"][0]["scopeSpans"][0]["spans"][0]["attributes"]
     withheld = json.loads(attributes[-1]["value"]["stringValue"])["withheld"]
@@ -114,7 +114,7 @@ def test_an_address_is_not_safe_under_any_key(local):
 
 
 def test_every_attribute_of_our_runtime_is_accounted_for():
-    """A new one would otherwise be withheld without anyone noticing."""
+    """A new attribute would otherwise be withheld without anyone noticing."""
     keys = {value for value in vars(vocabulary).values() if isinstance(value, str) and value.startswith("crux.")}
     read_into_facts = {vocabulary.DIAGNOSIS, vocabulary.WARNINGS, vocabulary.AUTHORED, vocabulary.LISTING}
     not_plain_text = {
@@ -173,7 +173,7 @@ def test_the_item_beside_a_withheld_value_keeps_it(local, key, value):
     assert opened(local, {key: value}).attributes == {key: value}
 
 
-def test_the_table_applies_to_what_is_received_and_imported(tmp_path):
+def test_the_privacy_table_applies_to_what_is_received_and_imported(tmp_path):
     (tmp_path / "crux.toml").write_text('[privacy]\nkeep = ["tenant"]\ncapture = ["errors"]\n')
     attributes = {"tenant": "acme", "exception.message": "it broke", "order.id": "A-9", "input.value": "hello"}
     received, imported = Span(attributes=attributes), Span(attributes=attributes)
@@ -199,7 +199,7 @@ def test_the_advice_for_several_keys_is_one_valid_setting(tmp_path):
     assert sorted(tomllib.loads(settings)["keep"]) == ['cart["main"]', "größe"]
 
 
-def test_the_table_applies_beside_another_clients_config(tmp_path, monkeypatch):
+def test_the_privacy_table_applies_beside_another_clients_config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "crux.toml").write_bytes(b'\xef\xbb\xbf[privacy]\r\nkeep = ["a"]  # ours\r\n')
     (tmp_path / "codex.toml").write_text("[mcp_servers]\n")

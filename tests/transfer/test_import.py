@@ -13,11 +13,13 @@ from tests.support.spans import CruxRun, Span, crux_array, otlp_document, otlp_j
 
 SPANS = [Span("café", start=0), Span("second", start=20), Span("third", start=40)]
 LINES = b"".join(otlp_json([span]) + b"\n" for span in SPANS)
+REQUESTS = [protobuf([span]) for span in SPANS]
 PRETTY = json.dumps(otlp_document(SPANS), indent=2, ensure_ascii=False)
 FORMS = {
     "protobuf": protobuf(SPANS),
-    "protobuf requests end to end": b"".join(protobuf([span]) for span in SPANS),
-    "the Collector's protobuf": b"".join(len(body := protobuf([span])).to_bytes(4) + body for span in SPANS),
+    "protobuf requests end to end": b"".join(REQUESTS),
+    "protobuf with empty resources": b"".join(b"\n\0\n\2\x12\0" + body for body in REQUESTS) + b"\n\0",
+    "the Collector's protobuf": b"".join(len(body).to_bytes(4) + body for body in REQUESTS),
     "JSON": otlp_json(SPANS),
     "indented JSON": PRETTY.encode(),
     "JSON after an empty line": b"\n" + PRETTY.encode(),

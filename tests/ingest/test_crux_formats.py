@@ -11,7 +11,7 @@ from crux_local.ingest.formats.validation import BadRequest
 from tests.support.spans import BEGINNING, CruxRun, crux_array, index_update, iso, new_id, otlp_json, tool
 
 TOOLS = [tool("search", q="string"), tool("update", id="integer")]
-WIRES = {
+SENDERS = {
     "protobuf": lambda local, run: local.send(*run.otel()),
     "json": lambda local, run: local.post(otlp_json(run.otel())),
     "array": lambda local, run: [local.post(crux_array([span])) for span in run.array()],
@@ -20,11 +20,11 @@ WIRES = {
 OPENED = ["connect ok crm", "discover ok crm"]
 
 
-@pytest.fixture(params=[*WIRES, "records+protobuf", "array+records", "protobuf+array+records"])
+@pytest.fixture(params=[*SENDERS, "records+protobuf", "array+records", "protobuf+array+records"])
 def send(request, local):
     def send(run):
-        for wire in request.param.split("+"):
-            WIRES[wire](local, run)
+        for format_name in request.param.split("+"):
+            SENDERS[format_name](local, run)
         return local.run(run.id)
 
     return send
@@ -60,8 +60,8 @@ def test_the_order_of_the_paths_does_not_matter(new_local):
     run, seen = good_run(), []
     for order in permutations(("protobuf", "array", "records")):
         local = new_local()
-        for wire in order:
-            WIRES[wire](local, run)
+        for format_name in order:
+            SENDERS[format_name](local, run)
         seen.append(local.everything())
     assert all(each == seen[0] for each in seen)
 

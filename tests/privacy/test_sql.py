@@ -28,7 +28,7 @@ def test_a_summary_has_tables_and_no_values(statement, summary):
     assert query_summary(statement) == summary
 
 
-def test_it_is_added_only_where_the_sender_names_no_table(local):
+def test_a_summary_is_added_only_where_the_sender_names_no_table(local):
     statement = {"db.statement": "SELECT * FROM orders WHERE name = 'tulip'"}
     bare, named = Span("select", statement), Span("select", statement | {"db.sql.table": "orders"})
     local.send(bare, named)
