@@ -80,7 +80,7 @@ def _connect(location: Path | str) -> Connection:
             f"Crux Local needs SQLite {needed} or later, and this Python has {sqlite3.sqlite_version}. "
             "Install it with a newer Python, such as one from `uv python install`"
         )
-    db = sqlite3.connect(location, LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(location, timeout=LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False)
     # SQLite's own checkpoints are not safe beside another writer. See `_Checkpointer`.
     db.execute("PRAGMA wal_autocheckpoint = 0")
     return db
