@@ -33,7 +33,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     with authorization_server() as provider:
         for _ in range(bench.scaled(3)):
             small.time_each_command(provider.url)
-            large.time_each_command(provider.url)
+        large.time_each_command(provider.url)
     small.time_pruning()
     large.time_pruning()
 
@@ -90,7 +90,7 @@ class _Project:
         self._time("`crux discover`", "discover")
         self._time("`crux lock`", "lock")
         self._time("`crux check`", "check")
-        self._time("`crux call`", "call", "search", "search_0", "--args", _ARGUMENTS)
+        self._time("`crux call`", "call", "search", "search_0", f"--args={_ARGUMENTS}")
         [call] = self._read_json("calls", "--server", "search", "--limit", "1")["calls"]
         self._time("`crux call --from`", "call", "--from", call["span_id"])
         self._time("`crux runs ID`", "runs", call["run_id"])
@@ -108,7 +108,7 @@ class _Project:
         self._time("`crux diff`", *DIFF)
         (self.folder / "traces.pb").write_bytes(protobuf(usual_spans(5 * self._size)))
         self._time("`crux import`", "import", "traces.pb")
-        self._time("`crux export`, of one server's runs", "export", "--server", "server-2", "-o", "export.json")
+        self._time("`crux export`, of one server's runs", "export", "--server=server-2", "--output=export.json")
         self._time("`crux attach`", "attach", "editor/.mcp.json", "--yes")
         self._time("`crux detach`", "detach", "editor/.mcp.json", "--yes")
 

@@ -14,11 +14,13 @@ from benchmarks.workloads import Tool, search_tools
 from tests.support.site import CRUX
 
 DIFF = ("diff", "old.json", "new.json", "--fail-on", "never")
+_GIVE_UP_SECONDS = 5
 # A child starts with its parent's peak, so the command is started from a small process and not from this one.
-_MEASURE = """
-import resource, subprocess, sys, time
+_MEASURE = f"""
+import contextlib, resource, subprocess, sys, time
 began = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+with contextlib.suppress(subprocess.TimeoutExpired):
+    subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, timeout={_GIVE_UP_SECONDS})
 print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
@@ -42,15 +44,20 @@ def measure(bench: Bench) -> Iterator[Row]:
     for name, new in listings.items():
         yield seconds_row(f"{count:,} tools, {name}", time_diff(search_tools(count), new) - start, target=1)
 
-    seconds, megabytes = _measure_costly_schema(folder, doubling_references)
-    measured = f"{seconds - start:.2f} s, {megabytes:.0f} MB"
-    yield row("A change behind 40 doubling `$ref`s", measured, "1 s", is_met=seconds - start <= 1)
+    def costly_row(name: str, seconds: float, details: str) -> Row:
+        took = f"stopped after {_GIVE_UP_SECONDS} s" if seconds >= _GIVE_UP_SECONDS else f"{seconds - start:.2f} s"
+        return row(name, took + details, "1 s", is_met=seconds - start <= 1)
 
-    costs = {name: _measure_costly_schema(folder, build) for name, build in OTHER_COSTLY_SCHEMAS.items()}
-    slowest = max(costs, key=costs.get)
-    seconds = costs[slowest][0] - start
-    measured = f"{seconds:.2f} s ({slowest}); at most {max(peak for _, peak in costs.values()):.0f} MB"
-    yield row(f"The slowest of {len(costs)} other costly schemas", measured, "1 s", is_met=seconds <= 1)
+    seconds, megabytes = _measure_costly_schema(folder, doubling_references)
+    yield costly_row("A change behind 40 doubling `$ref`s", seconds, f", {megabytes:.0f} MB")
+
+    times, peaks = {}, {}
+    for name, build in OTHER_COSTLY_SCHEMAS.items():
+        times[name], peaks[name] = _measure_costly_schema(folder, build)
+        print(f"    {name}: {times[name]:.2f} s with the start, {peaks[name]:.0f} MB", flush=True)
+    slowest = max(times, key=times.get)
+    details = f" ({slowest}); at most {max(peaks.values()):.0f} MB"
+    yield costly_row(f"The slowest of {len(times)} other costly schemas", times[slowest], details)
 
 
 def write_listings(folder: Path, old: list[Tool], new: list[Tool]) -> None:

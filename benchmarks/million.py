@@ -23,7 +23,9 @@ def measure(bench: Bench) -> Iterator[Row]:
         yield row("A search straight after it", f"{indexing_seconds:.0f} s")
         size = status["db_bytes"] / spans
         yield row("Disk, once indexed", f"{size:,.0f} bytes a span", "1,000", is_met=size <= 1000)
+    bench.large_project = site.folder
 
+    with Site(bench.copy_large_project()) as site:
         count = bench.scaled(SPANS // 2)
         trials = {
             "full": Trial(count, partial(_time_more_spans, site, count)),
@@ -33,7 +35,6 @@ def measure(bench: Bench) -> Iterator[Row]:
         share = rates["full"] / rates["empty"]
         measured = f"{rates['full']:,.0f} spans/s, {share:.2f} of the rate when empty"
         yield row("The usual spans, into that database", measured, "0.8 of it", is_met=share >= 0.8)
-    bench.large_project = site.folder
 
 
 def _time_more_spans(site: Site, count: int) -> float:
