@@ -7,15 +7,23 @@ import sys
 import threading
 from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.text import Text
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.call_output import print_comparison, result_text
+from crux_local.cli.call_output import format_result, print_comparison
 from crux_local.cli.signals import on_stop_signal
-from crux_local.cli.terminal import err, plain, print_json, state
+from crux_local.cli.terminal import (
+    err,
+    joined,
+    marked,
+    print_json,
+    say_on_stderr,
+    state,
+)
 from crux_local.errors import CruxError
 from crux_local.gateway.by_hand import CallAnswer, CallRequest, call_by_hand
 from crux_local.ingest.recorder import Recorder, recorder
@@ -24,13 +32,15 @@ from crux_local.privacy.settings import Capture
 from crux_local.project.config import Config, load_config
 from crux_local.runs.arguments import parse_object
 from crux_local.runtime.approval import Approval, ApprovalRequest
+from crux_local.states import WARNING
 from crux_local.views import words
 from crux_local.views.call_form import find_call_to_repeat
 from crux_local.views.call_outcome import CallOutcome
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 
-_INTERRUPTED = 130
+# Any other outcome exits with 1. 130 is what a shell reports after Ctrl-C.
+_EXIT_STATUS_BY_OUTCOME = {"ok": 0, "cancelled": 130}
 
 
 @click.command("call")
@@ -64,21 +74,17 @@ def command(
     if not is_named_once:
         raise click.UsageError("Give either SERVER and TOOL, or --from SPAN_ID.")
     given = None if text is None else parse_object(text, "--args")
-    loaded, project = load_config(config), Project.load(config)
+    project = Project.load(config)
+    loaded = project.config or load_config(config)
     database = paths.database_path(db, config)
     reader = Reader(database, lambda: project.authorship)
-    if span:
-        run_id, _, span_id = span.rpartition("/")
-        with closing(reader), reader.snapshot():
-            original, target, repeatable = find_call_to_repeat(reader, span_id, run_id)
-        arguments = repeatable.completed(given, given_by="--args")
-        request = CallRequest(target.server, target.tool, arguments, (original.run.id, original.span_id))
-    else:
-        request = CallRequest(server or "", tool or "", given or {})
+    request = _make_repeat_request(reader, span, given) if span else CallRequest(server or "", tool or "", given or {})
+    # This raises an error that says what to do if the config lacks the server.
     loaded.select([request.server])
 
     privacy = project.privacy.also_capturing(capture)
-    answer, not_recorded = None, None
+    answer = None
+    not_recorded = None
     try:
         # What a hook prints must not pass for the result.
         with recorder(database, privacy, lazy=True) as recording, redirect_stdout(sys.stderr):
@@ -97,7 +103,16 @@ def command(
         print_json(outcome)
     else:
         _print_outcome(outcome)
-    sys.exit({"ok": 0, "cancelled": _INTERRUPTED}.get(outcome.status, 1))
+    sys.exit(_EXIT_STATUS_BY_OUTCOME.get(outcome.status, 1))
+
+
+def _make_repeat_request(reader: Reader, span: str, given: dict[str, Any] | None) -> CallRequest:
+    """`span` is the id of a recorded call, with or without its run's id and a slash before it."""
+    run_id, _, span_id = span.rpartition("/")
+    with closing(reader), reader.snapshot():
+        original, target, repeatable = find_call_to_repeat(reader, span_id, run_id)
+    arguments = repeatable.completed(given, given_by="--args")
+    return CallRequest(target.server, target.tool, arguments, (original.run.id, original.span_id))
 
 
 async def _call(
@@ -112,12 +127,12 @@ async def _call(
         database=database,
         provider=recording.provider,
         capture=capture,
-        ask=_ask if sys.stdin.isatty() else None,
+        ask=_ask_for_approval if sys.stdin.isatty() else None,
         on_progress=_show_progress,
     )
 
 
-async def _ask(request: ApprovalRequest) -> Approval:
+async def _ask_for_approval(request: ApprovalRequest) -> Approval:
     arguments = visible(json.dumps(request.arguments, indent=2, ensure_ascii=False))
     question = f"Allow {one_line(request.tool)} on {one_line(request.server)} to run with these arguments? [y/N] "
     click.echo(f"{arguments}\n{question}", err=True, nl=False)
@@ -129,15 +144,16 @@ async def _ask(request: ApprovalRequest) -> Approval:
         with suppress(RuntimeError):  # The loop has closed if the call was interrupted meanwhile.
             loop.call_soon_threadsafe(lines.put_nowait, line)
 
-    # A thread of the loop's own would keep Ctrl-C from ending the command.
+    # The loop would wait for a thread of its own executor, and then Ctrl-C could not end the command.
     threading.Thread(target=read_answer, daemon=True).start()
-    return request.approve() if (await lines.get()).strip().lower() in (b"y", b"yes") else request.deny()
+    reply = await lines.get()
+    return request.approve() if reply.strip().lower() in (b"y", b"yes") else request.deny()
 
 
 async def _show_progress(done: float, total: float | None, message: str | None) -> None:
     if err.is_terminal:
         count = f"{done:g} of {total:g}" if total else f"{done:g}"
-        err.print(plain(f"… {count} {message or ''}", "dim"))
+        say_on_stderr(f"… {count} {message or ''}", "dim")
 
 
 def _print_outcome(outcome: CallOutcome) -> None:
@@ -148,18 +164,18 @@ def _print_outcome(outcome: CallOutcome) -> None:
     if outcome.run_id:
         facts.append(outcome.run_id + (f", span {outcome.span_id}" if outcome.span_id else ""))
     subject = state(outcome.status, f"{outcome.tool} on {outcome.server}")
-    err.print(Text(" · ").join([subject, *map(plain, facts)]), soft_wrap=True)
+    say_on_stderr(joined(" · ", [subject, *facts]))
     result = outcome.readable_result
     if result:
-        click.echo(result_text(result))
+        click.echo(format_result(result))
     for text in filter(None, (outcome.detail, outcome.stderr)):
-        err.print(Text(visible(text.strip()), "dim"), soft_wrap=True)
+        say_on_stderr(Text(visible(text.strip()), "dim"))
     if outcome.diagnosis:
-        err.print(plain(f"{words.sentence(outcome.diagnosis.summary)} {outcome.diagnosis.fix}"), soft_wrap=True)
+        say_on_stderr(f"{words.sentence(outcome.diagnosis.summary)} {outcome.diagnosis.fix}")
     for warning in outcome.warnings:
-        err.print(plain(f"! {words.sentence(warning.summary)} {warning.fix}", "yellow"), soft_wrap=True)
+        say_on_stderr(marked(WARNING, f"{words.sentence(warning.summary)} {warning.fix}"))
     if outcome.not_recorded:
-        err.print(plain(f"! {outcome.not_recorded}", "yellow"), soft_wrap=True)
+        say_on_stderr(marked(WARNING, outcome.not_recorded))
     if outcome.comparison:
         with redirect_stdout(sys.stderr):
             print_comparison(outcome.comparison)

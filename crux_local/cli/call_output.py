@@ -1,4 +1,4 @@
-"""A call's message, arguments and result, for the terminal."""
+"""Prints a call's message, arguments and result, and its comparison with an earlier call, for `call` and `runs`."""
 
 import json
 from collections.abc import Iterator
@@ -6,24 +6,70 @@ from typing import Any
 
 from rich.text import Text
 
-from crux_local.cli.terminal import out, plain, state
+from crux_local.cli.terminal import (
+    plain,
+    say,
+    state,
+)
 from crux_local.privacy.escaping import visible
 from crux_local.runs.call_values import CallResult, CallValue, parsed_if_json
+from crux_local.states import BAD, GOOD
 from crux_local.units import format_size
 from crux_local.views import call_words, words
 from crux_local.views.call_comparison import CallComparison, ValueComparison
 from crux_local.views.run_spans import SpanValues
 
 _SHOWN_LINES = 30
+_SHOWN_REPEATS = 3
+_LABEL_WIDTH = 13
 
 
-def _readable(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+def print_values(values: SpanValues) -> None:
+    _print_value("Message", values.message)
+    call = values.call
+    if call:
+        _print_value("Arguments", call.arguments)
+        for flaw in call.flaws:
+            _print_block("", f"{BAD.mark} {call_words.flaw(flaw)}", BAD.colour)
+        result = call.result
+        # The result of a failed call is often just its message, which is printed above.
+        repeats_message = result and result.value and call.message and result.value.is_only(call.message.value)
+        if not repeats_message:
+            _print_value("Result", result)
+        if call.schema:
+            inferred = " (inferred)" if call.schema.is_inferred else ""
+            _print_block("Schema", call_words.schema_used(call.schema) + inferred)
+        for run in call.repeats[:_SHOWN_REPEATS]:
+            _print_block("Run again", f"{words.state_word(run.status)} {words.relative(run.started_at)}, in {run.id}")
+    for line in values.advice:
+        say(line, "dim")
 
 
-def _part_texts(result: CallResult) -> Iterator[str]:
+def print_comparison(comparison: CallComparison) -> None:
+    say()
+    say(f"{comparison.headline}.", "bold")
+    for label, call in (("Before", comparison.before), ("Again", comparison.after)):
+        facts = f" · {words.duration(call.duration_ms)} · schema {call_words.schema_used(call.schema)} · {call.run.id}"
+        outcome = state(call.status, words.state_word(call.status))
+        say(_format_label(label) + outcome + Text(" ") + plain(facts))
+    for label, difference in (("Arguments", comparison.arguments), ("Result", comparison.result)):
+        _print_block(label, call_words.likeness(difference.likeness))
+        _print_lines(list(_format_changed_lines(difference)), indent=4)
+
+
+def format_result(result: CallResult) -> str:
+    texts = list(_format_content(result))
+    # A server is asked to repeat its structured content as text, and most do. It is shown only once.
+    repeats = [parsed_if_json(text) for text in texts] + [{"result": text} for text in texts]
+    if result.structured is not None and result.structured not in repeats:
+        texts.append(_format_value(result.structured))
+    return visible("\n".join(texts))
+
+
+def _format_content(result: CallResult) -> Iterator[str]:
     for part in result.content:
         resource = part.get("resource")
+        # An embedded resource has its text or data one level down.
         holder = resource if isinstance(resource, dict) else part
         encoded = holder.get("data", holder.get("blob"))
         if holder is resource:
@@ -33,71 +79,44 @@ def _part_texts(result: CallResult) -> Iterator[str]:
         elif isinstance(encoded, str):
             yield f"[{holder.get('mimeType') or 'binary data'}, {format_size(len(encoded) * 3 // 4)}]"
         else:
-            yield _readable(part)
+            yield _format_value(part)
 
 
-def result_text(result: CallResult) -> str:
-    texts = list(_part_texts(result))
-    # A server is asked to repeat its structured content as text, and most do.
-    repeats = [parsed_if_json(text) for text in texts] + [{"result": text} for text in texts]
-    if result.structured is not None and result.structured not in repeats:
-        texts.append(_readable(result.structured))
-    return visible("\n".join(texts))
+def _format_value(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def _print_value(label: str, call_value: CallValue | None) -> None:
+    if call_value is None:
+        return
+    if call_value.gap is None:
+        value = call_value.value
+        _print_block(label, format_result(value) if isinstance(value, CallResult) else _format_value(value))
+    elif call_value.shape:
+        _print_block(label, call_value.shape, "dim")
 
 
 def _print_block(label: str, text: str, style: str = "") -> None:
-    lines = visible(text).splitlines() or [""]
-    for number, line in enumerate(lines[:_SHOWN_LINES]):
-        out.print(Text(f"  {'' if number else label:<11}", "dim") + Text(line, style), soft_wrap=True)
-    if len(lines) > _SHOWN_LINES:
-        out.print(f"  {'':<11}… and {len(lines) - _SHOWN_LINES:,} more lines; --json has them.", style="dim")
+    first, *others = visible(text).splitlines() or [""]
+    lines = [_format_label(label) + Text(first, style)]
+    lines += [_format_label("") + Text(line, style) for line in others]
+    _print_lines(lines, indent=_LABEL_WIDTH)
 
 
-def _print_recorded(label: str, recorded: CallValue | None) -> None:
-    if recorded is None:
-        return
-    if recorded.gap is None:
-        value = recorded.value
-        _print_block(label, result_text(value) if isinstance(value, CallResult) else _readable(value))
-    elif recorded.shape:
-        _print_block(label, recorded.shape, "dim")
-
-
-def print_values(values: SpanValues) -> None:
-    _print_recorded("Message", values.message)
-    call = values.call
-    if call:
-        _print_recorded("Arguments", call.arguments)
-        for flaw in call.flaws:
-            _print_block("", f"✕ {call_words.flaw(flaw)}", "red")
-        result = call.result
-        if not (result and result.value and call.message and result.value.is_only(call.message.value)):
-            _print_recorded("Result", result)
-        if call.schema:
-            _print_block("Schema", call_words.schema_used(call.schema) + " (inferred)" * call.schema.is_inferred)
-        for run in call.repeats[:3]:
-            _print_block("Run again", f"{words.state_word(run.status)} {words.relative(run.started_at)}, in {run.id}")
-    for line in values.advice:
-        out.print(plain(line, "dim"), soft_wrap=True)
-
-
-def _difference_lines(difference: ValueComparison) -> Iterator[Text]:
+def _format_changed_lines(difference: ValueComparison) -> Iterator[Text]:
     for lines in difference.stretches or ():
         changed = [line for line in lines if line.changed]
-        yield from (Text(f"    - {visible(line.old)}", "red") for line in changed if line.old is not None)
-        yield from (Text(f"    + {visible(line.new)}", "green") for line in changed if line.new is not None)
+        yield from (Text(f"    - {visible(line.old)}", BAD.colour) for line in changed if line.old is not None)
+        yield from (Text(f"    + {visible(line.new)}", GOOD.colour) for line in changed if line.new is not None)
 
 
-def print_comparison(comparison: CallComparison) -> None:
-    out.print(Text("\n") + plain(f"{comparison.headline}.", "bold"), soft_wrap=True)
-    for label, call in (("Before", comparison.before), ("Again", comparison.after)):
-        facts = f" · {words.duration(call.duration_ms)} · schema {call_words.schema_used(call.schema)} · {call.run.id}"
-        outcome = state(call.status, words.state_word(call.status))
-        out.print(Text(f"  {label:<11}", "dim") + outcome + Text(" ") + plain(facts), soft_wrap=True)
-    for label, difference in (("Arguments", comparison.arguments), ("Result", comparison.result)):
-        _print_block(label, call_words.likeness(difference.likeness))
-        lines = list(_difference_lines(difference))
-        for line in lines[:_SHOWN_LINES]:
-            out.print(line, soft_wrap=True)
-        if len(lines) > _SHOWN_LINES:
-            out.print(f"    … and {len(lines) - _SHOWN_LINES:,} more lines; --json has them.", style="dim")
+def _print_lines(lines: list[Text], *, indent: int) -> None:
+    for line in lines[:_SHOWN_LINES]:
+        say(line)
+    if len(lines) > _SHOWN_LINES:
+        note = f"… and {len(lines) - _SHOWN_LINES:,} more lines; --json has them."
+        say(Text(" " * indent + note, "dim"))
+
+
+def _format_label(label: str) -> Text:
+    return Text(f"  {label}".ljust(_LABEL_WIDTH), "dim")

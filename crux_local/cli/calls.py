@@ -8,7 +8,15 @@ from rich.text import Text
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.terminal import out, plain, print_json, state, table
+from crux_local.cli.terminal import (
+    joined,
+    out,
+    plain,
+    print_json,
+    say,
+    state,
+    table,
+)
 from crux_local.store.call_queries import CallFilter
 from crux_local.views import words
 from crux_local.views.call_list import SORTS, CallList, CallSummary, list_calls, summarize_calls
@@ -31,48 +39,63 @@ from crux_local.views.reader import Reader
 @options.db
 @options.as_json
 def command(
-    summary: bool, sort: str, limit: int, cursor: str, config: Path | None, db: Path | None, as_json: bool, **given: str
+    summary: bool,
+    sort: str,
+    limit: int,
+    cursor: str,
+    config: Path | None,
+    db: Path | None,
+    as_json: bool,
+    **filters: str,
 ) -> None:
     """List tool calls across runs, newest first; or sum them up."""
-    wanted = CallFilter(**given)
+    call_filter = CallFilter(**filters)
     with closing(Reader(paths.database_path(db, config))) as reader, reader.snapshot():
-        view = summarize_calls(reader, wanted, sort, limit) if summary else list_calls(reader, wanted, cursor, limit)
+        view: CallSummary | CallList
+        if summary:
+            view = summarize_calls(reader, call_filter, sort, limit)
+        else:
+            view = list_calls(reader, call_filter, cursor, limit)
     if as_json:
         print_json(view)
     elif not view.calls:
-        out.print(
-            plain(f"No calls in {reader.path}." if wanted == CallFilter() else "No call matches."), soft_wrap=True
-        )
+        say(f"No calls in {reader.path}." if call_filter == CallFilter() else "No call matches.")
     elif isinstance(view, CallSummary):
         _print_summary(view)
     else:
         _print_list(view)
 
 
-def _print_list(found: CallList) -> None:
-    for call in found.calls:
+def _print_list(page: CallList) -> None:
+    for call in page.calls:
         status = state(call.status, words.state_word(call.status))
         status.pad_right(10 - len(status))
         facts = Text(f"{words.relative(call.started_at):>10}  {words.duration(call.duration_ms):>7}")
-        subject = plain(call.tool or "not named", "bold") + Text(" on " if call.server else "") + plain(call.server)
-        if call.server_inferred or not call.is_mcp:
-            subject += Text(" (inferred)" if call.server_inferred else " (not known to be MCP)", "dim")
-        cause = [plain(words.cause_word(call.cause))] if call.cause else []
-        cells = [plain(call.run_id, "dim"), status, facts, subject, *cause, plain(f"span {call.span_id}", "dim")]
-        out.print(Text("  ").join(cells), soft_wrap=True)
-    if found.next:
-        out.print(plain(f"For older calls, add --cursor {found.next}", "dim"))
+        subject = plain(call.tool or "not named", "bold")
+        if call.server:
+            subject += Text(" on ") + plain(call.server)
+        if call.server_inferred:
+            subject += Text(" (inferred)", "dim")
+        elif not call.is_mcp:
+            subject += Text(" (not known to be MCP)", "dim")
+        cells = [plain(call.run_id, "dim"), status, facts, subject]
+        if call.cause:
+            cells.append(plain(words.cause_word(call.cause)))
+        say(joined("  ", [*cells, plain(f"span {call.span_id}", "dim")]))
+    if page.next:
+        say(f"For older calls, add --cursor {page.next}", "dim")
 
 
 def _print_summary(summary: CallSummary) -> None:
     totals = f"{words.counted(summary.calls, 'call')} to {words.counted(summary.tool_count, 'tool')}"
-    out.print(f"{totals}, {summary.failures:,} failed.\n")
+    say(f"{totals}, {summary.failures:,} failed.")
+    say()
     tools = table("TOOL", "SERVER", "CALLS", "FAILED", "RATE", "P95")
     for tool in summary.tools:
         figures = (f"{tool.calls:,}", f"{tool.failures:,}", words.percent(tool.failure_rate))
         tools.add_row(plain(tool.tool or "–"), plain(tool.server or "–"), *figures, words.duration(tool.p95_ms))
     out.print(tools)
-    _print_rest(len(summary.tools), summary.tool_count, "tool")
+    _print_shown_count(len(summary.tools), summary.tool_count, "tool")
     if not summary.failure_groups:
         return
     failures = table("FAILED", "SERVER", "CAUSE", "TIMES", "FIRST SEEN", "LAST SEEN")
@@ -80,11 +103,11 @@ def _print_summary(summary: CallSummary) -> None:
         names = (plain(name or "–") for name in (group.tool, group.server, group.cause))
         seen = (words.relative(group.first_seen_at), words.relative(group.last_seen_at))
         failures.add_row(*names, f"{group.count:,}", *seen)
-    out.line()
+    say()
     out.print(failures)
-    _print_rest(len(summary.failure_groups), summary.failure_group_count, "failure")
+    _print_shown_count(len(summary.failure_groups), summary.failure_group_count, "failure")
 
 
-def _print_rest(shown: int, count: int, noun: str) -> None:
+def _print_shown_count(shown: int, count: int, noun: str) -> None:
     if count > shown:
-        out.print(plain(f"{shown:,} of {words.counted(count, noun)}; --limit shows more.", "dim"))
+        say(f"{shown:,} of {words.counted(count, noun)}; --limit shows more.", "dim")

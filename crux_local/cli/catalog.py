@@ -1,4 +1,4 @@
-"""`crux catalog`."""
+"""`crux catalog`, which prints all servers, one server, or one tool."""
 
 from contextlib import closing
 from functools import partial
@@ -12,11 +12,19 @@ from crux_local import paths
 from crux_local.advised_commands import CommandCompleter, shell_quoted
 from crux_local.catalog.parameters import Parameter
 from crux_local.cli import options
-from crux_local.cli.terminal import err, out, plain, print_json, state, table
-from crux_local.ingest.storing import catch_up
+from crux_local.cli.terminal import (
+    joined,
+    marked,
+    out,
+    plain,
+    print_error,
+    print_json,
+    say,
+    state,
+    table,
+)
 from crux_local.privacy.escaping import reveal_hidden_messages, visible
-from crux_local.store import retention
-from crux_local.store.writer import Writer
+from crux_local.states import WARNING
 from crux_local.views import words
 from crux_local.views.catalog import Catalog, ServerSummary, catalog, check_can_forget
 from crux_local.views.project import Project
@@ -24,49 +32,10 @@ from crux_local.views.reader import Reader
 from crux_local.views.server import ServerDetail, server_detail
 from crux_local.views.tool import ToolDetail, tool_detail
 
-# One tool in the terminal, for `crux catalog SERVER TOOL`.
-
-_DEEPEST_INDENT = 10
-
-
-def print_tool(tool: ToolDetail) -> None:
-    heading = [plain(f"{tool.server} / {tool.name}", "bold"), state(tool.availability)]
-    if tool.used_by:
-        heading.append(plain(f"used by {', '.join(tool.used_by)}"))
-    out.print(Text(" · ").join(heading), soft_wrap=True)
-    if tool.why_missing:
-        out.print(plain(tool.why_missing), soft_wrap=True)
-    for refusal in tool.refusals:
-        problem = f"{refusal.refused_by} will refuse it: {refusal.path} {refusal.problem}. {refusal.fix}."
-        out.print(state("risky", "not_portable:") + " " + plain(problem), soft_wrap=True)
-    if tool.description:
-        out.print(Padding(Text(visible(reveal_hidden_messages(tool.description))), (1, 0, 0, 2), expand=False))
-    if tool.parameters:
-        _print_rows("PARAMETER", tool.parameters)
-    else:
-        out.print("\nIt declares no parameters." if tool.has_schema else "\nNo schema was reported.")
-    if tool.output_fields:
-        _print_rows("RESULT FIELD", tool.output_fields)
-
-
-def _print_rows(heading: str, rows: list[Parameter]) -> None:
-    shown = table(heading, "TYPE", "DESCRIPTION")
-    for row in rows:
-        name = plain(row.name, "bold" if row.kind == "property" else "dim")
-        if row.required:
-            name += Text(" (required)")
-        notes = [
-            plain(reveal_hidden_messages(row.description or "")),
-            plain(reveal_hidden_messages("; ".join(row.rules)), "dim"),
-        ]
-        indented = Padding(name, (0, 0, 0, 2 * min(row.depth, _DEEPEST_INDENT)), expand=False)
-        shown.add_row(indented, plain(row.type, "cyan"), Text("\n").join(note for note in notes if note))
-    out.line()
-    out.print(shown)
-
-
 _SHOWN_WARNINGS = 3
-_DECLARED = {"no_longer": "no longer declared", "disabled": "disabled"}
+_MOST_NAMED_TOOLS = 4
+_DEEPEST_INDENT = 10
+_NOTE_BY_DECLARATION = {"no_longer": "no longer declared", "disabled": "disabled"}
 
 
 @click.command("catalog")
@@ -89,12 +58,12 @@ def command(
         _forget(server, project, database, as_json)
         return
     with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
-        view = _view(reader, server, tool)
+        view = _read_view(reader, server, tool)
     commands = CommandCompleter(database, project.config_path, project.root)
     if as_json:
         print_json(view)
     elif isinstance(view, ToolDetail):
-        print_tool(view)
+        _print_tool(view)
     elif isinstance(view, ServerDetail):
         _print_server(view, commands)
     elif view.servers:
@@ -102,18 +71,23 @@ def command(
     else:
         others = [f"`crux discover --config {shell_quoted([str(path)])}`" for path in project.other_configs()]
         advice = " or ".join(others) or "`crux discover --id time -- uvx mcp-server-time`"
-        out.print(plain(commands.complete_in(f"No servers in {database}. Try {advice}.")), soft_wrap=True)
+        say(commands.complete_in(f"No servers in {database}. Try {advice}."))
     if project.lock_problem:
-        err.print(plain(f"crux: {project.lock_problem}"), soft_wrap=True)
+        print_error(project.lock_problem)
 
 
-def _view(reader: Reader, server: str | None, tool: str | None) -> Catalog | ServerDetail | ToolDetail:
+def _read_view(reader: Reader, server: str | None, tool: str | None) -> Catalog | ServerDetail | ToolDetail:
     if server is None:
         return catalog(reader)
     return server_detail(reader, server) if tool is None else tool_detail(reader, server, tool)
 
 
 def _forget(server: str, project: Project, database: Path, as_json: bool) -> None:
+    # Only this option writes, so the rest of the command is spared these imports.
+    from crux_local.ingest.storing import catch_up
+    from crux_local.store import retention
+    from crux_local.store.writer import Writer
+
     with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
         key = check_can_forget(reader, server)
     with closing(Writer(database, catch_up)) as writer:
@@ -121,43 +95,47 @@ def _forget(server: str, project: Project, database: Path, as_json: bool) -> Non
     if as_json:
         print_json({"forgotten": server, "database": str(database)})
     else:
-        out.print(plain(f"Forgot {server} in {database}. Its runs are still there."), soft_wrap=True)
+        say(f"Forgot {server} in {database}. Its runs are still there.")
 
 
-def _label(server: ServerSummary) -> str:
-    note = "self-reported" if server.self_reported else _DECLARED.get(server.declared)
+def _format_server_name(server: ServerSummary) -> str:
+    note = "self-reported" if server.self_reported else _NOTE_BY_DECLARATION.get(server.declared)
     return f"{server.id} ({note})" if note else server.id
 
 
 def _print_catalog(view: Catalog, commands: CommandCompleter) -> None:
     shows_lock = any(server.lock != "absent" for server in view.servers)
-    rows = table("SERVER", "STATUS", "TOOLS", *["LOCK"] * shows_lock, "LAST ATTEMPT", "LAST SUCCESS")
+    lock_heading = ["LOCK"] if shows_lock else []
+    rows = table("SERVER", "STATUS", "TOOLS", *lock_heading, "LAST ATTEMPT", "LAST SUCCESS")
     for server in view.servers:
-        times = (words.relative(at) if at else "never" for at in (server.last_attempt_at, server.last_success_at))
-        tools = ", ".join(f"{count} {kind}" for kind, count in server.shown_counts().items()) or "–"
-        rows.add_row(plain(_label(server)), state(server.status), tools, *[server.lock or "–"] * shows_lock, *times)
+        tools = ", ".join(f"{count} {kind}" for kind, count in server.shown_counts().items())
+        cells = [plain(_format_server_name(server)), state(server.status), plain(tools or "–")]
+        if shows_lock:
+            cells.append(plain(server.lock or "–"))
+        times = [words.relative(at) if at else "never" for at in (server.last_attempt_at, server.last_success_at)]
+        rows.add_row(*cells, *times)
     out.print(rows)
     for server in view.servers:
         if server.declared == "no_longer":
             forget = commands.complete(f"crux catalog {shell_quoted([server.id])} --forget")
-            out.print(plain(f"{server.id} is no longer declared. To forget it: {forget}", "dim"), soft_wrap=True)
+            say(f"{server.id} is no longer declared. To forget it: {forget}", "dim")
             continue
         if server.diagnosis:
-            out.print(state(server.status, f"{server.id}:") + " " + plain(server.diagnosis.summary), soft_wrap=True)
+            say(state(server.status, f"{server.id}:") + " " + plain(server.diagnosis.summary))
         for warning in server.warnings[:_SHOWN_WARNINGS]:
-            out.print(state("risky", f"{server.id}:") + " " + plain(warning.summary), soft_wrap=True)
+            say(marked(WARNING, f"{server.id}:") + " " + plain(warning.summary))
         if len(server.warnings) > _SHOWN_WARNINGS:
             rest = words.counted(len(server.warnings) - _SHOWN_WARNINGS, "more warning")
-            out.print(plain(f"{server.id}: and {rest}", "dim"))
+            say(f"{server.id}: and {rest}", "dim")
     for note in view.index_notes:
-        out.print(plain(note, "dim"), soft_wrap=True)
+        say(note, "dim")
 
 
 def _print_server(server: ServerDetail, commands: CommandCompleter) -> None:
-    heading = [plain(_label(server), "bold"), state(server.status)]
+    heading = [plain(_format_server_name(server), "bold"), state(server.status)]
     if server.last_success_at:
         heading.append(plain(f"last success {words.relative(server.last_success_at)}"))
-    out.print(Text(" · ").join(heading), soft_wrap=True)
+    say(joined(" · ", heading))
     lines = [each.not_started for each in server.declarations if each.not_started]
     if server.diagnosis:
         lines += [words.sentence(server.diagnosis.summary), f"Fix: {server.diagnosis.fix}"]
@@ -171,23 +149,79 @@ def _print_server(server: ServerDetail, commands: CommandCompleter) -> None:
     if server.unreviewed:
         lines.append(f"Changes to review: {', '.join(f'{n} {kind}' for kind, n in server.unreviewed.items())}.")
     for line in lines:
-        out.print(plain(commands.complete_in(line)), soft_wrap=True)
+        say(commands.complete_in(line))
 
-    has_several = len(server.consumers) > 1
-    rows = table("TOOL", "ON THE SERVER", "AVAILABILITY", "INPUT", *["OFFERED TO"] * has_several)
-    missing: dict[str, list[str]] = {}
+    say()
+    if server.tools:
+        _print_tool_table(server)
+    else:
+        say("No tools have been seen.")
+    _print_why_missing(server, commands)
+
+
+def _print_tool_table(server: ServerDetail) -> None:
+    has_several_consumers = len(server.consumers) > 1
+    rows = table("TOOL", "ON THE SERVER", "AVAILABILITY", "INPUT", *(["OFFERED TO"] if has_several_consumers else []))
     for tool in server.tools:
         fingerprint = words.short_fingerprint(tool.input_fingerprint) if tool.input_fingerprint else "–"
-        note = ", hidden" if tool.hidden_by else ", withheld" if tool.problem and not tool.exposed else ""
-        shown = state(tool.availability, tool.availability + note)
-        offered = (each.consumer.id for each in tool.offers if each.consumer and each.state == "offered")
-        offered_to = ", ".join(dict.fromkeys(offered)) if tool.exposed else ""
-        cells = [plain(tool.name), plain(tool.remote_name), shown, plain(fingerprint)]
-        rows.add_row(*cells, *[plain(offered_to or "–")] * has_several)
+        availability: str = tool.availability
+        if tool.hidden_by:
+            availability += ", hidden"
+        elif tool.problem and not tool.exposed:
+            availability += ", withheld"
+        cells = [plain(tool.name), plain(tool.remote_name), state(tool.availability, availability), plain(fingerprint)]
+        if has_several_consumers:
+            consumers = [offer.consumer.id for offer in tool.offers if offer.consumer and offer.state == "offered"]
+            cells.append(plain(", ".join(dict.fromkeys(consumers)) if tool.exposed and consumers else "–"))
+        rows.add_row(*cells)
+    out.print(rows)
+
+
+def _print_why_missing(server: ServerDetail, commands: CommandCompleter) -> None:
+    names_by_reason: dict[str, list[str]] = {}
+    for tool in server.tools:
         if tool.why_missing:
-            missing.setdefault(tool.why_missing, []).append(tool.name)
-    out.line()
-    out.print(rows if server.tools else "No tools have been seen.")
-    for why, names in missing.items():
-        who = ", ".join(names) if len(names) < 5 else words.counted(len(names), "tool")
-        out.print(plain(f"{who}:", "bold") + " " + plain(commands.complete_in(why)), soft_wrap=True)
+            names_by_reason.setdefault(tool.why_missing, []).append(tool.name)
+    for reason, names in names_by_reason.items():
+        subject = ", ".join(names) if len(names) <= _MOST_NAMED_TOOLS else words.counted(len(names), "tool")
+        say(joined(" ", [plain(f"{subject}:", "bold"), commands.complete_in(reason)]))
+
+
+def _print_tool(tool: ToolDetail) -> None:
+    heading = [plain(f"{tool.server} / {tool.name}", "bold"), state(tool.availability)]
+    if tool.used_by:
+        heading.append(plain(f"used by {', '.join(tool.used_by)}"))
+    say(joined(" · ", heading))
+    if tool.why_missing:
+        say(tool.why_missing)
+    for refusal in tool.refusals:
+        problem = f"{refusal.refused_by} will refuse it: {refusal.path} {refusal.problem}. {refusal.fix}."
+        say(marked(WARNING, "not_portable:") + " " + plain(problem))
+    if tool.description:
+        out.print(
+            Padding(Text(visible(reveal_hidden_messages(tool.description))), (1, 0, 0, 2), expand=False),
+            soft_wrap=False,
+        )
+    if tool.parameters:
+        _print_parameters("PARAMETER", tool.parameters)
+    else:
+        say()
+        say("It declares no parameters." if tool.has_schema else "No schema was reported.")
+    if tool.output_fields:
+        _print_parameters("RESULT FIELD", tool.output_fields)
+
+
+def _print_parameters(heading: str, rows: list[Parameter]) -> None:
+    shown = table(heading, "TYPE", "DESCRIPTION")
+    for row in rows:
+        name = plain(row.name, "bold" if row.kind == "property" else "dim")
+        if row.required:
+            name += Text(" (required)")
+        notes = [
+            plain(reveal_hidden_messages(row.description or "")),
+            plain(reveal_hidden_messages("; ".join(row.rules)), "dim"),
+        ]
+        indented = Padding(name, (0, 0, 0, 2 * min(row.depth, _DEEPEST_INDENT)), expand=False)
+        shown.add_row(indented, plain(row.type, "cyan"), Text("\n").join(note for note in notes if note))
+    say()
+    out.print(shown)

@@ -1,4 +1,4 @@
-"""A server's tools set against the lock, as `check` and `lock` work that out and print it."""
+"""Discovers servers and compares them with the lock, and prints the results. `check` and `lock` share this."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict
-from rich.text import Text
 
 from crux_local.catalog.diff.results import ListDiff, Priority, fails_threshold
 from crux_local.catalog.diff.tools import diff_lists
-from crux_local.cli.diff_output import DiffOutput
+from crux_local.cli.diff_output import DiffOutput, escape_with_spaces
 from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record
 from crux_local.cli.discovery_output import print_diagnoses
-from crux_local.cli.terminal import out, plain
+from crux_local.cli.terminal import (
+    plain,
+    say,
+)
 from crux_local.privacy.escaping import escape_markdown
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.config import Config, Server
@@ -27,36 +29,36 @@ _MARKDOWN_WARNINGS = 20
 
 @dataclass(frozen=True)
 class CheckResult:
-    listed: DiscoveryWithHistory
-    # Empty if the discovery failed: an outage removes no tool.
+    discovery: DiscoveryWithHistory
+    # The diff is empty if the discovery failed, since an outage removes no tool.
     diff: ListDiff
 
     @cached_property
-    def report(self) -> DiffOutput:
+    def output(self) -> DiffOutput:
         return DiffOutput(self.diff)
 
     @property
     def outcome(self) -> str:
-        return "could not be listed" if self.listed.diagnosis else self.report.tally
+        return "could not be listed" if self.discovery.diagnosis else self.output.counts
 
     @property
-    def harm(self) -> int:
-        """For sorting, the worst first. Nothing is known to be safe about a server that could not be listed."""
-        if self.listed.diagnosis:
+    def priority(self) -> int:
+        """The lowest is the worst. Nothing is known to be safe about a server that could not be listed."""
+        if self.discovery.diagnosis:
             return 0
-        return self.report.entries[0].harm if self.report.entries else Priority.COSMETIC
+        return self.output.items[0].priority if self.output.items else Priority.COSMETIC
 
     def fails(self, threshold: str) -> bool:
-        return threshold != "never" if self.listed.diagnosis else fails_threshold(self.diff, threshold)
+        return threshold != "never" if self.discovery.diagnosis else fails_threshold(self.diff, threshold)
 
     def as_data(self) -> dict[str, Any]:
         shown = ("id", "status", "run_id", "diagnosis", "warnings")
-        return {key: getattr(self.listed, key) for key in shown} | asdict(self.diff)
+        return {key: getattr(self.discovery, key) for key in shown} | asdict(self.diff)
 
     def markdown_lines(self, *, show_all: bool) -> Iterator[str]:
-        yield from ("", f"### {escape_markdown(self.listed.id)}: {self.outcome}")
-        yield from self.report.markdown_lines(show_all=show_all)
-        diagnoses = [each for each in (self.listed.diagnosis, *self.listed.warnings) if each]
+        yield from ("", f"### {escape_markdown(self.discovery.id)}: {self.outcome}")
+        yield from self.output.markdown_lines(show_all=show_all)
+        diagnoses = list(filter(None, (self.discovery.diagnosis, *self.discovery.warnings)))
         shown = diagnoses if show_all else diagnoses[:_MARKDOWN_WARNINGS]
         if shown:
             yield ""
@@ -67,24 +69,25 @@ class CheckResult:
 
 
 def check_servers(
-    lock: Lock, project: Config, servers: tuple[Server, ...], database: Path, privacy: PrivacySettings
+    lock: Lock, config: Config, servers: tuple[Server, ...], database: Path, privacy: PrivacySettings
 ) -> list[CheckResult]:
-    results = discover_and_record(servers, project.servers, database, privacy)
-    return [
-        CheckResult(listed, diff_lists((), ()) if listed.diagnosis else check_listing(lock, server, listed))
-        for server, listed in zip(servers, results, strict=True)
-    ]
+    discoveries = discover_and_record(servers, config.servers, database, privacy)
+    results = []
+    for server, discovery in zip(servers, discoveries, strict=True):
+        diff = diff_lists((), ()) if discovery.diagnosis else check_listing(lock, server, discovery)
+        results.append(CheckResult(discovery, diff))
+    return results
 
 
-def advice_for(failing: list[CheckResult], lock_command: str) -> str:
+def advise_on_failures(failing: list[CheckResult], lock_command: str) -> str:
     """What to do about the servers that fail the check, if any do. Locking is advised only for what it settles."""
     sentences = []
-    for each in failing:
-        if each.listed.diagnosis:
-            sentences.append(f"{each.listed.id} could not be listed: its diagnosis has the fix.")
-        elif any(finding.kind == "duplicate" for finding in each.diff.findings):
-            sentences.append(f"{each.listed.id} lists a tool twice: correct the server, or leave the tool out.")
-    if any(_has_lockable_changes(each.diff) for each in failing):
+    for result in failing:
+        if result.discovery.diagnosis:
+            sentences.append(f"{result.discovery.id} could not be listed: its diagnosis has the fix.")
+        elif any(finding.kind == "duplicate" for finding in result.diff.findings):
+            sentences.append(f"{result.discovery.id} lists a tool twice: correct the server, or leave the tool out.")
+    if any(_has_lockable_changes(result.diff) for result in failing):
         sentences.append(f"To accept these changes, run `{lock_command}`.")
     return " ".join(sentences)
 
@@ -94,32 +97,32 @@ def _has_lockable_changes(diff: ListDiff) -> bool:
     return bool(diff.added or diff.removed or diff.changed or other_findings)
 
 
-def print_report(checked: list[CheckResult], *, show_all: bool) -> None:
+def print_results(results: list[CheckResult], *, show_all: bool) -> None:
     """Every server's summary comes before any server's details."""
-    ranked = sorted(checked, key=lambda each: each.harm)
-    for each in ranked:
-        out.print(plain(each.listed.id, "bold") + f": {each.outcome}", soft_wrap=True)
-        each.report.print_summary()
-    for each in ranked:
-        if len(ranked) > 1 and each.report.entries:
-            out.print(Text("\n") + plain(f"Changes in {each.listed.id}", "bold underline"), soft_wrap=True)
-        each.report.print_entries(show_all=show_all)
-        print_diagnoses(each.listed)
+    ranked = sorted(results, key=lambda result: result.priority)
+    for result in ranked:
+        say(plain(result.discovery.id, "bold") + f": {result.outcome}")
+        result.output.print_summary()
+    for result in ranked:
+        if len(ranked) > 1 and result.output.items:
+            say()
+            say(f"Changes in {result.discovery.id}", "bold underline")
+        result.output.print_items(show_all=show_all)
+        print_diagnoses(result.discovery)
 
 
-def markdown_report(
-    checked: list[CheckResult], skipped: Sequence[SkippedServer], advice: str, *, show_all: bool
+def format_markdown(
+    results: list[CheckResult], skipped: Sequence[SkippedServer], advice: str, *, show_all: bool
 ) -> str:
-    lines = ["## MCP tool check failed", "", _markdown_advice(advice)] if advice else ["## MCP tool check passed"]
-    for each in sorted(checked, key=lambda each: each.harm):
-        lines += each.markdown_lines(show_all=show_all)
+    lines = ["## MCP tool check failed", "", _escape_advice(advice)] if advice else ["## MCP tool check passed"]
+    for result in sorted(results, key=lambda result: result.priority):
+        lines += result.markdown_lines(show_all=show_all)
     for server in skipped:
         lines += ["", f"### {escape_markdown(server.id)}: skipped", "", f"Server {escape_markdown(server.message)}"]
     return "\n".join(lines)
 
 
-def _markdown_advice(advice: str) -> str:
+def _escape_advice(advice: str) -> str:
     """Commands stay code, and the rest, which names servers, stays text."""
     parts = advice.split("`")
-    # The brackets keep the spaces at either end of a part.
-    return "".join(f"`{part}`" if index % 2 else escape_markdown(f"({part})")[1:-1] for index, part in enumerate(parts))
+    return "".join(f"`{part}`" if index % 2 else escape_with_spaces(part) for index, part in enumerate(parts))

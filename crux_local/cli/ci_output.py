@@ -25,19 +25,11 @@ _LONGEST_ANNOTATION = 4000
 _LOCK_KEY = re.compile(r'( {4}| {8})("(?:[^"\\]|\\.)*"): \{')
 
 
-def _details(entry: DiffItem) -> str:
-    return "\n".join(line.plain for line in entry.lines())
-
-
-def _explained(diagnosis: Diagnosis) -> str:
-    return one_line(f"{diagnosis.summary} [{diagnosis.cause}]. {diagnosis.fix}")
-
-
-def write_junit(checked: list[CheckResult], skipped: Sequence[SkippedServer], threshold: str, path: Path) -> None:
+def write_junit(results: list[CheckResult], skipped: Sequence[SkippedServer], threshold: str, path: Path) -> None:
     """A suite for each server, with a case for its discovery, for each tool and for each other finding."""
     root = Element("testsuites", name="crux check")
-    root.extend(_suite(each, threshold) for each in checked)
-    root.extend(_skipped_suite(server) for server in skipped)
+    root.extend(_make_suite(result, threshold) for result in results)
+    root.extend(_make_skipped_suite(server) for server in skipped)
     _count_cases(root)
     indent(root)
     try:
@@ -47,44 +39,48 @@ def write_junit(checked: list[CheckResult], skipped: Sequence[SkippedServer], th
         raise CruxError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _suite(checked: CheckResult, threshold: str) -> Element:
-    listed = checked.listed
-    server = _xml_text(listed.id)
-    seconds = f"{listed.duration_ms / 1000:.3f}"
+def _make_suite(result: CheckResult, threshold: str) -> Element:
+    discovery = result.discovery
+    server = _escape_xml(discovery.id)
+    seconds = f"{discovery.duration_ms / 1000:.3f}"
     suite = Element("testsuite", name=server, time=seconds)
 
-    discovery = SubElement(suite, "testcase", classname=server, name="(discovery)", time=seconds)
-    notes = [_explained(warning) for warning in listed.warnings]
-    if listed.diagnosis and checked.fails(threshold):
-        error = SubElement(discovery, "error", type=listed.diagnosis.cause, message=_xml_text(listed.diagnosis.summary))
-        error.text = _xml_text(_explained(listed.diagnosis))
-    elif listed.diagnosis:
-        notes.append(_explained(listed.diagnosis))
+    discovery_case = SubElement(suite, "testcase", classname=server, name="(discovery)", time=seconds)
+    notes = [_format_diagnosis(warning) for warning in discovery.warnings]
+    if discovery.diagnosis and result.fails(threshold):
+        error = SubElement(
+            discovery_case, "error", type=discovery.diagnosis.cause, message=_escape_xml(discovery.diagnosis.summary)
+        )
+        error.text = _escape_xml(_format_diagnosis(discovery.diagnosis))
+    elif discovery.diagnosis:
+        notes.append(_format_diagnosis(discovery.diagnosis))
     if notes:
-        SubElement(discovery, "system-out").text = _xml_text("\n".join(notes))
+        SubElement(discovery_case, "system-out").text = _escape_xml("\n".join(notes))
 
-    by_name: dict[str, list[DiffItem]] = {}
-    for entry in checked.report.entries:
-        by_name.setdefault(entry.subject, []).append(entry)
-    for tool in () if listed.diagnosis else listed.listing.tools:
-        if not tool.hidden_by:
-            by_name.setdefault(tool.definition.name, [])
-    for name, entries in by_name.items():
-        case = SubElement(suite, "testcase", classname=server, name=_xml_text(one_line(name)))
-        details = _xml_text("\n".join(map(_details, entries)))
-        failing = [entry for entry in entries if entry.fails(threshold)]
+    items_by_name: dict[str, list[DiffItem]] = {}
+    for item in result.output.items:
+        items_by_name.setdefault(item.subject, []).append(item)
+    # A tool that has not changed gets a case too, which passes.
+    for tool in discovery.listing.tools:
+        if not discovery.diagnosis and not tool.hidden_by:
+            items_by_name.setdefault(tool.definition.name, [])
+    for name, items in items_by_name.items():
+        case = SubElement(suite, "testcase", classname=server, name=_escape_xml(one_line(name)))
+        details = _escape_xml("\n".join(map(_format_details, items)))
+        failing = [item for item in items if item.fails(threshold)]
         if failing:
-            SubElement(case, "failure", type=failing[0].severity, message=_xml_text(failing[0].headline)).text = details
-        elif entries:
+            failure = SubElement(case, "failure", type=failing[0].severity, message=_escape_xml(failing[0].headline))
+            failure.text = details
+        elif items:
             SubElement(case, "system-out").text = details
     _count_cases(suite)
     return suite
 
 
-def _skipped_suite(server: SkippedServer) -> Element:
-    suite = Element("testsuite", name=_xml_text(server.id), skipped="1")
-    case = SubElement(suite, "testcase", classname=_xml_text(server.id), name="(discovery)")
-    SubElement(case, "skipped", message=_xml_text(server.message))
+def _make_skipped_suite(server: SkippedServer) -> Element:
+    suite = Element("testsuite", name=_escape_xml(server.id), skipped="1")
+    case = SubElement(suite, "testcase", classname=_escape_xml(server.id), name="(discovery)")
+    SubElement(case, "skipped", message=_escape_xml(server.message))
     _count_cases(suite)
     return suite
 
@@ -94,7 +90,7 @@ def _count_cases(parent: Element) -> None:
         parent.set(attribute, str(len(parent.findall(f".//{tag}"))))
 
 
-def _xml_text(text: str) -> str:
+def _escape_xml(text: str) -> str:
     """XML has no spelling for most controls, or for these two noncharacters."""
     text = re.sub("[\ufffe\uffff]", lambda match: f"⟨{code_point(match[0])}⟩", visible(text))
     # Jenkins and GitLab take this in a test's output as an order to attach a file.
@@ -103,7 +99,7 @@ def _xml_text(text: str) -> str:
 
 @contextmanager
 def workflow_commands_stopped() -> Iterator[None]:
-    """The runner obeys commands that it finds in a step's output, and a report quotes servers."""
+    """The runner obeys commands that it finds in a step's output, and our output quotes servers."""
     token = token_hex(16)
     click.echo(f"::stop-commands::{token}")
     try:
@@ -112,36 +108,42 @@ def workflow_commands_stopped() -> Iterator[None]:
         click.echo(f"::{token}::")
 
 
-def annotations(checked: list[CheckResult], threshold: str, lock_path: Path) -> Iterator[str]:
+def format_annotations(results: list[CheckResult], threshold: str, lock_path: Path) -> Iterator[str]:
     """Workflow commands that point at each tool in the lock. The worst come first, as GitHub shows only a few."""
     file = os.path.relpath(lock_path, os.environ.get("GITHUB_WORKSPACE") or Path.cwd()).replace(os.sep, "/")
-    line_of = _lines_in_lock(lock_path)
+    lock_lines = _find_lines_in_lock(lock_path)
 
     def annotation(level: str, server: str, tool: str | None, *, title: str, message: str) -> str:
-        line = line_of.get((server, tool)) or line_of.get((server, None), 1)
-        properties = f"file={_property(file)},line={line},title={_property(one_line(f'{server}: {title}')[:200])}"
+        line = lock_lines.get((server, tool)) or lock_lines.get((server, None), 1)
+        properties = (
+            f"file={_escape_property(file)},line={line},title={_escape_property(one_line(f'{server}: {title}')[:200])}"
+        )
         if len(message) > _LONGEST_ANNOTATION:
             message = message[:_LONGEST_ANNOTATION] + "… (the job's summary has the rest)"
-        return f"::{level} {properties}::{_data(message)}"
+        return f"::{level} {properties}::{_escape_message(message)}"
 
-    for each in checked:
-        if each.listed.diagnosis:
-            level = "error" if each.fails(threshold) else "warning"
-            message = _explained(each.listed.diagnosis)
-            yield annotation(level, each.listed.id, None, title="could not be listed", message=message)
-    entries = [(each.listed.id, entry) for each in checked for entry in each.report.entries]
-    for server, entry in sorted(entries, key=lambda pair: pair[1].harm):
-        level = "error" if entry.fails(threshold) else "notice" if entry.severity == "compatible" else "warning"
+    for result in results:
+        if result.discovery.diagnosis:
+            level = "error" if result.fails(threshold) else "warning"
+            message = _format_diagnosis(result.discovery.diagnosis)
+            yield annotation(level, result.discovery.id, None, title="could not be listed", message=message)
+    items = [(result.discovery.id, item) for result in results for item in result.output.items]
+    for server, item in sorted(items, key=lambda pair: pair[1].priority):
+        level = "notice" if item.severity == "compatible" else "warning"
+        if item.fails(threshold):
+            level = "error"
         yield annotation(
-            level, server, entry.subject, title=f"{entry.subject} {entry.summary}", message=_details(entry)
+            level, server, item.subject, title=f"{item.subject} {item.summary}", message=_format_details(item)
         )
-    for each in checked:
-        for warning in each.listed.warnings:
-            yield annotation("warning", each.listed.id, None, title=warning.cause, message=_explained(warning))
+    for result in results:
+        for warning in result.discovery.warnings:
+            yield annotation(
+                "warning", result.discovery.id, None, title=warning.cause, message=_format_diagnosis(warning)
+            )
 
 
-def _lines_in_lock(path: Path) -> dict[tuple[str, str | None], int]:
-    """By server and tool, with None for the server's own line. A lock that was formatted another way has none."""
+def _find_lines_in_lock(path: Path) -> dict[tuple[str, str | None], int]:
+    """The line of each server and tool, with None as the tool for a server. A reformatted lock gives no lines."""
     found: dict[tuple[str, str | None], int] = {}
     server = ""
     for number, line in enumerate(path.read_text(encoding="utf-8", errors="replace").split("\n"), start=1):
@@ -154,12 +156,12 @@ def _lines_in_lock(path: Path) -> dict[tuple[str, str | None], int]:
     return found
 
 
-def _data(text: str) -> str:
+def _escape_message(text: str) -> str:
     return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
 
 
-def _property(text: str) -> str:
-    return _data(text).replace(":", "%3A").replace(",", "%2C")
+def _escape_property(text: str) -> str:
+    return _escape_message(text).replace(":", "%3A").replace(",", "%2C")
 
 
 def add_to_job_summary(text: str) -> None:
@@ -175,3 +177,11 @@ def add_to_job_summary(text: str) -> None:
             summary.write(content + b"\n")
     except OSError as error:
         raise CruxError(f"cannot write the job's summary to {path}: {error.strerror}") from None
+
+
+def _format_details(item: DiffItem) -> str:
+    return "\n".join(line.plain for line in item.lines())
+
+
+def _format_diagnosis(diagnosis: Diagnosis) -> str:
+    return one_line(f"{diagnosis.summary} [{diagnosis.cause}]. {diagnosis.fix}")

@@ -8,7 +8,10 @@ import click
 from crux_local.catalog.diff.results import fails_threshold
 from crux_local.catalog.diff.tools import diff_lists
 from crux_local.cli import diff_output, options
-from crux_local.cli.terminal import out, print_json
+from crux_local.cli.terminal import (
+    print_json,
+    say,
+)
 from crux_local.project.saved_listings import read_listings
 
 
@@ -16,9 +19,9 @@ from crux_local.project.saved_listings import read_listings
 @click.argument("old", type=options.FILE)
 @click.argument("new", type=options.FILE)
 @click.option("--server", metavar="ID", help="The server to take from a lock file.")
-@diff_output.report_options
+@diff_output.output_options
 @options.as_json
-@click.option("--db", type=options.FILE, hidden=True, expose_value=False)  # every command takes it
+@options.unused_db
 def command(
     old: Path, new: Path, server: str | None, fail_on: str, show_all: bool, as_markdown: bool, as_json: bool
 ) -> None:
@@ -27,16 +30,16 @@ def command(
     A tool list is an object with "tools", a JSON-RPC reply to tools/list, or a bare array.
     Exits 1 on the findings that would fail `crux check`.
     """
-    diff_output.one_format(json=as_json, markdown=as_markdown)
+    diff_output.require_one_format(json=as_json, markdown=as_markdown)
     diff = diff_lists(*read_listings(old, new, server))
-    report = diff_output.DiffOutput(diff)
-    tally = f"{report.tally.capitalize()}."
+    output = diff_output.DiffOutput(diff)
+    headline = f"{output.counts.capitalize()}."
     if as_json:
         print_json(diff)
     elif as_markdown:
-        click.echo("\n".join([tally, *report.markdown_lines(show_all=show_all)]))
+        click.echo("\n".join([headline, *output.markdown_lines(show_all=show_all)]))
     else:
-        out.print(tally)
-        report.print_summary()
-        report.print_entries(show_all=show_all)
-    sys.exit(int(fails_threshold(diff, fail_on)))
+        say(headline)
+        output.print_summary()
+        output.print_items(show_all=show_all)
+    sys.exit(1 if fails_threshold(diff, fail_on) else 0)

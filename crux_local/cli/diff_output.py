@@ -1,6 +1,7 @@
-"""A list diff for people, in the terminal and as Markdown. `diff`, `lock` and `check` share it.
+"""Prints the diff of two listings, in the terminal and as Markdown. `diff`, `lock` and `check` share this.
 
-A report opens with a summary, and then gives the changes by harm. A long one leaves out the less harmful until asked.
+The output opens with a summary, and then gives the changes from the worst down. Long output leaves out the less
+important changes unless it is asked for all.
 """
 
 import json
@@ -25,16 +26,28 @@ from crux_local.catalog.diff.results import (
     rank_tools,
     reaches_threshold,
 )
-from crux_local.cli.terminal import out, plain, state
+from crux_local.cli.terminal import (
+    joined,
+    plain,
+    say,
+    state,
+)
 from crux_local.privacy.escaping import code_point, escape_markdown, one_line
+from crux_local.states import BAD, GOOD
 from crux_local.views import words
 
-_CONTEXT = 40
+# This much of an unchanged text is shown on each side of a change.
+_CONTEXT_CHARACTERS = 40
+_SPELT_OUT_SPACES = 8
 _LONGEST_WITNESS = 600
-# A report of up to this many lines is shown whole, and a longer one is cut down to about this many.
-_SHORT_REPORT = 40
-_SHOWN_FOR_EACH_HARM = 3
+# Output of up to this many lines is shown whole, and longer output is cut down to about this many.
+_MOST_LINES = 40
+_SHOWN_FOR_EACH_PRIORITY = 3
+_SHOWN_CHANGES_OF_A_TOOL = 5
 _NAMED_IN_SUMMARY = 12
+_TERMINAL_FORMATS = {"equal": "{}", "delete": "[-{}-]", "insert": "{{+{}+}}"}
+_TERMINAL_STYLES = {"equal": "dim", "delete": BAD.colour, "insert": GOOD.colour}
+_MARKDOWN_FORMATS = {"equal": "{}", "delete": "<del>{}</del>", "insert": "<ins>{}</ins>"}
 _HEADINGS = {
     Priority.SUSPICIOUS_TEXT: "Hidden or suspicious text",
     Priority.ESCAPED_RULE: "Escapes one of your rules",
@@ -53,19 +66,19 @@ _HEADINGS = {
 }
 
 
-def _threshold(_context: click.Context, _option: click.Parameter, levels: str) -> str:
+def _parse_threshold(_context: click.Context, _option: click.Parameter, levels: str) -> str:
     names = [name.strip() for name in levels.split(",")]
     if not set(names) <= set(THRESHOLDS):
         raise click.BadParameter(f"choose from {', '.join(THRESHOLDS)}")
     return max(names, key=THRESHOLDS.index)
 
 
-def report_options(command: Callable[..., None]) -> Callable[..., None]:
+def output_options(command: Callable[..., None]) -> Callable[..., None]:
     fail_on = click.option(
         "--fail-on",
         default=DEFAULT_THRESHOLD,
         metavar="LEVEL",
-        callback=_threshold,
+        callback=_parse_threshold,
         help="Exit 1 at this level or worse: breaking, unknown, risky (the default) or compatible. Or never.",
     )
     show_all = click.option("--all", "show_all", is_flag=True, help="Show every change, and not only the most harmful.")
@@ -73,7 +86,7 @@ def report_options(command: Callable[..., None]) -> Callable[..., None]:
     return fail_on(show_all(as_markdown(command)))
 
 
-def one_format(**chosen: bool) -> None:
+def require_one_format(**chosen: bool) -> None:
     """Takes whether each format's option was given, by the option's name."""
     given = [f"--{name}" for name, is_given in chosen.items() if is_given]
     if len(given) > 1:
@@ -93,7 +106,7 @@ class LabelledWitness(NamedTuple):
 class DiffItem(NamedTuple):
     """One tool, or one finding about the list or the rules."""
 
-    harm: Priority
+    priority: Priority
     severity: Severity
     subject: str
     summary: str
@@ -113,26 +126,27 @@ class DiffItem(NamedTuple):
         return reaches_threshold(self.severity, threshold) or bool(failing_changes(self.changes, threshold))
 
     def lines(self) -> Iterator[Text]:
-        marks = {"equal": ("{}", "dim"), "delete": ("[-{}-]", "red"), "insert": ("{{+{}+}}", "green")}
-        yield Text("  ").join([state(self.severity), plain(self.subject, "bold"), plain(self.summary)])
+        yield joined("  ", [state(self.severity), plain(self.subject, "bold"), plain(self.summary)])
         for change in self.changes:
-            parts = [state(change.severity), plain(change.path, "cyan"), plain(_message(change))]
-            yield Text("    ") + Text("  ").join(parts)
+            cells = [state(change.severity), plain(change.path, "cyan"), plain(_describe_change(change))]
+            yield Text("    ") + joined("  ", cells)
             if change.kind == "text":
-                passages = [(marks[op][0].format(text), marks[op][1]) for op, text in _passages(change)]
-                yield Text.assemble("        ", *passages)
+                parts = [
+                    (_TERMINAL_FORMATS[operation].format(text), _TERMINAL_STYLES[operation])
+                    for operation, text in _format_word_diff(change)
+                ]
+                yield Text.assemble("        ", *parts)
         for witness in self.witnesses:
             yield Text(f"    {witness.label}: {witness.text}")
 
     def markdown_lines(self) -> Iterator[str]:
-        marks = {"equal": "{}", "delete": "<del>{}</del>", "insert": "<ins>{}</ins>"}
         yield f"- **{self.severity}** {escape_markdown(self.subject)}: {escape_markdown(self.summary)}"
         for change in self.changes:
-            line = f"  - {change.severity}, {escape_markdown(change.path)}: {escape_markdown(_message(change))}"
+            line = f"  - {change.severity}, {escape_markdown(change.path)}: {escape_markdown(_describe_change(change))}"
             if change.kind == "text":
-                # The brackets keep the spaces at either end of a passage.
-                passages = (marks[op].format(escape_markdown(f"({text})")[1:-1]) for op, text in _passages(change))
-                line += f"<br>{''.join(passages)}"
+                line += "<br>"
+                for operation, text in _format_word_diff(change):
+                    line += _MARKDOWN_FORMATS[operation].format(escape_with_spaces(text))
             yield line
         for witness in self.witnesses:
             # JSON can spell a backtick so that it does not end the code span.
@@ -141,121 +155,129 @@ class DiffItem(NamedTuple):
 
 class DiffOutput:
     def __init__(self, diff: ListDiff) -> None:
-        entries = [_finding_entry(finding) for finding in diff.findings]
-        entries += [_tool_entry(tool) for tool in rank_tools(diff)]
-        self._counts = Counter(entry.severity for entry in entries)
-        # The most harmful first, without the cosmetic.
-        self.entries = sorted((each for each in entries if each.severity != "cosmetic"), key=lambda each: each.harm)
+        items = [_make_finding_item(finding) for finding in diff.findings]
+        items += [_make_tool_item(tool) for tool in rank_tools(diff)]
+        self._count_by_severity = Counter(item.severity for item in items)
+        # The worst come first. Cosmetic changes are only counted.
+        self.items = sorted((item for item in items if item.severity != "cosmetic"), key=lambda item: item.priority)
 
     @property
-    def tally(self) -> str:
-        counts = [f"{self._counts[name]} {name}" for name in WORST_FIRST if self._counts[name]]
+    def counts(self) -> str:
+        counts = [f"{self._count_by_severity[name]} {name}" for name in WORST_FIRST if self._count_by_severity[name]]
         return ", ".join(counts) or "no changes"
 
     def summary(self) -> Iterator[tuple[str, str]]:
-        """A heading for each kind of harm, with the tools whose worst change is of that kind."""
-        if len(self.entries) < 2:
+        """A heading for each priority, with the tools whose worst change has that priority."""
+        if len(self.items) < 2:
             return
-        for harm, heading in _HEADINGS.items():
-            names = [entry.subject for entry in self.entries if entry.harm == harm]
+        for priority, heading in _HEADINGS.items():
+            names = [item.subject for item in self.items if item.priority == priority]
             more = f" and {len(names) - _NAMED_IN_SUMMARY} more" if len(names) > _NAMED_IN_SUMMARY else ""
             if names:
                 yield heading, ", ".join(names[:_NAMED_IN_SUMMARY]) + more
 
-    def most_harmful(self) -> list[DiffItem]:
-        """Every entry of a short report. Of a long one, the worst changes of the first few tools with each harm."""
-        if _line_count(self.entries) <= _SHORT_REPORT:
-            return self.entries
+    def select_most_important(self) -> list[DiffItem]:
+        """All items if they are few. Otherwise the worst changes of the first few tools of each priority."""
+        if _count_lines(self.items) <= _MOST_LINES:
+            return self.items
         shown: list[DiffItem] = []
-        by_harm: Counter[Priority] = Counter()
-        room = _SHORT_REPORT
-        for entry in self.entries:
-            by_harm[entry.harm] += 1
-            has_room = room > 0 and by_harm[entry.harm] <= _SHOWN_FOR_EACH_HARM
+        count_by_priority: Counter[Priority] = Counter()
+        lines_left = _MOST_LINES
+        for item in self.items:
+            count_by_priority[item.priority] += 1
+            has_room = lines_left > 0 and count_by_priority[item.priority] <= _SHOWN_FOR_EACH_PRIORITY
             # An attack must not be able to hide behind a crowd of other changes.
-            if has_room or entry.harm <= Priority.ESCAPED_RULE:
-                shown.append(_shortened(entry))
-                room -= shown[-1].line_count
+            if has_room or item.priority <= Priority.ESCAPED_RULE:
+                shown.append(_shorten(item))
+                lines_left -= shown[-1].line_count
         return shown
 
     def print_summary(self) -> None:
         for heading, names in self.summary():
-            out.print(Text(f"  {heading}: ") + plain(names, "bold"), soft_wrap=True)
+            say(Text(f"  {heading}: ") + plain(names, "bold"))
 
-    def print_entries(self, *, show_all: bool) -> None:
-        shown = self.entries if show_all else self.most_harmful()
+    def print_items(self, *, show_all: bool) -> None:
+        shown = self.items if show_all else self.select_most_important()
         if shown:
-            out.print()
-            out.print(Text("\n").join(line for entry in shown for line in entry.lines()), soft_wrap=True)
-        if shown != self.entries:
-            out.print(f"… and {self._left_out(shown)}. Add --all to see everything.", style="dim", soft_wrap=True)
+            say()
+            say(Text("\n").join(line for item in shown for line in item.lines()))
+        if shown != self.items:
+            say(f"… and {self._describe_left_out(shown)}. Add --all to see everything.", "dim")
 
     def markdown_lines(self, *, show_all: bool) -> Iterator[str]:
         summary = [f"| {heading} | {escape_markdown(names)} |" for heading, names in self.summary()]
         if summary:
             yield from ("", "| Worst change | Tools |", "|---|---|", *summary)
-        shown = self.entries if show_all else self.most_harmful()
+        shown = self.items if show_all else self.select_most_important()
         if shown:
             yield ""
-            yield from (line for entry in shown for line in entry.markdown_lines())
-        if shown != self.entries:
-            yield from ("", f"<details><summary>Everything, with {self._left_out(shown)}</summary>", "")
-            yield from (line for entry in self.entries for line in entry.markdown_lines())
+            yield from (line for item in shown for line in item.markdown_lines())
+        if shown != self.items:
+            yield from ("", f"<details><summary>Everything, with {self._describe_left_out(shown)}</summary>", "")
+            yield from (line for item in self.items for line in item.markdown_lines())
             yield from ("", "</details>")
 
-    def _left_out(self, shown: list[DiffItem]) -> str:
-        return words.counted(_change_count(self.entries) - _change_count(shown), "more change")
+    def _describe_left_out(self, shown: list[DiffItem]) -> str:
+        return words.counted(_count_changes(self.items) - _count_changes(shown), "more change")
 
 
-def _line_count(entries: list[DiffItem]) -> int:
-    return sum(entry.line_count for entry in entries)
+def _count_lines(items: list[DiffItem]) -> int:
+    return sum(item.line_count for item in items)
 
 
-def _change_count(entries: list[DiffItem]) -> int:
-    return sum(len(entry.changes) or 1 for entry in entries)
+def _count_changes(items: list[DiffItem]) -> int:
+    return sum(len(item.changes) or 1 for item in items)
 
 
-def _shortened(entry: DiffItem) -> DiffItem:
-    """With its worst few changes. A new tool keeps its description, which says what the tool is."""
-    least_harm = max(entry.harm, Priority.LESS_SAFE)
-    worst = [change for change in entry.changes if change_priority(change) <= least_harm][:5]
-    kept = [
-        change
-        for change in entry.changes
-        if change.suspicious or change in worst or (change.path == "description" and change.old is None)
-    ]
-    return entry._replace(changes=tuple(kept) or entry.changes[:1])
+def _shorten(item: DiffItem) -> DiffItem:
+    """The item with only its worst few changes. A new tool keeps its description, which says what the tool is."""
+    last_priority = max(item.priority, Priority.LESS_SAFE)
+    worst = [change for change in item.changes if change_priority(change) <= last_priority][:_SHOWN_CHANGES_OF_A_TOOL]
+    new_description = [change for change in item.changes if change.path == "description" and change.old is None]
+    kept = [change for change in item.changes if change.suspicious or change in worst or change in new_description]
+    return item._replace(changes=tuple(kept) or item.changes[:1])
 
 
-def _finding_entry(finding: Change) -> DiffItem:
-    return DiffItem(change_priority(finding), finding.severity, subject=finding.path, summary=_message(finding))
+def _make_finding_item(finding: Change) -> DiffItem:
+    return DiffItem(change_priority(finding), finding.severity, subject=finding.path, summary=_describe_change(finding))
 
 
-def _tool_entry(tool: RankedTool) -> DiffItem:
+def _make_tool_item(tool: RankedTool) -> DiffItem:
     summaries = {"added": "new tool", "renamed": f"probably renamed from {tool.former_name}"}
-    entry = DiffItem(tool.priority, tool.severity, subject=tool.name, summary=summaries.get(tool.kind, tool.kind))
+    item = DiffItem(tool.priority, tool.severity, subject=tool.name, summary=summaries.get(tool.kind, tool.kind))
     if tool.diff is None:
-        return entry
+        return item
     witnesses = (
         LabelledWitness(tool.diff.witness_label, tool.diff.witness),
         LabelledWitness("Ruled out before, possible now", tool.diff.output_witness),
     )
-    return entry._replace(
+    return item._replace(
         changes=tuple(change for change in tool.diff.changes if change.severity != "cosmetic"),
         witnesses=tuple(witness for witness in witnesses if witness.value is not None),
     )
 
 
-def _message(change: Change) -> str:
+def _describe_change(change: Change) -> str:
     return f"{change.message} [not_portable]" if change.kind == "not_portable" else change.message
 
 
-def _passages(change: Change) -> Iterator[tuple[str, str]]:
-    """The word diff on one line, with long unchanged stretches cut. New text is never cut."""
-    for op, text in change.word_diff():
+def _format_word_diff(change: Change) -> Iterator[tuple[str, str]]:
+    """Each part of a text's word diff, with what happened to it. Long unchanged parts are cut, but never new text."""
+    for operation, text in change.word_diff():
+        # The brackets keep the spaces at either end.
         line = one_line(f"<{text}>")[1:-1]
-        if op != "equal" and text.isspace() and text != " ":  # on one line, all white space looks alike
-            line = "".join(f"⟨{code_point(character)}⟩" for character in text[:8]) + "…" * (len(text) > 8)
-        if op == "equal" and len(line) > 3 * _CONTEXT:
-            line = f"{line[:_CONTEXT].rpartition(' ')[0]} … {line[-_CONTEXT:].partition(' ')[2]}"
-        yield op, line
+        if operation != "equal" and text.isspace() and text != " ":
+            # On one line all white space looks alike, so it is spelt out.
+            line = "".join(f"⟨{code_point(character)}⟩" for character in text[:_SPELT_OUT_SPACES])
+            if len(text) > _SPELT_OUT_SPACES:
+                line += "…"
+        if operation == "equal" and len(line) > 3 * _CONTEXT_CHARACTERS:
+            head = line[:_CONTEXT_CHARACTERS].rpartition(" ")[0]
+            tail = line[-_CONTEXT_CHARACTERS:].partition(" ")[2]
+            line = f"{head} … {tail}"
+        yield operation, line
+
+
+def escape_with_spaces(text: str) -> str:
+    """Escapes the text for Markdown. The brackets keep the spaces at either end, which would be stripped."""
+    return escape_markdown(f"({text})")[1:-1]

@@ -70,21 +70,23 @@ def command(
     database = paths.database_path(db, config)
     gateway = Gateway(load_config(config), database, plan=plan, context_budget=context_budget)
     privacy = load_privacy(config, capture)
-    exiting = _exiting_despite_hooks() if gateway.has_hooks else nullcontext()
+    exiting = _exit_despite_hook_threads() if gateway.has_hooks else nullcontext()
     with exiting, recorder(database, privacy, "crux-gateway", lazy=True) as recording:
-        serve: Serve = (
-            partial(serve_stdio, pipes=pipes) if pipes else _over_http(host or DEFAULT_HOST, port or 0, names)
-        )
-        if pipes and at_terminal:
-            click.echo("Waiting for an MCP client on stdin; the Setup page has its entry. Ctrl-C stops.", err=True)
+        serve: Serve
+        if pipes is None:
+            serve = _open_port(host or DEFAULT_HOST, port or 0, names)
+        else:
+            serve = partial(serve_stdio, pipes=pipes)
+            if at_terminal:
+                click.echo("Waiting for an MCP client on stdin; the Setup page has its entry. Ctrl-C stops.", err=True)
         # A large result is thousands of new objects, and each collection that they caused would scan all our modules.
         gc.freeze()
         gc.set_threshold(50_000, 20, 20)
-        asyncio.run(_until_stopped(gateway.open(recording, privacy.capture), serve))
+        asyncio.run(_serve_until_stopped(gateway.open(recording, privacy.capture), serve))
 
 
 @contextmanager
-def _exiting_despite_hooks() -> Iterator[None]:
+def _exit_despite_hook_threads() -> Iterator[None]:
     """At its exit Python waits for every thread, and one that a hook has started may never end."""
     status = 2
     try:
@@ -96,7 +98,7 @@ def _exiting_despite_hooks() -> Iterator[None]:
         timer.start()
 
 
-async def _until_stopped(gateway: AbstractAsyncContextManager[GatewayServer], serve: Serve) -> None:
+async def _serve_until_stopped(gateway: AbstractAsyncContextManager[GatewayServer], serve: Serve) -> None:
     """A signal ends the serving, so that the children are closed in the ordinary way."""
     serving = anyio.CancelScope()
     on_stop_signal(serving.cancel)
@@ -105,19 +107,22 @@ async def _until_stopped(gateway: AbstractAsyncContextManager[GatewayServer], se
             await serve(server)
 
 
-def _over_http(host: str, port: int, names: tuple[str, ...]) -> Serve:
-    """Opens the port, and prints the entry for a client's config."""
+def _open_port(host: str, port: int, names: tuple[str, ...]) -> Serve:
+    """Opens the port, prints the entry for a client's config, and returns the function that serves there."""
+    # The web server is slow to import, and a gateway on stdio does not need it.
     from crux_local.gateway.http import PATH, serve_http
 
     access = Access.for_host(host, always_token=True, hosts=names)
     sockets = listen(host, port)
-    is_chosen = bool(os.environ.get(TOKEN_VARIABLE))
+    has_own_token = bool(os.environ.get(TOKEN_VARIABLE))
+    # A token that the user has set is not printed. The client can read the same variable.
+    token = f"${{{TOKEN_VARIABLE}}}" if has_own_token else access.token
     entry = {
         "type": "http",
         "url": url_of(host, port_of(sockets)) + PATH,
-        "headers": {"Authorization": f"Bearer {f'${{{TOKEN_VARIABLE}}}' if is_chosen else access.token}"},
+        "headers": {"Authorization": f"Bearer {token}"},
     }
     click.echo(json.dumps({"mcpServers": {"crux": entry}}, indent=2))
-    if not is_chosen:
+    if not has_own_token:
         click.echo(f"The token is new at each start. Set {TOKEN_VARIABLE} to keep one.", err=True)
     return partial(serve_http, sockets=sockets, access=access)

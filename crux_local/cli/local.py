@@ -24,12 +24,12 @@ from crux_local.web.notices import Notice, Notices
 from crux_local.web.serving import Ports, serve
 from crux_local.web.site import Site, SiteSettings
 
-PORT = click.IntRange(0, 65535)
+_PORT = click.IntRange(0, 65535)
 
 
 @click.command("local")
-@click.option("--port", type=PORT, help="Default: 4400, and also 4318 (OTLP/HTTP) and 4317 (gRPC) when free.")
-@click.option("--otlp-grpc-port", "grpc_port", type=PORT, help="Take OTLP/gRPC on this port.")
+@click.option("--port", type=_PORT, help="Default: 4400, and also 4318 (OTLP/HTTP) and 4317 (gRPC) when free.")
+@click.option("--otlp-grpc-port", "grpc_port", type=_PORT, help="Take OTLP/gRPC on this port.")
 @click.option("--host", default=DEFAULT_HOST, help="Any but loopback requires a token: CRUX_TOKEN, or a new one.")
 @click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Also answer to this name, with a token.")
 @click.option("--allow-origin", "origins", multiple=True, metavar="ORIGIN", help="Let this browser origin send data.")
@@ -59,8 +59,8 @@ def command(
         raise click.UsageError("--demo uses a throwaway database, so it cannot be given --db.")
     project = Project.of_lock_alone(DEMO_LOCK) if demo and config is None else Project.load(config)
     privacy = project.privacy.also_capturing(capture)
-    every = parse_duration(watch) if watch else None
-    if every and not project.servers:
+    watch_interval = parse_duration(watch) if watch else None
+    if watch_interval and not project.servers:
         raise CruxError(f"--watch needs servers: describe them in {paths.CONFIG_NAME}, or pass --config")
     access = Access.for_host(host, hosts=hosts, origins=origins)
     ports = Ports.open(host, port, grpc_port)
@@ -69,15 +69,16 @@ def command(
         otlp_port=port_of(ports.otlp),
         grpc_port=port_of(ports.grpc),
         demo=demo,
-        watch=every,
+        watch=watch_interval,
         capture=capture,
     )
     base = url_of(host, port_of(ports.main))
     link = f"{base}/?token={access.launch_token}"
 
     def on_ready() -> None:
-        _greet(site, host, base, link, as_json)
+        _print_greeting(site, host=host, base=base, link=link, as_json=as_json)
         if not no_open:
+            # Some browsers do not return until they are closed.
             threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
 
     with ExitStack() as stack:
@@ -86,13 +87,15 @@ def command(
         pipeline = stack.enter_context(closing(Pipeline(paths.database_path(db, config), privacy)))
         if demo:
             load_demo(pipeline)
-        site = stack.enter_context(closing(Site(pipeline, project, settings, Notices(_announce))))
+        site = stack.enter_context(closing(Site(pipeline, project, settings, Notices(_print_notice))))
         serve(site, ports, on_ready)
 
 
-def _greet(site: Site, host: str, base: str, link: str, as_json: bool) -> None:
+def _print_greeting(site: Site, *, host: str, base: str, link: str, as_json: bool) -> None:
     settings = site.settings
-    http = [base, *([url_of(host, settings.otlp_port)] if settings.otlp_port else [])]
+    http = [base]
+    if settings.otlp_port:
+        http.append(url_of(host, settings.otlp_port))
     grpc = url_of(host, settings.grpc_port) if settings.grpc_port else None
     if as_json:
         greeting = {
@@ -119,5 +122,5 @@ def _greet(site: Site, host: str, base: str, link: str, as_json: bool) -> None:
     click.echo("Press Ctrl-C to stop.")
 
 
-def _announce(refusal: Notice) -> None:
+def _print_notice(refusal: Notice) -> None:
     click.echo(one_line(f"{refusal.request} ({refusal.answer}): {refusal.reason}. {refusal.fix}"), err=True)

@@ -7,12 +7,15 @@ import click
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.check_results import CheckResult, check_servers, print_report
+from crux_local.cli.check_results import CheckResult, check_servers, print_results
 from crux_local.cli.discovery_output import print_diagnoses
-from crux_local.cli.terminal import out, plain, print_json
+from crux_local.cli.terminal import (
+    print_json,
+    say,
+)
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
-from crux_local.project.lock import LOCK_NAME, Lock, read_lock, to_locked_tools
+from crux_local.project.lock import LOCK_NAME, Lock, LockedTools, read_lock, to_locked_tools
 from crux_local.project.settings import load_privacy
 from crux_local.views.words import counted
 
@@ -28,51 +31,59 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
 
     A server that cannot be listed keeps the entry that it had, and the exit status is 1.
     """
-    project = load_config(config)
-    servers = project.select(ids)
-    path = project.root / LOCK_NAME
+    loaded = load_config(config)
+    servers = loaded.select(ids)
+    path = loaded.root / LOCK_NAME
     old = read_lock(path) or Lock()
-    checked = check_servers(old, project, servers, paths.database_path(db, config), load_privacy(config, capture))
+    results = check_servers(old, loaded, servers, paths.database_path(db, config), load_privacy(config, capture))
 
-    fresh = {each.listed.id: to_locked_tools(each.listed.raw_tools) for each in checked if not each.listed.diagnosis}
+    listed = [result.discovery for result in results if not result.discovery.diagnosis]
+    locked = {discovery.id: to_locked_tools(discovery.raw_tools) for discovery in listed}
     # A server that is only turned off keeps its entry, so that it is still checked when it is turned on again.
-    skipped = () if ids else project.skipped
-    declared = {server.id for server in servers} | {each.id for each in skipped}
-    dropped = [] if ids or not fresh else sorted(old.servers.keys() - declared)
-    if fresh:
-        Lock({id: tools for id, tools in old.servers.items() if id not in dropped} | fresh).write(path)
+    skipped = () if ids else loaded.skipped
+    declared = {server.id for server in servers} | {server.id for server in skipped}
+    dropped = sorted(old.servers.keys() - declared) if locked and not ids else []
+    if locked:
+        kept = {id: tools for id, tools in old.servers.items() if id not in dropped}
+        Lock(kept | locked).write(path)
 
     if as_json:
-        data = [each.as_data() | {"locked": each.listed.id in fresh} for each in checked]
-        skipped_data = [each.as_data() for each in skipped]
+        data = [result.as_data() | {"locked": result.discovery.id in locked} for result in results]
+        skipped_data = [server.as_data() for server in skipped]
         print_json({"path": str(path), "servers": data, "dropped": dropped, "skipped": skipped_data})
     else:
-        # Once the lock is written there is nothing left to ask for, so everything that it accepts is shown now.
-        print_report([each for each in checked if each.listed.id in old.servers], show_all=True)
-        for each in checked:
-            if each.listed.id not in old.servers:
-                _print_first_lock(each)
-        if old.servers or any(each.listed.warnings for each in checked):
-            out.print()
+        _print_accepted_changes(results, old)
         for server in servers:
-            if server.id in fresh:
-                outcome = f"locked {counted(len(fresh[server.id]), 'tool')}"
-            else:
-                outcome = "keeps its entry" if server.id in old.servers else "not locked"
-            out.print(plain(f"{server.id}: {outcome}"), soft_wrap=True)
-        for left_out in skipped:
-            out.print(plain(left_out.message), soft_wrap=True)
+            say(f"{server.id}: {_describe_outcome(server.id, locked, old)}")
+        for skipped_server in skipped:
+            say(skipped_server.message)
         for id in dropped:
-            out.print(plain(f"{id}: dropped, as it is no longer configured"), soft_wrap=True)
-        out.print(plain(f"Wrote {path}. Review and commit it." if fresh else "Nothing was written."), soft_wrap=True)
-    sys.exit(int(len(fresh) < len(servers)))
+            say(f"{id}: dropped, as it is no longer configured")
+        say(f"Wrote {path}. Review and commit it." if locked else "Nothing was written.")
+    sys.exit(1 if len(locked) < len(servers) else 0)
 
 
-def _print_first_lock(checked: CheckResult) -> None:
+def _print_accepted_changes(results: list[CheckResult], old: Lock) -> None:
+    # Once the lock is written there is nothing left to ask for, so everything that it accepts is shown now.
+    print_results([result for result in results if result.discovery.id in old.servers], show_all=True)
+    for result in results:
+        if result.discovery.id not in old.servers:
+            _print_new_server(result)
+    if old.servers or any(result.discovery.warnings for result in results):
+        say()
+
+
+def _print_new_server(result: CheckResult) -> None:
     """Every tool is new, so only text that a reader of the lock could overlook is shown."""
-    for entry in checked.report.entries:
-        suspicious = tuple(change for change in entry.changes if change.suspicious)
+    for item in result.output.items:
+        suspicious = tuple(change for change in item.changes if change.suspicious)
         if suspicious:
-            shown = entry._replace(summary=f"in {checked.listed.id}", changes=suspicious)
-            out.print(*shown.lines(), sep="\n", soft_wrap=True)
-    print_diagnoses(checked.listed)
+            for line in item._replace(summary=f"in {result.discovery.id}", changes=suspicious).lines():
+                say(line)
+    print_diagnoses(result.discovery)
+
+
+def _describe_outcome(server: str, locked: dict[str, LockedTools], old: Lock) -> str:
+    if server in locked:
+        return f"locked {counted(len(locked[server]), 'tool')}"
+    return "keeps its entry" if server in old.servers else "not locked"

@@ -9,6 +9,8 @@ from crux_local.privacy.settings import parse_capture
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 db = click.option("--db", type=FILE, help="The database. Default: .crux/local.db at the project root.")
+# A command that uses no database takes --db too, so that a script may give every command the same options.
+unused_db = click.option("--db", type=FILE, hidden=True, expose_value=False)
 config = click.option("--config", type=FILE, help="crux.toml, or the MCP config of Claude, Cursor, VS Code or Codex.")
 url = click.option("--url", help="The URL of a server that is in no config.")
 sse = click.option("--sse", is_flag=True, help="With --url: it uses the legacy HTTP+SSE transport.")

@@ -1,4 +1,4 @@
-"""`crux prune`"""
+"""`crux prune`."""
 
 from contextlib import closing
 from pathlib import Path
@@ -7,7 +7,11 @@ import click
 from msgspec.structs import asdict
 
 from crux_local.cli import options
-from crux_local.cli.terminal import err, out, plain, print_json
+from crux_local.cli.terminal import (
+    print_error,
+    print_json,
+    say,
+)
 from crux_local.errors import CruxError
 from crux_local.ingest.storing import catch_up
 from crux_local.paths import database_path
@@ -34,29 +38,29 @@ def command(older_than: str | None, max_size: str | None, captured: bool, db: Pa
     age = None if older_than is None else parse_duration(older_than)
     max_bytes = None if max_size is None else parse_size(max_size)
     path = database_path(db)
-    if not (bytes_before := size_on_disk(path)):
+    bytes_before = size_on_disk(path)
+    if not bytes_before:
         raise CruxError(f"there is no database at {path}")
     with closing(Writer(path, catch_up)) as writer:
         pruned = prune(writer, older_than=age, max_bytes=max_bytes, captured=captured)
-    # Without the files that this process itself had open.
-    pruned.bytes_before, pruned.bytes_after = bytes_before, size_on_disk(path)
+    # The sizes are taken while the database is closed, so that they leave out this process's own WAL.
+    pruned.bytes_before = bytes_before
+    pruned.bytes_after = size_on_disk(path)
     if as_json:
         print_json(asdict(pruned) | {"database": str(path)})
     else:
         sizes = f"{format_size(pruned.bytes_before)} → {format_size(pruned.bytes_after)}"
-        done = []
+        sentences = []
         if older_than or max_size:
-            done.append(f"Deleted {counted(pruned.runs, 'run')} with {counted(pruned.spans, 'span')}.")
+            sentences.append(f"Deleted {counted(pruned.runs, 'run')} with {counted(pruned.spans, 'span')}.")
         if captured:
-            done.append(f"Removed the captured values of {counted(pruned.uncaptured_runs, 'run')}.")
-        out.print(plain(f"{' '.join(done)} Database: {sizes}, at {path}"), soft_wrap=True)
+            sentences.append(f"Removed the captured values of {counted(pruned.uncaptured_runs, 'run')}.")
+        say(f"{' '.join(sentences)} Database: {sizes}, at {path}")
     if pruned.is_wal_in_use:
         advice = "Close it, and run this again"
-        err.print(
-            f"crux: another program is using the database, so its WAL may still hold them. {advice}", soft_wrap=True
-        )
+        print_error(f"another program is using the database, so its WAL may still hold them. {advice}")
         raise SystemExit(1)
     if max_bytes is not None and pruned.bytes_after > max_bytes:
-        why = "the Catalog is never pruned, and another process can hold or add data"
-        err.print(f"crux: the database is still larger than {format_size(max_bytes)}: {why}", soft_wrap=True)
+        reason = "the Catalog is never pruned, and another process can hold or add data"
+        print_error(f"the database is still larger than {format_size(max_bytes)}: {reason}")
         raise SystemExit(1)

@@ -10,7 +10,15 @@ from crux_local import paths
 from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
 from crux_local.cli.call_output import print_comparison, print_values
-from crux_local.cli.terminal import out, plain, print_json, state, table
+from crux_local.cli.terminal import (
+    joined,
+    out,
+    plain,
+    print_json,
+    say,
+    state,
+    table,
+)
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import words
 from crux_local.views.project import Project
@@ -49,69 +57,93 @@ def command(
     config: Path | None,
     db: Path | None,
     as_json: bool,
-    **given: str,
+    **filters: str,
 ) -> None:
     """List runs, newest first; or show the run with this run id or trace id."""
-    # A config that cannot be read only leaves a run without its advice on running a call again.
-    project = Project(paths.project_root(config), config and config.absolute())
-    if id is not None:
-        project.read_again()
-    with closing(Reader(paths.database_path(db, config), lambda: project.authorship)) as reader, reader.snapshot():
-        wanted = RunFilter(**given)
-        if id is None:
-            view: RunList | RunDetail = list_runs(reader, wanted, cursor, limit)
-        else:
-            window = None if as_json else _SHOWN_SPANS
-            view = run_detail(reader, id, window=window, as_excerpt=True, capturing=project.privacy.capture)
+    # A config that cannot be read is no error here. A run then only lacks the advice on running its call again.
+    project = Project(paths.project_root(config), config.absolute() if config else None)
+    reader = Reader(paths.database_path(db, config), lambda: project.authorship)
+    if id is None:
+        _list_runs(reader, project, RunFilter(**filters), cursor=cursor, limit=limit, as_json=as_json)
+    else:
+        _show_run(reader, project, id, as_markdown=markdown, as_json=as_json)
+
+
+def _list_runs(
+    reader: Reader, project: Project, run_filter: RunFilter, *, cursor: str, limit: int, as_json: bool
+) -> None:
+    with closing(reader), reader.snapshot():
+        page = list_runs(reader, run_filter, cursor, limit)
     if as_json:
-        print_json(view)
-    elif isinstance(view, RunDetail):
-        click.echo(run_markdown(view), nl=False) if markdown else _print_run(view)
-    elif view.runs:
-        _print_list(view)
-    elif wanted != RunFilter():
-        out.print("No run matches.")
+        print_json(page)
+    elif page.runs:
+        _print_list(page)
+    elif run_filter != RunFilter():
+        say("No run matches.")
     else:
         commands = CommandCompleter(reader.path, project.config_path, project.root)
         advice = commands.complete_in("Try `crux discover`, or `crux local`.")
-        out.print(plain(f"No runs in {reader.path}. {advice}"), soft_wrap=True)
+        say(f"No runs in {reader.path}. {advice}")
 
 
-def _print_list(found: RunList) -> None:
-    for run in found.runs:
+def _show_run(reader: Reader, project: Project, id: str, *, as_markdown: bool, as_json: bool) -> None:
+    project.read_again()
+    with closing(reader), reader.snapshot():
+        window = None if as_json else _SHOWN_SPANS
+        run = run_detail(reader, id, window=window, as_excerpt=True, capturing=project.privacy.capture)
+    if as_json:
+        print_json(run)
+    elif as_markdown:
+        click.echo(run_markdown(run), nl=False)
+    else:
+        _print_verdict(run)
+        _print_phases(run)
+        _print_spans(run)
+
+
+def _print_list(page: RunList) -> None:
+    for run in page.runs:
         status = state(run.approval or run.status)
         status.pad_right(12 - len(status))
         facts = f"{words.relative(run.started_at):>10}  {words.duration(run.duration_ms):>7}"
-        out.print(Text("  ").join([plain(run.id, "dim"), status, Text(facts), plain(run.name, "bold")]), soft_wrap=True)
+        say(joined("  ", [plain(run.id, "dim"), status, Text(facts), plain(run.name, "bold")]))
         if run.step:
-            out.print(Text("  └ ") + state(run.step.status, words.matched_step(run.step)), soft_wrap=True)
+            say(Text("  └ ") + state(run.step.status, words.matched_step(run.step)))
         elif run.headline:
-            out.print(Text("  └ ") + plain(run.headline), soft_wrap=True)
-    if found.next:
-        out.print(plain(f"For older runs, add --cursor {found.next}", "dim"))
+            say(Text("  └ ") + plain(run.headline))
+    if page.next:
+        say(f"For older runs, add --cursor {page.next}", "dim")
 
 
-def _print_run(run: RunDetail) -> None:
+def _print_verdict(run: RunDetail) -> None:
     facts = (words.duration(run.duration_ms), words.relative(run.started_at), run.id)
-    out.print(Text(" · ").join([plain(run.name, "bold"), state(run.verdict.state), *map(plain, facts)]), soft_wrap=True)
-    out.print(Text("\n") + plain(f"{run.verdict.headline}.", "bold"), soft_wrap=True)
+    say(joined(" · ", [plain(run.name, "bold"), state(run.verdict.state), *facts]))
+    say()
+    say(f"{run.verdict.headline}.", "bold")
     if run.verdict.captured_reason:
-        out.print(plain(f"Reason given: {run.verdict.captured_reason}"), soft_wrap=True)
+        say(f"Reason given: {run.verdict.captured_reason}")
     print_values(run.values)
     for line in words.verdict_lines(run.verdict):
-        out.print(plain(line), soft_wrap=True)
+        say(line)
     if run.comparison:
         print_comparison(run.comparison)
 
+
+def _print_phases(run: RunDetail) -> None:
+    if run.phases:
+        say()
     for row in run.phases:
         cells = [plain(row.label, "bold")]
         for cell in row.phases:
-            if outcome := words.phase_outcome(cell, row.phases, run.verdict.is_open):
+            outcome = words.phase_outcome(cell, row.phases, run.verdict.is_open)
+            if outcome:
                 cells.append(Text(f"{cell.phase} ") + state(cell.step.state if cell.step else "unknown", outcome))
-        out.print(Text("\n" * (row is run.phases[0])) + Text("   ").join(cells), soft_wrap=True)
+        say(joined("   ", cells))
         for note in row.notes:
-            out.print(plain(note, "dim"), soft_wrap=True)
+            say(note, "dim")
 
+
+def _print_spans(run: RunDetail) -> None:
     spans = table("AT", "TOOK", "SPAN")
     top = min(span.depth for span in run.spans)
     for span in run.spans:
@@ -119,7 +151,7 @@ def _print_run(run: RunDetail) -> None:
         label = plain(name) if span.status in ("ok", "unset") else state(span.status, name)
         indent = Text("  " * min(span.depth - top, _DEEPEST_INDENT))
         spans.add_row(words.duration(span.offset_ms), words.duration(span.duration_ms), indent + label)
-    out.line()
+    say()
     out.print(spans)
     if len(run.spans) < run.span_count:
-        out.print(plain(f"{len(run.spans)} of {run.span_count:,} spans; --json has them all.", "dim"))
+        say(f"{len(run.spans)} of {run.span_count:,} spans; --json has them all.", "dim")

@@ -5,12 +5,21 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import click
-from rich.text import Text
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.terminal import out, plain, print_json, state, table
+from crux_local.cli.terminal import (
+    joined,
+    marked,
+    out,
+    plain,
+    print_json,
+    say,
+    state,
+    table,
+)
 from crux_local.gateway.status import GatewayStatus, UpstreamStatus, running_gateways
+from crux_local.states import BAD, INACTIVE, WARNING, Tone
 
 _SHOWN_WITHHELD = 10
 
@@ -29,13 +38,14 @@ def command(config: Path | None, db: Path | None, as_json: bool) -> None:
     if as_json:
         print_json({"gateways": gateways})
     elif not gateways:
-        out.print(plain(f"No gateway is running for {database}."), soft_wrap=True)
-        out.print("A client starts one with `crux gateway`; the Setup page has the entry.", soft_wrap=True)
+        say(f"No gateway is running for {database}.")
+        say("A client starts one with `crux gateway`; the Setup page has the entry.")
     else:
         for index, gateway in enumerate(gateways):
-            out.line(min(index, 1))
-            _print(gateway)
-    sys.exit(int(any(map(_has_finding, gateways))))
+            if index > 0:
+                say()
+            _print_gateway(gateway)
+    sys.exit(1 if any(map(_has_finding, gateways)) else 0)
 
 
 def _has_finding(gateway: GatewayStatus) -> bool:
@@ -44,47 +54,60 @@ def _has_finding(gateway: GatewayStatus) -> bool:
     return any(server.state == "failed" or server.withheld for server in gateway.servers)
 
 
-def _print(gateway: GatewayStatus) -> None:
-    facts = [
-        f"since {gateway.started_at.astimezone():%Y-%m-%d %H:%M}",
-        f'client "{gateway.client}"' if gateway.client else "no client yet",
-        "plan mode" if gateway.plan else "",
-        f"{gateway.deferred} deferred" if gateway.deferred else "",
+def _print_gateway(gateway: GatewayStatus) -> None:
+    heading = [
+        plain(f"Gateway {gateway.pid}", "bold"),
+        plain(f"since {gateway.started_at.astimezone():%Y-%m-%d %H:%M}"),
+        plain(f'client "{gateway.client}"' if gateway.client else "no client yet"),
     ]
-    heading = [plain(f"Gateway {gateway.pid}", "bold"), *map(plain, filter(None, facts))]
-    out.print(Text(" · ").join(heading), soft_wrap=True)
+    if gateway.plan:
+        heading.append(plain("plan mode"))
+    if gateway.deferred:
+        heading.append(plain(f"{gateway.deferred} deferred"))
+    say(joined(" · ", heading))
+
     servers = table("SERVER", "STATE", "TOOLS", "NEXT RETRY", "RUN")
     for server in gateway.servers:
         tools = str(server.tool_count) if server.state == "connected" else "–"
-        servers.add_row(plain(server.id), state(server.state), tools, _retry(server), plain(server.run_id, "dim"))
+        servers.add_row(
+            plain(server.id), state(server.state), tools, _describe_next_retry(server), plain(server.run_id, "dim")
+        )
     out.print(servers)
+
     for server in gateway.servers:
-        if diagnosis := server.diagnosis:
-            _finding(f"✕ {server.id}:", f"{diagnosis.summary} [{diagnosis.cause}]. {diagnosis.fix}", "red")
-        for why in list(server.withheld.values())[:_SHOWN_WITHHELD]:
-            _finding(f"! {server.id}:", why, "yellow")
-        if (more := len(server.withheld) - _SHOWN_WITHHELD) > 0:
-            out.print(plain(f"… and {more} more for {server.id}; --json lists them all.", "dim"))
-        for warning in server.warnings:
-            _finding(f"! {server.id}:", f"{warning.summary}. {warning.fix}", "yellow")
+        _print_server_findings(server)
     for message in gateway.skipped.values():
-        _finding("–", message, "dim")
+        _print_finding(INACTIVE, "", message)
     for warning in gateway.warnings:
-        _finding("! Hooks:", f"{warning.summary}. {warning.fix}", "yellow")
+        _print_finding(WARNING, "Hooks:", f"{warning.summary}. {warning.fix}")
     for hook, count in gateway.stuck_hooks.items():
         calls = "1 call, which was" if count == 1 else f"{count} calls, which were"
-        _finding("✕ Stuck hook:", f"{hook} has not returned from {calls} blocked. Correct it, and restart.", "red")
+        _print_finding(BAD, "Stuck hook:", f"{hook} has not returned from {calls} blocked. Correct it, and restart.")
     if gateway.trouble:
-        _finding("✕ Not recording:", f"{gateway.trouble.rstrip('.')}. Calls carry on.", "red")
+        _print_finding(BAD, "Not recording:", f"{gateway.trouble.rstrip('.')}. Calls carry on.")
     if gateway.dropped_spans:
-        _finding("! Dropped:", f"{gateway.dropped_spans:,} spans, while the database could not take them.", "yellow")
+        _print_finding(WARNING, "Dropped:", f"{gateway.dropped_spans:,} spans, while the database could not take them.")
 
 
-def _retry(server: UpstreamStatus) -> str:
+def _print_server_findings(server: UpstreamStatus) -> None:
+    subject = f"{server.id}:"
+    diagnosis = server.diagnosis
+    if diagnosis:
+        _print_finding(BAD, subject, f"{diagnosis.summary} [{diagnosis.cause}]. {diagnosis.fix}")
+    reasons = list(server.withheld.values())
+    for reason in reasons[:_SHOWN_WITHHELD]:
+        _print_finding(WARNING, subject, reason)
+    if len(reasons) > _SHOWN_WITHHELD:
+        say(f"… and {len(reasons) - _SHOWN_WITHHELD} more for {server.id}; --json lists them all.", "dim")
+    for warning in server.warnings:
+        _print_finding(WARNING, subject, f"{warning.summary}. {warning.fix}")
+
+
+def _describe_next_retry(server: UpstreamStatus) -> str:
     if server.next_retry_at:
         return f"in {max((server.next_retry_at - datetime.now(UTC)).total_seconds(), 0):.0f} s"
     return "never" if server.state == "failed" else "–"
 
 
-def _finding(lead: str, text: str, colour: str) -> None:
-    out.print(Text(" ").join([plain(lead, colour), plain(text)]), soft_wrap=True)
+def _print_finding(tone: Tone, subject: str, text: str) -> None:
+    say(joined(" ", [marked(tone, subject), text]))

@@ -1,4 +1,4 @@
-"""Reads the two sides of `crux diff`: saved tool lists, or lock files."""
+"""Reads the two files that `crux diff` compares. Each is a saved listing or a lock."""
 
 from pathlib import Path
 from typing import Any
@@ -9,15 +9,16 @@ from crux_local import limits
 from crux_local.catalog.definitions import Definition
 from crux_local.errors import CruxError
 from crux_local.project.files import read_json
-from crux_local.project.lock import Lock, checked_tool, in_lock_order, parse_lock, to_comparable_definition
+from crux_local.project.lock import Lock, check_tool, in_lock_order, parse_lock, to_comparable_definition
 
-_OTHER_APIS = ("input_schema", "parameters")
+# Model APIs have these keys where MCP has `inputSchema`.
+_SCHEMA_KEYS_OF_MODEL_APIS = ("input_schema", "parameters")
 
 
 def read_listings(old: Path, new: Path, server: str | None) -> list[list[Definition]]:
-    """Where two locks hold several servers and none is chosen, tools are named `server/tool`."""
-    sides = [_read(old), _read(new)]
-    locks = [side for side in sides if isinstance(side, Lock)]
+    """The old tools and the new. Where two locks hold several servers and none is chosen, tools are `server/tool`."""
+    contents = [_read_file(old), _read_file(new)]
+    locks = [content for content in contents if isinstance(content, Lock)]
     ids = sorted({id for lock in locks for id in lock.servers})
     if server is not None and server not in ids:
         raise CruxError(f"no lock file here has a server named {server!r}; they have: {', '.join(ids) or 'none'}")
@@ -25,19 +26,22 @@ def read_listings(old: Path, new: Path, server: str | None) -> list[list[Definit
         raise CruxError(f"choose the locked server to compare with --server: {', '.join(ids)}")
     chosen = ids if server is None else [server]
 
-    def tools_of(lock: Lock) -> list[Definition]:
-        return [
-            replace(tool, name=f"{id}/{name}") if len(chosen) > 1 else tool
-            for id in chosen
-            for name, tool in lock.servers.get(id, {}).items()
-        ]
-
-    lists = [tools_of(side) if isinstance(side, Lock) else side for side in sides]
-    # A lock has lost the server's order, so that is no difference from one.
-    return [list(map(in_lock_order, tools)) for tools in lists] if locks else lists
+    listings = [_list_tools(content, chosen) if isinstance(content, Lock) else content for content in contents]
+    if not locks:
+        return listings
+    # A lock does not keep the order in which the server wrote a schema, so that order must not count as a change.
+    return [[in_lock_order(tool) for tool in listing] for listing in listings]
 
 
-def _read(path: Path) -> Lock | list[Definition]:
+def _list_tools(lock: Lock, servers: list[str]) -> list[Definition]:
+    return [
+        replace(tool, name=f"{server}/{name}") if len(servers) > 1 else tool
+        for server in servers
+        for name, tool in lock.servers.get(server, {}).items()
+    ]
+
+
+def _read_file(path: Path) -> Lock | list[Definition]:
     data = read_json(path)
     if isinstance(data, dict) and "tools" not in data:
         if "version" in data:
@@ -55,13 +59,14 @@ def _read(path: Path) -> Lock | list[Definition]:
         )
     if len(data) > limits.LISTING_TOOLS:
         raise CruxError(f"{path} has more than the limit of {limits.LISTING_TOOLS:,} tools")
-    return [_definition(tool, path, f"tool {number}") for number, tool in enumerate(data, 1)]
+    return [_parse_tool(tool, f"{path}: tool {number}") for number, tool in enumerate(data, 1)]
 
 
-def _definition(entry: Any, path: Path, label: str) -> Definition:
-    tool = checked_tool(entry, path, label)
+def _parse_tool(tool: Any, label: str) -> Definition:
+    check_tool(tool, label)
     if not isinstance(tool.get("name"), str):
-        raise CruxError(f"{path}: {label} has no name")
-    if "inputSchema" not in tool and (key := next((each for each in _OTHER_APIS if each in tool), None)):
-        raise CruxError(f'{path}: {label} has "{key}" where MCP has "inputSchema". Save the list as it is sent.')
+        raise CruxError(f"{label} has no name")
+    for key in _SCHEMA_KEYS_OF_MODEL_APIS:
+        if key in tool and "inputSchema" not in tool:
+            raise CruxError(f'{label} has "{key}" where MCP has "inputSchema". Save the list as it is sent.')
     return to_comparable_definition(tool)

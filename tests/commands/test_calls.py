@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from mcp import Client
 
 from crux_local.cli import main
-from crux_local.cli.mcp import make_server
+from crux_local.cli.mcp_server import make_server
 from crux_local.views.project import Project
 from tests.support.site import Site
 from tests.support.spans import CruxRun, nanoseconds, tool

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from crux_local.cli.mcp import make_server
+from crux_local.cli.mcp_server import make_server
 from crux_local.runs import vocabulary
 from crux_local.store import call_queries, inference, retention
 from crux_local.views.project import Project
