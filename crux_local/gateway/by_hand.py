@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from crux_local.privacy.settings import Capture
     from crux_local.project.config import Config
     from crux_local.runtime.failure import SourceError
+    from crux_local.runtime.protocol import OnProgress
     from crux_local.runtime.results import ToolResult
-    from crux_local.runtime.tools import OnProgress
 
 
 @dataclass(frozen=True)

@@ -168,7 +168,7 @@ class CallHandler:
         if result.raw is server_result:
             return result
         # A hook is not to blame for a mismatch that was already in the server's result.
-        was_mismatched = server_result and tool.output_check.result_flaw(server_result.get("structuredContent"))
+        was_mismatched = server_result and tool.output_checker.check_result(server_result.get("structuredContent"))
         if was_mismatched and "structuredContent" in result.raw:
             return result
         return fit_to_output_schema(tool, result)
@@ -188,7 +188,9 @@ class CallHandler:
         """Records that the tool was withdrawn while the person was deciding."""
         await self._approvals.spend(approval.request)
         identity = {"crux.serverId": approval.request.server, "crux.tool.name": safe_unlisted_name(call.name)}
-        DecisionRecorder(run, identity, StepPrivacy()).invalid(ApprovalInvalid(approval.request, ["availability"]))
+        DecisionRecorder(run, identity, StepPrivacy()).invalid_approval(
+            ApprovalInvalid(approval.request, ["availability"])
+        )
         return _invalid_approval_result(f"the tool was withdrawn. {refusal.text.rstrip('.')}")
 
 

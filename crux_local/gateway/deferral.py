@@ -101,7 +101,7 @@ def _checker(name: str) -> "SchemaChecker":
 def check_arguments(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a deferral tool's arguments without nulls, which models send for "not given". Raises `Failure`."""
     given = {key: value for key, value in arguments.items() if value is not None}
-    violation = _checker(name).argument_flaw(given)
+    violation = _checker(name).check_arguments(given)
     if violation:
         summary = f"the arguments do not fit the input schema: {violation.rule}"
         parameters = ", ".join(INPUT_SCHEMAS[name]["properties"])

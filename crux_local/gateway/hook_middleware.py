@@ -104,7 +104,7 @@ def fit_to_output_schema(tool: Tool, result: ToolResult) -> ToolResult:
     else:
         candidates = _guess_structured_content(result.text, schema)
     for structured in candidates:
-        if not tool.output_check.result_flaw(structured):
+        if not tool.output_checker.check_result(structured):
             return replace(result, raw={**result.raw, "structuredContent": structured})
     logger.warning(
         "a hook's result does not fit the output schema of %s, so it was sent as an error. "

@@ -197,7 +197,8 @@ class ServerRelay:
     def _deadline(self) -> float:
         if self._timeout_secs is None or self.open_questions:
             return math.inf
-        return anyio.current_time() + self._timeout_secs
+        # A notification is handled outside any task, where `anyio.current_time` cannot be used.
+        return asyncio.get_running_loop().time() + self._timeout_secs
 
     @contextmanager
     def _waiting_for_client(self) -> Iterator[None]:

@@ -17,9 +17,9 @@ from crux_local.privacy.names import safe_unlisted_name
 from crux_local.project.config import Config
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.governor import blocked_result
-from crux_local.runtime.protocol import METHOD_NOT_FOUND, Json, RpcError, own_client
+from crux_local.runtime.protocol import METHOD_NOT_FOUND, Json, OnProgress, RpcError, own_client
 from crux_local.runtime.results import ToolResult
-from crux_local.runtime.tools import OnProgress, ToolCall, new_call_id, record_failure, start_call_step
+from crux_local.runtime.tools import ToolCall, new_call_id, record_failure, start_call_step
 from crux_local.runtime.tracing import StepPrivacy, TracedRun
 
 _CANNOT_ASK = "It needs a person's approval. Call it from a terminal, or from the tool's page."

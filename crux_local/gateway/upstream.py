@@ -293,9 +293,7 @@ class Upstream:
 
         try:
             with self._use_run() as run:
-                await connection.connect(run)
-                on_connected()
-                await self._adopt(run, await connection.discover(run))
+                await self._adopt(run, await connection.connect_and_discover(run, on_connected=on_connected))
             connected_at = time.monotonic()
             await self._watch(connection)
             await self._let_calls_finish()

@@ -206,5 +206,5 @@ class UpstreamGroup:
             diagnosis=upstream.diagnosis,
             run_id=upstream.run_id,
             withheld=withheld,
-            warnings=upstream.discovery.idle_rules if upstream.discovery else [],
+            warnings=upstream.discovery.unmatched_rules if upstream.discovery else [],
         )

@@ -124,8 +124,8 @@ def log_discovery(discovery: LiveDiscovery, previous: LiveDiscovery | None) -> N
     logger.info("%s %s: %d of %d tools offered", server, event, sum(tool.exposed for tool in tools), len(tools))
 
     already_logged = previous.warnings if previous else ()
-    about_tools = [each for each in discovery.warnings if each not in discovery.idle_rules]
-    diagnoses = [*about_tools[:_MOST_NAMED_TOOLS], *discovery.idle_rules]
+    about_tools = [each for each in discovery.warnings if each not in discovery.unmatched_rules]
+    diagnoses = [*about_tools[:_MOST_NAMED_TOOLS], *discovery.unmatched_rules]
     warnings = [f"{each.summary}. {each.fix}" for each in diagnoses if each not in already_logged]
     if previous:
         old = [tool.definition for tool in previous.listing.tools]

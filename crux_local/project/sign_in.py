@@ -1,6 +1,5 @@
 """Signing in to a configured server and making a first request, as one run; and signing out."""
 
-import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ from crux_local.errors import CruxError
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import Server
 from crux_local.project.config.server import TransportTemplate
-from crux_local.project.discovery import DiscoveryResult, DiscoveryRun
+from crux_local.project.discovery import DiscoveryResult, DiscoveryRun, end_runs
 from crux_local.runtime.failure import Failure, SourceError
 from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.tracing import TracedRun
@@ -46,7 +45,7 @@ def sign_out(server: Server) -> bool:
 
 
 async def _remote_transport(server: Server) -> Http:
-    from crux_local.runtime.client.http_failures import check_settings
+    from crux_local.runtime.client.http_settings import check_settings
 
     if not isinstance(server.source.written, Http):
         raise _not_remote(server)
@@ -77,13 +76,12 @@ async def sign_in_and_discover(
     from crux_local.runtime.oauth.sign_in import sign_in
 
     transport = await _remote_transport(server)
-    attempt = DiscoveryRun(server, TracedRun(f"sign in {server.id}", provider, capture))
+    discovery = DiscoveryRun(server, TracedRun(f"sign in {server.id}", provider, capture))
     try:
-        await sign_in(server.source, transport, attempt.run, prompts, callback)
-        await attempt.make(on_progress=lambda server, stage: None)
+        await sign_in(server.source, transport, discovery.run, prompts, callback)
+        await discovery.discover()
     except SourceError as error:
-        attempt.error = error
+        discovery.fail(error)
     finally:
-        attempt.finished = time.time_ns()
-        result = attempt.record({**last_known, **attempt.claims()})
-    return result
+        end_runs([discovery], last_known)
+    return discovery.result()

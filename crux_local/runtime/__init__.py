@@ -1,10 +1,11 @@
-"""Governed MCP tools for Python applications."""
+"""Gives a model the tools of MCP servers, under the application's policies, and records each step as spans."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
+    from crux_local.runtime.exporter import export_to_crux_local
     from crux_local.runtime.failure import SourceError
     from crux_local.runtime.invocation import Tools
     from crux_local.runtime.ledger import FileLedger, Ledger
@@ -12,25 +13,55 @@ if TYPE_CHECKING:
     from crux_local.runtime.prompts import Prompt, prompt
     from crux_local.runtime.results import ToolResult
     from crux_local.runtime.sources import Source, mcp_source
-    from crux_local.runtime.telemetry import export_to_crux_local
     from crux_local.runtime.tools import Tool, ToolCall
     from crux_local.runtime.transports import OAuth, fixture, sse, stdio, streamable_http
 
 __all__ = [
-    "Approval", "ApprovalInvalid", "ApprovalRequest", "ApprovalRequired", "Block", "FileLedger", "Ledger",
-    "OAuth", "Prompt", "Rewrite", "Source", "SourceError", "Tool", "ToolCall", "ToolResult", "Tools",
-    "export_to_crux_local", "fixture", "mcp_source", "prompt", "sse", "stdio", "streamable_http",
-    "tool_middleware", "tool_policy",
-]  # fmt: skip
+    "Approval",
+    "ApprovalInvalid",
+    "ApprovalRequest",
+    "ApprovalRequired",
+    "Block",
+    "FileLedger",
+    "Ledger",
+    "OAuth",
+    "Prompt",
+    "Rewrite",
+    "Source",
+    "SourceError",
+    "Tool",
+    "ToolCall",
+    "ToolResult",
+    "Tools",
+    "export_to_crux_local",
+    "fixture",
+    "mcp_source",
+    "prompt",
+    "sse",
+    "stdio",
+    "streamable_http",
+    "tool_middleware",
+    "tool_policy",
+]
 
+# The modules that define those names. The exporter is the slowest to import, so it is searched last.
 _MODULES = (
-    "approval", "failure", "invocation", "ledger", "policy", "prompts", "results", "sources", "telemetry", "tools",
+    "failure",
     "transports",
-)  # fmt: skip
+    "sources",
+    "results",
+    "approval",
+    "ledger",
+    "tools",
+    "policy",
+    "invocation",
+    "prompts",
+    "exporter",
+)
 
 
 def __getattr__(name: str) -> Any:
-    """Imports a public name at its first use. The tap needs only the tracing, and runs once for each server."""
+    """Imports a public name at its first use, since the tap and the commands need only parts of this package."""
     if name in __all__:
         for module in _MODULES:
             names = vars(import_module(f"{__name__}.{module}"))

@@ -1,4 +1,4 @@
-"""A person's yes or no, bound to exactly what they were asked."""
+"""A request for a person's approval of one call, their answer, and the exceptions that carry the two."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -11,12 +11,12 @@ from crux_local.errors import CruxError
 
 
 def exact_json(value: Any) -> bytes:
-    """Unlike a fingerprint's JSON, it keeps large integers apart."""
+    """Unlike the JSON of a fingerprint, this keeps large integers apart."""
     return msgspec.json.encode(value, order="sorted")
 
 
 class ApprovalRequest(Struct, frozen=True, forbid_unknown_fields=True):
-    """Whoever holds one can approve it, so keep it on your side and show people its fields."""
+    """Whoever holds a request can approve it, so keep it on your side and show people its fields."""
 
     id: str
     server: str
@@ -26,7 +26,7 @@ class ApprovalRequest(Struct, frozen=True, forbid_unknown_fields=True):
     call_id: str
     reason: str
     run_id: str
-    # Unix time.
+    # In Unix seconds.
     expires_at: int
     nonce: str
 
@@ -51,7 +51,7 @@ class ApprovalRequest(Struct, frozen=True, forbid_unknown_fields=True):
         return Approval(self, approved=False, reason=reason)
 
     def ledger_key(self) -> str:
-        """It covers every field, so a request that was edited is one that the ledger has never seen."""
+        """The key covers every field, so a request that was edited is one that the ledger has never seen."""
         return sha256(exact_json(self)).hexdigest()
 
 
@@ -68,7 +68,7 @@ class ApprovalRequired(Exception):
 
     def __init__(self, requests: Sequence[ApprovalRequest]):
         super().__init__(tuple(requests))
-        # More than one when several calls of one model turn need approval.
+        # There is more than one request when several calls of one model turn need approval.
         self.requests = tuple(requests)
         self.request = requests[0]
 

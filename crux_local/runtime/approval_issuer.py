@@ -30,11 +30,13 @@ class ApprovalSubject:
     scope: str | None
 
     def digests(self, nonce: str) -> dict[str, str]:
-        tool, definition = self.tool, self.tool.definition
+        """A digest of each fact that must not change between the request and the call."""
+        tool = self.tool
+        definition = tool.definition
         schemas = Definition("", input_schema=definition.input_schema, output_schema=definition.output_schema)
         facts: dict[str, Any] = {
             "name": [tool.server, tool.remote_name, tool.name],
-            "schema": definition_digest(schemas),  # a reordered `required` is no change
+            "schema": definition_digest(schemas),  # A reordered `required` is no change.
             "arguments": self.call.arguments,
             "call_id": self.call.id,
             "policy": sorted(exact_json(policy.identity()) for policy in self.policies),
@@ -77,8 +79,10 @@ class ApprovalIssuer:
         if record is None:
             raise ApprovalInvalid(request, ["nonce"])
         asked = json.loads(record)
-        if changed := [name for name, now in subject.digests(request.nonce).items() if asked.get(name) != now]:
+        changed = [name for name, digest in subject.digests(request.nonce).items() if asked.get(name) != digest]
+        if changed:
             raise ApprovalInvalid(request, changed)
 
     async def spend(self, request: ApprovalRequest) -> bool:
+        """Returns whether the request was still open."""
         return bool(await await_if_needed(self.ledger.delete(request.ledger_key())))

@@ -1,4 +1,4 @@
-"""Two small needs of asynchronous code."""
+"""Keeps cancellation from reaching where it was not meant to: out of an author's function, or into a cleanup."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -11,11 +11,11 @@ T = TypeVar("T")
 
 
 class StrayCancellation(Exception):
-    pass
+    """An author's function awaited something that was cancelled, though its caller was not."""
 
 
 async def await_if_needed(value: T | Awaitable[T]) -> T:
-    """What an author's function returned, whether it was sync or async.
+    """The result of an author's function, whether it was sync or async.
 
     A function that awaits a cancelled task raises `CancelledError` though nobody has cancelled the caller. Passed
     on, that would end the caller without a word, so it becomes an ordinary exception.
@@ -32,10 +32,11 @@ async def await_if_needed(value: T | Awaitable[T]) -> T:
 
 
 async def run_to_completion(*work: Awaitable[Any]) -> None:
-    """Finish all the work, concurrently, however often the caller is cancelled. Then pass that on."""
+    """Finishes all the work, concurrently, however often the caller is cancelled, and then raises the cancellation."""
     tasks = [asyncio.ensure_future(each) for each in work]
     interruption = None
-    with anyio.CancelScope(shield=True):  # anyio's shield stops anyio's cancellation, but not `Task.cancel`
+    # The shield stops anyio's cancellation, but not `Task.cancel`.
+    with anyio.CancelScope(shield=True):
         while not all(task.done() for task in tasks):
             try:
                 await asyncio.wait(tasks)

@@ -1,10 +1,11 @@
-"""One connection to one server: connect, discover and close, each recorded as a step of a run."""
+"""One connection to one server: connecting, discovering its tools and closing, each recorded as a step of a run."""
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from crux_local.catalog.definitions import ListedTool, Listing, list_fingerprint
 from crux_local.privacy.escaping import one_line
@@ -12,52 +13,34 @@ from crux_local.privacy.secrets import mask_values, scrub
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis, Phase
 from crux_local.runtime.cancellation import run_to_completion
+from crux_local.runtime.client.session import McpSession, prepare_channel
 from crux_local.runtime.failure import Failure, SourceError, connection_lost, timed_out
 from crux_local.runtime.patterns import quote_name
 from crux_local.runtime.protocol import Relay
-from crux_local.runtime.selection import RawTool, with_problems, without_collisions
+from crux_local.runtime.selection import RawTool, exposed_names, with_problems, without_collisions
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep, as_json
 from crux_local.runtime.transports import Http, Stdio, Transport
 
-if TYPE_CHECKING:
-    from crux_local.runtime.client.session import McpSession
-
-_MOST_FORGOTTEN = 4
-
-
-def requires_task(tool: RawTool) -> bool:
-    execution = tool.get("execution")
-    return isinstance(execution, dict) and execution.get("taskSupport") == "required"
-
-
-def _contract(tool: RawTool) -> RawTool:
-    return {key: value for key, value in tool.items() if key not in ("_meta", "icons")}
-
-
-def load_sdk() -> type["McpSession"]:
-    """Importing `mcp` takes a second. It waits for the first connection, and is charged to no server."""
-    from crux_local.runtime.client.session import McpSession
-
-    return McpSession
+_MOST_FORGOTTEN_SESSIONS = 4
 
 
 class Connection:
-    """Any task may use it. Always `close` it, even when `connect` failed or was cancelled.
+    """Any task may use a connection. Always `close` it, even when connecting failed or was cancelled.
 
     Each method takes the run to record in, so a connection can outlive the run that opened it.
     """
-
-    transport: Transport
-    session: "McpSession"
 
     def __init__(self, source: Source, on_tools_changed: Callable[[], None] | None = None, relay: Relay | None = None):
         self.source = source
         self.privacy = StepPrivacy(source.capture)
         self.connected = False
-        # Stray output on a child's stdout: the first warning of it, and a scrubbed sample that is never kept.
+        # How long Crux took to get ready, as by importing the SDK. That time is not held against the server.
+        self.preparing_ns = 0
+        # Stray output on a child's stdout: the first warning of it, and a scrubbed sample that is never stored.
         self.noise: Diagnosis | None = None
         self.noise_sample = ""
+        # Every step of this connection has these span attributes.
         self.attributes: dict[str, Any] = {
             "crux.sourceKind": "mcp",
             "crux.sourceId": source.id,
@@ -66,103 +49,150 @@ class Connection:
         }
         self._on_tools_changed = on_tools_changed
         self._relay = relay
-        self._needs_closing = False
+        self._transport: Transport | None = None
+        self._session: McpSession | None = None
+        self._is_closed = False
         self._renewing = asyncio.Lock()
         # Sessions that the server forgot. Each stays open until `close`, for any call that it still has in flight.
-        self._forgotten: list[McpSession] = []
+        self._forgotten_sessions: list[McpSession] = []
         # What the server listed when its session was last renewed, by remote name.
         self._relisted: dict[str, RawTool] | None = None
 
+    @property
+    def transport(self) -> Transport:
+        assert self._transport is not None
+        return self._transport
+
+    @property
+    def session(self) -> McpSession:
+        assert self._session is not None
+        return self._session
+
+    @property
+    def has_ended(self) -> bool:
+        return self.session.channel.ended.is_set()
+
+    async def connect_and_discover(
+        self, run: TracedRun, context: Any = None, on_connected: Callable[[], None] | None = None
+    ) -> "LiveDiscovery":
+        """A failure to connect or to list is the result's `error`. The caller must `record` the result."""
+        try:
+            await self.connect(run, context)
+        except SourceError as error:
+            return LiveDiscovery(self, run.id, error=error)
+        if on_connected:
+            on_connected()
+        return await self.discover(run)
+
     async def connect(self, run: TracedRun, context: Any = None) -> None:
-        """Raises `SourceError`."""
-        session_class = load_sdk()
-        with self._connect_step(run) as step:
+        """Raises `SourceError`. `context` is given to the source's transport function."""
+        started = time.time_ns()
+        timeout_secs = self.source.timeout_secs
+        try:
+            async with asyncio.timeout(timeout_secs):
+                await self._resolve_transport(context)
+            resolved = time.time_ns()
+            await prepare_channel(self.transport, self._shown_transport)
+            self._session = McpSession(self.transport, self._shown_transport, self._on_tools_changed, self._relay)
+        except BaseException:
+            with self._recording_connect(run, started):
+                raise
+        self.preparing_ns = time.time_ns() - resolved
+        secs_left = None if timeout_secs is None else timeout_secs - (resolved - started) / 1e9
+        with self._recording_connect(run, started + self.preparing_ns) as step, step.as_current():
+            async with asyncio.timeout(secs_left):
+                await self.session.open(timeout_secs)
+            self.connected = True
+            step.set(self._server_attributes())
+
+    @property
+    def _shown_transport(self) -> Transport:
+        return self.source.written or self.transport
+
+    async def _resolve_transport(self, context: Any) -> None:
+        if self.source.written:
+            self._describe_transport(self.source.written)
+        self._transport = await self.source.resolve(context)
+        self._describe_transport(self._shown_transport)
+        self.privacy = StepPrivacy(self.source.capture, frozenset(self.transport.private_values()), self._stderr_tail)
+
+    def _describe_transport(self, transport: Transport) -> None:
+        self.attributes |= {"crux.transport": transport.kind, "crux.endpoint": transport.facts().get("endpoint")}
+
+    def _start_connect_step(self, run: TracedRun, started: int | None = None) -> TracedStep:
+        authored = {vocabulary.AUTHORED: as_json(self.source.authored)}
+        return run.step("connect", self.attributes | authored, self.privacy, started=started)
+
+    @contextmanager
+    def _recording_connect(self, run: TracedRun, started: int) -> Iterator[TracedStep]:
+        """Records the connect step, and turns a failure or a timeout in the block into a `SourceError`."""
+        with self._start_connect_step(run, started) as step:
             self.attributes["crux.sourceSessionId"] = f"mcp:{step.id}"
-            if self.source.written:
-                self._describe(self.source.written)
+            step.set(self.attributes)
             try:
-                async with asyncio.timeout(self.source.timeout_secs):
-                    self.transport = await self.source.resolve(context)
-                    shown = self.source.written or self.transport
-                    self._describe(shown)
-                    self.session = session_class(self.transport, shown, self._on_tools_changed, self._relay)
-                    private = frozenset(self.transport.private_values())
-                    step.privacy = self.privacy = StepPrivacy(self.source.capture, private, self.stderr)
-                    self._needs_closing = True
-                    with step.as_current():
-                        await self.session.open(self.source.timeout_secs)
+                yield step
             except Failure as failure:
-                raise self._connect_failed(step, failure) from None
+                raise self._record_connect_failure(step, failure) from None
             except TimeoutError:
-                late = timed_out("the server's first reply", self.source.timeout_secs)
-                raise self._connect_failed(step, late) from None
+                timeout = timed_out("the server's first reply", self.source.timeout_secs)
+                raise self._record_connect_failure(step, timeout) from None
             finally:
-                step.set(self.attributes)
                 step.warn(self.new_warnings("connect"))
                 self.attributes["crux.connectSpanId"] = step.id
-            self.connected = True
-            step.set(self.reported())
 
-    def _connect_step(self, run: TracedRun) -> TracedStep:
-        authored = {vocabulary.AUTHORED: as_json(self.source.authored)}
-        return run.step("connect", self.attributes | authored, self.privacy)
-
-    def _describe(self, transport: Transport) -> None:
-        endpoint = transport.facts().get("endpoint")
-        self.attributes |= {"crux.transport": transport.kind, "crux.endpoint": endpoint}
-
-    def _connect_failed(self, step: TracedStep, failure: Failure) -> SourceError:
-        step.set({"crux.failurePhase": "connect" if self._needs_closing else "transport-configuration"})
-        if self._needs_closing and isinstance(self.transport, Http):
-            failure.fix = " ".join([failure.fix, *self.transport.caveats])
+    def _record_connect_failure(self, step: TracedStep, failure: Failure) -> SourceError:
+        step.set({"crux.failurePhase": "transport-configuration" if self._transport is None else "connect"})
+        if isinstance(self._transport, Http):
+            failure.fix = " ".join([failure.fix, *self._transport.caveats])
         return self.error(step.fail(failure), failure)
 
-    def error(self, diagnosis: Diagnosis, failure: Failure | None = None) -> SourceError:
-        """Its text is for the person whose config this is, and is never kept, so it may show their paths."""
-        private = self.privacy.private_values
-        stderr = ""
-        if hasattr(self, "session"):
-            if isinstance(self.transport, Stdio):
-                private = frozenset(self.transport.private_values(paths_are_private=False))
-            stderr = self.session.channel.stderr_tail(private)
-        detail = ""
-        if failure and failure.as_configured:
-            secrets = self.transport.substituted if isinstance(self.transport, Stdio) else ()
-            detail = scrub(failure.as_configured, secrets)
-        elif failure:
-            detail = self.privacy.scrubbed(failure.detail)
-        return SourceError(self.source.id, diagnosis, detail, stderr)
-
-    def reported(self) -> dict[str, str | None]:
-        """What the server says of itself, as span attributes. It is untrusted."""
-        claims = {
-            "crux.protocolVersion": self.session.protocol_version,
-            "crux.serverName": self.session.server_info.get("name"),
-            "crux.serverVersion": self.session.server_info.get("version"),
+    def _server_attributes(self) -> dict[str, str | None]:
+        """What the server says about itself, which is not trusted, as span attributes."""
+        server = self.session.server
+        values = {
+            "crux.protocolVersion": server.protocol_version,
+            "crux.serverName": server.info.get("name"),
+            "crux.serverVersion": server.info.get("version"),
         }
         # Short configured values are everyday words, such as a package's name, that a server also goes by.
         private = [value for value in self.privacy.private_values if len(value) >= 16]
         return {
             key: one_line(mask_values(value, private))[:128] if isinstance(value, str) else None
-            for key, value in claims.items()
+            for key, value in values.items()
         }
 
-    def stderr(self) -> str:
-        """The last lines of a child's stderr, scrubbed."""
-        return self.session.channel.stderr_tail(self.privacy.private_values)
+    def _stderr_tail(self) -> str:
+        return self._session.channel.stderr_tail(self.privacy.private_values) if self._session else ""
+
+    def error(self, diagnosis: Diagnosis, failure: Failure | None = None) -> SourceError:
+        """The error's text is for the person whose config this is, and is never stored, so it may show their paths."""
+        transport = self._transport
+        if isinstance(transport, Stdio) and self._session:
+            stderr = self._session.channel.stderr_tail(transport.private_values(paths_are_private=False))
+        else:
+            stderr = self._stderr_tail()
+        if failure is None:
+            detail = ""
+        elif failure.as_configured:
+            detail = scrub(failure.as_configured, transport.substituted if isinstance(transport, Stdio) else ())
+        else:
+            detail = self.privacy.scrubbed(failure.detail)
+        return SourceError(self.source.id, diagnosis, detail, stderr)
 
     def new_warnings(self, phase: Phase) -> list[Diagnosis]:
-        """What went wrong without stopping anything, since this was last asked."""
-        warning = self.session.channel.take_warning() if hasattr(self, "session") else None
+        """What has gone wrong without stopping anything, since this was last called."""
+        warning = self._session.channel.take_warning() if self._session else None
         if warning is None:
             return []
+        diagnosis = warning.diagnosis(phase)
         if self.noise is None:
-            self.noise, self.noise_sample = warning.diagnosis(phase), self.privacy.scrubbed(warning.detail)[:120]
-        return [warning.diagnosis(phase)]
+            self.noise = diagnosis
+            self.noise_sample = self.privacy.scrubbed(warning.detail)[:120]
+        return [diagnosis]
 
     async def list_tools(self) -> "ToolPages":
-        """List every page, and record nothing. A failure is in the result, with what had been listed."""
-        pages = ToolPages(time.time_ns())
+        """Lists every page, and records nothing. A failure is in the result, with the tools listed before it."""
+        pages = ToolPages()
         try:
             async with asyncio.timeout(self.source.timeout_secs):
                 async for page in self.session.tool_pages():
@@ -175,105 +205,106 @@ class Connection:
         return pages
 
     async def discover(self, run: TracedRun, pages: "ToolPages | None" = None) -> "LiveDiscovery":
-        """List the tools, unless `pages` has them, and judge them. Then `record` the result."""
+        """Lists the tools, unless `pages` has them, and applies the selection. The caller must `record` the result."""
         step = run.step("discover", self.attributes, self.privacy, started=pages.started if pages else None)
         if self._relay:
             step.set(vocabulary.capabilities_attribute(self._relay.client.capabilities))
-        try:
-            with step.as_current():
-                pages = pages or await self.list_tools()
-        except BaseException as error:
-            step.end(error)
-            raise
-        failure = pages.failure
-        judged = self.source.selection.apply(pages.tools, self.session.schema_flaw)
-        listing = Listing(tuple(tool for tool, _ in judged.values()), complete=failure is None)
-        listing = with_problems(listing, lambda tool: self._task_problem(tool, judged[tool.definition.name][1]))
-        step.set({"crux.pageCount": pages.count, "crux.failurePhase": failure and "discover"})
-        return LiveDiscovery(
+        if pages is None:
+            try:
+                with step.as_current():
+                    pages = await self.list_tools()
+            except BaseException as error:
+                step.end(error)
+                raise
+        step.set({"crux.pageCount": pages.count})
+        tools, raw_tools = self.source.selection.apply(pages.tools, self.session.find_header_error)
+        listing = Listing(tuple(tools), complete=pages.failure is None)
+        discovery = LiveDiscovery(
             connection=self,
             run_id=run.id,
-            pages=pages,
-            listing=listing,
-            raw_tools={name: raw for name, (_, raw) in judged.items()},
-            error=self.error(step.fail(failure), failure) if failure else None,
-            warnings=self.new_warnings("discover"),
-            idle_rules=[] if failure else self.source.selection.idle_rules(judged.keys()),
             step=step,
-            finished_at=time.time_ns(),
+            pages=pages,
+            listing=with_problems(listing, lambda tool: self._find_task_problem(raw_tools[tool.definition.name])),
+            raw_tools=raw_tools,
+            warnings=self.new_warnings("discover"),
         )
+        if pages.failure:
+            step.set({"crux.failurePhase": "discover"})
+            discovery.error = self.error(step.fail(pages.failure), pages.failure)
+        else:
+            discovery.unmatched_rules = self.source.selection.idle_rules(raw_tools.keys())
+        return discovery
 
-    def _task_problem(self, tool: ListedTool, raw: RawTool) -> Diagnosis | None:
-        """A client that is relayed may be able to do what the runtime cannot."""
-        if self._relay or not requires_task(raw) or self.session.runs_calls_as_tasks:
+    def _find_task_problem(self, tool: RawTool) -> Diagnosis | None:
+        # The gateway's client may be able to run a task that the runtime cannot.
+        if self._relay or not requires_task(tool) or self.session.runs_calls_as_tasks:
             return None
-        name = quote_name(tool.definition.name)
+        name = quote_name(tool["name"])
         summary = f"{name} can be called only as a task, and the server offers no tasks that Crux can use"
         fix = "Have the server make its taskSupport optional, or leave the tool out with a filter."
         return Diagnosis("discover", "needs_tasks", summary, fix)
 
-    async def session_for(self, tool: RawTool) -> "McpSession":
-        """The session to call a tool in: a new one, if a remote server has dropped the last. Raises `Failure`."""
+    async def session_for(self, tool: RawTool) -> McpSession:
+        """The session to call a tool in, which is new if an HTTP server has dropped the last. Raises `Failure`."""
         async with self._renewing:
             is_lost = self.session.is_forgotten or self.has_ended
-            if is_lost and self._needs_closing and isinstance(self.transport, Http) and not self._relay:
-                await self._renew(self.transport)
+            if is_lost and not self._is_closed and isinstance(self.transport, Http) and not self._relay:
+                await self._renew_session()
         # Policies and approvals were about the tool as it was listed, and a restart is when a server changes.
-        if self._relisted is not None and _contract(self._relisted.get(tool["name"], {})) != _contract(tool):
+        if self._relisted is not None and not _is_same_tool(self._relisted.get(tool["name"], {}), tool):
             summary = "the server restarted, and this tool is no longer as it was listed"
             raise Failure("drift", summary, "Open the prompt again, to get the tools as they are now.").before_sending()
         return self.session
 
-    async def _renew(self, transport: Http) -> None:
-        session = load_sdk()(transport, self.source.written or transport, self._on_tools_changed)
-        unused: McpSession | None = session
+    async def _renew_session(self) -> None:
+        session = McpSession(self.transport, self._shown_transport, self._on_tools_changed)
         try:
             async with asyncio.timeout(self.source.timeout_secs):
                 await session.open(self.source.timeout_secs)
                 tools = [tool async for page in session.tool_pages() for tool in page]
-            if self._needs_closing:
+            if not self._is_closed:
                 self._relisted = {str(tool.get("name")): tool for tool in tools}
-                self._forgotten.append(self.session)
-                self.session = session
-                unused = self._forgotten.pop(0) if len(self._forgotten) > _MOST_FORGOTTEN else None
+                self._forgotten_sessions.append(self.session)
+                self._session = session
         except Failure as failure:
             raise failure.before_sending() from None
         except TimeoutError:
             raise timed_out("a new session", self.source.timeout_secs).before_sending() from None
         finally:
-            if unused:
-                await run_to_completion(unused.close())
-
-    @property
-    def has_ended(self) -> bool:
-        channel = self.session.channel
-        return channel.failure is not None or channel.ended.is_set()
+            if self._session is not session:
+                await run_to_completion(session.close())
+        if len(self._forgotten_sessions) > _MOST_FORGOTTEN_SESSIONS:
+            await run_to_completion(self._forgotten_sessions.pop(0).close())
 
     async def lost(self) -> Failure:
-        """Wait until the connection ends, as when the child dies, and say why."""
-        return await self.session.ended()
+        """Waits until the connection ends, as when the child dies, and returns why."""
+        channel = self.session.channel
+        await channel.ended.wait()
+        return channel.why_ended()
 
     def record_loss(self, run: TracedRun, why: Failure) -> SourceError:
-        """As a failed connect, which is what makes a server's tools stale."""
+        """A lost connection is recorded as a failed connect, since that is what makes a server's tools stale."""
         failure = connection_lost(why)
-        with self._connect_step(run) as step:
-            step.set(self.reported() | {"crux.failurePhase": vocabulary.CONNECTION_LOST_STAGE})
+        with self._start_connect_step(run) as step:
+            step.set(self._server_attributes() | {"crux.failurePhase": vocabulary.CONNECTION_LOST_STAGE})
             return self.error(step.fail(failure), failure)
 
     async def close(self, run: TracedRun) -> None:
-        """Finishes even if the caller is cancelled. A failure to close is recorded, not raised."""
-        if self._needs_closing:
-            self._needs_closing = False
-            await run_to_completion(self._close(run))
+        """Closing goes on to its end even if the caller is cancelled. A failure is recorded, and not raised."""
+        if self._session is not None and not self._is_closed:
+            self._is_closed = True
+            await run_to_completion(self._close_sessions(run))
 
-    async def _close(self, run: TracedRun) -> None:
+    async def _close_sessions(self, run: TracedRun) -> None:
         started = time.time_ns()
-        await asyncio.gather(self.session.close(), *(session.close() for session in self._forgotten))
+        await asyncio.gather(*(session.close() for session in (self.session, *self._forgotten_sessions)))
         channel = self.session.channel
         if not self.connected and channel.cleanup_step is None:
-            return  # nothing had been opened
+            return  # Nothing had been opened.
         failure = channel.cleanup_failure
-        outcome = "ok" if failure is None else "timeout" if failure.cause == "timeout" else "error"
+        outcome = "ok"
+        if failure:
+            outcome = "timeout" if failure.cause == "timeout" else "error"
         step = run.step("cleanup", self.attributes, self.privacy, started=started)
         step.set({"crux.outcome": outcome, vocabulary.CLEANUP_STEP: channel.cleanup_step})
         step.warn(self.new_warnings("cleanup"))
@@ -282,7 +313,9 @@ class Connection:
 
 @dataclass
 class ToolPages:
-    started: int
+    """The tools of every page of `tools/list`, as the server sent them."""
+
+    started: int = field(default_factory=time.time_ns)
     tools: list[RawTool] = field(default_factory=list)
     count: int = 0
     failure: Failure | None = None
@@ -290,42 +323,81 @@ class ToolPages:
 
 @dataclass
 class LiveDiscovery:
-    """Its span stays open until `record`, because collisions are known only once the others have listed."""
+    """A discovery over a connection of this process.
+
+    Its span stays open until `record`, because collisions are known only once the other servers have listed.
+    """
 
     connection: Connection
     run_id: str
-    pages: ToolPages
-    listing: Listing
-    # As the server sent them, by remote name.
-    raw_tools: dict[str, RawTool]
-    error: SourceError | None
-    warnings: list[Diagnosis]
-    # The author's rules for this server that match none of its tools. `record` adds them to `warnings`.
-    idle_rules: list[Diagnosis]
-    step: TracedStep
-    finished_at: int
+    error: SourceError | None = None
+    # There is no step if connecting failed.
+    step: TracedStep | None = None
+    pages: ToolPages = field(default_factory=ToolPages)
+    listing: Listing = field(default_factory=lambda: Listing((), complete=False))
+    # The tools as the server sent them, by remote name.
+    raw_tools: dict[str, RawTool] = field(default_factory=dict)
+    warnings: list[Diagnosis] = field(default_factory=list)
+    # A warning for each of the source's rules that matches none of its tools. `record` adds these to `warnings`.
+    unmatched_rules: list[Diagnosis] = field(default_factory=list)
+    finished: int = field(default_factory=time.time_ns)
     fingerprint: str | None = None
 
-    def record(self, claims: Mapping[str, set[str]]) -> None:
-        """`claims` has the exposed names of each server that is used beside this one."""
-        self.listing = without_collisions(self.connection.source.id, self.listing, claims)
+    @property
+    def server(self) -> str:
+        return self.connection.source.id
+
+    @property
+    def step_id(self) -> str | None:
+        return self.step.id if self.step else None
+
+    def record(self, names_by_server: Mapping[str, set[str]]) -> None:
+        """`names_by_server` has the exposed names of each server that is used beside this one."""
+        if self.step is None:
+            return
+        self.listing = without_collisions(self.server, self.listing, names_by_server)
         tools = self.listing.tools
         self.warnings += [tool.problem for tool in tools if tool.problem]
-        self.warnings += self.idle_rules
+        self.warnings += self.unmatched_rules
         if self.error is None:
             self.fingerprint = list_fingerprint(tools)
-            selected = sum(tool.hidden_by is None for tool in tools)
-            self.step.set(
-                {
-                    "crux.toolListFingerprint": self.fingerprint,
-                    "crux.discoveredToolCount": len(tools),
-                    "crux.selectedToolCount": selected,
-                    "crux.allowedToolCount": selected,
-                    "crux.deniedToolCount": len(tools) - selected,
-                    "crux.exposedToolCount": sum(tool.exposed for tool in tools),
-                }
-            )
+            self.step.set({"crux.toolListFingerprint": self.fingerprint, **_count_tools(tools)})
         self.connection.attributes["crux.discoverSpanId"] = self.step.id
         self.step.set({vocabulary.LISTING: as_json(self.listing.without_credentials())})
         self.step.warn(self.warnings)
-        self.step.end(at=self.finished_at)
+        self.step.end(at=self.finished)
+
+
+def record_discoveries(discoveries: Sequence[LiveDiscovery], last_known: Mapping[str, set[str]] | None = None) -> None:
+    """Records the discoveries of servers that are used together, and so may have colliding tools.
+
+    `last_known` has the exposed names of servers, for those that have not listed all their tools now.
+    """
+    names_by_server = dict(last_known or {})
+    for discovery in discoveries:
+        if discovery.listing.complete:
+            names_by_server[discovery.server] = exposed_names(discovery.listing)
+    for discovery in discoveries:
+        can_collide = not discovery.connection.source.selection.names_by_server
+        discovery.record(names_by_server if can_collide else {})
+
+
+def requires_task(tool: RawTool) -> bool:
+    execution = tool.get("execution")
+    return isinstance(execution, dict) and execution.get("taskSupport") == "required"
+
+
+def _is_same_tool(first: RawTool, second: RawTool) -> bool:
+    ignored = {"_meta": None, "icons": None}
+    return first | ignored == second | ignored
+
+
+def _count_tools(tools: Sequence[ListedTool]) -> dict[str, int]:
+    selected = sum(tool.hidden_by is None for tool in tools)
+    return {
+        "crux.discoveredToolCount": len(tools),
+        "crux.selectedToolCount": selected,
+        "crux.allowedToolCount": selected,
+        "crux.deniedToolCount": len(tools) - selected,
+        "crux.exposedToolCount": sum(tool.exposed for tool in tools),
+    }

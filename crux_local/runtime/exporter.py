@@ -1,4 +1,4 @@
-"""An OTLP exporter for a receiver that is often not running."""
+"""Exports spans to Crux Local, for an application that has no OpenTelemetry set-up of its own."""
 
 import logging
 from collections.abc import Sequence
@@ -6,41 +6,66 @@ from contextvars import ContextVar
 from urllib.parse import urlsplit
 
 import requests
+from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 
+from crux_local.errors import CruxError
 from crux_local.privacy.secrets import safe_url
+from crux_local.runtime.transports import LOOPBACK_HOSTS
 
 logger = logging.getLogger(__name__)
 
-# Bounds how long a receiver that is down can hold up the exit.
+# This bounds how far a page can be behind the application.
+_BATCH_MILLIS = 200
+# This bounds how long a receiver that is down can hold up the application's exit.
 _TIMEOUT_SECS = 1
 
-# The SDK logs every failed batch. Its logger is shared with the application's exporters, which keep their say.
-_exporting = ContextVar("exporting", default=False)
-logging.getLogger(OTLPSpanExporter.__module__).addFilter(lambda _: not _exporting.get())
+# OpenTelemetry logs every failed batch. The application's own exporters share that logger, so only ours is silenced.
+_is_exporting = ContextVar("is_exporting", default=False)
+logging.getLogger(OTLPSpanExporter.__module__).addFilter(lambda _: not _is_exporting.get())
+
+
+def export_to_crux_local(
+    url: str = "http://127.0.0.1:4400", *, service_name: str | None = None, token: str | None = None
+) -> TracerProvider:
+    """Sends the global provider's spans to Crux Local, and makes that provider if there is none. Call it once.
+
+    A background thread sends them, so a slow or absent receiver never delays a call.
+    """
+    provider = trace.get_tracer_provider()
+    if isinstance(provider, trace.ProxyTracerProvider):
+        provider = TracerProvider(resource=Resource.create({"service.name": service_name} if service_name else {}))
+        trace.set_tracer_provider(provider)
+    if not isinstance(provider, TracerProvider):
+        raise CruxError(f"the global tracer provider is not the SDK's: add an OTLP exporter for {url} to it")
+    provider.add_span_processor(BatchSpanProcessor(LocalExporter(url, token), schedule_delay_millis=_BATCH_MILLIS))
+    return provider
 
 
 class LocalExporter(OTLPSpanExporter):
-    """Warns once for each outage."""
+    """An OTLP exporter for a receiver that is often not running. It warns once for each outage."""
 
     def __init__(self, url: str, token: str | None):
-        self._url, self._is_failing = url.rstrip("/").removesuffix("/v1/traces"), False
+        self._url = url.rstrip("/").removesuffix("/v1/traces")
+        self._is_failing = False
         session = requests.Session()
         # A proxy from the environment cannot reach this machine, and would see the spans.
-        session.trust_env = urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1")
+        session.trust_env = urlsplit(url).hostname not in LOOPBACK_HOSTS
         headers = {"Authorization": f"Bearer {token}"} if token else None
         super().__init__(f"{self._url}/v1/traces", headers=headers, timeout=_TIMEOUT_SECS, session=session)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        before = _exporting.set(True)
+        before = _is_exporting.set(True)
         try:
             result = super().export(spans)
         finally:
-            _exporting.reset(before)
-        was_failing, self._is_failing = self._is_failing, result is SpanExportResult.FAILURE
-        if self._is_failing and not was_failing:
+            _is_exporting.reset(before)
+        has_failed = result is SpanExportResult.FAILURE
+        if has_failed and not self._is_failing:
             advice = "Start `crux local`, or check url and token."
             logger.warning("Crux Local at %s is not taking spans, so they are dropped. %s", safe_url(self._url), advice)
+        self._is_failing = has_failed
         return result

@@ -1,4 +1,4 @@
-"""A diagnosis on its way up the stack."""
+"""The exceptions that carry a diagnosis: `Failure` inside Crux, and `SourceError` for an application."""
 
 from crux_local.errors import CruxError
 from crux_local.runs import advice
@@ -19,17 +19,21 @@ class Failure(CruxError):
 
     def __init__(self, cause: Cause, summary: str, fix: str, *, detail: str = "", **evidence: str | int):
         super().__init__(summary)
-        self.cause, self.summary, self.fix, self.detail, self.evidence = cause, summary, fix, detail, evidence
+        self.cause = cause
+        self.summary = summary
+        self.fix = fix
+        self.detail = detail
+        self.evidence = evidence
 
     @classmethod
     def from_advice(cls, advice: Advice, *, detail: str = "", **evidence: str | int) -> "Failure":
         return cls(advice.cause, advice.summary, advice.fix, detail=detail, **evidence)
 
     def before_sending(self) -> "Failure":
-        """This failure of a connection, as a request meets it that is made afterwards."""
-        later = Failure(self.cause, self.summary, self.fix, detail=self.detail)
-        later.evidence, later.did_not_run = self.evidence, True
-        return later
+        """A copy of this failure for a request that it kept from being sent."""
+        copy = Failure(self.cause, self.summary, self.fix, detail=self.detail, **self.evidence)
+        copy.did_not_run = True
+        return copy
 
     def diagnosis(self, phase: Phase) -> Diagnosis:
         return Diagnosis(phase, self.cause, self.summary, self.fix, self.evidence)
@@ -61,8 +65,11 @@ class SourceError(CruxError):
     def __init__(self, server: str, diagnosis: Diagnosis, detail: str = "", stderr: str = ""):
         doing = "connect" if diagnosis.phase == "connect" else "offer its tools"
         super().__init__(f"{server} could not {doing}: {diagnosis.summary}. {diagnosis.fix}")
-        self.server, self.diagnosis, self.detail, self.stderr = server, diagnosis, detail, stderr
+        self.server = server
+        self.diagnosis = diagnosis
+        self.detail = detail
+        self.stderr = stderr
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """So that it can leave a worker process."""
+        """This lets the error be pickled, and so leave a worker process."""
         return SourceError, (self.server, self.diagnosis, self.detail, self.stderr)

@@ -1,4 +1,4 @@
-"""One use of a prompt: connect, discover, call, close."""
+"""One use of a prompt, which is one run: its servers are connected and discovered, called, and closed."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,14 +11,14 @@ import anyio
 from crux_local.errors import CruxError
 from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequired
 from crux_local.runtime.cancellation import run_to_completion
-from crux_local.runtime.connection import Connection, LiveDiscovery
+from crux_local.runtime.connection import Connection, LiveDiscovery, record_discoveries
 from crux_local.runtime.failure import SourceError
 from crux_local.runtime.governor import Governor
+from crux_local.runtime.protocol import OnProgress
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.schemas import refers_to_network
-from crux_local.runtime.selection import exposed_names
 from crux_local.runtime.sources import Source
-from crux_local.runtime.tools import OnProgress, Tool, ToolCall, exposed_tools, new_call_id
+from crux_local.runtime.tools import Tool, ToolCall, exposed_tools, new_call_id
 from crux_local.runtime.tracing import StepPrivacy, TracedRun
 
 logger = logging.getLogger(__name__)
@@ -32,8 +32,11 @@ class Tools:
         # Exposed names that an allowlist expects and no server listed.
         self.unavailable: tuple[str, ...] = ()
         self._connections = [Connection(source) for source in sources]
-        self._governor, self._context, self._scope = governor, context, scope
+        self._governor = governor
+        self._context = context
+        self._scope = scope
         self._tools: dict[str, Tool] = {}
+        # The ids of approval requests that this run has made, and that have not been answered in it.
         self._unanswered: set[str] = set()
         self._closed = False
 
@@ -66,16 +69,19 @@ class Tools:
 
         Raises `ApprovalRequired` or `ApprovalInvalid`.
         """
-        _require_answers([] if approval is None else [approval])
-        call_id = call_id or (approval.request.call_id if approval else new_call_id())
-        call = ToolCall(name, dict(arguments) if isinstance(arguments, Mapping) else arguments or {}, call_id)
-        return (await self._govern([(call, approval)], on_progress))[0]
+        _check_approvals([] if approval is None else [approval])
+        if not call_id:
+            call_id = approval.request.call_id if approval else new_call_id()
+        # Arguments that are no mapping are passed on, so that the model is told of its mistake.
+        given: Any = dict(arguments) if isinstance(arguments, Mapping) else arguments
+        results = await self._govern([(ToolCall(name, given or {}, call_id), approval)], on_progress)
+        return results[0]
 
     async def call_all(self, calls: Sequence[ToolCall], approvals: Iterable[Approval] = ()) -> list[ToolResult]:
-        """The calls of one model turn, in order. If any needs approval, none is made."""
-        answers = {answer.request.call_id: answer for answer in _require_answers(list(approvals))}
+        """Makes the calls of one model turn, in order. If any needs approval, none is made."""
+        answers = {answer.request.call_id: answer for answer in _check_approvals(list(approvals))}
         paired = [(call, answers.pop(call.id, None)) for call in calls]
-        # An answer whose call id is not in this turn is held against the same tool, and found invalid there.
+        # An approval whose call id is not in this turn goes with a call of the same tool, where it is found invalid.
         for stray in answers.values():
             for index, (call, answer) in enumerate(paired):
                 if answer is None and stray.approved and call.name == stray.request.tool:
@@ -99,61 +105,51 @@ class Tools:
             raise
 
     async def open(self) -> None:
-        """If it raises, it has closed everything."""
+        """If this raises, every connection has been closed."""
         try:
-            await self._prepare()
+            await self._discover()
         except BaseException as error:
             await self.close(error)
             raise
 
-    async def _prepare(self) -> None:
-        discoveries: dict[str, LiveDiscovery] = {}
-        errors: dict[str, SourceError | None] = {connection.source.id: None for connection in self._connections}
+    async def _discover(self) -> None:
+        by_connection: dict[Connection, LiveDiscovery] = {}
 
-        async def prepare(connection: Connection) -> None:
-            id = connection.source.id
-            try:
-                await connection.connect(self.run, self._context)
-                discoveries[id] = await connection.discover(self.run)
-                errors[id] = discoveries[id].error
-            except SourceError as error:
-                errors[id] = error
+        async def discover_one(connection: Connection) -> None:
+            by_connection[connection] = await connection.connect_and_discover(self.run, self._context)
 
         try:
             async with anyio.create_task_group() as tasks:
                 for connection in self._connections:
-                    tasks.start_soon(prepare, connection)
-            if not any(errors.values()):
-                self._check_rules([discoveries[id] for id in errors])
+                    tasks.start_soon(discover_one, connection)
+            discoveries = [by_connection[connection] for connection in self._connections]
+            if not any(discovery.error for discovery in discoveries):
+                self._check_rules(discoveries)
         finally:
-            claims = {id: exposed_names(discovery.listing) for id, discovery in discoveries.items()}
-            for discovery in discoveries.values():
-                discovery.record(claims)
-        for id, error in errors.items():
-            if error:
-                raise error
-            discovery = discoveries[id]
-            _refuse_faulty_tools(discovery)
+            record_discoveries(list(by_connection.values()))
+        for discovery in discoveries:
+            if discovery.error:
+                raise discovery.error
+            _check_tool_problems(discovery)
             self._tools |= exposed_tools(discovery)
-            rules = discovery.connection.source.selection
-            absent = (name for name in rules.allow or () if name not in discovery.raw_tools and not rules.globs)
-            self.unavailable += tuple(rules.prefix + name for name in absent)
+            self.unavailable += discovery.connection.source.selection.missing_names(discovery.raw_tools)
 
     def _check_rules(self, discoveries: Sequence[LiveDiscovery]) -> None:
         """Warns of each rule that matches no tool, in the log and in the run."""
         for discovery in discoveries:
-            for warning in discovery.idle_rules:
-                _warn_once(f"{discovery.connection.source.id}: {warning.summary}. {warning.fix}")
+            for warning in discovery.unmatched_rules:
+                warn_once(f"{discovery.server}: {warning.summary}. {warning.fix}")
         remote_names = {tool.exposed_name: tool.definition.name for each in discoveries for tool in each.listing.tools}
-        rules, warnings = [], []
+        rules = []
+        warnings = []
         for rule in self._governor.rules:
-            checked, found = rule.checked_against(remote_names)
-            rules.append(checked)
-            warnings += found
+            checked_rule, rule_warnings = rule.checked_against(remote_names)
+            rules.append(checked_rule)
+            warnings += rule_warnings
         self._governor = replace(self._governor, rules=rules)
         for warning in warnings:
-            _warn_once(f"{warning.summary}. {warning.fix}")
-        if discoveries:  # A policy belongs to no one server, and only a step can carry a warning.
+            warn_once(f"{warning.summary}. {warning.fix}")
+        if discoveries:  # A policy belongs to no one server, but only a step can carry a warning.
             discoveries[0].warnings += warnings
 
     async def close(self, error: BaseException | None = None) -> None:
@@ -164,7 +160,7 @@ class Tools:
         finally:
             if self._unanswered:
                 self.run.suspend()
-            self._end_run(_failure_in(error))
+            self._end_run(_find_failure(error))
 
     def _end_run(self, failure: BaseException | None) -> None:
         if failure is None:
@@ -175,37 +171,39 @@ class Tools:
         self.run.end(_safe_summary(failure))
 
 
-def _refuse_faulty_tools(discovery: LiveDiscovery) -> None:
+def _check_tool_problems(discovery: LiveDiscovery) -> None:
     """Raises `SourceError`, except for a tool that the protocol has a client leave out while it uses the others."""
     connection = discovery.connection
     for tool in discovery.listing.tools:
         if tool.problem is None:
             continue
-        has_bad_header = connection.session.schema_flaw(tool.definition.input_schema) is not None
-        is_ruled_out = has_bad_header or refers_to_network(discovery.raw_tools[tool.definition.name])
-        if tool.problem.cause != "needs_tasks" and not (tool.problem.cause == "invalid_schema" and is_ruled_out):
+        is_left_out = tool.problem.cause == "needs_tasks"
+        if tool.problem.cause == "invalid_schema":
+            has_bad_header = connection.session.find_header_error(tool.definition.input_schema) is not None
+            is_left_out = has_bad_header or refers_to_network(discovery.raw_tools[tool.definition.name])
+        if not is_left_out:
             raise connection.error(tool.problem)
-        _warn_once(f"{connection.source.id}: {tool.problem.summary}. It is left out. {tool.problem.fix}")
+        warn_once(f"{discovery.server}: {tool.problem.summary}. It is left out. {tool.problem.fix}")
 
 
 @lru_cache(maxsize=1024)
-def _warn_once(message: str) -> None:
-    """An application may open a prompt for every request."""
+def warn_once(message: str) -> None:
+    """An application may open a prompt for every request, and would get the same warning each time."""
     logger.warning("%s", message)
 
 
-def _require_answers(approvals: list[Approval]) -> list[Approval]:
+def _check_approvals(approvals: list[Approval]) -> list[Approval]:
     if not all(isinstance(approval, Approval) for approval in approvals):
         raise CruxError("an approval is the value of request.approve() or request.deny()")
     return approvals
 
 
-def _failure_in(error: BaseException | None) -> BaseException | None:
-    """A suspension is no failure. Nor is a clean exit, or the closing of a generator that was not read to its end."""
+def _find_failure(error: BaseException | None) -> BaseException | None:
+    """A wait for approval is no failure. Nor is a clean exit, or the closing of a generator that was partly read."""
     if isinstance(error, BaseExceptionGroup):
         # An exception cancels the tasks beside it, so their cancellation says nothing more.
         members = error.subgroup(Exception) or error
-        failures = (_failure_in(member) for member in members.exceptions)
+        failures = (_find_failure(member) for member in members.exceptions)
         return next((failure for failure in failures if failure is not None), None)
     is_clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
     return None if is_clean_exit or isinstance(error, ApprovalRequired | GeneratorExit) else error
@@ -214,5 +212,5 @@ def _failure_in(error: BaseException | None) -> BaseException | None:
 def _safe_summary(failure: BaseException) -> str:
     if isinstance(failure, SourceError):
         return f"{failure.server}: {failure.diagnosis.summary}"
-    # Of the application's own errors only the class is safe.
+    # The text of the application's own exception may be private, so only its class is kept.
     return str(failure) if isinstance(failure, ApprovalInvalid) else type(failure).__name__

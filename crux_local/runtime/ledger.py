@@ -30,30 +30,34 @@ class FileLedger:
     """A file for each request, shared by this user's processes on this machine."""
 
     def __init__(self, folder: Path | None = None):
-        self._chosen = folder
+        self._given_folder = folder
         self._next_sweep = 0.0
 
     @property
     def _folder(self) -> Path:
-        return self._chosen or paths.state_folder() / "approvals"
+        return self._given_folder or paths.state_folder() / "approvals"
 
     def put(self, key: str, record: str, ttl_secs: float) -> None:
         now = time.time()
         try:
             folder = self._folder
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # A file's modification time is its expiry. The sweep leaves a minute for a file being written.
+            # A file's modification time is its expiry.
             (folder / key).write_text(record)
             os.utime(folder / key, (now, now + ttl_secs))
         except OSError as error:
             advice = "Set CRUX_STATE_DIR to a writable folder, or give the prompt a ledger."
             raise CruxError(f"cannot record the approval request: {error.strerror}. {advice}") from None
         if now >= self._next_sweep:
-            self._next_sweep = now + 60
-            for path in folder.glob("[0-9a-f]" * 64):
-                with suppress(FileNotFoundError):
-                    if path.stat().st_mtime < now - 60:
-                        path.unlink()
+            self._delete_expired(now)
+
+    def _delete_expired(self, now: float) -> None:
+        self._next_sweep = now + 60
+        for path in self._folder.glob("[0-9a-f]" * 64):
+            with suppress(FileNotFoundError):
+                # A file that is being written does not have its expiry yet, so each is left for a minute longer.
+                if path.stat().st_mtime < now - 60:
+                    path.unlink()
 
     def get(self, key: str) -> str | None:
         try:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 
-from wcmatch import fnmatch
-
 from crux_local.errors import CruxError
 from crux_local.privacy.escaping import one_line
 from crux_local.privacy.secrets import scrub
@@ -18,10 +16,12 @@ _LONGEST_QUOTED = 140
 @lru_cache(maxsize=1024)
 def glob(pattern: str) -> Callable[[str], bool]:
     """A case-sensitive test of a whole name, with `*`, `?`, `[a-z]` and `{a,b}`."""
+    from wcmatch import fnmatch  # It is slow to import, and most configs have no glob.
+
     flags = fnmatch.BRACE | fnmatch.CASE | fnmatch.DOTMATCH | fnmatch.FORCEUNIX
     try:
         return fnmatch.compile(pattern, flags=flags).match
-    except Exception:  # wcmatch exports no class for its limit on brace expansion
+    except Exception:  # wcmatch exports no exception class for its limit on brace expansion.
         raise CruxError(f"{pattern!r} is not a usable glob") from None
 
 
@@ -30,12 +30,12 @@ def may_mean(pattern: str, name: str) -> bool:
     try:
         if "[" in pattern:  # In a range such as [A-Z], the case and the dash are deliberate.
             return glob(pattern)(name)
-        return glob(_plain(pattern))(_plain(name))
+        return glob(_normalise(pattern))(_normalise(name))
     except CruxError:  # A list of exact names may hold anything.
         return False
 
 
-def _plain(text: str) -> str:
+def _normalise(text: str) -> str:
     return text.casefold().replace(" ", "").replace("-", "_")
 
 
@@ -53,21 +53,24 @@ def _alternatives(pattern: str) -> Iterator[str]:
             yield pattern[: braces.start()] + choice + pattern[braces.end() :]
 
 
-def correction(pattern: str, names: Collection[str]) -> str:
+def suggest_correction(pattern: str, names: Collection[str]) -> str:
     """Advice, in whole sentences, for a pattern that matches none of the names."""
     if pattern.startswith("!"):
         return "A pattern cannot be negated. Name the tools that it is for."
     closest = [name for name in names if may_mean(pattern, name)]
-    closest = closest or get_close_matches(pattern[:_LONGEST_QUOTED], names, n=1)
+    if not closest:
+        closest = get_close_matches(pattern[:_LONGEST_QUOTED], names, n=1)
     question = f"Did you mean {quote_name(closest[0])}? " if closest else ""
     return f"{question}Correct the rule, or remove it."
 
 
-def applied_anyway(names: Sequence[str]) -> str:
-    """Follows "matches no tool", for a rule that is applied to the tools that it may have been meant for."""
+def describe_near_matches(names: Sequence[str]) -> str:
+    """The words after "matches no tool", for a rule that is applied to the tools that it may have been meant for."""
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return f" as it is written, so it is applied to {quote_name(names[0])}{others}"
 
 
 def quote_name(name: str) -> str:
-    return f'"{one_line(scrub(name[:_LONGEST_QUOTED])) or " "}"'
+    """A name or a pattern in quotes, made safe to show and to store."""
+    shown = one_line(scrub(name[:_LONGEST_QUOTED])) or " "
+    return f'"{shown}"'

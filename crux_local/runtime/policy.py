@@ -1,4 +1,7 @@
-"""What an author can put between a model and its tools. Nothing here reads a server's annotations."""
+"""The policies and middleware that an author puts between a model and its tools.
+
+Nothing here reads a server's annotations, so a server cannot switch a check off.
+"""
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -7,7 +10,14 @@ from typing import Any, Literal, Self, get_args
 
 from crux_local.errors import CruxError
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runtime.patterns import applied_anyway, correction, glob, may_mean, quote_name, unmatched_parts
+from crux_local.runtime.patterns import (
+    describe_near_matches,
+    glob,
+    may_mean,
+    quote_name,
+    suggest_correction,
+    unmatched_parts,
+)
 from crux_local.runtime.results import ToolResult
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tools import Tool, ToolCall
@@ -19,14 +29,14 @@ Action = Literal["allow", "report", "block", "request_approval"]
 
 @dataclass(frozen=True)
 class Rewrite:
-    """From a `before` hook: go on with these arguments."""
+    """A `before` hook returns this to go on with other arguments."""
 
     arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Block:
-    """From a `before` hook: refuse the call."""
+    """A `before` hook returns this to refuse the call."""
 
     reason: str = ""
 
@@ -39,20 +49,22 @@ After = Callable[[ToolCall, ToolResult], ToolResult | Awaitable[ToolResult | Non
 
 @dataclass(frozen=True)
 class CallRule:
+    """What policies and middleware have in common: an id, and the tools that they apply to."""
+
     id: str
     match: Match
     # The exposed names of tools that `match` misses, but may have been meant for. See `checked_against`.
-    also: frozenset[str] = field(default=frozenset(), kw_only=True)
+    near_matches: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     def __post_init__(self) -> None:
         if not self.id:
             raise CruxError("a policy or middleware needs an id")
         if not isinstance(self.match, str | re.Pattern):
             raise CruxError(f"{self.id}: match must be a name, a glob such as 'crm_{{get,list}}', or a regex")
-        self.matches("")  # a glob that cannot be used fails here, not in the middle of a call
+        self.matches("")  # A glob that cannot be used fails here, and not in the middle of a call.
 
     def matches(self, name: str) -> bool:
-        if name in self.also:
+        if name in self.near_matches:
             return True
         return glob(self.match)(name) if isinstance(self.match, str) else self.match.search(name) is not None
 
@@ -62,19 +74,20 @@ class CallRule:
         `remote_names` has every listed tool, hidden ones included, by exposed name. A pattern that matches none of
         those names fails closed: it is applied to the tools that it may have been meant for.
         """
-        meant, warnings = set(), []
+        meant = set()
+        warnings = []
         for part in self._unmatched_parts(remote_names):
             near = [name for name, remote in remote_names.items() if _may_mean(part, name) or _may_mean(part, remote)]
             written = part if isinstance(part, str) else part.pattern
             summary = f"the pattern {quote_name(written)} of {self.id} matches no tool"
             if near:
-                summary += applied_anyway(near)
+                summary += describe_near_matches(near)
                 fix = f"Match the exposed name, with its prefix, as in {quote_name(near[0])}."
             else:
-                fix = correction(written, remote_names)
+                fix = suggest_correction(written, remote_names)
             meant.update(near)
             warnings.append(Diagnosis("discover", "rule_unmatched", summary, fix))
-        return replace(self, also=frozenset(meant)), warnings
+        return replace(self, near_matches=frozenset(meant)), warnings
 
     def _unmatched_parts(self, names: Mapping[str, str]) -> list[Match]:
         if self.match == "*":  # It names no tool, so it cannot be mistaken.
@@ -84,7 +97,7 @@ class CallRule:
         return [] if any(map(self.match.search, names)) else [self.match]
 
     def identity(self) -> list[Any]:
-        """A function's body cannot be compared, so the author's id stands for it."""
+        """What tells this rule from another. A function's body cannot be compared, so the id stands for it."""
         match = self.match if isinstance(self.match, str) else [self.match.pattern, int(self.match.flags)]
         return [self.id, match]
 
@@ -140,7 +153,7 @@ class Middleware(CallRule):
 
 
 def tool_policy(*, id: str, match: Match = "*", action: Action, reason: str = "", when: When | None = None) -> Policy:
-    """A decision about matching calls; with `when`, sync or async, only those for which it is true.
+    """A decision about matching calls. With `when`, which may be async, it applies only where that returns true.
 
     Order does not matter: any `block` wins, then any `request_approval`.
     """

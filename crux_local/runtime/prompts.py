@@ -12,7 +12,6 @@ from crux_local.catalog.fingerprints import fingerprint
 from crux_local.errors import CruxError
 from crux_local.privacy.settings import Capture, capture_from_environment, parse_capture
 from crux_local.runtime.approval_issuer import DEFAULT_TTL_SECS, ApprovalIssuer
-from crux_local.runtime.connection import load_sdk
 from crux_local.runtime.governor import Governor
 from crux_local.runtime.invocation import Tools
 from crux_local.runtime.ledger import FileLedger, Ledger
@@ -32,7 +31,7 @@ class Prompt:
 
     @asynccontextmanager
     async def open(self, *, context: Any = None, scope: str | None = None) -> AsyncIterator[Tools]:
-        """Connect to every source and discover its tools; close them on every way out.
+        """Connects to every source and discovers its tools. They are closed however the block is left.
 
         `context` goes to transport functions and hooks. `scope`, such as a tenant id, binds approvals.
         Raises `SourceError` if a source fails or a selected tool cannot be used.
@@ -50,8 +49,7 @@ class Prompt:
             await tools.close(error)
 
     async def start(self, context: Any, scope: str | None) -> Tools:
-        """`open` for a framework that enters and leaves in different tasks. The caller must `close` the tools."""
-        load_sdk()
+        """As `open`, for a framework that enters and leaves in different tasks. The caller must `close` the tools."""
         attributes = {"crux.prompt.id": self.id, "crux.toolSourceCount": len(self.sources)}
         run = TracedRun(self.id, self.tracer_provider, self.capture, attributes)
         tools = Tools(run, self.sources, self.governor, context, scope)
@@ -60,8 +58,9 @@ class Prompt:
 
     def with_fixtures(self, fixtures: Mapping[str, Fixture]) -> "Prompt":
         """The same prompt, with the sources of these ids bound to fixtures."""
+        ids = [source.id for source in self.sources]
         for id, stand_in in fixtures.items():
-            if id not in (ids := [source.id for source in self.sources]):
+            if id not in ids:
                 raise CruxError(f"{self.id} has no source {id!r}; it uses {', '.join(ids)}")
             if not isinstance(stand_in, Fixture):
                 raise CruxError(f"{id}: expected fixture(server, revision=...)")
@@ -73,7 +72,7 @@ class Prompt:
 
     @property
     def identity(self) -> str | None:
-        """Equal for prompts whose tools behave alike, so output may be reused. None if any source is live."""
+        """A key that is equal for prompts whose tools behave alike. It is None while any source is live."""
         sources = []
         for source in self.sources:
             if not isinstance(source.transport, Fixture):
@@ -95,17 +94,22 @@ def prompt(
     tracer_provider: trace.TracerProvider | None = None,
 ) -> Prompt:
     """Spans go to `tracer_provider`, else the global one. `ledger` shares approvals between machines."""
-    sources, rules = tuple(use), tuple(middleware)
+    sources = tuple(use)
+    rules = tuple(middleware)
     if not all(isinstance(source, Source) for source in sources):
         raise CruxError(f"{id}: use takes values of mcp_source(...)")
     if not all(isinstance(rule, Policy | Middleware) for rule in rules):
         raise CruxError(f"{id}: middleware takes values of tool_policy(...) and tool_middleware(...)")
-    for kind, members in (("source", sources), ("policy or middleware", rules)):
-        for name, count in Counter(member.id for member in members).items():
-            if count > 1:
-                raise CruxError(f"{id}: more than one {kind} has the id {name!r}")
+    _check_ids_differ(id, "source", [source.id for source in sources])
+    _check_ids_differ(id, "policy or middleware", [rule.id for rule in rules])
     if not 0 < approval_ttl_secs < 1e9:
         raise CruxError(f"{id}: approval_ttl_secs must be positive and finite")
     approvals = ApprovalIssuer(FileLedger() if ledger is None else ledger, approval_ttl_secs)
     governor = Governor((*rules, *approval_policies(sources)), approvals)
     return Prompt(id, sources, governor, parse_capture(capture) | capture_from_environment(), tracer_provider)
+
+
+def _check_ids_differ(prompt_id: str, kind: str, ids: list[str]) -> None:
+    for id, count in Counter(ids).items():
+        if count > 1:
+            raise CruxError(f"{prompt_id}: more than one {kind} has the id {id!r}")

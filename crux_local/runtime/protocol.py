@@ -88,7 +88,10 @@ class Relay(Protocol):
         """Returns the client's answer to a server's request. Raises `RpcError`."""
 
     def take_notification(self, method: str, params: Json) -> None:
-        """Notifications are given in the order in which they arrive, and before any reply that follows them."""
+        """Notifications are given in the order in which they arrive, and before any reply that follows them.
+
+        This may be called by the event loop itself, outside any task.
+        """
 
 
 def as_object(value: Any) -> Json:

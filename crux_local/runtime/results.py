@@ -1,4 +1,4 @@
-"""What a call gives back."""
+"""The result of a call, and the check that a server's result is well formed."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -45,22 +45,22 @@ class ToolResult:
     def map_text(self, change: Callable[[str], str]) -> "ToolResult":
         """The result with `change` applied to its text parts, embedded text and strings in structured content."""
 
-        def part(each: Part) -> Part:
-            if each["type"] == "resource" and "text" in each["resource"]:
-                return each | {"resource": each["resource"] | {"text": change(each["resource"]["text"])}}
-            return each | {"text": change(each["text"])} if each["type"] == "text" else each
+        def change_part(part: Part) -> Part:
+            if part["type"] == "resource" and "text" in part["resource"]:
+                return part | {"resource": part["resource"] | {"text": change(part["resource"]["text"])}}
+            return part | {"text": change(part["text"])} if part["type"] == "text" else part
 
-        def strings(value: Any) -> Any:
+        def change_strings(value: Any) -> Any:
             if isinstance(value, dict):
-                return {key: strings(each) for key, each in value.items()}
+                return {key: change_strings(each) for key, each in value.items()}
             if isinstance(value, list):
-                return [strings(each) for each in value]
+                return [change_strings(each) for each in value]
             return change(value) if isinstance(value, str) else value
 
-        raw = {**self.raw, "content": [part(each) for each in self.content]}
+        raw = {**self.raw, "content": [change_part(part) for part in self.content]}
         if "structuredContent" in raw:
-            raw["structuredContent"] = strings(raw["structuredContent"])
-        return replace(self, raw=raw, rpc_error=strings(self.rpc_error))
+            raw["structuredContent"] = change_strings(raw["structuredContent"])
+        return replace(self, raw=raw, rpc_error=change_strings(self.rpc_error))
 
     @property
     def content(self) -> list[Part]:
@@ -86,40 +86,46 @@ class ToolResult:
 
 
 class InvalidResult(Failure):
-    pass
+    """The gateway passes on a result that fails in this way, with a warning."""
 
 
-def invalid_result(flaw: str, detail: str = "") -> Failure:
+def invalid_result(problem: str, detail: str = "") -> Failure:
     fix = "The tool did run. Correct the result in the server."
-    return InvalidResult("server_error", f"the server's result is invalid: {flaw}", fix, detail=detail)
+    return InvalidResult("server_error", f"the server's result is invalid: {problem}", fix, detail=detail)
 
 
 def check_parts(raw: Mapping[str, Any]) -> None:
-    """Raise `Failure` unless each part has its fields and is within the limits. Unknown kinds pass."""
+    """Raises `Failure` unless each part has its fields and is within the limits. Parts of unknown kinds pass."""
     try:
         limits.check_nesting(raw)
     except limits.TooDeep as error:
         raise too_large(f"the result is {error}") from None
-    if not isinstance(content := raw.get("content") or [], list):
+    content = raw.get("content") or []
+    if not isinstance(content, list):
         raise invalid_result("content is not a list")
     for index, part in enumerate(content):
         place = f"content[{index}]"
         match part:
             case {"type": "resource", "resource": dict(resource)}:
-                holder, fields = resource, ["uri", "blob" if "blob" in resource else "text"]
+                _check_fields(resource, ["uri", "blob" if "blob" in resource else "text"], place)
             case {"type": str(kind)} if kind != "resource":
-                holder, fields = part, _TEXT_FIELDS.get(kind, [])
+                _check_fields(part, _TEXT_FIELDS.get(kind, []), place)
             case _:
                 raise invalid_result(f"{place} is not a content part")
-        for name in fields:
-            if not isinstance(value := holder.get(name), str):
-                raise invalid_result(f"{place} has no {name}")
-            if name in ("data", "blob"):
-                _check_binary(value, place)
+
+
+def _check_fields(part: Part, names: list[str], place: str) -> None:
+    for name in names:
+        value = part.get(name)
+        if not isinstance(value, str):
+            raise invalid_result(f"{place} has no {name}")
+        if name in ("data", "blob"):
+            _check_binary(value, place)
 
 
 def _check_binary(encoded: str, place: str) -> None:
-    if len(encoded) // 4 * 3 - encoded[-2:].count("=") > limits.BINARY_PART_BYTES:
+    decoded_bytes = len(encoded) // 4 * 3 - encoded[-2:].count("=")
+    if decoded_bytes > limits.BINARY_PART_BYTES:
         raise too_large(f"{place} of the result is over the limit of {limits.BINARY_PART_BYTES // limits.MIB} MiB")
     if len(encoded) % 4 or not _BASE64.fullmatch(encoded):
         raise invalid_result(f"{place} is not base64")

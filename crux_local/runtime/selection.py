@@ -11,7 +11,14 @@ from crux_local import limits, paths
 from crux_local.catalog.definitions import Definition, ListedTool, Listing
 from crux_local.privacy.escaping import one_line
 from crux_local.runs.diagnosis import Cause, Diagnosis
-from crux_local.runtime.patterns import applied_anyway, correction, glob, may_mean, quote_name, unmatched_parts
+from crux_local.runtime.patterns import (
+    describe_near_matches,
+    glob,
+    may_mean,
+    quote_name,
+    suggest_correction,
+    unmatched_parts,
+)
 from crux_local.runtime.schemas import find_schema_error
 
 LONGEST_NAME = 64
@@ -23,10 +30,10 @@ RawTool = dict[str, Any]
 
 @dataclass(frozen=True)
 class Selection:
-    """The rules are written with remote names, before the prefix.
+    """A server's prefix and filters. The rules are written with remote names, before the prefix.
 
-    Doubt fails closed. A rule that blocks or asks also applies to a tool that it may have been meant for, while a
-    rule that allows admits only what it matches exactly.
+    A mistyped rule fails closed. A rule that blocks or asks also applies to a tool that it may have been meant
+    for, while a rule that allows admits only what it matches exactly.
     """
 
     prefix: str = ""
@@ -59,7 +66,9 @@ class Selection:
 
     def matching(self, rules: Iterable[str], name: str) -> str | None:
         """The first of the rules that matches a remote name exactly."""
-        return next((rule for rule in rules if (glob(rule)(name) if self.globs else rule == name)), None)
+        if self.globs:
+            return next((rule for rule in rules if glob(rule)(name)), None)
+        return name if name in rules else None
 
     def restricting(self, rules: Iterable[str], name: str) -> str | None:
         """The first of the rules that may be meant for the tool with this remote name, under either of its names."""
@@ -72,113 +81,134 @@ class Selection:
 
     def hidden_by(self, name: str) -> str | None:
         allow_field, deny_field, _ = self.field_names
-        if (rule := self.restricting(self.deny, name)) is not None:
+        rule = self.restricting(self.deny, name)
+        if rule is not None:
             return f'{deny_field} "{rule}"'
         if self.allow is not None and self.matching(self.allow, name) is None:
             return f"not in {allow_field}"
         return None
 
     def idle_rules(self, remote_names: Collection[str]) -> list[Diagnosis]:
-        """A warning for each rule that matches no tool as it is written. Give a server's whole list."""
+        """A warning for each rule that matches no tool as it is written. It needs a server's whole listing."""
         allow_field, deny_field, approval_field = self.field_names
         either_name = set(remote_names)
         if self.fails_closed:
             either_name.update(self.prefix + name for name in remote_names)
         warnings = []
-        for rule in _unmatched(self.allow or (), remote_names, as_globs=self.globs):
-            warnings.append(self._idle_allow_rule(allow_field, rule, remote_names))
+        for rule in _find_unmatched(self.allow or (), remote_names, as_globs=self.globs):
+            warnings.append(self._diagnose_allow_rule(allow_field, rule, remote_names))
         # Some other clients take globs in their lists of blocked tools, and Crux cannot always tell whose file it is.
-        for rule in _unmatched(self.deny, either_name, as_globs=self.globs or self.written_as is not None):
-            warnings.append(self._idle_restriction(deny_field, rule, remote_names))
-        for rule in _unmatched(self.require_approval, either_name, as_globs=True):
-            warnings.append(self._idle_restriction(approval_field, rule, remote_names))
+        for rule in _find_unmatched(self.deny, either_name, as_globs=self.globs or self.written_as is not None):
+            warnings.append(self._diagnose_restriction(deny_field, rule, remote_names))
+        for rule in _find_unmatched(self.require_approval, either_name, as_globs=True):
+            warnings.append(self._diagnose_restriction(approval_field, rule, remote_names))
         return warnings
 
-    def _idle_allow_rule(self, field: str, rule: str, remote_names: Collection[str]) -> Diagnosis:
+    def _diagnose_allow_rule(self, field: str, rule: str, remote_names: Collection[str]) -> Diagnosis:
         bare = rule.removeprefix(self.prefix)
-        if bare != rule and not _unmatched([bare], remote_names, as_globs=self.globs):
+        if bare != rule and not _find_unmatched([bare], remote_names, as_globs=self.globs):
             fix = f"Write {quote_name(bare)}: {field} takes the server's own names, without the prefix."
         else:
-            fix = self._correction(field, rule, remote_names)
+            fix = self._suggest_fix(field, rule, remote_names)
         return _problem("rule_unmatched", f"{field} {quote_name(rule)} matches no tool", fix)
 
-    def _idle_restriction(self, field: str, rule: str, remote_names: Collection[str]) -> Diagnosis:
+    def _diagnose_restriction(self, field: str, rule: str, remote_names: Collection[str]) -> Diagnosis:
         summary = f"{field} {quote_name(rule)} matches no tool"
         meant = [name for name in remote_names if self.restricting([rule], name) is not None]
         if meant:
-            return _problem("rule_unmatched", summary + applied_anyway(meant), self._correction(field, rule, meant))
-        return _problem("rule_unmatched", summary, self._correction(field, rule, remote_names))
+            summary += describe_near_matches(meant)
+        return _problem("rule_unmatched", summary, self._suggest_fix(field, rule, meant or remote_names))
 
-    def _correction(self, field: str, rule: str, remote_names: Collection[str]) -> str:
+    def _suggest_fix(self, field: str, rule: str, remote_names: Collection[str]) -> str:
         takes_globs = self.globs or (self.written_as is not None and field != self.written_as[0])
         if "*" in rule and not takes_globs:
             return f"Name each tool: {field} takes exact names, not globs."
-        return correction(rule.removeprefix(self.prefix), remote_names)
+        return suggest_correction(rule.removeprefix(self.prefix), remote_names)
 
     def exposed_names(self, remote_names: Iterable[str]) -> set[str]:
         return {self.prefix + name for name in remote_names if self.hidden_by(name) is None}
 
+    def missing_names(self, remote_names: Collection[str]) -> tuple[str, ...]:
+        """The exposed names of the tools that `allow` names exactly and the server does not list."""
+        if self.globs:
+            return ()
+        return tuple(self.prefix + name for name in self.allow or () if name not in remote_names)
+
     def apply(
-        self, raw_tools: Iterable[RawTool], protocol_flaw: Callable[[Any], str | None]
-    ) -> dict[str, tuple[ListedTool, RawTool]]:
-        """Each tool by remote name: judged, and as sent. A bad one is kept, with its problem."""
-        judged: dict[str, tuple[ListedTool, RawTool]] = {}
-        for raw in raw_tools:
-            tool, raw = self._judge(raw, protocol_flaw)
-            first, first_raw = judged.setdefault(tool.definition.name, (tool, raw))
-            if first.exposed and first_raw != raw:
-                flaw = f"{quote_name(first.definition.name)} is listed twice, with different definitions"
-                problem = _problem("name_collision", flaw, f"Correct the server, {_LEAVE_OUT}.")
-                judged[tool.definition.name] = replace(first, problem=problem), first_raw
-        return judged
+        self, listed: Iterable[RawTool], find_header_error: Callable[[Any], str | None]
+    ) -> tuple[list[ListedTool], dict[str, RawTool]]:
+        """Returns the tools, each hidden, exposed or with its problem, and the same tools as sent, by remote name."""
+        tools: dict[str, ListedTool] = {}
+        raw_tools: dict[str, RawTool] = {}
+        for raw in listed:
+            is_too_deep = limits.is_too_deep(raw)
+            if is_too_deep:
+                raw = {key: value for key, value in raw.items() if isinstance(value, str)}
+            definition = Definition.from_json(raw, paths.local_key())
+            name = definition.name
+            if name in tools:
+                if tools[name].exposed and raw_tools[name] != raw:
+                    summary = f"{quote_name(name)} is listed twice, with different definitions"
+                    problem = _problem("name_collision", summary, f"Correct the server, {_LEAVE_OUT}.")
+                    tools[name] = replace(tools[name], problem=problem)
+                continue
+            raw_tools[name] = raw
+            hidden_by = self.hidden_by(name)
+            if hidden_by:
+                tools[name] = ListedTool(definition, self.prefix + name, hidden_by=hidden_by)
+            else:
+                found = self._find_name_problem(raw.get("name"))
+                found = found or _find_schema_problem(raw, find_header_error, is_too_deep=is_too_deep)
+                tools[name] = ListedTool(definition, self.prefix + name, problem=found)
+        return list(tools.values()), raw_tools
 
-    def _judge(self, raw: RawTool, protocol_flaw: Callable[[Any], str | None]) -> tuple[ListedTool, RawTool]:
-        flaw = None
-        try:
-            limits.check_nesting(raw)
-        except limits.TooDeep as error:
-            flaw = f"it is {error}"
-            raw = {key: value for key, value in raw.items() if isinstance(value, str)}
-        definition = Definition.from_json(raw, paths.local_key())
-        name = self.prefix + definition.name
-        if rule := self.hidden_by(definition.name):
-            return ListedTool(definition, name, hidden_by=rule), raw
-        problem = self._name_problem(raw.get("name"))
-        if not problem and (flaw := flaw or find_schema_error(raw) or protocol_flaw(definition.input_schema)):
-            summary = f"{quote_name(definition.name)} has an invalid schema: {one_line(flaw)[:300]}"
-            problem = _problem("invalid_schema", summary, f"Correct the schema in the server, {_LEAVE_OUT}.")
-        return ListedTool(definition, name, problem=problem), raw
-
-    def _name_problem(self, remote: Any) -> Diagnosis | None:
-        if not remote or not isinstance(remote, str):
+    def _find_name_problem(self, remote_name: Any) -> Diagnosis | None:
+        if not remote_name or not isinstance(remote_name, str):
             return _problem("invalid_name", "a tool has no name", "Give every tool a name in the server.")
-        if self.for_client and (_BAD_CHARACTER.search(remote) or len(remote) > LONGEST_NAME):
+        if self.for_client and (_BAD_CHARACTER.search(remote_name) or len(remote_name) > LONGEST_NAME):
             return None  # The name is the server's own, so the client would get it without us too.
-        name, fix = self.prefix + remote, "Rename it in the server"
-        if bad := _BAD_CHARACTER.search(name):
-            flaw = f"{'contains' if bad.start() else 'starts with'} {quote_name(bad[0])}, which model APIs refuse"
-            if bad.start() < len(self.prefix):
+        name = self.prefix + remote_name
+        fix = "Rename it in the server"
+        bad_character = _BAD_CHARACTER.search(name)
+        if bad_character:
+            verb = "contains" if bad_character.start() else "starts with"
+            summary = f"{verb} {quote_name(bad_character[0])}, which model APIs refuse"
+            if bad_character.start() < len(self.prefix):
                 fix = "Use only letters, digits, _ and - in the prefix, starting with a letter"
             elif not _BAD_CHARACTER.search("_" + name):
                 fix = "Give the server a prefix"
         elif len(name) > LONGEST_NAME:
-            flaw = f"is {len(name)} characters long, and model APIs allow {LONGEST_NAME}"
-            if len(remote) <= LONGEST_NAME:
-                fix = f"Shorten the prefix to at most {LONGEST_NAME - len(remote)} characters"
+            summary = f"is {len(name)} characters long, and model APIs allow {LONGEST_NAME}"
+            if len(remote_name) <= LONGEST_NAME:
+                fix = f"Shorten the prefix to at most {LONGEST_NAME - len(remote_name)} characters"
         else:
             return None
-        return _problem("invalid_name", f"the name {quote_name(name)} {flaw}", f"{fix}, {_LEAVE_OUT}.")
+        return _problem("invalid_name", f"the name {quote_name(name)} {summary}", f"{fix}, {_LEAVE_OUT}.")
 
 
-def _unmatched(rules: Iterable[str], names: Collection[str], *, as_globs: bool) -> list[str]:
+def _find_schema_problem(
+    tool: RawTool, find_header_error: Callable[[Any], str | None], *, is_too_deep: bool
+) -> Diagnosis | None:
+    error: str | None
+    if is_too_deep:
+        error = f"it is {limits.TooDeep()}"
+    else:
+        error = find_schema_error(tool) or find_header_error(tool["inputSchema"])
+    if error is None:
+        return None
+    summary = f"{quote_name(tool['name'])} has an invalid schema: {one_line(error)[:300]}"
+    return _problem("invalid_schema", summary, f"Correct the schema in the server, {_LEAVE_OUT}.")
+
+
+def _find_unmatched(rules: Iterable[str], names: Collection[str], *, as_globs: bool) -> list[str]:
     if as_globs:
         return [part for rule in dict.fromkeys(rules) for part in unmatched_parts(rule, names)]
     return [rule for rule in dict.fromkeys(rules) if rule not in names]
 
 
-def with_problems(listing: Listing, problem_of: Callable[[ListedTool], Diagnosis | None]) -> Listing:
+def with_problems(listing: Listing, find_problem: Callable[[ListedTool], Diagnosis | None]) -> Listing:
     """The listing, with each exposed tool given the problem found in it, if any."""
-    tools = (replace(tool, problem=problem_of(tool)) if tool.exposed else tool for tool in listing.tools)
+    tools = (replace(tool, problem=find_problem(tool)) if tool.exposed else tool for tool in listing.tools)
     return replace(listing, tools=tuple(tools))
 
 
@@ -186,25 +216,28 @@ def exposed_names(listing: Listing) -> set[str]:
     return {tool.exposed_name for tool in listing.tools if tool.exposed}
 
 
-def without_collisions(server: str, listing: Listing, claims: Mapping[str, set[str]]) -> Listing:
-    """Withhold each tool whose name another server also claims.
+def without_collisions(server: str, listing: Listing, names_by_server: Mapping[str, set[str]]) -> Listing:
+    """Withholds each tool whose name another server also exposes.
 
     Neither side wins: a winner would change, silently, whenever it happened to be down.
     """
     names = exposed_names(listing)
-    rivals = {name: other for other, claimed in claims.items() if other != server for name in claimed & names}
+    other_servers: dict[str, str] = {}
+    for other, other_names in names_by_server.items():
+        if other != server:
+            other_servers |= dict.fromkeys(names & other_names, other)
 
-    def problem_of(tool: ListedTool) -> Diagnosis | None:
-        rival = rivals.get(tool.exposed_name)
-        return diagnose_collision(server, rival, tool.exposed_name) if rival else None
+    def find_problem(tool: ListedTool) -> Diagnosis | None:
+        other = other_servers.get(tool.exposed_name)
+        return diagnose_collision(server, other, tool.exposed_name) if other else None
 
-    return with_problems(listing, problem_of) if rivals else listing
+    return with_problems(listing, find_problem) if other_servers else listing
 
 
-def diagnose_collision(server: str, rival: str, name: str) -> Diagnosis:
-    summary = f"the servers {server} and {rival} both expose {quote_name(name)}"
-    fix = f"Set a different prefix on {server} or {rival}, {_LEAVE_OUT}."
-    return Diagnosis("discover", "name_collision", summary, fix, evidence={"other_server": rival})
+def diagnose_collision(server: str, other: str, name: str) -> Diagnosis:
+    summary = f"the servers {server} and {other} both expose {quote_name(name)}"
+    fix = f"Set a different prefix on {server} or {other}, {_LEAVE_OUT}."
+    return Diagnosis("discover", "name_collision", summary, fix, evidence={"other_server": other})
 
 
 def _problem(cause: Cause, summary: str, fix: str) -> Diagnosis:

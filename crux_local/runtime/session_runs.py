@@ -24,7 +24,7 @@ _LONGEST_CLIENT_NAME = 64
 
 
 class SessionRuns:
-    """Times are Unix nanoseconds, and default to now. Use it from one thread."""
+    """The runs of one session. Times are Unix nanoseconds, and default to now. Use it from one thread."""
 
     def __init__(self, server: str, provider: TracerProvider, capture: Capture = NO_CAPTURE) -> None:
         self.id = token_hex(8)
@@ -79,7 +79,7 @@ class SessionRuns:
             self.release(run)
 
     def end_if_idle(self, now: int | None = None) -> None:
-        """Call it now and then, so that a run does not wait for the next request to end."""
+        """Call this now and then, so that a run does not wait for the next request to end."""
         if self._current is None or self._under_way[self._current]:
             return
         if (now or time.time_ns()) - self._last_used >= IDLE_NS:

@@ -1,4 +1,4 @@
-"""A server as its author describes it."""
+"""A source: a server as its author declares it, with its transport, selection and timeouts."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ class Source:
     id: str
     transport: Transport | Resolver
     selection: Selection = field(default_factory=Selection)
-    # For connecting and for each listing; and for each call. None waits for ever.
+    # The first timeout is for connecting and for each listing, and the second for each call. None waits for ever.
     timeout_secs: float | None = DEFAULT_TIMEOUT_SECS
     call_timeout_secs: float | None = DEFAULT_TIMEOUT_SECS
     capture: Capture = NO_CAPTURE
@@ -52,7 +52,9 @@ class Source:
 
     @property
     def authored(self) -> AuthoredSettings:
-        transport, rules = self.written or self.transport, self.selection
+        """The declaration as it is recorded, without any private value."""
+        transport = self.written or self.transport
+        rules = self.selection
         return AuthoredSettings(
             transport=transport.kind if isinstance(transport, Transport) else "resolver",
             **(transport.facts() if isinstance(transport, Transport) else {}),
@@ -91,4 +93,11 @@ def mcp_source(
     if timeout_secs is not None and not timeout_secs > 0:
         raise CruxError(f"{id}: timeout_secs must be positive, or None for no limit")
     selection = Selection(prefix, None if allow is None else tuple(allow), tuple(deny or ()))
-    return Source(id, transport, selection, timeout_secs, timeout_secs, parse_capture(capture))
+    return Source(
+        id,
+        transport,
+        selection,
+        timeout_secs=timeout_secs,
+        call_timeout_secs=timeout_secs,
+        capture=parse_capture(capture),
+    )

@@ -11,27 +11,26 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 from opentelemetry.trace import set_span_in_context
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from crux_local.catalog.definitions import ListedTool, schema_fingerprint
 from crux_local.runs import vocabulary
 from crux_local.runs.advice import TOOL_ERROR
 from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runtime.client.session import McpSession
 from crux_local.runtime.connection import LiveDiscovery, requires_task
 from crux_local.runtime.failure import Failure, timed_out
-from crux_local.runtime.protocol import Json
+from crux_local.runtime.protocol import Json, OnProgress
 from crux_local.runtime.results import InvalidResult, ToolResult, check_parts, invalid_result
-from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep
+from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep, trace_meta
 
 if TYPE_CHECKING:
-    from crux_local.runtime.client.session import McpSession
     from crux_local.runtime.validation import SchemaChecker
 
-# Progress so far, the total if known, and a message.
-OnProgress = Callable[[float, float | None, str | None], Awaitable[None]]
-# Sends a tool its arguments and the `_meta` of our trace, in place of the runtime's own way. Raises `Failure`.
+# The gateway's own way to send a call. It is given the tool, the arguments and our `_meta`, and raises `Failure`.
 Send = Callable[["Tool", Json, Json], Awaitable[Json]]
-_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 0.05, 1.0
+# The pause before a server is asked again for a result that it has not finished.
+_FIRST_PAUSE_SECS = 0.05
+_LONGEST_PAUSE_SECS = 1.0
 _CANCEL_SECS = 1
 
 
@@ -49,67 +48,16 @@ class ToolCall:
     session_id: str | None = None
 
 
-def new_call_id() -> str:
-    return f"call_{token_hex(8)}"
-
-
-def _check(schema: Any) -> "SchemaChecker":
-    from crux_local.runtime.validation import SchemaChecker  # jsonschema is slow to import
-
-    return SchemaChecker(schema)
-
-
-def start_call_step(
-    run: TracedRun, call: ToolCall, attributes: dict[str, Any], privacy: StepPrivacy, schema: Any = None
-) -> TracedStep:
-    identity = {"gen_ai.operation.name": "execute_tool", "crux.tool.call_id": call.id}
-    step = run.step("call", attributes | identity, privacy, f"execute_tool {attributes['crux.tool.name']}")
-    step.payload(vocabulary.ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, call.arguments, schema)
-    return step
-
-
-def record_failure(step: TracedStep, failure: Failure, told: str = "") -> ToolResult:
-    """Record a failure, and put it as a result that the model can act on."""
-    step.set({"crux.isError": True, "crux.mcpErrorState": "error"})
-    told = told or step.privacy.scrubbed(failure.detail)[:500]
-    if failure.cause in ("unauthorized", "forbidden"):
-        # Only a person can mend these, and behind a gateway they see nothing but what the model tells them.
-        told = f"{failure.fix} {told}".strip()
-    text = f"The call failed: {failure.summary}." + (f" {told}" if told else "")
-    return replace(
-        ToolResult.of(text, "error", step.fail(failure)), rpc_error=failure.reply.as_json() if failure.reply else None
-    )
-
-
-def trace_context(step: TracedStep) -> Json:
-    """The `_meta` that puts a traced server's spans under this step."""
-    # Not the global propagator, which would also hand the application's baggage to the server.
-    meta: Json = {}
-    TraceContextTextMapPropagator().inject(meta, set_span_in_context(step.span))
-    return meta
-
-
-async def _task_result(session: "McpSession", task_id: str) -> Json:
-    """The server holds this request until the task ends. A task outlives it, and so has to be cancelled by name."""
-    try:
-        return await session.request("tasks/result", {"taskId": task_id})
-    except Failure as failure:
-        failure.did_not_run = False  # The task had started.
-        raise
-    except asyncio.CancelledError:
-        with anyio.move_on_after(_CANCEL_SECS, shield=True), suppress(Failure):
-            await session.request("tasks/cancel", {"taskId": task_id})
-        raise
-
-
 class Tool:
+    """A tool that a model may call. `name` is its exposed name."""
+
     def __init__(self, listed: ListedTool, discovery: LiveDiscovery):
         self.name = listed.exposed_name
         self.definition = listed.definition
         self.remote_name = listed.definition.name
         self.description = listed.definition.description or ""
         self.input_schema: dict[str, Any] = listed.definition.input_schema
-        # As the server sent it.
+        # The definition as the server sent it.
         self.raw = discovery.raw_tools[self.remote_name]
         self.connection = discovery.connection
         self.server = discovery.connection.source.id
@@ -120,7 +68,7 @@ class Tool:
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        """Span attributes."""
+        """The span attributes that name this tool."""
         return {"crux.serverId": self.server, "crux.tool.name": self.name, "crux.remoteName": self.remote_name}
 
     @cached_property
@@ -129,7 +77,7 @@ class Tool:
             **self.connection.attributes,
             **self.identity,
             "crux.exposedName": self.name,
-            "crux.discoverSpanId": self._discovery.step.id,
+            "crux.discoverSpanId": self._discovery.step_id,
             "crux.toolListFingerprint": self._discovery.fingerprint,
             "crux.inputSchemaFingerprint": schema_fingerprint(self.input_schema),
             "crux.outputSchemaFingerprint": schema_fingerprint(self.definition.output_schema),
@@ -140,12 +88,12 @@ class Tool:
         return self.definition.token_cost(self.name)
 
     @cached_property
-    def input_check(self) -> "SchemaChecker":
-        return _check(self.input_schema)
+    def input_checker(self) -> "SchemaChecker":
+        return _create_checker(self.input_schema)
 
     @cached_property
-    def output_check(self) -> "SchemaChecker":
-        return _check(self.definition.output_schema)
+    def output_checker(self) -> "SchemaChecker":
+        return _create_checker(self.definition.output_schema)
 
     def step(self, run: TracedRun, call: ToolCall) -> TracedStep:
         step = start_call_step(run, call, self._attributes, self.connection.privacy, schema=self.input_schema)
@@ -163,9 +111,9 @@ class Tool:
         strict: bool = True,
         warning: Diagnosis | None = None,
     ) -> ToolResult:
-        """Send the call, once, with no policy applied. Applications go through `Tools.call`.
+        """Sends the call, once, with no policy applied. Applications go through `Tools.call`.
 
-        Unless `strict`, an invalid result is delivered, with a warning. `warning` is one about the arguments.
+        Unless `strict`, an invalid result is delivered, with a warning. `warning` is a warning about the arguments.
         """
         warnings = [warning] if warning else []
         started = time.perf_counter()
@@ -175,27 +123,25 @@ class Tool:
                     raw = await send(self, call.arguments, trace_context(step))
                 else:
                     raw = await self._send(call.arguments, trace_context(step), on_progress)
-                warnings += self._judge_result(raw, strict)
-                result = self._recorded(step, ToolResult(raw))
+                warnings += self._check_result(raw, strict)
+                result = self._record_result(step, ToolResult(raw))
             except Failure as failure:
-                result = record_failure(step, failure, self._whether_it_ran(failure, step))
+                result = record_failure(step, failure, self._describe_whether_it_ran(failure, step))
             finally:
                 step.warn([*warnings, *self.connection.new_warnings("call")])
         return replace(result, duration_ms=(time.perf_counter() - started) * 1000)
 
-    def _whether_it_ran(self, failure: Failure, step: TracedStep) -> str:
+    def _describe_whether_it_ran(self, failure: Failure, step: TracedStep) -> str:
         """What the model is told, so that it knows whether the call is safe to repeat."""
+        is_from_transport = "http_status" in failure.evidence or "exception" in failure.evidence
+        was_cut_off = failure.cause == "timeout" or self.connection.has_ended or is_from_transport
         if failure.did_not_run:
-            verdict = "It did not run."
-        elif failure.reply is None and (
-            failure.cause == "timeout"
-            or self.connection.has_ended
-            or not failure.evidence.keys().isdisjoint(("http_status", "exception"))
-        ):
-            verdict = "It may or may not have run, and was not repeated."
+            sentence = "It did not run."
+        elif was_cut_off and failure.reply is None:
+            sentence = "It may or may not have run, and was not repeated."
         else:
             return ""
-        return f"{verdict} {step.privacy.scrubbed(failure.detail)[:500]}".strip()
+        return f"{sentence} {step.privacy.scrubbed(failure.detail)[:500]}".strip()
 
     async def _send(self, arguments: Json, meta: Json, on_progress: OnProgress | None) -> Json:
         seconds = self.connection.source.call_timeout_secs
@@ -208,12 +154,12 @@ class Tool:
 
         params = {"arguments": arguments, "_meta": meta}
         with anyio.move_on_after(seconds) as wait:
-            raw = await self._until_complete(params, renew_and_report if on_progress else None)
+            raw = await self._send_until_complete(params, renew_and_report if on_progress else None)
         if wait.cancelled_caught:
             raise timed_out("the result", seconds)
         return raw
 
-    async def _until_complete(self, params: Json, on_progress: OnProgress | None) -> Json:
+    async def _send_until_complete(self, params: Json, on_progress: OnProgress | None) -> Json:
         """A server may answer with only a state, which it wants back in order to go on with the same call."""
         raw = await self._send_once(params, on_progress)
         pause = _FIRST_PAUSE_SECS
@@ -226,7 +172,7 @@ class Tool:
             try:
                 raw = await self._send_once(params | {"requestState": raw["requestState"]}, on_progress)
             except Failure as failure:
-                failure.did_not_run = False  # Its first part did.
+                failure.did_not_run = False  # The first request of this call did run.
                 raise
         return raw
 
@@ -240,25 +186,26 @@ class Tool:
                 raise
         return await self._call_in(await self.connection.session_for(self.raw), params, on_progress)
 
-    async def _call_in(self, session: "McpSession", params: Json, on_progress: OnProgress | None) -> Json:
+    async def _call_in(self, session: McpSession, params: Json, on_progress: OnProgress | None) -> Json:
         if not (requires_task(self.raw) and session.runs_calls_as_tasks):
             return await session.call_tool(self.raw, params, on_progress)
         reply = await session.call_tool(self.raw, params | {"task": {}}, on_progress)
         match reply:
             case {"task": {"taskId": str(task_id)}}:
-                return await _task_result(session, task_id)
+                return await _wait_for_task(session, task_id)
         return reply
 
-    def _judge_result(self, raw: Json, strict: bool) -> list[Diagnosis]:
-        """Gives warnings, or raises `Failure`."""
+    def _check_result(self, raw: Json, strict: bool) -> list[Diagnosis]:
+        """Returns warnings, or raises `Failure`."""
         is_final = "task" not in raw and raw.get("resultType", "complete") == "complete"
         try:
             check_parts(raw)
             if self.definition.output_schema is not None and is_final and not raw.get("isError"):
                 if "structuredContent" not in raw:
                     raise invalid_result("it has no structured content, though the tool has an output schema")
-                if flaw := self.output_check.result_flaw(raw["structuredContent"]):
-                    raise invalid_result(f"in the output schema, {flaw.rule}")
+                violation = self.output_checker.check_result(raw["structuredContent"])
+                if violation:
+                    raise invalid_result(f"in the output schema, {violation.rule}")
         except InvalidResult as invalid:
             if strict:
                 raise
@@ -266,7 +213,7 @@ class Tool:
             return [Diagnosis("call", "schema_mismatch", invalid.summary, fix)]
         return []
 
-    def _recorded(self, step: TracedStep, result: ToolResult) -> ToolResult:
+    def _record_result(self, step: TracedStep, result: ToolResult) -> ToolResult:
         shown = {key: result.raw[key] for key in ("content", "structuredContent") if key in result.raw}
         step.payload(vocabulary.RESULT, vocabulary.RESULT_SHAPE, shown, self.definition.output_schema)
         step.set({"crux.isError": result.is_error, "crux.mcpErrorState": "none"})
@@ -277,5 +224,53 @@ class Tool:
 
 
 def exposed_tools(discovery: LiveDiscovery) -> dict[str, Tool]:
-    """By exposed name, from a discovery that has been recorded."""
+    """The tools of a discovery that has been recorded, by exposed name."""
     return {tool.exposed_name: Tool(tool, discovery) for tool in discovery.listing.tools if tool.exposed}
+
+
+def new_call_id() -> str:
+    return f"call_{token_hex(8)}"
+
+
+def _create_checker(schema: Any) -> "SchemaChecker":
+    from crux_local.runtime.validation import SchemaChecker  # jsonschema is slow to import.
+
+    return SchemaChecker(schema)
+
+
+def start_call_step(
+    run: TracedRun, call: ToolCall, attributes: dict[str, Any], privacy: StepPrivacy, schema: Any = None
+) -> TracedStep:
+    identity = {"gen_ai.operation.name": "execute_tool", "crux.tool.call_id": call.id}
+    step = run.step("call", attributes | identity, privacy, f"execute_tool {attributes['crux.tool.name']}")
+    step.payload(vocabulary.ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, call.arguments, schema)
+    return step
+
+
+def record_failure(step: TracedStep, failure: Failure, for_model: str = "") -> ToolResult:
+    """Returns the failure as a result that the model can act on. `for_model` takes the place of its detail there."""
+    step.set({"crux.isError": True, "crux.mcpErrorState": "error"})
+    for_model = for_model or step.privacy.scrubbed(failure.detail)[:500]
+    if failure.cause in ("unauthorized", "forbidden"):
+        # Only a person can mend these, and behind a gateway they see nothing but what the model tells them.
+        for_model = f"{failure.fix} {for_model}".strip()
+    result = ToolResult.of(f"The call failed: {failure.summary}. {for_model}".rstrip(), "error", step.fail(failure))
+    return replace(result, rpc_error=failure.reply.as_json()) if failure.reply else result
+
+
+def trace_context(step: TracedStep) -> Json:
+    """The `_meta` that puts a traced server's spans under this step."""
+    return trace_meta(set_span_in_context(step.span))
+
+
+async def _wait_for_task(session: McpSession, task_id: str) -> Json:
+    """The server holds this request until the task ends. A task outlives it, and so has to be cancelled by name."""
+    try:
+        return await session.request("tasks/result", {"taskId": task_id})
+    except Failure as failure:
+        failure.did_not_run = False  # The task had started.
+        raise
+    except asyncio.CancelledError:
+        with anyio.move_on_after(_CANCEL_SECS, shield=True), suppress(Failure):
+            await session.request("tasks/cancel", {"taskId": task_id})
+        raise

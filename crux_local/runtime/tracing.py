@@ -11,6 +11,7 @@ import msgspec
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import StatusCode, TracerProvider
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from crux_local.privacy.secrets import scrub, scrub_value
 from crux_local.privacy.settings import NO_CAPTURE, Capture
@@ -34,44 +35,12 @@ _CANCELLED = Failure.from_advice(
 )
 
 
-def as_json(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-@lru_cache(maxsize=4)
-def _tracer(provider: TracerProvider) -> trace.Tracer:
-    return provider.get_tracer("crux_local.runtime")
-
-
-def _without_bulk(value: Any) -> Any:
-    """For a result. Even under capture, `_meta` is dropped and a binary part is kept as its size."""
-    if isinstance(value, list):
-        return [_without_bulk(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    binary = "data" if value.get("type") in ("image", "audio") else "blob"
-    return {
-        key: {"omitted": "binary", "encodedCharacters": len(each)}
-        if key == binary and isinstance(each, str)
-        else _without_bulk(each)
-        for key, each in value.items()
-        if key != "_meta"
-    }
-
-
-def _http_status(error: BaseException) -> int | None:
-    """From where the SDKs of OpenAI and Anthropic, Google's, and HTTP clients keep it."""
-    status = getattr(error, "status_code", None)
-    if status is None and hasattr(error, "response"):
-        status = getattr(error, "code", None) or getattr(error.response, "status_code", None)
-    return int(status) if isinstance(status, int) and 400 <= status < 600 else None
-
-
 class StepPrivacy(msgspec.Struct, frozen=True):
     """What a server's steps may keep, and the configured values to mask in it."""
 
     capture: Capture = NO_CAPTURE
     private_values: frozenset[str] = frozenset()
+    # It returns the last lines of a child's stderr, scrubbed.
     stderr: Callable[[], str] = str
 
     def scrubbed(self, text: str) -> str:
@@ -79,7 +48,7 @@ class StepPrivacy(msgspec.Struct, frozen=True):
 
 
 class TracedRun:
-    """A root span, which is a child of `parent`, else of the application's current span if there is one."""
+    """A run that is being recorded. Its span is a child of `parent`, or else of the application's current span."""
 
     def __init__(
         self,
@@ -91,12 +60,14 @@ class TracedRun:
         parent: Context | None = None,
     ):
         self.id = f"run_{token_hex(12)}"
-        self.name, self.capture = name, capture
+        self.name = name
+        self.capture = capture
         # When false, a step that is cancelled leaves no span, and so says nothing against its server.
         self.keeps_cancelled_steps = True
         self.tracer = _tracer(provider or trace.get_tracer_provider())
         identity = {"crux.run.id": self.id, "crux.run.root_primitive": "run"}
-        self.caller = trace.get_current_span()
+        # The span that was current when the run began.
+        self.outer_span = trace.get_current_span()
         self.root = self.tracer.start_span(
             name, parent, attributes={**identity, **(attributes or {})}, start_time=started
         )
@@ -125,11 +96,11 @@ class TracedRun:
         self.root.set_attributes({"crux.run.suspended": True, "crux.run.suspend_reason": "approval"})
 
     def record_exception(self, error: BaseException, privacy: StepPrivacy) -> None:
-        """The exception that is ending the run. Its class and HTTP status are safe to keep; its message is not."""
+        """For the exception that is ending the run. Its class and HTTP status are safe to keep; its message is not."""
         self.root.set_attribute("error.type", type(error).__name__)
-        # An exception's attributes and `__str__` are the application's code. A fault there must not lose the run.
+        # An exception's attributes and `__str__` are the application's code. An error there must not lose the run.
         with suppress(Exception):
-            status = _http_status(error)
+            status = _find_http_status(error)
             if status is not None:
                 self.root.set_attribute("http.response.status_code", status)
             if "errors" in self.capture and str(error):
@@ -142,12 +113,15 @@ class TracedRun:
 
 
 class TracedStep:
-    """As a context manager it ends the span, and records an exception without its text."""
+    """A step that is being recorded. As a context manager it ends its span, and records an exception on it."""
 
     def __init__(self, run: TracedRun, phase: Phase | None, privacy: StepPrivacy, name: str, started: int | None):
-        self.id, self.phase, self.privacy = token_hex(8), phase, privacy
+        self.id = token_hex(8)
+        self.phase = phase
+        self.privacy = privacy
         self.capture = run.capture | privacy.capture
-        self._run, self._failed = run, False
+        self._run = run
+        self._failed = False
         identity = {"crux.run.id": run.id, "crux.span.id": self.id}
         if phase is not None:
             primitive = _PRIMITIVES[phase]
@@ -161,7 +135,7 @@ class TracedStep:
         # A call stays under the span of the framework that made it, so that the two read as one step.
         current = trace.get_current_span()
         same_trace = current.get_span_context().trace_id == run.root.get_span_context().trace_id
-        nested = phase == "call" and same_trace and current is not run.caller
+        nested = phase == "call" and same_trace and current is not run.outer_span
         parent = trace.set_span_in_context(current if nested else run.root)
         self.span = run.tracer.start_span(name, parent, attributes=identity, start_time=started)
 
@@ -180,7 +154,7 @@ class TracedStep:
         self.span.set_attributes({shape_key: described, vocabulary.SHAPES_NAME_FIELDS: True})
         if "payloads" in self.capture:
             # Nothing is dropped from arguments without a mask in its place, since they may be sent again.
-            kept = _without_bulk(value) if key == vocabulary.RESULT else value
+            kept = _without_binary_and_meta(value) if key == vocabulary.RESULT else value
             self.span.set_attribute(key, as_json(scrub_value(kept, self.privacy.private_values)))
 
     def warn(self, warnings: Sequence[Diagnosis]) -> None:
@@ -201,13 +175,11 @@ class TracedStep:
         return diagnosis
 
     def end(self, error: BaseException | None = None, at: int | None = None) -> None:
-        if not (self._run.keeps_cancelled_steps or isinstance(error, Exception | None)):
+        was_cancelled = error is not None and not isinstance(error, Exception)
+        if was_cancelled and not self._run.keeps_cancelled_steps:
             return
         if error is not None and not self._failed:
-            if isinstance(error, Failure):
-                self.fail(error)
-            else:
-                self.fail(unexpected("this step", error) if isinstance(error, Exception) else _CANCELLED)
+            self.fail(_CANCELLED if was_cancelled else _as_failure(error))
         if not self._failed:
             self.span.set_status(StatusCode.OK)
         self.span.end(at)
@@ -217,3 +189,45 @@ class TracedStep:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.end(error)
+
+
+def trace_meta(context: Context | None = None) -> dict[str, Any]:
+    """The `_meta` that puts a traced server's spans under the span of this context, or else the current span."""
+    meta: dict[str, Any] = {}
+    # The global propagator would also hand the application's baggage to the server.
+    TraceContextTextMapPropagator().inject(meta, context)
+    return meta
+
+
+def as_json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _as_failure(error: BaseException) -> Failure:
+    return error if isinstance(error, Failure) else unexpected("this step", error)
+
+
+@lru_cache(maxsize=4)
+def _tracer(provider: TracerProvider) -> trace.Tracer:
+    return provider.get_tracer("crux_local.runtime")
+
+
+def _without_binary_and_meta(value: Any) -> Any:
+    """Even under capture, a result's `_meta` is dropped, and a binary part is kept only as its size."""
+    if isinstance(value, list):
+        return [_without_binary_and_meta(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: _without_binary_and_meta(each) for key, each in value.items() if key != "_meta"}
+    binary_key = "data" if value.get("type") in ("image", "audio") else "blob"
+    if isinstance(kept.get(binary_key), str):
+        kept[binary_key] = {"omitted": "binary", "encodedCharacters": len(kept[binary_key])}
+    return kept
+
+
+def _find_http_status(error: BaseException) -> int | None:
+    """Looks where the SDKs of OpenAI, Anthropic and Google, and HTTP clients, keep the status."""
+    status = getattr(error, "status_code", None)
+    if status is None and hasattr(error, "response"):
+        status = getattr(error, "code", None) or getattr(error.response, "status_code", None)
+    return int(status) if isinstance(status, int) and 400 <= status < 600 else None

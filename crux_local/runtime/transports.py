@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 from urllib.parse import unquote
 
 from crux_local import paths
@@ -18,8 +18,7 @@ from crux_local.privacy.secrets import MASK, is_secret_key, safe_path, safe_url,
 Redirect = Literal["error", "follow"]
 Grant = Literal["authorization_code", "client_credentials"]
 
-# For an HTTP client. A proxy from the environment cannot reach this machine's servers, and would see their headers.
-LOOPBACK_MOUNTS: dict[str, None] = dict.fromkeys(["all://localhost", "all://127.0.0.1", "all://[::1]"])
+LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 _FLAG_NAME = re.compile(r"--?[a-z][a-z-]{0,23}")
 _LOOPBACK_REDIRECT = re.compile(
@@ -46,36 +45,7 @@ _PASSED_ON = (
 )
 
 
-def variables_named(names: Iterable[str]) -> dict[str, str]:
-    """Those of them that are set."""
-    return {name: os.environ[name] for name in names if name in os.environ}
-
-
-def _may_be_secret(name: str, value: str) -> bool:
-    """For an inherited variable. To mask every one would hide the folders and common words in a server's errors."""
-    if name in BASIC_VARIABLES or len(value) < 8 or _is_path(value.partition(os.pathsep)[0]):
-        return False
-    return is_secret_key(name) or "KEY" in name.upper() or "@" in value or len(value) >= 16
-
-
-def _is_path(text: str) -> bool:
-    """A token can begin with a slash too, so an absolute path has to begin with a folder that exists."""
-    if _SCRIPT.fullmatch(text) or text.startswith(("./", "../", "~/")):
-        return True
-    top_folder = re.match(r"/[^/]+", text)
-    return top_folder is not None and os.path.isdir(top_folder[0])  # noqa: PTH112 - never raises
-
-
-def _with_pieces(values: Iterable[str]) -> set[str]:
-    """The values and their parts, since a server may print only the token of `Bearer <token>`."""
-    found = set()
-    for value in values:
-        found |= {value, re.split("[ =]", value)[-1], canonical_json(value).decode()[1:-1]}
-        found |= {piece for piece in _SEPARATORS.split(value) if len(piece) >= 8}
-    return found
-
-
-# No generated repr on these: it would put credentials in tracebacks and logs.
+# These classes have no generated repr, which would put credentials in tracebacks and logs.
 @dataclass(frozen=True, repr=False)
 class Stdio:
     kind: ClassVar[str] = "stdio"
@@ -89,7 +59,7 @@ class Stdio:
     inherited: Mapping[str, str] | None = None
 
     def facts(self) -> dict[str, Any]:
-        """Fields of `Authored`."""
+        """What may be recorded about the transport, as fields of `Authored`."""
         # A whole command line may have been written as the command, and its arguments are private.
         program = self.command if os.path.lexists(self.command) else re.split(r"[\s\0]", self.command.strip())[0]
         digest = keyed_digest(paths.local_key(), canonical_json(self.args)) if self.args else None
@@ -104,7 +74,7 @@ class Stdio:
         return {**inherited, **self.env}
 
     def private_values(self, *, paths_are_private: bool = True) -> set[str]:
-        """A person's own terminal may show the paths among the arguments, since a mistyped one is a common fault."""
+        """A person's own terminal may show the paths among the arguments, since a mistyped one is a common mistake."""
         arguments = [argument for argument in self.args if not _FLAG_NAME.fullmatch(argument)]
         if not paths_are_private:
             arguments = [argument for argument in arguments if not _is_path(argument)]
@@ -120,7 +90,7 @@ class Stdio:
 class OAuth:
     """How to sign in to a server. One that lets clients register themselves needs none of this."""
 
-    # Of an app that you registered with the provider.
+    # These two are for an app that you registered with the provider.
     client_id: str | None = None
     client_secret: str | None = None
     # The URL of your Client ID Metadata Document, for a provider that takes one in place of a registration.
@@ -152,17 +122,25 @@ class OAuth:
             raise CruxError("redirect_uri must be on this machine, with a port, as in http://127.0.0.1:8976/callback")
 
 
+class _UrlParts(NamedTuple):
+    user_info: str
+    # The URL without its user info, query and fragment.
+    address: str
+    query: list[tuple[str, str]]
+
+
 @dataclass(frozen=True, repr=False)
 class Http:
     kind: Literal["streamable-http", "sse"]
     url: str
     headers: Mapping[str, str] = field(default_factory=dict)
     redirect: Redirect = "error"
+    # The values that references in a config file stood for.
     substituted: tuple[str, ...] = ()
-    # For a header that a config file fills in, where from: a variable or a file.
+    # For each header that a config file fills in, the variable or file that its value comes from.
     header_origins: Mapping[str, str] = field(default_factory=dict)
     oauth: OAuth = OAuth()
-    # What advice names when the server needs a sign-in. `Connection` fills it in.
+    # The command that advice gives when the server needs a sign-in. `Source.resolve` fills it in.
     login_command: str = "crux login NAME --url URL"
     # Whether a server that turns out to speak the other HTTP transport is connected with that one.
     tries_both_kinds: bool = False
@@ -176,16 +154,18 @@ class Http:
     def facts(self) -> dict[str, Any]:
         return {"endpoint": safe_url(self.url).partition("?")[0], "header_names": tuple(sorted(self.headers))}
 
-    def _split(self) -> tuple[str, str, list[tuple[str, str]]]:
-        """User info, the address without it, and the query."""
+    def _split_url(self) -> _UrlParts:
+        """The URL may be malformed, or hold references of a config file, and `urlsplit` would raise for some."""
         address, _, query = self.url.partition("#")[0].partition("?")
-        user = re.search(r"(?<=://)[^/]*@", address)
         pairs = [(name, value) for name, _, value in (pair.partition("=") for pair in query.split("&"))]
-        return (user[0][:-1], address.replace(user[0], "", 1), pairs) if user else ("", address, pairs)
+        user_info = re.search(r"(?<=://)[^/]*@", address)
+        if user_info is None:
+            return _UrlParts("", address, pairs)
+        return _UrlParts(user_info[0].removesuffix("@"), address.replace(user_info[0], "", 1), pairs)
 
     def has_authorization(self) -> bool:
         """Whether the config fills the Authorization header, which leaves no place for an OAuth token."""
-        return bool(self._split()[0]) or "authorization" in map(str.lower, self.headers)
+        return bool(self._split_url().user_info) or "authorization" in map(str.lower, self.headers)
 
     def login_by_url(self, id: str) -> str:
         """The command that signs in to this server where no config has it. It leaves a secret URL to the reader."""
@@ -194,20 +174,20 @@ class Http:
         return f"crux login {shell_quoted(words)}" + (" --sse" if self.kind == "sse" else "")
 
     def has_credential(self) -> bool:
-        user, _, query = self._split()
-        names = [*self.headers, *(name for name, _ in query)]
-        return bool(user) or any(is_secret_key(name) or "key" in name.lower() for name in names)
+        url = self._split_url()
+        names = [*self.headers, *(name for name, _ in url.query)]
+        return bool(url.user_info) or any(is_secret_key(name) or "key" in name.lower() for name in names)
 
     def private_values(self) -> set[str]:
-        user, address, query = self._split()
-        tokens = [segment for segment in address.split("/")[3:] if safe_path(segment) == MASK]
-        in_url = [*user.split(":"), *(value or name for name, value in query), *tokens]
+        url = self._split_url()
+        tokens = [segment for segment in url.address.split("/")[3:] if safe_path(segment) == MASK]
+        in_url = [*url.user_info.split(":"), *(value or name for name, value in url.query), *tokens]
         configured = [*self.headers.values(), *self.substituted, self.oauth.client_secret or ""]
         return _with_pieces([*in_url, *map(unquote, in_url), *configured])
 
     def destination(self) -> Any:
-        _, address, query = self._split()
-        return [address, sorted(pair for pair in query if not is_secret_key(pair[0]))]
+        url = self._split_url()
+        return [url.address, sorted(pair for pair in url.query if not is_secret_key(pair[0]))]
 
 
 @dataclass(frozen=True, repr=False)
@@ -240,7 +220,7 @@ def stdio(
     """A child process, started without a shell. It gets a minimal environment plus `env`."""
     if isinstance(args, str):
         raise CruxError("args must be a list with one item for each argument, not one string")
-    return Stdio(str(command), tuple(map(str, args)), _texts("env", env), None if cwd is None else str(cwd))
+    return Stdio(str(command), tuple(map(str, args)), _check_strings("env", env), None if cwd is None else str(cwd))
 
 
 def streamable_http(
@@ -250,14 +230,14 @@ def streamable_http(
 
     Unless `headers` has an Authorization, it is sent the token that `crux login` saved for this URL.
     """
-    return Http("streamable-http", url, _texts("headers", headers), redirect, oauth=oauth or OAuth())
+    return Http("streamable-http", url, _check_strings("headers", headers), redirect, oauth=oauth or OAuth())
 
 
 def sse(
     *, url: str, headers: Mapping[str, str] | None = None, redirect: Redirect = "error", oauth: OAuth | None = None
 ) -> Http:
     """An endpoint of the legacy HTTP+SSE transport."""
-    return Http("sse", url, _texts("headers", headers), redirect, oauth=oauth or OAuth())
+    return Http("sse", url, _check_strings("headers", headers), redirect, oauth=oauth or OAuth())
 
 
 def fixture(server: Any, *, revision: str) -> Fixture:
@@ -272,8 +252,37 @@ def fixture(server: Any, *, revision: str) -> Fixture:
     return Fixture(server, revision)
 
 
-def _texts(field_name: str, values: Mapping[str, str] | None) -> dict[str, str]:
+def _check_strings(field_name: str, values: Mapping[str, str] | None) -> dict[str, str]:
     for name, value in (values or {}).items():
         if not isinstance(value, str):
             raise CruxError(f"{field_name}[{name!r}] must be a string, not {type(value).__name__}")
     return dict(values or {})
+
+
+def variables_named(names: Iterable[str]) -> dict[str, str]:
+    """The environment variables of these names that are set."""
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _may_be_secret(name: str, value: str) -> bool:
+    """To mask every inherited variable would hide the folders and common words in a server's errors."""
+    if name in BASIC_VARIABLES or len(value) < 8 or _is_path(value.partition(os.pathsep)[0]):
+        return False
+    return is_secret_key(name) or "KEY" in name.upper() or "@" in value or len(value) >= 16
+
+
+def _is_path(text: str) -> bool:
+    """A token can begin with a slash too, so an absolute path has to begin with a folder that exists."""
+    if _SCRIPT.fullmatch(text) or text.startswith(("./", "../", "~/")):
+        return True
+    top_folder = re.match(r"/[^/]+", text)
+    return top_folder is not None and os.path.isdir(top_folder[0])  # noqa: PTH112 - Unlike Path.is_dir, it never raises.
+
+
+def _with_pieces(values: Iterable[str]) -> set[str]:
+    """The values and their parts, since a server may print only the token of `Bearer <token>`."""
+    found = set()
+    for value in values:
+        found |= {value, re.split("[ =]", value)[-1], canonical_json(value).decode()[1:-1]}
+        found |= {piece for piece in _SEPARATORS.split(value) if len(piece) >= 8}
+    return found

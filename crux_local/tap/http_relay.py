@@ -20,19 +20,28 @@ from crux_local.errors import CruxError
 from crux_local.privacy.secrets import all_issued
 from crux_local.runs import advice
 from crux_local.runtime.client import http_failures
-from crux_local.runtime.client.http_settings import trusted_authorities
+from crux_local.runtime.client.http_settings import (
+    MOST_REDIRECTS,
+    check_settings,
+    client_options,
+    content_type,
+    routing_headers,
+)
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.oauth.tokens import token_auth
-from crux_local.runtime.protocol import INTERNAL_ERROR, PROTOCOL_VERSION_META_KEY, as_object
-from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
+from crux_local.runtime.protocol import (
+    INTERNAL_ERROR,
+    MCP_PROTOCOL_VERSION_HEADER,
+    MCP_SESSION_ID_HEADER,
+    PROTOCOL_VERSION_META_KEY,
+    as_object,
+)
+from crux_local.runtime.transports import Http
 from crux_local.tap.copies import Copies, log_to_stderr
 
 Message = dict[str, Any]
 
-_SESSION_ID = "mcp-session-id"
-_PROTOCOL_VERSION = "mcp-protocol-version"
 _EVENT_STREAM = "text/event-stream"
-_MOST_REDIRECTS = 5
 _RECONNECT_SECONDS = 1.0
 _LONGEST_RECONNECT_SECONDS = 30.0
 # A notification may hold up the messages behind it for this long, so that the server gets them in order.
@@ -48,10 +57,6 @@ def _parse_message(text: bytes) -> Message:
         return as_object(json.loads(text))
     except (ValueError, RecursionError):
         return {}
-
-
-def _content_type(response: httpx2.Response) -> str:
-    return str(response.headers.get("content-type", "").partition(";")[0].strip().lower())
 
 
 def _as_fields(failure: Failure) -> dict[str, Any]:
@@ -135,7 +140,7 @@ class _HttpRelay:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if _SESSION_ID not in self._session_headers:
+        if MCP_SESSION_ID_HEADER not in self._session_headers:
             self._copies.note("closed", (None, None))
             return
         failure = None
@@ -181,53 +186,41 @@ class _HttpRelay:
     async def _post(self, exchange: _Exchange, *, may_renew: bool = True) -> None:
         headers = {"accept": f"application/json, {_EVENT_STREAM}", "content-type": "application/json"}
         if exchange.stated_version:
-            headers |= self._routing_headers(exchange)
+            called_tool = str(exchange.params.get("name"))
+            input_schema = self._input_schemas.get(called_tool) if exchange.method == "tools/call" else None
+            headers |= routing_headers(exchange.message, input_schema)
         elif exchange.method != "initialize":
             headers |= self._session_headers
         async with self._request("POST", headers, exchange.line) as response:
-            is_forgotten = response.status_code == 404 and _SESSION_ID in headers
+            is_forgotten = response.status_code == 404 and MCP_SESSION_ID_HEADER in headers
             if not is_forgotten:
                 await self._take_reply(exchange, response)
         if is_forgotten:
             if not may_renew:
                 raise http_failures.session_forgotten()
-            await self._renew_session(headers[_SESSION_ID])
+            await self._renew_session(headers[MCP_SESSION_ID_HEADER])
             await self._post(exchange, may_renew=False)
         elif exchange.method == "notifications/initialized":
             if self._listener is not None:
                 self._listener.cancel()
             self._listener = self._start(self._listen())
 
-    def _routing_headers(self, exchange: _Exchange) -> dict[str, str]:
-        headers = {_PROTOCOL_VERSION: exchange.stated_version or "", "mcp-method": str(exchange.method)}
-        if not exchange.params.keys() & {"name", "uri", "taskId"}:
-            return headers
-        from mcp.shared import inbound  # It takes most of a second, so it waits until it is needed.
-
-        name = exchange.params.get(inbound.NAME_BEARING_METHODS.get(exchange.method, "taskId"))
-        if isinstance(name, str):
-            headers[inbound.MCP_NAME_HEADER] = inbound.encode_header_value(name)
-            if exchange.method == "tools/call" and name in self._input_schemas:
-                mirrored = inbound.x_mcp_header_map(self._input_schemas[name])
-                headers |= inbound.mcp_param_headers(mirrored, as_object(exchange.params.get("arguments")))
-        return headers
-
     async def _renew_session(self, forgotten: str) -> None:
         """Repeats the handshake. A client on HTTP would do so itself on a 404, but a client on stdio cannot be told."""
         async with self._renewing:
-            if self._session_headers.get(_SESSION_ID) == forgotten:
+            if self._session_headers.get(MCP_SESSION_ID_HEADER) == forgotten:
                 for original in self._handshake:
                     await self._post(_Exchange(original.line, original.message, is_repeat=True), may_renew=False)
 
     async def _take_reply(self, exchange: _Exchange, response: httpx2.Response) -> None:
         if exchange.method == "initialize" and response.is_success:
-            session = response.headers.get(_SESSION_ID)
-            self._session_headers = {_SESSION_ID: session} if session else {}
-        if response.is_success and _content_type(response) == _EVENT_STREAM:
+            session = response.headers.get(MCP_SESSION_ID_HEADER)
+            self._session_headers = {MCP_SESSION_ID_HEADER: session} if session else {}
+        if response.is_success and content_type(response) == _EVENT_STREAM:
             await self._take_events(exchange, response)
             return
         body = await response.aread()
-        is_json = _content_type(response) == "application/json"
+        is_json = content_type(response) == "application/json"
         if response.is_error:
             reply = _parse_message(body)
             is_answer = exchange.awaits_answer and "error" in reply and reply.get("id") == exchange.message["id"]
@@ -243,7 +236,7 @@ class _HttpRelay:
         elif exchange.awaits_answer and response.status_code == 202:
             exchange.is_answered = True  # The answer will come on the stream that `_listen` reads.
         elif exchange.awaits_answer:
-            raise http_failures.not_mcp(_content_type(response), legacy=False)
+            raise http_failures.not_mcp(content_type(response), legacy=False)
 
     async def _take_events(self, exchange: _Exchange, response: httpx2.Response) -> None:
         try:
@@ -267,7 +260,7 @@ class _HttpRelay:
         if exchange.last_event_id:
             headers["last-event-id"] = exchange.last_event_id
         async with self._request("GET", headers) as response:
-            if not response.is_success or _content_type(response) != _EVENT_STREAM:
+            if not response.is_success or content_type(response) != _EVENT_STREAM:
                 return False
             await self._take_events(exchange, response)
         return True
@@ -298,7 +291,7 @@ class _HttpRelay:
 
     def _learn_from(self, exchange: _Exchange, result: dict[str, Any]) -> None:
         if exchange.method == "initialize" and isinstance(result.get("protocolVersion"), str):
-            self._session_headers[_PROTOCOL_VERSION] = result["protocolVersion"]
+            self._session_headers[MCP_PROTOCOL_VERSION_HEADER] = result["protocolVersion"]
         elif exchange.method == "tools/list" and exchange.stated_version and isinstance(result.get("tools"), list):
             for tool in map(as_object, result["tools"]):
                 self._input_schemas[str(tool.get("name"))] = tool.get("inputSchema")
@@ -310,7 +303,7 @@ class _HttpRelay:
         """Follows redirects within the origin. Raises `Failure`, also for a network error while the reply is read."""
         request = self._http.build_request(method, self._transport.url, headers=headers, content=content)
         try:
-            for hops in range(_MOST_REDIRECTS + 1):
+            for hops in range(MOST_REDIRECTS + 1):
                 async with aclosing(await self._http.send(request, stream=True)) as response:
                     self._report_token(response.request.headers.get("authorization"))
                     onward = response.next_request
@@ -319,7 +312,7 @@ class _HttpRelay:
                         return
                 # Another origin must not get the credentials.
                 is_same_origin = (onward.url.scheme, onward.url.netloc) == (request.url.scheme, request.url.netloc)
-                if not is_same_origin or onward.method != method or hops == _MOST_REDIRECTS:
+                if not is_same_origin or onward.method != method or hops == MOST_REDIRECTS:
                     raise http_failures.redirect_failure(response, onward.url, self._transport, can_follow=False)
                 request = onward
         except httpx2.RequestError as error:
@@ -338,17 +331,6 @@ def _write_to_client(line: bytes) -> None:
     with suppress(OSError):
         sys.stdout.buffer.write(line)
         sys.stdout.buffer.flush()
-
-
-def _http_client(transport: Http) -> httpx2.AsyncClient:
-    return httpx2.AsyncClient(
-        headers={name: value.strip() for name, value in transport.headers.items()},
-        timeout=None,  # The client has its own time limits.
-        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-        mounts=LOOPBACK_MOUNTS,
-        verify=trusted_authorities(),
-        auth=token_auth(transport),
-    )
 
 
 async def _relay_until_closed(transport: Http, copies: Copies) -> None:
@@ -371,7 +353,7 @@ async def _relay_until_closed(transport: Http, copies: Copies) -> None:
             await http_relay.send(line)
         await http_relay.wait_for_last_answers()
 
-    http = _http_client(transport)
+    http = httpx2.AsyncClient(auth=token_auth(transport), **client_options(transport))
     http_relay = _HttpRelay(transport, http, copies)
     passing = asyncio.create_task(pass_messages(http_relay))
 
@@ -391,7 +373,7 @@ async def _relay_until_closed(transport: Http, copies: Copies) -> None:
 def relay(transport: Http, copies: Copies) -> NoReturn:
     """Raises `CruxError` for a URL or a header that cannot be sent."""
     try:
-        http_failures.check_settings(transport)
+        check_settings(transport)
     except Failure as failure:
         raise CruxError(f"the server cannot be reached: {failure.summary}. {failure.fix}") from None
     copies.start()

@@ -150,8 +150,12 @@ def test_no_secret_reaches_the_database_or_the_terminal(tmp_path, monkeypatch, o
 def test_an_interruption_leaves_no_process(tmp_path, interruption):
     mock = Mock(tmp_path, hang_on=["initialize"], grandchild=True)
     command = [*CRUX, "--id", "a", "--", mock.command, *mock.args]
-    # A test runner in the background ignores SIGINT, and its children would too.
-    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as crux:
+    # A test runner in the background ignores SIGINT, and its children would too. They do not inherit a handler.
+    # `preexec_fn` is no way round that: it runs OpenTelemetry's fork hook, which can deadlock.
+    earlier_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    crux = subprocess.Popen(command)
+    signal.signal(signal.SIGINT, earlier_handler)
+    with crux:
         wait_until(lambda: len(mock.pids) == 2)
         crux.send_signal(interruption)
         crux.send_signal(interruption)

@@ -47,7 +47,7 @@ def test_the_session_is_ended_and_a_refusal_fails_only_the_cleanup(discover_one,
 
 
 def test_a_session_that_will_not_end_times_out(discover_one, recorded, monkeypatch):
-    monkeypatch.setattr("crux_local.runtime.client.session.CLOSE_SECS", 0.3)
+    monkeypatch.setattr("crux_local.runtime.client.channel.CLOSE_SECS", 0.3)
 
     def respond(exchange):
         exchange.hold_open() if exchange.command == "DELETE" else exchange.mcp(mcp_session_id="s1")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from crux_local.runtime import mcp_source, prompt, stdio
-from crux_local.runtime.client import shutdown
+from crux_local.runtime.client import stdio as stdio_channel
 from crux_local.runtime.client.stdio import StdioChannel
 
 SERVER = str(Path(__file__).with_name("flooding_server.py"))
@@ -25,7 +25,7 @@ REFUSALS = {
 APPLICATION = """
 import asyncio, json, resource, sys
 from crux_local.runtime import *
-from crux_local.runtime.client import shutdown
+from crux_local.runtime.client import stdio as stdio_channel
 
 async def diagnosis(flood):
     source = mcp_source(id="s", transport=stdio(command=sys.executable, args=["-IS", sys.argv[1], flood]))
@@ -35,7 +35,7 @@ async def diagnosis(flood):
     except SourceError as error:
         return error.diagnosis
 
-shutdown.GRACE_SECS = 0.1
+stdio_channel.GRACE_SECS = 0.1
 resource.setrlimit(resource.RLIMIT_DATA, (400 * 2**20,) * 2)
 found = {flood: asyncio.run(diagnosis(flood)) for flood in sys.argv[2:]}
 print(json.dumps({flood: [each.cause, each.summary] for flood, each in found.items()}))
@@ -57,21 +57,24 @@ def test_what_is_past_a_limit_is_refused_by_name(diagnoses, flood):
 
 @pytest.mark.anyio
 async def test_a_flood_of_notices_waits_in_the_child_and_is_no_noise(monkeypatch, recorded):
-    backlogs, enough, receive = [], asyncio.Event(), StdioChannel.pipe_data_received
+    reads = []
+    enough = asyncio.Event()
+    receive = StdioChannel.pipe_data_received
 
-    def measured(child, fd, data):
-        receive(child, fd, data)
-        backlogs.append(child._inbox.statistics().current_buffer_used)
-        if len(backlogs) == 12:
+    def counted(channel, fd, data):
+        receive(channel, fd, data)
+        # Nothing is kept of a read but its unfinished last line.
+        reads.append(len(channel._line))
+        if len(reads) == 12:
             enough.set()
 
-    monkeypatch.setattr(StdioChannel, "pipe_data_received", measured)
-    monkeypatch.setattr(shutdown, "GRACE_SECS", 0.1)
+    monkeypatch.setattr(StdioChannel, "pipe_data_received", counted)
+    monkeypatch.setattr(stdio_channel, "GRACE_SECS", 0.1)
     source = mcp_source(id="s", transport=stdio(command=sys.executable, args=["-IS", SERVER, "notices"]))
     async with prompt(id="p", use=[source], tracer_provider=recorded.provider).open() as tools:
         call = asyncio.create_task(tools.call("t"))
         await enough.wait()
         call.cancel()
         await asyncio.wait([call])
-    assert max(backlogs) < 3500  # one read of the pipe, and a little
+    assert max(reads) < 1000
     assert "stdout_noise" not in recorded.text

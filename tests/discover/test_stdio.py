@@ -7,7 +7,7 @@ import pytest
 from crux_local.project.config import Server
 from crux_local.project.discovery import discover
 from crux_local.runtime import mcp_source, stdio
-from crux_local.runtime.client import shutdown
+from crux_local.runtime.client import stdio as stdio_channel
 from tests.support.servers import Mock
 
 TOKEN = "hunter2-dummy-value"
@@ -15,7 +15,7 @@ TOKEN = "hunter2-dummy-value"
 
 @pytest.fixture
 def short_grace(monkeypatch):
-    monkeypatch.setattr(shutdown, "GRACE_SECS", 0.3)
+    monkeypatch.setattr(stdio_channel, "GRACE_SECS", 0.3)
 
 
 def script(path, text, mode=0o755):

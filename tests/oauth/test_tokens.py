@@ -170,5 +170,5 @@ def test_client_credentials_need_no_person_and_leave_nothing_on_disk(project, pr
     provider.access.clear()
     assert not call(project, provider, "whoami", oauth=OAuth(client_secret=secret, **settings)).is_error
     with pytest.raises(SourceError, match=r"client credentials failed: .* does not accept the client"):
-        call(project, provider, "whoami", oauth=OAuth(client_secret="mistyped", **settings))
+        call(project, provider, "whoami", oauth=OAuth(client_secret="not-the-real-secret", **settings))
     assert not (project.state / "oauth").exists()

@@ -115,7 +115,7 @@ async def test_media_goes_to_each_api_that_takes_it(support):
 def test_a_required_parameter_with_a_default_may_be_left_out_of_arguments_but_not_of_a_result():
     paged = having(limit={"type": "integer", "default": 10}, query=TEXT) | {"required": ["limit", "query"]}
     check = SchemaChecker(having(page=paged))
-    assert check.argument_flaw({"page": {"query": "a"}}) is None
-    assert "'query' is a required" in check.argument_flaw({"page": {}}).message
-    assert check.argument_flaw({"page": {"query": "a", "limit": "many"}})
-    assert check.result_flaw({"page": {"query": "a"}})
+    assert check.check_arguments({"page": {"query": "a"}}) is None
+    assert "'query' is a required" in check.check_arguments({"page": {}}).message
+    assert check.check_arguments({"page": {"query": "a", "limit": "many"}})
+    assert check.check_result({"page": {"query": "a"}})

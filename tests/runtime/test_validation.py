@@ -26,12 +26,12 @@ def check(schema, **root):
     ],
 )
 def test_values_are_judged_as_servers_judge_them(schema, good, bad):
-    for flaw in (check(schema).argument_flaw, check(schema).result_flaw):
+    for flaw in (check(schema).check_arguments, check(schema).check_result):
         assert flaw({"v": good}) is None and "is not met" in flaw({"v": bad}).rule
 
 
 def test_a_pattern_too_large_to_compile_is_left_to_the_server():
-    assert check({"pattern": "^((a{1000}){1000}){1000}$"}).argument_flaw({"v": "a"}) is None
+    assert check({"pattern": "^((a{1000}){1000}){1000}$"}).check_arguments({"v": "a"}) is None
 
 
 @pytest.mark.parametrize(
@@ -45,5 +45,5 @@ def test_a_pattern_too_large_to_compile_is_left_to_the_server():
 )
 def test_what_cannot_be_checked_stops_a_call_but_costs_no_result(hostile, value, monkeypatch):
     monkeypatch.setattr(validation, "_RESULT_STEPS", 10_000)
-    assert "could not be applied" in hostile.argument_flaw({"v": value}).rule
-    assert hostile.result_flaw({"v": value}) is None
+    assert "could not be applied" in hostile.check_arguments({"v": value}).rule
+    assert hostile.check_result({"v": value}) is None

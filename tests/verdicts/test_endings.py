@@ -17,7 +17,7 @@ from pydantic_ai.models.test import TestModel
 
 from crux_local.runs.vocabulary import GATEWAY_SERVICE, TAP_SERVICE
 from crux_local.runtime import Block, SourceError, mcp_source, prompt, stdio, tool_middleware, tool_policy
-from crux_local.runtime.client import shutdown
+from crux_local.runtime.client import stdio as stdio_channel
 from crux_local.runtime.providers.pydantic_ai import PromptToolset
 from crux_local.views import mcp_results, words
 from crux_local.views.run_detail import shared_run
@@ -230,7 +230,7 @@ async def test_only_a_tool_that_has_worked_is_said_to_have(local, support, crm, 
 async def test_cleanup_says_what_it_took_to_end_the_child(local, support, crm, monkeypatch, settings, outcome):
     crm.change(**settings)
     if "stubborn" in settings:
-        monkeypatch.setattr(shutdown, "GRACE_SECS", 0.3)
+        monkeypatch.setattr(stdio_channel, "GRACE_SECS", 0.3)
     async with support().open() as tools:
         await tools.call("search")
     assert words.step_outcome(local.run().phases[0].phases[-1].step) == outcome

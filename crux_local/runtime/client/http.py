@@ -1,5 +1,6 @@
-"""The HTTP transports: the SDK's, over a client that keeps the facts which the SDK discards."""
+"""The HTTP transports. They are the SDK's, over an HTTP client that keeps the facts which the SDK discards."""
 
+import json
 import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -7,206 +8,283 @@ from typing import Any
 
 import anyio
 import httpx2
-from mcp.client._transport import TransportStreams
+from mcp.client.oauth import OAuthError
 from mcp.client.sse import sse_client
-from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
-from mcp.shared._per_request_error import PerRequestError
-from mcp.shared.inbound import MCP_METHOD_HEADER
-from mcp_types import JSONRPCError
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.message import SessionMessage
+from mcp.types import CONNECTION_CLOSED, ErrorData, JSONRPCError
 
 from crux_local import limits
 from crux_local.runs.advice import SESSION_END_UNCONFIRMED
-from crux_local.runtime.client import http_failures as explain
-from crux_local.runtime.client.channel import ServerChannel, message_too_large
-from crux_local.runtime.client.http_settings import trusted_authorities
+from crux_local.runtime import protocol
+from crux_local.runtime.client import http_failures, rpc_failures
+from crux_local.runtime.client.http_settings import MOST_REDIRECTS, client_options, content_type, routing_headers
+from crux_local.runtime.client.sdk_channels import SdkChannel
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.oauth.refusals import look_for_metadata
 from crux_local.runtime.oauth.tokens import token_auth
-from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
+from crux_local.runtime.protocol import Json
+from crux_local.runtime.transports import Http
 from crux_local.surrogates import replace_lone_surrogates
 
-_MOST_REDIRECTS = 5
 _PROBE_SECS = 2
+_PROBE_BYTES = 4096
+_EVENT_STREAM = "text/event-stream"
+# A legacy SSE server begins its stream with this event.
 _ENDPOINT_EVENT = re.compile(rb"(?m)^event: ?endpoint\r?$")
 
 
-class RequestFailed(PerRequestError):
-    """Fails one request. The SDK hands it to that request's caller and stays connected."""
-
-    def __init__(self, failure: Failure):
-        super().__init__(failure.summary)
-        self.failure = failure
-
-
-class HttpChannel(ServerChannel):
+class HttpChannel(SdkChannel):
     def __init__(self, transport: Http, endpoint: str):
         super().__init__()
         self.transport = transport
         # The URL in a form that is safe to show.
         self.endpoint = endpoint
+        self.can_be_probed = transport.kind != "sse"
 
     @asynccontextmanager
-    async def streams(self) -> AsyncIterator[TransportStreams]:
-        explain.check_settings(self.transport)
-        url, limit = self.transport.url, limits.MCP_MESSAGE_BYTES
+    async def _sdk_transport(self) -> AsyncIterator[Any]:
+        url = self.transport.url
+        limit = limits.MCP_MESSAGE_BYTES
         if self.transport.kind == "sse":
-            factory: Any = lambda **_: _McpHttpClient(self)  # noqa: E731
-            async with sse_client(url, httpx_client_factory=factory, max_sse_event_size=limit) as streams:
+            async with sse_client(url, httpx_client_factory=self._create_client, max_sse_event_size=limit) as streams:
                 yield streams
         else:
             async with (
-                _McpHttpClient(self) as client,
+                self._create_client() as client,
                 streamable_http_client(
                     url, http_client=client, max_sse_event_size=limit, keep_open_on_network_error=True
                 ) as streams,
             ):
                 yield streams
 
+    def _create_client(self, headers: object = None, timeout: object = None, auth: object = None) -> httpx2.AsyncClient:
+        """The arguments are the SDK's defaults, which are not wanted."""
+        return _McpHttpClient(self)
+
+    def _headers_for(self, message: Json, input_schema: Any) -> dict[str, str]:
+        headers = routing_headers(message, input_schema)
+        if self.protocol_version:
+            headers.setdefault(protocol.MCP_PROTOCOL_VERSION_HEADER, self.protocol_version)
+        return headers
+
+    def _diagnose(self, error: BaseException) -> Failure:
+        # The content type has been checked, so an error of the event stream is about its size limit.
+        return rpc_failures.message_too_large() if isinstance(error, httpx2.SSEError) else super()._diagnose(error)
+
+    def _receive_from_sdk(self, item: SessionMessage) -> None:
+        if isinstance(item.message, JSONRPCError):
+            pending = self._find_pending(item.message.id)
+            failure = _diagnose_sdk_error(item.message.error, item.metadata, pending.method) if pending else None
+            if failure:
+                self.settle_request(item.message.id, failure)
+                return
+        super()._receive_from_sdk(item)
+
+    def fail_post(self, message: Json, failure: Failure) -> None:
+        """Tells those who wait that a message could not be sent. Nobody waits for a notification."""
+        if "method" in message:
+            self.settle_request(message.get("id"), failure)
+        else:
+            # It is our answer to the server's question, on which any request in flight may depend.
+            self.fail_all_requests(rpc_failures.connection_closed())
+
+
+def _diagnose_sdk_error(error: ErrorData, metadata: object, method: str) -> Failure | None:
+    """Returns None for an error that the server sent, and a failure for one that the SDK made up in its place.
+
+    For a reply that it cannot read, the SDK gives nothing but the text to tell the two apart. If its wording changes,
+    the tests of size, nesting and malformed replies in `tests/discover/test_http.py` fail.
+    """
+    if error.code == CONNECTION_CLOSED and metadata is not None:  # A server cannot set the metadata.
+        return rpc_failures.connection_closed()
+    if error.code == CONNECTION_CLOSED and error.message.startswith("SSE stream failed: "):
+        return rpc_failures.message_too_large()
+    is_unreadable = error.message.startswith(("Failed to parse JSON response: ", "Failed to parse SSE message: "))
+    if error.code != protocol.PARSE_ERROR or not is_unreadable:
+        return None
+    if "recursion limit exceeded" in error.message:
+        return rpc_failures.message_too_deep()
+    return rpc_failures.malformed_reply(method, error.message)
+
 
 class _McpHttpClient(httpx2.AsyncClient):
+    """Follows redirects, and diagnoses each response before the SDK sees it."""
+
     def __init__(self, channel: HttpChannel):
-        super().__init__(
-            headers={name: value.strip() for name, value in channel.transport.headers.items()},
-            timeout=None,  # each step has its own
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-            mounts=LOOPBACK_MOUNTS,
-            verify=trusted_authorities(),
-            auth=token_auth(channel.transport),
-        )
+        super().__init__(auth=token_auth(channel.transport), **client_options(channel.transport))
         self._channel = channel
-        self._legacy = channel.transport.kind == "sse"
-        self._answered = False
+        self._is_legacy = channel.transport.kind == "sse"
+        self._has_succeeded = False
 
     async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
+        if request.method == "DELETE":
+            await self._end_session(request)
+            return httpx2.Response(204, request=request)
+        is_optional_stream = request.method == "GET" and not self._is_legacy
         try:
-            if request.method == "DELETE":
-                return await self._end_session(request)
-            response = await self._follow(request)
-            if request.method == "GET" and not self._legacy:
-                return response  # an optional stream of notices
-            return await self._checked(response)
+            response = await self._follow_redirects(request)
+            return response if is_optional_stream else await self._check_response(response, request)
         except httpx2.RequestError as error:
-            raise RequestFailed(explain.network_failure(error, self._channel.endpoint)) from None
-        except Failure as failure:
-            raise RequestFailed(failure) from None
+            failure = http_failures.network_failure(error, self._channel.endpoint)
+        except Failure as error:
+            failure = error
+        if is_optional_stream:
+            # After this kind of error, the SDK opens the stream again once a request with a token has succeeded.
+            raise OAuthError(failure.summary)
+        if request.method == "GET":
+            raise failure
+        # An exception would end the SDK's whole transport, so the failure goes straight to the request's caller.
+        self._channel.fail_post(json.loads(request.content), failure)
+        return httpx2.Response(202, request=request)
 
-    async def _follow(self, request: httpx2.Request) -> httpx2.Response:
+    async def _follow_redirects(self, request: httpx2.Request) -> httpx2.Response:
         transport = self._channel.transport
-        for hops in range(_MOST_REDIRECTS + 1):
+        for hops in range(MOST_REDIRECTS + 1):
             try:
                 response = await super().send(request, stream=True, follow_redirects=False)
-            except Failure as no_token:
-                raise no_token.before_sending() from None
-            if (onward := response.next_request) is None:
+            except Failure as token_failure:
+                raise token_failure.before_sending() from None
+            onward = response.next_request
+            if onward is None:
                 break
             await response.aclose()
-            downgrade = request.url.scheme == "https" and onward.url.scheme != "https"
-            unsafe = downgrade or onward.method != request.method or hops == _MOST_REDIRECTS
-            if transport.redirect != "follow" or unsafe:
-                raise explain.redirect_failure(response, onward.url, transport, can_follow=not unsafe)
-            if _origin(onward.url) != _origin(request.url):
+            leaves_https = request.url.scheme == "https" and onward.url.scheme != "https"
+            is_unsafe = leaves_https or onward.method != request.method or hops == MOST_REDIRECTS
+            if transport.redirect != "follow" or is_unsafe:
+                raise http_failures.redirect_failure(response, onward.url, transport, can_follow=not is_unsafe)
+            if (onward.url.scheme, onward.url.netloc) != (request.url.scheme, request.url.netloc):
                 for name in (*transport.headers, "authorization", "cookie"):
                     onward.headers.pop(name, None)
             request = onward
         return response
 
-    async def _checked(self, response: httpx2.Response) -> httpx2.Response:
-        request, status = response.request, response.status_code
-        first, self._answered = not self._answered, self._answered or response.is_success
-        kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()
-        if response.is_success and kind == "text/event-stream":
-            return _decoded(response, stream=_Events(response, self._channel, first and not self._legacy))
-        body = await _read(response)
-        expects_reply = status not in (202, 204) if not self._legacy else request.method == "GET"
-        is_in_session = not first and (self._legacy or MCP_SESSION_ID in request.headers)
+    async def _check_response(self, response: httpx2.Response, original: httpx2.Request) -> httpx2.Response:
+        """Returns the response for the SDK to read, or raises `Failure`. `original` is the request before redirects."""
+        is_first = not self._has_succeeded
+        self._has_succeeded |= response.is_success
+        if response.is_success and response.status_code != 202 and content_type(response) == _EVENT_STREAM:
+            events = _EventStream(response, self._channel, may_be_legacy=is_first and not self._is_legacy)
+            return _with_inflated_body(response, stream=events)
+        body = await _read_body(response)
         if response.is_success:
-            if first and expects_reply and (self._legacy or kind != "application/json"):
-                raise explain.not_mcp(kind, self._legacy)
-        elif is_in_session and explain.is_session_forgotten(status, body):
-            raise explain.session_forgotten(status)
-        elif self._legacy or status not in (400, 404) or not _is_rpc_error(body):
-            # A refused probe is followed by the handshake, which is soon enough to look for the other transport.
-            is_handshake = first and not self._legacy and MCP_METHOD_HEADER not in request.headers
-            if is_handshake and status in (400, 404, 405) and await self._serves_legacy_sse():
-                raise explain.legacy_sse()
-            await look_for_metadata(response, self._channel.transport)
-            raise explain.status_failure(response, body, self._channel.transport, self._channel.endpoint)
-        return _decoded(response, content=replace_lone_surrogates(body))
+            self._check_success(response, original, is_first=is_first)
+        else:
+            await self._check_error(response, body, is_first=is_first)
+        return _with_inflated_body(response, content=replace_lone_surrogates(body))
+
+    def _check_success(self, response: httpx2.Response, original: httpx2.Request, *, is_first: bool) -> None:
+        """For a response that is not an event stream."""
+        kind = content_type(response)
+        if self._is_legacy:
+            if original.method == "GET":
+                raise http_failures.not_mcp(kind, legacy=True)
+            return
+        has_body = response.status_code not in (202, 204)
+        if has_body and kind.startswith("application/json"):
+            return
+        if has_body and is_first:
+            raise http_failures.not_mcp(kind, legacy=False)
+        message = json.loads(original.content)
+        if "id" in message and "method" in message:
+            detail = f"HTTP {response.status_code}, with the content type {kind or 'left out'}"
+            raise rpc_failures.malformed_reply(message["method"], detail)
+
+    async def _check_error(self, response: httpx2.Response, body: bytes, *, is_first: bool) -> None:
+        """Only a JSON-RPC error, which the SDK hands to the request's caller, does not raise `Failure`."""
+        status = response.status_code
+        sent_headers = response.request.headers
+        is_in_session = not is_first and (self._is_legacy or protocol.MCP_SESSION_ID_HEADER in sent_headers)
+        if is_in_session and http_failures.is_session_forgotten(status, body):
+            raise http_failures.session_forgotten(status)
+        if not self._is_legacy and status in (400, 404) and _is_rpc_error(body):
+            return
+        # A refused probe is followed by the handshake, which is soon enough to look for the other transport.
+        is_handshake = is_first and not self._is_legacy and protocol.MCP_METHOD_HEADER not in sent_headers
+        if is_handshake and status in (400, 404, 405) and await self._serves_legacy_sse():
+            raise http_failures.legacy_sse()
+        await look_for_metadata(response, self._channel.transport)
+        raise http_failures.status_failure(response, body, self._channel.transport, self._channel.endpoint)
 
     async def _serves_legacy_sse(self) -> bool:
-        probe = self.build_request("GET", self._channel.transport.url, headers={"accept": "text/event-stream"})
+        probe = self.build_request("GET", self._channel.transport.url, headers={"accept": _EVENT_STREAM})
         with anyio.move_on_after(_PROBE_SECS), suppress(httpx2.RequestError, Failure):
-            async with aclosing(await self._follow(probe)) as response, aclosing(response.aiter_bytes()) as chunks:
+            response = await self._follow_redirects(probe)
+            async with aclosing(response), aclosing(response.aiter_bytes()) as chunks:
                 start = b""
                 async for chunk in chunks:
                     start += chunk
-                    if (found := _ENDPOINT_EVENT.search(start)) or len(start) > 4096:
-                        return found is not None
+                    if _ENDPOINT_EVENT.search(start):
+                        return True
+                    if len(start) > _PROBE_BYTES:
+                        break
         return False
 
-    async def _end_session(self, request: httpx2.Request) -> httpx2.Response:
+    async def _end_session(self, request: httpx2.Request) -> None:
         channel = self._channel
         channel.cleanup_step = "delete"
+        # This failure stands if the request is cancelled for taking too long.
         channel.cleanup_failure = Failure.from_advice(SESSION_END_UNCONFIRMED)
         try:
-            response = await self._follow(request)
+            response = await self._follow_redirects(request)
         except httpx2.RequestError as error:
-            channel.cleanup_failure = explain.network_failure(error, channel.endpoint)
-            raise
+            channel.cleanup_failure = http_failures.network_failure(error, channel.endpoint)
+            return
         except Failure as failure:
             channel.cleanup_failure = failure
-            raise
+            return
         await response.aclose()
+        channel.cleanup_failure = None
         status = response.status_code
-        summary = f"the server would not end the session (HTTP {status})"
-        fix = SESSION_END_UNCONFIRMED.fix
-        refused = response.is_error and status not in (404, 405)  # gone already; or not for clients to end
-        channel.cleanup_failure = Failure("server_error", summary, fix, http_status=status) if refused else None
-        return httpx2.Response(204, request=request)
+        # With 404 the session is gone already, and with 405 it is not for clients to end.
+        if response.is_error and status not in (404, 405):
+            summary = f"the server would not end the session (HTTP {status})"
+            channel.cleanup_failure = Failure("server_error", summary, SESSION_END_UNCONFIRMED.fix, http_status=status)
 
 
-class _Events(httpx2.AsyncByteStream):
-    """An event stream in whole, mended lines."""
+class _EventStream(httpx2.AsyncByteStream):
+    """Passes on an event stream in whole lines, with any half of a surrogate pair replaced."""
 
-    def __init__(self, response: httpx2.Response, channel: ServerChannel, may_be_legacy: bool):
-        self._response, self._channel, self._may_be_legacy = response, channel, may_be_legacy
+    def __init__(self, response: httpx2.Response, channel: HttpChannel, *, may_be_legacy: bool):
+        self._response = response
+        self._channel = channel
+        self._may_be_legacy = may_be_legacy
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         pending = bytearray()
         async for chunk in self._response.aiter_bytes():
             pending += chunk
-            if b"\n" in chunk or b"\r" in chunk or len(pending) > limits.MCP_MESSAGE_BYTES:
-                # A line that is too long goes on unfinished, for the SDK to refuse.
-                end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1 or len(pending)
-                lines, pending = bytes(pending[:end]), pending[end:]
-                # A legacy server answers a POST with this event, and then says nothing.
-                if self._may_be_legacy and _ENDPOINT_EVENT.search(lines):
-                    self._channel.fail(explain.legacy_sse())
-                yield replace_lone_surrogates(lines)
+            if b"\n" in chunk or b"\r" in chunk:
+                end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+            elif len(pending) > limits.MCP_MESSAGE_BYTES:
+                end = len(pending)  # The line goes on unfinished, for the SDK to refuse.
+            else:
+                continue
+            lines = bytes(pending[:end])
+            pending = pending[end:]
+            # A legacy server answers a POST with this event, and then says nothing.
+            if self._may_be_legacy and _ENDPOINT_EVENT.search(lines):
+                self._channel.fail(http_failures.legacy_sse())
+            yield replace_lone_surrogates(lines)
         yield replace_lone_surrogates(bytes(pending))
 
     async def aclose(self) -> None:
         await self._response.aclose()
 
 
-def _decoded(response: httpx2.Response, **body: Any) -> httpx2.Response:
-    """The response with a body that has been inflated."""
-    headers = [pair for pair in response.headers.raw if pair[0].lower() != b"content-encoding"]
+def _with_inflated_body(response: httpx2.Response, **body: Any) -> httpx2.Response:
+    headers = [(name, value) for name, value in response.headers.raw if name.lower() != b"content-encoding"]
     return httpx2.Response(response.status_code, headers=headers, request=response.request, **body)
 
 
-async def _read(response: httpx2.Response) -> bytes:
+async def _read_body(response: httpx2.Response) -> bytes:
     body = bytearray()
     async with aclosing(response.aiter_bytes()) as chunks:
         async for chunk in chunks:
             body += chunk
             if len(body) > limits.MCP_MESSAGE_BYTES:
-                raise message_too_large()
+                raise rpc_failures.message_too_large()
     return bytes(body)
-
-
-def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:
-    return url.scheme, url.host, url.port
 
 
 def _is_rpc_error(body: bytes) -> bool:

@@ -5,60 +5,32 @@ import re
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import suppress
 
 import httpx2
 
 from crux_local.privacy.secrets import mask_values, safe_url
 from crux_local.runs import advice
 from crux_local.runs.advice import HTTP_STATUSES, Advice
-from crux_local.runtime.client.http_settings import check_network_settings
+from crux_local.runtime.client.rpc_failures import SessionForgotten
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.transports import Http
 
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
-
-
-def check_settings(transport: Http) -> None:
-    """Raises `Failure` for a URL, a header or a network setting with which nothing can be sent."""
-    url = httpx2.URL()
-    with suppress(httpx2.InvalidURL):
-        url = httpx2.URL(transport.url)
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-        fix = "Write it in full, as in https://example.com/mcp. Other schemes are not supported."
-        raise Failure("unknown", "its url is not a valid http or https URL", fix)
-    for name, value in transport.headers.items():
-        if not _HEADER_NAME.fullmatch(name):
-            raise Failure("unknown", "a header has an invalid name", "Remove spaces and colons from it.")
-        if not _HEADER_VALUE.fullmatch(value.strip()):
-            summary = f"the value of its {name} header holds a line break or a character beyond ASCII"
-            raise Failure("unknown", summary, "Correct the value; it was not sent.")
-    check_network_settings()
-
-
+# Servers and their proxies say these things only in the words of a 400 or a 403.
 _NO_SESSION = re.compile(
     rb"(?:no valid|invalid|unknown|expired)(?: or missing)? session|session(?: id)? (?:not found|expired)"
     rb"|server not initialized|no transport found",
     re.IGNORECASE,
 )
 _BAD_HOST = re.compile(rb"invalid host|host (?:header )?(?:is )?not allowed|allowedHosts", re.IGNORECASE)
-# With any other status from 500 up, a proxy may have passed the request on. So it may with these two below 500.
+# These statuses mean that a request did not run. With any other from 500 up, a proxy may have passed it on.
 _REFUSING_SERVER_ERRORS = (501, 505, 511, 521, 522, 523, 525, 526, 530)
+# Every status below 500 means that a request did not run, except these.
 _UNCERTAIN_CLIENT_ERRORS = (424, 499)
 
 
 def legacy_sse() -> Failure:
     fix = 'Set the transport\'s type to "sse", or use its Streamable HTTP URL if it has one, often /mcp.'
     return Failure("legacy_sse", "this is a legacy SSE-only server", fix)
-
-
-class SessionForgotten(Failure):
-    did_not_run = True
-
-    def for_other_requests(self) -> Failure:
-        """A request that was already in flight may have run before the server forgot."""
-        return Failure(self.cause, self.summary, self.fix, http_status=self.evidence["http_status"])
 
 
 def session_forgotten(status: int = 404) -> SessionForgotten:
@@ -89,24 +61,25 @@ def redirect_failure(response: httpx2.Response, to: httpx2.URL, transport: Http,
         fix += ". Redirects that loop, leave https or turn a POST into a GET are never followed."
     summary = f"the server redirected to {target} (HTTP {response.status_code})"
     failure = Failure("redirect", summary, fix, http_status=response.status_code)
-    failure.did_not_run = response.status_code != 303  # That one points to the outcome of a request.
+    failure.did_not_run = response.status_code != 303  # A 303 points to the outcome of a request that did run.
     return failure
 
 
 def status_failure(response: httpx2.Response, body: bytes, transport: Http, endpoint: str) -> Failure:
-    from crux_local.runtime.oauth.refusals import diagnose_refusal  # it imports the SDK
+    from crux_local.runtime.oauth.refusals import diagnose_refusal  # It imports the SDK.
 
     status = response.status_code
-    refused = diagnose_refusal(response, transport)
-    cause, summary, fix = (
-        (refused.cause, refused.summary, refused.fix) if refused else _advice_for_response(response, body, endpoint)
-    )
+    found = diagnose_refusal(response, transport) or _advice_for_response(response, body, endpoint)
+    fix = found.fix
     wait = response.headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]{1,6}", wait):
         fix = f"It asks for a wait of {int(wait)} s. {fix}"
     detail = body[: 16 * 1024].decode(errors="replace")
-    failure = Failure(cause, f"{summary} (HTTP {status})", fix, detail=detail, http_status=status)
-    failure.did_not_run = status not in _UNCERTAIN_CLIENT_ERRORS if status < 500 else status in _REFUSING_SERVER_ERRORS
+    failure = Failure(found.cause, f"{found.summary} (HTTP {status})", fix, detail=detail, http_status=status)
+    if status < 500:
+        failure.did_not_run = status not in _UNCERTAIN_CLIENT_ERRORS
+    else:
+        failure.did_not_run = status in _REFUSING_SERVER_ERRORS
     return failure
 
 
@@ -130,27 +103,28 @@ def _advice_for_response(response: httpx2.Response, body: bytes, endpoint: str) 
     return advice.for_http_status(status)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def _chain_of_causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__ or error.__context__
 
 
 def network_failure(error: Exception, endpoint: str) -> Failure:
-    failure = _network_failure(error, endpoint)
+    failure = _diagnose_network_error(error, endpoint)
     failure.did_not_run = isinstance(error, httpx2.ConnectError | httpx2.ProxyError)
     return failure
 
 
-def _network_failure(error: Exception, endpoint: str) -> Failure:
+def _diagnose_network_error(error: Exception, endpoint: str) -> Failure:
     host = endpoint.partition("://")[2].partition("/")[0] or endpoint
-    for cause in _causes(error):
+    for cause in _chain_of_causes(error):
         if isinstance(cause, ssl.SSLError):
             return _tls_failure(cause, host)
         if isinstance(cause, socket.gaierror):
             unresolved = advice.DNS.with_summary(f"the host name in {host} does not resolve")
             return Failure.from_advice(unresolved, exception="gaierror")
-        if isinstance(cause, OSError) and (code := errno.errorcode.get(cause.errno or 0)):
+        if isinstance(cause, OSError):
+            code = errno.errorcode.get(cause.errno or 0, "")
             if code == "ECONNREFUSED":
                 refused = advice.CONNECTION_REFUSED.with_summary(f"nothing is listening at {host}")
                 return Failure.from_advice(refused, errno=code)
@@ -159,9 +133,12 @@ def _network_failure(error: Exception, endpoint: str) -> Failure:
                 return Failure("connection_refused", f"{host} cannot be reached", fix, errno=code)
     name = type(error).__name__
     if isinstance(error, httpx2.ProxyError):
-        summary, fix = "the proxy refused the connection", "Check HTTPS_PROXY and NO_PROXY."
+        summary = "the proxy refused the connection"
+        fix = "Check HTTPS_PROXY and NO_PROXY."
+        # httpx gives the proxy's status only at the start of its message. Without it, the advice is the general one.
         if str(error).startswith("407"):
-            _, summary, fix = HTTP_STATUSES[407]
+            summary = HTTP_STATUSES[407].summary
+            fix = HTTP_STATUSES[407].fix
         return Failure("connection_refused", summary, fix, detail=str(error), exception=name)
     fix = "Look at the server's logs, and check the port and whether url should start with http or https."
     return Failure("server_error", f"the connection to {host} broke off", fix, detail=str(error), exception=name)
@@ -169,7 +146,9 @@ def _network_failure(error: Exception, endpoint: str) -> Failure:
 
 def _tls_failure(error: ssl.SSLError, host: str) -> Failure:
     if isinstance(error, ssl.SSLCertVerificationError):
-        summary, fix = f"the certificate of {host} is not trusted", advice.TLS.fix
+        summary = f"the certificate of {host} is not trusted"
+        fix = advice.TLS.fix
     else:
-        summary, fix = f"the TLS handshake with {host} failed", "If the port serves plain HTTP, use http://."
+        summary = f"the TLS handshake with {host} failed"
+        fix = "If the port serves plain HTTP, use http://."
     return Failure("tls", summary, fix, detail=str(error), exception=type(error).__name__)

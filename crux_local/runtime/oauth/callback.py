@@ -35,7 +35,7 @@ def _response(status: str, title: str, text: str, location: str | None = None) -
 
 
 class CallbackServer:
-    """The browser is kept waiting until `close`, so that it can be told how the whole sign-in went."""
+    """Listens for the browser, which is kept waiting until `close` so that it can be told how the sign-in went."""
 
     def __init__(self) -> None:
         self.port = 0
@@ -50,7 +50,8 @@ class CallbackServer:
         uri = urlsplit(redirect_uri)
         # With port 0, the two addresses of `localhost` would each get a port of their own.
         host = "127.0.0.1" if uri.hostname == "localhost" and not uri.port else uri.hostname
-        for port in [uri.port] if uri.port else [preferred_port, 0]:
+        ports = [uri.port] if uri.port else [preferred_port, 0]
+        for port in ports:
             with suppress(OSError):
                 self._server = await asyncio.start_server(self._serve, host, port)
                 break
@@ -70,7 +71,7 @@ class CallbackServer:
             raise OAuthError(f"No answer within {WAIT_SECS} s", reason="expired") from None
 
     def offer(self, address: str) -> bool:
-        """Returns whether it is the answer to this sign-in."""
+        """Takes an address that the browser came back to. Returns whether it is the answer to this sign-in."""
         query = parse_qs(address.partition("?")[2])
         if self._state is None or not query.keys() & {"state", "code", "error"}:
             return False

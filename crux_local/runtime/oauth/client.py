@@ -23,10 +23,10 @@ from mcp.client.oauth import (
 )
 
 from crux_local.privacy.secrets import remember_issued
-from crux_local.runtime.client.http_settings import trusted_authorities
+from crux_local.runtime.client.http_settings import network_options
 from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.oauth.tokens import is_same_origin
-from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http, OAuth
+from crux_local.runtime.transports import Http, OAuth
 
 CLIENT_NAME = "Crux Local"
 _SECRET_FIELDS = ("code", "code_verifier", "refresh_token", "client_secret")
@@ -35,7 +35,7 @@ _UNSAVED_TOKENS = InMemoryOAuthStore()
 
 
 def _is_safe_to_fetch(url: httpx2.URL) -> bool:
-    """HTTPS, or loopback. The SDK also takes any name under `.localhost`, which a resolver may send anywhere."""
+    """Only HTTPS and loopback are. The SDK also takes names under `.localhost`, which may resolve to anywhere."""
     if url.scheme != "http":
         return url.scheme == "https"
     try:
@@ -50,10 +50,10 @@ def check_safe_to_fetch(url: httpx2.URL) -> None:
 
 
 class OAuthHttpClient(httpx2.AsyncClient):
-    """The SDK makes one for each request, and sends each hop of a redirect through `send`."""
+    """The SDK makes a client for each request, and sends each hop of a redirect through `send`."""
 
     def __init__(self, transport: Http):
-        super().__init__(mounts=LOOPBACK_MOUNTS, verify=trusted_authorities())
+        super().__init__(**network_options())
         self._server = transport
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
@@ -70,6 +70,7 @@ class OAuthHttpClient(httpx2.AsyncClient):
 
 
 def remember_tokens(tokens: Tokens) -> None:
+    """From now on, these secrets are masked wherever they appear in outside text."""
     id_token = tokens.extra.get("id_token")
     remember_issued(
         tokens.access_token,
@@ -79,7 +80,7 @@ def remember_tokens(tokens: Tokens) -> None:
     )
 
 
-def issuer_of_client(transport: Http) -> str | None:
+def find_client_issuer(transport: Http) -> str | None:
     """Where a pre-registered client belongs: as configured, or else where it first signed in.
 
     A server that later names another authorization server therefore cannot have the client's secret sent there.
@@ -90,7 +91,7 @@ def issuer_of_client(transport: Http) -> str | None:
     return sign_in.issuer if sign_in and sign_in.client_id == transport.oauth.client_id else None
 
 
-def _settings(oauth: OAuth, client_issuer: str | None) -> ServerSettings:
+def _server_settings(oauth: OAuth, client_issuer: str | None) -> ServerSettings:
     client = None
     if oauth.client_id and client_issuer:
         client = RegisteredClient(issuer=client_issuer, client_id=oauth.client_id, client_secret=oauth.client_secret)
@@ -109,23 +110,25 @@ def _settings(oauth: OAuth, client_issuer: str | None) -> ServerSettings:
         raise OAuthError(str(error), reason="invalid_settings") from None
 
 
-def user_auth(
+def create_user_auth(
     transport: Http,
     *,
     client_issuer: str | None,
     steps: OAuthSteps | None = None,
     http_client: Callable[[], OAuthHttpClient] | None = None,
 ) -> UserAuth:
-    """It has no way to open a browser: what needs a person raises `AuthorizationRequiredError`."""
+    """The result has no way to open a browser, so what needs a person raises `AuthorizationRequiredError`."""
     oauth = transport.oauth
     check_safe_to_fetch(httpx2.URL(transport.url))
     store: OAuthStore
     if oauth.grant == "client_credentials":
         # A source with the wrong secret must not be given the token of a source with the right one.
-        store, user = _UNSAVED_TOKENS, sha256(str(oauth.client_secret).encode(errors="replace")).hexdigest()
+        store = _UNSAVED_TOKENS
+        user = sha256(str(oauth.client_secret).encode(errors="replace")).hexdigest()
     else:
+        user = "local"
         try:
-            store, user = FileOAuthStore(SignInFolder(transport.url).folder(), encryption_key=None), "local"
+            store = FileOAuthStore(SignInFolder(transport.url).create(), encryption_key=None)
         except OSError as error:
             raise OAuthError(str(error), reason="store_failed") from None
     try:
@@ -133,7 +136,7 @@ def user_auth(
             CLIENT_NAME,
             store=store,
             client_metadata_url=oauth.client_metadata_url,
-            server_settings={transport.url: _settings(oauth, client_issuer)},
+            server_settings={transport.url: _server_settings(oauth, client_issuer)},
             steps=steps,
             http_client_factory=http_client or partial(OAuthHttpClient, transport),
         )

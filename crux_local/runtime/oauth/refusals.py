@@ -1,4 +1,4 @@
-"""Explains a 401, or a 403 about a scope, by the credential that was sent: a configured one, a token, or none."""
+"""Diagnoses a 401, or a 403 about a scope, by the credential that was sent: a configured one, a token, or none."""
 
 import re
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ import httpx2
 from mcp.client.oauth import Challenge
 
 from crux_local.privacy.secrets import is_secret_key
-from crux_local.runtime.client.http_settings import trusted_authorities
+from crux_local.runtime.client.http_settings import network_options
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.oauth.tokens import is_same_origin
-from crux_local.runtime.transports import LOOPBACK_MOUNTS, Http
+from crux_local.runtime.transports import Http
 
 # RFC 6749 allows more in a scope, but these are all that real ones hold, and they are inert wherever they are shown.
 _SCOPE = re.compile(r"[\w.:/@*+#-]{1,120}", re.ASCII)
@@ -21,6 +21,22 @@ _SHOWN_SCOPES = 8
 _UNSUPPORTED_SCHEMES = ("Negotiate", "NTLM", "Digest")
 _PROBE_SECS = 3
 _PROBE_BYTES = 256 * 1024
+
+
+def diagnose_refusal(response: httpx2.Response, transport: Http) -> Failure | None:
+    """Returns None for a response that is not about the credential."""
+    challenge = read_challenge(response, transport)
+    if challenge is None:
+        return None
+    request = response.request
+    if not is_same_origin(request.url, transport):
+        credential = next(iter(transport.headers), "A credential")
+        fix = f"{credential} is not sent to another origin. If you trust that one, put it in url."
+        return Failure("unauthorized", "the server it redirected to wants a credential", fix)
+    sent_token = "authorization" in request.headers and not transport.has_authorization()
+    if challenge.insufficient_scope:
+        return _diagnose_missing_scope(challenge.scopes, transport, sent_token=sent_token)
+    return _diagnose_unauthorized(response, challenge, transport, sent_token=sent_token)
 
 
 def read_challenge(response: httpx2.Response, transport: Http) -> Challenge | None:
@@ -49,14 +65,14 @@ async def look_for_metadata(response: httpx2.Response, transport: Http) -> None:
         "/.well-known/oauth-authorization-server": b'"token_endpoint"',
     }
     with anyio.move_on_after(_PROBE_SECS), suppress(httpx2.HTTPError, httpx2.InvalidURL):
-        async with httpx2.AsyncClient(mounts=LOOPBACK_MOUNTS, verify=trusted_authorities()) as client:
+        async with httpx2.AsyncClient(**network_options()) as client:
             for path, field in fields.items():
-                if field in await _start_of(client, server.copy_with(path=path, query=None, fragment=None)):
+                if field in await _fetch_start(client, server.copy_with(path=path, query=None, fragment=None)):
                     SignInFolder(transport.url).save_challenge(challenge.params, missing_scopes=())
                     return
 
 
-async def _start_of(client: httpx2.AsyncClient, url: httpx2.URL) -> bytes:
+async def _fetch_start(client: httpx2.AsyncClient, url: httpx2.URL) -> bytes:
     body = b""
     async with client.stream("GET", url, headers={"accept": "application/json"}) as response:
         if response.is_success and "html" not in response.headers.get("content-type", ""):
@@ -67,7 +83,7 @@ async def _start_of(client: httpx2.AsyncClient, url: httpx2.URL) -> bytes:
     return body
 
 
-def _listed(scopes: Sequence[str]) -> str:
+def _describe_scopes(scopes: Sequence[str]) -> str:
     shown = [scope for scope in scopes if _SCOPE.fullmatch(scope)][:_SHOWN_SCOPES]
     if not shown:
         return "a scope that it does not name"
@@ -75,18 +91,18 @@ def _listed(scopes: Sequence[str]) -> str:
     return f"the scope {names}" if len(scopes) == 1 else f"the scopes {names}"
 
 
-def _configured_credential(transport: Http) -> str:
+def _describe_credential(transport: Http) -> str:
     header = max(transport.headers, key=is_secret_key, default=None)
     origin = transport.header_origins.get(header or "")
     where = f"the {header} header" if header else "the credential in url"
     return f"{where}, which comes from {origin}" if origin else where
 
 
-def _lacks_scope(scopes: Sequence[str], transport: Http, *, sent_token: bool) -> Failure:
-    summary = f"the server wants {_listed(scopes)}"
+def _diagnose_missing_scope(scopes: Sequence[str], transport: Http, *, sent_token: bool) -> Failure:
+    summary = f"the server wants {_describe_scopes(scopes)}"
     sign_in = SignInFolder(transport.url).sign_in()
     if transport.has_credential() and not sent_token:
-        fix = f"Put a credential that has it in {_configured_credential(transport)}."
+        fix = f"Put a credential that has it in {_describe_credential(transport)}."
     elif transport.oauth.grant == "client_credentials":
         fix = "Add it to scopes in the server's oauth settings, and have the provider allow it for this client."
     elif sign_in and set(scopes) <= set(sign_in.requested_scopes):
@@ -99,7 +115,7 @@ def _lacks_scope(scopes: Sequence[str], transport: Http, *, sent_token: bool) ->
     return Failure("forbidden", summary, fix)
 
 
-def _credential_to_add(response: httpx2.Response) -> str:
+def _suggest_credential(response: httpx2.Response) -> str:
     """Only a scheme that is known here is named, since the header is outside text."""
     challenges = response.headers.get_list("www-authenticate", split_commas=True)
     schemes = {each.partition(" ")[0].lower() for each in challenges}
@@ -112,11 +128,13 @@ def _credential_to_add(response: httpx2.Response) -> str:
     return 'Add one to its headers, as in Authorization = "Bearer <token>".'
 
 
-def _unauthorized(response: httpx2.Response, challenge: Challenge, transport: Http, *, sent_token: bool) -> Failure:
+def _diagnose_unauthorized(
+    response: httpx2.Response, challenge: Challenge, transport: Http, *, sent_token: bool
+) -> Failure:
     oauth = transport.oauth
     if transport.has_credential():
         summary = "the server rejected the credential"
-        fix = f"Check {_configured_credential(transport)}; it may have expired."
+        fix = f"Check {_describe_credential(transport)}; it may have expired."
         if oauth.client_id and not (sent_token or transport.has_authorization()):
             fix += f" Its config also has an OAuth client, which is not signed in. Run `{transport.login_command}`."
     elif sent_token:
@@ -127,24 +145,9 @@ def _unauthorized(response: httpx2.Response, challenge: Challenge, transport: Ht
             f"If the provider has moved, run `{transport.login_command}`."
         )
     elif challenge.resource_metadata_url or oauth.client_id or oauth.issuer or SignInFolder(transport.url).challenge():
-        summary, fix = "the server needs an OAuth sign-in", f"Run `{transport.login_command}`."
+        summary = "the server needs an OAuth sign-in"
+        fix = f"Run `{transport.login_command}`."
     else:
         summary = "the server wants a credential, and none is configured"
-        fix = _credential_to_add(response)
+        fix = _suggest_credential(response)
     return Failure("unauthorized", summary, fix)
-
-
-def diagnose_refusal(response: httpx2.Response, transport: Http) -> Failure | None:
-    """None for a response that is not about the credential."""
-    challenge = read_challenge(response, transport)
-    if challenge is None:
-        return None
-    request = response.request
-    if not is_same_origin(request.url, transport):
-        credential = next(iter(transport.headers), "A credential")
-        fix = f"{credential} is not sent to another origin. If you trust that one, put it in url."
-        return Failure("unauthorized", "the server it redirected to wants a credential", fix)
-    sent_token = "authorization" in request.headers and not transport.has_authorization()
-    if challenge.insufficient_scope:
-        return _lacks_scope(challenge.scopes, transport, sent_token=sent_token)
-    return _unauthorized(response, challenge, transport, sent_token=sent_token)

@@ -50,8 +50,8 @@ class SignInFolder:
     def _path(self) -> Path:
         return paths.state_folder() / "oauth" / self._name
 
-    def folder(self) -> Path:
-        """Makes it, if it is not there."""
+    def create(self) -> Path:
+        """Makes the folder if it is not there, and returns its path."""
         path = self._path
         for each in (path.parent, path):
             each.mkdir(mode=0o700, exist_ok=True)
@@ -81,7 +81,8 @@ class SignInFolder:
 
     def sign_out(self) -> bool:
         """Deletes the tokens and the registration. Returns whether there was a sign-in."""
-        was_signed_in, challenge = self.sign_in() is not None, self.challenge()
+        was_signed_in = self.sign_in() is not None
+        challenge = self.challenge()
         # This file goes first, since other processes send the token for as long as it is there.
         (self._path / _SIGN_IN).unlink(missing_ok=True)
         with suppress(FileNotFoundError):
@@ -98,7 +99,7 @@ class SignInFolder:
             return None
 
     def _write(self, name: str, value: msgspec.Struct) -> None:
-        folder = self.folder()
+        folder = self.create()
         # Renaming a finished file means that another process never reads half of one.
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
             draft.write(msgspec.json.encode(value))

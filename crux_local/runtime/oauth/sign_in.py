@@ -35,7 +35,7 @@ from crux_local.runtime.transports import Http
 _REDIRECT_URI = "http://127.0.0.1:0/{issuer_hash}/callback"
 # A pre-registered client belongs to one authorization server, and its owner has to be able to write the path down.
 _PRE_REGISTERED_REDIRECT_URI = "http://127.0.0.1:0/callback"
-# It ties the browser's answer to this attempt. The state already does that here, since the listener is our own.
+# The SDK wants an id that ties the browser's answer to this sign-in. With our own listener, the state does that.
 _SESSION_ID = "loopback"
 _CLIENT_KINDS = {
     "dynamic": "a client that Crux registered",
@@ -54,54 +54,136 @@ class SignInDisplay:
     stage_done: Callable[[Stage, str], None] = lambda stage, found: None
 
 
-class _Stages(OAuthSteps):
+async def sign_in(
+    source: Source, transport: Http, run: TracedRun, display: SignInDisplay, callback: CallbackServer
+) -> None:
+    """Raises `SourceError`. Whatever happens, an earlier sign-in stays until a new one has succeeded."""
+    privacy = StepPrivacy(source.capture, frozenset(transport.private_values()))
+    attributes = {
+        "crux.sourceKind": "mcp",
+        "crux.serverId": source.id,
+        "crux.transport": transport.kind,
+        "crux.endpoint": source.authored.endpoint,
+        vocabulary.AUTHORED: as_json(source.authored),
+    }
+    with run.step("connect", attributes, privacy, name="sign in") as step:
+        stages = _TracedStages(run, step, display)
+        try:
+            tokens = await _authorize(transport, stages, display, callback)
+        except BaseException as error:
+            stages.end(failed=True)
+            step.set({"crux.failurePhase": vocabulary.SIGN_IN_STAGE})
+            if not isinstance(error, OAuthError):
+                raise
+            if stages.current == "metadata" or error.error_code == "invalid_scope":
+                # What the server once asked for may be the cause, and must not make every later attempt fail.
+                SignInFolder(transport.url).forget_challenge()
+            failure = sign_in_failure(error, stages.current, transport)
+            raise SourceError(source.id, step.fail(failure), privacy.scrubbed(failure.detail)) from None
+        client.remember_tokens(tokens)
+        stages.record_tokens(tokens)
+        stages.end()
+
+
+async def _authorize(
+    transport: Http, stages: "_TracedStages", display: SignInDisplay, callback: CallbackServer
+) -> Tokens:
+    oauth = transport.oauth
+    folder = SignInFolder(transport.url)
+    create_auth = partial(
+        client.create_user_auth, transport, steps=stages, http_client=partial(_TracedHttpClient, transport, stages)
+    )
+    auth: UserAuth = create_auth(client_issuer=client.find_client_issuer(transport))
+    if oauth.grant == "client_credentials":
+        return await auth.refresh()
+    if oauth.client_id and client.find_client_issuer(transport) is None:
+        discovery = await auth.discover()
+        auth = create_auth(client_issuer=discovery.authorization_server.issuer)
+
+    earlier = folder.sign_in()
+    asked = folder.challenge() or SavedChallenge()
+    default_uri = _PRE_REGISTERED_REDIRECT_URI if oauth.client_id else _REDIRECT_URI
+    redirect_uri = await callback.listen(oauth.redirect_uri or default_uri, earlier.callback_port if earlier else 0)
+    request = await auth.start_authorization(
+        Challenge(server_url=transport.url, params=asked.params) if asked.params else None,
+        session_id=_SESSION_ID,
+        additional_scopes=asked.missing_scopes,
+        redirect_uri=redirect_uri,
+    )
+    client.check_safe_to_fetch(httpx2.URL(request.url))
+    callback.expect(request.state)
+    display.open_url(request.url)
+    await auth.finish_authorization(await callback.answer(), session_id=_SESSION_ID)
+
+    tokens = await auth.get_tokens()
+    if tokens is None or tokens.client is None:
+        raise OAuthError("Another process signed out meanwhile", reason="store_failed")
+    sign_in = SignIn(
+        at=time.time(),
+        issuer=tokens.authorization_server.issuer,
+        client_id=tokens.client.client_id,
+        requested_scopes=tokens.requested_scopes,
+        granted_scopes=tokens.scopes,
+        callback_port=callback.port,
+    )
+    folder.save_sign_in(sign_in)
+    return tokens
+
+
+class _TracedStages(OAuthSteps):
     """The SDK's steps, each in a span that lasts until the next begins."""
 
-    def __init__(self, run: TracedRun, step: TracedStep, prompts: SignInDisplay):
+    def __init__(self, run: TracedRun, step: TracedStep, display: SignInDisplay):
         self.current: Stage = "metadata"
-        self._run, self._step, self._prompts = run, step, prompts
+        self._run = run
+        self._step = step
+        self._display = display
         self._span = self._start_span("metadata", step.span)
+        # A few words on what the current stage has found, for the person.
         self._found = ""
         self._discovery: Discovery | None = None
 
     def begin(self, stage: Stage) -> None:
         if stage != self.current:
             self.end()
-            self.current, self._span, self._found = stage, self._start_span(stage, self._step.span), ""
+            self.current = stage
+            self._span = self._start_span(stage, self._step.span)
+            self._found = ""
 
     def end(self, *, failed: bool = False) -> None:
         self._span.set_status(StatusCode.ERROR if failed else StatusCode.OK)
         self._span.end()
         if not failed:
-            self._prompts.stage_done(self.current, self._found)
+            self._display.stage_done(self.current, self._found)
 
     def _start_span(self, name: str, parent: Span, kind: SpanKind = SpanKind.INTERNAL) -> Span:
         context = trace.set_span_in_context(parent)
         return self._run.tracer.start_span(name, context, kind, attributes={"crux.run.id": self._run.id})
 
-    def _safe(self, url: str) -> str:
+    def _safe_url(self, url: str) -> str:
         # A short configured value, such as a tenant's name, is no secret and may be any part of an address.
         private = [value for value in self._step.privacy.private_values if len(value) >= 8]
         return mask_values(safe_url(url.partition("?")[0]), private)
 
-    def request_span(self, request: httpx2.Request) -> Span:
+    def start_request_span(self, request: httpx2.Request) -> Span:
         if self.current == "authorization":
-            self.begin("token")  # the SDK checks the browser's answer and redeems its code in one step
-        url = self._safe(str(request.url))
-        span = self._start_span(self.name_of(request), self._span, SpanKind.CLIENT)
+            # The SDK checks the browser's answer and redeems its code in one step.
+            self.begin("token")
+        url = self._safe_url(str(request.url))
+        span = self._start_span(self.describe_request(request), self._span, SpanKind.CLIENT)
         span.set_attributes({"http.request.method": request.method, "url.full": url})
         return span
 
-    def name_of(self, request: httpx2.Request) -> str:
-        path = self._safe(str(request.url)).partition("://")[2].partition("/")[2]
+    def describe_request(self, request: httpx2.Request) -> str:
+        path = self._safe_url(str(request.url)).partition("://")[2].partition("/")[2]
         return f"{request.method} /{path}"
 
     async def discover(self, ctx: StepContext, /) -> Discovery:
         if self._discovery is None:
             self._discovery = await super().discover(ctx)
-            issuer = self._safe(self._discovery.authorization_server.issuer)
+            issuer = self._safe_url(self._discovery.authorization_server.issuer)
             self._span.set_attribute(vocabulary.OAUTH_ISSUER, issuer)
-            self._span.set_attribute(vocabulary.OAUTH_RESOURCE, self._safe(self._discovery.resource))
+            self._span.set_attribute(vocabulary.OAUTH_RESOURCE, self._safe_url(self._discovery.resource))
             self._found = f"the authorization server is {issuer.partition('://')[2]}"
         return self._discovery
 
@@ -127,7 +209,7 @@ class _Stages(OAuthSteps):
         self.begin("token")
         return await super().request_tokens(ctx, discovery, client, scopes, **params)
 
-    def describe(self, tokens: Tokens) -> None:
+    def record_tokens(self, tokens: Tokens) -> None:
         self._span.set_attribute(vocabulary.OAUTH_SCOPES, list(tokens.scopes))
         self._span.set_attribute(vocabulary.OAUTH_RENEWABLE, tokens.refresh_token is not None)
         facts = [f"for {' '.join(tokens.scopes)}" if tokens.scopes else "for the default scopes"]
@@ -140,12 +222,12 @@ class _Stages(OAuthSteps):
 
 
 class _TracedHttpClient(client.OAuthHttpClient):
-    def __init__(self, transport: Http, stages: _Stages):
+    def __init__(self, transport: Http, stages: _TracedStages):
         super().__init__(transport)
         self._stages = stages
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        span = self._stages.request_span(request)
+        span = self._stages.start_request_span(request)
         try:
             response = await super().send(request, **options)
         except Exception as error:
@@ -155,79 +237,7 @@ class _TracedHttpClient(client.OAuthHttpClient):
         else:
             # A 401 or a 404 is how discovery finds its way, so no status makes this span an error.
             span.set_attribute("http.response.status_code", response.status_code)
-            span.update_name(f"{response.status_code} {self._stages.name_of(request)}")
+            span.update_name(f"{response.status_code} {self._stages.describe_request(request)}")
             return response
         finally:
             span.end()
-
-
-async def _authorize(transport: Http, stages: _Stages, prompts: SignInDisplay, callback: CallbackServer) -> Tokens:
-    oauth, saved = transport.oauth, SignInFolder(transport.url)
-    set_up = partial(
-        client.user_auth, transport, steps=stages, http_client=partial(_TracedHttpClient, transport, stages)
-    )
-    auth: UserAuth = set_up(client_issuer=client.issuer_of_client(transport))
-    if oauth.grant == "client_credentials":
-        return await auth.refresh()
-    if oauth.client_id and client.issuer_of_client(transport) is None:
-        discovery = await auth.discover()
-        auth = set_up(client_issuer=discovery.authorization_server.issuer)
-
-    earlier, asked = saved.sign_in(), saved.challenge() or SavedChallenge()
-    default_uri = _PRE_REGISTERED_REDIRECT_URI if oauth.client_id else _REDIRECT_URI
-    redirect_uri = await callback.listen(oauth.redirect_uri or default_uri, earlier.callback_port if earlier else 0)
-    request = await auth.start_authorization(
-        Challenge(server_url=transport.url, params=asked.params) if asked.params else None,
-        session_id=_SESSION_ID,
-        additional_scopes=asked.missing_scopes,
-        redirect_uri=redirect_uri,
-    )
-    client.check_safe_to_fetch(httpx2.URL(request.url))
-    callback.expect(request.state)
-    prompts.open_url(request.url)
-    await auth.finish_authorization(await callback.answer(), session_id=_SESSION_ID)
-
-    tokens = await auth.get_tokens()
-    if tokens is None or tokens.client is None:
-        raise OAuthError("Another process signed out meanwhile", reason="store_failed")
-    sign_in = SignIn(
-        at=time.time(),
-        issuer=tokens.authorization_server.issuer,
-        client_id=tokens.client.client_id,
-        requested_scopes=tokens.requested_scopes,
-        granted_scopes=tokens.scopes,
-        callback_port=callback.port,
-    )
-    saved.save_sign_in(sign_in)
-    return tokens
-
-
-async def sign_in(
-    source: Source, transport: Http, run: TracedRun, prompts: SignInDisplay, callback: CallbackServer
-) -> None:
-    """Raises `SourceError`. Whatever happens, an earlier sign-in stays until a new one has succeeded."""
-    privacy = StepPrivacy(source.capture, frozenset(transport.private_values()))
-    attributes = {
-        "crux.sourceKind": "mcp",
-        "crux.serverId": source.id,
-        "crux.transport": transport.kind,
-        "crux.endpoint": source.authored.endpoint,
-        vocabulary.AUTHORED: as_json(source.authored),
-    }
-    with run.step("connect", attributes, privacy, name="sign in") as step:
-        stages = _Stages(run, step, prompts)
-        try:
-            tokens = await _authorize(transport, stages, prompts, callback)
-        except BaseException as error:
-            stages.end(failed=True)
-            step.set({"crux.failurePhase": vocabulary.SIGN_IN_STAGE})
-            if not isinstance(error, OAuthError):
-                raise
-            if stages.current == "metadata" or error.error_code == "invalid_scope":
-                # What the server once asked for may be the cause, and must not make every later attempt fail.
-                SignInFolder(transport.url).forget_challenge()
-            failure = sign_in_failure(error, stages.current, transport)
-            raise SourceError(source.id, step.fail(failure), privacy.scrubbed(failure.detail)) from None
-        client.remember_tokens(tokens)
-        stages.describe(tokens)
-        stages.end()

@@ -33,10 +33,10 @@ def is_same_origin(url: httpx2.URL, transport: Http) -> bool:
 class _TokenAuth(httpx2.Auth):
     def __init__(self, transport: Http):
         self._transport = transport
-        self._saved = SignInFolder(transport.url)
+        self._folder = SignInFolder(transport.url)
         self._sign_in: SignIn | None = None
         self._user_auth: UserAuth | None = None
-        # Reading them from the store for each request would double what a call costs this process.
+        # Reading the tokens from the store for each request would double what a call costs this process.
         self._tokens: Tokens | None = None
 
     async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
@@ -62,11 +62,13 @@ class _TokenAuth(httpx2.Auth):
 
     async def _token(self, rejected: str | None = None) -> str | None:
         """The sign-in is read for each request, so that a running process follows `crux login` and `logout`."""
-        sign_in = self._saved.sign_in()
+        sign_in = self._folder.sign_in()
         if sign_in is None and self._transport.oauth.grant != "client_credentials":
             return None
         if sign_in != self._sign_in:
-            self._sign_in, self._user_auth, self._tokens = sign_in, None, None
+            self._sign_in = sign_in
+            self._user_auth = None
+            self._tokens = None
         tokens = self._tokens
         if tokens is None or tokens.expires_soon or tokens.access_token == rejected:
             return await self._load_or_renew(rejected)
@@ -81,14 +83,15 @@ class _TokenAuth(httpx2.Auth):
 
         transport = self._transport
         try:
-            auth = self._user_auth or client.user_auth(transport, client_issuer=client.issuer_of_client(transport))
-            self._user_auth = auth
+            if self._user_auth is None:
+                self._user_auth = client.create_user_auth(transport, client_issuer=client.find_client_issuer(transport))
+            auth = self._user_auth
             token = await auth.get_access_token(rejected_token=rejected)
             tokens = await auth.get_tokens()
         except OAuthError as error:
             self._tokens = None
             if error.reason in ("token_rejected", "new_token_rejected"):
-                return None  # the server's own 401 says more
+                return None  # The server's own 401 says more.
             raise failures.renewal_failure(error, transport) from None
         remember_issued(token)
         if tokens:
@@ -103,4 +106,4 @@ class _TokenAuth(httpx2.Auth):
         if challenge is None or self._transport.oauth.grant == "client_credentials":
             return
         if challenge.insufficient_scope or challenge.resource_metadata_url:
-            self._saved.save_challenge(challenge.params, challenge.scopes if challenge.insufficient_scope else ())
+            self._folder.save_challenge(challenge.params, challenge.scopes if challenge.insufficient_scope else ())

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from crux_local.runtime import Approval, ToolCall, ToolResult, Tools
-from crux_local.runtime.providers.common import PDF, Media, as_dict, parts_of
-from crux_local.runtime.providers.conversion import call_all, offered
+from crux_local.runtime.providers.conversion import PDF, Media, acceptable_tools, as_dict, call_all, convert_result
 
 _ACCEPTED = (
     PDF,
@@ -19,13 +18,13 @@ def specs(tools: Tools) -> list[Any]:
     """For `tools` in the config. `parameters_json_schema` takes JSON Schema, which `parameters` does not."""
     declarations = [
         {"name": tool.name, "description": tool.description, "parameters_json_schema": schema}
-        for tool, schema in offered(tools, "google")
+        for tool, schema in acceptable_tools(tools, "google")
     ]
     return [{"function_declarations": declarations}] if declarations else []
 
 
 async def respond(tools: Tools, content: Any, approvals: Iterable[Approval] = ()) -> list[Any]:
-    """Run the function calls of a candidate's content. Gives the contents to append: none if it made no call."""
+    """Runs the function calls of a candidate's content. Returns the contents to append: none if it made no call."""
     # A candidate has no content when it was blocked, or ran out of tokens while thinking.
     parts = map(as_dict, as_dict(content or {}).get("parts") or ())
     asked = [as_dict(part["function_call"]) for part in parts if part.get("function_call")]
@@ -43,9 +42,12 @@ async def respond(tools: Tools, content: Any, approvals: Iterable[Approval] = ()
 
 
 def _response(result: ToolResult, attachments: list[Any]) -> dict[str, str]:
+    """Media cannot go in a function response, so it is added to `attachments` and referred to by number."""
     texts = []
-    for part in parts_of(result, _ACCEPTED):
+    for part in convert_result(result, _ACCEPTED):
         if isinstance(part, Media):
             attachments.append({"inline_data": {"mime_type": part.mime_type, "data": b64decode(part.base64)}})
-        texts.append(f"[attachment {len(attachments)}]" if isinstance(part, Media) else part)
+            texts.append(f"[attachment {len(attachments)}]")
+        else:
+            texts.append(part)
     return {"error" if result.is_error else "output": "\n".join(texts)}

@@ -6,23 +6,33 @@ from contextlib import suppress
 from typing import Any
 
 from crux_local.runtime import Approval, Tool, ToolCall, Tools
-from crux_local.runtime.providers.common import WEB_IMAGES, Media, as_dict, parts_of
-from crux_local.runtime.providers.conversion import call_all, offered
+from crux_local.runtime.providers.conversion import (
+    WEB_IMAGES,
+    Media,
+    acceptable_tools,
+    as_dict,
+    call_all,
+    convert_result,
+)
 
 
 def specs(tools: Tools) -> list[Any]:
     """For `tools=`."""
-    return [{"type": "function", "function": function_of(tool, schema)} for tool, schema in offered(tools, "openai")]
+    return [
+        {"type": "function", "function": function_spec(tool, schema)}
+        for tool, schema in acceptable_tools(tools, "openai")
+    ]
 
 
-def function_of(tool: Tool, schema: dict[str, Any]) -> dict[str, Any]:
-    parameters = {"properties": {}, **schema}  # the API refuses an object schema without them
+def function_spec(tool: Tool, schema: dict[str, Any]) -> dict[str, Any]:
+    parameters = {"properties": {}, **schema}  # The API refuses an object schema without properties.
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
-def call_of(function: dict[str, Any], id: str) -> ToolCall:
+def read_call(function: dict[str, Any], id: str) -> ToolCall:
     arguments: Any = function["arguments"] or "{}"
-    with suppress(ValueError, RecursionError):  # left as text, it is refused and the model is told
+    # Arguments that are not JSON stay as text. The call is then refused, and the model is told.
+    with suppress(ValueError, RecursionError):
         arguments = json.loads(arguments)
     return ToolCall(function["name"], arguments, id)
 
@@ -32,18 +42,21 @@ def data_url(media: Media) -> str:
 
 
 async def respond(tools: Tools, message: Any, approvals: Iterable[Approval] = ()) -> list[Any]:
-    """Run the tool calls of an assistant message. Gives the messages to append: none if it made no call."""
+    """Runs the tool calls of an assistant message. Returns the messages to append: none if it made no call."""
     requested = as_dict(message).get("tool_calls") or ()
-    calls = [call_of(each["function"], each["id"]) for each in requested if each.get("function")]
+    calls = [read_call(each["function"], each["id"]) for each in requested if each.get("function")]
     messages: list[Any] = []
     images: list[Any] = []
     for call, result in zip(calls, await call_all(tools, calls, approvals, "openai"), strict=True):
         texts = []
-        for part in parts_of(result, WEB_IMAGES):
-            if isinstance(part, Media):  # a tool message holds only text
+        for part in convert_result(result, WEB_IMAGES):
+            if isinstance(part, Media):
+                # A tool message holds only text, so images follow in a user message, each after its label.
                 label = f"[image {len(images) // 2 + 1}, from tool call {call.id}]"
                 images += [{"type": "text", "text": label}, {"type": "image_url", "image_url": {"url": data_url(part)}}]
-            texts.append(label if isinstance(part, Media) else part)
+                texts.append(label)
+            else:
+                texts.append(part)
         content = ("Error: " if result.is_error else "") + "\n".join(texts)
         messages.append({"role": "tool", "tool_call_id": call.id, "content": content})
     return [*messages, {"role": "user", "content": images}] if images else messages

@@ -4,22 +4,30 @@ from collections.abc import Iterable
 from typing import Any
 
 from crux_local.runtime import Approval, ToolResult, Tools
-from crux_local.runtime.providers.common import PDF, WEB_IMAGES, Media, as_dict, parts_of
-from crux_local.runtime.providers.conversion import call_all, offered
-from crux_local.runtime.providers.openai import call_of, data_url, function_of
+from crux_local.runtime.providers.conversion import (
+    PDF,
+    WEB_IMAGES,
+    Media,
+    acceptable_tools,
+    as_dict,
+    call_all,
+    convert_result,
+)
+from crux_local.runtime.providers.openai import data_url, function_spec, read_call
 
 
 def specs(tools: Tools) -> list[Any]:
     """For `tools=`. Strict mode is off, since it takes only a subset of JSON Schema."""
     return [
-        {"type": "function", "strict": False, **function_of(tool, schema)} for tool, schema in offered(tools, "openai")
+        {"type": "function", "strict": False, **function_spec(tool, schema)}
+        for tool, schema in acceptable_tools(tools, "openai")
     ]
 
 
 async def respond(tools: Tools, response: Any, approvals: Iterable[Approval] = ()) -> list[Any]:
-    """Run the function calls of a response. Gives the input items to append: none if it made no call."""
+    """Runs the function calls of a response. Returns the input items to append: none if it made no call."""
     items = map(as_dict, as_dict(response).get("output") or ())
-    calls = [call_of(item, item["call_id"]) for item in items if item["type"] == "function_call"]
+    calls = [read_call(item, item["call_id"]) for item in items if item["type"] == "function_call"]
     return [
         {"type": "function_call_output", "call_id": call.id, "output": _output(result)}
         for call, result in zip(calls, await call_all(tools, calls, approvals, "openai"), strict=True)
@@ -27,7 +35,7 @@ async def respond(tools: Tools, response: Any, approvals: Iterable[Approval] = (
 
 
 def _output(result: ToolResult) -> list[Any]:
-    parts = parts_of(result, (*WEB_IMAGES, PDF))
+    parts = convert_result(result, (*WEB_IMAGES, PDF))
     return [_item(part) for part in (["Error:", *parts] if result.is_error else parts)]
 
 

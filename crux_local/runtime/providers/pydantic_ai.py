@@ -20,13 +20,19 @@ from pydantic_core import SchemaValidator, core_schema
 
 from crux_local.catalog.portability.rules import DEFAULT_MODES, ProviderMode
 from crux_local.runtime import Approval, ApprovalRequest, ApprovalRequired, Prompt, Tools
-from crux_local.runtime.providers.common import PDF, WEB_IMAGES, Media, parts_of
-from crux_local.runtime.providers.conversion import offered, shape_of
+from crux_local.runtime.providers.conversion import (
+    PDF,
+    WEB_IMAGES,
+    Media,
+    acceptable_tools,
+    convert_result,
+    reshape_for,
+)
 
 _REQUEST = "crux_approval_request"
 _DENIAL = "crux_denial"
 _ACCEPTED = (*WEB_IMAGES, PDF, "audio/wav", "audio/mpeg")
-_UNCHECKED = SchemaValidator(core_schema.any_schema())  # `Tools.call` checks them
+_UNCHECKED = SchemaValidator(core_schema.any_schema())  # `Tools.call` checks the arguments.
 
 
 @dataclass
@@ -53,7 +59,7 @@ class PromptToolset(AbstractToolset[Any]):
         return replace(self, _run=ctx)
 
     async def __aenter__(self) -> Self:
-        if self._run is not None:  # entering the agent itself connects nothing
+        if self._run is not None:  # Entering the agent itself connects nothing.
             self._handled_outside = sys.exception()
             self._tools = await self.prompt.start(self._run.deps, self.scope(self._run.deps))
         return self
@@ -62,7 +68,9 @@ class PromptToolset(AbstractToolset[Any]):
         if self._run is not None:
             # pydantic-ai closes its toolsets without saying what was raised, but that is still in flight.
             in_flight = sys.exception()
-            await self._tools.close(args[1] or (None if in_flight is self._handled_outside else in_flight))
+            if in_flight is self._handled_outside:
+                in_flight = None
+            await self._tools.close(args[1] or in_flight)
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         return {
@@ -72,23 +80,23 @@ class PromptToolset(AbstractToolset[Any]):
                 max_retries=ctx.max_retries,
                 args_validator=_UNCHECKED,
             )
-            for tool, schema in offered(self._tools, *_modes(ctx))
+            for tool, schema in acceptable_tools(self._tools, *_modes(ctx))
         }
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        arguments = shape_of(self._tools[name], *_modes(ctx)).original_arguments(tool_args)
+        arguments = reshape_for(self._tools[name], *_modes(ctx)).original_arguments(tool_args)
         try:
             result = await self._tools.call(name, arguments, call_id=ctx.tool_call_id, approval=_approval(ctx))
         except ApprovalRequired as suspended:
             metadata = {_REQUEST: suspended.request.to_json(), "reason": suspended.request.reason}
             raise exceptions.ApprovalRequired(metadata) from None
         if result.is_error:
-            raise exceptions.ToolFailed("\n".join(map(str, parts_of(result, ()))))
+            raise exceptions.ToolFailed("\n".join(map(str, convert_result(result, ()))))
         parts = [
             BinaryContent(b64decode(part.base64), media_type=part.mime_type) if isinstance(part, Media) else part
-            for part in parts_of(result, _ACCEPTED)
+            for part in convert_result(result, _ACCEPTED)
         ]
         return parts[0] if len(parts) == 1 else parts
 
@@ -97,7 +105,8 @@ def answer(requests: DeferredToolRequests, decisions: Mapping[str, bool | str]) 
     """Results to resume a run with. For each call id: true to approve; false, or a reason, to deny."""
     results = DeferredToolResults()
     for call_id, decision in decisions.items():
-        metadata, reason = requests.metadata.get(call_id, {}), decision if isinstance(decision, str) else ""
+        metadata = requests.metadata.get(call_id, {})
+        reason = decision if isinstance(decision, str) else ""
         if _REQUEST in metadata:
             # pydantic-ai keeps its own denials from the toolset, which has to record this one and spend the request.
             results.approvals[call_id] = True
