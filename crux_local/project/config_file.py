@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-import pyjson5
 
 from crux_local import limits
 from crux_local.errors import CruxError
@@ -34,17 +33,10 @@ class ConfigFile:
         """JSON may have comments and trailing commas, as editors allow. Raises `CruxError`."""
         content = text.removeprefix(BYTE_ORDER_MARK)
         try:
-            data = tomllib.loads(content) if is_toml(path) else pyjson5.decode(content, limits.NESTING)
+            data = tomllib.loads(content) if is_toml(path) else _decode_json(path, content)
             limits.check_nesting(data)
-        except (RecursionError, limits.TooDeep, pyjson5.Json5NestingTooDeep):
+        except (RecursionError, limits.TooDeep):
             raise CruxError(f"{path} is {limits.TooDeep()}") from None
-        except pyjson5.Json5Exception as error:
-            if not content.strip():
-                raise CruxError(f"{path} is empty") from None
-            # The parser's own message can quote the file, which may hold a secret, so only the offset is taken.
-            offset = re.search(r"near (\d+)", error.message or "")
-            line = content.count("\n", 0, int(offset[1]) - 1) + 1 if offset else 1
-            raise CruxError(f"{path}:{line}: not valid JSON. Check its commas, quotes and brackets.") from None
         except ValueError as error:
             raise CruxError(f"{path}: not valid TOML: {error}") from None
         if not isinstance(data, dict):
@@ -66,6 +58,22 @@ class ConfigFile:
             if not line.lstrip().startswith(("#", "//")) and re.search(pattern, line):
                 return number
         return start
+
+
+def _decode_json(path: Path, content: str) -> Any:
+    import pyjson5  # It takes 1.2 MB in every tap, which reads only crux.toml.
+
+    try:
+        return pyjson5.decode(content, limits.NESTING)
+    except pyjson5.Json5NestingTooDeep:
+        raise limits.TooDeep() from None
+    except pyjson5.Json5Exception as error:
+        if not content.strip():
+            raise CruxError(f"{path} is empty") from None
+        # The parser's own message can quote the file, which may hold a secret, so only the offset is taken.
+        offset = re.search(r"near (\d+)", error.message or "")
+        line = content.count("\n", 0, int(offset[1]) - 1) + 1 if offset else 1
+        raise CruxError(f"{path}:{line}: not valid JSON. Check its commas, quotes and brackets.") from None
 
 
 @dataclass(frozen=True)
