@@ -128,12 +128,20 @@ def mask_tokens(text: str) -> str:
 
 def mask_values(text: str, known: Iterable[str]) -> str:
     """Masks each known value, also where it was URL-encoded, and any OAuth token that this process holds."""
-    values = [*known, *find_issued(text)]
-    forms = {form for value in values if value for form in (value, quote(value, safe=""), quote_plus(value))}
-    for form in sorted(forms, key=len, reverse=True):
-        # A value as short as "1" is masked only where it stands alone, or nothing would be left to read.
-        text = text.replace(form, MASK) if len(form) > 3 else re.sub(rf"\b{re.escape(form)}\b", MASK, text)
+    values = frozenset(known)
+    issued = find_issued(text)
+    for form in _forms_to_mask(values.union(issued) if issued else values):
+        if form in text:
+            # A value as short as "1" is masked only where it stands alone, or nothing would be left to read.
+            text = text.replace(form, MASK) if len(form) > 3 else re.sub(rf"\b{re.escape(form)}\b", MASK, text)
     return text
+
+
+@lru_cache(maxsize=32)
+def _forms_to_mask(values: frozenset[str]) -> list[str]:
+    """Each value as it is and URL-encoded. The longest come first, so that no part of one is left unmasked."""
+    forms = {form for value in values if value for form in (value, quote(value, safe=""), quote_plus(value))}
+    return sorted(forms, key=len, reverse=True)
 
 
 def _mask_assignments(text: str) -> str:
@@ -153,26 +161,37 @@ def _mask_assignments(text: str) -> str:
 
 def scrub_value(value: Any, known: Iterable[str] = ()) -> Any:
     """Applies `scrub` throughout a JSON value, and also masks what its keys mark as secret."""
+    return _scrub_value(value, frozenset(known), {})
+
+
+def _scrub_value(value: Any, known: frozenset[str], scrubbed_keys: dict[str, str]) -> Any:
+    """The objects in an array have the same keys, so each key is scrubbed once and then kept in `scrubbed_keys`."""
     if isinstance(value, str):
         text = scrub(value, known)
         # A URL loses its user info and its fragment without a trace. Whoever repeats a call must see that it changed.
         return text if text == value or MASK in text else text + MASK
     if isinstance(value, dict):
-        return {scrub(str(key), known): _scrub_field(str(key), item, known) for key, item in value.items()}
+        fields = {}
+        for given_key, item in value.items():
+            key = str(given_key)
+            if key not in scrubbed_keys:
+                scrubbed_keys[key] = scrub(key, known)
+            fields[scrubbed_keys[key]] = _scrub_field(key, item, known, scrubbed_keys)
+        return fields
     if isinstance(value, bytes):
         return f"bytes({len(value)})"
     if isinstance(value, list | tuple):
-        return [scrub_value(item, known) for item in value]
+        return [_scrub_value(item, known, scrubbed_keys) for item in value]
     return value
 
 
-def _scrub_field(key: str, value: Any, known: Iterable[str]) -> Any:
+def _scrub_field(key: str, value: Any, known: frozenset[str], scrubbed_keys: dict[str, str]) -> Any:
     if _is_never_kept(key, value):
         return MASK
     if isinstance(value, str) and _is_cursor_key(key[:256]) and _CURSOR.fullmatch(value):
         # A paging cursor looks as random as any secret, and a call cannot be repeated without it.
         return KNOWN_TOKEN.sub(MASK, mask_values(value, known))
-    return scrub_value(value, known)
+    return _scrub_value(value, known, scrubbed_keys)
 
 
 def _is_never_kept(key: str, value: Any) -> bool:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from crux_local import limits
 from crux_local.ingest import pipeline
-from crux_local.ingest.formats import crux_array, crux_records, otlp_json, otlp_protobuf, protobuf_fields
+from crux_local.ingest.formats import crux_array, crux_records, otlp_json, otlp_protobuf
 from crux_local.ingest.formats.validation import BadRequest, Receipt
 from crux_local.limits import MIB
 from crux_local.surrogates import replace_lone_surrogates
@@ -182,8 +182,8 @@ def test_a_report_weighs_at_least_what_was_sent():
 
 
 def test_a_request_is_split_in_place_as_the_official_parser_splits_it(monkeypatch):
-    def spans_of(body, small_message_bytes):
-        monkeypatch.setattr(protobuf_fields, "SMALL_MESSAGE_BYTES", small_message_bytes)
+    def spans_of(body, small_request_bytes):
+        monkeypatch.setattr(otlp_protobuf, "_SMALL_REQUEST_BYTES", small_request_bytes)
         try:
             reports, message = decoded(otlp_protobuf, body)
         except BadRequest:

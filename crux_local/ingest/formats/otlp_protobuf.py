@@ -29,6 +29,8 @@ from crux_local.runs.spans import Event, Link, Origin, Report, Span, SpanDetail
 
 _ZERO_TRACE_ID = bytes(16)
 _ZERO_SPAN_ID = bytes(8)
+# The official parser splits a request more quickly, but only up to this size can its copies be afforded.
+_SMALL_REQUEST_BYTES = limits.MIB
 _MOST_PARTS_MERGED = 100
 _parse_span: Any = trace_pb2.Span.FromString
 
@@ -45,17 +47,18 @@ def decode(body: bytes, receipt: Receipt) -> Iterator[Report]:
 
 def _split_request(body: bytes) -> list[EncodedResourceSpans]:
     """Goes through the whole request, so that one that is cut short or past a limit gives no span at all."""
+    split = protobuf_fields.split_by_parser if len(body) <= _SMALL_REQUEST_BYTES else protobuf_fields.split_in_place
     request = []
     scope_count = span_count = 0
-    all_resource_spans, _ = protobuf_fields.split(body)
+    all_resource_spans, _ = split(body)
     check_request_count("resources", len(all_resource_spans), limits.REQUEST_RESOURCES)
     for resource_spans in all_resource_spans:
-        resource, all_scope_spans = protobuf_fields.split(resource_spans)
+        resource, all_scope_spans = split(resource_spans)
         scope_count += len(all_scope_spans)
         check_request_count("scopes", scope_count, limits.REQUEST_SCOPES)
         scopes = []
         for scope_spans in all_scope_spans:
-            scope, spans = protobuf_fields.split(scope_spans)
+            scope, spans = split(scope_spans)
             span_count += len(spans)
             check_request_count("spans", span_count, limits.REQUEST_SPANS)
             scopes.append(EncodedScopeSpans(_merge(scope), spans))

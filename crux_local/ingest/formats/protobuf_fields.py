@@ -19,8 +19,6 @@ from crux_local.ingest.formats.validation import check_count, check_size
 
 Bytes = bytes | memoryview
 
-# A message up to this size is split by the official parser, which is quicker.
-SMALL_MESSAGE_BYTES = limits.MIB
 # Nothing smaller can pass the limit on values, or take much memory to build.
 _UNCOUNTED_BYTES = 2 * limits.SPAN_VALUES
 
@@ -45,14 +43,14 @@ _KINDS_INSIDE = {
 _LIMIT_NAMES = {"attribute": "attributes", "event": "events", "link": "links"}
 
 
-def split(message: Bytes) -> tuple[Sequence[Bytes], Sequence[Bytes]]:
-    """The values of fields 1 and 2, which are all that is read of any message above a span.
+def split_by_parser(message: Bytes) -> tuple[Sequence[Bytes], Sequence[Bytes]]:
+    """Copies out the values of fields 1 and 2, which are all that is read of any message above a span."""
+    parsed = _TwoFields.FromString(message)
+    return parsed.first, parsed.second
 
-    It may stop early if there are more of either than any limit allows.
-    """
-    if len(message) <= SMALL_MESSAGE_BYTES:
-        parsed = _TwoFields.FromString(message)
-        return parsed.first, parsed.second
+
+def split_in_place(message: Bytes) -> tuple[Sequence[Bytes], Sequence[Bytes]]:
+    """Like `split_by_parser`, but it copies nothing, and stops early if there are more values than any limit allows."""
     view = memoryview(message)
     found = {1: _Slices(view), 2: _Slices(view)}
     for number, _, start, end in _fields(view):
@@ -97,7 +95,7 @@ def without_long_attributes(encoded: Bytes) -> tuple[memoryview, dict[str, int]]
             check_size(len(rest) + tag_start - copied)
             rest += span[copied:tag_start]
             copied = end
-            keys, _ = split(span[start:end])
+            keys, _ = split_in_place(span[start:end])
             key = keys[0][:LONGEST_KEY] if keys else b""
             sizes[str(key, errors="replace")] = end - start
     check_size(len(rest) + len(span) - copied)
