@@ -1,24 +1,20 @@
 // Drives the form that calls a tool: its two modes, what is invalid, and a call from its start to its result.
-import { parse, Slot } from "./call_fields.js";
+import { element, Slot } from "./call_fields.js";
+import { parse } from "./json_text.js";
 
 const CHECK_AFTER_MS = 150;
 const PROGRESS_MS = 200;
-const byId = (id) => document.getElementById(id);
-const pathText = (path) => path.map((part) => (typeof part === "number" ? `[${part}]` : `.${part}`)).join("").replace(/^\./, "");
-const newId = () => Array.from(crypto.getRandomValues(new Uint8Array(12)), (byte) => byte.toString(16).padStart(2, "0")).join("");
-
-function note(text, className = "flaw") {
-  return Object.assign(document.createElement("span"), { className, textContent: text });
-}
 
 class CallForm {
   constructor(form) {
     this.form = form;
     this.fields = JSON.parse(form.dataset.fields);
+    // The paths of values that the earlier call had, and that were not kept.
     this.toType = JSON.parse(form.dataset.toType);
-    this.json = form.elements.namedItem("arguments");
-    this.send = byId("call-send");
-    this.sendLabel = this.send.textContent;
+    // In JSON mode the arguments are in this box. In form mode they are in `this.root`, which is a Slot.
+    this.jsonBox = form.elements.namedItem("arguments");
+    this.sendButton = byId("call-send");
+    this.sendLabel = this.sendButton.textContent;
     this.needsConfirming = Boolean(byId("call-confirm"));
     this.setMode("form");
     this.addSlotsToType();
@@ -32,26 +28,34 @@ class CallForm {
       event.preventDefault();
       this.submit();
     });
-    form.addEventListener("keydown", (event) => {
-      if (event.key !== "Enter") return;
-      if (event.ctrlKey || event.metaKey) this.send.click();
-      // Enter in the name of a key must not call the tool.
-      if (event.ctrlKey || event.metaKey || event.target.matches("input")) event.preventDefault();
-    });
-    byId("calling").addEventListener("click", (event) => {
-      const { mode, answer, action } = event.target.closest("button")?.dataset ?? {};
-      if (event.defaultPrevented) return;
-      if (mode) this.setMode(mode);
-      if (answer) this.showConfirmation(false);
-      if (answer === "confirm") this.call();
-      if (action) this.tell(action);
-    });
-    // An empty form is not scolded before it has been touched.
+    form.addEventListener("keydown", (event) => this.handleKey(event));
+    byId("calling").addEventListener("click", (event) => this.handleClick(event));
+    // Only a form that repeats a call is checked at once. An empty one shows no errors before it has been touched.
     if (form.elements.namedItem("span")) this.check();
   }
 
+  handleKey(event) {
+    if (event.key !== "Enter") return;
+    if (event.ctrlKey || event.metaKey) {
+      event.preventDefault();
+      this.sendButton.click();
+    } else if (event.target.matches("input")) {
+      // Enter in the name of a key must not call the tool.
+      event.preventDefault();
+    }
+  }
+
+  handleClick(event) {
+    if (event.defaultPrevented) return;
+    const { mode, answer, action } = event.target.closest("button")?.dataset ?? {};
+    if (mode) this.setMode(mode);
+    if (answer) this.showConfirmation(false);
+    if (answer === "confirm") this.call();
+    if (action) this.sendAction(action);
+  }
+
   text() {
-    return this.root ? this.root.text() : this.json.value;
+    return this.root ? this.root.text() : this.jsonBox.value;
   }
 
   body(more = {}) {
@@ -67,70 +71,81 @@ class CallForm {
         if (value.type !== "object") throw new SyntaxError();
         root = new Slot(this.fields, this.fields[0], value, { name: "arguments", isRoot: true });
       } catch {
-        return this.check();
+        // Text that is not an object stays in the JSON box, where the check says what is wrong with it.
+        this.check();
+        return;
       }
     }
     this.root = root;
-    this.json.value = text;
-    this.json.hidden = Boolean(root);
+    this.jsonBox.value = text;
+    this.jsonBox.hidden = Boolean(root);
     byId("call-fields").hidden = !root;
     byId("call-fields").replaceChildren(root?.element ?? "");
-    for (const each of this.form.querySelectorAll("[data-mode]")) each.ariaPressed = each.dataset.mode === mode;
+    for (const tab of this.form.querySelectorAll("[data-mode]")) tab.ariaPressed = tab.dataset.mode === mode;
     if (this.isChecked) this.check();
   }
 
   // The earlier call may have had a key that the schema lacks, and then there is no slot for it yet.
   addSlotsToType() {
-    for (const path of this.root ? this.toType : []) {
+    if (!this.root) return;
+    for (const path of this.toType) {
       const [slot, rest] = this.root.find(path);
+      // A key that was itself masked cannot be offered.
       if (rest.length !== 1 || !slot.editor?.add || String(rest[0]).includes("•••")) continue;
       const added = slot.editor.add(rest[0]);
       added.isSent = false;
-      added.mark();
+      added.showWhetherSent();
     }
   }
 
   stillToType() {
-    const has = (value, path) => !path.length || (value !== null && typeof value === "object" && Object.hasOwn(value, path[0]) && has(value[path[0]], path.slice(1)));
     try {
       const value = JSON.parse(this.text());
-      return this.toType.filter((path) => !has(value, path));
+      return this.toType.filter((path) => !hasValueAt(value, path));
     } catch {
       return [];
     }
   }
 
-  // The server judges, with the validator that the call itself meets. Gives what it found, unless that is out of date.
+  // The server checks the arguments, with the validator that the call itself meets.
+  // This gives what the server found, or nothing if the arguments have been edited meanwhile.
   async check() {
     const text = this.text();
-    const found = await fetch("/api/call/check", { method: "POST", body: this.body() })
+    const result = await fetch("/api/call/check", { method: "POST", body: this.body() })
       .then((reply) => reply.json())
       .catch(() => ({}));
     if (text !== this.text()) return undefined;
-    const toType = this.stillToType().map((path) => ({ path, message: "the earlier call had a value here: type it" }));
-    const isToType = ({ path }) => toType.some((each) => pathText(each.path) === pathText(path));
-    const flaws = [...toType, ...(found.flaws ?? []).filter((each) => !isToType(each))];
-    for (const each of this.form.querySelectorAll(".flaw")) each.remove();
-    for (const each of this.form.querySelectorAll("[aria-invalid]")) each.ariaInvalid = null;
-    for (const { path, message } of flaws) {
+    const message = "the earlier call had a value here: type it";
+    const toType = this.stillToType().map((path) => ({ path, message }));
+    const isToType = ({ path }) => toType.some((missing) => formatPath(missing.path) === formatPath(path));
+    const errors = [...toType, ...(result.flaws ?? []).filter((error) => !isToType(error))];
+    this.showErrors(errors, result.problem);
+    this.isChecked = true;
+    this.sendButton.textContent = errors.length ? "Send anyway" : this.sendLabel;
+    return { errors, problem: result.problem };
+  }
+
+  // Each error goes under the slot that it is about, or else under the whole form.
+  showErrors(errors, problem) {
+    for (const note of this.form.querySelectorAll(".flaw")) note.remove();
+    for (const input of this.form.querySelectorAll("[aria-invalid]")) input.ariaInvalid = null;
+    for (const { path, message } of errors) {
       const [slot, rest] = this.root?.find(path) ?? [undefined, path];
-      (slot && slot !== this.root ? slot.notes : byId("call-flaws")).append(note(rest.length ? `${pathText(rest)}: ${message}` : message));
+      const notes = slot && slot !== this.root ? slot.notes : byId("call-flaws");
+      notes.append(errorNote(rest.length ? `${formatPath(rest)}: ${message}` : message));
       if (!rest.length && slot?.editor?.isBlank) slot.editor.element.ariaInvalid = true;
     }
-    if (found.problem) byId("call-flaws").append(note(found.problem));
-    this.isChecked = true;
-    this.send.textContent = flaws.length ? "Send anyway" : this.sendLabel;
-    return { flaws, problem: found.problem };
+    if (problem) byId("call-flaws").append(errorNote(problem));
   }
 
   async submit() {
     if (this.isBusy) return;
     this.isBusy = true;
-    const wasWarned = this.send.textContent !== this.sendLabel;
-    const found = await this.check();
+    const wasWarned = this.sendButton.textContent !== this.sendLabel;
+    const result = await this.check();
     this.isBusy = false;
     // Invalid arguments go only once the button has said so.
-    if (!found || found.problem || (found.flaws.length && !wasWarned)) {
+    if (!result || result.problem || (result.errors.length && !wasWarned)) {
       this.form.querySelector(".flaw")?.scrollIntoView({ block: "nearest" });
     } else if (this.needsConfirming) {
       this.showConfirmation(true);
@@ -149,37 +164,49 @@ class CallForm {
 
   async call() {
     if (this.isBusy) return;
-    this.isBusy = this.send.disabled = true;
-    this.id = newId();
+    this.id = newCallId();
+    this.setCalling(true);
     byId("call-result").replaceChildren();
     byId("call-comparison").replaceChildren();
     this.showProgress({});
-    byId("call-progress").hidden = false;
     byId("call-progress").scrollIntoView({ block: "nearest" });
-    const watching = setInterval(() => this.askForProgress(), PROGRESS_MS);
+    const progressTimer = setInterval(() => this.askForProgress(), PROGRESS_MS);
     try {
-      const reply = await fetch("/call", { method: "POST", body: this.body({ id: this.id, confirmed: "yes", can_ask: "yes" }) });
-      const text = await reply.text();
-      // This is our own page, in which everything from the server is already escaped.
-      const page = new DOMParser().parseFromString(text, "text/html");
-      const refusal = page.querySelector("#reply-body p")?.textContent ?? text;
-      byId("call-result").replaceChildren(...(page.getElementById("call-result")?.childNodes ?? [note(refusal)]));
-      byId("call-comparison").replaceChildren(...(page.getElementById("call-comparison")?.childNodes ?? []));
+      const body = this.body({ id: this.id, confirmed: "yes", can_ask: "yes" });
+      const reply = await fetch("/call", { method: "POST", body });
+      this.showResult(await reply.text());
     } catch {
-      byId("call-result").replaceChildren(note("Crux Local did not answer. The call may or may not have been made."));
+      const note = errorNote("Crux Local did not answer. The call may or may not have been made.");
+      byId("call-result").replaceChildren(note);
     } finally {
-      clearInterval(watching);
+      clearInterval(progressTimer);
       this.id = undefined;
-      byId("call-progress").hidden = true;
-      this.isBusy = this.send.disabled = false;
+      this.setCalling(false);
       byId("calling").querySelector(".comparison h2, #call-result > *")?.scrollIntoView({ block: "nearest" });
-      if (document.activeElement === document.body || document.activeElement.closest("[hidden]")) this.send.focus({ preventScroll: true });
+      const isFocusLost = document.activeElement === document.body || document.activeElement.closest("[hidden]");
+      if (isFocusLost) this.sendButton.focus({ preventScroll: true });
     }
+  }
+
+  setCalling(isCalling) {
+    this.isBusy = isCalling;
+    this.sendButton.disabled = isCalling;
+    byId("call-progress").hidden = !isCalling;
+  }
+
+  // The reply is our own page, in which everything from the MCP server is already escaped. It may be an error page.
+  showResult(html) {
+    const page = new DOMParser().parseFromString(html, "text/html");
+    const refusal = page.querySelector("#reply-body p")?.textContent ?? html;
+    byId("call-result").replaceChildren(...(page.getElementById("call-result")?.childNodes ?? [errorNote(refusal)]));
+    byId("call-comparison").replaceChildren(...(page.getElementById("call-comparison")?.childNodes ?? []));
   }
 
   async askForProgress() {
     const { id } = this;
-    const progress = await fetch(`/api/call/${id}/progress`).then((reply) => reply.status === 200 && reply.json()).catch(() => false);
+    const progress = await fetch(`/api/call/${id}/progress`)
+      .then((reply) => (reply.status === 200 ? reply.json() : null))
+      .catch(() => null);
     if (progress && id === this.id) this.showProgress(progress);
   }
 
@@ -187,19 +214,46 @@ class CallForm {
     const [bar, status] = byId("call-progress").querySelectorAll("progress, [role=status]");
     if (total) Object.assign(bar, { max: total, value: done });
     else bar.removeAttribute("value");
-    const count = done === null ? "Calling…" : total ? `${done} of ${total}` : `${done}`;
+    let count = "Calling…";
+    if (done !== null) count = total ? `${done} of ${total}` : `${done}`;
     status.textContent = question ? "Waiting for you" : [count, message].filter(Boolean).join(" · ");
     const approval = byId("call-approval");
     if (question && approval.hidden) {
-      approval.querySelector("b").textContent = `Allow ${question.tool} on ${question.server} to run with these arguments?`;
+      const { tool, server } = question;
+      approval.querySelector("b").textContent = `Allow ${tool} on ${server} to run with these arguments?`;
       approval.querySelector("pre").textContent = question.arguments;
     }
     approval.hidden = !question;
   }
 
-  tell(action) {
+  // The action is to cancel, approve or deny the call that is under way.
+  sendAction(action) {
     if (this.id) fetch(`/api/call/${this.id}/${action}`, { method: "POST" }).catch(() => {});
   }
+}
+
+function byId(id) {
+  return document.getElementById(id);
+}
+
+function errorNote(text) {
+  return element("span", { className: "flaw", textContent: text });
+}
+
+function formatPath(path) {
+  const parts = path.map((part) => (typeof part === "number" ? `[${part}]` : `.${part}`));
+  return parts.join("").replace(/^\./, "");
+}
+
+function hasValueAt(value, path) {
+  if (!path.length) return true;
+  const [key, ...rest] = path;
+  return value !== null && typeof value === "object" && Object.hasOwn(value, key) && hasValueAt(value[key], rest);
+}
+
+function newCallId() {
+  const bytes = crypto.getRandomValues(new Uint8Array(12));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
 // On a tool's page the form can also arrive with a refresh, once its server is in the config.
