@@ -1,4 +1,4 @@
-"""How a server, and each change to it, stands with `crux.lock`. The verdict is that of `crux check`."""
+"""How a server, and each change to it, stands with `crux.lock`. It agrees with `crux check`."""
 
 from typing import Literal
 
@@ -10,10 +10,9 @@ from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.results import DEFAULT_THRESHOLD, ListDiff, failing_changes, fails_threshold
 from crux_local.catalog.diff.tools import diff_lists
 from crux_local.catalog.digest import definition_digest
-from crux_local.catalog.history import ListChange, ServerHistory, ToolVersion, VersionChange, trim_to_selection_fields
+from crux_local.catalog.history import ListChange, ToolVersion, VersionChange, trim_to_selection_fields
 from crux_local.privacy.digests import digests_differ, keyed_digest
 from crux_local.project.lock import LockedTools, in_lock_order
-from crux_local.store import listings
 from crux_local.views.consumers import find_offers, is_collision_between_servers, rule_hiding_from_all
 from crux_local.views.diffs import cached_diff, short_digest
 from crux_local.views.history import read_history
@@ -31,22 +30,60 @@ class ServerLock(Struct):
     passing: int = 0
 
 
-def _locked_tools(reader: Reader, server: str) -> LockedTools | None:
-    lock = reader.authorship.lock
-    return lock.servers.get(server) if lock else None
+def server_lock(reader: Reader, server: str) -> ServerLock:
+    """Compares what the server listed last with the lock."""
+    return reader.remembered(server, "lock", lambda: _compare_server(reader, server))
+
+
+def change_lock(reader: Reader, server: str, change: ListChange) -> LockState:
+    """A change `matches` once the lock holds it, or holds what came after it."""
+    if _read_locked_tools(reader, server) is None:
+        return "absent"
+    settled = (_is_settled(reader, server, change.at, remote, tool) for remote, tool in change.tools.items())
+    return "matches" if all(settled) else "differs"
 
 
 def is_checked(reader: Reader, server: str) -> bool:
     """Whether `crux check` looks at the server. Without a config here, the lock shows which servers it is run on."""
-    lock, configured = reader.authorship.lock, reader.authorship.configured
-    return lock is not None and server in (configured or lock.servers)
+    lock = reader.authorship.lock
+    return lock is not None and server in (reader.authorship.configured or lock.servers)
+
+
+def _read_locked_tools(reader: Reader, server: str) -> LockedTools | None:
+    lock = reader.authorship.lock
+    return lock.servers.get(server) if lock else None
+
+
+def _compare_server(reader: Reader, server: str) -> ServerLock:
+    locked = _read_locked_tools(reader, server)
+    if locked is None:
+        return ServerLock("absent")
+    if not any(discovery.comparable for discovery in read_history(reader, server).discoveries):
+        return ServerLock(None)
+
+    failing = _find_duplicate_names(reader, server)
+    has_failed = bool(failing)
+    differing = _find_differing_tools(reader, server, locked)
+    if differing:
+        compared = [(remote, version.entry.definition if version else None) for remote, version in differing.items()]
+        hidden = sorted(_find_hidden_tools(reader, server))
+        declarations = reader.authorship.declarations.get(server)
+        basis = short_digest([reader.authorship.locked_at, compared, declarations, hidden])
+        diff = cached_diff(reader, server, "lock", lambda: _diff_with_lock(reader, server, locked, differing), basis)
+        has_failed |= fails_threshold(diff)
+        failing |= _find_failing_tools(diff)
+    return ServerLock(
+        state="differs" if has_failed else "matches",
+        failing=frozenset(failing),
+        passing=len(differing.keys() - failing),
+    )
 
 
 def _as_locked(reader: Reader, version: ToolVersion, locked: Definition | None) -> Definition:
     """The version as `crux lock` would write it. What was not reported of it is taken to be as it is in the lock."""
     if locked is not None and not version.has_definition:
         return locked
-    definition = listings.definitions(reader.db, [version.entry.definition])[version.entry.definition]
+    definition = reader.definition(version.entry.definition)
     live = replace(definition, original_fingerprints=None, meta_in_lock=None)
     if live.input_schema is None:
         live = replace(live, input_schema={})
@@ -65,18 +102,22 @@ def _as_locked(reader: Reader, version: ToolVersion, locked: Definition | None) 
 
 
 def _is_locked(reader: Reader, server: str, version: ToolVersion, locked: Definition | None) -> bool:
-    def work_out() -> bool:
-        assert locked is not None
+    if locked is None:
+        return False
+
+    def compute() -> bool:
         live = _as_locked(reader, version, locked)
         if (live.description or "") != (locked.description or ""):
             return False
         return live == locked or definition_digest(live) == definition_digest(locked)
 
     key = ("is locked", server, reader.authorship.locked_at, version.entry.definition, version.scope)
-    return locked is not None and reader.worked_out_once(key, work_out)
+    return reader.worked_out_once(key, compute)
 
 
-def _check(reader: Reader, server: str, locked: LockedTools, differing: dict[str, ToolVersion | None]) -> ListDiff:
+def _diff_with_lock(
+    reader: Reader, server: str, locked: LockedTools, differing: dict[str, ToolVersion | None]
+) -> ListDiff:
     live = dict(locked)
     for remote, version in differing.items():
         if version is None:
@@ -84,24 +125,23 @@ def _check(reader: Reader, server: str, locked: LockedTools, differing: dict[str
         else:
             live[remote] = _as_locked(reader, version, locked.get(remote))
     if server not in reader.authorship.configured:
-        hidden = {remote for remote, offers in find_offers(reader, server).items() if rule_hiding_from_all(offers)}
-        return diff_lists(*([tool for tool in side.values() if tool.name not in hidden] for side in (locked, live)))
-    # A config has been read, so the runtime is already loaded.
+        hidden = _find_hidden_tools(reader, server)
+        return diff_lists(
+            [tool for tool in locked.values() if tool.name not in hidden],
+            [tool for tool in live.values() if tool.name not in hidden],
+        )
+    # This is slow to import, but reading the config has already loaded it.
     from crux_local.project.drift import compare_with_lock
 
     return compare_with_lock(locked.values(), live.values(), reader.authorship.configured[server])
 
 
-def _server_lock(reader: Reader, server: str) -> ServerLock:
-    locked, history = _locked_tools(reader, server), read_history(reader, server)
-    if locked is None:
-        return ServerLock("absent")
-    if not any(each.comparable for each in history.discoveries):
-        return ServerLock(None)
-
-    # A tool that no selection has held may well be there. Only a whole list shows that it is not.
+def _find_differing_tools(reader: Reader, server: str, locked: LockedTools) -> dict[str, ToolVersion | None]:
+    """The present version of each tool that is not as it is in the lock, or None for a locked tool that is gone."""
+    history = read_history(reader, server)
     names = set(history.versions)
-    if any(each.names_every_tool for each in history.discoveries):
+    # A tool that no selection has held may well be there. Only a whole listing shows that it is not.
+    if any(discovery.names_every_tool for discovery in history.discoveries):
         names.update(locked)
     differing: dict[str, ToolVersion | None] = {}
     for remote in sorted(names):
@@ -111,65 +151,57 @@ def _server_lock(reader: Reader, server: str) -> ServerLock:
             differing[remote] = None
         elif version is not None and not _is_locked(reader, server, version, locked.get(remote)):
             differing[remote] = version
-
-    failing_tools = {
-        remote
-        for remote, offers in find_offers(reader, server).items()
-        if history.current(remote) and (problem := offers[0].problem)
-        if problem.cause == "name_collision" and not is_collision_between_servers(server, problem)
-    }
-    has_failed = bool(failing_tools)
-    if differing:
-        compared = [(remote, version and version.entry.definition) for remote, version in differing.items()]
-        hidden = [remote for remote, offers in find_offers(reader, server).items() if rule_hiding_from_all(offers)]
-        declared = reader.authorship.declarations.get(server)
-        basis = short_digest((reader.authorship.locked_at, compared, declared, sorted(hidden)))
-        diff = cached_diff(reader, server, "lock", lambda: _check(reader, server, locked, differing), basis)
-        has_failed |= fails_threshold(diff)
-        failing_tools.update(diff.added, diff.removed)
-        failing_tools.update(
-            name for name, tool in diff.changed.items() if failing_changes(tool.changes, DEFAULT_THRESHOLD)
-        )
-        for finding in failing_changes(diff.findings, DEFAULT_THRESHOLD):
-            failing_tools.update(name for name in (finding.old, finding.new) if isinstance(name, str))
-    return ServerLock(
-        state="differs" if has_failed else "matches",
-        failing=frozenset(failing_tools),
-        passing=len(differing.keys() - failing_tools),
-    )
+    return differing
 
 
-def server_lock(reader: Reader, server: str) -> ServerLock:
-    """By what the server listed last."""
-    return reader.remembered(server, "lock", lambda: _server_lock(reader, server))
+def _find_duplicate_names(reader: Reader, server: str) -> set[str]:
+    """The names that the server itself lists twice, on which the check fails whatever the lock holds."""
+    history = read_history(reader, server)
+    duplicates = set()
+    for remote, offers in find_offers(reader, server).items():
+        problem = offers[0].problem
+        if problem is None or problem.cause != "name_collision" or not history.current(remote):
+            continue
+        if not is_collision_between_servers(server, problem):
+            duplicates.add(remote)
+    return duplicates
 
 
-def _locked_version(reader: Reader, server: str, versions: list[ToolVersion], locked: Definition) -> int:
+def _find_hidden_tools(reader: Reader, server: str) -> set[str]:
+    return {remote for remote, offers in find_offers(reader, server).items() if rule_hiding_from_all(offers)}
+
+
+def _find_failing_tools(diff: ListDiff) -> set[str]:
+    failing = {*diff.added, *diff.removed}
+    failing.update(name for name, tool in diff.changed.items() if failing_changes(tool.changes, DEFAULT_THRESHOLD))
+    for finding in failing_changes(diff.findings, DEFAULT_THRESHOLD):
+        failing.update(name for name in (finding.old, finding.new) if isinstance(name, str))
+    return failing
+
+
+def _find_locked_version(reader: Reader, server: str, versions: list[ToolVersion], locked: Definition) -> int:
     """The number of the latest version that is the one in the lock, or 0."""
 
-    def work_out() -> int:
+    def compute() -> int:
         return next((each.number for each in reversed(versions) if _is_locked(reader, server, each, locked)), 0)
 
-    return reader.remembered(server, ("locked version", locked.name), work_out)
+    return reader.remembered(server, ("locked version", locked.name), compute)
 
 
-def _is_settled(reader: Reader, server: str, history: ServerHistory, at: int, remote: str, step: VersionChange) -> bool:
-    """Whether the lock holds what the step led to, or was written afterwards and holds what came later."""
-    locked = (_locked_tools(reader, server) or {}).get(remote)
+def _is_settled(reader: Reader, server: str, at: int, remote: str, tool_change: VersionChange) -> bool:
+    """Whether the lock holds what the tool changed to, or was written afterwards and holds what came later."""
+    locked = (_read_locked_tools(reader, server) or {}).get(remote)
+    history = read_history(reader, server)
     was_locked_since = at <= reader.authorship.locked_at
     if locked is None:
-        return step.new is None or (was_locked_since and history.current(remote) is None)
-    latest = step.new or step.old
+        return tool_change.new is None or (was_locked_since and history.current(remote) is None)
+    latest = tool_change.new or tool_change.old
     assert latest is not None
-    number = _locked_version(reader, server, history.versions[remote], locked)
+    number = _find_locked_version(reader, server, history.versions[remote], locked)
     if was_locked_since and number > latest.number:
         return True
-    return step.new is not None and number >= step.new.number and _is_locked(reader, server, step.new, locked)
-
-
-def change_lock(reader: Reader, server: str, change: ListChange) -> LockState:
-    if _locked_tools(reader, server) is None:
-        return "absent"
-    history = read_history(reader, server)
-    settled = (_is_settled(reader, server, history, change.at, *each) for each in change.tools.items())
-    return "matches" if all(settled) else "differs"
+    return (
+        tool_change.new is not None
+        and number >= tool_change.new.number
+        and _is_locked(reader, server, tool_change.new, locked)
+    )

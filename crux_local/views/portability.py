@@ -16,35 +16,26 @@ from crux_local.runs.diagnosis import Diagnosis
 from crux_local.store import listings
 from crux_local.views.consumers import ToolOffer, find_offers
 from crux_local.views.reader import Reader
-from crux_local.views.server_state import read_server_state
-
-
-def _only_clashes(problem: Diagnosis | None) -> bool:
-    """Many clients put the server's name before each tool's, and so still send such a tool to the provider."""
-    return problem is not None and "other_server" in problem.evidence
-
-
-def _may_reach_a_model(offer: ToolOffer) -> bool:
-    return offer.state in ("offered", "unknown") or _only_clashes(offer.problem)
+from crux_local.views.server_state import is_present, read_server_state
 
 
 def portability_warnings(tools: Iterable[ListedTool]) -> list[Diagnosis]:
-    """For the tools of one discovery that a model would be offered."""
-    exposed = [tool for tool in tools if tool.exposed or _only_clashes(tool.problem)]
-    warnings = [_warning(None, refusal) for refusal in count_refusals(len(exposed))]
+    """The warnings for the tools of one discovery that a model would be offered."""
+    exposed = [tool for tool in tools if tool.exposed or _is_collision(tool.problem)]
+    warnings = [_make_warning(None, refusal) for refusal in count_refusals(len(exposed))]
     for tool in exposed:
         refusals = name_refusals(tool.exposed_name) + schema_refusals(tool.definition.input_schema)
-        warnings += [_warning(tool.definition.name, refusal) for refusal in refusals]
+        warnings += [_make_warning(tool.definition.name, refusal) for refusal in refusals]
     return warnings
 
 
 def server_warnings(reader: Reader, server: str) -> list[Diagnosis]:
-    """For the tools that the server has now, and that some consumer offers to a model."""
+    """The warnings for the tools that the server has now, and that some consumer offers to a model."""
     offers = find_offers(reader, server)
     offered: dict[str, list[ToolOffer]] = {}
     definition_ids: dict[str, str] = {}
     for remote, tool in sorted(read_server_state(reader, server).tools.items()):
-        if tool.availability in ("active", "stale") and tool.listed and is_servers_own(tool):
+        if is_present(tool) and tool.listed and has_original_definition(tool):
             offered[remote] = [offer for offer in offers[remote] if _may_reach_a_model(offer)]
             if offered[remote] and tool.listed.has_schema:
                 definition_ids[remote] = tool.listed.definition
@@ -52,23 +43,32 @@ def server_warnings(reader: Reader, server: str) -> list[Diagnosis]:
     wanted = frozenset(definition_ids.values())
     by_definition = reader.worked_out_once(("refusals", wanted), lambda: _schema_refusals_by_id(reader, wanted))
     counts = Counter(offer.consumer for each in offered.values() for offer in each if offer.state == "offered")
-    warnings = [_warning(None, refusal) for refusal in count_refusals(max(counts.values(), default=0))]
-    for remote, its_offers in offered.items():
-        refusals = _name_refusals(its_offers, DEFAULT_MODES) + by_definition.get(definition_ids.get(remote, ""), [])
-        warnings += [_warning(remote, refusal) for refusal in refusals]
+    warnings = [_make_warning(None, refusal) for refusal in count_refusals(max(counts.values(), default=0))]
+    for remote, tool_offers in offered.items():
+        refusals = _name_refusals(tool_offers, DEFAULT_MODES) + by_definition.get(definition_ids.get(remote, ""), [])
+        warnings += [_make_warning(remote, refusal) for refusal in refusals]
     return warnings
-
-
-def is_servers_own(tool: ToolState) -> bool:
-    """A definition as a model was shown it has already been reshaped for that model's provider."""
-    return tool.scope != PARTIAL
 
 
 def tool_refusals(
     definition: Definition, offers: list[ToolOffer], modes: tuple[ProviderMode, ...]
 ) -> list[ProviderRefusal]:
-    """For a tool's own page, which says so even of a tool that is hidden."""
+    """This is for a tool's own page, which shows refusals even for a tool that is hidden."""
     return _name_refusals(offers, modes) + schema_refusals(definition.input_schema, modes)
+
+
+def has_original_definition(tool: ToolState) -> bool:
+    """A definition as a model was shown it has already been reshaped for that model's provider."""
+    return tool.scope != PARTIAL
+
+
+def _is_collision(problem: Diagnosis | None) -> bool:
+    """A tool whose name collides may still reach a provider, since many clients add the server's name to it."""
+    return problem is not None and "other_server" in problem.evidence
+
+
+def _may_reach_a_model(offer: ToolOffer) -> bool:
+    return offer.state in ("offered", "unknown") or _is_collision(offer.problem)
 
 
 def _name_refusals(offers: list[ToolOffer], modes: tuple[ProviderMode, ...]) -> list[ProviderRefusal]:
@@ -77,13 +77,13 @@ def _name_refusals(offers: list[ToolOffer], modes: tuple[ProviderMode, ...]) -> 
 
 
 def _schema_refusals_by_id(reader: Reader, definition_ids: frozenset[str]) -> dict[str, list[ProviderRefusal]]:
-    """Only for those that have any."""
+    """Definitions that nothing refuses are left out."""
     definitions = listings.definitions(reader.db, definition_ids)
     found = {id: schema_refusals(definition.input_schema) for id, definition in definitions.items()}
     return {id: refusals for id, refusals in found.items() if refusals}
 
 
-def _warning(tool: str | None, refusal: ProviderRefusal) -> Diagnosis:
+def _make_warning(tool: str | None, refusal: ProviderRefusal) -> Diagnosis:
     evidence: dict[str, str | int] = {
         "path": refusal.path,
         "providers": ",".join(refusal.providers),

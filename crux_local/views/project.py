@@ -25,7 +25,7 @@ from crux_local.views.declarations import (
     collect_source_declarations,
 )
 
-# Held around a late import of anything that loads the runtime. Two threads that enter one package by different
+# Hold this around a late import of anything that loads the runtime. Two threads that enter one package by different
 # modules can each hold the import lock that the other needs, and Python then raises in one of them.
 IMPORT_LOCK = threading.RLock()
 
@@ -34,11 +34,12 @@ if TYPE_CHECKING:
     from crux_local.project.config import Config, Server
     from crux_local.project.index import ProjectIndex
 
-_LOOK_SECONDS = 0.1
+# How often the files are looked at, and how often they are read even if they look the same.
+_STAT_SECONDS = 0.1
 _READ_SECONDS = 1
 
 
-class Stamp(NamedTuple):
+class _FileStamp(NamedTuple):
     """What the file system says of a file. It differs after every edit."""
 
     inode: int
@@ -47,12 +48,12 @@ class Stamp(NamedTuple):
     changed_at: int
 
 
-def _stamp(path: Path) -> Stamp | None:
+def _stamp_file(path: Path) -> _FileStamp | None:
     try:
         status = path.stat()
     except OSError:
         return None
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _FileStamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class Project:
@@ -74,16 +75,16 @@ class Project:
         self.config_problem: str | None = None
         self.lock_problem: str | None = None
         self.authorship = ProjectDeclarations()
-        # Changes whenever anything above does.
+        # This changes whenever anything above does.
         self.revision = 0
         self.on_change: Callable[[], object] = lambda: None
         self._index: ProjectIndex | None = None
         self._source = SourceDeclarations()
-        self._stamps: list[Stamp | None] = []
-        self._lock_stamp: Stamp | None = None
+        self._stamps: list[_FileStamp | None] = []
+        self._lock_stamp: _FileStamp | None = None
         self._locked_at = 0
-        self._published: object = None
-        self._reading = threading.RLock()
+        self._published_state: object = None
+        self._files_lock = threading.RLock()
 
     @classmethod
     def load(cls, config: Path | None) -> "Project":
@@ -96,7 +97,7 @@ class Project:
 
     @classmethod
     def of_lock_alone(cls, lock: Path) -> "Project":
-        """For the demo, which has nothing that could be started."""
+        """A project with only a lock. The demo uses it, and so has nothing that could be started."""
         project = cls()
         project._read_lock(lock)
         project._publish()
@@ -127,8 +128,8 @@ class Project:
         return find_client_configs(self.root)
 
     def use_config(self, path: Path) -> None:
-        """Follows one of `other_configs` from now on, as `--config` would. One that cannot be read is not taken."""
-        with self._reading:
+        """Follows one of `other_configs` from now on, as `--config` would. A broken file is refused."""
+        with self._files_lock:
             if path not in self.other_configs():
                 raise CruxError(f"{path} is not among the configs that the Catalog offers")
             self._named_config = path
@@ -147,8 +148,8 @@ class Project:
     def read_again(self) -> None:
         if self.root is None:
             return
-        with self._reading:
-            # Taken first, so that a save during the reading is noticed afterwards.
+        with self._files_lock:
+            # The stamps are taken first, so that a save during the reading is noticed afterwards.
             stamps = self._take_stamps(self.root)
             self._read_config()
             self._read_lock(self.root / LOCK_NAME)
@@ -158,7 +159,7 @@ class Project:
     def follow_config(self, until: threading.Event) -> None:
         """Reads the config and the lock when they are saved, and now and then for files that the config refers to."""
         due = time.monotonic() + _READ_SECONDS
-        while not until.wait(_LOOK_SECONDS):
+        while not until.wait(_STAT_SECONDS):
             if self.was_edited() or time.monotonic() >= due:
                 began = time.thread_time()
                 self.read_again()
@@ -166,16 +167,18 @@ class Project:
                 due = time.monotonic() + max(_READ_SECONDS, 200 * (time.thread_time() - began))
 
     def index_source(self, until: threading.Event | None = None) -> None:
-        """Once; or again at every change, until the event is set."""
+        """Indexes the source once. Given an event, it does so again at every change until the event is set."""
         if self.root is None:
             return
         with IMPORT_LOCK:
             from crux_local.project.index import ProjectIndex
 
-        index = self._index = self._index or ProjectIndex(self.root)
+        if self._index is None:
+            self._index = ProjectIndex(self.root)
+        index = self._index
 
         def take_snapshot() -> None:
-            with self._reading:
+            with self._files_lock:
                 self._source = collect_source_declarations(index.snapshot)
                 self._publish()
 
@@ -185,15 +188,17 @@ class Project:
             index.refresh()
             take_snapshot()
 
-    def _take_stamps(self, root: Path) -> list[Stamp | None]:
+    def _take_stamps(self, root: Path) -> list[_FileStamp | None]:
         # Beside another client's config, crux.toml still holds the privacy settings.
         paths = {root / CONFIG_NAME, root / LOCK_NAME, self._named_config}
         paths.update(server.file for server in self.servers.values())
-        return [_stamp(path) for path in sorted(filter(None, paths))]
+        return [_stamp_file(path) for path in sorted(filter(None, paths))]
 
     def _read_config(self) -> None:
         path = self.config_path
-        config, retention, privacy = None, None, DEFAULT_PRIVACY
+        config = None
+        retention = None
+        privacy = DEFAULT_PRIVACY
         if path is not None:
             # That package is slow to import, and a start without a config can do without it.
             with IMPORT_LOCK:
@@ -204,32 +209,50 @@ class Project:
                 retention = read_retention(config)
                 privacy = load_privacy(path)
             except CruxError as error:
-                self.retention, self.privacy, self.config_problem = None, DEFAULT_PRIVACY, str(error)
+                self.retention = None
+                self.privacy = DEFAULT_PRIVACY
+                self.config_problem = str(error)
                 return
-        self.config, self.retention, self.privacy, self.config_problem = config, retention, privacy, None
+        self.config = config
+        self.retention = retention
+        self.privacy = privacy
+        self.config_problem = None
         self.servers = {server.id: server for server in config.servers} if config else {}
 
     def _read_lock(self, path: Path) -> None:
-        stamp = _stamp(path)
+        stamp = _stamp_file(path)
         if stamp == self._lock_stamp:
             return
         self._lock_stamp = stamp
         try:
-            self.lock, self.lock_problem = read_lock(path), None
+            self.lock = read_lock(path)
+            self.lock_problem = None
             self._locked_at = stamp.written_at if stamp else 0
         except CruxError as error:
             self.lock_problem = str(error)
 
     def _publish(self) -> None:
+        """Lets other threads see what has been read, if any of it has changed."""
+        authorship = self._collect_declarations()
+        state = [authorship, self.config_path, self.retention, self.privacy, self.config_problem, self._lock_stamp]
+        if state != self._published_state:
+            self._published_state = state
+            self.authorship = replace(authorship, configured=self.servers, lock=self.lock, locked_at=self._locked_at)
+            self.revision += 1
+            self.on_change()
+
+    def _collect_declarations(self) -> ProjectDeclarations:
         declarations: dict[str, list[Declaration]] = defaultdict(list)
         uses: dict[str, list[ServerUse]] = defaultdict(list)
-        config_name = self._shown(self.config_path or (self.root / CONFIG_NAME if self.root else None))
+        default_config = self.root / CONFIG_NAME if self.root else None
+        config_name = self._relative_path(self.config_path or default_config)
         for id, server in self.servers.items():
-            file, rules = self._shown(server.file), server.source.selection
+            file = self._relative_path(server.file)
+            rules = server.source.selection
             declarations[id].append(Declaration(server.authored, file, server.line, "config"))
             uses[id].append(ServerUse(Consumer(config_name, "config", file, server.line), rules, rules.prefix))
         for skipped in self.config.skipped if self.config else ():
-            file = self._shown(skipped.file)
+            file = self._relative_path(skipped.file)
             declarations[skipped.id].append(
                 Declaration(AuthoredSettings(), file, skipped.line, "config", not_started=skipped.message)
             )
@@ -238,19 +261,15 @@ class Project:
         for id, use in self._source.uses:
             uses[id].append(use)
 
-        authorship = ProjectDeclarations(
+        return ProjectDeclarations(
             declarations={id: tuple(each) for id, each in declarations.items()},
             uses={id: tuple(each) for id, each in uses.items()},
             known_prompts=self._source.known_prompts,
             notes=self._source.notes,
             config_name=config_name if self.root else None,
         )
-        state = (authorship, self.config_path, self.retention, self.privacy, self.config_problem, self._lock_stamp)
-        if state != self._published:
-            self._published = state
-            self.authorship = replace(authorship, configured=self.servers, lock=self.lock, locked_at=self._locked_at)
-            self.revision += 1
-            self.on_change()
 
-    def _shown(self, file: Path | None) -> str:
-        return str(file.relative_to(self.root) if file and self.root and file.is_relative_to(self.root) else file)
+    def _relative_path(self, file: Path | None) -> str:
+        if file and self.root and file.is_relative_to(self.root):
+            return str(file.relative_to(self.root))
+        return str(file)

@@ -1,4 +1,4 @@
-"""Reads the database, and keeps what has been worked out from it. For one thread at a time."""
+"""The reader, through which every view reads the database and caches what it has worked out."""
 
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from crux_local.catalog.definitions import Definition
 from crux_local.errors import NotFound
 from crux_local.runs.run import SILENCE_NS, RunStatus, assemble
 from crux_local.runs.spans import REPORTED, server_name
@@ -21,10 +22,14 @@ from crux_local.units import to_datetime
 from crux_local.views.declarations import ProjectDeclarations
 from crux_local.views.run_index import RunIndex
 
-# What several views share.
+T = TypeVar("T")
+_MOST_CACHED_BY_CONTENT = 30_000
+_NO_PROJECT = ProjectDeclarations()
 
 
 class RunLink(Struct):
+    """What a page needs to link to a run."""
+
     id: str
     name: str
     status: RunStatus
@@ -35,12 +40,9 @@ class RunLink(Struct):
         return cls(row.id, row.name, row.status, to_datetime(row.started))
 
 
-T = TypeVar("T")
-_REMEMBERED = 30_000
-_NO_PROJECT = ProjectDeclarations()
-
-
 class Reader:
+    """It is for one thread at a time, which reads inside `snapshot`."""
+
     def __init__(self, path: Path, authorship: Callable[[], ProjectDeclarations] = lambda: _NO_PROJECT) -> None:
         self.path = path
         self._db: Connection | None = None
@@ -49,12 +51,12 @@ class Reader:
         self._authorship = authorship
         self.authorship = _NO_PROJECT
         self._revisions: dict[str, int] | None = None
-        self._by_server: dict[tuple[str, Hashable], tuple[object, Any]] = {}
-        self._kept: dict[tuple[str, str], Any] = {}
-        # By server and key. A reader cannot write, so these wait for an owner that can.
+        self._by_revision: dict[tuple[str, Hashable], tuple[object, Any]] = {}
+        self._by_database: dict[tuple[str, str], Any] = {}
+        # These are by server and key. A reader cannot write, so `crux local` takes them from here and stores them.
         self.unsaved_diffs: dict[tuple[str, str], StoredDiff] = {}
-        self._once: dict[Hashable, Any] = {}
-        # Stored once and never changed, so safe to keep.
+        self._by_content: dict[Hashable, Any] = {}
+        # Listings and outcomes are stored once and never changed, so they are safe to cache.
         self.outline = lru_cache(1024)(lambda listing_id: listings.outline(self.db, listing_id))
         self.outcome = lru_cache(8192)(lambda n: discoveries.outcome(self.db, n))
         # The run on the page, and the few that answered its requests for approval.
@@ -81,13 +83,13 @@ class Reader:
         authorship = self._authorship()
         if authorship is not self.authorship:
             self.authorship = authorship
-            self._by_server.clear()
+            self._by_revision.clear()
         with closing(self), explain_sqlite_errors(self.path), transaction(self.db, "DEFERRED"):
             self._forget_if_replaced()
             yield self
 
     def update_search_index(self, must_stop: Callable[[], bool] = lambda: False) -> bool:
-        """To be called first in a snapshot, which then begins again. False if it was stopped before the end."""
+        """Call this first in a snapshot, since it begins the snapshot again. Returns False if it was stopped."""
         if not search_index.is_behind(self.db):
             return True
         self.db.rollback()
@@ -97,10 +99,11 @@ class Reader:
 
     def _forget_if_replaced(self) -> None:
         last_id, last_commits = self._last_read
-        self._last_read = database_id, commits = run_queries.identity(self.db)
+        database_id, commits = run_queries.identity(self.db)
+        self._last_read = (database_id, commits)
         if database_id != last_id or commits < last_commits:
-            self._by_server.clear()
-            self._kept.clear()
+            self._by_revision.clear()
+            self._by_database.clear()
             self.outcome.cache_clear()
             self._assembled.cache_clear()
 
@@ -111,19 +114,23 @@ class Reader:
     def _assemble(self, n: int, _revision: int, is_silent: bool) -> RunIndex:
         return RunIndex(assemble(reports.spans_of_run(self.db, n), is_silent=is_silent))
 
+    def definition(self, id: str) -> Definition:
+        return listings.definitions(self.db, [id])[id]
+
     def run_links(self, numbers: list[int]) -> dict[int, RunLink]:
         return {n: RunLink.of(row) for n, row in run_queries.by_numbers(self.db, numbers).items()}
 
     @property
     def revisions(self) -> dict[str, int]:
+        """For each server in the database, a number that changes with its discoveries and calls."""
         if self._revisions is None:
             self._revisions = discoveries.revisions(self.db)
         return self._revisions
 
     def servers(self) -> list[str]:
-        return sorted(
-            self.revisions.keys() | self.authorship.declarations.keys(), key=lambda key: (server_name(key), key)
-        )
+        """The key of each server that is in the database or is declared. A self-reported name has a prefix here."""
+        keys = self.revisions.keys() | self.authorship.declarations.keys()
+        return sorted(keys, key=lambda key: (server_name(key), key))
 
     def knows(self, server: str) -> bool:
         return server in self.revisions or server in self.authorship.declarations
@@ -139,27 +146,29 @@ class Reader:
                 return key
         raise NotFound(f"there is no server {public_id!r} in the Catalog")
 
-    def remembered(self, server: str, what: Hashable, work_out: Callable[[], T], basis: object = None) -> T:
-        """Kept until the project's files change, or its basis does: by default, the server's discoveries and calls."""
-        basis = self.revisions.get(server) if basis is None else basis
-        kept = self._by_server.get((server, what))
-        if kept is None or kept[0] != basis:
-            kept = self._by_server[server, what] = (basis, work_out())
-        result: T = kept[1]
+    def remembered(self, server: str, what: Hashable, compute: Callable[[], T], basis: object = None) -> T:
+        """Caches a value until the project's files or `basis` change. The default basis is the server's revision."""
+        if basis is None:
+            basis = self.revisions.get(server)
+        cached = self._by_revision.get((server, what))
+        if cached is None or cached[0] != basis:
+            cached = (basis, compute())
+            self._by_revision[server, what] = cached
+        result: T = cached[1]
         return result
 
     def kept(self, server: str, what: str, make: Callable[[], T]) -> T:
-        """Kept for as long as the database is the same one. It is for something that keeps itself up to date."""
-        if (server, what) not in self._kept:
-            self._kept[server, what] = make()
-        result: T = self._kept[server, what]
+        """Caches an object that keeps itself up to date, for as long as the database is the same one."""
+        if (server, what) not in self._by_database:
+            self._by_database[server, what] = make()
+        result: T = self._by_database[server, what]
         return result
 
-    def worked_out_once(self, key: Hashable, work_out: Callable[[], T]) -> T:
-        """For what depends only on content that never changes."""
-        if key not in self._once:
-            if len(self._once) > _REMEMBERED:
-                self._once.clear()
-            self._once[key] = work_out()
-        result: T = self._once[key]
+    def worked_out_once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Caches a value that depends only on its key."""
+        if key not in self._by_content:
+            if len(self._by_content) > _MOST_CACHED_BY_CONTENT:
+                self._by_content.clear()
+            self._by_content[key] = compute()
+        result: T = self._by_content[key]
         return result

@@ -1,4 +1,4 @@
-"""One server: its tools, who is offered which, and its latest discoveries."""
+"""One server's page: its tools, who is offered which and why not, its latest discoveries, and its sign-in."""
 
 from datetime import UTC, datetime
 from difflib import get_close_matches
@@ -37,96 +37,36 @@ from crux_local.views.server_state import (
     SinceItWorked,
     compare_with_last_success,
     describe_discovery,
+    is_present,
     read_server_state,
 )
 from crux_local.views.timeline import Timeline, build_timeline
 from crux_local.views.words import sentence
 
-# Whether a configured server is signed in to, or asks to be.
-
 if TYPE_CHECKING:
     from crux_local.project.config import Server
 
-
-class SignInState(Struct):
-    # None while signed out.
-    signed_in_at: datetime | None
-    issuer: str | None
-    scopes: tuple[str, ...]
-    # Scopes that a request has lacked, and that the next sign-in asks for.
-    missing_scopes: tuple[str, ...]
-    # Whether the latest discovery was refused for want of a token.
-    was_refused: bool
-
-
-def sign_in_state(server: "Server", latest: Diagnosis | None) -> SignInState | None:
-    """None for a server that has never asked for a sign-in, or that needs no person. It reads no token."""
-    from crux_local.project.sign_in import find_saved_sign_in
-    from crux_local.runtime.transports import Http
-
-    written = server.source.written
-    if not isinstance(written, Http) or written.has_authorization() or written.oauth.grant == "client_credentials":
-        return None
-    try:
-        saved = find_saved_sign_in(server)
-    except CruxError:
-        return None  # a discovery says which variable is missing
-    sign_in, challenge = saved.sign_in(), saved.challenge()
-    if not (sign_in or challenge or written.oauth.client_id or written.oauth.issuer):
-        return None
-    granted = sign_in.granted_scopes if sign_in else ()
-    return SignInState(
-        signed_in_at=datetime.fromtimestamp(sign_in.at, UTC) if sign_in else None,
-        issuer=safe_url(sign_in.issuer).partition("://")[2].rstrip("/") if sign_in else None,
-        scopes=granted,
-        missing_scopes=tuple(scope for scope in challenge.missing_scopes if scope not in granted) if challenge else (),
-        was_refused=latest is not None and latest.cause == "unauthorized",
-    )
-
-
-# Answers "why is my tool missing?".
-
 _NAMED_RULES = 5
-_STALE = {
+_STALE_REASONS = {
     "failed": "The latest connect or discovery failed, so it may or may not still be there.",
     "incomplete": "The latest listing broke off, so it may or may not still be there.",
     "unseen": "The server has since reported a list whose tools were not sent, and it has not been called since.",
     "unselected": "No app selects it any more. The server may have renamed it, or the app now filters it out. "
     "`crux discover` shows the whole list.",
 }
-
-
-def explain_missing_tool(tool: ToolState, offers: list[ToolOffer]) -> str | None:
-    """Why no model is offered the tool, or why some model may not be. A rule of one consumer among several is not."""
-    if tool.availability == "expected":
-        return "An allowlist names it, but no discovery has returned it. Check its spelling against the remote names."
-    if tool.removed_in:
-        when = f"on {to_datetime(tool.removed_in.at):%Y-%m-%d at %H:%M} UTC"
-        if tool.removed_in.tool_count is None:
-            return f"Gone from the app's selection {when}: the server removed it, or the app now filters it out."
-        return f"The server stopped listing it {when}."
-    if rule_hiding_from_all(offers):
-        rules = [f"{offer.consumer.id if offer.consumer else 'the model'}: {offer.hidden_by}" for offer in offers]
-        return f"The server lists it, but a rule hides it from {'; and from '.join(rules[:_NAMED_RULES])}."
-    for offer in offers:
-        if offer.problem:
-            return f"{sentence(offer.problem.summary)} {offer.problem.fix}"
-    return _STALE[tool.stale_reason] if tool.stale_reason else None
-
-
-_SHOWN_ATTEMPTS = 8
-_ORDER = ("active", "stale", "expected", "removed")
+_SHOWN_DISCOVERIES = 8
+_AVAILABILITY_ORDER = ("active", "stale", "expected", "removed")
 
 
 class ToolSummary(Struct):
-    # As its first consumer calls it. `offers` has what each of them does.
+    # What the first consumer calls the tool. `offers` has what each consumer calls it.
     name: str
     remote_name: str
     availability: Availability
     stale_reason: StaleReason | None
     # Whether some consumer is offered it.
     exposed: bool
-    # The first rule, if every consumer hides it.
+    # If every consumer hides the tool, the first one's rule.
     hidden_by: str | None
     problem: Diagnosis | None
     description: str | None
@@ -147,7 +87,7 @@ class ConsumerSummary(Struct):
     # False for a config from which no gateway has served this server.
     is_in_use: bool
     prefix: str | None
-    # Of the tools that the server has now. None where its rules are known only when the code runs.
+    # This counts only tools that the server has now. It is None where the rules are known only when the code runs.
     offered_count: int | None
     token_cost: int
     last_discovery_at: datetime | None
@@ -157,7 +97,7 @@ class ServerDetail(ServerSummary):
     tools: list[ToolSummary]
     # How many tools match, of which `tools` may be one page.
     matching: int
-    # When nothing matches: the nearest remote names that the server has listed.
+    # When nothing matches, these are the nearest remote names that the server has listed.
     similar_names: list[str]
     authored: AuthoredSettings | None
     # The first of `declarations`.
@@ -178,93 +118,35 @@ class ServerDetail(ServerSummary):
     connections: list[UpstreamStatus]
 
 
-def tool_summary(
-    reader: Reader, server: str, tool: ToolState, definition: Definition | None, offers: list[ToolOffer]
-) -> ToolSummary:
-    entry = tool.listed
-    fingerprints: tuple[str | None, str | None] = (None, None)
-    # A schema as a model was shown it is not the server's, so it has no fingerprint.
-    if entry and definition and tool.scope != PARTIAL:
-        fingerprints = reader.worked_out_once(entry.definition, definition.fingerprints)
-    has_schema = entry is not None and entry.has_schema
-    if tool.call:
-        has_schema &= tool.call.input_fingerprint == fingerprints[0]
-        fingerprints = (tool.call.input_fingerprint, tool.call.output_fingerprint or None)
-    is_there = tool.availability in ("active", "stale")
-    name = usual_name(offers)
-    return ToolSummary(
-        name=name,
-        remote_name=tool.remote,
-        availability=tool.availability,
-        stale_reason=tool.stale_reason,
-        exposed=is_there and any(offer.state in ("offered", "unknown") for offer in offers),
-        hidden_by=rule_hiding_from_all(offers),
-        problem=next((offer.problem for offer in offers if offer.problem), None) if is_there else None,
-        description=definition.description if definition else None,
-        input_fingerprint=fingerprints[0],
-        output_fingerprint=fingerprints[1],
-        has_schema=has_schema,
-        token_cost=entry.token_cost if entry and has_schema else None,
-        last_seen_at=to_datetime(tool.seen_at) if tool.seen_at else None,
-        why_missing=explain_missing_tool(tool, offers),
-        offers=offers,
-        used_by=find_consumer_ids(reader, server, offers),
-    )
-
-
-def _consumers(reader: Reader, server: str, offers: dict[str, list[ToolOffer]]) -> list[ConsumerSummary]:
-    present = [
-        tool for tool in read_server_state(reader, server).tools.values() if tool.availability in ("active", "stale")
-    ]
-    found = []
-    for place, selector in enumerate(find_selections(reader, server)):
-        if selector.consumer is None:
-            continue
-        offered = [tool for tool in present if offers[tool.remote][place].state == "offered"]
-        is_known = all(offers[tool.remote][place].state != "unknown" for tool in present)
-        latest = selector.observations[-1] if selector.observations else None
-        prefix = selector.use.prefix if selector.use else None
-        if prefix is None and latest and latest.listed:
-            prefix = latest.listed.prefix
-        found.append(
-            ConsumerSummary(
-                consumer=selector.consumer,
-                is_in_use=selector.is_in_use,
-                prefix=prefix,
-                offered_count=len(offered) if is_known else None,
-                token_cost=sum(tool.listed.token_cost for tool in offered if tool.listed and tool.listed.has_schema),
-                last_discovery_at=to_datetime(latest.at) if latest else None,
-            )
-        )
-    return found
-
-
-def _matching(tools: dict[str, ToolState], offers: dict[str, list[ToolOffer]], words: str) -> list[ToolState]:
-    wanted = words.casefold()
-    matching = [
-        tool
-        for remote, tool in tools.items()
-        if wanted in remote.casefold() or any(wanted in offer.name.casefold() for offer in offers[remote])
-    ]
-
-    def place(tool: ToolState) -> tuple[int, bool, str]:
-        return _ORDER.index(tool.availability), rule_hiding_from_all(offers[tool.remote]) is not None, tool.remote
-
-    return sorted(matching, key=place)
+class SignInState(Struct):
+    # None while signed out.
+    signed_in_at: datetime | None
+    issuer: str | None
+    scopes: tuple[str, ...]
+    # Scopes that a request has lacked, and that the next sign-in asks for.
+    missing_scopes: tuple[str, ...]
+    # Whether the latest discovery was refused for want of a token.
+    was_refused: bool
 
 
 def server_detail(reader: Reader, public_id: str, q: str = "", page: slice = slice(None)) -> ServerDetail:
+    """Has only the tools with `q` in one of their names, and of those only the `page`."""
     server = reader.server_key(public_id)
-    state, offers, lock = read_server_state(reader, server), find_offers(reader, server), server_lock(reader, server)
-    matching = _matching(state.tools, offers, q)
+    state = read_server_state(reader, server)
+    offers = find_offers(reader, server)
+    lock = server_lock(reader, server)
+    matching = _find_matching_tools(state.tools, offers, q)
     shown = matching[page]
     definitions = listings.definitions(reader.db, (tool.listed.definition for tool in shown if tool.listed))
     tools = []
     for tool in shown:
         definition = definitions[tool.listed.definition] if tool.listed else None
         tools.append(tool_summary(reader, server, tool, definition, offers[tool.remote]))
-    latest = read_history(reader, server).discoveries[-_SHOWN_ATTEMPTS:]
-    attempts = [describe_discovery(reader, server, observation) for observation in reversed(latest)]
+    latest = read_history(reader, server).discoveries[-_SHOWN_DISCOVERIES:]
+    attempts = [describe_discovery(reader, server, discovery) for discovery in reversed(latest)]
+    since_it_worked = None
+    if state.is_failing:
+        since_it_worked = compare_with_last_success(reader, server, latest[-1].at, attempts[0].connection)
     declarations = reader.authorship.declarations.get(server, ())
     gateways = running_gateways(reader.path)
     return ServerDetail(
@@ -276,18 +158,138 @@ def server_detail(reader: Reader, public_id: str, q: str = "", page: slice = sli
         declaration=declarations[0] if declarations else None,
         declarations=declarations,
         used_by=find_consumers(reader, server),
-        consumers=_consumers(reader, server, offers),
+        consumers=_summarize_consumers(reader, server, offers),
         fails_check=is_checked(reader, server) and lock.state in ("differs", "absent"),
         failing_check=sorted(lock.failing),
         other_differences=lock.passing,
         attempts=attempts,
         last_success=describe_discovery(reader, server, state.last_success) if state.last_success else None,
-        since_it_worked=(
-            compare_with_last_success(reader, server, latest[-1].at, attempts[0].connection)
-            if state.is_failing
-            else None
-        ),
+        since_it_worked=since_it_worked,
         unreviewed=count_unreviewed(reader, [server]),
         timeline=build_timeline(reader, server, [tool.remote for tool in shown]),
         connections=[each for gateway in gateways for each in gateway.servers if each.id == server],
     )
+
+
+def tool_summary(
+    reader: Reader, server: str, tool: ToolState, definition: Definition | None, offers: list[ToolOffer]
+) -> ToolSummary:
+    entry = tool.listed
+    input_fingerprint = output_fingerprint = None
+    # A schema as a model was shown it is not the server's, so it has no fingerprint.
+    if entry and definition and tool.scope != PARTIAL:
+        input_fingerprint, output_fingerprint = reader.worked_out_once(entry.definition, definition.fingerprints)
+    has_schema = entry is not None and entry.has_schema
+    if tool.call:
+        # The tool was called after it was last listed. If the call had another schema, the listed one is out of date.
+        has_schema &= tool.call.input_fingerprint == input_fingerprint
+        input_fingerprint = tool.call.input_fingerprint
+        output_fingerprint = tool.call.output_fingerprint or None
+    is_there = is_present(tool)
+    return ToolSummary(
+        name=usual_name(offers),
+        remote_name=tool.remote,
+        availability=tool.availability,
+        stale_reason=tool.stale_reason,
+        exposed=is_there and any(offer.state in ("offered", "unknown") for offer in offers),
+        hidden_by=rule_hiding_from_all(offers),
+        problem=next((offer.problem for offer in offers if offer.problem), None) if is_there else None,
+        description=definition.description if definition else None,
+        input_fingerprint=input_fingerprint,
+        output_fingerprint=output_fingerprint,
+        has_schema=has_schema,
+        token_cost=entry.token_cost if entry and has_schema else None,
+        last_seen_at=to_datetime(tool.seen_at) if tool.seen_at else None,
+        why_missing=explain_missing_tool(tool, offers),
+        offers=offers,
+        used_by=find_consumer_ids(reader, server, offers),
+    )
+
+
+def explain_missing_tool(tool: ToolState, offers: list[ToolOffer]) -> str | None:
+    """Says why no model is offered the tool, or may not be. A tool that only some consumers hide is not missing."""
+    if tool.availability == "expected":
+        return "An allowlist names it, but no discovery has returned it. Check its spelling against the remote names."
+    if tool.removed_in:
+        when = f"on {to_datetime(tool.removed_in.at):%Y-%m-%d at %H:%M} UTC"
+        if tool.removed_in.tool_count is None:
+            return f"Gone from the app's selection {when}: the server removed it, or the app now filters it out."
+        return f"The server stopped listing it {when}."
+    if rule_hiding_from_all(offers):
+        rules = [f"{offer.consumer.id if offer.consumer else 'the model'}: {offer.hidden_by}" for offer in offers]
+        return f"The server lists it, but a rule hides it from {'; and from '.join(rules[:_NAMED_RULES])}."
+    for offer in offers:
+        if offer.problem:
+            return f"{sentence(offer.problem.summary)} {offer.problem.fix}"
+    return _STALE_REASONS[tool.stale_reason] if tool.stale_reason else None
+
+
+def sign_in_state(server: "Server", latest: Diagnosis | None) -> SignInState | None:
+    """None for a server that has never asked for a sign-in, or that needs no person. It reads no token."""
+    # These are slow to import, and only a configured server needs them.
+    from crux_local.project.sign_in import find_saved_sign_in
+    from crux_local.runtime.transports import Http
+
+    written = server.source.written
+    if not isinstance(written, Http) or written.has_authorization() or written.oauth.grant == "client_credentials":
+        return None
+    try:
+        saved = find_saved_sign_in(server)
+    except CruxError:
+        # The server's URL needs a variable that is not set, and a discovery says which.
+        return None
+    sign_in = saved.sign_in()
+    challenge = saved.challenge()
+    if not (sign_in or challenge or written.oauth.client_id or written.oauth.issuer):
+        return None
+    granted = sign_in.granted_scopes if sign_in else ()
+    return SignInState(
+        signed_in_at=datetime.fromtimestamp(sign_in.at, UTC) if sign_in else None,
+        issuer=safe_url(sign_in.issuer).partition("://")[2].rstrip("/") if sign_in else None,
+        scopes=granted,
+        missing_scopes=tuple(scope for scope in challenge.missing_scopes if scope not in granted) if challenge else (),
+        was_refused=latest is not None and latest.cause == "unauthorized",
+    )
+
+
+def _summarize_consumers(reader: Reader, server: str, offers: dict[str, list[ToolOffer]]) -> list[ConsumerSummary]:
+    present = [tool for tool in read_server_state(reader, server).tools.values() if is_present(tool)]
+    summaries = []
+    for place, selection in enumerate(find_selections(reader, server)):
+        if selection.consumer is None:
+            continue
+        offered = [tool for tool in present if offers[tool.remote][place].state == "offered"]
+        is_known = all(offers[tool.remote][place].state != "unknown" for tool in present)
+        latest = selection.discoveries[-1] if selection.discoveries else None
+        prefix = selection.use.prefix if selection.use else None
+        if prefix is None and latest and latest.listed:
+            prefix = latest.listed.prefix
+        summaries.append(
+            ConsumerSummary(
+                consumer=selection.consumer,
+                is_in_use=selection.is_in_use,
+                prefix=prefix,
+                offered_count=len(offered) if is_known else None,
+                token_cost=sum(tool.listed.token_cost for tool in offered if tool.listed and tool.listed.has_schema),
+                last_discovery_at=to_datetime(latest.at) if latest else None,
+            )
+        )
+    return summaries
+
+
+def _find_matching_tools(tools: dict[str, ToolState], offers: dict[str, list[ToolOffer]], text: str) -> list[ToolState]:
+    wanted = text.casefold()
+    matching = [
+        tool
+        for remote, tool in tools.items()
+        if wanted in remote.casefold() or any(wanted in offer.name.casefold() for offer in offers[remote])
+    ]
+
+    def sort_key(tool: ToolState) -> tuple[int, bool, str]:
+        return (
+            _AVAILABILITY_ORDER.index(tool.availability),
+            rule_hiding_from_all(offers[tool.remote]) is not None,
+            tool.remote,
+        )
+
+    return sorted(matching, key=sort_key)

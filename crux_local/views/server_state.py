@@ -1,8 +1,8 @@
-"""A server's present state, and its attempts, as several views need them."""
+"""A server's present state, and its discoveries as pages show them."""
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
@@ -13,9 +13,9 @@ from crux_local.catalog.discoveries import (
     CalledTool,
     ConnectionDifference,
     ResolvedDiscovery,
+    ResolvedOutcome,
     compare_connections,
 )
-from crux_local.project.config import Server
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.store import discoveries
@@ -24,11 +24,14 @@ from crux_local.units import to_datetime
 from crux_local.views.history import read_history
 from crux_local.views.reader import Reader, RunLink
 
+if TYPE_CHECKING:
+    from crux_local.project.config import Server
+
 
 class ServerState(Struct):
     # By remote name.
     tools: dict[str, ToolState]
-    # Each declaration as it is now; or else as each prompt last reported it, the latest first.
+    # The settings of each declaration as it is now. Without any, they are as each prompt last reported them.
     written: list[AuthoredSettings]
     latest: ResolvedDiscovery | None
     last_success: ResolvedDiscovery | None
@@ -77,40 +80,13 @@ class SinceItWorked(Struct):
     differences: list[ConnectionDifference]
 
 
-def _work_out(reader: Reader, server: str) -> ServerState:
-    history, calls = read_history(reader, server), discoveries.called_tools(reader.db, server)
-    tools = current_tool_states(history, calls)
-    newest_first = history.discoveries[::-1]
-    findings = list(dict.fromkeys(each.resolved for each in newest_first))
-
-    declarations = reader.authorship.declarations.get(server, ())
-    written = [each.authored for each in declarations if not each.in_test or declarations[0].in_test]
-    if not written:
-        reported: dict[str | None, object] = {}
-        for outcome in (each.outcome for each in findings if "authored" in each.outcome.connection):
-            reported.setdefault(outcome.prompt, outcome.connection["authored"])
-        written = [msgspec.convert(each, AuthoredSettings) for each in reported.values()]
-    for authored in written:
-        for remote in authored.allow or ():
-            is_pattern = authored.globs and not set(remote).isdisjoint("*?[{")
-            if remote not in tools and not is_pattern:
-                tools[remote] = ToolState(remote, authored.prefix + remote, "expected")
-
-    prefixes = {each.listed.prefix or "" for each in findings if each.listed}
-    prefixes.update(tool.name.removesuffix(remote) for remote, tool in tools.items() if tool.name.endswith(remote))
-    return ServerState(
-        tools=tools,
-        written=written,
-        latest=next(iter(newest_first), None),
-        last_success=next((each for each in newest_first if not each.failed), None),
-        calls=calls,
-        prefixes=sorted({"", *prefixes, *(authored.prefix for authored in written)}),
-        gateway_prefixes={each.listed.prefix or "" for each in findings if each.listed and each.outcome.by_gateway},
-    )
-
-
 def read_server_state(reader: Reader, server: str) -> ServerState:
-    return reader.remembered(server, "state", lambda: _work_out(reader, server))
+    return reader.remembered(server, "state", lambda: _build_state(reader, server))
+
+
+def is_present(tool: ToolState) -> bool:
+    """Whether the server has the tool, as far as is known."""
+    return tool.availability in ("active", "stale")
 
 
 def gateway_names(reader: Reader, server: str, remote: str) -> list[str]:
@@ -119,22 +95,22 @@ def gateway_names(reader: Reader, server: str, remote: str) -> list[str]:
 
 
 def describe_discovery(reader: Reader, server: str, discovery: DiscoveryRow | ResolvedDiscovery) -> DiscoveryView:
-    """Crux reports an attempt twice, as spans and as an index update. Each knows something that the other lacks."""
-    reports = discoveries.reports_of(
-        reader.db, server, discovery.at, discovery.attempt.removeprefix(INDEX_UPDATE_PREFIX)
-    )
-    traced, updated = reports[0], reports[-1]
-    outcome, other = reader.outcome(traced.outcome), reader.outcome(updated.outcome)
-    listing = outcome.listing or other.listing
+    """Crux reports a discovery twice, as spans and as an index update. Each knows something that the other lacks."""
+    attempt = discovery.attempt.removeprefix(INDEX_UPDATE_PREFIX)
+    reports = discoveries.reports_of(reader.db, server, discovery.at, attempt)
+    run = reports[0].run
+    outcome = reader.outcome(reports[0].outcome)
+    update = reader.outcome(reports[-1].outcome)
+    listing = outcome.listing or update.listing
     return DiscoveryView(
         at=to_datetime(discovery.at),
         succeeded=outcome.kind != "failed",
-        run=reader.run_links([traced.run]).get(traced.run),
+        run=reader.run_links([run]).get(run),
         diagnosis=outcome.diagnosis,
         warnings=outcome.warnings,
         list_fingerprint=outcome.fingerprint,
         tool_count=len(reader.outline(listing.id).entries) if listing else None,
-        connection=other.connection | outcome.connection,
+        connection=update.connection | outcome.connection,
     )
 
 
@@ -146,21 +122,61 @@ def compare_with_last_success(reader: Reader, server: str, at: int, connection: 
     return SinceItWorked(worked.at, worked.run, list(compare_connections(worked.connection, connection)))
 
 
-# The names that servers exposed when they last listed their tools.
+def last_known_names(reader: Reader, servers: Sequence["Server"]) -> dict[str, set[str]]:
+    """The names that each server exposed when it last listed its tools, by which a discovery finds collisions.
 
-
-def last_known_names(reader: Reader, servers: Sequence[Server]) -> dict[str, set[str]]:
-    """`last_known` for `discover`. Give every configured server, and call it inside `reader.snapshot()`.
-
-    Today's rules are applied to the stored names, so a prefix that was just added settles a collision.
+    Give every configured server. Today's rules are applied to the stored names, so a prefix that was just added
+    settles a collision.
     """
     return {server.id: server.source.selection.exposed_names(_usable_tools(reader, server.id)) for server in servers}
 
 
 def _usable_tools(reader: Reader, server: str) -> list[str]:
-    return [
-        tool.remote
-        for tool in read_server_state(reader, server).tools.values()
-        if tool.availability in ("active", "stale")
-        and not (tool.listed and tool.listed.problem and tool.listed.problem.cause == "invalid_schema")
-    ]
+    usable = []
+    for tool in read_server_state(reader, server).tools.values():
+        problem = tool.listed.problem if tool.listed else None
+        if is_present(tool) and not (problem and problem.cause == "invalid_schema"):
+            usable.append(tool.remote)
+    return usable
+
+
+def _build_state(reader: Reader, server: str) -> ServerState:
+    history = read_history(reader, server)
+    calls = discoveries.called_tools(reader.db, server)
+    tools = current_tool_states(history, calls)
+    newest_first = history.discoveries[::-1]
+    outcomes = list(dict.fromkeys(discovery.resolved for discovery in newest_first))
+
+    written = _find_written_settings(reader, server, outcomes)
+    # A tool that an allow list names is expected, even if no discovery has listed it.
+    for authored in written:
+        for remote in authored.allow or ():
+            is_pattern = authored.globs and not set(remote).isdisjoint("*?[{")
+            if remote not in tools and not is_pattern:
+                tools[remote] = ToolState(remote, authored.prefix + remote, "expected")
+
+    prefixes = {""}
+    prefixes.update(each.listed.prefix or "" for each in outcomes if each.listed)
+    prefixes.update(tool.name.removesuffix(remote) for remote, tool in tools.items() if tool.name.endswith(remote))
+    prefixes.update(authored.prefix for authored in written)
+    return ServerState(
+        tools=tools,
+        written=written,
+        latest=next(iter(newest_first), None),
+        last_success=next((discovery for discovery in newest_first if not discovery.failed), None),
+        calls=calls,
+        prefixes=sorted(prefixes),
+        gateway_prefixes={each.listed.prefix or "" for each in outcomes if each.listed and each.outcome.by_gateway},
+    )
+
+
+def _find_written_settings(reader: Reader, server: str, newest_first: list[ResolvedOutcome]) -> list[AuthoredSettings]:
+    declarations = reader.authorship.declarations.get(server)
+    if declarations:
+        # Declarations in tests count only where there are no others.
+        return [each.authored for each in declarations if not each.in_test or declarations[0].in_test]
+    by_prompt: dict[str | None, object] = {}
+    for resolved in newest_first:
+        if "authored" in resolved.outcome.connection:
+            by_prompt.setdefault(resolved.outcome.prompt, resolved.outcome.connection["authored"])
+    return [msgspec.convert(reported, AuthoredSettings) for reported in by_prompt.values()]

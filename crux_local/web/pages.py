@@ -35,6 +35,7 @@ from crux_local.web.site import Site
 
 WATERFALL_ROWS = 250
 TOOL_ROWS = 100
+CHANGED_TOOL_ROWS = 50
 # A page that is open sends the version that it shows in this header, and gets 204 while that is still the latest.
 VERSION_HEADER = "crux-version"
 
@@ -136,15 +137,12 @@ class PageRoutes:
         return self._tool(reader, request, server_id, tool_name)
 
     def _server(self, reader: Reader, request: Request, id: str) -> Page:
-        page = _number(request, "page", 1)
-        rows_before = (page - 1) * TOOL_ROWS
-        wants_every_tool = is_api(request) and "page" not in request.query_params
-        rows = slice(None) if wants_every_tool else slice(rows_before, rows_before + TOOL_ROWS)
+        rows = _rows_of_page(request, "page", TOOL_ROWS)
         server = server_detail(reader, id, _text(request, "q"), rows)
         configured = self._site.project.servers.get(id)
         extras = {
-            "page": page,
-            "rows_before": rows_before,
+            "page": _number(request, "page", 1),
+            "rows_before": rows.start,
             "can_rediscover": configured is not None,
             "sign_in": sign_in_state(configured, server.diagnosis) if configured else None,
             "is_left_alone": configured is not None and self._rediscovery.is_left_alone(configured),
@@ -161,19 +159,26 @@ class PageRoutes:
 
     def _drift(self, reader: Reader, request: Request) -> Page:
         shows_reviewed = _text(request, "reviewed") not in ("", "0", "false")
+        tools = _rows_of_page(request, "tool_page", CHANGED_TOOL_ROWS)
         feed = drift_feed(
             reader,
             server=_text(request, "server"),
             reviewed=shows_reviewed,
             page=_number(request, "page", 1),
             change=_text(request, "change"),
+            tools=tools,
             since=_text(request, "since"),
             until=_text(request, "until"),
             in_place=re.findall(r"[0-9]{1,19}", _text(request, "done")),
             stop_at_last_page=not is_api(request),
         )
-        is_watching = self._site.settings.watch is not None
-        return Page("drift.html", feed, {"shows_reviewed": shows_reviewed, "is_watching": is_watching})
+        extras = {
+            "shows_reviewed": shows_reviewed,
+            "is_watching": self._site.settings.watch is not None,
+            "tool_page": _number(request, "tool_page", 1),
+            "tools_before": tools.start,
+        }
+        return Page("drift.html", feed, extras)
 
     def _setup(self, reader: Reader, request: Request, is_empty_state: bool = False) -> Page:
         return Page("setup.html", describe_setup(reader, self._site, request.url), {"is_empty_state": is_empty_state})
@@ -188,6 +193,14 @@ def _number(request: Request, name: str, default: int) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,8}", given):
         raise CruxError(f"{name} must be a whole number above 0")
     return int(given)
+
+
+def _rows_of_page(request: Request, name: str, page_size: int) -> slice:
+    """The rows on the page that the named parameter asks for. A script that asks for no page gets every row."""
+    if is_api(request) and name not in request.query_params:
+        return slice(0, None)
+    page = _number(request, name, 1)
+    return slice((page - 1) * page_size, page * page_size)
 
 
 def _call_filter(request: Request) -> CallFilter:

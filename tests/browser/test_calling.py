@@ -168,23 +168,24 @@ def test_the_page_asks_for_approval(page, mocked, answer, outcome, made):
 
 # Enters a value with the controls that a person has, never by typing JSON.
 ENTER = """async ([fields, wanted]) => {
-  const { Slot, parse } = await import("/static/call_fields.js");
+  const { Slot } = await import("/static/call_fields.js");
+  const { parse } = await import("/static/json_text.js");
   function set(control, change) {
     Object.assign(control, change).dispatchEvent(new Event("input", { bubbles: true }));
   }
   function enter(slot, value) {
     // The menu entry to choose is the one that the form would show for this value.
     const suited = new Slot(fields, slot.field, parse(JSON.stringify(value)), { name: "", isRoot: slot === root });
-    if (suited.kind.type === "json") throw new Error(`no control holds ${JSON.stringify(value)}`);
-    set(slot.menu, { selectedIndex: suited.kinds.indexOf(suited.kind) });
-    if (slot.kind.type === "choice") {
+    if (suited.variant.type === "json") throw new Error(`no control holds ${JSON.stringify(value)}`);
+    set(slot.menu, { selectedIndex: suited.variants.indexOf(suited.variant) });
+    if (slot.variant.type === "choice") {
       set(slot.editor.element, { selectedIndex: suited.editor.element.selectedIndex });
-    } else if (slot.kind.type === "array") {
+    } else if (slot.variant.type === "array") {
       for (const [index, item] of value.entries()) {
         slot.editor.element.lastChild.click();
         enter(slot.find([index])[0], item);
       }
-    } else if (slot.kind.type === "object") {
+    } else if (slot.variant.type === "object") {
       for (const [key, member] of Object.entries(value)) enter(slot.find([key])[0], member);
     } else if (value !== null && value !== "") {
       set(slot.editor.element, { value: String(value) });

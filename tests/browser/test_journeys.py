@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.hostile import hostile_runs
@@ -136,6 +137,16 @@ def test_the_failure_of_a_long_run_is_in_view(page, site):
     expect(page.locator("#verdict")).to_be_in_viewport()
     page.get_by_role("link", name="Later").click()
     expect(page.locator("#spans").get_by_text("step 749")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("length", [25, 50])
+def test_a_failure_in_the_last_row_is_in_view(page, site, length):
+    root = Span("root", took=900)
+    last = root.child("the last", start=800, status="ERROR")
+    site.send(root, *(root.child(f"step {n}", start=n) for n in range(length)), last)
+    page.goto(f"{site.url}/runs/{root.trace}")
+    expect(page.locator("#spans").get_by_text("the last")).to_be_in_viewport()
+    expect(page.locator("#verdict")).to_be_in_viewport()
 
 
 def test_drift_is_compared_and_accepted(page, new_site):
