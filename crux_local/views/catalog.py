@@ -1,4 +1,4 @@
-"""The Catalog: all servers, each in one line."""
+"""The Catalog: a summary of each server, and which consumer uses which."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -29,17 +29,17 @@ from crux_local.views.history import read_history
 from crux_local.views.lock_status import LockState, server_lock
 from crux_local.views.portability import server_warnings
 from crux_local.views.reader import Reader
-from crux_local.views.server_state import read_server_state
+from crux_local.views.server_state import is_present, read_server_state
 
 ServerStatus = Literal["never_observed", "ok", "degraded", "failed"]
-# `no` is a server that only runs have shown. `disabled` is declared, and turned off there.
-Declared = Literal["yes", "no", "no_longer", "disabled"]
+# `no` is for a server that only runs have shown, and `disabled` for one that its declaration turns off.
+DeclaredState = Literal["yes", "no", "no_longer", "disabled"]
 
 
 class ServerSummary(Struct):
     id: str
     status: ServerStatus
-    declared: Declared
+    declared: DeclaredState
     # True when no author named it, and the id is only what the server calls itself.
     self_reported: bool
     transport: str | None
@@ -47,14 +47,14 @@ class ServerSummary(Struct):
     last_success_at: datetime | None
     diagnosis: Diagnosis | None
     tool_counts: dict[Availability, int]
-    # Of the active tools, those that no consumer is offered: for a problem, and by a rule.
+    # How many active tools no consumer is offered, because of a problem and because of a rule.
     withheld_count: int
     hidden_count: int
     # An estimate, for the tools that some consumer is offered.
     token_cost: int
     # None for a server that is in the lock and has yet to be listed.
     lock: LockState | None
-    # Of the latest discovery, and of the rules as they are now. They do not degrade the server.
+    # These are about the latest discovery, and the rules as they are now. They do not degrade the server.
     warnings: list[Diagnosis]
 
     def shown_counts(self) -> dict[str, int]:
@@ -71,116 +71,19 @@ class ServerSummary(Struct):
 
 
 class Relation(Struct):
+    """A consumer, and the ids of the servers that it uses."""
+
     user: Consumer
     servers: list[str]
 
 
 class Catalog(Struct):
-    # Those in trouble come first, and those that are turned off or no longer declared last.
+    # Servers with a problem come first, and those that are turned off or no longer declared last.
     servers: list[ServerSummary]
     relations: list[Relation]
     # What the Project Index could not read.
     index_notes: tuple[str, ...]
     gateways: list[GatewayStatus]
-
-
-def _declared(reader: Reader, server: str) -> Declared:
-    declarations = reader.authorship.declarations.get(server)
-    if declarations:
-        return "disabled" if all(each.not_started for each in declarations) else "yes"
-    latest = read_server_state(reader, server).latest
-    if latest and latest.outcome.prompt in reader.authorship.known_prompts and not find_consumers(reader, server):
-        # The prompt that last used it is in the source, and no longer does.
-        return "no_longer"
-    was_declared_in = latest.outcome.connection.get("authored", {}) if latest else {}
-    # Format 1 did not name the file, but only crux.toml has rules that are globs.
-    config = was_declared_in.get("config", CONFIG_NAME if was_declared_in.get("globs") else None)
-    present = reader.authorship.config_name
-    return "no_longer" if present and config == PurePath(present).name else "no"
-
-
-def _rule_warnings(selector: ConsumerSelection, remote_names: Collection[str] | None) -> list[Diagnosis]:
-    """By the consumer's rules as the files read now, or else as its latest discovery found them."""
-    rules = selector.use.rules if selector.use else None
-    if rules is not None and remote_names is not None:
-        warnings = rules.idle_rules(remote_names)
-    else:
-        reported = selector.observations[-1].outcome.warnings if selector.observations else ()
-        warnings = [warning for warning in reported if warning.cause == "rule_unmatched"]
-    consumer = selector.consumer
-    if consumer is None or consumer.kind == "config":
-        return warnings
-    return [replace(each, summary=f"in the {consumer.kind} {consumer.id}, {each.summary}") for each in warnings]
-
-
-def _warnings(reader: Reader, server: str) -> list[Diagnosis]:
-    """Those about each consumer's rules, and the others of the latest discovery that worked."""
-    state, selectors = read_server_state(reader, server), find_selections(reader, server)
-    remote_names = None
-    if any(each.names_every_tool for each in read_history(reader, server).discoveries):
-        remote_names = [remote for remote, tool in state.tools.items() if tool.availability in ("active", "stale")]
-    warnings = [each for selector in selectors for each in _rule_warnings(selector, remote_names)]
-
-    latest = state.last_success
-    if latest is None:
-        return warnings
-    # What is wrong with a tool is said beside the tool, for each consumer.
-    said_elsewhere = set(TOOL_PROBLEMS)
-    if latest.outcome.prompt or any(latest in selector.observations[-1:] for selector in selectors):
-        said_elsewhere.add("rule_unmatched")
-    return warnings + [each for each in latest.outcome.warnings if each.cause not in said_elsewhere]
-
-
-def _summary(reader: Reader, server: str) -> ServerSummary:
-    state, offers = read_server_state(reader, server), find_offers(reader, server)
-    latest = state.latest.outcome if state.latest else None
-    active = [offers[remote] for remote, tool in state.tools.items() if tool.availability == "active"]
-    unoffered = [each for each in active if not any(offer.state == "offered" for offer in each)]
-    problems = [offer.problem for each in active for offer in each if offer.problem]
-    if latest and not latest.listing:
-        problems += [warning for warning in latest.warnings if warning.cause in TOOL_PROBLEMS]
-
-    status: ServerStatus = "degraded" if problems else "ok"
-    diagnosis = problems[0] if problems else None
-    if latest and state.is_failing:
-        status, diagnosis = "failed", latest.diagnosis
-    elif latest is None and not active:
-        status = "never_observed"
-
-    token_cost = 0
-    for remote, tool in state.tools.items():
-        is_offered = any(offer.state in ("offered", "unknown") for offer in offers[remote])
-        if is_offered and tool.availability in ("active", "stale") and tool.listed and tool.listed.has_schema:
-            token_cost += tool.listed.token_cost
-    transport = latest.connection.get("transport") if latest else None
-    return ServerSummary(
-        id=reader.public_id(server),
-        status=status,
-        declared=_declared(reader, server),
-        self_reported=server.startswith(REPORTED),
-        transport=transport or (state.authored.transport if state.authored else None),
-        last_attempt_at=to_datetime(state.latest.at) if state.latest else None,
-        last_success_at=to_datetime(state.last_success.at) if state.last_success else None,
-        diagnosis=diagnosis,
-        tool_counts=dict(Counter(tool.availability for tool in state.tools.values())),
-        withheld_count=sum(any(offer.problem for offer in each) for each in unoffered),
-        hidden_count=sum(rule_hiding_from_all(each) is not None for each in unoffered),
-        token_cost=token_cost,
-        lock=server_lock(reader, server).state,
-        warnings=_warnings(reader, server) + server_warnings(reader, server),
-    )
-
-
-def summarize_server(reader: Reader, server: str) -> ServerSummary:
-    # A clash depends on other servers too.
-    clashes = tuple(diagnosis.summary for diagnosis in find_collisions(reader, server).values())
-    key = ("summary", reader.public_id(server), hash(clashes))
-    return reader.remembered(server, key, lambda: _summary(reader, server))
-
-
-def _place(server: ServerSummary) -> tuple[bool, bool, bool]:
-    is_set_aside = server.declared in ("no_longer", "disabled")
-    return is_set_aside, server.diagnosis is None, server.lock != "differs"
 
 
 def catalog(reader: Reader) -> Catalog:
@@ -192,17 +95,121 @@ def catalog(reader: Reader) -> Catalog:
             user = Consumer(consumer.id, "config") if consumer.kind == "config" else consumer
             relations.setdefault(user, []).append(reader.public_id(server))
     return Catalog(
-        servers=sorted((summarize_server(reader, server) for server in servers), key=_place),
+        servers=sorted((summarize_server(reader, server) for server in servers), key=_sort_key),
         relations=[Relation(user, used) for user, used in sorted(relations.items(), key=lambda pair: pair[0].id)],
         index_notes=reader.authorship.notes,
         gateways=running_gateways(reader.path),
     )
 
 
+def summarize_server(reader: Reader, server: str) -> ServerSummary:
+    # A collision depends on other servers too.
+    collisions = tuple(diagnosis.summary for diagnosis in find_collisions(reader, server).values())
+    key = ("summary", reader.public_id(server), hash(collisions))
+    return reader.remembered(server, key, lambda: _build_summary(reader, server))
+
+
 def check_can_forget(reader: Reader, public_id: str) -> str:
-    """Gives the server's key. One that is still declared would be back at once, without its history."""
+    """Returns the server's key. A declared server is refused, since it would be back at once without its history."""
     server = reader.server_key(public_id)
-    for declaration in reader.authorship.declarations.get(server, ()):
-        place = f"{declaration.file}:{declaration.line or 1}"
+    declarations = reader.authorship.declarations.get(server)
+    if declarations:
+        place = f"{declarations[0].file}:{declarations[0].line or 1}"
         raise CruxError(f"{public_id} is still declared at {place}. Remove it there first")
     return server
+
+
+def _sort_key(server: ServerSummary) -> tuple[bool, bool, bool]:
+    is_set_aside = server.declared in ("no_longer", "disabled")
+    return is_set_aside, server.diagnosis is None, server.lock != "differs"
+
+
+def _build_summary(reader: Reader, server: str) -> ServerSummary:
+    state = read_server_state(reader, server)
+    offers = find_offers(reader, server)
+    latest = state.latest.outcome if state.latest else None
+    # Each item of these two lists has the offers of one tool.
+    active = [offers[remote] for remote, tool in state.tools.items() if tool.availability == "active"]
+    unoffered = [each for each in active if not any(offer.state == "offered" for offer in each)]
+    problems = [offer.problem for each in active for offer in each if offer.problem]
+    if latest and not latest.listing:
+        problems += [warning for warning in latest.warnings if warning.cause in TOOL_PROBLEMS]
+
+    status: ServerStatus = "degraded" if problems else "ok"
+    diagnosis = problems[0] if problems else None
+    if latest and state.is_failing:
+        status = "failed"
+        diagnosis = latest.diagnosis
+    elif latest is None and not active:
+        status = "never_observed"
+
+    token_cost = 0
+    for remote, tool in state.tools.items():
+        is_offered = any(offer.state in ("offered", "unknown") for offer in offers[remote])
+        if is_offered and is_present(tool) and tool.listed and tool.listed.has_schema:
+            token_cost += tool.listed.token_cost
+    transport = latest.connection.get("transport") if latest else None
+    return ServerSummary(
+        id=reader.public_id(server),
+        status=status,
+        declared=_find_declared_state(reader, server),
+        self_reported=server.startswith(REPORTED),
+        transport=transport or (state.authored.transport if state.authored else None),
+        last_attempt_at=to_datetime(state.latest.at) if state.latest else None,
+        last_success_at=to_datetime(state.last_success.at) if state.last_success else None,
+        diagnosis=diagnosis,
+        tool_counts=dict(Counter(tool.availability for tool in state.tools.values())),
+        withheld_count=sum(any(offer.problem for offer in each) for each in unoffered),
+        hidden_count=sum(rule_hiding_from_all(each) is not None for each in unoffered),
+        token_cost=token_cost,
+        lock=server_lock(reader, server).state,
+        warnings=_collect_warnings(reader, server) + server_warnings(reader, server),
+    )
+
+
+def _find_declared_state(reader: Reader, server: str) -> DeclaredState:
+    declarations = reader.authorship.declarations.get(server)
+    if declarations:
+        return "disabled" if all(each.not_started for each in declarations) else "yes"
+    latest = read_server_state(reader, server).latest
+    if latest and latest.outcome.prompt in reader.authorship.known_prompts and not find_consumers(reader, server):
+        # The prompt that last used it is in the source, and no longer does.
+        return "no_longer"
+    authored = latest.outcome.connection.get("authored", {}) if latest else {}
+    # Format 1 did not name the file, but only crux.toml has rules that are globs.
+    config = authored.get("config", CONFIG_NAME if authored.get("globs") else None)
+    present_config = reader.authorship.config_name
+    return "no_longer" if present_config and config == PurePath(present_config).name else "no"
+
+
+def _collect_warnings(reader: Reader, server: str) -> list[Diagnosis]:
+    """The warnings about each consumer's rules, and the other warnings of the latest discovery that worked."""
+    state = read_server_state(reader, server)
+    selections = find_selections(reader, server)
+    remote_names = None
+    if any(each.names_every_tool for each in read_history(reader, server).discoveries):
+        remote_names = [remote for remote, tool in state.tools.items() if is_present(tool)]
+    warnings = [each for selection in selections for each in _rule_warnings(selection, remote_names)]
+
+    latest = state.last_success
+    if latest is None:
+        return warnings
+    # What is wrong with a tool is said beside the tool, for each consumer.
+    shown_elsewhere = set(TOOL_PROBLEMS)
+    if latest.outcome.prompt or any(latest in selection.discoveries[-1:] for selection in selections):
+        shown_elsewhere.add("rule_unmatched")
+    return warnings + [each for each in latest.outcome.warnings if each.cause not in shown_elsewhere]
+
+
+def _rule_warnings(selection: ConsumerSelection, remote_names: Collection[str] | None) -> list[Diagnosis]:
+    """Warns of rules that match no tool. They are as the files read now, or else as last discovered."""
+    rules = selection.use.rules if selection.use else None
+    if rules is not None and remote_names is not None:
+        warnings = rules.idle_rules(remote_names)
+    else:
+        reported = selection.discoveries[-1].outcome.warnings if selection.discoveries else ()
+        warnings = [warning for warning in reported if warning.cause == "rule_unmatched"]
+    consumer = selection.consumer
+    if consumer is None or consumer.kind == "config":
+        return warnings
+    return [replace(each, summary=f"in the {consumer.kind} {consumer.id}, {each.summary}") for each in warnings]
