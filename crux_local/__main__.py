@@ -1,5 +1,7 @@
 """Starts `crux`."""
 
+import atexit
+import gc
 import sys
 
 
@@ -9,6 +11,11 @@ def main() -> None:
         from crux_local.tap.command import run
 
         run(sys.argv[2:])
+
+    # A short command would spend a third of its time in the garbage collector, which walks all the imported modules
+    # many times as they load, and again at the exit.
+    gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.freeze)
 
     from crux_local import cli
 

@@ -1,4 +1,4 @@
-"""`crux discover`."""
+"""`crux discover`: connects to servers, lists their tools, and prints what worked and what to mend."""
 
 import sys
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from crux_local.runtime.transports import Http, Stdio
 
 @click.command("discover", options_metavar="[OPTIONS]")
 @click.argument("words", metavar="[SERVER]... | --id ID -- COMMAND...", nargs=-1)
-@click.option("--id", "one_off", metavar="ID", help="Discover one server that is in no config, under this id.")
+@click.option("--id", "server_id", metavar="ID", help="Discover one server that is in no config, under this id.")
 @click.option("--url", help="With --id: its Streamable HTTP URL.")
 @click.option(
     "--timeout", type=click.FloatRange(0, 1e9, min_open=True), metavar="SECONDS", help="In place of timeout_secs."
@@ -33,7 +33,7 @@ from crux_local.runtime.transports import Http, Stdio
 @options.as_json
 def command(
     words: tuple[str, ...],
-    one_off: str | None,
+    server_id: str | None,
     url: str | None,
     timeout: float | None,
     config: Path | None,
@@ -49,14 +49,16 @@ def command(
       crux discover --id docs --url https://example.com/mcp
       crux discover --id time -- uvx mcp-server-time
     """
-    if one_off is None and url is not None:
+    if server_id is None and url is not None:
         raise click.UsageError("--url needs --id, the name to record the server under.")
-    if one_off is None:
+    if server_id is None:
         project = load_config(config)
-        servers, configured = project.select(words), project.servers
+        servers = project.select(words)
+        configured = project.servers
         skipped = () if words else project.skipped
     else:
-        servers, configured = (_one_off(one_off, url, words),), ()
+        servers = (_server_from_options(server_id, url, words),)
+        configured = ()
         skipped = ()
     if timeout:
         servers = tuple(replace(each, source=replace(each.source, timeout_secs=timeout)) for each in servers)
@@ -66,7 +68,7 @@ def command(
             {"servers": [_as_data(result) for result in results], "skipped": [each.as_data() for each in skipped]}
         )
     else:
-        out.print(_summary(results))
+        out.print(_summary_table(results))
         for result in results:
             print_diagnoses(result)
         for each in skipped:
@@ -74,7 +76,7 @@ def command(
     sys.exit(0 if all(result.status == "ok" for result in results) else 1)
 
 
-def _one_off(id: str, url: str | None, words: tuple[str, ...]) -> Server:
+def _server_from_options(id: str, url: str | None, words: tuple[str, ...]) -> Server:
     if bool(url) == bool(words):
         raise click.UsageError("With --id, give either --url URL or -- COMMAND.")
     transport = Http("streamable-http", url) if url else Stdio(words[0], words[1:])
@@ -95,12 +97,18 @@ def _as_data(result: DiscoveryWithHistory) -> dict[str, Any]:
     return {key: getattr(result, key) for key in shown} | {"tools": tools}
 
 
-def _summary(results: Sequence[DiscoveryWithHistory]) -> Table:
+def _summary_table(results: Sequence[DiscoveryWithHistory]) -> Table:
     summary = table("SERVER", "STATUS", "TOOLS", "TIME", "RUN")
     for result in results:
-        tools = result.listing.tools
-        exposed = sum(tool.exposed for tool in tools)
-        count = "–" if result.diagnosis else str(exposed) if exposed == len(tools) else f"{exposed} of {len(tools)}"
+        count = _format_tool_count(result)
         took = f"{result.duration_ms / 1000:.2f} s"
         summary.add_row(plain(result.id), state(result.status), count, took, plain(result.run_id, "dim"))
     return summary
+
+
+def _format_tool_count(result: DiscoveryWithHistory) -> str:
+    if result.diagnosis:
+        return "–"
+    tools = result.listing.tools
+    exposed = sum(tool.exposed for tool in tools)
+    return str(exposed) if exposed == len(tools) else f"{exposed} of {len(tools)}"

@@ -1,4 +1,4 @@
-"""Discovery as `discover`, `lock` and `check` run it: with progress, recorded, and set against what was known."""
+"""Discovery as `discover`, `lock` and `check` run it: with progress, recorded, and compared with the last success."""
 
 import asyncio
 import sys
@@ -35,7 +35,7 @@ from crux_local.views.server_state import (
 
 @dataclass(frozen=True)
 class DiscoveryWithHistory(DiscoveryResult):
-    # Only for a server that failed, and that has worked before.
+    # These are set only for a server that failed, and that has worked before.
     since_it_worked: SinceItWorked | None = None
     stale_tools: int = 0
 
@@ -64,7 +64,7 @@ def discover_and_record(
     with closing(Reader(database)) as reader, reader.snapshot():
         last_known = last_known_names(reader, configured)
     results = _discover_with_progress(servers, database, privacy, last_known)
-    # A new reader, since there may have been no database before.
+    # The first reader cannot be used again, since there may have been no database when it was opened.
     with closing(Reader(database)) as reader, reader.snapshot():
         return [_with_history(reader, _with_portability(result)) for result in results]
 
@@ -74,22 +74,24 @@ def _with_portability(result: DiscoveryResult) -> DiscoveryResult:
 
 
 def _with_history(reader: Reader, result: DiscoveryResult) -> DiscoveryWithHistory:
-    if not result.diagnosis or not (latest := (state := read_server_state(reader, result.id)).latest):
+    if result.diagnosis is None:
         return DiscoveryWithHistory(**vars(result))
-    since = compare_with_last_success(
-        reader, result.id, latest.at, describe_discovery(reader, result.id, latest).connection
-    )
+    state = read_server_state(reader, result.id)
+    if state.latest is None:
+        return DiscoveryWithHistory(**vars(result))
+    connection = describe_discovery(reader, result.id, state.latest).connection
+    since = compare_with_last_success(reader, result.id, state.latest.at, connection)
     return DiscoveryWithHistory(**vars(result), since_it_worked=since, stale_tools=state.stale_count)
 
 
 def _discover_with_progress(
     servers: Sequence[Server], database: Path, privacy: PrivacySettings, last_known: Mapping[str, set[str]]
 ) -> list[DiscoveryResult]:
-    """A signal closes every child before it ends us."""
+    """A stop signal closes every child before it ends this process."""
     stages: dict[str, Stage] = dict.fromkeys((server.id for server in servers), "connecting")
     spinner = Spinner("dots")
 
-    def progress() -> Table:
+    def progress_table() -> Table:
         grid = Table.grid(padding=(0, 1))
         for id, stage in stages.items():
             mark = {"listed": Text("✓", "green"), "failed": Text("✕", "red")}.get(stage, spinner)
@@ -97,13 +99,14 @@ def _discover_with_progress(
         return grid
 
     async def run() -> list[DiscoveryResult]:
-        if task := asyncio.current_task():
-            on_stop_signal(task.cancel)
+        task = asyncio.current_task()
+        assert task is not None
+        on_stop_signal(task.cancel)
         return await discover(
             servers, provider, capture=privacy.capture, on_progress=stages.__setitem__, last_known=last_known
         )
 
-    live = Live(get_renderable=progress, console=err, transient=True) if err.is_terminal else nullcontext()
+    live = Live(get_renderable=progress_table, console=err, transient=True) if err.is_terminal else nullcontext()
     try:
         with recording(database, privacy) as provider, live:
             return asyncio.run(run())

@@ -175,6 +175,33 @@ def test_something_that_is_no_mcp_server(diagnose, respond, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize(
+    "respond",
+    [
+        lambda exchange: exchange.reply(202),
+        lambda exchange: exchange.reply(200, b"<html>", content_type="text/html"),
+        lambda exchange: exchange.reply(200, b"{", content_type="application/json"),
+        lambda exchange: exchange.stream("data: {\n\n"),
+    ],
+)
+def test_a_malformed_reply_within_a_session_is_named(diagnose, respond):
+    diagnosis = diagnose(lambda each: respond(each) if each.body.get("method") == "tools/list" else each.mcp())
+    assert (diagnosis.cause, diagnosis.summary) == ("not_mcp", "the reply to tools/list is not valid MCP")
+
+
+def test_a_servers_own_parse_error_is_not_taken_for_a_malformed_reply(diagnose):
+    errors = {"tools/list": {"code": -32603, "message": "Failed to parse JSON response: from its own backend"}}
+    diagnosis = diagnose(lambda exchange: exchange.mcp({"errors": errors}))
+    assert (diagnosis.cause, diagnosis.evidence) == ("server_error", {"rpc_code": -32603})
+
+
+def test_an_event_stream_that_ends_without_a_reply(diagnose):
+    diagnosis = diagnose(
+        lambda each: each.stream(": bye\n\n") if each.body.get("method") == "tools/list" else each.mcp()
+    )
+    assert diagnosis.summary == "the server closed the connection"
+
+
 def test_a_connection_that_breaks_off(diagnose):
     assert diagnose(lambda exchange: None).cause == "server_error"
 

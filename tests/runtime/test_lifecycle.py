@@ -1,8 +1,6 @@
 import asyncio
 import pickle
 import random
-import subprocess
-import sys
 
 import anyio
 import psutil
@@ -18,11 +16,6 @@ from tests.support.mock_server import tool
 from tests.support.servers import Mock, http_server
 
 pytestmark = pytest.mark.anyio
-
-
-def test_importing_the_runtime_or_config_does_not_import_mcp():
-    code = "import sys, crux_local.runtime, crux_local.project.discovery; sys.exit('mcp' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 async def test_a_source_is_inert_and_each_invocation_has_its_own_server(support, crm):

@@ -11,7 +11,6 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import msgspec
 
@@ -59,6 +58,8 @@ def find_off_in_cursor(workspace: Path, *, is_personal: bool) -> dict[str, str]:
 
 def _find_state_databases(editor: str, workspace: Path) -> list[Path]:
     """The user's state, and then this workspace's, which overrides it."""
+    from urllib.request import url2pathname  # It imports an HTTP client, which every command would wait for.
+
     user_folders = [folder / editor / "User" for folder in settings_folders()]
     databases = [user / "globalStorage" / _STATE_DATABASE for user in user_folders]
     descriptions = [path for user in user_folders for path in user.glob("workspaceStorage/*/workspace.json")]
