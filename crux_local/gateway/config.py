@@ -37,7 +37,7 @@ class GatewayConfig:
     hook_runner: HookRunner
     plan: bool
     # Another client's config has no prefixes, so a name that two servers use has to take the server's id.
-    names_by_server: bool
+    qualifies_shared_names: bool
     # Whether the config has more servers than these. A hook's pattern may then be meant for one of the others.
     is_partial: bool = False
 
@@ -63,7 +63,7 @@ def read_gateway_config(
         hooks=load_hooks(config.path.parent / Path(settings.hooks).expanduser()) if settings.hooks else [],
         hook_runner=HookRunner(settings.hook_timeout_secs),
         plan=plan,
-        names_by_server=all(server.source.selection.names_by_server for server in servers),
+        qualifies_shared_names=all(server.source.selection.names_by_server for server in servers),
     )
 
 

@@ -13,6 +13,7 @@ from crux_local.gateway.relay import LOG_LEVELS, ClientSide
 from crux_local.gateway.upstream import RunProvider, Upstream
 from crux_local.gateway.upstream_group import UpstreamGroup, qualify_name
 from crux_local.privacy.escaping import one_line
+from crux_local.privacy.names import safe_method_name
 from crux_local.runtime import protocol
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.protocol import Json, RpcError, as_object
@@ -109,7 +110,7 @@ class Forwarder:
         with (
             upstream.in_use(),
             self._runs.use(is_call=True) as run,
-            run.request(one_line(request.method)[:128], attributes, connection.privacy) as step,
+            run.request(safe_method_name(request.method), attributes, connection.privacy) as step,
         ):
             return await upstream.relay.request(connection.session, request, params, trace_context(step))
 

@@ -21,6 +21,7 @@ from crux_local.gateway.relay import NO_ROOTS, ClientSide, ServerRelay
 from crux_local.gateway.status import UpstreamState
 from crux_local.gateway.withholding import check_tools, log_discovery, record_drift
 from crux_local.privacy.escaping import one_line
+from crux_local.privacy.names import safe_method_name
 from crux_local.project.config import Server
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.connection import Connection, LiveDiscovery, ToolPages
@@ -81,8 +82,8 @@ class UpstreamContext:
     changes: ChangeSignal
     # Returns the exposed names of each server's tools.
     names_by_server: Callable[[], Mapping[str, set[str]]]
-    # Gives the tools in a server's listing the names that the client is to see.
-    rename_tools: Callable[[str, Listing], Listing]
+    # Returns an upstream's listing with the names that the client is to see, given `names_by_server`.
+    rename_tools: Callable[["Upstream", Mapping[str, set[str]]], Listing]
     on_state_change: Callable[[], None]
     # Gets a server's id, and the method and parameters of its notification about prompts or resources.
     on_notification: Callable[[str, str, Json], None]
@@ -248,7 +249,7 @@ class Upstream:
     @contextmanager
     def _record_question(self, method: str) -> Iterator[None]:
         """Records a request of the server's to the client as a span, as the tap does. Its content is not kept."""
-        name = method if method in CAPABILITY_FOR else "request"
+        name = safe_method_name(method)
         with self._context.runs.use() as run:
             span = run.request(name, {"crux.serverId": self.id, "crux.askedBy": "server"}, StepPrivacy())
             try:
@@ -348,8 +349,9 @@ class Upstream:
             raise discovery.error
         # Comparing changed schemas with the lock can take a moment, which the event loop must not wait for.
         self.own_listing = await asyncio.to_thread(check_tools, discovery, self._context.config.drift_guard)
-        discovery.listing = self._context.rename_tools(self.id, self.own_listing)
-        discovery.record(self._context.names_by_server())
+        names_by_server = self._context.names_by_server()
+        discovery.listing = self._context.rename_tools(self, names_by_server)
+        discovery.record(names_by_server)
         record_drift(run, discovery)
         log_discovery(discovery, previous=self.discovery)
         self.discovery = discovery

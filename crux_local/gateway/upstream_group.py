@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 
 from msgspec.structs import replace
@@ -141,11 +141,13 @@ class UpstreamGroup:
             for id, upstream in self.upstreams.items()
         }
 
-    def _rename_tools(self, server: str, listing: Listing) -> Listing:
+    def _rename_tools(self, upstream: Upstream, names_by_server: Mapping[str, set[str]]) -> Listing:
         """In another client's config, a name that two servers use is qualified. In `crux.toml` it is a collision."""
-        if not self.config.names_by_server:
+        server = upstream.id
+        listing = upstream.own_listing
+        if not self.config.qualifies_shared_names:
             return listing
-        taken = {name for other, names in self._names_by_server().items() if other != server for name in names}
+        taken = set[str]().union(*(names for other, names in names_by_server.items() if other != server))
         tools = [
             replace(tool, exposed_name=qualify_name(server, tool.exposed_name)) if tool.exposed_name in taken else tool
             for tool in listing.tools
@@ -159,7 +161,7 @@ class UpstreamGroup:
         for upstream in self.upstreams.values():
             if upstream.discovery is None:
                 continue
-            renamed = self._rename_tools(upstream.id, upstream.own_listing)
+            renamed = self._rename_tools(upstream, names_by_server)
             listing = without_collisions(upstream.id, renamed, names_by_server)
             if listing != upstream.discovery.listing:  # A collision has begun or ended since it was recorded.
                 upstream.rediscover()

@@ -2,9 +2,11 @@
 
 import ipaddress
 import re
+from collections.abc import Iterable
 
+from crux_local.privacy.escaping import one_line
 from crux_local.privacy.safe_keys import FIELD_WORDS
-from crux_local.privacy.secrets import MASK, mask_tokens, safe_path, safe_url, scrub
+from crux_local.privacy.secrets import MASK, mask_tokens, mask_values, safe_path, safe_url, scrub
 
 LONGEST_NAME = 256
 
@@ -148,6 +150,20 @@ def without_parameters(address: str, route: str) -> str:
 def safe_unlisted_name(name: str) -> str:
     """A called name that matches no tool is whatever the model wrote, so all that could be data is masked."""
     return safe_path(safe_span_name(name)) if _could_name_a_tool(name) else MASK
+
+
+def safe_method_name(method: str) -> str:
+    """A client or a server can send any text as a JSON-RPC method, so only what looks like a method is kept."""
+    return method if re.fullmatch(r"[A-Za-z_$/]{1,64}", method) else "request"
+
+
+def safe_reported_name(value: object, private_values: Iterable[str]) -> str | None:
+    """For the name or version that a client or a server gives for itself. Returns None if it is not text."""
+    if not isinstance(value, str):
+        return None
+    # Short configured values are everyday words, such as a package's name, that a server also goes by.
+    long_values = [each for each in private_values if len(each) >= 16]
+    return one_line(mask_values(value, long_values)[:1024])[:128]
 
 
 def _without_emails(text: str) -> str:

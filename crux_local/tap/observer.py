@@ -1,13 +1,10 @@
 """Turns the messages of one connection into steps, by pairing each request with its answer."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from crux_local.privacy.escaping import one_line
-from crux_local.privacy.names import safe_unlisted_name
-from crux_local.privacy.secrets import mask_values
+from crux_local.privacy.names import safe_method_name, safe_reported_name, safe_unlisted_name
 from crux_local.runs import advice, vocabulary
 from crux_local.runs.diagnosis import Phase
 from crux_local.runtime.failure import Failure, connection_lost
@@ -31,7 +28,6 @@ RequestKey = tuple[Side, str | int | float]
 _HANDSHAKES = ("initialize", "server/discover")
 # A ping would keep a session from ever being idle, and a subscription lasts for as long as the session does.
 _NOT_RECORDED = ("ping", "subscriptions/listen")
-_METHOD_NAME = re.compile(r"[A-Za-z_$/]{1,64}")
 _MOST_UNANSWERED = 2000
 # A client that wants the next page of tools asks for it at once.
 _NEXT_PAGE_NS = 5 * 10**9
@@ -62,11 +58,6 @@ class Cleanup:
 def _request_key(asker: Side, id: Any) -> RequestKey | None:
     """Each side numbers its own requests. Returns None for an id that JSON-RPC does not allow."""
     return (asker, id) if type(id) in (str, int, float) else None
-
-
-def _safe_method_name(method: str) -> str:
-    """A method becomes a span's name, so it is kept only if it cannot hold data."""
-    return method if _METHOD_NAME.fullmatch(method) else "request"
 
 
 class Observer:
@@ -150,7 +141,7 @@ class Observer:
         elif is_from_client and method == "tools/list":
             self._unanswered[key] = self._begin_page(params, at)
         else:
-            name = _safe_method_name(method)
+            name = safe_method_name(method)
             run = self._runs.hold(at=at)
             attributes = {"crux.serverId": self._attributes["crux.serverId"], "crux.askedBy": key[0]}
             self._unanswered[key] = _OpenRequest(name, run, run.request(name, attributes, self.privacy, at), at)
@@ -172,9 +163,9 @@ class Observer:
             self._connecting = self._begin("connect", method, self._started if is_first else at)
             self._attributes["crux.connectSpanId"] = self._connecting.step.id
             self._attributes["crux.sourceSessionId"] = f"mcp:{self._connecting.step.id}"
-        self._connecting.method = _safe_method_name(method)
+        self._connecting.method = safe_method_name(method)
         self._was_probe_refused = False
-        self._connecting.step.set({"crux.protocolVersion": self._clean_claim(meta.get(PROTOCOL_VERSION_META_KEY))})
+        self._connecting.step.set({"crux.protocolVersion": self._safe_name(meta.get(PROTOCOL_VERSION_META_KEY))})
         return self._connecting
 
     def _begin_call(self, params: dict[str, Any], at: int, *, is_read: bool) -> _OpenRequest:
@@ -248,21 +239,18 @@ class Observer:
         else:
             self._end(request, None, at)
 
-    def _clean_claim(self, value: Any) -> str | None:
-        """Makes a name or a version that the client or the server gives for itself safe to store."""
-        # Short private values are everyday words, such as a package's name, so they are not masked.
-        private = [each for each in self.privacy.private_values if len(each) >= 16]
-        return one_line(mask_values(value[:1024], private))[:128] if isinstance(value, str) else None
+    def _safe_name(self, value: Any) -> str | None:
+        return safe_reported_name(value, self.privacy.private_values)
 
     def _finish_connecting(self, result: dict[str, Any], at: int) -> None:
         assert self._connecting is not None
         server = as_object(result.get("serverInfo") or as_object(result.get("_meta")).get(SERVER_INFO_META_KEY))
-        claims = {
+        reported = {
             "crux.protocolVersion": result.get("protocolVersion"),
             "crux.serverName": server.get("name"),
             "crux.serverVersion": server.get("version"),
         }
-        self._connecting.step.set({key: self._clean_claim(value) for key, value in claims.items()})
+        self._connecting.step.set({key: self._safe_name(value) for key, value in reported.items()})
         self._end(self._connecting, None, at)
         self.is_connected = True
 

@@ -276,9 +276,9 @@ class _LiveCall:
 
 
 def _import_gateway() -> None:
-    """This takes most of a second. It runs on another thread, so that spans can still arrive meanwhile."""
-    import_module("mcp")
+    """These are slow to import. This runs on another thread, so that spans can still arrive meanwhile."""
     with IMPORT_LOCK:
+        import_module("crux_local.runtime.validation")
         import_module("crux_local.gateway.single_call")
         import_module("crux_local.ingest.recorder")
 

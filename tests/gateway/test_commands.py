@@ -8,6 +8,7 @@ import signal
 import subprocess
 
 import httpx2
+import mcp_types as types
 import pytest
 from click.testing import CliRunner
 from mcp.client.streamable_http import streamable_http_client
@@ -97,6 +98,19 @@ def test_a_handshake_that_is_piped_in_is_answered(project):
     with project.process(stdin=subprocess.PIPE) as gateway:
         printed, _ = gateway.communicate(request(1, "initialize", HELLO))
     assert json.loads(printed)["result"]["protocolVersion"] == "2025-06-18"
+
+
+@pytest.mark.parametrize("method", ["initialize", "server/discover"])
+def test_a_gateway_on_stdio_starts_without_the_sdk(project, method):
+    """Importing the SDK would double the time to the first listing."""
+    project.server("crm")
+    meta = {types.PROTOCOL_VERSION_META_KEY: "2026-07-28", types.CLIENT_CAPABILITIES_META_KEY: {}}
+    hello = request(1, method, HELLO if method == "initialize" else {"_meta": meta})
+    with project.process(stdin=subprocess.PIPE, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as gateway:
+        assert "result" in json.loads(gateway.communicate(hello)[0])
+    imported = {line.rpartition("|")[2].strip() for line in project.stderr.read_text().splitlines()}
+    assert "crux_local.gateway.upstream" in imported
+    assert imported & {"mcp", "mcp_types", "pydantic"} == set()
 
 
 def test_a_signal_closes_every_child_even_at_a_terminal(project):

@@ -252,16 +252,19 @@ async def test_hooks_get_the_session_and_how_long_the_call_took(project):
 
 
 async def test_an_unknown_method_goes_to_the_only_server_but_nothing_gets_round_the_rules(project):
-    replies = {"vendor/hello": {"hello": True}, "Tools/Call": {}}
+    replies = {"vendor/hello": {"hello": True}, "Tools/Call": {}, "greet Ada Lovelace": {}}
     crm = project.server("crm", 'blocked_tools = ["wipe"]', tools=[tool("echo"), tool("wipe")], replies=replies)
     async with project.serving() as server:
         client = RawClient(server)
         await client.start()
         assert await client.request("vendor/hello") == {"hello": True}
+        assert await client.request("greet Ada Lovelace") == {}
         assert (await client.request("Tools/Call", name="wipe"))["code"] == -32601
         await client.request("tools/call", name="echo", Name="wipe", ARGUMENTS={"all": True}, vendor=1)
     (sent,) = crm.received()
     assert sent.keys() == {"method", "name", "arguments", "vendor", "_meta"}
+    assert {"vendor/hello", "request"} <= {span.name for span in project.run().spans}
+    assert b"Lovelace" not in project.stored
 
 
 @pytest.mark.parametrize("has_result_hook", [False, True])
