@@ -10,8 +10,6 @@ from pathlib import Path
 CONFIG_NAME = "crux.toml"
 DATA_FOLDER = ".crux"
 DATABASE_NAME = "local.db"
-# Where other MCP clients keep a project's servers.
-CLIENT_CONFIGS = (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", ".codex/config.toml")
 
 
 def project_root(config: Path | None = None) -> Path:

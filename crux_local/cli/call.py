@@ -13,6 +13,7 @@ import click
 from rich.text import Text
 
 from crux_local import paths
+from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
 from crux_local.cli.call_output import format_result, print_comparison
 from crux_local.cli.signals import on_stop_signal
@@ -38,6 +39,7 @@ from crux_local.views.call_form import find_call_to_repeat
 from crux_local.views.call_outcome import CallOutcome
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
+from crux_local.views.shown_commands import make_completer
 
 # Any other outcome exits with 1. 130 is what a shell reports after Ctrl-C.
 _EXIT_STATUS_BY_OUTCOME = {"ok": 0, "cancelled": 130}
@@ -102,7 +104,7 @@ def command(
     if as_json:
         print_json(outcome)
     else:
-        _print_outcome(outcome)
+        _print_outcome(outcome, make_completer(project, database, (request.server,)))
     sys.exit(_EXIT_STATUS_BY_OUTCOME.get(outcome.status, 1))
 
 
@@ -156,7 +158,7 @@ async def _show_progress(done: float, total: float | None, message: str | None) 
         say_on_stderr(f"… {count} {message or ''}", "dim")
 
 
-def _print_outcome(outcome: CallOutcome) -> None:
+def _print_outcome(outcome: CallOutcome, commands: CommandCompleter) -> None:
     """The result alone is on stdout, so that it can be piped."""
     facts = [words.state_word(outcome.status)]
     if outcome.duration_ms is not None:
@@ -171,9 +173,9 @@ def _print_outcome(outcome: CallOutcome) -> None:
     for text in filter(None, (outcome.detail, outcome.stderr)):
         say_on_stderr(Text(visible(text.strip()), "dim"))
     if outcome.diagnosis:
-        say_on_stderr(f"{words.sentence(outcome.diagnosis.summary)} {outcome.diagnosis.fix}")
+        say_on_stderr(f"{words.sentence(outcome.diagnosis.summary)} {commands.complete_in(outcome.diagnosis.fix)}")
     for warning in outcome.warnings:
-        say_on_stderr(marked(WARNING, f"{words.sentence(warning.summary)} {warning.fix}"))
+        say_on_stderr(marked(WARNING, f"{words.sentence(warning.summary)} {commands.complete_in(warning.fix)}"))
     if outcome.not_recorded:
         say_on_stderr(marked(WARNING, outcome.not_recorded))
     if outcome.comparison:

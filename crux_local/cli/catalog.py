@@ -30,6 +30,7 @@ from crux_local.views.catalog import Catalog, ServerSummary, catalog, check_can_
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 from crux_local.views.server import ServerDetail, server_detail
+from crux_local.views.shown_commands import advise_first_discovery, make_completer
 from crux_local.views.tool import ToolDetail, tool_detail
 
 _SHOWN_WARNINGS = 3
@@ -59,19 +60,17 @@ def command(
         return
     with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
         view = _read_view(reader, server, tool)
-    commands = CommandCompleter(database, project.config_path, project.root)
+    commands = make_completer(project, database, (server,) if server else ())
     if as_json:
         print_json(view)
     elif isinstance(view, ToolDetail):
-        _print_tool(view)
+        _print_tool(view, commands)
     elif isinstance(view, ServerDetail):
         _print_server(view, commands)
     elif view.servers:
         _print_catalog(view, commands)
     else:
-        others = [f"`crux discover --config {shell_quoted([str(path)])}`" for path in project.other_configs()]
-        advice = " or ".join(others) or "`crux discover --id time -- uvx mcp-server-time`"
-        say(commands.complete_in(f"No servers in {database}. Try {advice}."))
+        say(commands.complete_in(f"No servers in {database}. Try {advise_first_discovery(project)}."))
     if project.lock_problem:
         print_error(project.lock_problem)
 
@@ -187,13 +186,13 @@ def _print_why_missing(server: ServerDetail, commands: CommandCompleter) -> None
         say(joined(" ", [plain(f"{subject}:", "bold"), commands.complete_in(reason)]))
 
 
-def _print_tool(tool: ToolDetail) -> None:
+def _print_tool(tool: ToolDetail, commands: CommandCompleter) -> None:
     heading = [plain(f"{tool.server} / {tool.name}", "bold"), state(tool.availability)]
     if tool.used_by:
         heading.append(plain(f"used by {', '.join(tool.used_by)}"))
     say(joined(" · ", heading))
     if tool.why_missing:
-        say(tool.why_missing)
+        say(commands.complete_in(tool.why_missing))
     for refusal in tool.refusals:
         problem = f"{refusal.refused_by} will refuse it: {refusal.path} {refusal.problem}. {refusal.fix}."
         say(marked(WARNING, "not_portable:") + " " + plain(problem))

@@ -26,6 +26,7 @@ from crux_local.views.reader import Reader
 from crux_local.views.run_detail import RunDetail, run_detail
 from crux_local.views.run_list import RunList, list_runs
 from crux_local.views.run_markdown import run_markdown
+from crux_local.views.shown_commands import advise_first_discovery, make_completer
 
 _SHOWN_SPANS = 100
 _DEEPEST_INDENT = 12
@@ -81,9 +82,9 @@ def _list_runs(
     elif run_filter != RunFilter():
         say("No run matches.")
     else:
-        commands = CommandCompleter(reader.path, project.config_path, project.root)
-        advice = commands.complete_in("Try `crux discover`, or `crux local`.")
-        say(f"No runs in {reader.path}. {advice}")
+        project.read_again()
+        advice = f"Try {advise_first_discovery(project)}, or `crux local`."
+        say(f"No runs in {reader.path}. {make_completer(project, reader.path).complete_in(advice)}")
 
 
 def _show_run(reader: Reader, project: Project, id: str, *, as_markdown: bool, as_json: bool) -> None:
@@ -96,7 +97,8 @@ def _show_run(reader: Reader, project: Project, id: str, *, as_markdown: bool, a
     elif as_markdown:
         click.echo(run_markdown(run), nl=False)
     else:
-        _print_verdict(run)
+        servers = tuple(step.server for step in run.steps if step.server)
+        _print_verdict(run, make_completer(project, reader.path, servers))
         _print_phases(run)
         _print_spans(run)
 
@@ -115,7 +117,7 @@ def _print_list(page: RunList) -> None:
         say(f"For older runs, add --cursor {page.next}", "dim")
 
 
-def _print_verdict(run: RunDetail) -> None:
+def _print_verdict(run: RunDetail, commands: CommandCompleter) -> None:
     facts = (words.duration(run.duration_ms), words.relative(run.started_at), run.id)
     say(joined(" · ", [plain(run.name, "bold"), state(run.verdict.state), *facts]))
     say()
@@ -124,7 +126,7 @@ def _print_verdict(run: RunDetail) -> None:
         say(f"Reason given: {run.verdict.captured_reason}")
     print_values(run.values)
     for line in words.verdict_lines(run.verdict):
-        say(line)
+        say(commands.complete_in(line))
     if run.comparison:
         print_comparison(run.comparison)
 

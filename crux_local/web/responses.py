@@ -11,6 +11,10 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from crux_local.errors import CruxError, NotFound
 from crux_local.guards.http import TokenNeeded, has_launch_token
 from crux_local.store.database import StoreUnavailable
+from crux_local.views.run_detail import RunDetail
+from crux_local.views.server import ServerDetail
+from crux_local.views.shown_commands import make_completer
+from crux_local.views.tool import ToolDetail
 from crux_local.web.links import with_query
 from crux_local.web.rendering import render
 from crux_local.web.site import Site
@@ -54,8 +58,19 @@ def page_response(site: Site, request: Request, page: Page, version: str = "") -
         "has_launch_token": has_launch_token(request),
     }
     json_path = "/api" + (quote(request.scope["path"].rstrip("/")) or "/runs")
-    html = render(page.template, context | page.extras, json_url=with_query(json_path, query), commands=site.commands)
+    commands = make_completer(site.project, site.path, _find_servers_shown(page.view))
+    html = render(page.template, context | page.extras, json_url=with_query(json_path, query), commands=commands)
     return HTMLResponse(html, page.status_code, UNCACHED)
+
+
+def _find_servers_shown(view: object) -> tuple[str, ...]:
+    if isinstance(view, ServerDetail):
+        return (view.id,)
+    if isinstance(view, ToolDetail):
+        return (view.server,)
+    if isinstance(view, RunDetail):
+        return tuple(step.server for step in view.steps if step.server)
+    return ()
 
 
 def error_response(site: Site, request: Request, error: CruxError, version: str = "") -> Response:

@@ -13,6 +13,7 @@ from crux_local.project.settings import Retention
 from crux_local.store import run_queries
 from crux_local.store.database import size_on_disk
 from crux_local.views.reader import Reader
+from crux_local.views.shown_commands import read_client_configs
 from crux_local.web.notices import Notice
 from crux_local.web.receiver import TRACES
 from crux_local.web.site import Site
@@ -121,7 +122,9 @@ def _editor_snippet(site: Site) -> Snippet:
 def _discover_snippet(site: Site) -> Snippet:
     """It has only commands that work in this project as it is."""
     commands = ["crux discover"] if site.project.servers else []
-    commands += [f"crux discover --config {shell_quoted([str(path)])}" for path in site.project.other_configs()[:3]]
+    commands += [
+        f"crux discover --config {shell_quoted([str(path)])}" for path in list(read_client_configs(site.project))[:3]
+    ]
     commands.append("crux discover --id time -- uvx mcp-server-time")
     return Snippet(
         id="discover",

@@ -22,6 +22,7 @@ from crux_local.store.database import Connection, last_change
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 from crux_local.views.reviews import count_unreviewed
+from crux_local.views.shown_commands import make_completer
 from crux_local.web.notices import Notices
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ class Site:
 
     @property
     def commands(self) -> CommandCompleter:
-        return CommandCompleter(self.path, self.project.config_path, self.project.root)
+        return make_completer(self.project, self.path)
 
     async def notice_edits(self) -> None:
         """Reads the config and the lock again if they were saved, so that a page is never behind them."""
