@@ -91,7 +91,7 @@ def find_discoveries(run: Run) -> list[Discovery]:
     discoveries = []
     # The latest connect, both by its server and by the id of its attempt.
     connects: dict[str, Step] = {}
-    offered_servers = {fact.server for _, fact in run.offers}
+    offered_servers = {fact.server for _, fact in run.model_listings}
     for step in run.steps:
         server = step.server
         if not server:
@@ -105,7 +105,7 @@ def find_discoveries(run: Run) -> list[Discovery]:
             connect = connects.get(step.fact.ref or server)
             discoveries.append(_make_discovery(step, server, connect=connect, prompt=run.prompt))
     seen = set()
-    for node, fact in run.offers:
+    for node, fact in run.model_listings:
         if fact.server and (fact.server, fact.listing) not in seen:
             seen.add((fact.server, fact.listing))
             outcome = DiscoveryOutcome("listed", fact.listing)

@@ -36,7 +36,7 @@ class Run(Struct):
     # The failed spans that are no step and no protocol probe.
     other_failures: list[Node]
     # Listings that a span reports as the tools which a model was given, with no discovery of their own.
-    offers: list[tuple[Node, Fact]]
+    model_listings: list[tuple[Node, Fact]]
     # The latest root. A run that was resumed has several.
     root: Node | None = None
     # Whether it would be running, but for having reported nothing in `SILENCE_NS`.
@@ -51,7 +51,7 @@ def assemble(reports: list[Span], *, is_silent: bool = False) -> Run:
 
     # Every stored span passes through here, so one loop gathers all that is needed.
     steps: list[Step] = []
-    offers = []
+    model_listings = []
     roots = []
     not_ok = []
     start = end = 0
@@ -72,9 +72,9 @@ def assemble(reports: list[Span], *, is_silent: bool = False) -> Run:
             if fact.phase:
                 steps.append(build_step(node, fact, fact.phase))
             elif fact.listing:
-                offers.append((node, fact))
+                model_listings.append((node, fact))
 
-    steps, is_paused = _settle_steps(nodes, steps, not_ok, [fact for _, fact in offers])
+    steps, is_paused = _settle_steps(nodes, steps, not_ok, [fact for _, fact in model_listings])
 
     # Requests that were joined to an app's own trace are roots too, and say nothing of how the run ended.
     app_roots = [root for root in roots if not _is_request(root.span)]
@@ -104,7 +104,7 @@ def assemble(reports: list[Span], *, is_silent: bool = False) -> Run:
         nodes=nodes,
         steps=steps,
         other_failures=other_failures,
-        offers=offers,
+        model_listings=model_listings,
         root=root,
         went_silent=went_silent,
         is_open=root_status == "running",

@@ -60,7 +60,7 @@ _INSERT = """
     VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, nullif(?, ''), ?, nullif(?, -1), nullif(?, -1), ?, ?, ?, ?)
 """
 _SPAN_COLUMNS = "traces.id, span_id, parent_id, name, started, ended, status, key, part, meaning, service"
-_FROM_RUN = "FROM reports CROSS JOIN traces ON traces.n = trace CROSS JOIN origins ON origins.n = origin WHERE run = ?"
+_FROM_REPORTS = "FROM reports CROSS JOIN traces ON traces.n = trace CROSS JOIN origins ON origins.n = origin"
 
 
 def insert(
@@ -115,7 +115,10 @@ def attributes_json(attributes: dict[str, Any]) -> str:
 
 def spans_of_run(db: Connection, run: int) -> list[Span]:
     """The run's reports without their attributes and events, which is enough to assemble it."""
-    return [_read_span(row) for row in db.execute(f"SELECT {_SPAN_COLUMNS} {_FROM_RUN}", (run,))]
+    # The subquery makes SQLite read the rows in the order in which they are stored, and not in the random order of
+    # their keys. A large run is then read and assembled in two thirds of the time.
+    query = f"SELECT {_SPAN_COLUMNS} {_FROM_REPORTS} WHERE reports.n IN (SELECT n FROM reports WHERE run = ?)"
+    return [_read_span(row) for row in db.execute(query, (run,))]
 
 
 def reports_of_run(db: Connection, run: int, keys: Collection[str] | None = None) -> Iterator[tuple[Span, SpanDetail]]:
@@ -125,7 +128,7 @@ def reports_of_run(db: Connection, run: int, keys: Collection[str] | None = None
     def read_origin(n: int) -> Origin:
         return _decode_origin(db.execute("SELECT json FROM origins WHERE n = ?", (n,)).fetchone()[0])
 
-    select = f"SELECT origin, attributes, detail, {_SPAN_COLUMNS} {_FROM_RUN}"
+    select = f"SELECT origin, attributes, detail, {_SPAN_COLUMNS} {_FROM_REPORTS} WHERE run = ?"
     if keys is None:
         rows = db.execute(select, (run,))
     else:
@@ -246,7 +249,7 @@ def delete_merged_spans(db: Connection, runs: list[int]) -> set[int]:
 def _write_merged_spans(db: Connection, run: int, nodes: list[Node]) -> None:
     # Only the attributes are wanted, and events can be large.
     reports_by_key: dict[str, list[tuple[Span, SpanDetail]]] = {key: [] for node in nodes for key in node.keys}
-    query = f"SELECT attributes, {_SPAN_COLUMNS} {_FROM_RUN} AND key {IN_LIST}"
+    query = f"SELECT attributes, {_SPAN_COLUMNS} {_FROM_REPORTS} WHERE run = ? AND key {IN_LIST}"
     no_origin = Origin()
     for attributes, *span_columns in db.execute(query, (run, json_list(reports_by_key))):
         span = _read_span(span_columns)

@@ -98,7 +98,7 @@ class _RunExporter:
 
     def _spans_of_run(self, row: RunRow) -> Iterator[_OutgoingSpan]:
         run = assemble(spans_of_run(self._reader.db, row.n))
-        self._queue_histories([step.server for step in run.steps] + [fact.server for _, fact in run.offers])
+        self._queue_histories([step.server for step in run.steps] + [fact.server for _, fact in run.model_listings])
         by_key: dict[str, list[tuple[Span, SpanDetail]]] = defaultdict(list)
         for span, detail in reports_of_run(self._reader.db, row.n):
             by_key[span.key].append((span, detail))
