@@ -30,7 +30,7 @@ def print_values(values: SpanValues) -> None:
     if call:
         _print_value("Arguments", call.arguments)
         for flaw in call.flaws:
-            _print_block("", f"{BAD.mark} {call_words.flaw(flaw)}", BAD.colour)
+            _print_block("", f"{BAD.mark} {call_words.describe_argument_error(flaw)}", BAD.colour)
         result = call.result
         # The result of a failed call is often just its message, which is printed above.
         repeats_message = result and result.value and call.message and result.value.is_only(call.message.value)
@@ -38,9 +38,11 @@ def print_values(values: SpanValues) -> None:
             _print_value("Result", result)
         if call.schema:
             inferred = " (inferred)" if call.schema.is_inferred else ""
-            _print_block("Schema", call_words.schema_used(call.schema) + inferred)
+            _print_block("Schema", call_words.describe_schema(call.schema) + inferred)
         for run in call.repeats[:_SHOWN_REPEATS]:
-            _print_block("Run again", f"{words.state_word(run.status)} {words.relative(run.started_at)}, in {run.id}")
+            _print_block(
+                "Run again", f"{words.state_word(run.status)} {words.relative_time(run.started_at)}, in {run.id}"
+            )
     for line in values.advice:
         say(line, "dim")
 
@@ -49,11 +51,13 @@ def print_comparison(comparison: CallComparison) -> None:
     say()
     say(f"{comparison.headline}.", "bold")
     for label, call in (("Before", comparison.before), ("Again", comparison.after)):
-        facts = f" · {words.duration(call.duration_ms)} · schema {call_words.schema_used(call.schema)} · {call.run.id}"
+        facts = (
+            f" · {words.duration(call.duration_ms)} · schema {call_words.describe_schema(call.schema)} · {call.run.id}"
+        )
         outcome = state(call.status, words.state_word(call.status))
         say(_format_label(label) + outcome + Text(" ") + plain(facts))
     for label, difference in (("Arguments", comparison.arguments), ("Result", comparison.result)):
-        _print_block(label, call_words.likeness(difference.likeness))
+        _print_block(label, call_words.describe_likeness(difference.likeness))
         _print_lines(list(_format_changed_lines(difference)), indent=4)
 
 
@@ -104,7 +108,7 @@ def _print_block(label: str, text: str, style: str = "") -> None:
 
 
 def _format_changed_lines(difference: ValueComparison) -> Iterator[Text]:
-    for lines in difference.stretches or ():
+    for lines in difference.hunks or ():
         changed = [line for line in lines if line.changed]
         yield from (Text(f"    - {visible(line.old)}", BAD.colour) for line in changed if line.old is not None)
         yield from (Text(f"    + {visible(line.new)}", GOOD.colour) for line in changed if line.new is not None)

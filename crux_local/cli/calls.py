@@ -70,7 +70,7 @@ def _print_list(page: CallList) -> None:
     for call in page.calls:
         status = state(call.status, words.state_word(call.status))
         status.pad_right(10 - len(status))
-        facts = Text(f"{words.relative(call.started_at):>10}  {words.duration(call.duration_ms):>7}")
+        facts = Text(f"{words.relative_time(call.started_at):>10}  {words.duration(call.duration_ms):>7}")
         subject = plain(call.tool or "not named", "bold")
         if call.server:
             subject += Text(" on ") + plain(call.server)
@@ -101,7 +101,7 @@ def _print_summary(summary: CallSummary) -> None:
     failures = table("FAILED", "SERVER", "CAUSE", "TIMES", "FIRST SEEN", "LAST SEEN")
     for group in summary.failure_groups:
         names = (plain(name or "–") for name in (group.tool, group.server, group.cause))
-        seen = (words.relative(group.first_seen_at), words.relative(group.last_seen_at))
+        seen = (words.relative_time(group.first_seen_at), words.relative_time(group.last_seen_at))
         failures.add_row(*names, f"{group.count:,}", *seen)
     say()
     out.print(failures)

@@ -111,7 +111,7 @@ def _print_catalog(view: Catalog, commands: CommandCompleter) -> None:
         cells = [plain(_format_server_name(server)), state(server.status), plain(tools or "–")]
         if shows_lock:
             cells.append(plain(server.lock or "–"))
-        times = [words.relative(at) if at else "never" for at in (server.last_attempt_at, server.last_success_at)]
+        times = [words.relative_time(at) if at else "never" for at in (server.last_attempt_at, server.last_success_at)]
         rows.add_row(*cells, *times)
     out.print(rows)
     for server in view.servers:
@@ -133,7 +133,7 @@ def _print_catalog(view: Catalog, commands: CommandCompleter) -> None:
 def _print_server(server: ServerDetail, commands: CommandCompleter) -> None:
     heading = [plain(_format_server_name(server), "bold"), state(server.status)]
     if server.last_success_at:
-        heading.append(plain(f"last success {words.relative(server.last_success_at)}"))
+        heading.append(plain(f"last success {words.relative_time(server.last_success_at)}"))
     say(joined(" · ", heading))
     lines = [each.not_started for each in server.declarations if each.not_started]
     if server.diagnosis:

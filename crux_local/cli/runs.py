@@ -20,7 +20,7 @@ from crux_local.cli.terminal import (
     table,
 )
 from crux_local.store.run_queries import RunFilter
-from crux_local.views import words
+from crux_local.views import run_words, words
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import RunDetail, run_detail
@@ -107,10 +107,10 @@ def _print_list(page: RunList) -> None:
     for run in page.runs:
         status = state(run.approval or run.status)
         status.pad_right(12 - len(status))
-        facts = f"{words.relative(run.started_at):>10}  {words.duration(run.duration_ms):>7}"
+        facts = f"{words.relative_time(run.started_at):>10}  {words.duration(run.duration_ms):>7}"
         say(joined("  ", [plain(run.id, "dim"), status, Text(facts), plain(run.name, "bold")]))
         if run.step:
-            say(Text("  └ ") + state(run.step.status, words.matched_step(run.step)))
+            say(Text("  └ ") + state(run.step.status, run_words.describe_matched_step(run.step)))
         elif run.headline:
             say(Text("  └ ") + plain(run.headline))
     if page.next:
@@ -118,14 +118,14 @@ def _print_list(page: RunList) -> None:
 
 
 def _print_verdict(run: RunDetail, commands: CommandCompleter) -> None:
-    facts = (words.duration(run.duration_ms), words.relative(run.started_at), run.id)
+    facts = (words.duration(run.duration_ms), words.relative_time(run.started_at), run.id)
     say(joined(" · ", [plain(run.name, "bold"), state(run.verdict.state), *facts]))
     say()
     say(f"{run.verdict.headline}.", "bold")
     if run.verdict.captured_reason:
         say(f"Reason given: {run.verdict.captured_reason}")
     print_values(run.values)
-    for line in words.verdict_lines(run.verdict):
+    for line in run_words.verdict_lines(run.verdict):
         say(commands.complete_in(line))
     if run.comparison:
         print_comparison(run.comparison)
@@ -137,7 +137,7 @@ def _print_phases(run: RunDetail) -> None:
     for row in run.phases:
         cells = [plain(row.label, "bold")]
         for cell in row.phases:
-            outcome = words.phase_outcome(cell, row.phases, run.verdict.is_open)
+            outcome = run_words.phase_outcome(cell, row.phases, run.verdict.is_open)
             if outcome:
                 cells.append(Text(f"{cell.phase} ") + state(cell.step.state if cell.step else "unknown", outcome))
         say(joined("   ", cells))

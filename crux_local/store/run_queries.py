@@ -13,7 +13,6 @@ from msgspec import Struct
 
 from crux_local.runs.run import SILENCE_NS, RunStatus
 from crux_local.store import approvals, search
-from crux_local.store.call_queries import calls_of_tool
 from crux_local.store.database import Connection
 from crux_local.store.sql import IN_LIST, all_of, has_more_rows_than, json_list
 from crux_local.store.steps import (
@@ -92,7 +91,6 @@ class _QueryPlan(Struct, frozen=True):
 
 
 _SELECT = f"SELECT {', '.join(RunRow.__struct_fields__)} FROM runs"
-calls = calls_of_tool
 _RUNS_BY_START = "runs INDEXED BY runs_by_start"
 _decode_matched_runs = msgspec.json.Decoder(list[MatchedRun]).decode
 
@@ -125,7 +123,7 @@ class RunQuery:
         # Whether the index of runs alone can answer, and so can count all of them quickly.
         self.is_simple = not self._step_conditions and not terms
 
-    def page(self, position: Position | None, limit: int) -> list[tuple[int, int, RunStatus]]:
+    def page(self, position: Position | None, limit: int) -> list[MatchedRun]:
         """Returns the runs in order, going away from the position, or else from the newest."""
         plan = self._plan()
         parameters = self._parameters | {"limit": limit}

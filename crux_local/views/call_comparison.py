@@ -21,7 +21,7 @@ Likeness = Literal["same", "alike", "different", "unknown"]
 class ValueComparison(Struct):
     likeness: Likeness
     # Each changed part with some lines around it. None where the values are too long for that.
-    stretches: list[list[ComparedLine]] | None = []
+    hunks: list[list[ComparedLine]] | None = []
 
 
 class CallComparison(Struct):

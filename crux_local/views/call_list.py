@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from crux_local.runs.spans import StepStatus, server_name
 from crux_local.store import run_queries
-from crux_local.store.call_queries import CallFilter, CallQuery, KindTotals, StoredCall
+from crux_local.store.call_queries import CallFilter, CallQuery, KindTotals
 from crux_local.units import to_datetime, to_milliseconds
 from crux_local.views.charts import BUCKETS, Bucket, Histogram, bucket_edges, histogram_from_buckets, percentile
 from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, fetch_page, time_range
@@ -18,7 +18,7 @@ from crux_local.views.reader import Reader
 
 TOP = 6
 
-# By server and remote name.
+# The totals of each kind of call, by server and remote name.
 KindsByTool = dict[tuple[str | None, str | None], list[KindTotals]]
 
 
@@ -27,7 +27,7 @@ class ListedCall(Struct):
     run_name: str
     span_id: str
     server: str | None
-    # As the model was offered it, and as its server lists it.
+    # The tool's name as the model was offered it, and as its server lists it.
     tool: str | None
     remote_name: str | None
     status: StepStatus
@@ -51,7 +51,7 @@ class ToolFigures(Struct):
     calls: int
     failures: int
     failure_rate: float
-    # Of the calls that reached the tool and ended.
+    # This counts only the calls that reached the tool and ended.
     p95_ms: float | None
 
 
@@ -65,19 +65,19 @@ class FailureGroup(Struct):
 
 
 class CallSummary(Struct):
-    """Of every call in the range. Only the chart goes by the filter's status and cause."""
+    """The totals of every call in the range. Only the chart goes by the filter's status and cause."""
 
     calls: int
     failures: int
     chart: Histogram | None
-    # The first few of each, and how many there are.
+    # Each list has only its first few rows, and is followed by how many rows there are in all.
     tools: list[ToolFigures]
     tool_count: int
     failure_groups: list[FailureGroup]
     failure_group_count: int
 
 
-# Each puts the worst first, but for the order of names.
+# The orders of the table of tools. All but the order by name put the highest figure first.
 SORTS: dict[str, Callable[[ToolFigures], Any]] = {
     "calls": lambda tool: -tool.calls,
     "failures": lambda tool: -tool.failures,
@@ -87,7 +87,24 @@ SORTS: dict[str, Callable[[ToolFigures], Any]] = {
 }
 
 
-def _query(reader: Reader, wanted: CallFilter) -> CallQuery:
+def list_calls(reader: Reader, wanted: CallFilter, cursor: str = "", limit: int = PAGE) -> CallList:
+    return _read_page(reader, _build_query(reader, wanted), cursor, limit)
+
+
+def summarize_calls(reader: Reader, wanted: CallFilter, sort: str = "", top: int = TOP) -> CallSummary:
+    return _summarize(_build_query(reader, wanted), wanted, sort, top)
+
+
+def list_and_summarize_calls(
+    reader: Reader, wanted: CallFilter, *, cursor: str, limit: int, sort: str, top: int
+) -> tuple[CallList, CallSummary | None]:
+    """The two share one query, so that a search is done once. Only the first page has a summary."""
+    query = _build_query(reader, wanted)
+    calls = _read_page(reader, query, cursor, limit)
+    return calls, None if calls.previous else _summarize(query, wanted, sort, top)
+
+
+def _build_query(reader: Reader, wanted: CallFilter) -> CallQuery:
     check_choice("status", wanted.status, get_args(StepStatus))
     check_texts(server=wanted.server, tool=wanted.tool, cause=wanted.cause, q=wanted.q)
     if wanted.q:
@@ -95,9 +112,13 @@ def _query(reader: Reader, wanted: CallFilter) -> CallQuery:
     return CallQuery(reader.db, wanted, time_range(wanted.since, wanted.until))
 
 
-def list_calls(reader: Reader, wanted: CallFilter, cursor: str = "", limit: int = PAGE) -> CallList:
-    def listed(call: StoredCall) -> ListedCall:
-        return ListedCall(
+def _read_page(reader: Reader, query: CallQuery, cursor: str, limit: int) -> CallList:
+    page = fetch_page(
+        query.page, key=lambda call: (call.started, call.run, call.n), key_length=3, cursor=cursor, limit=limit
+    )
+    runs = run_queries.by_numbers(reader.db, [call.run for call in page.rows])
+    calls = [
+        ListedCall(
             run_id=runs[call.run].id,
             run_name=runs[call.run].name,
             span_id=call.span_id,
@@ -111,13 +132,33 @@ def list_calls(reader: Reader, wanted: CallFilter, cursor: str = "", limit: int 
             server_inferred=bool(call.kind.is_inferred),
             is_mcp=bool(call.kind.is_mcp),
         )
+        for call in page.rows
+    ]
+    return CallList(calls, page.next, page.previous)
 
-    fetch = _query(reader, wanted).page
-    page = fetch_page(
-        fetch, key=lambda call: (call.started, call.run, call.n), key_length=3, cursor=cursor, limit=limit
+
+def _summarize(query: CallQuery, wanted: CallFilter, sort: str, top: int) -> CallSummary:
+    check_choice("sort", sort, SORTS)
+    top = min(top, LARGEST_PAGE)
+    extent = query.extent()
+    first, last = extent or (0, 0)
+    edges = bucket_edges(first, last)
+    kinds = query.totals(edges[0], edges[1] - edges[0])
+
+    by_tool: KindsByTool = defaultdict(list)
+    # Ties in the tables stay in this order.
+    for each in sorted(kinds, key=lambda each: (each.kind.remote_name or "", server_name(each.kind.server or ""))):
+        by_tool[each.kind.server and server_name(each.kind.server), each.kind.remote_name].append(each)
+    groups = _failure_groups(query, by_tool)
+    return CallSummary(
+        calls=_count(kinds),
+        failures=_count(kinds, "error"),
+        chart=_chart(edges, kinds, wanted) if extent else None,
+        tools=_top_tools(query, by_tool, sort or "calls", top),
+        tool_count=len(by_tool),
+        failure_groups=sorted(groups, key=lambda group: (group.count, group.last_seen_at), reverse=True)[:top],
+        failure_group_count=len(groups),
     )
-    runs = run_queries.by_numbers(reader.db, [call.run for call in page.rows])
-    return CallList([listed(call) for call in page.rows], page.next, page.previous)
 
 
 def _count(kinds: list[KindTotals], status: StepStatus | None = None) -> int:
@@ -176,27 +217,3 @@ def _chart(edges: list[int], kinds: list[KindTotals], wanted: CallFilter) -> His
                 buckets[bar].failures += count if each.kind.status == "error" else 0
     chart = histogram_from_buckets(edges, buckets)
     return chart if chart.count else None
-
-
-def summarize_calls(reader: Reader, wanted: CallFilter, sort: str = "", top: int = TOP) -> CallSummary:
-    check_choice("sort", sort, SORTS)
-    top = min(top, LARGEST_PAGE)
-    query = _query(reader, wanted)
-    extent = query.extent()
-    edges = bucket_edges(*extent or (0, 0))
-    kinds = query.totals(edges[0], edges[1] - edges[0])
-
-    by_tool: KindsByTool = defaultdict(list)
-    # Ties in the tables stay in this order.
-    for each in sorted(kinds, key=lambda each: (each.kind.remote_name or "", server_name(each.kind.server or ""))):
-        by_tool[each.kind.server and server_name(each.kind.server), each.kind.remote_name].append(each)
-    groups = _failure_groups(query, by_tool)
-    return CallSummary(
-        calls=_count(kinds),
-        failures=_count(kinds, "error"),
-        chart=_chart(edges, kinds, wanted) if extent else None,
-        tools=_top_tools(query, by_tool, sort or "calls", top),
-        tool_count=len(by_tool),
-        failure_groups=sorted(groups, key=lambda group: (group.count, group.last_seen_at), reverse=True)[:top],
-        failure_group_count=len(groups),
-    )

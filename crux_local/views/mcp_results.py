@@ -13,7 +13,7 @@ from crux_local.catalog.parameters import format_parameter
 from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.run_queries import RunFilter
-from crux_local.views import call_words, words
+from crux_local.views import call_words, run_words, words
 from crux_local.views.call_list import list_calls, summarize_calls
 from crux_local.views.catalog import catalog
 from crux_local.views.drift import ToolChange, drift_feed
@@ -38,7 +38,10 @@ def _summarize_changes(changes: list[Change]) -> list[Json]:
     notable = [change for change in changes if change.severity != "cosmetic"]
     summaries: list[Json] = []
     for change in notable[:_MOST_CHANGES]:
-        summary: Json = {"severity": change.severity, "untrusted_change": f"{change.path} {words.change(change)}"}
+        summary: Json = {
+            "severity": change.severity,
+            "untrusted_change": f"{change.path} {words.describe_change(change)}",
+        }
         if change.kind == "text":
             summary["untrusted_new_text"] = change.new
         summaries.append(summary)
@@ -68,9 +71,9 @@ def runs(reader: Reader, wanted: RunFilter, limit: int) -> Json:
                 "id": each.id,
                 "name": each.name,
                 "status": each.status,
-                "started": words.relative(each.started_at),
+                "started": words.relative_time(each.started_at),
                 "why": each.headline,
-                "matching_step": each.step and words.matched_step(each.step),
+                "matching_step": each.step and run_words.describe_matched_step(each.step),
             }
             for each in found.runs
         ],
@@ -91,7 +94,7 @@ def calls(reader: Reader, wanted: CallFilter, limit: int) -> Json:
                 "tool": each.tool,
                 "status": each.status,
                 "cause": each.cause,
-                "started": words.relative(each.started_at),
+                "started": words.relative_time(each.started_at),
                 "duration_ms": each.duration_ms,
             }
             for each in found.calls
@@ -115,7 +118,9 @@ def _summarize_values(values: SpanValues) -> Json:
                 result[f"{name}_shape"] = recorded.shape
             elif recorded:
                 result[f"untrusted_{name}"] = msgspec.json.encode(recorded.value).decode()
-        result["untrusted_schema_flaws"] = [call_words.flaw(each) for each in call.flaws[:_MOST_CHANGES]] or None
+        result["untrusted_schema_flaws"] = [
+            call_words.describe_argument_error(each) for each in call.flaws[:_MOST_CHANGES]
+        ] or None
         result["run_again"] = [{"id": run.id, "status": run.status} for run in call.repeats[:_MOST_CHANGES]] or None
     return result | {"why_not_kept": values.advice or None}
 
@@ -131,15 +136,15 @@ def run(reader: Reader, id: str, capturing: Capture = NO_CAPTURE) -> Json:
         "id": found.id,
         "name": found.name,
         "status": found.status,
-        "started": words.relative(found.started_at),
+        "started": words.relative_time(found.started_at),
         "verdict": verdict.headline,
-        "ending": words.ending(verdict),
+        "ending": run_words.describe_ending(verdict),
         "fix": verdict.fix,
         "untrusted_reason": verdict.captured_reason,
         **_summarize_values(found.values),
         "compared_with_the_call_it_repeats": found.comparison and found.comparison.headline,
-        "also_went_wrong": [words.other_problem(problem) for problem in verdict.other_problems],
-        "approvals": [words.approval_line(approval) for approval in verdict.approvals],
+        "also_went_wrong": [run_words.describe_other_problem(problem) for problem in verdict.other_problems],
+        "approvals": [run_words.describe_approval(approval) for approval in verdict.approvals],
         "cause": verdict.step.diagnosis.cause if verdict.step and verdict.step.diagnosis else None,
         "since_it_worked": verdict.since_it_worked and words.since_it_worked(verdict.since_it_worked),
         "related_changes": [
@@ -152,7 +157,7 @@ def run(reader: Reader, id: str, capturing: Capture = NO_CAPTURE) -> Json:
 
 def _describe_step(step: StepView) -> str:
     subject = " ".join(filter(None, (step.phase, step.server_label, step.tool, step.state)))
-    return f"{subject}: {words.step_outcome(step)}"
+    return f"{subject}: {run_words.step_outcome(step)}"
 
 
 def servers(reader: Reader) -> Json:
@@ -223,7 +228,7 @@ def drift(reader: Reader, server: str, page: int) -> Json:
         "changes": [
             {
                 "server": each.server,
-                "when": words.relative(each.at),
+                "when": words.relative_time(each.at),
                 "severity": each.severity,
                 "lock": each.lock,
                 "findings": _summarize_changes(each.findings),

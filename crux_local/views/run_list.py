@@ -1,4 +1,4 @@
-"""The list of runs."""
+"""The Runs page: the runs that match a filter, a page at a time, and their chart."""
 
 import time
 from datetime import datetime
@@ -13,7 +13,7 @@ from crux_local.runs.spans import StepStatus, server_name
 from crux_local.runs.verdict import WENT_SILENT
 from crux_local.store import run_queries
 from crux_local.store.approvals import requests_of_runs
-from crux_local.store.run_queries import MatchedStep, RunFilter, RunQuery, RunRow
+from crux_local.store.run_queries import MatchedRun, MatchedStep, RunFilter, RunQuery, RunRow
 from crux_local.store.steps import WENT_WRONG, Position
 from crux_local.units import to_datetime, to_milliseconds
 from crux_local.views.charts import Bucket, Histogram, bucket_edges, histogram, histogram_from_buckets
@@ -89,68 +89,70 @@ class RunList(Struct):
     runs: list[ListedRun]
     next: str | None
     previous: str | None
-    # On the first page only.
+    # Only the first page has a chart.
     chart: Histogram | None
-    # Set if older runs match than the chart has: when the oldest that it has started.
+    # If more runs match than the chart can count, the start of the oldest run that it has.
     chart_since: datetime | None
 
 
-def _check(wanted: RunFilter) -> None:
+def list_runs(reader: Reader, wanted: RunFilter, cursor: str = "", limit: int = PAGE) -> RunList:
+    _check_filter(wanted)
+    if wanted.q:
+        reader.update_search_index()
+    query = RunQuery(reader.db, wanted, time_range(wanted.since, wanted.until))
+    # Where the matching runs cannot be counted quickly, the chart is of the latest that match.
+    latest: list[MatchedRun] = []
+
+    def fetch(position: Position | None, count: int) -> list[MatchedRun]:
+        if position or query.is_simple:
+            return query.page(position, count)
+        # The first page and its chart share one query.
+        latest.extend(query.page(None, CHARTED_RUNS + 1))
+        return latest[:count]
+
+    page = fetch_page(fetch, key=lambda run: (run.started, run.n), key_length=2, cursor=cursor, limit=limit)
+    if query.is_simple and page.rows and not page.previous:
+        chart = _chart_all_matches(query, newest=page.rows[0].started)
+    else:
+        chart = histogram([(run.started, run.status == "error", None) for run in latest[:CHARTED_RUNS] if run.started])
+    return RunList(
+        runs=_read_runs(reader, query, [run.n for run in page.rows]),
+        next=page.next,
+        previous=page.previous,
+        chart=chart,
+        chart_since=to_datetime(latest[CHARTED_RUNS - 1].started) if len(latest) > CHARTED_RUNS else None,
+    )
+
+
+def _check_filter(wanted: RunFilter) -> None:
     check_choice("status", wanted.status, STATUSES)
     check_choice("phase", wanted.phase.removesuffix(":failed") or wanted.phase, get_args(Phase))
     check_choice("outcome", wanted.outcome, OUTCOMES)
     check_texts(server=wanted.server, tool=wanted.tool, q=wanted.q)
 
 
-def _listed(reader: Reader, query: RunQuery, numbers: list[int]) -> list[ListedRun]:
+def _read_runs(reader: Reader, query: RunQuery, numbers: list[int]) -> list[ListedRun]:
     rows = run_queries.by_numbers(reader.db, numbers)
     servers = run_queries.servers_of(reader.db, numbers)
     steps = query.matched_steps(numbers)
-    requests = requests_of_runs(reader.db, [n for n in numbers if rows[n].status == "suspended"])
-    listed = []
-    for n in numbers:
-        run = ListedRun.of(rows[n])
-        run.servers = servers.get(n, [])
-        run.step = StepMatch.of(steps[n]) if n in steps else None
-        if n in requests:
-            run.approval = approvals.overall_state([request.outcome for request in requests[n]])
-            run.headline = approvals.describe_requests(requests[n])
-        listed.append(run)
-    return listed
+    requests = requests_of_runs(reader.db, [number for number in numbers if rows[number].status == "suspended"])
+    runs = []
+    for number in numbers:
+        run = ListedRun.of(rows[number])
+        run.servers = servers.get(number, [])
+        if number in steps:
+            run.step = StepMatch.of(steps[number])
+        if number in requests:
+            run.approval = approvals.overall_state([request.outcome for request in requests[number]])
+            run.headline = approvals.describe_requests(requests[number])
+        runs.append(run)
+    return runs
 
 
-def _chart_of_all(query: RunQuery, newest: int) -> Histogram | None:
+def _chart_all_matches(query: RunQuery, newest: int) -> Histogram | None:
     # A run whose spans have no times starts at 0, and is not drawn.
     oldest = query.page(Position((1, 0), newer=True), 1)
     if not oldest:
         return None
-    edges = bucket_edges(oldest[0][0], newest)
+    edges = bucket_edges(oldest[0].started, newest)
     return histogram_from_buckets(edges, [Bucket(count, failures) for count, failures in query.counts(edges)])
-
-
-def list_runs(reader: Reader, wanted: RunFilter, cursor: str = "", limit: int = PAGE) -> RunList:
-    _check(wanted)
-    if wanted.q:
-        reader.update_search_index()
-    query = RunQuery(reader.db, wanted, time_range(wanted.since, wanted.until))
-    latest: list[tuple[int, int, RunStatus]] = []
-
-    def fetch(position: Position | None, count: int) -> list[tuple[int, int, RunStatus]]:
-        if position or query.is_simple:
-            return query.page(position, count)
-        # The first page and its chart share one query.
-        latest[:] = query.page(None, CHARTED_RUNS + 1)
-        return latest[:count]
-
-    page = fetch_page(fetch, key=lambda run: run[:2], key_length=2, cursor=cursor, limit=limit)
-    if query.is_simple and page.rows and not page.previous:
-        chart = _chart_of_all(query, newest=page.rows[0][0])
-    else:
-        chart = histogram([(at, status == "error", None) for at, _, status in latest[:CHARTED_RUNS] if at])
-    return RunList(
-        runs=_listed(reader, query, [n for _, n, _ in page.rows]),
-        next=page.next,
-        previous=page.previous,
-        chart=chart,
-        chart_since=to_datetime(latest[CHARTED_RUNS - 1][0]) if len(latest) > CHARTED_RUNS else None,
-    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from crux_local.privacy.escaping import escape_markdown
-from crux_local.views import call_words, words
+from crux_local.views import run_words, words
 from crux_local.views.run_detail import RunDetail
 from crux_local.views.run_steps import PHASES, PhaseCell, ServerRow
 
@@ -16,7 +16,7 @@ def run_markdown(run: RunDetail) -> str:
     blocks = [
         f"### {escape_markdown(run.name)}: {words.state_word(verdict.state)}",
         f"**{escape_markdown(verdict.headline)}.**",
-        *map(escape_markdown, words.verdict_lines(verdict, "{:%Y-%m-%d %H:%M} UTC".format)),
+        *map(escape_markdown, run_words.verdict_lines(verdict, "{:%Y-%m-%d %H:%M} UTC".format)),
     ]
     if run.phases:
         blocks.append("\n".join(_table_of_phases(run)))
@@ -43,7 +43,7 @@ def _table_of_phases(run: RunDetail) -> Iterator[str]:
 
 
 def _describe_cell(cell: PhaseCell, row: ServerRow, *, is_open: bool) -> str:
-    outcome = words.phase_outcome(cell, row.phases, is_open) or "–"
+    outcome = run_words.phase_outcome(cell, row.phases, is_open) or "–"
     if cell.step is None:
         return outcome
     # A page shows the state as a mark, so here it has to be said.
@@ -61,7 +61,7 @@ def _table_of_steps(run: RunDetail) -> Iterator[str]:
             step.phase,
             step.server_label,
             step.tool,
-            call_words.step_result(step),
+            run_words.step_state_and_outcome(step),
             words.duration(step.duration_ms),
         ]
         yield _table_row(*cells)

@@ -13,7 +13,7 @@ from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.problems import Problem
 from crux_local.runs.steps import Step
 from crux_local.runs.verdict import describe_problem, describe_unanswered
-from crux_local.store import approvals, discoveries, run_queries
+from crux_local.store import approvals, call_queries, discoveries
 from crux_local.store.discoveries import DiscoveryRow
 from crux_local.units import to_datetime
 from crux_local.views.drift import ToolChange, changes_between
@@ -177,7 +177,7 @@ def _add_what_changed(view: VerdictView, reader: Reader, steps: RunSteps, failed
         view.stale_tools = state.stale_count if state.is_failing else 0
     elif failed.phase == "call" and failed.tool:
         remote = steps.find_remote_name(failed) or failed.tool
-        worked = run_queries.calls(reader.db, server, remote, 1, until=failed.start, only="ok")
+        worked = call_queries.calls_of_tool(reader.db, server, remote, 1, until=failed.start, only="ok")
         view.changes = _find_changes(reader, server, {remote}, after=worked[0].at if worked else 0, until=failed.start)
         view.tool_last_worked = to_datetime(worked[0].at) if worked else None
     elif failed.phase == "approval" and failed.tool:

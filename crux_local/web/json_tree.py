@@ -26,7 +26,7 @@ def json_tree(value: Any, errors: Sequence[ArgumentError] = ()) -> Markup:
     html = tree.members(value, ()) if has_members else Markup("<pre>{}</pre>").format(_json(value))
     # The errors that are left are about a key that is missing, or about the value as a whole.
     for error in tree.unplaced:
-        html += _error_html(call_words.flaw(error))
+        html += _error_html(call_words.describe_argument_error(error))
     return Markup('<div class="json">{}</div>').format(html)
 
 

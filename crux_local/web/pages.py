@@ -15,7 +15,7 @@ from crux_local.store.run_queries import RunFilter, totals
 from crux_local.store.steps import causes_of_calls, server_names
 from crux_local.views.call_detail import CallTarget
 from crux_local.views.call_form import call_form
-from crux_local.views.call_list import TOP, CallSummary, list_calls, summarize_calls
+from crux_local.views.call_list import TOP, CallSummary, list_and_summarize_calls, list_calls, summarize_calls
 from crux_local.views.catalog import catalog
 from crux_local.views.drift import drift_feed
 from crux_local.views.lists import LARGEST_PAGE, PAGE, BadFilter
@@ -100,15 +100,16 @@ class PageRoutes:
 
     def _calls(self, reader: Reader, request: Request) -> Page | Response:
         wanted = _call_filter(request)
-        read_calls = partial(list_calls, reader, wanted, _text(request, "cursor"), _number(request, "limit", PAGE))
+        cursor = _text(request, "cursor")
+        limit = _number(request, "limit", PAGE)
         if is_api(request):
-            return json_response(read_calls())
+            return json_response(list_calls(reader, wanted, cursor, limit))
         causes = {cause: cause_word(cause) for cause in causes_of_calls(reader.db)}
         extras = {"servers": server_names(reader.db), "causes": causes, "problem": None, "summary": None}
         try:
-            calls = read_calls()
-            # Only the first page has the summary.
-            summary = None if calls.previous else _call_summary(reader, request)
+            sort = _text(request, "sort")
+            top = _number(request, "top", TOP)
+            calls, summary = list_and_summarize_calls(reader, wanted, cursor=cursor, limit=limit, sort=sort, top=top)
             return Page("calls.html", calls, extras | {"summary": summary})
         except BadFilter as problem:
             return Page("calls.html", None, extras | {"problem": str(problem)}, status_code=400)
@@ -208,7 +209,7 @@ def _call_filter(request: Request) -> CallFilter:
 
 
 def _call_summary(reader: Reader, request: Request) -> CallSummary:
-    top = _number(request, "top", LARGEST_PAGE if is_api(request) else TOP)
+    top = _number(request, "top", LARGEST_PAGE)
     return summarize_calls(reader, _call_filter(request), _text(request, "sort"), top)
 
 

@@ -16,7 +16,7 @@ from crux_local import paths
 from crux_local.advised_commands import CommandCompleter
 from crux_local.privacy.escaping import visible
 from crux_local.runs.call_values import parsed_if_json
-from crux_local.views import call_words, words
+from crux_local.views import call_words, run_words, words
 from crux_local.views.run_detail import SharedRun
 from crux_local.views.run_steps import PHASES
 from crux_local.views.side_by_side import side_by_side
@@ -112,6 +112,7 @@ _environment.globals.update(
     parsed_if_json=parsed_if_json,
     repeat_url=links.repeat_url,
     run_url=links.run_url,
+    run_words=run_words,
     server_url=links.server_url,
     side_by_side=side_by_side,
     static_url=lambda name: f"/static/{name}?{_STATIC_VERSION}",

@@ -74,7 +74,7 @@ def test_a_failed_call_is_found_run_again_and_known_to_be_fixed(page, new_site, 
     page.get_by_role("link", name="Open the run").click()
     expect(page.locator(".comparison ins").first).to_have_text("Refunded 42 of ORD-1")
     page.locator(".comparison").get_by_role("link", name="support").click()
-    expect(page.locator("#verdict .repeats a")).to_have_text([re.compile("passed"), re.compile("failed")])
+    expect(page.locator("#verdict .repeats a")).to_have_text([re.compile("ok"), re.compile("failed")])
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +154,7 @@ def test_a_call_shows_progress_and_can_be_cancelled(page, mocked):
     assert slow.received("notifications/cancelled") and not slow.survivors
 
 
-@pytest.mark.parametrize(("answer", "outcome", "made"), [("Deny", "denied", 0), ("Approve", "passed", 1)])
+@pytest.mark.parametrize(("answer", "outcome", "made"), [("Deny", "denied", 0), ("Approve", "ok", 1)])
 def test_the_page_asks_for_approval(page, mocked, answer, outcome, made):
     site, crm, _ = mocked
     open_tool(page, site, "crm", "update")
@@ -256,6 +256,6 @@ def test_the_form_calls_every_plain_tool_of_server_everything(page, new_site, tm
         for choice in page.locator(".slot:not(.root):has(> .head > .muted) > .body > select").all():
             choice.select_option(index=1)
         page.locator("#call-send").click()
-        expect(page.locator("#call-result .state").first).to_have_text("passed", **SLOW)
+        expect(page.locator("#call-result .state").first).to_have_text("ok", **SLOW)
         if name == "get-tiny-image":
             page.wait_for_function("() => document.querySelector('#call-result img').naturalWidth > 0")

@@ -9,7 +9,7 @@ import pytest
 
 from crux_local.runs.approvals import overall_state
 from crux_local.runtime import ApprovalInvalid, ApprovalRequired, ToolCall, approval_issuer, tool_policy
-from crux_local.views import run_detail, words
+from crux_local.views import run_detail, run_words
 from crux_local.views.run_detail import shared_run
 from crux_local.views.run_markdown import run_markdown
 from crux_local.web.rendering import render_standalone
@@ -49,7 +49,9 @@ def details(local):
 def cells(run):
     [row] = run.phases
     return {
-        cell.phase: (cell.step.state, words.phase_outcome(cell, row.phases, False)) for cell in row.phases if cell.step
+        cell.phase: (cell.step.state, run_words.phase_outcome(cell, row.phases, False))
+        for cell in row.phases
+        if cell.step
     }
 
 

@@ -19,7 +19,7 @@ from crux_local.runs.vocabulary import GATEWAY_SERVICE, TAP_SERVICE
 from crux_local.runtime import Block, SourceError, mcp_source, prompt, stdio, tool_middleware, tool_policy
 from crux_local.runtime.client import stdio as stdio_channel
 from crux_local.runtime.providers.pydantic_ai import PromptToolset
-from crux_local.views import mcp_results, words
+from crux_local.views import mcp_results, run_words
 from crux_local.views.run_detail import shared_run
 from crux_local.views.run_markdown import run_markdown
 from tests.support.mock_server import tool
@@ -107,12 +107,12 @@ async def test_a_model_call_that_was_retried_does_not_lead(local, support, trace
             await tools.call("search", TOOL_ERROR)
 
     verdict = local.run().verdict
-    assert [verdict.headline, *map(words.other_problem, verdict.other_problems)] == [
+    assert [verdict.headline, *map(run_words.describe_other_problem, verdict.other_problems)] == [
         FAILED,
         "chat failed with OutOfStock. A later attempt succeeded.",
     ]
     # A failure that repeats is counted, and not listed again under its own headline.
-    assert words.ending(verdict) == "It happened 3 times."
+    assert run_words.describe_ending(verdict) == "It happened 3 times."
 
 
 async def test_an_earlier_exception_of_the_same_class_is_not_blamed(local, support, tracer):
@@ -125,7 +125,7 @@ async def test_an_earlier_exception_of_the_same_class_is_not_blamed(local, suppo
                 raise OutOfStock
 
     assert story(local) == ["ship failed with OutOfStock", "reserve failed with OutOfStock"]
-    assert words.ending(local.run().verdict) == "This ended the run."
+    assert run_words.describe_ending(local.run().verdict) == "This ended the run."
 
 
 async def test_a_deadline_in_the_app_leads_and_the_call_that_it_cut_off_follows(local, support, crm):
@@ -147,7 +147,7 @@ async def test_a_server_that_cannot_start_is_the_cause_and_not_the_exception_tha
             pass
     [headline] = story(local)
     assert headline.startswith("gone could not connect: ")
-    assert words.ending(local.run().verdict) == "This ended the run, with SourceError."
+    assert run_words.describe_ending(local.run().verdict) == "This ended the run, with SourceError."
 
 
 async def test_a_tool_that_cannot_be_used_is_named_though_no_step_failed(local, support, crm):
@@ -215,7 +215,7 @@ async def test_only_a_tool_that_has_worked_is_said_to_have(local, support, crm, 
         await tools.call("search")
 
     verdict = local.run(local.runs()[-1].id).verdict
-    assert verdict.changes and ("last worked" in words.changes_heading(verdict)) == has_worked
+    assert verdict.changes and ("last worked" in run_words.changes_heading(verdict)) == has_worked
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ async def test_cleanup_says_what_it_took_to_end_the_child(local, support, crm, m
         monkeypatch.setattr(stdio_channel, "GRACE_SECS", 0.3)
     async with support().open() as tools:
         await tools.call("search")
-    assert words.step_outcome(local.run().phases[0].phases[-1].step) == outcome
+    assert run_words.step_outcome(local.run().phases[0].phases[-1].step) == outcome
 
 
 async def test_a_root_that_fails_without_saying_why_is_not_blamed_on_a_call_that_returned(local, support):

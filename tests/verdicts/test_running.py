@@ -8,7 +8,7 @@ import pytest
 
 from crux_local.runs.run import SILENCE_NS
 from crux_local.runs.verdict import WENT_SILENT
-from crux_local.views import words
+from crux_local.views import run_words
 from tests.support.site import new_site, site
 from tests.support.spans import Span, new_id
 
@@ -24,7 +24,7 @@ async def test_an_invocation_under_way_is_running_under_its_name(local, support)
             ("support", "running")
         ] * 2
         cells = run.phases[0].phases
-        assert words.phase_outcome(cells[-1], cells, run.verdict.is_open) is None
+        assert run_words.phase_outcome(cells[-1], cells, run.verdict.is_open) is None
     assert (local.run().name, local.run().status) == ("support", "ok")
 
 
@@ -45,8 +45,11 @@ async def test_a_run_that_goes_silent_stops_running_and_can_still_end(local, sup
 async def test_a_run_with_a_failure_says_that_it_has_not_ended(local, support):
     async with support().open() as tools:
         await tools.call("no_such_tool")
-        assert (local.run().status, words.ending(local.run().verdict)) == ("error", "The run has not ended yet.")
-    assert words.ending(local.run().verdict) is None
+        assert (local.run().status, run_words.describe_ending(local.run().verdict)) == (
+            "error",
+            "The run has not ended yet.",
+        )
+    assert run_words.describe_ending(local.run().verdict) is None
 
 
 def test_a_plain_span_whose_parent_may_never_come_is_not_running(local):
