@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from crux_local.catalog.definitions import ListedTool, Listing, list_fingerprint
-from crux_local.privacy.escaping import one_line
-from crux_local.privacy.secrets import mask_values, scrub
+from crux_local.privacy.names import safe_reported_name
+from crux_local.privacy.secrets import scrub
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis, Phase
 from crux_local.runtime.cancellation import run_to_completion
@@ -154,12 +154,7 @@ class Connection:
             "crux.serverName": server.info.get("name"),
             "crux.serverVersion": server.info.get("version"),
         }
-        # Short configured values are everyday words, such as a package's name, that a server also goes by.
-        private = [value for value in self.privacy.private_values if len(value) >= 16]
-        return {
-            key: one_line(mask_values(value, private))[:128] if isinstance(value, str) else None
-            for key, value in values.items()
-        }
+        return {key: safe_reported_name(value, self.privacy.private_values) for key, value in values.items()}
 
     def _stderr_tail(self) -> str:
         return self._session.channel.stderr_tail(self.privacy.private_values) if self._session else ""
@@ -232,7 +227,7 @@ class Connection:
             step.set({"crux.failurePhase": "discover"})
             discovery.error = self.error(step.fail(pages.failure), pages.failure)
         else:
-            discovery.unmatched_rules = self.source.selection.idle_rules(raw_tools.keys())
+            discovery.unmatched_rules = self.source.selection.unmatched_rules(raw_tools.keys())
         return discovery
 
     def _find_task_problem(self, tool: RawTool) -> Diagnosis | None:

@@ -88,7 +88,7 @@ class Selection:
             return f"not in {allow_field}"
         return None
 
-    def idle_rules(self, remote_names: Collection[str]) -> list[Diagnosis]:
+    def unmatched_rules(self, remote_names: Collection[str]) -> list[Diagnosis]:
         """A warning for each rule that matches no tool as it is written. It needs a server's whole listing."""
         allow_field, deny_field, approval_field = self.field_names
         either_name = set(remote_names)

@@ -57,7 +57,7 @@ class SchemaChecker:
         except Exception as error:  # A cycle of references, a runaway pattern or a malformed keyword raises.
             return SchemaViolation(f"the schema could not be applied ({type(error).__name__})", "")
 
-    def argument_flaws(self, arguments: dict[str, Any]) -> list[ArgumentViolation]:
+    def list_argument_violations(self, arguments: dict[str, Any]) -> list[ArgumentViolation]:
         """Every violation, up to a limit, each at its place."""
         try:
             errors = list(islice(self._validator.errors(arguments, _argument_budget(arguments)), _MOST_VIOLATIONS))

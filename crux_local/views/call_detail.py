@@ -292,4 +292,4 @@ def find_argument_errors(reader: Reader, definition_id: str, arguments: dict[str
         return SchemaChecker(read_input_schema(reader, definition_id) or {})
 
     checker = reader.worked_out_once(("check", definition_id), make_checker)
-    return [ArgumentError(error.path, error.message) for error in checker.argument_flaws(arguments)]
+    return [ArgumentError(error.path, error.message) for error in checker.list_argument_violations(arguments)]

@@ -205,7 +205,7 @@ def _rule_warnings(selection: ConsumerSelection, remote_names: Collection[str] |
     """Warns of rules that match no tool. They are as the files read now, or else as last discovered."""
     rules = selection.use.rules if selection.use else None
     if rules is not None and remote_names is not None:
-        warnings = rules.idle_rules(remote_names)
+        warnings = rules.unmatched_rules(remote_names)
     else:
         reported = selection.discoveries[-1].outcome.warnings if selection.discoveries else ()
         warnings = [warning for warning in reported if warning.cause == "rule_unmatched"]

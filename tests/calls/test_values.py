@@ -88,8 +88,8 @@ def test_a_flaw_in_a_union_is_that_of_the_alternative_that_was_meant():
         for kind, key in (("card", "last4"), ("bank", "iban"))
     ]
     check = SchemaChecker({"properties": {"to": {"anyOf": [{"type": "null"}, *alternatives]}}})
-    assert [flaw.path for flaw in check.argument_flaws({"to": {"kind": "bank"}})] == [("to", "iban")]
-    assert [flaw.path for flaw in check.argument_flaws({"to": 5})] == [("to",)]
+    assert [each.path for each in check.list_argument_violations({"to": {"kind": "bank"}})] == [("to", "iban")]
+    assert [each.path for each in check.list_argument_violations({"to": 5})] == [("to",)]
 
 
 def test_only_what_was_stored_exactly_can_be_sent_again(tmp_path, new_local):
@@ -128,7 +128,9 @@ def test_of_arguments_that_were_cut_or_withheld_only_the_names_are_offered(tmp_p
 
 def test_a_value_of_none_of_a_unions_types_is_told_the_types():
     check = SchemaChecker({"properties": {"zip": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}})
-    assert [flaw.message for flaw in check.argument_flaws({"zip": "007"})] == ["it is not of type 'integer' or 'null'"]
+    assert [each.message for each in check.list_argument_violations({"zip": "007"})] == [
+        "it is not of type 'integer' or 'null'"
+    ]
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -84,7 +84,7 @@ def test_claude_codes_permissions_block_and_ask(write, servers):
     permissions = {"deny": ["Bash(rm *)", "mcp__a__wi*", "mcp__b", "mcp__ab__read"], "ask": ["mcp__a__write"]}
     write(".claude/settings.json", json.dumps({"permissions": permissions}))
     a, b = (each.source.selection for each in servers(".mcp.json", json.dumps({"mcpServers": ENTRIES})).values())
-    assert (a.exposed_names(NAMES), a.require_approval, a.idle_rules(NAMES)) == ({"read", "write"}, ("write",), [])
+    assert (a.exposed_names(NAMES), a.require_approval, a.unmatched_rules(NAMES)) == ({"read", "write"}, ("write",), [])
     assert a.hidden_by("wipe") == 'permissions.deny "wi*"' and b.exposed_names(NAMES) == set()
 
 
@@ -141,7 +141,7 @@ tools.read.approval_mode = "approve"
 """
     every, one = (each.source.selection for each in servers(".codex/config.toml", text).values())
     assert (every.require_approval, one.require_approval) == (("*",), ("write",))
-    assert [each.summary for each in one.idle_rules(NAMES)] == ['enabled_tools "raed" matches no tool']
+    assert [each.summary for each in one.unmatched_rules(NAMES)] == ['enabled_tools "raed" matches no tool']
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ def endlessly(text):
 
 
 def result(method, number):
-    """As JSON text."""
+    """Returns the result as JSON text."""
     match method, sys.argv[1]:
         case "initialize", _:
             return json.dumps({"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}})
@@ -40,6 +40,7 @@ def result(method, number):
 
 
 for line in sys.stdin:
-    if "id" in (request := json.loads(line)):
+    request = json.loads(line)
+    if "id" in request:
         reply = result(request["method"], request["id"])
         print(f'{{"jsonrpc": "2.0", "id": {request["id"]}, "result": {reply}}}', flush=True)

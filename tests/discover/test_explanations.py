@@ -1,4 +1,4 @@
-"""A status, a code or a slip in the config is explained as what it is."""
+"""Each HTTP status, JSON-RPC code, exit code and mistake in a config gets its own diagnosis."""
 
 import sys
 
@@ -6,10 +6,10 @@ import pytest
 
 from crux_local.runs.advice import HTTP_STATUSES, RPC_CODES
 from crux_local.runtime import stdio, streamable_http
-from tests.support.servers import Mock, http_server
+from tests.support.servers import Exchange, Mock, http_server
 
 
-def test_no_two_statuses_or_codes_share_an_explanation():
+def test_no_two_statuses_or_codes_share_a_summary():
     summaries = [meaning.summary for meaning in [*HTTP_STATUSES.values(), *RPC_CODES.values()]]
     assert len(set(summaries)) == len(summaries)
 
@@ -80,6 +80,16 @@ def test_an_unusable_network_setting_is_named(discover_one, recorded, monkeypatc
         assert "hunter2" not in result.detail + recorded.text
         monkeypatch.delenv(variable)
         assert discover_one(streamable_http(url=server.url)).status == "ok"
+
+
+@pytest.mark.parametrize(("status", "expected"), [(407, HTTP_STATUSES[407].summary), (403, "the proxy refused")])
+def test_a_proxy_that_refuses_to_connect(discover_one, monkeypatch, status, expected):
+    monkeypatch.setattr(Exchange, "do_CONNECT", Exchange.handle_any, raising=False)
+    with http_server(lambda exchange: exchange.reply(status)) as proxy:
+        monkeypatch.setenv("https_proxy", proxy.origin)
+        monkeypatch.setenv("no_proxy", "")
+        diagnosis = discover_one(streamable_http(url="https://crm.invalid/mcp")).diagnosis
+    assert diagnosis.summary.startswith(expected) and len(proxy.requests) == 1
 
 
 def test_a_mistyped_path_is_shown_but_not_kept_even_with_capture(discover_one, recorded, tmp_path):

@@ -142,7 +142,8 @@ def test_a_legacy_server_works_when_configured(discover_one):
     def respond(exchange):
         if exchange.command == "POST":
             exchange.reply(202)
-            if reply := mock_server.answer({}, exchange.body):
+            reply = mock_server.answer({}, exchange.body)
+            if reply:
                 replies.put(reply)
             return
         exchange.stream(ENDPOINT_EVENT)

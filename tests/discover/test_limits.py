@@ -57,18 +57,27 @@ def test_what_is_past_a_limit_is_refused_by_name(diagnoses, flood):
 
 @pytest.mark.anyio
 async def test_a_flood_of_notices_waits_in_the_child_and_is_no_noise(monkeypatch, recorded):
-    reads = []
+    lines_read = []
+    handled = []
+    backlogs = []
     enough = asyncio.Event()
-    receive = StdioChannel.pipe_data_received
+    read = StdioChannel.pipe_data_received
+    receive = StdioChannel._receive
 
-    def counted(channel, fd, data):
-        receive(channel, fd, data)
-        # Nothing is kept of a read but its unfinished last line.
-        reads.append(len(channel._line))
-        if len(reads) == 12:
+    def counting_read(channel, fd, data):
+        read(channel, fd, data)
+        lines_read.append(data.count(b"\n") if fd == 1 else 0)
+        if not channel.ended.is_set():
+            backlogs.append(sum(lines_read) - len(handled))
+        if len(lines_read) == 12:
             enough.set()
 
-    monkeypatch.setattr(StdioChannel, "pipe_data_received", counted)
+    def counting_receive(channel, message):
+        handled.append(message.method)
+        receive(channel, message)
+
+    monkeypatch.setattr(StdioChannel, "pipe_data_received", counting_read)
+    monkeypatch.setattr(StdioChannel, "_receive", counting_receive)
     monkeypatch.setattr(stdio_channel, "GRACE_SECS", 0.1)
     source = mcp_source(id="s", transport=stdio(command=sys.executable, args=["-IS", SERVER, "notices"]))
     async with prompt(id="p", use=[source], tracer_provider=recorded.provider).open() as tools:
@@ -76,5 +85,5 @@ async def test_a_flood_of_notices_waits_in_the_child_and_is_no_noise(monkeypatch
         await enough.wait()
         call.cancel()
         await asyncio.wait([call])
-    assert max(reads) < 1000
+    assert len(handled) > 12 and set(backlogs) == {0}
     assert "stdout_noise" not in recorded.text

@@ -33,9 +33,14 @@ def test_the_samples_tell_their_stories(tmp_path):
     assert (tools["warehouse/drop_table"], tools["warehouse/remove_table"]) == ("removed", "active")
     text = "".join(path.read_text() for path in SAMPLES)
     assert set(re.findall(r'"cause\\":\\"(\w+)', text)) >= {
-        "unauthorized", "process_exited", "command_not_found", "missing_variable", "timeout", "stdout_noise",
+        "unauthorized",
+        "process_exited",
+        "command_not_found",
+        "missing_variable",
+        "timeout",
+        "stdout_noise",
         "tool_error",
-    }  # fmt: skip
+    }
 
 
 def test_the_demo_has_a_captured_call_that_was_run_again(tmp_path):

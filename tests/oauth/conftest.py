@@ -48,7 +48,9 @@ class Project:
     """A folder whose crux.toml has one server. It captures everything, and `recorded` has its spans."""
 
     def __init__(self, folder, toml):
-        self.folder, self.state, self.recorded = folder / "project", folder / "state", Recorded()
+        self.folder = folder / "project"
+        self.state = folder / "state"
+        self.recorded = Recorded()
         self.folder.mkdir()
         self.opened = []
         self.configure(toml)

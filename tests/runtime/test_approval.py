@@ -199,7 +199,7 @@ class SharedLedger(dict):
 
     async def get(self, key):
         record = super().get(key)
-        await asyncio.sleep(0.2)  # so that racers both find it unspent
+        await asyncio.sleep(0.2)  # This lets both racers find the request unspent.
         return record
 
     async def delete(self, key):

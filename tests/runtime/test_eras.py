@@ -84,7 +84,9 @@ async def test_an_older_http_server_may_refuse_the_probe_in_any_way(support, mon
 
 class Forgetful:
     def __init__(self, refusal):
-        self.refusal, self.session, self.ran = refusal, 1, []
+        self.refusal = refusal
+        self.session = 1
+        self.ran = []
         self.tools = [tool("a"), tool("b")]
 
     def __call__(self, exchange):

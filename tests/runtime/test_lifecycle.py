@@ -161,7 +161,7 @@ async def test_nothing_is_left_after_200_invocations_cancelled_at_random_points(
     before = asyncio.all_tasks(), process.children(recursive=True), process.num_fds()
     styles = ["once", "repeatedly", "anyio"]
     cancelled = [await cancelled_after(chance.uniform(0, whole), styles[n % 3]) for n in range(200)]
-    await asyncio.sleep(0.01)  # pipes close on the next turn of the loop
+    await asyncio.sleep(0.01)  # Pipes close on the next turn of the loop.
     assert sum(map(bool, cancelled)) > 20
     assert (asyncio.all_tasks(), process.children(recursive=True)) == before[:2] and process.num_fds() <= before[2]
     assert crm.survivors == []
@@ -190,7 +190,9 @@ async def test_a_connection_outlives_its_run_and_reports_notices_and_death(crm, 
 
 
 async def test_the_newer_era_is_asked_for_change_notices(tmp_path):
-    mock, changed, run = Mock(tmp_path, era="modern", list_changed=True), asyncio.Event(), TracedRun("connect")
+    mock = Mock(tmp_path, era="modern", list_changed=True)
+    changed = asyncio.Event()
+    run = TracedRun("connect")
     connection = Connection(mcp_source(id="crm", transport=mock.transport()), changed.set)
     try:
         await connection.connect(run)

@@ -39,7 +39,7 @@ def warnings_in(recorded):
 )
 def test_what_a_doubtful_rule_does_and_says(rules, offered, said):
     selection = Selection(**{"prefix": "fs_", "globs": True} | rules)
-    warnings = [f"{each.summary}. {each.fix}" for each in selection.idle_rules(NAMES)]
+    warnings = [f"{each.summary}. {each.fix}" for each in selection.unmatched_rules(NAMES)]
     assert len(selection.exposed_names(NAMES)) == offered
     assert [said in warning for warning in warnings] == ([True] if said else [])
 
@@ -61,7 +61,7 @@ def test_doubt_never_widens_and_a_rule_without_effect_is_never_silent(names, pre
             assert not any(glob(rule)(each) for rule in deny for each in (name, prefix + name))
     for rule in deny:
         alone = Selection(prefix=prefix, deny=(rule,), globs=True)
-        assert alone.idle_rules(names) or any(map(alone.hidden_by, names))
+        assert alone.unmatched_rules(names) or any(map(alone.hidden_by, names))
 
 
 @pytest.mark.parametrize("match", ["update", "CRM_Update", "crm_{delete,Update}", re.compile(r"^update$")])

@@ -21,7 +21,9 @@ async def test_a_run_joins_the_applications_trace_and_holds_its_model_calls(supp
             await tools.call("crm_search", {"text": "abc"}, call_id="c1")
     context.detach(token)
 
-    (root,), (call,), (discover,) = recorded.roots, recorded.of("tool.call"), recorded.of("mcp.discover")
+    (root,) = recorded.roots
+    (call,) = recorded.of("tool.call")
+    (discover,) = recorded.of("mcp.discover")
     assert root.parent.span_id == request.context.span_id and root.attributes["crux.prompt.id"] == "support"
     assert "crux.span.id" not in root.attributes
     children = [span.name for span in recorded.spans if span.parent and span.parent.span_id == root.context.span_id]

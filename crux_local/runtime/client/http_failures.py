@@ -135,7 +135,7 @@ def _diagnose_network_error(error: Exception, endpoint: str) -> Failure:
     if isinstance(error, httpx2.ProxyError):
         summary = "the proxy refused the connection"
         fix = "Check HTTPS_PROXY and NO_PROXY."
-        # httpx gives the proxy's status only at the start of its message. Without it, the advice is the general one.
+        # httpx gives the proxy's status only at the start of its message. A test guards that.
         if str(error).startswith("407"):
             summary = HTTP_STATUSES[407].summary
             fix = HTTP_STATUSES[407].fix
