@@ -15,10 +15,9 @@ from crux_local.gateway.hook_runner import HookRunner
 from crux_local.gateway.hooks import Hook, load_hooks
 from crux_local.gateway.withholding import DriftGuard
 from crux_local.project.config import Config, Server
-from crux_local.project.config.crux_toml import read_gateway
 from crux_local.project.config_file import ConfigFile
 from crux_local.project.lock import LOCK_NAME
-from crux_local.project.settings import GatewaySettings
+from crux_local.project.settings import GatewaySettings, read_gateway
 from crux_local.runtime.cancellation import await_if_needed
 from crux_local.runtime.transports import Stdio, Transport
 

@@ -1,10 +1,12 @@
 """Reads the user's files, with an error that says what is wrong with one, and replaces them safely."""
 
+import glob
 import json
 import os
 import secrets
 import shutil
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from crux_local import limits
 from crux_local.errors import CruxError
 
 BYTE_ORDER_MARK = "\ufeff"
+# A draft that is older than this belongs to no process that is still writing.
+_ABANDONED_AFTER_SECS = 60
 
 
 def read_text(path: Path, *, exactly: bool = False) -> str:
@@ -59,7 +63,8 @@ def write_atomically(path: Path, text: str, *, new_mode: int = 0o666, replacing:
     # A config is often a link into a repository of dotfiles, and has to stay one.
     target = path.resolve()
     exists = target.exists()
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    _remove_abandoned_drafts(target)
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.crux-draft")
     try:
         # The text may hold secrets, so the draft is private until it has the mode of the file that it replaces.
         mode = 0o600 if exists else new_mode
@@ -75,6 +80,14 @@ def write_atomically(path: Path, text: str, *, new_mode: int = 0o666, replacing:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def _remove_abandoned_drafts(target: Path) -> None:
+    """A process that was killed while it wrote has left its draft beside the file."""
+    with suppress(OSError):
+        for draft in target.parent.glob(f".{glob.escape(target.name)}.*.crux-draft"):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECS:
+                draft.unlink()
 
 
 def _copy_permissions(source: Path, target: Path) -> None:

@@ -1,6 +1,7 @@
 """Seeded damage to the bytes of each kind of file: it is read, or refused by name."""
 
 import json
+import os
 from pathlib import Path
 from random import Random
 
@@ -9,6 +10,7 @@ import pytest
 from crux_local.catalog.diff.tools import diff_lists
 from crux_local.errors import CruxError
 from crux_local.project.config import load_config
+from crux_local.project.files import write_atomically
 from crux_local.project.saved_listings import read_listings
 from tests.drift.test_lock_format import PING, RELEASED, SEARCH
 
@@ -77,3 +79,14 @@ def test_a_lock_or_a_saved_list(write, content):
         return diff_lists(*read_listings(whole, path, None))
 
     assert read_or_refuse(Path("damaged.json"), content, read) == {"read", "refused"}
+
+
+def test_writing_a_file_removes_only_the_drafts_that_killed_writers_left(tmp_path):
+    names = [".a.json.0.crux-draft", ".a.json.1.crux-draft", ".a.json.swp"]
+    abandoned, in_use, of_an_editor = (tmp_path / name for name in names)
+    for path in (abandoned, in_use, of_an_editor):
+        path.write_text("{")
+    for path in (abandoned, of_an_editor):
+        os.utime(path, (0, 0))
+    write_atomically(tmp_path / "a.json", "{}")
+    assert sorted(tmp_path.glob("*a.json*")) == [in_use, of_an_editor, tmp_path / "a.json"]

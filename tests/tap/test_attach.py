@@ -1,5 +1,6 @@
 """`crux attach` and `crux detach`, on the configs of five clients in a home folder of the test's own."""
 
+import errno
 import json
 import os
 import subprocess
@@ -15,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from crux_local.cli import attach, main
-from crux_local.project.attaching.plans import LAUNCHER, plan_attach, plan_detach
+from crux_local.errors import CruxError
+from crux_local.project.attaching.plans import LAUNCHER, plan_attach, plan_detach, save
 from crux_local.project.config import load_config
 from tests.support.servers import Mock, http_server
 
@@ -290,6 +292,33 @@ def test_nothing_is_written_if_an_editor_could_not_start_the_tap(monkeypatch):
     monkeypatch.setattr(attach, "LAUNCHER", [sys.executable, "-S", *LAUNCHER[1:]])
     assert "could not start the tap" in crux("attach", "--yes", status=2)
     assert entries(path) == {"files": FILES}
+
+
+def test_escapes_in_keys_come_back_as_they_were(tmp_path):
+    text = r"""{mcpServers: {\u0061: {url: "https://crm.invalid/mcp", headers: {"X-Api-K\u0065y": "k"}}}}"""
+    path = write(tmp_path / "servers.json", text)
+    write(path, plan_attach(path, tmp_path).new_text)
+    assert entries(path)["a"]["env"] == {"CRUX_HEADER_X-Api-Key": "k"}
+    assert plan_detach(path).new_text == text
+
+
+@pytest.mark.parametrize("writes_that_fit", [0, 1])
+def test_a_full_disk_leaves_the_file_as_it_was_and_no_partial_copy(writes_that_fit, monkeypatch, tmp_path):
+    def fsync(descriptor):
+        synced.append(descriptor)
+        if len(synced) > writes_that_fit:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    synced = []
+    monkeypatch.setenv("CRUX_STATE_DIR", str(tmp_path / "own state"))
+    path = write(".cursor/mcp.json", {"mcpServers": {"files": FILES}})
+    original = path.read_bytes()
+    plan = plan_attach(path, tmp_path)
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(CruxError, match=r"was not changed.*No space left"):
+        save(plan)
+    assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, original)]
+    assert [file.read_bytes() for file in (tmp_path / "own state/backups").iterdir()] == [original] * writes_that_fit
 
 
 GAPS = st.sampled_from(["", " ", "\n", "\r\n\t", " /* ], */ ", ' // "x": {\n', "\n\n  "])

@@ -115,7 +115,7 @@ class EntryEditor:
         if headers in self.entry:
             edits += self._rename(headers, to="env")
             for name in self.entry[headers]:
-                edits += self._rename(headers, name, to=HEADER_VARIABLE + name)
+                edits += self._add_header_prefix(headers, name)
         arguments = ", ".join([*words, '"--url"', self._read_written("url")])
         edits += self._rename("url", to="command")
         edits.append(self._replace_value("url", program))
@@ -135,7 +135,7 @@ class EntryEditor:
         if "env" in self.entry:
             edits += self._rename("env", to=headers_key(is_codex=self.is_toml))
             for name in self.entry["env"]:
-                edits += self._rename("env", name, to=name.removeprefix(HEADER_VARIABLE))
+                edits += self._remove_header_prefix(name)
         return edits
 
     def _find(self, *keys: str | int) -> LayoutMember:
@@ -159,12 +159,23 @@ class EntryEditor:
         return _replace(self._find(key).value, written)
 
     def _replace_in_same_quotes(self, old: TextRange, word: str) -> TextEdit:
-        first_character = self.text[old.start]
-        quote = first_character if first_character in "'\"" else ""
+        quote = self.text[old.start : self._skip_quote(old)]
         return _replace(old, f"{quote}{word}{quote}")
 
-    def _rename(self, *keys: str, to: str) -> list[TextEdit]:
-        return [self._replace_in_same_quotes(written, to) for written in self.layout.keys[*self.path, *keys]]
+    def _rename(self, key: str, *, to: str) -> list[TextEdit]:
+        return [self._replace_in_same_quotes(written, to) for written in self.layout.keys[*self.path, key]]
+
+    def _add_header_prefix(self, table: str, name: str) -> list[TextEdit]:
+        """The name itself is not written again, so that any escapes in it stay as they are."""
+        return [_insert(self._skip_quote(key), HEADER_VARIABLE) for key in self.layout.keys[*self.path, table, name]]
+
+    def _remove_header_prefix(self, name: str) -> list[TextEdit]:
+        starts = map(self._skip_quote, self.layout.keys[*self.path, "env", name])
+        return [TextEdit(start, start + len(HEADER_VARIABLE), "") for start in starts]
+
+    def _skip_quote(self, written: TextRange) -> int:
+        """Where a key or a string starts, after its opening quote if it has one."""
+        return written.start + 1 if self.text[written.start] in "'\"" else written.start
 
     def _add_after(self, key: str, new_key: str, written_value: str) -> TextEdit:
         """Adds a member that is laid out like the one before it."""

@@ -139,11 +139,14 @@ class _LayoutReader:
         return path
 
     def _take_key_parts(self) -> list[tuple[str, TextRange]]:
-        """The next token is one name in quotes, or several bare names with dots between them."""
+        """The next token is one name or, in TOML, several bare names with dots between them."""
         token = self._token
         written = self._take()
-        if token.startswith(("'", '"')):
-            name = tomllib.loads(f"key = {token}")["key"] if self._is_toml else pyjson5.decode(token)
+        if not self._is_toml:
+            # Even a bare key may have escapes in it, so the parser is asked.
+            (name,) = pyjson5.decode(f"{{{token}: 0}}")
             return [(name, written)]
+        if token.startswith(("'", '"')):
+            return [(tomllib.loads(f"key = {token}")["key"], written)]
         names = re.finditer(r"[^.]+", token)
         return [(name[0], TextRange(written.start + name.start(), written.start + name.end())) for name in names]

@@ -15,7 +15,6 @@ from crux_local.project.config.references import ReferenceExpander, ReferenceSyn
 from crux_local.project.config.server import Scalar, Server, TransportTemplate, scalar_to_text
 from crux_local.project.config_file import ConfigFile, ConfigLocation
 from crux_local.project.settings import GatewaySettings, NonEmptyText
-from crux_local.project.settings import read_gateway as read_gateway
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.patterns import glob
 from crux_local.runtime.selection import Selection
