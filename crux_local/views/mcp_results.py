@@ -1,6 +1,6 @@
 """What the tools of `crux mcp` return: the views of the pages, cut down to spare a coding agent's context.
 
-Any text that a server or an app wrote is under a key that begins with `untrusted_`.
+A server's prose and a call's values are under keys that begin with `untrusted_`.
 """
 
 from typing import Any
@@ -31,36 +31,6 @@ _MOST_SERVERS = 200
 _MOST_TOOLS = 100
 _MOST_CHANGES = 10
 _RUN_WINDOW = 500
-
-
-def _summarize_changes(changes: list[Change]) -> list[Json]:
-    """`changes` are in order of severity, worst first. Cosmetic changes are left out."""
-    notable = [change for change in changes if change.severity != "cosmetic"]
-    summaries: list[Json] = []
-    for change in notable[:_MOST_CHANGES]:
-        summary: Json = {
-            "severity": change.severity,
-            "untrusted_change": f"{change.path} {words.describe_change(change)}",
-        }
-        if change.kind == "text":
-            summary["untrusted_new_text"] = change.new
-        summaries.append(summary)
-    if len(notable) > _MOST_CHANGES:
-        summaries.append({"less_harmful_changes_left_out": len(notable) - _MOST_CHANGES})
-    return summaries
-
-
-def _summarize_tool_change(tool: ToolChange) -> Json:
-    return {
-        "tool": tool.name,
-        "kind": tool.kind,
-        "severity": tool.severity,
-        "renamed_from": tool.renamed_from,
-        "changes": _summarize_changes(list(tool.diff.changes)) if tool.diff else None,
-        "untrusted_witness": tool.diff.witness if tool.diff else None,
-        "used_by": tool.used_by[:_MOST_CHANGES],
-        "failed_calls_since": tool.impact.failed_since if tool.impact else None,
-    }
 
 
 def runs(reader: Reader, wanted: RunFilter, limit: int) -> Json:
@@ -107,24 +77,6 @@ def call_summary(reader: Reader, wanted: CallFilter, sort: str, limit: int) -> J
     return asdict(summarize_calls(reader, wanted, sort, min(limit, _MOST_ITEMS))) | {"chart": None}
 
 
-def _summarize_values(values: SpanValues) -> Json:
-    """Arguments and results are JSON text, so that a null stays and a large one can be cut."""
-    call = values.call
-    result: Json = {"untrusted_message": values.message and values.message.value}
-    if call is not None:
-        result["span_id"] = call.span_id
-        for name, recorded in (("arguments", call.arguments), ("result", call.result)):
-            if recorded and recorded.gap:
-                result[f"{name}_shape"] = recorded.shape
-            elif recorded:
-                result[f"untrusted_{name}"] = msgspec.json.encode(recorded.value).decode()
-        result["untrusted_schema_flaws"] = [
-            call_words.describe_argument_error(each) for each in call.flaws[:_MOST_CHANGES]
-        ] or None
-        result["run_again"] = [{"id": run.id, "status": run.status} for run in call.repeats[:_MOST_CHANGES]] or None
-    return result | {"why_not_kept": values.advice or None}
-
-
 def run(reader: Reader, id: str, capturing: Capture = NO_CAPTURE) -> Json:
     found = run_detail(reader, id, window=_RUN_WINDOW, as_excerpt=True, capturing=capturing)
     verdict = found.verdict
@@ -153,11 +105,6 @@ def run(reader: Reader, id: str, capturing: Capture = NO_CAPTURE) -> Json:
         "steps": [_describe_step(step) for step in steps],
         "some_steps_left_out": None if has_all_steps else True,
     }
-
-
-def _describe_step(step: StepView) -> str:
-    subject = " ".join(filter(None, (step.phase, step.server_label, step.tool, step.state)))
-    return f"{subject}: {run_words.step_outcome(step)}"
 
 
 def servers(reader: Reader) -> Json:
@@ -238,3 +185,55 @@ def drift(reader: Reader, server: str, page: int) -> Json:
             for each in feed.changes
         ],
     }
+
+
+def _summarize_changes(changes: list[Change]) -> list[Json]:
+    """`changes` are in order of severity, worst first. Cosmetic changes are left out."""
+    notable = [change for change in changes if change.severity != "cosmetic"]
+    summaries: list[Json] = []
+    for change in notable[:_MOST_CHANGES]:
+        summary: Json = {
+            "severity": change.severity,
+            "untrusted_change": f"{change.path} {words.describe_change(change)}",
+        }
+        if change.kind == "text":
+            summary["untrusted_new_text"] = change.new
+        summaries.append(summary)
+    if len(notable) > _MOST_CHANGES:
+        summaries.append({"less_harmful_changes_left_out": len(notable) - _MOST_CHANGES})
+    return summaries
+
+
+def _summarize_tool_change(tool: ToolChange) -> Json:
+    return {
+        "tool": tool.name,
+        "kind": tool.kind,
+        "severity": tool.severity,
+        "renamed_from": tool.renamed_from,
+        "changes": _summarize_changes(list(tool.diff.changes)) if tool.diff else None,
+        "untrusted_witness": tool.diff.witness if tool.diff else None,
+        "used_by": tool.used_by[:_MOST_CHANGES],
+        "failed_calls_since": tool.impact.failed_since if tool.impact else None,
+    }
+
+
+def _summarize_values(values: SpanValues) -> Json:
+    """Arguments and results are JSON text, so that a null stays and a large one can be cut."""
+    call = values.call
+    result: Json = {"untrusted_message": values.message and values.message.value}
+    if call is not None:
+        result["span_id"] = call.span_id
+        for name, recorded in (("arguments", call.arguments), ("result", call.result)):
+            if recorded and recorded.gap:
+                result[f"{name}_shape"] = recorded.shape
+            elif recorded:
+                result[f"untrusted_{name}"] = msgspec.json.encode(recorded.value).decode()
+        errors = [call_words.describe_argument_error(error) for error in call.flaws[:_MOST_CHANGES]]
+        result["untrusted_schema_flaws"] = errors or None
+        result["run_again"] = [{"id": run.id, "status": run.status} for run in call.repeats[:_MOST_CHANGES]] or None
+    return result | {"why_not_kept": values.advice or None}
+
+
+def _describe_step(step: StepView) -> str:
+    subject = " ".join(filter(None, (step.phase, step.server_label, step.tool, step.state)))
+    return f"{subject}: {run_words.step_outcome(step)}"
