@@ -13,7 +13,7 @@ def main() -> None:
         run(sys.argv[2:])
 
     # A short command would spend a third of its time in the garbage collector, which walks all the imported modules
-    # many times as they load, and again at the exit.
+    # many times as they load, and again at the exit. `crux local` and the gateway need this threshold too.
     gc.set_threshold(50_000, 20, 20)
     atexit.register(gc.freeze)
 

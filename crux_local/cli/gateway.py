@@ -81,7 +81,6 @@ def command(
                 click.echo("Waiting for an MCP client on stdin; the Setup page has its entry. Ctrl-C stops.", err=True)
         # A large result is thousands of new objects, and each collection that they caused would scan all our modules.
         gc.freeze()
-        gc.set_threshold(50_000, 20, 20)
         asyncio.run(_serve_until_stopped(gateway.open(recording, privacy.capture), serve))
 
 

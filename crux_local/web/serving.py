@@ -66,7 +66,6 @@ def serve(site: Site, ports: Ports, on_ready: Callable[[], object]) -> None:
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     # What has been loaded stays, so the collector need not walk it again after every few spans.
     gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
     with _serving_grpc(site, ports.grpc), suppress(KeyboardInterrupt):
         on_ready()
         uvicorn.Server(config).run(ports.main + ports.otlp)
