@@ -1,12 +1,14 @@
 """`crux status`."""
 
 import sys
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 
 from crux_local import paths
+from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
 from crux_local.cli.terminal import (
     joined,
@@ -41,11 +43,20 @@ def command(config: Path | None, db: Path | None, as_json: bool) -> None:
         say(f"No gateway is running for {database}.")
         say("A client starts one with `crux gateway`; the Setup page has the entry.")
     else:
+        commands = _make_completer(config, database)
         for index, gateway in enumerate(gateways):
             if index > 0:
                 say()
-            _print_gateway(gateway)
+            _print_gateway(gateway, commands)
     sys.exit(1 if any(map(_has_finding, gateways)) else 0)
+
+
+def _make_completer(config: Path | None, database: Path) -> CommandCompleter:
+    # These imports take longer than the rest of the command, and a script that polls with --json needs none of them.
+    from crux_local.views.project import Project
+    from crux_local.views.shown_commands import make_completer
+
+    return make_completer(Project(paths.project_root(config), config.absolute() if config else None), database)
 
 
 def _has_finding(gateway: GatewayStatus) -> bool:
@@ -54,7 +65,7 @@ def _has_finding(gateway: GatewayStatus) -> bool:
     return any(server.state == "failed" or server.withheld for server in gateway.servers)
 
 
-def _print_gateway(gateway: GatewayStatus) -> None:
+def _print_gateway(gateway: GatewayStatus, commands: CommandCompleter) -> None:
     heading = [
         plain(f"Gateway {gateway.pid}", "bold"),
         plain(f"since {gateway.started_at.astimezone():%Y-%m-%d %H:%M}"),
@@ -75,7 +86,7 @@ def _print_gateway(gateway: GatewayStatus) -> None:
     out.print(servers)
 
     for server in gateway.servers:
-        _print_server_findings(server)
+        _print_server_findings(server, replace(commands, servers=(server.id,)))
     for message in gateway.skipped.values():
         _print_finding(INACTIVE, "", message)
     for warning in gateway.warnings:
@@ -89,18 +100,18 @@ def _print_gateway(gateway: GatewayStatus) -> None:
         _print_finding(WARNING, "Dropped:", f"{gateway.dropped_spans:,} spans, while the database could not take them.")
 
 
-def _print_server_findings(server: UpstreamStatus) -> None:
+def _print_server_findings(server: UpstreamStatus, commands: CommandCompleter) -> None:
     subject = f"{server.id}:"
     diagnosis = server.diagnosis
     if diagnosis:
-        _print_finding(BAD, subject, f"{diagnosis.summary} [{diagnosis.cause}]. {diagnosis.fix}")
+        _print_finding(BAD, subject, f"{diagnosis.summary} [{diagnosis.cause}]. {commands.complete_in(diagnosis.fix)}")
     reasons = list(server.withheld.values())
     for reason in reasons[:_SHOWN_WITHHELD]:
-        _print_finding(WARNING, subject, reason)
+        _print_finding(WARNING, subject, commands.complete_in(reason))
     if len(reasons) > _SHOWN_WITHHELD:
         say(f"… and {len(reasons) - _SHOWN_WITHHELD} more for {server.id}; --json lists them all.", "dim")
     for warning in server.warnings:
-        _print_finding(WARNING, subject, f"{warning.summary}. {warning.fix}")
+        _print_finding(WARNING, subject, f"{warning.summary}. {commands.complete_in(warning.fix)}")
 
 
 def _describe_next_retry(server: UpstreamStatus) -> str:

@@ -56,7 +56,8 @@ def test_it_is_plain_otlp_to_any_other_reader(crux, new_local):
     local, other = filled(new_local()), new_local()
     output = crux(local, "export").stdout
     assert output.isascii() and "\x1b" not in output
-    ParseDict(document := json.loads(output), TracesData())
+    document = json.loads(output)
+    ParseDict(document, TracesData())
 
     for span in json_spans(document):
         span["attributes"] = [each for each in span["attributes"] if each["key"] != EXPORT_ATTRIBUTE]
@@ -78,7 +79,8 @@ def test_a_chosen_run_takes_the_history_of_its_servers_only(crux, new_local):
     assert ([run.id for run in copy.runs()], copy.servers()) == ([runs[1].id], {"crm": "ok"})
     assert copy.server("crm").tools == local.server("crm").tools
     assert len(copy.drift()) == 1
-    assert runs[2].id in (failed := crux(local, "export", "--status", "error").stdout) and runs[0].id not in failed
+    failed = crux(local, "export", "--status", "error").stdout
+    assert runs[2].id in failed and runs[0].id not in failed
 
 
 def test_a_catalog_without_runs_is_exported_too(new_local):
