@@ -56,7 +56,7 @@ class DriftGuard:
         return self.lock is None or server in self.lock.servers
 
     def find_drift(self, server: str, name: str, raw: RawTool) -> Diagnosis | None:
-        objection = self.lock.objection(server, raw) if self.lock else None
+        objection = self.lock.describe_mismatch(server, raw) if self.lock else None
         if not objection:
             return None
         fix = "Review the change with `crux check`, then accept it with `crux lock`."

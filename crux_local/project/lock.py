@@ -39,7 +39,7 @@ class Lock:
     # Each server's whole listing, hidden tools included, by server id.
     servers: dict[str, LockedTools] = field(default_factory=dict)
 
-    def objection(self, server: str, raw_tool: Mapping[str, Any]) -> str | None:
+    def describe_mismatch(self, server: str, raw_tool: Mapping[str, Any]) -> str | None:
         """Why `crux check` would fail on this live tool, as a clause; None if it would pass.
 
         Comparing a changed tool can take a moment, so ask once for each listing, off the event loop.

@@ -24,9 +24,9 @@ PING = {"name": "ping", "inputSchema": {"type": "object"}}
 def test_a_released_lock_still_vouches_for_its_tools_and_no_others():
     lock = read_lock(RELEASED)
     assert {id: list(tools) for id, tools in lock.servers.items()} == {"crm": ["ping", "search_customer"], "empty": []}
-    assert [lock.objection("crm", tool) for tool in (SEARCH, PING)] == [None, None]
-    assert "_meta" in lock.objection("crm", SEARCH | {"_meta": {"owner": "support"}})
-    assert "description" in lock.objection("crm", SEARCH | {"description": "Find a café's customers."})
+    assert [lock.describe_mismatch("crm", tool) for tool in (SEARCH, PING)] == [None, None]
+    assert "_meta" in lock.describe_mismatch("crm", SEARCH | {"_meta": {"owner": "support"}})
+    assert "description" in lock.describe_mismatch("crm", SEARCH | {"description": "Find a café's customers."})
 
 
 def test_the_same_tools_are_still_written_the_same():
