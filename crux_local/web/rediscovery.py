@@ -3,25 +3,14 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from crux_local.errors import CruxError, NotFound
-from crux_local.web.site import Site
+from crux_local.web.site import Site, import_in_thread
 
 if TYPE_CHECKING:
     from crux_local.project.config import Server
     from crux_local.project.discovery import DiscoveryResult
-
-
-def _launch_of(server: "Server") -> dict[str, Any]:
-    """Everything in a server's entry that decides what is started or contacted, and with what."""
-    return vars(server.source.transport)
-
-
-def _same_entry(one: "Server", other: "Server") -> bool:
-    settings = [(each.source.selection, each.source.timeout_secs, each.source.capture) for each in (one, other)]
-    return _launch_of(one) == _launch_of(other) and settings[0] == settings[1]
 
 
 class Rediscovery:
@@ -29,11 +18,11 @@ class Rediscovery:
         self._site = site
         self._running: dict[asyncio.Task[list[DiscoveryResult]], dict[str, Server]] = {}
         # What a person has asked to be started: by launching `crux local`, or by pressing Rediscover.
-        self._consented = {id: _launch_of(server) for id, server in site.project.servers.items()}
+        self._consented = {id: _launch_settings(server) for id, server in site.project.servers.items()}
 
     def is_left_alone(self, server: "Server") -> bool:
-        """Whether its command or URL is new or changed, so that `--watch` leaves it alone."""
-        return self._site.settings.watch is not None and self._consented.get(server.id) != _launch_of(server)
+        """Whether `--watch` leaves the server alone, because its command or URL is new or changed."""
+        return self._site.settings.watch is not None and self._consented.get(server.id) != _launch_settings(server)
 
     async def on_request(self, ids: Sequence[str] | None) -> "list[DiscoveryResult]":
         """Discovers the named servers, or all of them, because a person asked."""
@@ -49,31 +38,32 @@ class Rediscovery:
         if not configured:
             raise NotFound("the config has no servers")
         servers = {id: configured[id] for id in ids or configured}
-        self._consented |= {id: _launch_of(server) for id, server in servers.items()}
+        self._consented |= {id: _launch_settings(server) for id, server in servers.items()}
         return await self._join_or_start(servers)
 
     async def watch(self) -> None:
         await asyncio.to_thread(self._site.project.read_again)
         servers = {id: server for id, server in self._site.project.servers.items() if not self.is_left_alone(server)}
         if servers:
-            with suppress(_Superseded):
+            with suppress(_DiscoverySuperseded):
                 await self._join_or_start(servers)
 
     async def close(self) -> None:
-        """Ends every child."""
+        """Stops every discovery, and so ends the servers that they started."""
         for task in list(self._running):
             task.cancel()
             with suppress(asyncio.CancelledError, CruxError):
                 await task
 
     async def _join_or_start(self, servers: "dict[str, Server]") -> "list[DiscoveryResult]":
-        """Asking again while it runs starts no second child, and hanging up does not cut it short."""
+        """A second request joins the discovery that is running. A request that hangs up does not stop it."""
         task = None
-        for running, its_servers in self._running.items():
-            if not all(_same_entry(servers[id], its_servers[id]) for id in servers.keys() & its_servers.keys()):
-                # An attempt with the entry as it was could fail later, and would then hide the result of this one.
+        for running, being_discovered in self._running.items():
+            shared = servers.keys() & being_discovered.keys()
+            if not all(_is_same_entry(servers[id], being_discovered[id]) for id in shared):
+                # A discovery of the old entry could fail later, and would then hide the result of the new one.
                 running.cancel()
-            elif its_servers.keys() == servers.keys() and not running.cancelling():
+            elif being_discovered.keys() == servers.keys() and not running.cancelling():
                 task = running
         if task is None:
             task = asyncio.create_task(self._discover(list(servers.values())))
@@ -81,23 +71,36 @@ class Rediscovery:
             task.add_done_callback(self._running.pop)
         await asyncio.wait([task])
         if task.cancelled():
-            raise _Superseded("this discovery was stopped, because the config changed while it ran")
+            raise _DiscoverySuperseded("this discovery was stopped, because the config changed while it ran")
         return task.result()
 
     async def _discover(self, servers: "list[Server]") -> "list[DiscoveryResult]":
-        await asyncio.to_thread(import_module, "mcp")  # it takes most of a second, in which spans must still arrive
+        await import_in_thread("crux_local.ingest.recorder", "crux_local.project.discovery")
         from crux_local.ingest.recorder import Recorder
         from crux_local.project.discovery import discover
-        from crux_local.views.server_state import last_known_names
 
-        configured = list(self._site.project.servers.values())
-        last_known = await self._site.read(lambda reader: last_known_names(reader, configured))
-        recorder, capture = Recorder(self._site.pipeline), self._site.pipeline.privacy.capture
+        last_known = await self._site.read_last_known_names()
+        recorder = Recorder(self._site.pipeline)
+        capture = self._site.pipeline.privacy.capture
         try:
             return await discover(servers, recorder.provider, capture=capture, last_known=last_known)
         finally:
             await asyncio.to_thread(recorder.close)
 
 
-class _Superseded(CruxError):
-    pass
+class _DiscoverySuperseded(CruxError):
+    """The config changed while a discovery ran."""
+
+
+def _launch_settings(server: "Server") -> dict[str, Any]:
+    """Everything in a server's entry that decides what is started or contacted, and with what."""
+    return vars(server.source.transport)
+
+
+def _is_same_entry(one: "Server", other: "Server") -> bool:
+    return (
+        _launch_settings(one) == _launch_settings(other)
+        and one.source.selection == other.source.selection
+        and one.source.timeout_secs == other.source.timeout_secs
+        and one.source.capture == other.source.capture
+    )

@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from starlette.requests import Request
@@ -14,7 +13,7 @@ from crux_local.errors import CruxError, NotFound
 from crux_local.guards.http import require_launch_token
 from crux_local.web.links import server_url, with_query
 from crux_local.web.responses import Page, done_response, is_api, page_response
-from crux_local.web.site import Site
+from crux_local.web.site import Site, import_in_thread
 
 if TYPE_CHECKING:
     from crux_local.project.config import Server
@@ -23,14 +22,14 @@ if TYPE_CHECKING:
 
 @dataclass
 class _SignInProgress:
-    """It is kept in memory only, so its page can show the error text that the run does not keep."""
+    """One attempt to sign in. It is only in memory, so its page can show error text that the run does not keep."""
 
     id: str
     # What each stage that succeeded has found.
     stages: dict[str, str] = field(default_factory=dict)
     authorization_url: str | None = None
     result: "DiscoveryResult | None" = None
-    # Set once there is somewhere to send the browser, or the attempt has ended.
+    # This is set once there is somewhere to send the browser, or the attempt has ended.
     is_ready: asyncio.Event = field(default_factory=asyncio.Event)
 
     def send_browser_to(self, url: str) -> None:
@@ -40,9 +39,12 @@ class _SignInProgress:
     def view(self) -> dict[str, Any]:
         result = self.result
         diagnosis = result.diagnosis if result else None
+        status = "waiting"
+        if result:
+            status = "failed" if diagnosis else "ok"
         return {
             "id": self.id,
-            "status": "waiting" if result is None else "failed" if diagnosis else "ok",
+            "status": status,
             "stages": self.stages,
             "failed_stage": diagnosis.evidence.get("step", "first request") if diagnosis else None,
             "authorization_url": None if result else self.authorization_url,
@@ -75,7 +77,7 @@ class SignInRoutes:
         if task and task.cancel():
             await asyncio.wait([task])
 
-    async def _configured(self, request: Request) -> "Server":
+    async def _find_server(self, request: Request) -> "Server":
         require_launch_token(request)
         await self._site.notice_edits()
         id = request.query_params.get("server", "")
@@ -85,18 +87,20 @@ class SignInRoutes:
         return server
 
     async def _start(self, request: Request) -> Response:
-        server = await self._configured(request)
+        server = await self._find_server(request)
         attempt = _SignInProgress(server.id)
         async with self._starting:
             # The person has left the earlier attempt, which may hold the port that this one needs.
             await self._cancel(server.id)
             task = asyncio.create_task(self._sign_in(server, attempt, str(request.base_url).rstrip("/")))
             task.add_done_callback(lambda _: attempt.is_ready.set())
-            self._tasks[server.id], self._attempts[server.id] = task, attempt
+            self._tasks[server.id] = task
+            self._attempts[server.id] = attempt
         await attempt.is_ready.wait()
         if task.cancelled():
             raise CruxError("this sign-in was stopped, because another one began")
         if task.done():
+            # This raises the task's error, if it had one.
             task.result()
         if attempt.result and not is_api(request):
             return RedirectResponse(_page_after(attempt), 303)
@@ -107,7 +111,7 @@ class SignInRoutes:
         return response
 
     async def _show(self, request: Request) -> Response:
-        server = await self._configured(request)
+        server = await self._find_server(request)
         attempt = self._attempts.get(server.id)
         if attempt is not None:
             return page_response(self._site, request, Page("sign_in.html", attempt.view()))
@@ -118,23 +122,21 @@ class SignInRoutes:
     async def _sign_out(self, request: Request) -> Response:
         from crux_local.project.sign_in import sign_out
 
-        server = await self._configured(request)
+        server = await self._find_server(request)
         await self._cancel(server.id)
         await asyncio.to_thread(sign_out, server)
         return done_response(request, server_url(server.id))
 
     async def _sign_in(self, server: "Server", attempt: _SignInProgress, origin: str) -> None:
-        # Importing the SDK takes most of a second, in which spans must still arrive.
-        await asyncio.to_thread(import_module, "crux_local.runtime.oauth.sign_in")
+        await import_in_thread("crux_local.runtime.oauth.sign_in", "crux_local.project.sign_in")
         from crux_local.ingest.recorder import Recorder
         from crux_local.project.sign_in import sign_in_and_discover
         from crux_local.runtime.oauth.callback import CallbackServer
         from crux_local.runtime.oauth.sign_in import SignInDisplay
-        from crux_local.views.server_state import last_known_names
 
-        configured = list(self._site.project.servers.values())
-        last_known = await self._site.read(lambda reader: last_known_names(reader, configured))
-        recorder, callback = Recorder(self._site.pipeline), CallbackServer()
+        last_known = await self._site.read_last_known_names()
+        recorder = Recorder(self._site.pipeline)
+        callback = CallbackServer()
         try:
             attempt.result = await sign_in_and_discover(
                 server,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import TypeVar
 from zlib import crc32
 
@@ -19,9 +20,10 @@ from crux_local.guards.access import Access
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.store.database import Connection, last_change
-from crux_local.views.project import Project
+from crux_local.views.project import IMPORT_LOCK, Project
 from crux_local.views.reader import Reader
 from crux_local.views.reviews import count_unreviewed
+from crux_local.views.server_state import last_known_names
 from crux_local.views.shown_commands import make_completer
 from crux_local.web.notices import Notices
 
@@ -105,6 +107,11 @@ class Site:
     async def count_unreviewed(self) -> None:
         self.unreviewed = await self.read(lambda reader: count_unreviewed(reader, reader.revisions))
 
+    async def read_last_known_names(self) -> dict[str, set[str]]:
+        """The tool names of every configured server, among which a discovery looks for collisions."""
+        configured = list(self.project.servers.values())
+        return await self.read(lambda reader: last_known_names(reader, configured))
+
     def data_version(self) -> tuple[object, int]:
         """Changes with any process's commit, and with the project's files."""
         return last_change(self.path), self.project.revision
@@ -119,3 +126,14 @@ class Site:
             time.time() // _CLOCK_SECONDS,
         ]
         return f"{self._launch_id}{crc32(msgspec.json.encode(parts)):08x}"
+
+
+async def import_in_thread(*modules: str) -> None:
+    """Loads modules that are slow to import on another thread, so that spans can still arrive meanwhile."""
+
+    def import_all() -> None:
+        with IMPORT_LOCK:
+            for module in modules:
+                import_module(module)
+
+    await asyncio.to_thread(import_all)

@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
@@ -24,11 +23,10 @@ from crux_local.runs.arguments import parse_object, refuse_placeholders
 from crux_local.views.call_detail import CallTarget
 from crux_local.views.call_form import CallForm, call_form, check_arguments, find_call_to_repeat, repeat_form
 from crux_local.views.call_outcome import CallOutcome
-from crux_local.views.project import IMPORT_LOCK
 from crux_local.views.reader import Reader
 from crux_local.web.request_bodies import read_body
 from crux_local.web.responses import Page, json_response, page_response
-from crux_local.web.site import Site
+from crux_local.web.site import Site, import_in_thread
 
 if TYPE_CHECKING:
     from crux_local.runtime.approval import Approval, ApprovalRequest
@@ -234,7 +232,9 @@ class _LiveCall:
     async def _call_and_record(self) -> CallOutcome:
         site = self._site
         request = self._request
-        await asyncio.to_thread(_import_gateway)
+        await import_in_thread(
+            "crux_local.runtime.validation", "crux_local.gateway.single_call", "crux_local.ingest.recorder"
+        )
         from crux_local.ingest.recorder import Recorder
 
         await asyncio.to_thread(site.project.read_again)
@@ -273,14 +273,6 @@ class _LiveCall:
         if not_recorded is None:
             await site.read(partial(outcome.add_stored_facts, run_id=answer.run_id))
         return outcome
-
-
-def _import_gateway() -> None:
-    """These are slow to import. This runs on another thread, so that spans can still arrive meanwhile."""
-    with IMPORT_LOCK:
-        import_module("crux_local.runtime.validation")
-        import_module("crux_local.gateway.single_call")
-        import_module("crux_local.ingest.recorder")
 
 
 async def _read_whole_body(request: Request) -> bytes:
