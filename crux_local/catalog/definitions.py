@@ -57,8 +57,6 @@ class Definition(Struct, frozen=True, omit_defaults=True):
             meta_in_lock=keyed_digest(key, keyed_digest(LOCK_KEY, canonical_json(meta)).encode()) if meta else None,
         )
 
-    from_wire = from_json
-
     def fingerprints(self) -> tuple[str | None, str | None]:
         """The fingerprints of the input and output schemas, as a call reports them."""
         if self.original_fingerprints is not None:

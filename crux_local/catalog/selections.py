@@ -14,7 +14,7 @@ from msgspec import Struct
 from crux_local.catalog.discoveries import IndexedListing, ResolvedDiscovery, ToolNames
 
 
-class ConsumerSelection(Struct, eq=False):
+class _SelectionInUse(Struct, eq=False):
     """One consumer's latest selection."""
 
     prompt: str | None
@@ -38,7 +38,7 @@ class SelectionTracker:
 
     def __init__(self, discoveries: Iterable[ResolvedDiscovery], taking_turns: set[frozenset[ToolNames]]) -> None:
         """`taking_turns` has the pairs of selections that are known to be in use side by side. More are added to it."""
-        self._in_use: list[ConsumerSelection] = []
+        self._in_use: list[_SelectionInUse] = []
         self._taking_turns = taking_turns
         self._times_seen: dict[ToolNames, list[int]] = defaultdict(list)
         for discovery in discoveries:
@@ -48,7 +48,7 @@ class SelectionTracker:
 
     def add(self, discovery: ResolvedDiscovery, listed: IndexedListing) -> SelectionChange | None:
         """Takes each selection in turn, oldest first. Returns None if it was already known just as it is."""
-        new = ConsumerSelection(discovery.outcome.prompt, listed, discovery.tool_count)
+        new = _SelectionInUse(discovery.outcome.prompt, listed, discovery.tool_count)
         if any(_repeats(known, new) for known in self._in_use):
             return None
         candidates = [known for known in self._in_use if self._may_replace(known, new)]
@@ -62,7 +62,7 @@ class SelectionTracker:
         dropped = unexplained.difference(*(known.listed.names for known in self._in_use))
         return SelectionChange(removed, added, dropped)
 
-    def _may_replace(self, old: ConsumerSelection, new: ConsumerSelection) -> bool:
+    def _may_replace(self, old: _SelectionInUse, new: _SelectionInUse) -> bool:
         """Whether the two may be one consumer's before and after."""
         prefixes = {old.listed.prefix, new.listed.prefix} - {None}
         if old.prompt is not None and new.prompt is not None:
@@ -94,7 +94,7 @@ class SelectionTracker:
         return pair in self._taking_turns
 
 
-def _repeats(known: ConsumerSelection, new: ConsumerSelection) -> bool:
+def _repeats(known: _SelectionInUse, new: _SelectionInUse) -> bool:
     """Whether the new selection says nothing that the known selection did not."""
     return (
         new.prompt in (None, known.prompt)
@@ -111,7 +111,7 @@ def _similarity(old: IndexedListing, new: IndexedListing) -> float:
     return len(shared) / max(len(old.names | new.names), 1)
 
 
-def _find_server_changes(old: ConsumerSelection, new: ConsumerSelection) -> tuple[ToolNames, ToolNames]:
+def _find_server_changes(old: _SelectionInUse, new: _SelectionInUse) -> tuple[ToolNames, ToolNames]:
     """The removals and the additions that a change of filter does not explain."""
     removed = old.listed.names - new.listed.names
     added = new.listed.names - old.listed.names

@@ -1,4 +1,4 @@
-"""Which tools a server has, from every kind of evidence and in every order."""
+"""Which tools a server has, from every kind of report and in every order."""
 
 from random import Random
 
@@ -66,13 +66,17 @@ STORIES = {
     "half a listing removes nothing": ([whole("ab", 0), whole("a", 1, complete=False)], "failed", "stale stale"),
     "a selection removes what a selection showed": ([selected("ab", 0), selected("a", 1)], "ok", "active removed"),
     "but not what it left out": ([whole("ab", 0), selected("a", 1, of=2)], "ok", "active active"),
-    "what no app selects is in doubt": ([selected("ab", 0, of=3), selected("a", 1, of=3)], "ok", "active stale"),
+    "what no app selects is stale": ([selected("ab", 0, of=3), selected("a", 1, of=3)], "ok", "active stale"),
     "a known fingerprint is its list": ([selected("ab", 0), failed(1), traced("ab", 2)], "ok", "active active"),
     "even if the list comes later": ([traced("ab", 0), selected("ab", 1)], "ok", "active active"),
-    "an unknown one proves what is called": ([selected("ab", 0), traced("ac", 1, "c")], "ok", "stale stale active"),
+    "an unknown fingerprint proves what is called": (
+        [selected("ab", 0), traced("ac", 1, "c")],
+        "ok",
+        "stale stale active",
+    ),
     "and does so whenever it recurs": ([traced("ab", 0, "a"), failed(1), traced("ab", 2, "b")], "ok", "active active"),
     "an allowed tool that never came": ([whole("a", 0, allow=("a", "b"))], "ok", "active expected"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -47,7 +47,7 @@ updates_alone = partial(by_devtools, spans=False)
 
 STORIES = {
     "a prefix is no change": ([(by_runtime, BEFORE, {}), (by_runtime, BEFORE, {"prefix": "x_", "allow": "a"})], []),
-    "one change on two wires": (
+    "one change in two formats": (
         [(by_runtime, TITLED[0], {}), (by_devtools, BEFORE, {}), (by_devtools, AFTER, {}), (by_runtime, TITLED[1], {})],
         ["changed a"],
     ),
@@ -81,7 +81,7 @@ STORIES = {
         [(by_devtools, BEFORE, {}), (by_devtools, AFTER, {}), (by_devtools, BEFORE, {"update": False})],
         ["changed a", "changed a"],
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("story", STORIES)

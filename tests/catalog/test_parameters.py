@@ -9,7 +9,7 @@ from jsonschema.validators import Draft202012Validator, validator_for
 
 from crux_local.catalog.parameters import format_parameter, parameter_rows
 from tests.drift import generated
-from tests.drift.test_verdicts import CLOSED, INTEGER, NULL, NUMBER, STRING, array, obj, tagged
+from tests.drift.test_compatibility import CLOSED, INTEGER, NULL, NUMBER, STRING, array, obj, tagged
 from tests.support.recordings import released_tools
 
 

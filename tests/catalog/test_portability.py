@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 
 from crux_local.catalog.portability.refusals import count_refusals, name_refusals, schema_refusals
 from crux_local.catalog.portability.rules import DEFAULT_MODES, KEYWORD_CHECKS, OPTIONAL_MODES, SCHEMA_CHECKS, rules_for
-from tests.drift.test_verdicts import CLOSED, INTEGER, NULL, STRING, array, matching, obj
+from tests.drift.test_compatibility import CLOSED, INTEGER, NULL, STRING, array, matching, obj
 from tests.support.recordings import released_tools
 
 NODE = {"$ref": "#/$defs/node"}

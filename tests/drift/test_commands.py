@@ -15,8 +15,8 @@ from crux_local import paths
 from crux_local.cli import main
 from crux_local.privacy.escaping import INVISIBLE
 from crux_local.project.lock import read_lock
+from tests.drift.test_compatibility import INTEGER, NULL, STRING, obj
 from tests.drift.test_properties import shuffled
-from tests.drift.test_verdicts import INTEGER, NULL, STRING, obj
 from tests.support import mock_server
 from tests.support.mock_server import tool
 

@@ -152,10 +152,6 @@ class RankedTool(NamedTuple):
     former_name: str | None = None
 
     @property
-    def harm(self) -> Priority:
-        return self.priority
-
-    @property
     def priority(self) -> Priority:
         priorities = [change_priority(change) for change in self.diff.changes] if self.diff else []
         if self.kind != "changed":

@@ -8,24 +8,25 @@ from crux_local.catalog.diff.merged_schemas import MergedSchema
 from crux_local.catalog.diff.results import Change, Compatibility
 from crux_local.catalog.diff.schema_changes import ChangeFinder
 from crux_local.catalog.diff.texts import find_unreported_text
-from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError
+from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError, WorkTimer
 from crux_local.catalog.json_schema.documents import SchemaDocument
 from crux_local.catalog.json_schema.instances import is_same_json, sorted_json
 from crux_local.catalog.json_schema.normal_form import expand_nullable
 
-# With these limits, the two schemas of a tool take under a second, beside the time to read them.
+# These limits are for the two schemas of a tool together. Both times count from the start of its diff.
 SOLVER_STEPS = 600_000
-_SOLVER_SECONDS = 0.45
-_DESCRIBING_STEPS = 400_000
-_DESCRIBING_SECONDS = 0.35
+_SOLVER_SECONDS = 0.55
+_DESCRIBING_STEPS = 600_000
+_DESCRIBING_SECONDS = 0.7
 
 
 class ToolBudgets:
     """Describing the changes has a budget of its own, so that they are still listed when the solver has given up."""
 
     def __init__(self, solver_steps: int = SOLVER_STEPS) -> None:
-        self.solver = Budget(solver_steps, _SOLVER_SECONDS)
-        self.describing = Budget(_DESCRIBING_STEPS, _DESCRIBING_SECONDS)
+        timer = WorkTimer()
+        self.solver = Budget(solver_steps, _SOLVER_SECONDS, timer)
+        self.describing = Budget(_DESCRIBING_STEPS, _DESCRIBING_SECONDS, timer)
 
 
 class SchemaDiff(NamedTuple):

@@ -21,10 +21,24 @@ class UndecidedError(Exception):
     """One question has no certain answer. Other questions still may have."""
 
 
+class WorkTimer:
+    """The processor time that some work has taken. Budgets that share a timer limit the same total."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._last_read_at = thread_time()
+
+    def add_time_for(self, steps: int) -> None:
+        now = thread_time()
+        self.seconds += min(now - self._last_read_at, steps * _MOST_SECONDS_A_STEP)
+        self._last_read_at = now
+
+
 class Budget:
-    def __init__(self, steps: int, seconds: float = math.inf) -> None:
+    def __init__(self, steps: int, seconds: float = math.inf, timer: WorkTimer | None = None) -> None:
         self.steps_left = steps
-        self._seconds_left = seconds
+        self._most_seconds = seconds
+        self._timer = WorkTimer() if timer is None else timer
         self._schedule_check()
 
     @property
@@ -40,14 +54,12 @@ class Budget:
         self.steps_left = 0
 
     def _check(self) -> None:
-        steps_taken = self._steps_at_last_check - self.steps_left
-        self._seconds_left -= min(thread_time() - self._time_at_last_check, steps_taken * _MOST_SECONDS_A_STEP)
-        if self.steps_left < 0 or self._seconds_left < 0:
+        self._timer.add_time_for(self._steps_at_last_check - self.steps_left)
+        if self.steps_left < 0 or self._timer.seconds > self._most_seconds:
             self.exhaust()
             raise BudgetExhaustedError
         self._schedule_check()
 
     def _schedule_check(self) -> None:
         self._steps_at_last_check = self.steps_left
-        self._time_at_last_check = thread_time()
         self._next_check = max(self.steps_left - _STEPS_BETWEEN_CHECKS, 0)

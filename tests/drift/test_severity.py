@@ -6,7 +6,7 @@ from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.results import Priority, rank_tools
 from crux_local.catalog.diff.tools import diff_lists, diff_tools
 from tests.drift.test_changes import named
-from tests.drift.test_verdicts import CLOSED, INTEGER, NULL, STRING, array, diff, obj, tagged
+from tests.drift.test_compatibility import CLOSED, INTEGER, NULL, STRING, array, diff, obj, tagged
 
 NULLABLE = {"nullable": True}
 

@@ -1,4 +1,4 @@
-"""Verdicts on schema pairs. Every witness is checked with a plain `jsonschema` validator."""
+"""The compatibility of schema pairs. Every witness is checked with a plain `jsonschema` validator."""
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -32,7 +32,7 @@ def diff(old, new):
     return diff_tools(Definition("t", input_schema=old), Definition("t", input_schema=new))
 
 
-def verdict(old, new):
+def compatibility(old, new):
     result = diff(old, new)
     if result.input == "breaking":
         accepts = [validator_for(each, Draft202012Validator)(each).is_valid(result.witness) for each in (old, new)]
@@ -89,13 +89,13 @@ NARROWINGS = {
     "branch": ({"oneOf": [tagged(n) for n in range(40)]}, {"oneOf": [tagged(n) for n in range(39)]}),
     "unevaluated": ({"allOf": [obj(a=NULL), obj(b={})]}, {"allOf": [obj(a=NULL)], "unevaluatedProperties": False}),
     "boolean": (True, False),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", NARROWINGS)
 def test_narrowing_breaks_and_widening_does_not(name):
     wide, narrow = (obj(v=each) for each in NARROWINGS[name])
-    assert (verdict(wide, narrow), verdict(narrow, wide)) == ("breaking", "compatible")
+    assert (compatibility(wide, narrow), compatibility(narrow, wide)) == ("breaking", "compatible")
 
 
 RESPELLINGS = {
@@ -142,13 +142,13 @@ def test_a_keyword_that_the_draft_ignores_is_still_risky():
     old = obj(v={"$ref": "#/definitions/s"}) | {"definitions": {"s": STRING}, "$schema": DRAFTS[7]}
     new = old | obj(v={"$ref": "#/definitions/s", "maxLength": 3})
     assert (diff(old, new).input, diff(old, new).severity) == ("cosmetic", "risky")
-    assert verdict(new, new | {"$schema": DRAFTS[2020]}) == "breaking"
+    assert compatibility(new, new | {"$schema": DRAFTS[2020]}) == "breaking"
 
 
 @pytest.mark.parametrize("pattern", [r"^[\w.]+@[a-z]+\.[a-z]{2,}$", r"^\d\d:\d\d(\.\d+)?Z$", "^([a-z]{4})*$", ""])
 @pytest.mark.parametrize("most", [10_000, 2**20])
 def test_a_generous_length_limit_has_a_witness_too(pattern, most):
-    assert verdict(obj(v=matching(pattern)), obj(v=matching(pattern, maxLength=most))) == "breaking"
+    assert compatibility(obj(v=matching(pattern)), obj(v=matching(pattern, maxLength=most))) == "breaking"
 
 
 def test_unicode_properties_are_understood():
@@ -159,18 +159,18 @@ def test_unicode_properties_are_understood():
 
 
 def test_callers_send_only_what_was_declared():
-    assert verdict(obj(a=STRING), obj(a=STRING, b=INTEGER) | CLOSED) == "compatible"
-    assert verdict(obj(), obj(a=STRING) | CLOSED) == "compatible"
-    assert verdict(obj(a=STRING, b=STRING), obj(a=STRING) | CLOSED) == "breaking"
+    assert compatibility(obj(a=STRING), obj(a=STRING, b=INTEGER) | CLOSED) == "compatible"
+    assert compatibility(obj(), obj(a=STRING) | CLOSED) == "compatible"
+    assert compatibility(obj(a=STRING, b=STRING), obj(a=STRING) | CLOSED) == "breaking"
     union = [tagged("a", x=STRING), tagged("b", y=STRING)]
-    assert verdict(obj(v={"anyOf": union}), obj(v={"anyOf": [each | CLOSED for each in union]})) == "compatible"
+    assert compatibility(obj(v={"anyOf": union}), obj(v={"anyOf": [each | CLOSED for each in union]})) == "compatible"
 
 
 def test_many_conditions_are_not_multiplied_out():
     names = [f"p{n}" for n in range(30)]
     old = obj(**dict.fromkeys(names, STRING)) | {"dependentRequired": {name: ["p0"] for name in names}}
-    assert verdict(old, old | obj(extra=STRING, **old["properties"])) == "compatible"
-    assert verdict(old, old | {"required": ["p3"]}) == "breaking"
+    assert compatibility(old, old | obj(extra=STRING, **old["properties"])) == "compatible"
+    assert compatibility(old, old | {"required": ["p3"]}) == "breaking"
 
 
 def tree(leaf, name="node", holder="$defs"):
@@ -179,13 +179,13 @@ def tree(leaf, name="node", holder="$defs"):
 
 
 def test_recursive_definitions():
-    assert verdict(tree(NUMBER), tree(INTEGER)) == "breaking"
-    assert verdict(tree(INTEGER), tree(NUMBER)) == "compatible"
+    assert compatibility(tree(NUMBER), tree(INTEGER)) == "breaking"
+    assert compatibility(tree(INTEGER), tree(NUMBER)) == "compatible"
     assert diff(tree(NUMBER), tree(NUMBER, "a b", "definitions")).severity == "cosmetic"
     # Only the third level down is narrowed.
     unrolled = tree(NUMBER) | obj(root=obj(children=array(items=obj(children=array(items=obj(value=INTEGER))))))
-    assert verdict(tree(NUMBER), unrolled) == "breaking"
-    assert verdict(obj(next={"$ref": "#"}, v=NUMBER), obj(next={"$ref": "#"}, v=INTEGER)) == "breaking"
+    assert compatibility(tree(NUMBER), unrolled) == "breaking"
+    assert compatibility(obj(next={"$ref": "#"}, v=NUMBER), obj(next={"$ref": "#"}, v=INTEGER)) == "breaking"
 
 
 @pytest.mark.parametrize(
@@ -197,31 +197,31 @@ def test_every_kind_of_local_reference(reference, identity):
         obj(v={"$ref": reference}) | {"$id": "https://example.com/t", "$defs": {"a/b": each | identity}}
         for each in (NUMBER, INTEGER)
     )
-    assert (verdict(old, new), verdict(new, old)) == ("breaking", "compatible")
+    assert (compatibility(old, new), compatibility(new, old)) == ("breaking", "compatible")
 
 
 def test_deep_and_wide_schemas():
     old, new = NUMBER, INTEGER
     for _ in range(40):
         old, new = obj(["a"], a=old), obj(["a"], a=new)
-    assert (verdict(old, new), verdict(new, old)) == ("breaking", "compatible")
+    assert (compatibility(old, new), compatibility(new, old)) == ("breaking", "compatible")
     old, new = (obj(**{f"p{n}": each for n in range(150)}) for each in (NUMBER, INTEGER))
-    assert (verdict(old, new), verdict(new, old)) == ("breaking", "compatible")
+    assert (compatibility(old, new), compatibility(new, old)) == ("breaking", "compatible")
 
 
 @pytest.mark.parametrize("invalid", [{"type": "text"}, {"minimum": "1"}, {"required": True}, 7, {"$ref": "#/no"}])
 def test_an_invalid_schema_is_unknown_and_spoils_nothing_else(invalid):
-    assert verdict(obj(v={}), obj(v=invalid)) == "unknown"
-    assert verdict(obj(), obj(v=invalid)) == "unknown"
+    assert compatibility(obj(v={}), obj(v=invalid)) == "unknown"
+    assert compatibility(obj(), obj(v=invalid)) == "unknown"
     assert diff(obj(v=invalid, w=NUMBER), obj(v=invalid, w=INTEGER)).input == "breaking"
-    assert verdict(obj(v=invalid, w=INTEGER), obj(v=invalid, w=NUMBER)) == "compatible"
+    assert compatibility(obj(v=invalid, w=INTEGER), obj(v=invalid, w=NUMBER)) == "compatible"
 
 
 def test_a_remote_reference_is_never_fetched(monkeypatch):
     fetched = []
     monkeypatch.setattr("urllib.request.urlopen", fetched.append)
     old, new = (obj(["v"], v={"$ref": f"https://schemas.invalid/{n}"}) for n in "12")
-    assert (verdict(old, new), fetched) == ("unknown", [])
+    assert (compatibility(old, new), fetched) == ("unknown", [])
 
 
 DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(50)} | {"d50": STRING}
