@@ -79,7 +79,7 @@ def command(
     project = Project.load(config)
     loaded = project.config or load_config(config)
     database = paths.database_path(db, config)
-    reader = Reader(database, lambda: project.authorship)
+    reader = Reader(database, lambda: project.declared)
     request = _make_repeat_request(reader, span, given) if span else CallRequest(server or "", tool or "", given or {})
     # This raises an error that says what to do if the config lacks the server.
     loaded.select([request.server])

@@ -58,7 +58,7 @@ def command(
     if forget and server is not None:
         _forget(server, project, database, as_json)
         return
-    with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
+    with closing(Reader(database, lambda: project.declared)) as reader, reader.snapshot():
         view = _read_view(reader, server, tool)
     commands = make_completer(project, database, (server,) if server else ())
     if as_json:
@@ -87,7 +87,7 @@ def _forget(server: str, project: Project, database: Path, as_json: bool) -> Non
     from crux_local.store import retention
     from crux_local.store.writer import Writer
 
-    with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
+    with closing(Reader(database, lambda: project.declared)) as reader, reader.snapshot():
         key = check_can_forget(reader, server)
     with closing(Writer(database, catch_up)) as writer:
         writer.submit(partial(retention.forget_server, server=key)).result()

@@ -57,7 +57,7 @@ def command(
     """Receive spans, and show runs and the Catalog in a browser."""
     if demo and db:
         raise click.UsageError("--demo uses a throwaway database, so it cannot be given --db.")
-    project = Project.of_lock_alone(DEMO_LOCK) if demo and config is None else Project.load(config)
+    project = Project.from_lock(DEMO_LOCK) if demo and config is None else Project.load(config)
     privacy = project.privacy.also_capturing(capture)
     watch_interval = parse_duration(watch) if watch else None
     if watch_interval and not project.servers:

@@ -40,7 +40,7 @@ def make_server(database: Path, project: Project) -> MCPServer[Any]:
             project.read_again()
             project.index_source()
             # The database is opened anew each time, since it may be made or replaced while this server runs.
-            with closing(Reader(database, lambda: project.authorship)) as reader, reader.snapshot():
+            with closing(Reader(database, lambda: project.declared)) as reader, reader.snapshot():
                 found = msgspec.to_builtins(summarize(reader, *arguments))
         except CruxError as error:
             raise ToolError(one_line(str(error))) from None

@@ -63,7 +63,7 @@ def command(
     """List runs, newest first; or show the run with this run id or trace id."""
     # A config that cannot be read is no error here. A run then only lacks the advice on running its call again.
     project = Project(paths.project_root(config), config.absolute() if config else None)
-    reader = Reader(paths.database_path(db, config), lambda: project.authorship)
+    reader = Reader(paths.database_path(db, config), lambda: project.declared)
     if id is None:
         _list_runs(reader, project, RunFilter(**filters), cursor=cursor, limit=limit, as_json=as_json)
     else:

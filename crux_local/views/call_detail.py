@@ -166,7 +166,7 @@ class RunCalls:
     def view(self, step: Step) -> CallDetail:
         step_view = self.steps.view(step)
         call = CallDetail(
-            run=RunLink.of(self._row),
+            run=RunLink.from_row(self._row),
             span_id=step.node.span.span_id,
             server=step_view.server,
             tool=step.tool,
@@ -218,7 +218,7 @@ class RunCalls:
     def _find_target(self, step: Step) -> CallTarget | None:
         if step.tool is None or step.tool_kind == "local":
             return None
-        configured = self._reader.authorship.configured
+        configured = self._reader.declared.configured
         server = self.steps.find_server(step)
         if server is not None and server in configured:
             return CallTarget(server, self._remote_name(step, server), is_inferred=step.server is None)
@@ -257,7 +257,7 @@ class RunCalls:
         def read_fingerprints() -> tuple[str | None, str | None]:
             return listings.definitions(self._reader.db, [definition_id])[definition_id].fingerprints()
 
-        input_fingerprint, _ = self._reader.worked_out_once(definition_id, read_fingerprints)
+        input_fingerprint, _ = self._reader.cache_by_content(definition_id, read_fingerprints)
         return input_fingerprint
 
     def was_rewritten(self, call: Step) -> bool:
@@ -276,7 +276,7 @@ class RunCalls:
 
 def find_remote_name(reader: Reader, server: str, tool: str) -> str | None:
     """The name under which the server lists the tool, or None if the Catalog does not know the tool."""
-    return read_server_state(reader, server).remote_of(tool) if reader.knows(server) else None
+    return read_server_state(reader, server).find_remote_name(tool) if reader.knows(server) else None
 
 
 def read_input_schema(reader: Reader, definition_id: str) -> Any:
@@ -291,5 +291,5 @@ def find_argument_errors(reader: Reader, definition_id: str, arguments: dict[str
 
         return SchemaChecker(read_input_schema(reader, definition_id) or {})
 
-    checker = reader.worked_out_once(("check", definition_id), make_checker)
+    checker = reader.cache_by_content(("check", definition_id), make_checker)
     return [ArgumentError(error.path, error.message) for error in checker.list_argument_violations(arguments)]

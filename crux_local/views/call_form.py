@@ -69,7 +69,7 @@ def _find_latest_definition(reader: Reader, target: CallTarget) -> str | None:
 
 
 def call_form(reader: Reader, target: CallTarget) -> CallForm:
-    if target.server not in reader.authorship.configured:
+    if target.server not in reader.declared.configured:
         raise NotFound(f"{target.server!r} is not a server in the config, so its tools cannot be called from here")
     definition = _find_latest_definition(reader, target)
 
@@ -77,7 +77,7 @@ def call_form(reader: Reader, target: CallTarget) -> CallForm:
         schema = read_input_schema(reader, definition) if definition else None
         return form_fields(schema), schema is not None
 
-    fields, has_schema = reader.worked_out_once(("form", definition), read_schema)
+    fields, has_schema = reader.cache_by_content(("form", definition), read_schema)
     return CallForm(
         target, fields, has_schema, in_catalog=find_remote_name(reader, target.server, target.tool) is not None
     )

@@ -97,7 +97,7 @@ def catalog(reader: Reader) -> Catalog:
     return Catalog(
         servers=sorted((summarize_server(reader, server) for server in servers), key=_sort_key),
         relations=[Relation(user, used) for user, used in sorted(relations.items(), key=lambda pair: pair[0].id)],
-        index_notes=reader.authorship.notes,
+        index_notes=reader.declared.notes,
         gateways=running_gateways(reader.path),
     )
 
@@ -106,13 +106,13 @@ def summarize_server(reader: Reader, server: str) -> ServerSummary:
     # A collision depends on other servers too.
     collisions = tuple(diagnosis.summary for diagnosis in find_collisions(reader, server).values())
     key = ("summary", reader.public_id(server), hash(collisions))
-    return reader.remembered(server, key, lambda: _build_summary(reader, server))
+    return reader.cache_for_server(server, key, lambda: _build_summary(reader, server))
 
 
 def check_can_forget(reader: Reader, public_id: str) -> str:
     """Returns the server's key. A declared server is refused, since it would be back at once without its history."""
     server = reader.server_key(public_id)
-    declarations = reader.authorship.declarations.get(server)
+    declarations = reader.declared.by_server.get(server)
     if declarations:
         place = f"{declarations[0].file}:{declarations[0].line or 1}"
         raise CruxError(f"{public_id} is still declared at {place}. Remove it there first")
@@ -168,17 +168,17 @@ def _build_summary(reader: Reader, server: str) -> ServerSummary:
 
 
 def _find_declared_state(reader: Reader, server: str) -> DeclaredState:
-    declarations = reader.authorship.declarations.get(server)
+    declarations = reader.declared.by_server.get(server)
     if declarations:
         return "disabled" if all(each.not_started for each in declarations) else "yes"
     latest = read_server_state(reader, server).latest
-    if latest and latest.outcome.prompt in reader.authorship.known_prompts and not find_consumers(reader, server):
+    if latest and latest.outcome.prompt in reader.declared.known_prompts and not find_consumers(reader, server):
         # The prompt that last used it is in the source, and no longer does.
         return "no_longer"
     authored = latest.outcome.connection.get("authored", {}) if latest else {}
     # Format 1 did not name the file, but only crux.toml has rules that are globs.
     config = authored.get("config", CONFIG_NAME if authored.get("globs") else None)
-    present_config = reader.authorship.config_name
+    present_config = reader.declared.config_name
     return "no_longer" if present_config and config == PurePath(present_config).name else "no"
 
 

@@ -53,7 +53,7 @@ class ConsumerSelection(Struct):
 
 def find_selections(reader: Reader, server: str) -> list[ConsumerSelection]:
     """There is always at least one selection, and the config's comes first."""
-    return reader.remembered(server, "selections", lambda: _collect_selections(reader, server))
+    return reader.cache_for_server(server, "selections", lambda: _collect_selections(reader, server))
 
 
 def find_consumers(reader: Reader, server: str) -> list[Consumer]:
@@ -84,14 +84,16 @@ def find_collisions(reader: Reader, server: str) -> dict[str, Diagnosis]:
 
     A collision marks both servers, whichever was discovered last.
     """
-    configured = reader.authorship.configured.get(server)
+    configured = reader.declared.configured.get(server)
     if configured is None or configured.source.selection.names_by_server:
         return {}
     # This is slow to import, but reading the config has already loaded it.
     from crux_local.runtime.selection import diagnose_collision
 
     # These depend on every server, so they are kept under no one server's id.
-    shared_names = reader.remembered("", "shared names", lambda: _find_shared_names(reader), basis=reader.revisions)
+    shared_names = reader.cache_for_server(
+        "", "shared names", lambda: _find_shared_names(reader), basis=reader.revisions
+    )
     own_names = _names_in_config(reader, server)
     collisions = {}
     for name in sorted(own_names.keys() & shared_names.keys()):
@@ -132,11 +134,11 @@ def _collect_selections(reader: Reader, server: str) -> list[ConsumerSelection]:
             by_editor[discovery.outcome.editor] += successes
 
     selections = []
-    uses = reader.authorship.uses.get(server, ())
+    uses = reader.declared.uses.get(server, ())
     for use in uses:
         discoveries = without_prompt if use.consumer.kind == "config" else by_prompt.get(use.consumer.id, [])
         selections.append(ConsumerSelection(use.consumer, use, discoveries))
-    declared = {use.consumer.id for use in uses} | reader.authorship.known_prompts
+    declared = {use.consumer.id for use in uses} | reader.declared.known_prompts
     for prompt in sorted(by_prompt.keys() - declared):
         selections.append(ConsumerSelection(Consumer(prompt), None, by_prompt[prompt]))
     for editor in sorted(by_editor):
@@ -157,7 +159,7 @@ def _offers_before_collisions(reader: Reader, server: str) -> dict[str, list[Too
             ]
         return offers
 
-    return reader.remembered(server, "offers", compute)
+    return reader.cache_for_server(server, "offers", compute)
 
 
 def _offer_from_runs(selection: ConsumerSelection, tool: ToolState, called: set[tuple[str, str]]) -> ToolOffer:
@@ -232,13 +234,13 @@ def _names_in_config(reader: Reader, server: str) -> dict[str, str]:
             if config_offer.state == "offered" and is_present(tools[remote])
         }
 
-    return reader.remembered(server, "names in config", compute)
+    return reader.cache_for_server(server, "names in config", compute)
 
 
 def _find_shared_names(reader: Reader) -> dict[str, list[str]]:
     """Each name that the config exposes more than once, with the servers that have it."""
     servers_by_name: dict[str, list[str]] = defaultdict(list)
-    for server in reader.authorship.configured:
+    for server in reader.declared.configured:
         for name in _names_in_config(reader, server):
             servers_by_name[name].append(server)
     return {name: servers for name, servers in servers_by_name.items() if len(servers) > 1}

@@ -54,8 +54,8 @@ class ServerUse(Struct, frozen=True):
 
 
 class ProjectDeclarations(Struct, frozen=True):
-    # These two are by server id. What the config says comes first, and what tests say comes last.
-    declarations: Mapping[str, tuple[Declaration, ...]] = {}
+    # The declarations and the uses of each server, by its id. The config's come first, and those in tests last.
+    by_server: Mapping[str, tuple[Declaration, ...]] = {}
     uses: Mapping[str, tuple[ServerUse, ...]] = {}
     # The prompts whose every server is known from the source. Older runs say nothing of what these use now.
     known_prompts: frozenset[str] = frozenset()

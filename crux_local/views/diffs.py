@@ -31,7 +31,9 @@ def diff_change(reader: Reader, server: str, change: ListChange) -> ListDiff:
 
 def rank_change(reader: Reader, server: str, change: ListChange) -> tuple[Severity, int]:
     """Returns the change's severity and `Priority`. Those are stored, so the diff itself is seldom read."""
-    ranks = reader.kept(server, "ranks", lambda: changes.diff_ranks(reader.db, server, diff_code_digest()))
+    ranks = reader.cache_for_database(
+        server, "ranks", lambda: changes.diff_ranks(reader.db, server, diff_code_digest())
+    )
     key = _change_key(change)
     if key not in ranks:
         ranks[key] = _rank_diff(diff_change(reader, server, change))
@@ -53,7 +55,7 @@ def cached_diff(reader: Reader, server: str, key: str, compute: Callable[[], Lis
         )
         return diff
 
-    return reader.worked_out_once(("diff", server, key, basis), read_or_compute)
+    return reader.cache_by_content(("diff", server, key, basis), read_or_compute)
 
 
 def read_changed_definitions(reader: Reader, change: ListChange) -> tuple[list[Definition], list[Definition]]:

@@ -174,7 +174,7 @@ def changes_between(
     With no tools named, it gives the changes to all of them.
     """
     state = read_server_state(reader, server)
-    remotes = {state.remote_of(name) for name in tools}
+    remotes = {state.find_remote_name(name) for name in tools}
     for change in reversed(read_history(reader, server).changes):
         if not after < change.at <= until or (tools and remotes.isdisjoint(change.tools)):
             continue

@@ -23,7 +23,7 @@ _RECENT = 200
 
 
 def read_history(reader: Reader, server: str) -> ServerHistory:
-    return reader.kept(server, "history", lambda: _HistoryLoader(reader, server)).history()
+    return reader.cache_for_database(server, "history", lambda: _HistoryLoader(reader, server)).history()
 
 
 def find_last_listed(history: ServerHistory, remote: str, before: int | None) -> int | None:
@@ -155,11 +155,11 @@ class _HistoryLoader:
 
     def _read_listing(self, id: str) -> IndexedListing:
         if id not in self._listings:
-            self._listings[id] = IndexedListing.from_stored(self._reader.outline(id))
+            self._listings[id] = IndexedListing.from_stored(self._reader.listing(id))
         return self._listings[id]
 
     def _read_parts(self, entry: ListingEntry) -> DefinitionParts:
         def compute() -> DefinitionParts:
             return DefinitionParts.from_definition(self._reader.definition(entry.definition), entry.digest)
 
-        return self._reader.worked_out_once(("parts", entry.definition), compute)
+        return self._reader.cache_by_content(("parts", entry.definition), compute)

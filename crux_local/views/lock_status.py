@@ -32,7 +32,7 @@ class ServerLock(Struct):
 
 def server_lock(reader: Reader, server: str) -> ServerLock:
     """Compares what the server listed last with the lock."""
-    return reader.remembered(server, "lock", lambda: _compare_server(reader, server))
+    return reader.cache_for_server(server, "lock", lambda: _compare_server(reader, server))
 
 
 def change_lock(reader: Reader, server: str, change: ListChange) -> LockState:
@@ -45,12 +45,12 @@ def change_lock(reader: Reader, server: str, change: ListChange) -> LockState:
 
 def is_checked(reader: Reader, server: str) -> bool:
     """Whether `crux check` looks at the server. Without a config here, the lock shows which servers it is run on."""
-    lock = reader.authorship.lock
-    return lock is not None and server in (reader.authorship.configured or lock.servers)
+    lock = reader.declared.lock
+    return lock is not None and server in (reader.declared.configured or lock.servers)
 
 
 def _read_locked_tools(reader: Reader, server: str) -> LockedTools | None:
-    lock = reader.authorship.lock
+    lock = reader.declared.lock
     return lock.servers.get(server) if lock else None
 
 
@@ -67,8 +67,8 @@ def _compare_server(reader: Reader, server: str) -> ServerLock:
     if differing:
         compared = [(remote, version.entry.definition if version else None) for remote, version in differing.items()]
         hidden = sorted(_find_hidden_tools(reader, server))
-        declarations = reader.authorship.declarations.get(server)
-        basis = short_digest([reader.authorship.locked_at, compared, declarations, hidden])
+        declarations = reader.declared.by_server.get(server)
+        basis = short_digest([reader.declared.locked_at, compared, declarations, hidden])
         diff = cached_diff(reader, server, "lock", lambda: _diff_with_lock(reader, server, locked, differing), basis)
         has_failed |= fails_threshold(diff)
         failing |= _find_failing_tools(diff)
@@ -111,8 +111,8 @@ def _is_locked(reader: Reader, server: str, version: ToolVersion, locked: Defini
             return False
         return live == locked or definition_digest(live) == definition_digest(locked)
 
-    key = ("is locked", server, reader.authorship.locked_at, version.entry.definition, version.scope)
-    return reader.worked_out_once(key, compute)
+    key = ("is locked", server, reader.declared.locked_at, version.entry.definition, version.scope)
+    return reader.cache_by_content(key, compute)
 
 
 def _diff_with_lock(
@@ -124,7 +124,7 @@ def _diff_with_lock(
             del live[remote]
         else:
             live[remote] = _as_locked(reader, version, locked.get(remote))
-    if server not in reader.authorship.configured:
+    if server not in reader.declared.configured:
         hidden = _find_hidden_tools(reader, server)
         return diff_lists(
             [tool for tool in locked.values() if tool.name not in hidden],
@@ -133,7 +133,7 @@ def _diff_with_lock(
     # This is slow to import, but reading the config has already loaded it.
     from crux_local.project.drift import compare_with_lock
 
-    return compare_with_lock(locked.values(), live.values(), reader.authorship.configured[server])
+    return compare_with_lock(locked.values(), live.values(), reader.declared.configured[server])
 
 
 def _find_differing_tools(reader: Reader, server: str, locked: LockedTools) -> dict[str, ToolVersion | None]:
@@ -185,14 +185,14 @@ def _find_locked_version(reader: Reader, server: str, versions: list[ToolVersion
     def compute() -> int:
         return next((each.number for each in reversed(versions) if _is_locked(reader, server, each, locked)), 0)
 
-    return reader.remembered(server, ("locked version", locked.name), compute)
+    return reader.cache_for_server(server, ("locked version", locked.name), compute)
 
 
 def _is_settled(reader: Reader, server: str, at: int, remote: str, tool_change: VersionChange) -> bool:
     """Whether the lock holds what the tool changed to, or was written afterwards and holds what came later."""
     locked = (_read_locked_tools(reader, server) or {}).get(remote)
     history = read_history(reader, server)
-    was_locked_since = at <= reader.authorship.locked_at
+    was_locked_since = at <= reader.declared.locked_at
     if locked is None:
         return tool_change.new is None or (was_locked_since and history.current(remote) is None)
     latest = tool_change.new or tool_change.old

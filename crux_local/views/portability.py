@@ -41,7 +41,7 @@ def server_warnings(reader: Reader, server: str) -> list[Diagnosis]:
                 definition_ids[remote] = tool.listed.definition
 
     wanted = frozenset(definition_ids.values())
-    by_definition = reader.worked_out_once(("refusals", wanted), lambda: _schema_refusals_by_id(reader, wanted))
+    by_definition = reader.cache_by_content(("refusals", wanted), lambda: _schema_refusals_by_id(reader, wanted))
     counts = Counter(offer.consumer for each in offered.values() for offer in each if offer.state == "offered")
     warnings = [_make_warning(None, refusal) for refusal in count_refusals(max(counts.values(), default=0))]
     for remote, tool_offers in offered.items():

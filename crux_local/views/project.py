@@ -74,7 +74,7 @@ class Project:
         # Why the file cannot be read as it is now, with the place.
         self.config_problem: str | None = None
         self.lock_problem: str | None = None
-        self.authorship = ProjectDeclarations()
+        self.declared = ProjectDeclarations()
         # This changes whenever anything above does.
         self.revision = 0
         self.on_change: Callable[[], object] = lambda: None
@@ -96,7 +96,7 @@ class Project:
         return project
 
     @classmethod
-    def of_lock_alone(cls, lock: Path) -> "Project":
+    def from_lock(cls, lock: Path) -> "Project":
         """A project with only a lock. The demo uses it, and so has nothing that could be started."""
         project = cls()
         project._read_lock(lock)
@@ -233,11 +233,11 @@ class Project:
 
     def _publish(self) -> None:
         """Lets other threads see what has been read, if any of it has changed."""
-        authorship = self._collect_declarations()
-        state = [authorship, self.config_path, self.retention, self.privacy, self.config_problem, self._lock_stamp]
+        declared = self._collect_declarations()
+        state = [declared, self.config_path, self.retention, self.privacy, self.config_problem, self._lock_stamp]
         if state != self._published_state:
             self._published_state = state
-            self.authorship = replace(authorship, configured=self.servers, lock=self.lock, locked_at=self._locked_at)
+            self.declared = replace(declared, configured=self.servers, lock=self.lock, locked_at=self._locked_at)
             self.revision += 1
             self.on_change()
 
@@ -262,7 +262,7 @@ class Project:
             uses[id].append(use)
 
         return ProjectDeclarations(
-            declarations={id: tuple(each) for id, each in declarations.items()},
+            by_server={id: tuple(each) for id, each in declarations.items()},
             uses={id: tuple(each) for id, each in uses.items()},
             known_prompts=self._source.known_prompts,
             notes=self._source.notes,

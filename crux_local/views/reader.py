@@ -36,20 +36,20 @@ class RunLink(Struct):
     started_at: datetime
 
     @classmethod
-    def of(cls, row: RunRow) -> "RunLink":
+    def from_row(cls, row: RunRow) -> "RunLink":
         return cls(row.id, row.name, row.status, to_datetime(row.started))
 
 
 class Reader:
     """It is for one thread at a time, which reads inside `snapshot`."""
 
-    def __init__(self, path: Path, authorship: Callable[[], ProjectDeclarations] = lambda: _NO_PROJECT) -> None:
+    def __init__(self, path: Path, declared: Callable[[], ProjectDeclarations] = lambda: _NO_PROJECT) -> None:
         self.path = path
         self._db: Connection | None = None
         # Which database was read last, and how many commits it had then.
         self._last_read = ("", 0)
-        self._authorship = authorship
-        self.authorship = _NO_PROJECT
+        self._read_declared = declared
+        self.declared = _NO_PROJECT
         self._revisions: dict[str, int] | None = None
         self._by_revision: dict[tuple[str, Hashable], tuple[object, Any]] = {}
         self._by_database: dict[tuple[str, str], Any] = {}
@@ -57,7 +57,7 @@ class Reader:
         self.unsaved_diffs: dict[tuple[str, str], StoredDiff] = {}
         self._by_content: dict[Hashable, Any] = {}
         # Listings and outcomes are stored once and never changed, so they are safe to cache.
-        self.outline = lru_cache(1024)(lambda listing_id: listings.outline(self.db, listing_id))
+        self.listing = lru_cache(1024)(lambda listing_id: listings.outline(self.db, listing_id))
         self.outcome = lru_cache(8192)(lambda n: discoveries.outcome(self.db, n))
         # The run on the page, and the few that answered its requests for approval.
         self._assembled = lru_cache(4)(self._assemble)
@@ -80,9 +80,9 @@ class Reader:
         The file is open only that long, so one that was since made, deleted or replaced is read as it is now.
         """
         self._revisions = None
-        authorship = self._authorship()
-        if authorship is not self.authorship:
-            self.authorship = authorship
+        declared = self._read_declared()
+        if declared is not self.declared:
+            self.declared = declared
             self._by_revision.clear()
         with closing(self), explain_sqlite_errors(self.path), transaction(self.db, "DEFERRED"):
             self._forget_if_replaced()
@@ -118,7 +118,7 @@ class Reader:
         return listings.definitions(self.db, [id])[id]
 
     def run_links(self, numbers: list[int]) -> dict[int, RunLink]:
-        return {n: RunLink.of(row) for n, row in run_queries.by_numbers(self.db, numbers).items()}
+        return {n: RunLink.from_row(row) for n, row in run_queries.by_numbers(self.db, numbers).items()}
 
     @property
     def revisions(self) -> dict[str, int]:
@@ -129,11 +129,11 @@ class Reader:
 
     def servers(self) -> list[str]:
         """The key of each server that is in the database or is declared. A self-reported name has a prefix here."""
-        keys = self.revisions.keys() | self.authorship.declarations.keys()
+        keys = self.revisions.keys() | self.declared.by_server.keys()
         return sorted(keys, key=lambda key: (server_name(key), key))
 
     def knows(self, server: str) -> bool:
-        return server in self.revisions or server in self.authorship.declarations
+        return server in self.revisions or server in self.declared.by_server
 
     def public_id(self, server: str) -> str:
         """A self-reported name stands for its server only while no author has taken it."""
@@ -146,7 +146,7 @@ class Reader:
                 return key
         raise NotFound(f"there is no server {public_id!r} in the Catalog")
 
-    def remembered(self, server: str, what: Hashable, compute: Callable[[], T], basis: object = None) -> T:
+    def cache_for_server(self, server: str, what: Hashable, compute: Callable[[], T], basis: object = None) -> T:
         """Caches a value until the project's files or `basis` change. The default basis is the server's revision."""
         if basis is None:
             basis = self.revisions.get(server)
@@ -157,14 +157,14 @@ class Reader:
         result: T = cached[1]
         return result
 
-    def kept(self, server: str, what: str, make: Callable[[], T]) -> T:
+    def cache_for_database(self, server: str, what: str, make: Callable[[], T]) -> T:
         """Caches an object that keeps itself up to date, for as long as the database is the same one."""
         if (server, what) not in self._by_database:
             self._by_database[server, what] = make()
         result: T = self._by_database[server, what]
         return result
 
-    def worked_out_once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def cache_by_content(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Caches a value that depends only on its key."""
         if key not in self._by_content:
             if len(self._by_content) > _MOST_CACHED_BY_CONTENT:

@@ -53,7 +53,7 @@ def ranked_changes(reader: Reader, server: str) -> list[RankedChange]:
     """The newest comes first. Changes that are only cosmetic are left out."""
     # A discovery that changes nothing leaves the same list of changes.
     basis = read_history(reader, server).changes
-    return reader.remembered(server, "ranked changes", lambda: _rank_changes(reader, server), basis=basis)
+    return reader.cache_for_server(server, "ranked changes", lambda: _rank_changes(reader, server), basis=basis)
 
 
 def count_unreviewed(reader: Reader, servers: Iterable[str]) -> dict[Severity, int]:

@@ -135,7 +135,7 @@ class RunApprovals:
         """The request or the answer in this row, and after an approval the call that it allowed."""
         run_row = run_queries.by_numbers(self._reader.db, [row.run])[row.run]
         index = self._reader.run_index(run_row)
-        link = RunLink.of(run_row)
+        link = RunLink.from_row(run_row)
         for step in _steps_for_tool(index, "approval", approval.tool):
             if step.fact.ref == approval.fact.ref and step.start == row.at and step.fact.status == row.status:
                 yield _build_event(_OUTCOME_BY_STATUS.get(row.status, "asked"), step, link)

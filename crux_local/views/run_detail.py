@@ -111,7 +111,9 @@ def run_detail(
         verdict=verdict,
         phases=phases,
         tokens=index.tokens,
-        related=[RunLink.of(each) for each in run_queries.sharing_traces(reader.db, row.n, traces, _RELATED_RUNS)],
+        related=[
+            RunLink.from_row(each) for each in run_queries.sharing_traces(reader.db, row.n, traces, _RELATED_RUNS)
+        ],
         steps=[spans.steps.view(step) for step in run.steps if step.node in shown],
         spans=[spans.view(node) for node in nodes],
         spans_before=first,

@@ -219,7 +219,7 @@ class RunSteps:
                 view.other_run = self._reader.run_links([other.run]).get(other.run)
         elif "discovery_run" in details:
             row = run_queries.find(self._reader.db, details["discovery_run"])
-            view.other_run = RunLink.of(row) if row else None
+            view.other_run = RunLink.from_row(row) if row else None
         return view
 
     def server_rows(self) -> list[ServerRow]:

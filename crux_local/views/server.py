@@ -147,7 +147,7 @@ def server_detail(reader: Reader, public_id: str, q: str = "", page: slice = sli
     since_it_worked = None
     if state.is_failing:
         since_it_worked = compare_with_last_success(reader, server, latest[-1].at, attempts[0].connection)
-    declarations = reader.authorship.declarations.get(server, ())
+    declarations = reader.declared.by_server.get(server, ())
     gateways = running_gateways(reader.path)
     return ServerDetail(
         **asdict(summarize_server(reader, server)),
@@ -178,7 +178,7 @@ def tool_summary(
     input_fingerprint = output_fingerprint = None
     # A schema as a model was shown it is not the server's, so it has no fingerprint.
     if entry and definition and tool.scope != PARTIAL:
-        input_fingerprint, output_fingerprint = reader.worked_out_once(entry.definition, definition.fingerprints)
+        input_fingerprint, output_fingerprint = reader.cache_by_content(entry.definition, definition.fingerprints)
     has_schema = entry is not None and entry.has_schema
     if tool.call:
         # The tool was called after it was last listed. If the call had another schema, the listed one is out of date.

@@ -53,7 +53,7 @@ class ServerState(Struct):
     def stale_count(self) -> int:
         return sum(tool.availability == "stale" for tool in self.tools.values())
 
-    def remote_of(self, name: str) -> str | None:
+    def find_remote_name(self, name: str) -> str | None:
         """The remote name of the tool that the server, or any consumer, calls so."""
         for prefix in self.prefixes:
             if name.startswith(prefix) and name.removeprefix(prefix) in self.tools:
@@ -81,7 +81,7 @@ class SinceItWorked(Struct):
 
 
 def read_server_state(reader: Reader, server: str) -> ServerState:
-    return reader.remembered(server, "state", lambda: _build_state(reader, server))
+    return reader.cache_for_server(server, "state", lambda: _build_state(reader, server))
 
 
 def is_present(tool: ToolState) -> bool:
@@ -109,7 +109,7 @@ def describe_discovery(reader: Reader, server: str, discovery: DiscoveryRow | Re
         diagnosis=outcome.diagnosis,
         warnings=outcome.warnings,
         list_fingerprint=outcome.fingerprint,
-        tool_count=len(reader.outline(listing.id).entries) if listing else None,
+        tool_count=len(reader.listing(listing.id).entries) if listing else None,
         connection=update.connection | outcome.connection,
     )
 
@@ -171,7 +171,7 @@ def _build_state(reader: Reader, server: str) -> ServerState:
 
 
 def _find_written_settings(reader: Reader, server: str, newest_first: list[ResolvedOutcome]) -> list[AuthoredSettings]:
-    declarations = reader.authorship.declarations.get(server)
+    declarations = reader.declared.by_server.get(server)
     if declarations:
         # Declarations in tests count only where there are no others.
         return [each.authored for each in declarations if not each.in_test or declarations[0].in_test]

@@ -36,7 +36,7 @@ class Timeline(Struct):
 
 def build_timeline(reader: Reader, server: str, remote_names: list[str]) -> Timeline | None:
     """Has rows only for the tools that are named. Returns None if nothing has changed yet."""
-    columns, cells = reader.remembered(server, "timeline", lambda: _build_grid(reader, server))
+    columns, cells = reader.cache_for_server(server, "timeline", lambda: _build_grid(reader, server))
     rows = {remote: cells[remote] for remote in remote_names if remote in cells}
     if len(columns) < 2 or not rows:
         return None

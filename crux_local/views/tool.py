@@ -150,7 +150,7 @@ def tool_detail(
 
 def _find_tool(reader: Reader, server: str, name: str) -> ToolState:
     state = read_server_state(reader, server)
-    remote = state.remote_of(name)
+    remote = state.find_remote_name(name)
     if remote is None:
         raise NotFound(f"{reader.public_id(server)} has never listed a tool named {name!r}")
     return state.tools[remote]
@@ -169,7 +169,7 @@ class _ToolVersions:
         self.count = len(self._listed) + len(self._only_called)
 
     def _fingerprints(self, id: str) -> tuple[str | None, str | None]:
-        return self._reader.worked_out_once(id, lambda: self._reader.definition(id).fingerprints())
+        return self._reader.cache_by_content(id, lambda: self._reader.definition(id).fingerprints())
 
     def _listed_definitions(self) -> Iterator[tuple[int, str]]:
         """The time and the definition's id of each listing of the tool, newest first.
@@ -255,7 +255,7 @@ class _ToolVersions:
         if is_trimmed:
             old = history.trim_to_selection_fields(old)
             new = history.trim_to_selection_fields(new)
-        diff = self._reader.worked_out_once((before.id, after.id, is_trimmed), lambda: diff_tools(old, new))
+        diff = self._reader.cache_by_content((before.id, after.id, is_trimmed), lambda: diff_tools(old, new))
         return VersionComparison(old=before, new=after, old_definition=old, new_definition=new, diff=diff)
 
 

@@ -154,7 +154,7 @@ class PageRoutes:
         versions = {which: _text(request, which) for which in ("version", "old", "new")}
         tool = tool_detail(reader, server_id, name, **versions)
         form = None
-        if server_id in reader.authorship.configured and not is_api(request):
+        if server_id in reader.declared.configured and not is_api(request):
             form = call_form(reader, CallTarget(server_id, tool.remote_name))
         return Page("tool.html", tool, {"form": form})
 

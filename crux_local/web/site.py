@@ -58,7 +58,7 @@ class Site:
         self.reads_under_way = 0
         self._has_made_a_page = False
         self._launch_id = secrets.token_hex(4)
-        self._reader = Reader(self.path, lambda: project.authorship)
+        self._reader = Reader(self.path, lambda: project.declared)
         self._reader_thread = ThreadPoolExecutor(1, "crux-reader")
         project.on_change = self._apply_privacy
         self._apply_privacy()

@@ -38,7 +38,7 @@ class Folder:
         self.config = path / name
         self.config.write_text(text)
         self.project = Project.load(self.config)
-        self.reader = Reader(path / ".crux/local.db", lambda: self.project.authorship)
+        self.reader = Reader(path / ".crux/local.db", lambda: self.project.declared)
 
     def crux(self, *words):
         return CliRunner().invoke(main, [*words, "--config", str(self.config)], catch_exceptions=False)
@@ -73,7 +73,7 @@ def test_a_break_names_only_the_prompt_that_selects_the_tool(local, report, afte
 
 
 def test_the_source_outranks_older_runs_and_survives_a_syntax_error(folder, local):
-    folder.reader = Reader(local.path, lambda: folder.project.authorship)
+    folder.reader = Reader(local.path, lambda: folder.project.declared)
     deliver(local, [by_runtime(BEFORE, 0, prompt="support", allow="c")])
     (folder.path / "agent.ts").write_text(SOURCE)
     in_test = SOURCE.split("const writing")[0].replace("['a']", "['b', 'fake']")
@@ -111,7 +111,7 @@ def test_why_a_tool_is_missing_goes_by_the_present_rule(folder):
 
 
 def test_a_prompt_s_rule_that_misses_is_named_until_the_source_is_corrected(folder, local):
-    folder.reader = Reader(local.path, lambda: folder.project.authorship)
+    folder.reader = Reader(local.path, lambda: folder.project.declared)
     deliver(local, [by_runtime(BEFORE, 0, prompt="support", allow=["a", "gone"])])
     (folder.path / "agent.ts").write_text(SOURCE.replace("allow: ['a']", "allow: ['a', 'gone']"))
     (warning,) = folder.view(server_detail, "crm").warnings
@@ -129,7 +129,7 @@ IN_TYPESCRIPT = SOURCE.replace("deny: ['a']", "deny: ['A']")
 
 @pytest.mark.parametrize(("file", "text", "is_offered"), [("a.py", IN_PYTHON, False), ("a.ts", IN_TYPESCRIPT, True)])
 def test_a_misspelt_deny_hides_a_tool_only_where_the_app_s_runtime_would(folder, local, file, text, is_offered):
-    folder.reader = Reader(local.path, lambda: folder.project.authorship)
+    folder.reader = Reader(local.path, lambda: folder.project.declared)
     deliver(local, [by_runtime(BEFORE, 0, prompt="other")])
     (folder.path / file).write_text(text)
     assert ("billing" in folder.view(tool_detail, "crm", "a").used_by) == is_offered
@@ -239,7 +239,7 @@ def test_a_tool_that_only_an_editor_is_listed_does_not_differ_from_the_lock(fold
         run.spans[1].attributes |= capabilities_attribute(["sampling"])
         deliver(local, [run])
 
-    folder.reader = Reader(local.path, lambda: folder.project.authorship)
+    folder.reader = Reader(local.path, lambda: folder.project.declared)
     folder.config.write_text(Mock(folder.path, tools=BEFORE).toml("notes"))
     folder.crux("lock", "--db", str(local.path))
     list_to_an_editor()
