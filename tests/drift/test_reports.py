@@ -8,10 +8,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from tests.drift.test_harm import in_tags
 
 from tests.drift.test_commands import DELETE, FIND, HOSTILE, NARROWED, crux, hostile_tools, locked, save, serve
 from tests.drift.test_compatibility import INTEGER, STRING, array, obj
+from tests.drift.test_severity import in_tags
 from tests.support import mock_server
 from tests.support.mock_server import tool
 

@@ -1,10 +1,10 @@
 """Portability, hidden text and the parameter table, on the pages and in the terminal."""
 
 import pytest
-from tests.drift.test_harm import in_tags
 
 from crux_local.views import mcp_results
 from tests.drift.test_compatibility import INTEGER, STRING, array, obj, tagged
+from tests.drift.test_severity import in_tags
 from tests.support.listings import by_devtools, by_runtime, deliver, spans_of
 from tests.support.mock_server import tool
 from tests.support.site import crux
