@@ -184,14 +184,14 @@ def test_a_blocked_tool_matters_only_when_it_comes_back():
 
 def test_the_lock_objects_to_what_a_check_would():
     locked(crm=[FIND, DELETE])
-    objection = read_lock(Path("crux.lock")).objection
-    assert objection("crm", shuffled(Random(1), FIND)) is None
-    assert objection("crm", DELETE | {"inputSchema": obj(id=STRING, force=NULL)}) is None
-    assert objection("crm", NARROWED) == "it differs from crux.lock in inputSchema (breaking)"
-    assert objection("crm", POISONED) == "it differs from crux.lock in description (risky)"
-    assert objection("crm", {"name": "find"})
-    assert objection("crm", tool("new")) == "it is not in crux.lock"
-    assert objection("docs", FIND) == "its server is not in crux.lock"
+    describe_mismatch = read_lock(Path("crux.lock")).describe_mismatch
+    assert describe_mismatch("crm", shuffled(Random(1), FIND)) is None
+    assert describe_mismatch("crm", DELETE | {"inputSchema": obj(id=STRING, force=NULL)}) is None
+    assert describe_mismatch("crm", NARROWED) == "it differs from crux.lock in inputSchema (breaking)"
+    assert describe_mismatch("crm", POISONED) == "it differs from crux.lock in description (risky)"
+    assert describe_mismatch("crm", {"name": "find"})
+    assert describe_mismatch("crm", tool("new")) == "it is not in crux.lock"
+    assert describe_mismatch("docs", FIND) == "its server is not in crux.lock"
 
 
 @pytest.mark.parametrize(
