@@ -140,7 +140,7 @@ class _Project:
 
     def _time_call_form(self) -> None:
         with Site(self.folder) as site:
-            site.http.headers["authorization"] = f"Bearer {site.said['token']}"
+            site.http.headers["authorization"] = f"Bearer {site.startup['token']}"
 
             def submit() -> None:
                 fields = {"server": "search", "tool": "search_0", "arguments": _ARGUMENTS}

@@ -138,7 +138,7 @@ def _post_and_search(site: Site, bodies: list[bytes]) -> None:
 
 
 def _grpc_channel(site: Site) -> grpc.Channel:
-    return grpc.insecure_channel(site.said["otlp_grpc"].removeprefix("http://"), [("grpc.enable_http_proxy", 0)])
+    return grpc.insecure_channel(site.startup["otlp_grpc"].removeprefix("http://"), [("grpc.enable_http_proxy", 0)])
 
 
 def _export_each(site: Site, bodies: list[bytes]) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.bench import Bench
 from benchmarks.tables import Row, megabytes_row
 from benchmarks.timing import peak_megabytes, wait_until_idle
-from tests.support.outsized import WIRES, cap_memory
+from tests.support.outsized import FORMATS, cap_memory
 from tests.support.site import Site
 
 _ALMOST_THE_LARGEST_REQUEST = 63 * 2**20
@@ -34,7 +34,7 @@ def measure(bench: Bench) -> Iterator[Row]:
 
 
 def _measure_peak(format: str, name: str, size: int, *, senders: int = 1, options: tuple[str, ...] = ()) -> float:
-    path, content_type, requests = WIRES[format]
+    path, content_type, requests = FORMATS[format]
     headers = {"content-type": content_type, "content-encoding": "gzip"}
     body = gzip.compress(requests[name](size), compresslevel=1)
     with tempfile.TemporaryDirectory() as folder, Site(Path(folder), *options, preexec_fn=cap_memory) as site:
@@ -54,7 +54,7 @@ def _measure_peak(format: str, name: str, size: int, *, senders: int = 1, option
 
 
 def _print_every_peak(words: str) -> None:
-    for format, (_, _, requests) in WIRES.items():
+    for format, (_, _, requests) in FORMATS.items():
         for name in requests:
             if words in f"{format}, {name}":
                 print(

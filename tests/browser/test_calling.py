@@ -50,7 +50,7 @@ def test_a_failed_call_is_found_run_again_and_known_to_be_fixed(page, new_site, 
     agent = [sys.executable, "-c", AGENT, orders_server.__file__, site.url]
     subprocess.run(agent, cwd=tmp_path, env=os.environ | {"CRUX_CAPTURE": "errors,payloads"}, check=True)
 
-    page.goto(site.said["link"])
+    page.goto(site.startup["link"])
     expect(page.locator("#capturing")).to_be_visible()
     page.goto(f"{site.url}/calls?status=error")
     page.locator("[data-rows] a.name[href^='/runs/']").click()
@@ -90,7 +90,7 @@ def mocked(tmp_path_factory):
 
 
 def open_tool(page, site, server, name):
-    page.goto(site.said["link"])
+    page.goto(site.startup["link"])
     page.goto(f"{site.url}/catalog/{server}/tools/{name}")
     expect(page.locator("#call-fields .root")).to_be_attached()
 

@@ -36,7 +36,7 @@ def test_signing_in_with_each_step_failing_in_turn(page, new_site, provider, tmp
         assert site.http.post(f"{path}?server=crm").status_code == 401
     assert provider.paths() == ["/mcp"]
 
-    page.goto(site.said["link"])
+    page.goto(site.startup["link"])
     page.goto(f"{site.url}/catalog/crm")
     provider.fail(METADATA, 404, {})
     press(page, "Sign in")

@@ -157,7 +157,7 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calling")
     mocks = make_project(folder)
     with Site(folder) as site:
-        site.token = {"authorization": f"Bearer {site.said['token']}"}
+        site.token = {"authorization": f"Bearer {site.startup['token']}"}
         yield site, *mocks
 
 
@@ -205,7 +205,7 @@ def test_anyones_call_can_be_repeated_once_it_is_confirmed(served):
 def test_stopping_the_app_ends_a_call_that_is_under_way(tmp_path):
     _, slow = make_project(tmp_path)
     with Site(tmp_path) as site, ThreadPoolExecutor(1) as pool:
-        token = {"authorization": f"Bearer {site.said['token']}"}
+        token = {"authorization": f"Bearer {site.startup['token']}"}
         pool.submit(site.http.post, "/api/call", json={"server": "slow", "tool": "echo"}, headers=token)
         wait_until(slow.received)
         site.process.terminate()

@@ -29,7 +29,7 @@ def app(tmp_path_factory):
 
 
 def terminal(app, *words):
-    return CliRunner().invoke(main, [*words, "--db", app.said["database"]])
+    return CliRunner().invoke(main, [*words, "--db", app.startup["database"]])
 
 
 def test_a_time_is_an_age_or_iso_8601(app):

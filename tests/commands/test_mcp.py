@@ -9,7 +9,7 @@ from tests.support.site import CRUX
 @pytest.mark.anyio
 async def test_an_agent_learns_what_failed_why_and_what_drifted(demo, tmp_path):
     (tmp_path / ".git").mkdir()
-    arguments = [*CRUX[1:], "mcp", "--db", demo.said["database"]]
+    arguments = [*CRUX[1:], "mcp", "--db", demo.startup["database"]]
     async with Client(StdioServerParameters(command=CRUX[0], args=arguments, cwd=tmp_path)) as client:
 
         async def ask(tool, /, **given):

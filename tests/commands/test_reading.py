@@ -19,7 +19,7 @@ def run(demo, tmp_path, monkeypatch):
     (tmp_path / ".git").mkdir()
     shutil.copy(DEMO_LOCK, tmp_path)
     monkeypatch.chdir(tmp_path)
-    return lambda *words: CliRunner().invoke(main, [*words, "--db", demo.said["database"]])
+    return lambda *words: CliRunner().invoke(main, [*words, "--db", demo.startup["database"]])
 
 
 def test_json_is_what_the_api_gives(run, demo):
@@ -62,5 +62,5 @@ def test_outside_text_cannot_act_on_the_terminal(site, monkeypatch):
 
 def test_a_terminal_without_unicode_still_gets_the_answer(demo, tmp_path):
     env = os.environ | {"PYTHONIOENCODING": "cp1252"}
-    result = crux("runs", "--db", demo.said["database"], cwd=tmp_path, env=env, encoding="cp1252")
+    result = crux("runs", "--db", demo.startup["database"], cwd=tmp_path, env=env, encoding="cp1252")
     assert result.returncode == 0 and "tickets could not connect" in result.stdout

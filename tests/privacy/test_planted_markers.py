@@ -134,7 +134,7 @@ def test_no_format_lets_a_marker_through(tmp_path):
         site.send(*planter.spans())
         site.post(otlp_json(planter.spans()), headers=JSON).raise_for_status()
         site.post(crux_array(planter.spans()), headers=JSON).raise_for_status()
-        address = site.said["otlp_grpc"].removeprefix("http://")
+        address = site.startup["otlp_grpc"].removeprefix("http://")
         with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
             channel.unary_unary(GRPC_EXPORT)(protobuf(planter.spans()))
         receipt = site.post(record_batch(planter.crux_run().records()), "/api/observability/records", JSON).json()

@@ -127,7 +127,7 @@ def test_no_word_of_a_pruned_run_stays_in_the_file(local):
 
 
 def test_crux_local_indexes_by_itself_between_requests(tmp_path):
-    with Site(tmp_path) as site, closing(sqlite3.connect(site.said["database"])) as db:
+    with Site(tmp_path) as site, closing(sqlite3.connect(site.startup["database"])) as db:
         site.send(Span("quokka"))
         deadline = time.monotonic() + 30
         while not db.execute("SELECT rowid FROM search('quokka')").fetchall():

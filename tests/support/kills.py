@@ -37,7 +37,7 @@ def kill_once(folder, random, clock, acknowledged):
         site.process.kill()
         for sender in senders:
             sender.result()
-    with closing(sqlite3.connect(site.said["database"])) as db:
+    with closing(sqlite3.connect(site.startup["database"])) as db:
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 

@@ -291,7 +291,7 @@ SNAPSHOT = {
     "one wide text": lambda size: b'{"schemaVersion":"%s"}' % wide(size),
 }
 # Each format's path, content type and requests.
-WIRES = {
+FORMATS = {
     "protobuf": ("/v1/traces", "application/x-protobuf", PROTOBUF),
     "JSON": ("/v1/traces", "application/json", JSON),
     "array": ("/v1/traces", "application/json", ARRAY),

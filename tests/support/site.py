@@ -36,8 +36,9 @@ class Site:
             )
         greeting = self.process.stdout.readline()
         assert greeting, self.log
-        self.said = json.loads(greeting)
-        self.url = self.said["otlp_http"][0]
+        # What it printed as it started: its addresses, its token and its database.
+        self.startup = json.loads(greeting)
+        self.url = self.startup["otlp_http"][0]
         self.port = int(self.url.rpartition(":")[2])
         self.http = httpx.Client(base_url=self.url, timeout=60, **PLAIN_HTTP)
 

@@ -40,7 +40,10 @@ def test_exporters_with_default_settings_arrive(new_site):
         except OSError:
             pytest.skip("port 4400 is in use")
     site = new_site(port=None)
-    if site.said["otlp_http"][1:] != ["http://localhost:4318"] or site.said["otlp_grpc"] != "http://localhost:4317":
+    if (
+        site.startup["otlp_http"][1:] != ["http://localhost:4318"]
+        or site.startup["otlp_grpc"] != "http://localhost:4317"
+    ):
         pytest.skip("another program holds OpenTelemetry's ports")
     plain = {name: value for name, value in os.environ.items() if "OTEL_" not in name and "proxy" not in name.lower()}
     for wire in ("http", "grpc"):
@@ -53,7 +56,8 @@ def test_grpc_has_the_same_rules_as_http(new_site):
     token = "a-token-of-some-length"
     site = new_site("--otlp-grpc-port", "0", "--allow-host", "box.test", env={"CRUX_TOKEN": token})
     site.http.headers["authorization"] = f"Bearer {token}"
-    with grpc.insecure_channel(site.said["otlp_grpc"].removeprefix("http://"), [("grpc.enable_http_proxy", 0)]) as line:
+    address = site.startup["otlp_grpc"].removeprefix("http://")
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as line:
 
         def export(body, method=EXPORT, token=token, **options):
             try:

@@ -63,21 +63,21 @@ def test_beyond_loopback_every_route_needs_the_token(new_site, options):
     assert site.post(b"", f"/t/{TOKEN}/v1/wrong").status_code == 404
 
     with httpx.Client(follow_redirects=True, trust_env=False) as browser:
-        assert browser.get(site.said["url"]).url == f"{site.url}/"
+        assert browser.get(site.startup["url"]).url == f"{site.url}/"
         setup = browser.get(f"{site.url}/setup").raise_for_status().text
     assert "CRUX_TOKEN" in setup
     assert TOKEN not in setup + site.log
 
 
 def test_on_loopback_the_link_sets_the_token_and_reading_needs_none(demo):
-    assert demo.said["url"] == demo.url
+    assert demo.startup["url"] == demo.url
     with httpx.Client(follow_redirects=True, trust_env=False) as browser:
         assert browser.get(f"{demo.url}/?token=of-an-earlier-launch").status_code == 200
         assert not browser.cookies
-        page = browser.get(demo.said["link"])
+        page = browser.get(demo.startup["link"])
         assert page.url == f"{demo.url}/"
-        assert list(browser.cookies.values()) == [demo.said["token"]]
-    assert demo.said["token"] not in page.text + demo.page("/setup")
+        assert list(browser.cookies.values()) == [demo.startup["token"]]
+    assert demo.startup["token"] not in page.text + demo.page("/setup")
 
 
 def test_a_taken_port_gets_a_plain_message(demo, tmp_path):

@@ -22,7 +22,7 @@ def test_every_acknowledged_span_survives_a_kill(tmp_path):
 
 def test_a_held_lock_is_retryable_and_pages_still_answer(site):
     span = Span()
-    with closing(sqlite3.connect(site.said["database"], isolation_level=None)) as other:
+    with closing(sqlite3.connect(site.startup["database"], isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
         busy = site.post(protobuf([span]))
         assert (busy.status_code, busy.headers["retry-after"]) == (503, "1")

@@ -140,7 +140,7 @@ def test_a_config_that_was_found_can_be_put_to_use(new_site, tmp_path):
     unlisted.write_text(client_config(mock))
     config.write_text("{")
     site = new_site(folder=tmp_path)
-    token = {"authorization": f"Bearer {site.said['token']}"}
+    token = {"authorization": f"Bearer {site.startup['token']}"}
 
     def use(path, headers):
         return site.http.post("/api/use-config", params={"path": str(path)}, headers=headers)

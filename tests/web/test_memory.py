@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from crux_local.limits import MIB
-from tests.support.outsized import PROTOBUF, WIRES, cap_memory, peak_megabytes
+from tests.support.outsized import FORMATS, PROTOBUF, cap_memory, peak_megabytes
 from tests.support.spans import Span
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
@@ -25,9 +25,9 @@ REQUESTS = [
 
 def test_outsized_requests_over_http(new_site):
     site = new_site(preexec_fn=cap_memory)
-    bodies = {(wire, name): gzip.compress(WIRES[wire][2][name](63 * MIB), 1) for wire, name, _ in set(REQUESTS)}
+    bodies = {(wire, name): gzip.compress(FORMATS[wire][2][name](63 * MIB), 1) for wire, name, _ in set(REQUESTS)}
     for wire, name, words in REQUESTS:
-        path, content_type, _ = WIRES[wire]
+        path, content_type, _ = FORMATS[wire]
         reply = site.post(bodies[wire, name], path, {"content-type": content_type}, content_encoding="gzip")
         assert reply.status_code in (200, 202, 400) and words.encode() in reply.content
     site.send(Span())
@@ -39,7 +39,7 @@ def test_large_grpc_messages_at_once(new_site):
     site = new_site("--otlp-grpc-port", "0", preexec_fn=cap_memory)
     body = PROTOBUF["one wide text"](63 * MIB)
     with (
-        grpc.insecure_channel(site.said["otlp_grpc"].removeprefix("http://")) as channel,
+        grpc.insecure_channel(site.startup["otlp_grpc"].removeprefix("http://")) as channel,
         ThreadPoolExecutor(4) as pool,
     ):
         export = channel.unary_unary(EXPORT)

@@ -57,7 +57,7 @@ def test_the_demo_is_recent_and_leaves_nothing_behind(new_site, ending):
     assert datetime.now(UTC) - datetime.fromisoformat(site.runs()[0]["started_at"]) < timedelta(minutes=10)
     site.process.send_signal(ending)
     assert site.process.wait(30) == 0
-    assert not site.folder.joinpath(site.said["database"]).parent.exists()
+    assert not site.folder.joinpath(site.startup["database"]).parent.exists()
     assert not (site.folder / ".crux").exists()
 
 
