@@ -196,6 +196,7 @@ class WritableDatabase:
     def limit_wal(self) -> None:
         """Must be called between transactions. Most copying is done on another thread, so that we seldom wait."""
         if self._wal_bytes > WAL_BYTES:
+            self._wait_for_checkpoint()
             # The WAL starts again only after a checkpoint during which nobody wrote, so we hold the write lock.
             with suppress(sqlite3.Error), transaction(self.db):
                 self.checkpoint()
@@ -207,8 +208,7 @@ class WritableDatabase:
             self._checkpoint_thread.start()
 
     def checkpoint(self) -> None:
-        if self._checkpoint_thread:
-            self._checkpoint_thread.join()
+        self._wait_for_checkpoint()
         self._checkpointer.run()
         self._wal_bytes = 0
 
@@ -222,6 +222,10 @@ class WritableDatabase:
                     file.unlink()
         self._checkpointer.close()
         self.db.close()
+
+    def _wait_for_checkpoint(self) -> None:
+        if self._checkpoint_thread:
+            self._checkpoint_thread.join()
 
     def _checkpoint_and_measure(self) -> None:
         self._wal_bytes = self._checkpointer.run()
