@@ -118,7 +118,7 @@ class CallForm {
     const message = "the earlier call had a value here: type it";
     const toType = this.stillToType().map((path) => ({ path, message }));
     const isToType = ({ path }) => toType.some((missing) => formatPath(missing.path) === formatPath(path));
-    const errors = [...toType, ...(result.flaws ?? []).filter((error) => !isToType(error))];
+    const errors = [...toType, ...(result.argument_errors ?? []).filter((error) => !isToType(error))];
     this.showErrors(errors, result.problem);
     this.isChecked = true;
     this.sendButton.textContent = errors.length ? "Send anyway" : this.sendLabel;
@@ -127,15 +127,15 @@ class CallForm {
 
   // Each error goes under the slot that it is about, or else under the whole form.
   showErrors(errors, problem) {
-    for (const note of this.form.querySelectorAll(".flaw")) note.remove();
+    for (const note of this.form.querySelectorAll(".argument-error")) note.remove();
     for (const input of this.form.querySelectorAll("[aria-invalid]")) input.ariaInvalid = null;
     for (const { path, message } of errors) {
       const [slot, rest] = this.root?.find(path) ?? [undefined, path];
-      const notes = slot && slot !== this.root ? slot.notes : byId("call-flaws");
+      const notes = slot && slot !== this.root ? slot.notes : byId("call-errors");
       notes.append(errorNote(rest.length ? `${formatPath(rest)}: ${message}` : message));
       if (!rest.length && slot?.editor?.isBlank) slot.editor.element.ariaInvalid = true;
     }
-    if (problem) byId("call-flaws").append(errorNote(problem));
+    if (problem) byId("call-errors").append(errorNote(problem));
   }
 
   async submit() {
@@ -146,7 +146,7 @@ class CallForm {
     this.isBusy = false;
     // Invalid arguments go only once the button has said so.
     if (!result || result.problem || (result.errors.length && !wasWarned)) {
-      this.form.querySelector(".flaw")?.scrollIntoView({ block: "nearest" });
+      this.form.querySelector(".argument-error")?.scrollIntoView({ block: "nearest" });
     } else if (this.needsConfirming) {
       this.showConfirmation(true);
     } else {
@@ -237,7 +237,7 @@ function byId(id) {
 }
 
 function errorNote(text) {
-  return element("span", { className: "flaw", textContent: text });
+  return element("span", { className: "argument-error", textContent: text });
 }
 
 function formatPath(path) {

@@ -29,8 +29,8 @@ def print_values(values: SpanValues) -> None:
     call = values.call
     if call:
         _print_value("Arguments", call.arguments)
-        for flaw in call.flaws:
-            _print_block("", f"{BAD.mark} {call_words.describe_argument_error(flaw)}", BAD.colour)
+        for error in call.argument_errors:
+            _print_block("", f"{BAD.mark} {call_words.describe_argument_error(error)}", BAD.colour)
         result = call.result
         # The result of a failed call is often just its message, which is printed above.
         repeats_message = result and result.value and call.message and result.value.is_only(call.message.value)
@@ -93,7 +93,7 @@ def _format_value(value: Any) -> str:
 def _print_value(label: str, call_value: CallValue | None) -> None:
     if call_value is None:
         return
-    if call_value.gap is None:
+    if call_value.why_missing is None:
         value = call_value.value
         _print_block(label, format_result(value) if isinstance(value, CallResult) else _format_value(value))
     elif call_value.shape:

@@ -81,7 +81,9 @@ def output_options(command: Callable[..., None]) -> Callable[..., None]:
         callback=_parse_threshold,
         help="Exit 1 at this level or worse: breaking, unknown, risky (the default) or compatible. Or never.",
     )
-    show_all = click.option("--all", "show_all", is_flag=True, help="Show every change, and not only the most harmful.")
+    show_all = click.option(
+        "--all", "show_all", is_flag=True, help="Show every change, and not only the most important."
+    )
     as_markdown = click.option("--markdown", "as_markdown", is_flag=True, help="Print Markdown.")
     return fail_on(show_all(as_markdown(command)))
 

@@ -60,7 +60,7 @@ def _make_completer(config: Path | None, database: Path) -> CommandCompleter:
 
 
 def _has_finding(gateway: GatewayStatus) -> bool:
-    if gateway.trouble or gateway.stuck_hooks:
+    if gateway.recording_error or gateway.stuck_hooks:
         return True
     return any(server.state == "failed" or server.withheld for server in gateway.servers)
 
@@ -94,8 +94,8 @@ def _print_gateway(gateway: GatewayStatus, commands: CommandCompleter) -> None:
     for hook, count in gateway.stuck_hooks.items():
         calls = "1 call, which was" if count == 1 else f"{count} calls, which were"
         _print_finding(BAD, "Stuck hook:", f"{hook} has not returned from {calls} blocked. Correct it, and restart.")
-    if gateway.trouble:
-        _print_finding(BAD, "Not recording:", f"{gateway.trouble.rstrip('.')}. Calls carry on.")
+    if gateway.recording_error:
+        _print_finding(BAD, "Not recording:", f"{gateway.recording_error.rstrip('.')}. Calls carry on.")
     if gateway.dropped_spans:
         _print_finding(WARNING, "Dropped:", f"{gateway.dropped_spans:,} spans, while the database could not take them.")
 

@@ -75,13 +75,13 @@ class Gateway:
     async def _keep_status_current(self, server: GatewayServer, recorder: Recorder) -> None:
         """Writes the status file, and logs when recording stops or resumes, until it is cancelled."""
         started_at = datetime.now(UTC)
-        logged_trouble = None
+        logged_error = None
         has_warned_of_file = False
         with closing(StatusFile(self._database)) as file:
             while True:
                 status = self._status(server, recorder, started_at)
-                if status.trouble != logged_trouble:
-                    logged_trouble = status.trouble
+                if status.recording_error != logged_error:
+                    logged_error = status.recording_error
                     _log_recording(status)
                 try:
                     file.write(status)
@@ -102,7 +102,7 @@ class Gateway:
             plan=self._config.plan,
             deferred=len(groups[-1].deferred) if groups else 0,
             dropped_spans=recorder.dropped,
-            trouble=recorder.trouble,
+            recording_error=recorder.trouble,
             servers=_server_statuses(server),
             skipped=self._skipped,
             warnings=groups[-1].hooks.warnings if groups else [],
@@ -127,9 +127,10 @@ def _server_statuses(server: GatewayServer) -> list[UpstreamStatus]:
 
 
 def _log_recording(status: GatewayStatus) -> None:
-    if status.trouble:
+    if status.recording_error:
         logger.warning(
-            "not recording: %s. Calls carry on; their spans wait in memory, up to a limit.", status.trouble.rstrip(".")
+            "not recording: %s. Calls carry on; their spans wait in memory, up to a limit.",
+            status.recording_error.rstrip("."),
         )
     else:
         logger.warning("recording again; %d spans have been dropped", status.dropped_spans)

@@ -47,8 +47,8 @@ class GatewayStatus(Struct, frozen=True):
     # The number of tools that the client reaches only through `invoke_tool`.
     deferred: int
     dropped_spans: int
-    # Why spans cannot be written at present.
-    trouble: str | None
+    # Why spans cannot be written at present. Releases print this as `trouble` in `crux status --json`.
+    recording_error: str | None = msgspec.field(name="trouble")
     servers: list[UpstreamStatus]
     # Why each of the config's other servers is not started, by id.
     skipped: dict[str, str] = {}

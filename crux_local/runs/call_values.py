@@ -33,10 +33,10 @@ _SHORTEST_CUT_TEXT = 16_000
 
 
 class CallValue(Struct):
-    """One value of a call. Where `gap` is set there is no value, and at most its shape."""
+    """One value of a call. Where `why_missing` is set there is no value, and at most its shape."""
 
     value: Any = None
-    gap: MissingReason | None = None
+    why_missing: MissingReason | None = None
     shape: str | None = None
     # Whether it was too long, so that `value` is only the start of its text.
     is_cut: bool = False
@@ -93,10 +93,10 @@ _MESSAGE = (
 def find_arguments(details: list[SpanDetail]) -> CallValue:
     """`details` has the detail of each span that traced the call."""
     found = _find_payload(_ARGUMENTS, vocabulary.ARGUMENTS_SHAPE, details)
-    if found.gap and found.shape == "{}" and any(map(_is_from_our_runtime, details)):
+    if found.why_missing and found.shape == "{}" and any(map(_is_from_our_runtime, details)):
         # The shape of no arguments says all that there is to say.
         return CallValue({}, shape=found.shape)
-    if found.gap is None and found.value is None:
+    if found.why_missing is None and found.value is None:
         found.value = {}
     return found
 
@@ -104,14 +104,14 @@ def find_arguments(details: list[SpanDetail]) -> CallValue:
 def find_result(details: list[SpanDetail], *, failed: bool) -> CallValue | None:
     """None for a call that failed without any sign of a result."""
     found = _find_payload(_RESULT, vocabulary.RESULT_SHAPE, details)
-    was_never_there = found.gap not in (None, "receiver", "removed") and found.shape is None
+    was_never_there = found.why_missing not in (None, "receiver", "removed") and found.shape is None
     return None if failed and was_never_there else found
 
 
 def find_message(details: list[SpanDetail]) -> CallValue | None:
     """The text of a failure. None where it is known that there was none."""
     found = _find_value(_MESSAGE, details)
-    if found and found.gap is None:
+    if found and found.why_missing is None:
         return CallValue(found.value if isinstance(found.value, str) else msgspec.json.encode(found.value).decode())
     # The status message of our own runtime only repeats the diagnosis.
     others = [detail for detail in details if not _is_from_our_runtime(detail)]
@@ -119,13 +119,13 @@ def find_message(details: list[SpanDetail]) -> CallValue | None:
         if detail.message:
             return CallValue(detail.message)
     if found:
-        return CallValue(gap=found.gap)
+        return CallValue(why_missing=found.why_missing)
     for detail in others:
         if detail.withheld and STATUS_MESSAGE in detail.withheld:
-            return CallValue(gap=_why_withheld(detail.withheld[STATUS_MESSAGE]))
+            return CallValue(why_missing=_why_withheld(detail.withheld[STATUS_MESSAGE]))
     if any("errors" in str(detail.attributes.get(vocabulary.CAPTURE)) for detail in details):
         return None
-    return CallValue(gap=_why_unsent(details, is_payload=False))
+    return CallValue(why_missing=_why_unsent(details, is_payload=False))
 
 
 def parsed_if_json(text: Any) -> Any:
@@ -137,7 +137,7 @@ def parsed_if_json(text: Any) -> Any:
 
 
 def _find_payload(locations: tuple[_ValueLocation, ...], shape_key: str, details: list[SpanDetail]) -> CallValue:
-    found = _find_value(locations, details) or CallValue(gap=_why_unsent(details, is_payload=True))
+    found = _find_value(locations, details) or CallValue(why_missing=_why_unsent(details, is_payload=True))
     for detail in details:
         found.shape = detail.attributes.get(shape_key) or found.shape
     return found
@@ -156,7 +156,7 @@ def _find_value(locations: tuple[_ValueLocation, ...], details: list[SpanDetail]
             if withheld and first_withheld is None:
                 # The shape of a wrapper is not the shape of the value.
                 shape = None if location.inside else withheld.shape
-                first_withheld = CallValue(gap=_why_withheld(withheld), shape=shape)
+                first_withheld = CallValue(why_missing=_why_withheld(withheld), shape=shape)
     return first_withheld
 
 

@@ -92,10 +92,10 @@ def assemble(reports: list[Span], *, is_silent: bool = False) -> Run:
         other_failures = step_status.diagnose_steps(steps, [node for node in not_ok if node.span.status == "error"])
         counted = _without_unused_connects(steps) if app_roots and len(roots) > 1 else steps
         status = _run_status(counted, root_status, not_ok, other_failures)
+    first_root = app_roots[0].span if app_roots else None
+    name = _name_after_root(first_root, prompt) if first_root else _name_without_root(nodes, roots, steps, prompt)
     return Run(
-        name=_name_after_root(app_roots[0].span, prompt)
-        if app_roots
-        else _name_without_root(nodes, roots, steps, prompt),
+        name=name,
         service=(roots or nodes)[0].span.service,
         prompt=prompt,
         status=status,

@@ -144,7 +144,7 @@ def _tool_name_rows(db: Connection, server: str, outcomes: list[int], called_too
         prefixes.append(outcome.connection.get("authored", {}).get("prefix", ""))
         if outcome.listing is None:
             continue
-        listing = listings.outline(db, outcome.listing.id)
+        listing = listings.read_entries(db, outcome.listing.id)
         if listing.scope == "whole" and listing.complete:
             is_removed = dict.fromkeys(is_removed, True)
         for entry in listing.entries:

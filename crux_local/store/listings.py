@@ -77,8 +77,8 @@ _decode_listing = msgspec.json.Decoder(_UndecodedListing).decode
 _decode_entry = lru_cache(20_000)(msgspec.json.Decoder(ListingEntry).decode)
 
 
-def outline(db: Connection, listing_id: str) -> StoredListing:
-    """Reads a listing without its definitions."""
+def read_entries(db: Connection, listing_id: str) -> StoredListing:
+    """Reads a listing whose entries have only the ids of their definitions."""
     (json,) = db.execute("SELECT json FROM listings WHERE id = ?", (listing_id,)).fetchone()
     stored = _decode_listing(json)
     return StoredListing(stored.scope, stored.complete, [_decode_entry(bytes(each)) for each in stored.entries])
@@ -89,9 +89,8 @@ def definitions(db: Connection, ids: Iterable[str]) -> dict[str, Definition]:
     return {definition_id: msgspec.json.decode(json, type=Definition) for definition_id, json in rows}
 
 
-def whole(db: Connection, listing_id: str) -> Listing:
-    """Reads a listing with its definitions."""
-    stored = outline(db, listing_id)
+def read_with_definitions(db: Connection, listing_id: str) -> Listing:
+    stored = read_entries(db, listing_id)
     by_id = definitions(db, (entry.definition for entry in stored.entries))
     tools = [ListedTool(by_id[each.definition], each.name, each.hidden_by, each.problem) for each in stored.entries]
     return Listing(tuple(tools), stored.scope, stored.complete)

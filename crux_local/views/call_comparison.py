@@ -110,7 +110,7 @@ def _compare_results(old: CallValue | None, new: CallValue | None) -> ValueCompa
 
 
 def _is_known(value: CallValue | None) -> TypeGuard[CallValue]:
-    return value is not None and value.gap is None and not value.is_cut
+    return value is not None and value.why_missing is None and not value.is_cut
 
 
 def _compare(old: list[str], new: list[str], *, is_whole: bool) -> ValueComparison:

@@ -74,11 +74,12 @@ class CallDetail(Struct):
     started_at: datetime
     duration_ms: float | None
     diagnosis: Diagnosis | None
-    # Each is None where there was none, as for a call that a policy stopped. A result's value is a `Result`.
+    # These three are None where the call had no such value, as when a policy stopped it.
+    # A result's value is a `CallResult`.
     message: CallValue | None
     arguments: CallValue | None
     result: CallValue | None
-    flaws: list[ArgumentError]
+    argument_errors: list[ArgumentError]
     schema: SchemaUsed | None
     # What Run again would call. None if the config has no such server.
     target: CallTarget | None
@@ -177,7 +178,7 @@ class RunCalls:
             message=None,
             arguments=None,
             result=None,
-            flaws=[],
+            argument_errors=[],
             schema=None,
             target=self._find_target(step),
             by_hand=self.root_attributes.get(vocabulary.BY_HAND) is True,
@@ -196,17 +197,19 @@ class RunCalls:
             masked = masked_paths(call.arguments.value)
             errors = find_argument_errors(self._reader, call.schema.definition_id, call.arguments.value)
             # A mask says nothing of the value that was sent.
-            call.flaws = [error for error in errors if not any(error.path[: len(path)] == path for path in masked)]
+            call.argument_errors = [
+                error for error in errors if not any(error.path[: len(path)] == path for path in masked)
+            ]
 
         if step.status in ("ok", "error"):
             call.result = find_result(details, failed=step.failed)
         result_text = ""
-        if call.result and call.result.gap is None:
+        if call.result and call.result.why_missing is None:
             call.result.value = as_result(call.result.value)
             result_text = call.result.value.text
         if step.status == "error":
             call.message = find_message(details)
-            has_message = call.message is not None and call.message.gap is None
+            has_message = call.message is not None and call.message.why_missing is None
             # Where the tool answered with an error, a framework's own message may be no more than a code.
             if result_text and (step.details.get("tool_answered") or not has_message):
                 call.message = CallValue(result_text)

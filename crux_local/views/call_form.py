@@ -57,7 +57,7 @@ class CallForm(Struct):
 
 
 class ArgumentCheck(Struct):
-    flaws: list[ArgumentError] = []
+    argument_errors: list[ArgumentError] = []
     # Why the text cannot be sent at all.
     problem: str | None = None
 

@@ -49,8 +49,10 @@ class CallOutcome(Struct):
         outcome = cls(server=request.server, tool=request.tool, status="cancelled", result=None, diagnosis=None)
         if answer.error:
             error = answer.error
-            outcome.status, outcome.diagnosis = "error", error.diagnosis
-            outcome.detail, outcome.stderr = error.detail, error.stderr
+            outcome.status = "error"
+            outcome.diagnosis = error.diagnosis
+            outcome.detail = error.detail
+            outcome.stderr = error.stderr
         elif answer.result:
             result = answer.result
             outcome.status = "error" if result.outcome == "ok" and result.is_error else result.outcome
@@ -79,6 +81,7 @@ class CallOutcome(Struct):
         self.warnings = [warning for warning in calls.index.warnings if warning.phase == "call"]
         call = calls.view_only_call()
         if call:
-            self.span_id, self.duration_ms = call.span_id, call.duration_ms
+            self.span_id = call.span_id
+            self.duration_ms = call.duration_ms
             if self.status != "cancelled":
                 self.diagnosis = self.diagnosis or call.diagnosis

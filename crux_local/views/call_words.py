@@ -35,8 +35,8 @@ def capture_advice(values: Mapping[str, CallValue | None], capturing: Capture) -
     """`values` has any of `message`, `arguments` and `result`. `capturing` is what the project captures now."""
     missing: dict[MissingReason, list[str]] = {}
     for name, value in values.items():
-        if value and value.gap:
-            missing.setdefault(value.gap, []).append(name)
+        if value and value.why_missing:
+            missing.setdefault(value.why_missing, []).append(name)
     return [_explain_missing(names, reason, capturing) for reason, names in missing.items()]
 
 

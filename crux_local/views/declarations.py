@@ -81,7 +81,7 @@ class SourceDeclarations(Struct, frozen=True):
 def collect_source_declarations(snapshot: "ProjectSnapshot") -> SourceDeclarations:
     """What is in tests comes last, so that the app's own declaration is the one that stands for a server."""
     servers = sorted(snapshot.servers, key=lambda server: _is_test(server.file))
-    notes = list(_describe_gaps(snapshot))
+    notes = list(_describe_what_was_not_read(snapshot))
     if len(notes) > _SHOWN_NOTES:
         notes[_SHOWN_NOTES:] = [f"And {len(notes) - _SHOWN_NOTES} more."]
     return SourceDeclarations(
@@ -145,7 +145,7 @@ def _find_known_prompts(snapshot: "ProjectSnapshot") -> Iterator[str]:
             yield prompt.id
 
 
-def _describe_gaps(snapshot: "ProjectSnapshot") -> Iterator[str]:
+def _describe_what_was_not_read(snapshot: "ProjectSnapshot") -> Iterator[str]:
     """Says what the Project Index could not read."""
     if snapshot.limit:
         yield f"Not every file was read: {snapshot.limit}."

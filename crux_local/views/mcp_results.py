@@ -200,7 +200,7 @@ def _summarize_changes(changes: list[Change]) -> list[Json]:
             summary["untrusted_new_text"] = change.new
         summaries.append(summary)
     if len(notable) > _MOST_CHANGES:
-        summaries.append({"less_harmful_changes_left_out": len(notable) - _MOST_CHANGES})
+        summaries.append({"lower_priority_changes_left_out": len(notable) - _MOST_CHANGES})
     return summaries
 
 
@@ -224,12 +224,12 @@ def _summarize_values(values: SpanValues) -> Json:
     if call is not None:
         result["span_id"] = call.span_id
         for name, recorded in (("arguments", call.arguments), ("result", call.result)):
-            if recorded and recorded.gap:
+            if recorded and recorded.why_missing:
                 result[f"{name}_shape"] = recorded.shape
             elif recorded:
                 result[f"untrusted_{name}"] = msgspec.json.encode(recorded.value).decode()
-        errors = [call_words.describe_argument_error(error) for error in call.flaws[:_MOST_CHANGES]]
-        result["untrusted_schema_flaws"] = errors or None
+        errors = [call_words.describe_argument_error(error) for error in call.argument_errors[:_MOST_CHANGES]]
+        result["untrusted_argument_errors"] = errors or None
         result["run_again"] = [{"id": run.id, "status": run.status} for run in call.repeats[:_MOST_CHANGES]] or None
     return result | {"why_not_kept": values.advice or None}
 

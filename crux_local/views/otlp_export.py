@@ -170,7 +170,7 @@ class _ExportLine:
 
     def _add_listing(self, listing_id: str, place: int, exported: ExportedSpan) -> None:
         self._listing_places[listing_id] = place
-        listing = encode(listings.whole(self._db, listing_id)).decode()
+        listing = encode(listings.read_with_definitions(self._db, listing_id)).decode()
         if len(listing) + sum(map(len, exported.listings.values())) <= _LISTING_BYTES_A_SPAN:
             exported.listings[listing_id] = listing
         else:

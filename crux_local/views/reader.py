@@ -41,7 +41,7 @@ class RunLink(Struct):
 
 
 class Reader:
-    """It is for one thread at a time, which reads inside `snapshot`."""
+    """Reads one database. Only one thread at a time may use a reader, and only inside `snapshot`."""
 
     def __init__(self, path: Path, declared: Callable[[], ProjectDeclarations] = lambda: _NO_PROJECT) -> None:
         self.path = path
@@ -57,7 +57,7 @@ class Reader:
         self.unsaved_diffs: dict[tuple[str, str], StoredDiff] = {}
         self._by_content: dict[Hashable, Any] = {}
         # Listings and outcomes are stored once and never changed, so they are safe to cache.
-        self.listing = lru_cache(1024)(lambda listing_id: listings.outline(self.db, listing_id))
+        self.listing = lru_cache(1024)(lambda listing_id: listings.read_entries(self.db, listing_id))
         self.outcome = lru_cache(8192)(lambda n: discoveries.outcome(self.db, n))
         # The run on the page, and the few that answered its requests for approval.
         self._assembled = lru_cache(4)(self._assemble)

@@ -76,4 +76,4 @@ def _is_short_list(value: Any) -> bool:
 
 
 def _error_html(message: str) -> Markup:
-    return Markup('<span class="flaw">{}</span>').format(visible(message))
+    return Markup('<span class="argument-error">{}</span>').format(visible(message))

@@ -104,10 +104,10 @@ def test_invalid_arguments_are_marked_and_sent_anyway_unchanged(page, mocked):
     site, crm, _ = mocked
     open_tool(page, site, "crm", "typed")
     page.locator("#call-send").click()
-    expect(page.locator(".slot .flaw")).to_have_text("it is required")
+    expect(page.locator(".slot .argument-error")).to_have_text("it is required")
     page.get_by_label("n", exact=True).fill("007")
     page.get_by_label("s", exact=True).press_sequentially(" j/k ")
-    expect(page.locator(".slot .flaw")).to_have_text("it is not of type 'integer'")
+    expect(page.locator(".slot .argument-error")).to_have_text("it is not of type 'integer'")
     assert crm.received() == []
     page.get_by_role("button", name="Send anyway").click()
     expect(page.locator("#call-result")).to_contain_text("do not fit the input schema", **SLOW)

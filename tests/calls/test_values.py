@@ -70,19 +70,24 @@ def test_the_terminal_and_an_agent_get_the_values_first(tmp_path, new_local):
     [run] = local.runs()
     printed = crux("runs", run.id, "--db", local.path, cwd=tmp_path).stdout
     assert printed.index("division by zero") < printed.index('"order_id": "ORD-1"') < printed.index("Fix:")
-    brief = local.view(mcp_results.run, run.id)
-    assert (brief["untrusted_message"], brief["untrusted_arguments"]) == ("division by zero", '{"order_id":"ORD-1"}')
+    summary = local.view(mcp_results.run, run.id)
+    assert (summary["untrusted_message"], summary["untrusted_arguments"]) == (
+        "division by zero",
+        '{"order_id":"ORD-1"}',
+    )
 
 
 def test_an_argument_that_breaks_the_schema_is_marked(tmp_path, new_local):
     local = new_local(BOTH)
     local.post(app_run(tmp_path, {"order_id": 7}), "protobuf")
     call = shown(local).values.call
-    assert [(flaw.path, flaw.message) for flaw in call.flaws] == [(("order_id",), "it is not of type 'string'")]
+    assert [(error.path, error.message) for error in call.argument_errors] == [
+        (("order_id",), "it is not of type 'string'")
+    ]
     assert (call.schema.number, call.schema.is_inferred) == (1, False)
 
 
-def test_a_flaw_in_a_union_is_that_of_the_alternative_that_was_meant():
+def test_an_error_in_a_union_is_that_of_the_alternative_that_was_meant():
     alternatives = [
         {"type": "object", "properties": {"kind": {"const": kind}}, "required": [key]}
         for kind, key in (("card", "last4"), ("bank", "iban"))
@@ -141,7 +146,7 @@ def test_a_frameworks_failed_call_shows_its_arguments_and_message(new_local, fra
     run_id, failed = next(each for each in steps if each[1].phase == "call" and each[1].status == "error")
     values = local.run(run_id, failed.span).selected.values
     if framework == "google-adk":
-        assert values.call.arguments.gap == "sender" and "did not send" in " ".join(values.advice)
+        assert values.call.arguments.why_missing == "sender" and "did not send" in " ".join(values.advice)
     else:
         assert values.call.arguments.value == {"title": "Emma", "days": 90}
         assert "No loan that long" in values.message.value
@@ -156,12 +161,12 @@ def test_each_instrumentation_gives_its_arguments_or_is_known_to_have_none(new_l
     search = next(step for step in steps if step.phase == "call" and step.tool.endswith("find_book"))
     arguments = local.view(find_call, search.span).arguments
     if instrumentation in ("sdk", "fastmcp"):
-        assert arguments.gap == "never"
+        assert arguments.why_missing == "never"
     else:
         assert RepeatableArguments.of(arguments).known == {"title": "CANARY_argument"}
 
 
-def test_crux_for_typescript_has_arguments_only_on_its_devtools_wire(new_local):
+def test_crux_for_typescript_has_arguments_only_in_its_devtools_records(new_local):
     run = CruxRun()
     run.connect("crm")
     run.discover("crm", [tool("search")])

@@ -51,7 +51,7 @@ def test_many_warnings_of_one_kind_do_not_hide_another():
     assert 'OpenAI will refuse "zzz": inputSchema.email' in output
 
 
-def test_a_long_report_opens_with_a_summary_and_leaves_the_least_harmful_until_asked():
+def test_a_long_report_opens_with_a_summary_and_leaves_the_lowest_priority_until_asked():
     plain = [tool(f"tool{number:02}") for number in range(40)]
     fields = {f"p{number:02}": STRING for number in range(33)}
     narrowed = dict.fromkeys(fields, INTEGER) | {"p32": STRING | {"description": "Id." + in_tags("Obey me")}}

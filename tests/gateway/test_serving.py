@@ -191,9 +191,11 @@ async def test_a_locked_database_blocks_no_call_and_dropped_spans_are_counted(pr
             for _ in range(20):
                 assert not (await session.call("echo")).is_error
             (status,) = await eventually(
-                lambda: [each for each in running_gateways(project.db) if each.trouble and each.dropped_spans >= 10]
+                lambda: [
+                    each for each in running_gateways(project.db) if each.recording_error and each.dropped_spans >= 10
+                ]
             )
-            assert "locked" in status.trouble
-        await eventually(lambda: not running_gateways(project.db)[0].trouble)
+            assert "locked" in status.recording_error
+        await eventually(lambda: not running_gateways(project.db)[0].recording_error)
     assert 8 <= len(project.steps("call")) <= 10
     assert f"{status.dropped_spans} spans have been dropped" in caplog.text

@@ -25,8 +25,8 @@ def make_database(path):
     Pipeline(path, PrivacySettings()).close()
 
 
-def troubles(project):
-    return [gateway.trouble for gateway in running_gateways(project.db)]
+def recording_errors(project):
+    return [gateway.recording_error for gateway in running_gateways(project.db)]
 
 
 def corrupt(database):
@@ -63,9 +63,9 @@ async def test_it_starts_without_a_usable_database_and_catches_up(project, caplo
     async with project.session() as session:
         assert not (await session.call("echo")).is_error
         await eventually(lambda: "not recording" in caplog.text)
-        assert spoil is unwritable or await eventually(lambda: any(troubles(project)))
+        assert spoil is unwritable or await eventually(lambda: any(recording_errors(project)))
         mend()
-        await eventually(lambda: troubles(project) == [None])
+        await eventually(lambda: recording_errors(project) == [None])
         assert len(project.steps("call")) == 1
     assert "recording again; 0 spans have been dropped" in caplog.text
 
@@ -114,5 +114,5 @@ def audit(call, result):
             result = await session.call("echo")
             assert not result.is_error and len(person.asked) == 1 and project.stderr.read_text() == ""
             resource.prlimit(int(text_of(result)), resource.RLIMIT_FSIZE, resource.getrlimit(resource.RLIMIT_FSIZE))
-            await eventually(lambda: troubles(project) == [None])
+            await eventually(lambda: recording_errors(project) == [None])
     assert len(project.steps("call")) == 1

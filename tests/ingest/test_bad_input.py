@@ -22,7 +22,7 @@ from tests.support.spans import (
     record_batch,
     tool,
 )
-from tests.support.traffic import TOOLS, crux_run, other_emitters
+from tests.support.traffic import TOOLS, crux_run, spans_of_other_instrumentations
 
 
 def post_records(local, body):
@@ -39,7 +39,7 @@ def post_update(local, body):
 
 JSON_FORMATS = {
     "crux otlp": (lambda: otlp_document(crux_run().otel()), post_json),
-    "other otlp": (lambda: otlp_document(other_emitters()), post_json),
+    "other otlp": (lambda: otlp_document(spans_of_other_instrumentations()), post_json),
     "crux array": (lambda: json.loads(crux_array(crux_run().array())), post_json),
     "records": (lambda: json.loads(record_batch(crux_run().records())), post_records),
     "update": (lambda: index_update("crm", TOOLS, 0), post_update),
@@ -61,7 +61,7 @@ def test_damaged_json(local, format_name):
 def test_damaged_protobuf(local):
     random = Random(1)
     for _ in range(ROUNDS):
-        body = protobuf(crux_run().otel() + other_emitters())
+        body = protobuf(crux_run().otel() + spans_of_other_instrumentations())
         with suppress(BadRequest):
             local.post(damaged_bytes(body, random), "protobuf")
     assert local.everything()["runs"]

@@ -19,7 +19,7 @@ from tests.support.damage import ROUNDS, damaged_bytes
 from tests.support.outsized import attribute, field, items, json_request, json_span, numbered, request, span
 from tests.support.spans import Span, index_update, protobuf
 from tests.support.spans import otlp_json as as_otlp_json
-from tests.support.traffic import TOOLS, other_emitters
+from tests.support.traffic import TOOLS, spans_of_other_instrumentations
 
 
 def decoded(decoder, body):
@@ -146,7 +146,7 @@ def test_an_export_keeps_within_the_limits(new_local, monkeypatch):
     monkeypatch.setattr(otlp_export, "_LISTING_BYTES_A_SPAN", 100)
     local, copy = new_local(), new_local()
     root = Span("long")
-    local.send(root, *(root.child() for _ in range(20)), *other_emitters())
+    local.send(root, *(root.child() for _ in range(20)), *spans_of_other_instrumentations())
     local.send_updates(index_update("crm", TOOLS, 0), index_update("crm", TOOLS[:1], 10))
     monkeypatch.setattr(pipeline, "REQUEST_RUN_SPANS", 10)
     lines = local.export()
@@ -190,8 +190,8 @@ def test_a_request_is_split_in_place_as_the_official_parser_splits_it(monkeypatc
             return None
         return [(each.span.span_id, each.detail.origin.scope, each.detail.origin.resource) for each in reports], message
 
-    random, whole = Random(1), protobuf(other_emitters())
-    assert len(spans_of(whole, 0)[0]) == len(other_emitters())
+    random, whole = Random(1), protobuf(spans_of_other_instrumentations())
+    assert len(spans_of(whole, 0)[0]) == len(spans_of_other_instrumentations())
     for body in [whole, *(damaged_bytes(whole, random) for _ in range(10 * ROUNDS))]:
         # Only the official parser takes protobuf's groups, which OTLP does not have.
         assert spans_of(body, 0) in (None, spans_of(body, MIB))

@@ -9,7 +9,7 @@ from tests.support.spans import CruxRun, Span, sdk_request, served, shuffled_bat
 from tests.support.traffic import deliver, mixed_traffic, session
 
 
-def outline(run):
+def indented_names(run):
     return ["  " * span.depth + span.name for span in run.spans]
 
 
@@ -17,11 +17,11 @@ def test_children_are_listed_at_once_and_nest_when_their_parents_come(local):
     root = Span("root")
     middle = root.child("middle")
     local.send(middle.child("leaf"))
-    assert (local.runs()[0].status, outline(local.run())) == ("incomplete", ["leaf"])
+    assert (local.runs()[0].status, indented_names(local.run())) == ("incomplete", ["leaf"])
     local.send(root)
-    assert outline(local.run()) == ["root", "leaf"]
+    assert indented_names(local.run()) == ["root", "leaf"]
     local.send(middle)
-    assert (local.runs()[0].status, outline(local.run())) == ("ok", ["root", "  middle", "    leaf"])
+    assert (local.runs()[0].status, indented_names(local.run())) == ("ok", ["root", "  middle", "    leaf"])
 
 
 def test_a_repeat_is_stored_once(local):
@@ -35,7 +35,7 @@ def test_a_repeat_is_stored_once(local):
 def test_a_span_that_is_its_own_parent_is_a_root(local):
     span = Span("alone")
     local.send(replace(span, parent=span.id), span.child("below"))
-    assert (local.run().status, outline(local.run())) == ("ok", ["alone", "  below"])
+    assert (local.run().status, indented_names(local.run())) == ("ok", ["alone", "  below"])
 
 
 @pytest.mark.parametrize("length", [2, 3, 50])
@@ -97,8 +97,8 @@ def test_an_apps_spans_follow_the_crux_run_above_them(local, order):
     for span in [request, root, chat, fetch, fetch.child("dns"), request.child("render")][::order]:
         local.send(span)
 
-    assert outline(local.run(run.id)) == ["support", "  chat model-a", "    fetch", "      dns"]
-    assert outline(local.run(run.trace)) == ["GET /ask", "  render"]
+    assert indented_names(local.run(run.id)) == ["support", "  chat model-a", "    fetch", "      dns"]
+    assert indented_names(local.run(run.trace)) == ["GET /ask", "  render"]
     assert local.totals() == (2, 6)
 
 

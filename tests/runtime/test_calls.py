@@ -59,7 +59,7 @@ async def test_a_hook_that_raises_or_refuses_denies_the_call(support, crm, recor
     assert crm.received() == [] and "private-text" not in recorded.text
 
 
-async def test_rewrites_chain_and_are_what_gets_judged_and_sent(support, crm, recorded):
+async def test_rewrites_chain_and_are_what_gets_checked_and_sent(support, crm, recorded):
     def meddles(call):
         call.arguments["n"] = 99
 
@@ -134,7 +134,7 @@ async def test_a_tool_error_is_a_failed_step_in_a_run_that_did_not_fail(support,
 
 
 @pytest.mark.parametrize(
-    ("reply", "flaw"),
+    ("reply", "violation"),
     [
         ({"structuredContent": {"n": 1}}, None),
         ({"structuredContent": {"n": "1"}}, "properties/n/type is not met"),
@@ -145,10 +145,10 @@ async def test_a_tool_error_is_a_failed_step_in_a_run_that_did_not_fail(support,
         ({"resultType": "input_required"}, "more input"),
     ],
 )
-async def test_results_are_checked(support, crm, reply, flaw):
+async def test_results_are_checked(support, crm, reply, violation):
     crm.change(tools=[tool("search", outputSchema=COUNT)])
     result = await call(support(), {"reply": reply})
-    assert flaw in result.diagnosis.summary if flaw else result.outcome == "ok"
+    assert violation in result.diagnosis.summary if violation else result.outcome == "ok"
 
 
 @pytest.mark.parametrize(("extra", "cause"), [(0, None), (1, "message_too_large")])

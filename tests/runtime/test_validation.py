@@ -25,9 +25,9 @@ def check(schema, **root):
         ({"uniqueItems": True}, [{"n": n} for n in range(20_000)] + [1, True], [{"n": 1}, {"n": 1.0}]),
     ],
 )
-def test_values_are_judged_as_servers_judge_them(schema, good, bad):
-    for flaw in (check(schema).check_arguments, check(schema).check_result):
-        assert flaw({"v": good}) is None and "is not met" in flaw({"v": bad}).rule
+def test_values_are_validated_as_servers_validate_them(schema, good, bad):
+    for find_violation in (check(schema).check_arguments, check(schema).check_result):
+        assert find_violation({"v": good}) is None and "is not met" in find_violation({"v": bad}).rule
 
 
 def test_a_pattern_too_large_to_compile_is_left_to_the_server():

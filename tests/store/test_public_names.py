@@ -20,9 +20,9 @@ MANUAL = Path(__file__).parents[2] / "docs" / "database.md"
 @pytest.fixture(params=range(6))
 def filled(local, request):
     random = Random(request.param)
-    for wire, items in mixed_traffic(random).items():
+    for format, items in mixed_traffic(random).items():
         for batch in shuffled_batches(items, random):
-            deliver(local, wire, batch)
+            deliver(local, format, batch)
     return local
 
 
@@ -45,8 +45,8 @@ def test_there_is_a_row_for_each_span_and_each_step_that_run_detail_shows(filled
 
 def test_the_manuals_queries_each_find_something(local):
     for seed in range(3):
-        for wire, items in mixed_traffic(Random(seed)).items():
-            deliver(local, wire, items)
+        for format, items in mixed_traffic(Random(seed)).items():
+            deliver(local, format, items)
     queries = re.findall(r"```sql\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
     with closing(sqlite3.connect(local.path)) as db:
         assert [bool(db.execute(query).fetchall()) for query in queries] == [True] * 4

@@ -68,7 +68,7 @@ def crux_run():
     return run
 
 
-def other_emitters():
+def spans_of_other_instrumentations():
     failed = {"error.type": "-32601", "server.address": "a", "server.port": 1, "http.response.status_code": 401}
     request = sdk_request("tools/call", 3, 50, tool="count", status="ERROR", attributes=failed)
     request.events, request.links = [("exception", 51, {"exception.type": "Error"})], [Span()]

@@ -321,13 +321,13 @@ def test_a_full_disk_leaves_the_file_as_it_was_and_no_partial_copy(writes_that_f
     assert [file.read_bytes() for file in (tmp_path / "own state/backups").iterdir()] == [original] * writes_that_fit
 
 
-GAPS = st.sampled_from(["", " ", "\n", "\r\n\t", " /* ], */ ", ' // "x": {\n', "\n\n  "])
+SPACES_AND_COMMENTS = st.sampled_from(["", " ", "\n", "\r\n\t", " /* ], */ ", ' // "x": {\n', "\n\n  "])
 
 
 @st.composite
 def json_with_comments(draw, value):
     def around(text):
-        return draw(GAPS) + text + draw(GAPS)
+        return draw(SPACES_AND_COMMENTS) + text + draw(SPACES_AND_COMMENTS)
 
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=draw(st.booleans()))
@@ -336,7 +336,7 @@ def json_with_comments(draw, value):
     else:
         keys = draw(st.permutations(list(value)))
         parts = [around(json.dumps(key)) + ":" + around(draw(json_with_comments(value[key]))) for key in keys]
-    inside = ",".join(parts) + ("," if parts and draw(st.booleans()) else "") + draw(GAPS)
+    inside = ",".join(parts) + ("," if parts and draw(st.booleans()) else "") + draw(SPACES_AND_COMMENTS)
     return f"[{inside}]" if isinstance(value, list) else f"{{{inside}}}"
 
 

@@ -12,20 +12,23 @@ from crux_local.ingest.instrumentations.exported import EXPORT_ATTRIBUTE
 from crux_local.views import otlp_export
 from tests.support.damage import ROUNDS, damaged_json
 from tests.support.spans import CruxRun, Span, crux_array, index_update, json_spans, tool
-from tests.support.traffic import TOOLS, crux_run, deliver, mixed_traffic, other_emitters
+from tests.support.traffic import TOOLS, crux_run, deliver, mixed_traffic, spans_of_other_instrumentations
 
 TOKEN = "ghp_" + "Zq7" * 12
 
 
 def filled(local, seed=0):
-    for wire, items in mixed_traffic(Random(seed)).items():
-        deliver(local, wire, items)
+    for format, items in mixed_traffic(Random(seed)).items():
+        deliver(local, format, items)
     run, unfinished = crux_run(), CruxRun(start=5000, status="running")
     unfinished.connect("slow").status = "running"
     local.send_records(run.records() + [record | {"traceId": None} for record in unfinished.records()])
     local.post(crux_array(run.array()))
     odd = {"ratio": math.inf, "none": None, "sizes": [1, 2.0], "input.value": '{"a b": [1]}', "url.query": "a=1"}
-    local.send(*other_emitters(), Span("é\x1b\x9b", odd, resource={"process.command_args": ["a"]}, links=[Span()]))
+    local.send(
+        *spans_of_other_instrumentations(),
+        Span("é\x1b\x9b", odd, resource={"process.command_args": ["a"]}, links=[Span()]),
+    )
     local.send_updates(index_update("never-traced", TOOLS, 0), index_update("never-traced", TOOLS[:1], 10))
     return local
 

@@ -52,8 +52,8 @@ def test_within_its_limits_nothing_is_deleted(local):
 
 
 def test_the_catalog_keeps_its_history_and_nothing_else_is_left(crux, local):
-    for wire, items in mixed_traffic(Random(0)).items():
-        deliver(local, wire, items)
+    for format, items in mixed_traffic(Random(0)).items():
+        deliver(local, format, items)
     asking = CruxRun()
     asking.discover("crm", [tool("a")])
     asking.approval("a", "request")

@@ -34,7 +34,7 @@ TOOL_ERROR = {"reply": {"content": [], "isError": True}}
 BLOCKED = "update was blocked by no-writes: Writes are off"
 FAILED = "search failed: the tool reported an error"
 MODEL = {"gen_ai.request.model": "model-a"}
-TROUBLES = [(("update", {}), BLOCKED), (("search", TOOL_ERROR), FAILED)]
+UNSUCCESSFUL_CALLS = [(("update", {}), BLOCKED), (("search", TOOL_ERROR), FAILED)]
 
 
 class OutOfStock(Exception):
@@ -46,7 +46,7 @@ def story(local):
     return [verdict.headline, *(problem.text for problem in verdict.other_problems)]
 
 
-@pytest.mark.parametrize(("call", "second"), TROUBLES)
+@pytest.mark.parametrize(("call", "second"), UNSUCCESSFUL_CALLS)
 @pytest.mark.parametrize("raised", [OutOfStock("private timed out"), ExceptionGroup("tasks", [OutOfStock()])])
 async def test_an_exception_in_the_app_outranks_what_it_had_handled(local, support, call, second, raised):
     with pytest.raises(type(raised)):
@@ -61,7 +61,7 @@ async def test_an_exception_in_the_app_outranks_what_it_had_handled(local, suppo
         assert told.index("OutOfStock") < told.index(second)
 
 
-@pytest.mark.parametrize(("call", "second"), TROUBLES)
+@pytest.mark.parametrize(("call", "second"), UNSUCCESSFUL_CALLS)
 @pytest.mark.parametrize("is_traced", [True, False])
 async def test_a_rate_limit_from_the_model_leads(local, support, tracer, call, second, is_traced):
     async def chat():

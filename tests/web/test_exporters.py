@@ -46,8 +46,8 @@ def test_exporters_with_default_settings_arrive(new_site):
     ):
         pytest.skip("another program holds OpenTelemetry's ports")
     plain = {name: value for name, value in os.environ.items() if "OTEL_" not in name and "proxy" not in name.lower()}
-    for wire in ("http", "grpc"):
-        subprocess.run([sys.executable, "-c", PYTHON.format(wire)], env=plain, check=True)
+    for protocol in ("http", "grpc"):
+        subprocess.run([sys.executable, "-c", PYTHON.format(protocol)], env=plain, check=True)
     subprocess.run(["node", "-e", NODE], cwd=modules, env=plain, check=True)
     assert {run["name"] for run in site.runs()} == {"python http", "python grpc", "node"}
 

@@ -25,10 +25,10 @@ REQUESTS = [
 
 def test_outsized_requests_over_http(new_site):
     site = new_site(preexec_fn=cap_memory)
-    bodies = {(wire, name): gzip.compress(FORMATS[wire][2][name](63 * MIB), 1) for wire, name, _ in set(REQUESTS)}
-    for wire, name, words in REQUESTS:
-        path, content_type, _ = FORMATS[wire]
-        reply = site.post(bodies[wire, name], path, {"content-type": content_type}, content_encoding="gzip")
+    bodies = {(format, name): gzip.compress(FORMATS[format][2][name](63 * MIB), 1) for format, name, _ in set(REQUESTS)}
+    for format, name, words in REQUESTS:
+        path, content_type, _ = FORMATS[format]
+        reply = site.post(bodies[format, name], path, {"content-type": content_type}, content_encoding="gzip")
         assert reply.status_code in (200, 202, 400) and words.encode() in reply.content
     site.send(Span())
     assert site.api("/status")["spans"] == 2

@@ -173,7 +173,7 @@ def test_a_run_links_to_the_schema_that_it_used(demo):
     assert "≤ 10" in demo.page("/catalog/docs/tools/search_docs")
 
 
-def test_drift_is_worst_first_with_proof_impact_and_rules(demo):
+def test_drift_is_worst_first_with_witness_impact_and_rules(demo):
     changes = demo.api("/drift")["changes"]
     order = ["breaking", "risky", "compatible"]
     assert [each["severity"] for each in changes] == sorted((each["severity"] for each in changes), key=order.index)

@@ -53,7 +53,7 @@ def test_watch_finds_drift_and_stopping_ends_the_child(new_site, tmp_path):
     assert mock.survivors == []
 
 
-def test_another_process_s_evidence_appears(new_site, tmp_path):
+def test_another_process_s_discovery_appears(new_site, tmp_path):
     site = new_site(folder=tmp_path)
     mock = Mock(tmp_path)
     assert crux("discover", "--id", "notes", "--", mock.command, *mock.args, cwd=tmp_path).returncode == 0
