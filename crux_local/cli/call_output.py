@@ -6,11 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from crux_local.cli.terminal import (
-    plain,
-    say,
-    state,
-)
+from crux_local.cli.terminal import plain, say, state
 from crux_local.privacy.escaping import visible
 from crux_local.runs.call_values import CallResult, CallValue, parsed_if_json
 from crux_local.states import BAD, GOOD

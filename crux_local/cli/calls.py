@@ -8,15 +8,7 @@ from rich.text import Text
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.terminal import (
-    joined,
-    out,
-    plain,
-    print_json,
-    say,
-    state,
-    table,
-)
+from crux_local.cli.terminal import joined, out, plain, print_json, say, state, table
 from crux_local.store.call_queries import CallFilter
 from crux_local.views import words
 from crux_local.views.call_list import SORTS, CallList, CallSummary, list_calls, summarize_calls

@@ -12,17 +12,7 @@ from crux_local import paths
 from crux_local.advised_commands import CommandCompleter, shell_quoted
 from crux_local.catalog.parameters import Parameter
 from crux_local.cli import options
-from crux_local.cli.terminal import (
-    joined,
-    marked,
-    out,
-    plain,
-    print_error,
-    print_json,
-    say,
-    state,
-    table,
-)
+from crux_local.cli.terminal import joined, marked, out, plain, print_error, print_json, say, state, table
 from crux_local.privacy.escaping import reveal_hidden_messages, visible
 from crux_local.states import WARNING
 from crux_local.views import words

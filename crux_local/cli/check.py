@@ -10,10 +10,7 @@ from crux_local import paths
 from crux_local.advised_commands import shell_quoted
 from crux_local.cli import ci_output, diff_output, options
 from crux_local.cli.check_results import CheckResult, advise_on_failures, check_servers, format_markdown, print_results
-from crux_local.cli.terminal import (
-    print_json,
-    say,
-)
+from crux_local.cli.terminal import print_json, say
 from crux_local.errors import CruxError
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config

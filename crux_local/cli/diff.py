@@ -8,10 +8,7 @@ import click
 from crux_local.catalog.diff.results import fails_threshold
 from crux_local.catalog.diff.tools import diff_lists
 from crux_local.cli import diff_output, options
-from crux_local.cli.terminal import (
-    print_json,
-    say,
-)
+from crux_local.cli.terminal import print_json, say
 from crux_local.project.saved_listings import read_listings
 
 

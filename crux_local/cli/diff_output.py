@@ -26,12 +26,7 @@ from crux_local.catalog.diff.results import (
     rank_tools,
     reaches_threshold,
 )
-from crux_local.cli.terminal import (
-    joined,
-    plain,
-    say,
-    state,
-)
+from crux_local.cli.terminal import joined, plain, say, state
 from crux_local.privacy.escaping import code_point, escape_markdown, one_line
 from crux_local.states import BAD, GOOD
 from crux_local.views import words

@@ -53,8 +53,8 @@ def named_server(name: str, config: Path | None, *, url: str | None, sse: bool) 
         return unconfigured_server(name, Http("sse" if sse else "streamable-http", url)), ()
     if sse:
         raise click.UsageError("--sse needs --url.")
-    project = load_config(config)
-    return project.select([name])[0], project.servers
+    loaded = load_config(config)
+    return loaded.select([name])[0], loaded.servers
 
 
 def discover_and_record(

@@ -8,9 +8,7 @@ from pathlib import Path
 import click
 
 from crux_local.cli import options
-from crux_local.cli.terminal import (
-    say_on_stderr,
-)
+from crux_local.cli.terminal import say_on_stderr
 from crux_local.errors import CruxError
 from crux_local.paths import database_path
 from crux_local.store.run_queries import RunFilter

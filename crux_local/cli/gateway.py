@@ -21,7 +21,7 @@ from crux_local.gateway.gateway import Gateway, log_to_stderr
 from crux_local.gateway.server import GatewayServer
 from crux_local.gateway.stdio import ClientPipes, serve_stdio
 from crux_local.guards.access import TOKEN_VARIABLE, Access
-from crux_local.guards.sockets import DEFAULT_HOST, listen, port_of, url_of
+from crux_local.guards.sockets import DEFAULT_HOST, format_url, listen, listening_port
 from crux_local.ingest.recorder import recorder
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
@@ -118,7 +118,7 @@ def _open_port(host: str, port: int, names: tuple[str, ...]) -> Serve:
     token = f"${{{TOKEN_VARIABLE}}}" if has_own_token else access.token
     entry = {
         "type": "http",
-        "url": url_of(host, port_of(sockets)) + PATH,
+        "url": format_url(host, listening_port(sockets)) + PATH,
         "headers": {"Authorization": f"Bearer {token}"},
     }
     click.echo(json.dumps({"mcpServers": {"crux": entry}}, indent=2))

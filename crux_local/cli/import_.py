@@ -8,12 +8,7 @@ import click
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 from crux_local.cli import options
-from crux_local.cli.terminal import (
-    err,
-    print_error,
-    print_json,
-    say,
-)
+from crux_local.cli.terminal import err, print_error, print_json, say
 from crux_local.ingest.files import ImportSummary, import_file
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.paths import database_path

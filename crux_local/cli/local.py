@@ -13,7 +13,7 @@ from crux_local import paths
 from crux_local.cli import options
 from crux_local.errors import CruxError
 from crux_local.guards.access import Access
-from crux_local.guards.sockets import DEFAULT_HOST, port_of, url_of
+from crux_local.guards.sockets import DEFAULT_HOST, format_url, listening_port
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.escaping import one_line
 from crux_local.privacy.settings import Capture
@@ -66,13 +66,13 @@ def command(
     ports = Ports.open(host, port, grpc_port)
     settings = SiteSettings(
         access=access,
-        otlp_port=port_of(ports.otlp),
-        grpc_port=port_of(ports.grpc),
+        otlp_port=listening_port(ports.otlp),
+        grpc_port=listening_port(ports.grpc),
         demo=demo,
         watch=watch_interval,
         capture=capture,
     )
-    base = url_of(host, port_of(ports.main))
+    base = format_url(host, listening_port(ports.main))
     link = f"{base}/?token={access.launch_token}"
 
     def on_ready() -> None:
@@ -95,8 +95,8 @@ def _print_greeting(site: Site, *, host: str, base: str, link: str, as_json: boo
     settings = site.settings
     http = [base]
     if settings.otlp_port:
-        http.append(url_of(host, settings.otlp_port))
-    grpc = url_of(host, settings.grpc_port) if settings.grpc_port else None
+        http.append(format_url(host, settings.otlp_port))
+    grpc = format_url(host, settings.grpc_port) if settings.grpc_port else None
     if as_json:
         greeting = {
             "url": link if settings.access.always_needs_token else base,

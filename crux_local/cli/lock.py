@@ -9,10 +9,7 @@ from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.check_results import CheckResult, check_servers, print_results
 from crux_local.cli.discovery_output import print_diagnoses
-from crux_local.cli.terminal import (
-    print_json,
-    say,
-)
+from crux_local.cli.terminal import print_json, say
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
 from crux_local.project.lock import LOCK_NAME, Lock, LockedTools, read_lock, to_locked_tools

@@ -17,12 +17,7 @@ from crux_local.cli import options
 from crux_local.cli.discovering import DiscoveryWithHistory, named_server
 from crux_local.cli.discovery_output import print_diagnoses
 from crux_local.cli.signals import on_stop_signal
-from crux_local.cli.terminal import (
-    plain,
-    say,
-    say_on_stderr,
-    state,
-)
+from crux_local.cli.terminal import plain, say, say_on_stderr, state
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.settings import Capture
 from crux_local.project.discovery import DiscoveryResult

@@ -6,9 +6,7 @@ import click
 
 from crux_local.cli import options
 from crux_local.cli.discovering import named_server
-from crux_local.cli.terminal import (
-    say,
-)
+from crux_local.cli.terminal import say
 from crux_local.project.sign_in import sign_out
 
 

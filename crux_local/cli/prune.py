@@ -7,11 +7,7 @@ import click
 from msgspec.structs import asdict
 
 from crux_local.cli import options
-from crux_local.cli.terminal import (
-    print_error,
-    print_json,
-    say,
-)
+from crux_local.cli.terminal import print_error, print_json, say
 from crux_local.errors import CruxError
 from crux_local.ingest.storing import catch_up
 from crux_local.paths import database_path

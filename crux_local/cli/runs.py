@@ -10,15 +10,7 @@ from crux_local import paths
 from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
 from crux_local.cli.call_output import print_comparison, print_values
-from crux_local.cli.terminal import (
-    joined,
-    out,
-    plain,
-    print_json,
-    say,
-    state,
-    table,
-)
+from crux_local.cli.terminal import joined, out, plain, print_json, say, state, table
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import run_words, words
 from crux_local.views.project import Project
@@ -62,7 +54,7 @@ def command(
 ) -> None:
     """List runs, newest first; or show the run with this run id or trace id."""
     # A config that cannot be read is no error here. A run then only lacks the advice on running its call again.
-    project = Project(paths.project_root(config), config.absolute() if config else None)
+    project = Project.locate(config)
     reader = Reader(paths.database_path(db, config), lambda: project.declared)
     if id is None:
         _list_runs(reader, project, RunFilter(**filters), cursor=cursor, limit=limit, as_json=as_json)

@@ -10,16 +10,7 @@ import click
 from crux_local import paths
 from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
-from crux_local.cli.terminal import (
-    joined,
-    marked,
-    out,
-    plain,
-    print_json,
-    say,
-    state,
-    table,
-)
+from crux_local.cli.terminal import joined, marked, out, plain, print_json, say, state, table
 from crux_local.gateway.status import GatewayStatus, UpstreamStatus, running_gateways
 from crux_local.states import BAD, INACTIVE, WARNING, Tone
 
@@ -56,7 +47,7 @@ def _make_completer(config: Path | None, database: Path) -> CommandCompleter:
     from crux_local.views.project import Project
     from crux_local.views.shown_commands import make_completer
 
-    return make_completer(Project(paths.project_root(config), config.absolute() if config else None), database)
+    return make_completer(Project.locate(config), database)
 
 
 def _has_finding(gateway: GatewayStatus) -> bool:

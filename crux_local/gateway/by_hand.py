@@ -60,7 +60,8 @@ async def call_by_hand(
 
     attributes: dict[str, Any] = {vocabulary.BY_HAND: True}
     if request.repeats:
-        attributes[vocabulary.REPEATS_RUN], attributes[vocabulary.REPEATS_SPAN] = request.repeats
+        run_id, span_id = request.repeats
+        attributes |= {vocabulary.REPEATS_RUN: run_id, vocabulary.REPEATS_SPAN: span_id}
     # The database indexes repeats by this form of name.
     name = f"call {safe_unlisted_name(request.tool)}{' again' if request.repeats else ''}"
     run = TracedRun(name, provider, capture, attributes)

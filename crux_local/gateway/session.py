@@ -58,17 +58,18 @@ class GatewaySession:
         self._listeners: dict[ClientRequest, tuple[RequestId, Json]] = {}
         # The URIs of `resources/subscribe`, in the older era.
         self._subscribed: set[str] = set()
-        # The capabilities that the client was told of, and those that it has used.
+        # The capabilities that the gateway declared to the client, and those that the client has used.
         self._declared: Json = {}
         self._used: set[str] = set()
         self._open_uses = 0
-        self._follower: asyncio.Task[None] | None = None
+        # The task that runs `_follow_servers` for as long as the session is connected.
+        self._follow_task: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[None]] = set()
         self._connecting_lock = asyncio.Lock()
 
     @property
     def is_connected(self) -> bool:
-        return self._follower is not None
+        return self._follow_task is not None
 
     @property
     def is_in_use(self) -> bool:
@@ -88,17 +89,17 @@ class GatewaySession:
 
     async def connect(self) -> None:
         async with self._connecting_lock:
-            if self._follower is None:
+            if self._follow_task is None:
                 self.group.connect()
-                self._follower = asyncio.create_task(self._follow_servers())
+                self._follow_task = asyncio.create_task(self._follow_servers())
 
     async def disconnect(self) -> None:
         async with self._connecting_lock:
-            if self._follower is None:
+            if self._follow_task is None:
                 return
-            for task in (self._follower, *self._background):
+            for task in (self._follow_task, *self._background):
                 task.cancel()
-            self._follower = None
+            self._follow_task = None
             self._resources.stop_listening()
             try:
                 await self._questions.close()

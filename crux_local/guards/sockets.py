@@ -31,12 +31,12 @@ def listen(host: str, port: int, option: str = "--port") -> list[socket.socket]:
     return sockets
 
 
-def port_of(sockets: list[socket.socket]) -> int:
+def listening_port(sockets: list[socket.socket]) -> int:
     """Returns 0 if there are no sockets."""
     return int(sockets[0].getsockname()[1]) if sockets else 0
 
 
-def url_of(host: str, port: int) -> str:
+def format_url(host: str, port: int) -> str:
     """Returns a URL that a person can open, which a wildcard address is not."""
     name = "localhost" if host in (DEFAULT_HOST, "0.0.0.0", "::") else host.strip("[]")
     return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"

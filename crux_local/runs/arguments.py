@@ -124,7 +124,7 @@ class RepeatableArguments(Struct):
     is_rewritten: bool = False
 
     @classmethod
-    def of(cls, arguments: CallValue) -> "RepeatableArguments":
+    def from_recorded(cls, arguments: CallValue) -> "RepeatableArguments":
         if arguments.is_rewritten:
             # Not even the names are sure to be the caller's.
             return cls({}, [], has_values=False, is_rewritten=True)

@@ -116,7 +116,8 @@ def summarize_span(span: Span, fact: Fact, scope: str) -> TraceSummary | None:
 
 
 def _find_role(fact: Fact, scope: str, *, has_no_parent: bool) -> Role | None:
-    layer, phase = fact.layer, fact.phase
+    layer = fact.layer
+    phase = fact.phase
     if layer == "chatter" and fact.request_id is None:
         return "chatter" if has_no_parent else None
     if layer == "client" or layer == "chatter":
@@ -209,7 +210,8 @@ class _TraceGroup(InferredConnection):
 
     def has_room_for(self, request: TraceSummary) -> bool:
         """Runs are cut by the traces' own ids where they can be, so that a late trace does not move every later cut."""
-        last_id, new_id = self.last_request_id, request.first_request_id
+        last_id = self.last_request_id
+        new_id = request.first_request_id
         begins_next_hundred = ((new_id or 1) - 1) // TRACES_IN_A_RUN == ((last_id or 1) - 1) // TRACES_IN_A_RUN + 1
         if begins_next_hundred and self.roles.isdisjoint(_HANDSHAKES):
             return False

@@ -67,7 +67,8 @@ def merge_into(outer: Step, inner: Step) -> None:
     if outer.request_id is None:
         outer.request_id = inner.request_id
     if not outer.listing:
-        outer.listing, outer.names = inner.listing, inner.names
+        outer.listing = inner.listing
+        outer.names = inner.names
 
 
 @lru_cache(maxsize=1024)

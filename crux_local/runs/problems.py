@@ -64,6 +64,7 @@ def find_problems(run: Run) -> list[Problem]:
             problem.recovered = calls.last_model_success >= problem.end
 
     def rank(problem: Problem) -> int:
+        """The problem with the lowest rank gets the headline."""
         if problem.ended_run:
             return 0
         # Some senders end their root as OK whatever happened, so a failure that nothing followed may have ended it.

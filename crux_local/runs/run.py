@@ -33,7 +33,7 @@ class Run(Struct):
     # The spans are in the order of the tree, and the steps in order of start.
     nodes: list[Node]
     steps: list[Step]
-    # The failed spans that are no step and no protocol probe.
+    # The failed spans that are neither a step nor a protocol probe.
     other_failures: list[Node]
     # Listings that a span reports as the tools which a model was given, with no discovery of their own.
     model_listings: list[tuple[Node, Fact]]

@@ -50,7 +50,7 @@ class ListingRef(Struct, frozen=True, array_like=True):
 class Fact(Struct, omit_defaults=True, gc=False):
     """What a span, or one of its events, says about a step."""
 
-    # None where the span only adds evidence to a step that another span names.
+    # None where the span only adds details to a step that another span names.
     phase: Phase | None = None
     # None leaves it to the span's own status.
     status: StepStatus | None = None

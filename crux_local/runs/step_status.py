@@ -49,7 +49,8 @@ def settle_decisions(steps: list[Step]) -> list[Step]:
             step.status = "ok"
         if step.server is None and step.phase != "call" and step.tool in step_by_tool:
             known = step_by_tool[step.tool]
-            step.server, step.remote = known.server, known.remote
+            step.server = known.server
+            step.remote = known.remote
         kept.append(step)
     return kept
 

@@ -136,7 +136,8 @@ def build_step(node: Node, fact: Fact, phase: Phase) -> Step:
         request_id=fact.request_id,
     )
     if fact.listing or fact.names:
-        step.listing, step.names = fact.listing, fact.names
+        step.listing = fact.listing
+        step.names = fact.names
     if fact.diagnosis:
         step.diagnosis = _with_current_fix(fact.diagnosis)
     return step

@@ -112,7 +112,8 @@ def _pair_roots(groups: dict[str, list[Span]]) -> None:
         if start - first_start < _SAME_START_NS and root.format not in formats_seen:
             groups[first_key] += groups.pop(root.key)
         else:
-            first_start, first_key = start, root.key
+            first_start = start
+            first_key = root.key
             formats_seen.clear()
         formats_seen.add(root.format)
 

@@ -290,7 +290,7 @@ def runs_with_span(db: Connection, span: str) -> list[int]:
     return [run for (run,) in rows]
 
 
-def repeats_of(db: Connection, span_id: str) -> list[tuple[int, str | None]]:
+def find_repeating_runs(db: Connection, span_id: str) -> list[tuple[int, str | None]]:
     """The latest runs that repeat a span of this id, each with the id that it gives for that span's run."""
     query = f"""
         SELECT run, json_extract(attributes, '$."{vocabulary.REPEATS_RUN}"') FROM reports

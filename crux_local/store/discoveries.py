@@ -80,7 +80,7 @@ def last_success(db: Connection, server: str, before: int) -> DiscoveryRow | Non
     return DiscoveryRow(*row) if row else None
 
 
-def reports_of(db: Connection, server: str, near: int, attempt: str) -> list[DiscoveryRow]:
+def find_reports(db: Connection, server: str, near: int, attempt: str) -> list[DiscoveryRow]:
     """A discovery as its spans and as its index update reported it, in that order. Either may be missing."""
     attempts = (attempt, INDEX_UPDATE_PREFIX + attempt)
     window = (max(near - _SAME_ATTEMPT_NS, 0), min(near + _SAME_ATTEMPT_NS, END_OF_TIME))
@@ -91,7 +91,7 @@ def reports_of(db: Connection, server: str, near: int, attempt: str) -> list[Dis
     return [nearest[each] for each in attempts if each in nearest]
 
 
-def of_run(db: Connection, run: int) -> list[tuple[str, DiscoveryRow]]:
+def in_run(db: Connection, run: int) -> list[tuple[str, DiscoveryRow]]:
     """The run's discoveries, each with its server."""
     rows = db.execute(f"SELECT server, {_COLUMNS} FROM discoveries WHERE run = ? AND run != 0", (run,))
     return [(server, DiscoveryRow(*row)) for server, *row in rows]

@@ -235,7 +235,7 @@ def sharing_traces(db: Connection, run: int, trace_ids: list[str], limit: int) -
     return [RunRow(*row) for row in rows]
 
 
-def servers_of(db: Connection, runs: list[int]) -> dict[int, list[str]]:
+def server_names_by_run(db: Connection, runs: list[int]) -> dict[int, list[str]]:
     """The names of each run's servers, in the order in which it met them."""
     query = f"""SELECT run, server FROM (
                     SELECT run, kind, min(run_steps.n) AS first FROM runs CROSS JOIN run_steps ON {IS_STEP_OF_RUN}

@@ -150,7 +150,7 @@ class RunCalls:
     def find_repeats(self, step: Step) -> list[RunLink]:
         """The runs that repeat this call, newest first."""
         numbers = []
-        for number, run_id in call_queries.repeats_of(self._reader.db, step.node.span.span_id):
+        for number, run_id in call_queries.find_repeating_runs(self._reader.db, step.node.span.span_id):
             # A span of another run can have the same id.
             repeated = run_queries.find(self._reader.db, run_id) if isinstance(run_id, str) else None
             if repeated and repeated.n == self._row.n:

@@ -95,7 +95,7 @@ def find_call_to_repeat(
             "`crux discover` would tell"
         )
         raise CruxError(f"that call cannot be run again: {why}")
-    return original, original.target, RepeatableArguments.of(original.arguments or CallValue())
+    return original, original.target, RepeatableArguments.from_recorded(original.arguments or CallValue())
 
 
 def repeat_form(reader: Reader, span: str, run_id: str) -> CallForm:

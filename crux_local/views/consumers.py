@@ -104,7 +104,7 @@ def find_collisions(reader: Reader, server: str) -> dict[str, Diagnosis]:
 
 def is_collision_between_servers(server: str, problem: Diagnosis) -> bool:
     """Whether two servers claim the name. A server that lists one name twice has the same cause."""
-    # Format 1 has no evidence here, and always began with the two ids.
+    # A diagnosis that format 1 stored has no `other_server`, but its summary always began with the two ids.
     names_another = "other_server" in problem.evidence or problem.summary.startswith(f"{server} and ")
     return problem.cause == "name_collision" and names_another
 

@@ -135,7 +135,8 @@ def drift_feed(
     during = time_range(since, until)
     reviews = Reviews(reader)
     staying = {int(at) for at in in_place}
-    unreviewed, shown = [], []
+    unreviewed = []
+    shown = []
     reviewed_count = 0
     for ranked in chain.from_iterable(ranked_changes(reader, id) for id in servers):
         if not during.since <= ranked.change.at < during.until:
@@ -243,7 +244,7 @@ def _collect_findings(reader: Reader, server: str, change: ListChange) -> list[C
     if not diff.removed or not change.discovery.names_every_tool:
         return list(diff.findings)
     about_rules: dict[tuple[str, str], Change] = {}
-    for authored in read_server_state(reader, server).written:
+    for authored in read_server_state(reader, server).authored_settings:
         if authored.allow or authored.deny or authored.require_approval:
             about_rules |= {(each.path, each.kind): each for each in _rule_findings(reader, change, authored)}
     return [*about_rules.values(), *diff.findings]

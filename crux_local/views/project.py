@@ -87,9 +87,14 @@ class Project:
         self._files_lock = threading.RLock()
 
     @classmethod
+    def locate(cls, config: Path | None) -> "Project":
+        """The project that `--config` or the working folder leads to. Its files are not read yet."""
+        return cls(project_root(config), config.absolute() if config else None)
+
+    @classmethod
     def load(cls, config: Path | None) -> "Project":
         """Raises `CruxError` for a broken config, since there is no earlier reading to fall back on."""
-        project = cls(project_root(config), config.absolute() if config else None)
+        project = cls.locate(config)
         project.read_again()
         if project.config_problem:
             raise CruxError(project.config_problem)

@@ -99,7 +99,7 @@ def run_detail(
     traces = [trace for trace in {node.span.trace_id for node in nodes} if trace]
     # The run's stored row can lag behind a large run that is still arriving.
     summary = replace(
-        RunSummary.of(row),
+        RunSummary.from_row(row),
         name=run.name,
         status=run.status,
         span_count=len(run.nodes),

@@ -40,7 +40,7 @@ class StepMatch(Struct):
     others: int
 
     @classmethod
-    def of(cls, step: MatchedStep) -> "StepMatch":
+    def from_step(cls, step: MatchedStep) -> "StepMatch":
         kind = step.kind
         return cls(
             span_id=step.span_id,
@@ -65,7 +65,7 @@ class RunSummary(Struct):
     headline: str | None
 
     @classmethod
-    def of(cls, row: RunRow) -> Self:
+    def from_row(cls, row: RunRow) -> Self:
         went_silent = row.status == "running" and row.ended < time.time_ns() - SILENCE_NS
         return cls(
             id=row.id,
@@ -133,15 +133,15 @@ def _check_filter(wanted: RunFilter) -> None:
 
 def _read_runs(reader: Reader, query: RunQuery, numbers: list[int]) -> list[ListedRun]:
     rows = run_queries.by_numbers(reader.db, numbers)
-    servers = run_queries.servers_of(reader.db, numbers)
+    servers = run_queries.server_names_by_run(reader.db, numbers)
     steps = query.matched_steps(numbers)
     requests = requests_of_runs(reader.db, [number for number in numbers if rows[number].status == "suspended"])
     runs = []
     for number in numbers:
-        run = ListedRun.of(rows[number])
+        run = ListedRun.from_row(rows[number])
         run.servers = servers.get(number, [])
         if number in steps:
-            run.step = StepMatch.of(steps[number])
+            run.step = StepMatch.from_step(steps[number])
         if number in requests:
             run.approval = approvals.overall_state([request.outcome for request in requests[number]])
             run.headline = approvals.describe_requests(requests[number])

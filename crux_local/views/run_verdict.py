@@ -192,7 +192,7 @@ def _add_what_changed(view: VerdictView, reader: Reader, steps: RunSteps, failed
 
 
 def _read_discoveries(reader: Reader, run_number: int, server: str) -> list[DiscoveryRow]:
-    return [row for each, row in discoveries.of_run(reader.db, run_number) if each == server]
+    return [row for each, row in discoveries.in_run(reader.db, run_number) if each == server]
 
 
 def _read_listing_fingerprint(reader: Reader, run_number: int, server: str) -> str | None:

@@ -29,10 +29,10 @@ if TYPE_CHECKING:
 
 
 class ServerState(Struct):
-    # By remote name.
+    # The tools, by remote name.
     tools: dict[str, ToolState]
     # The settings of each declaration as it is now. Without any, they are as each prompt last reported them.
-    written: list[AuthoredSettings]
+    authored_settings: list[AuthoredSettings]
     latest: ResolvedDiscovery | None
     last_success: ResolvedDiscovery | None
     # The time of the latest call of each kind that reached a tool.
@@ -43,7 +43,7 @@ class ServerState(Struct):
 
     @property
     def authored(self) -> AuthoredSettings | None:
-        return next(iter(self.written), None)
+        return next(iter(self.authored_settings), None)
 
     @property
     def is_failing(self) -> bool:
@@ -54,7 +54,7 @@ class ServerState(Struct):
         return sum(tool.availability == "stale" for tool in self.tools.values())
 
     def find_remote_name(self, name: str) -> str | None:
-        """The remote name of the tool that the server, or any consumer, calls so."""
+        """The remote name of the tool that has this name on the server or for any consumer."""
         for prefix in self.prefixes:
             if name.startswith(prefix) and name.removeprefix(prefix) in self.tools:
                 return name.removeprefix(prefix)
@@ -97,7 +97,7 @@ def gateway_names(reader: Reader, server: str, remote: str) -> list[str]:
 def describe_discovery(reader: Reader, server: str, discovery: DiscoveryRow | ResolvedDiscovery) -> DiscoveryView:
     """Crux reports a discovery twice, as spans and as an index update. Each knows something that the other lacks."""
     attempt = discovery.attempt.removeprefix(INDEX_UPDATE_PREFIX)
-    reports = discoveries.reports_of(reader.db, server, discovery.at, attempt)
+    reports = discoveries.find_reports(reader.db, server, discovery.at, attempt)
     run = reports[0].run
     outcome = reader.outcome(reports[0].outcome)
     update = reader.outcome(reports[-1].outcome)
@@ -147,9 +147,9 @@ def _build_state(reader: Reader, server: str) -> ServerState:
     newest_first = history.discoveries[::-1]
     outcomes = list(dict.fromkeys(discovery.resolved for discovery in newest_first))
 
-    written = _find_written_settings(reader, server, outcomes)
+    authored_settings = _find_authored_settings(reader, server, outcomes)
     # A tool that an allow list names is expected, even if no discovery has listed it.
-    for authored in written:
+    for authored in authored_settings:
         for remote in authored.allow or ():
             is_pattern = authored.globs and not set(remote).isdisjoint("*?[{")
             if remote not in tools and not is_pattern:
@@ -158,10 +158,10 @@ def _build_state(reader: Reader, server: str) -> ServerState:
     prefixes = {""}
     prefixes.update(each.listed.prefix or "" for each in outcomes if each.listed)
     prefixes.update(tool.name.removesuffix(remote) for remote, tool in tools.items() if tool.name.endswith(remote))
-    prefixes.update(authored.prefix for authored in written)
+    prefixes.update(authored.prefix for authored in authored_settings)
     return ServerState(
         tools=tools,
-        written=written,
+        authored_settings=authored_settings,
         latest=next(iter(newest_first), None),
         last_success=next((discovery for discovery in newest_first if not discovery.failed), None),
         calls=calls,
@@ -170,7 +170,7 @@ def _build_state(reader: Reader, server: str) -> ServerState:
     )
 
 
-def _find_written_settings(reader: Reader, server: str, newest_first: list[ResolvedOutcome]) -> list[AuthoredSettings]:
+def _find_authored_settings(reader: Reader, server: str, newest_first: list[ResolvedOutcome]) -> list[AuthoredSettings]:
     declarations = reader.declared.by_server.get(server)
     if declarations:
         # Declarations in tests count only where there are no others.

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import uvicorn
 
 from crux_local.errors import CruxError
-from crux_local.guards.sockets import listen, url_of
+from crux_local.guards.sockets import format_url, listen
 from crux_local.guards.upgrades import Http11Protocol
 from crux_local.web.app import make_app
 from crux_local.web.receiver import wrong_protocol
@@ -50,7 +50,7 @@ def serve(site: Site, ports: Ports, on_ready: Callable[[], object]) -> None:
     grpc_port = site.settings.grpc_port
     config = uvicorn.Config(
         make_app(site),
-        http=_make_protocol(site, grpc_url=url_of(ports.host, grpc_port) if grpc_port else None),
+        http=_make_protocol(site, grpc_url=format_url(ports.host, grpc_port) if grpc_port else None),
         ws="none",
         log_level="error",
         access_log=False,

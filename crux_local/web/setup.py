@@ -8,7 +8,7 @@ from starlette.datastructures import URL
 
 from crux_local import paths
 from crux_local.advised_commands import shell_quoted
-from crux_local.guards.sockets import url_of
+from crux_local.guards.sockets import format_url
 from crux_local.project.settings import Retention
 from crux_local.store import run_queries
 from crux_local.store.database import size_on_disk
@@ -66,9 +66,9 @@ def describe_setup(reader: Reader, site: Site, url: URL) -> SetupView:
     settings = site.settings
     endpoints = {"OTLP/HTTP": base + TRACES}
     if settings.otlp_port not in (0, url.port):
-        endpoints["OTLP/HTTP, default port"] = url_of(host, settings.otlp_port) + TRACES
+        endpoints["OTLP/HTTP, default port"] = format_url(host, settings.otlp_port) + TRACES
     if settings.grpc_port:
-        endpoints["OTLP/gRPC"] = url_of(host, settings.grpc_port)
+        endpoints["OTLP/gRPC"] = format_url(host, settings.grpc_port)
     endpoints["Crux devtools"] = base
     project = site.project
     return SetupView(

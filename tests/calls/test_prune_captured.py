@@ -62,7 +62,7 @@ def test_no_captured_byte_stays_and_every_run_does(new_local, tmp_path, monkeypa
     call = local.run(local.runs(q="refund")[0].id).values.call
     [advice] = local.run(call.run.id).values.advice
     assert advice.startswith("`crux prune --captured` removed the message and arguments.")
-    assert RepeatableArguments.of(call.arguments).to_type == [("order_id",)]
+    assert RepeatableArguments.from_recorded(call.arguments).to_type == [("order_id",)]
     with closing(sqlite3.connect(local.path)) as db:
         assert db.execute("SELECT count(*) FROM spans").fetchone()[0] == sum(run.span_count for run in before)
     assert json.loads(prune(local.path).stdout)["uncaptured_runs"] == 0

@@ -108,7 +108,7 @@ def test_only_what_was_stored_exactly_can_be_sent_again(tmp_path, new_local):
     }
     local = new_local(BOTH)
     local.post(app_run(tmp_path, exact | altered), "protobuf")
-    repeatable = RepeatableArguments.of(shown(local).values.call.arguments)
+    repeatable = RepeatableArguments.from_recorded(shown(local).values.call.arguments)
     assert repeatable.known == exact | {"deep": {"kept": 1}}
     with pytest.raises(CruxError, match=r"deep\.api_key was masked"):
         repeatable.completed({key: value for key, value in altered.items() if key != "deep"}, given_by="--args")
@@ -121,7 +121,7 @@ def test_only_what_was_stored_exactly_can_be_sent_again(tmp_path, new_local):
 def test_of_arguments_that_were_cut_or_withheld_only_the_names_are_offered(tmp_path, new_local, capture, value):
     local = new_local(capture)
     local.post(app_run(tmp_path, {"filter": {"id": 1, "name": "a"}, "order_id": value}), "protobuf")
-    repeatable = RepeatableArguments.of(shown(local).values.call.arguments)
+    repeatable = RepeatableArguments.from_recorded(shown(local).values.call.arguments)
     assert (repeatable.known, repeatable.to_type) == ({}, [("filter",), ("order_id",)])
     with pytest.raises(CruxError, match="Give filter, order_id in"):
         repeatable.completed(None, given_by="--args")
@@ -163,7 +163,7 @@ def test_each_instrumentation_gives_its_arguments_or_is_known_to_have_none(new_l
     if instrumentation in ("sdk", "fastmcp"):
         assert arguments.why_missing == "never"
     else:
-        assert RepeatableArguments.of(arguments).known == {"title": "CANARY_argument"}
+        assert RepeatableArguments.from_recorded(arguments).known == {"title": "CANARY_argument"}
 
 
 def test_crux_for_typescript_has_arguments_only_in_its_devtools_records(new_local):
@@ -175,7 +175,7 @@ def test_crux_for_typescript_has_arguments_only_in_its_devtools_records(new_loca
     by_otel.send(*run.otel())
     by_devtools.send_records(run.records())
     assert "withDevtools" in shown(by_otel, BOTH).values.advice[0]
-    assert RepeatableArguments.of(shown(by_devtools).values.call.arguments).known == {"city": "Oslo"}
+    assert RepeatableArguments.from_recorded(shown(by_devtools).values.call.arguments).known == {"city": "Oslo"}
 
 
 @pytest.mark.parametrize(
