@@ -11,8 +11,9 @@ from benchmarks.tables import Row, row
 from benchmarks.timing import timed, wait_until_idle
 from benchmarks.workloads import request_bodies
 from tests.support.chromium import chromium
+from tests.support.crux_runs import CruxRun, tool
 from tests.support.site import Site
-from tests.support.spans import CruxRun, Span, tool
+from tests.support.spans import Span
 
 
 def measure(bench: Bench) -> Iterator[Row]:

@@ -10,10 +10,11 @@ from pathlib import Path
 from benchmarks.bench import Bench
 from benchmarks.tables import Row, milliseconds_row
 from benchmarks.timing import median_of, time_command, timed, wait_until_idle
+from tests.support.crux_runs import CruxRun, tool
 from tests.support.listings import by_devtools, by_runtime, deliver, spans_of
+from tests.support.local import Local
 from tests.support.servers import Mock, wait_until
 from tests.support.site import Site
-from tests.support.spans import CruxRun, Local, tool
 
 _DISCOVERIES_PER_CHANGE = 20
 _TOOL_NAMES = [f"tool_{n}" for n in range(50)]

@@ -18,8 +18,9 @@ from benchmarks.bench import Bench
 from benchmarks.tables import Row, row
 from benchmarks.timing import time_command, timed, wait_for_search_index, wait_until_idle
 from benchmarks.workloads import request_bodies, take
+from tests.support.crux_runs import record_batch
 from tests.support.site import JSON, PROTOBUF, Site
-from tests.support.spans import otlp_json, record_batch
+from tests.support.spans import otlp_json
 
 SPANS = 20_000
 _SENDERS = 8

@@ -13,8 +13,9 @@ import msgspec
 from benchmarks.timing import timed
 from crux_local.catalog.definitions import Listing
 from crux_local.runs.vocabulary import LISTING
+from tests.support.crux_runs import CruxRun, index_update, listed_tools, tool
 from tests.support.site import Site
-from tests.support.spans import CruxRun, index_update, listed_tools, nanoseconds, protobuf, tool
+from tests.support.spans import nanoseconds, protobuf
 
 _TOOLS_PER_SERVER = 50
 _RELEASES = 5

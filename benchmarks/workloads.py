@@ -6,7 +6,8 @@ from itertools import chain, count, islice
 from random import Random
 from typing import Any, TypeVar
 
-from tests.support.spans import CruxRun, Span, new_id, protobuf, sdk_request, tool
+from tests.support.crux_runs import CruxRun, tool
+from tests.support.spans import Span, new_id, protobuf, sdk_request
 
 T = TypeVar("T")
 Tool = dict[str, Any]

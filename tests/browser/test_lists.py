@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.spans import CruxRun, tool
+from tests.support.crux_runs import CruxRun, tool
 
 expect.set_options(timeout=20_000)
 MINUTE = 60_000

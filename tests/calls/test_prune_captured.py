@@ -10,9 +10,10 @@ from crux_local.cli import main
 from crux_local.runs.arguments import RepeatableArguments
 from crux_local.store import retention
 from tests.privacy.test_captured import refusals
+from tests.support.crux_runs import CruxRun
 from tests.support.mock_server import tool
 from tests.support.site import crux
-from tests.support.spans import CruxRun, Span
+from tests.support.spans import Span
 
 WORD = "marigold"
 

@@ -17,12 +17,13 @@ from crux_local.views.call_detail import find_call
 from crux_local.views.run_detail import run_detail, shared_run
 from crux_local.views.run_markdown import run_markdown
 from tests.frameworks.test_captures import FRAMEWORKS, replay
+from tests.support.crux_runs import CruxRun
 from tests.support.mock_server import tool
 from tests.support.recorded import Recorded
 from tests.support.recordings import exports
 from tests.support.servers import Mock
 from tests.support.site import crux
-from tests.support.spans import CruxRun, Span
+from tests.support.spans import Span
 
 BOTH = "errors,payloads"
 FAILURE = {"content": [{"type": "text", "text": "division by zero"}], "isError": True}

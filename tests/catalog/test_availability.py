@@ -10,7 +10,7 @@ from crux_local.catalog.definitions import Listing
 from crux_local.runs import vocabulary
 from crux_local.views.history import read_history
 from crux_local.views.server_state import read_server_state
-from tests.support.spans import CruxRun, listed_tools, tool
+from tests.support.crux_runs import CruxRun, listed_tools, tool
 
 
 def tools(names):

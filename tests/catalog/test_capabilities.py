@@ -5,8 +5,8 @@ import pytest
 from crux_local.runs import vocabulary
 from crux_local.views.drift import drift_feed
 from crux_local.views.tool import tool_detail
+from tests.support.crux_runs import tool
 from tests.support.listings import by_runtime, deliver, failure
-from tests.support.spans import tool
 
 CLIENTS = {"discover": [], "editor": ["roots", "sampling"], "other": ["roots"]}
 

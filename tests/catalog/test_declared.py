@@ -15,9 +15,10 @@ from crux_local.views.reader import Reader
 from crux_local.views.server import server_detail
 from crux_local.views.tool import tool_detail
 from tests.support import mock_server
+from tests.support.crux_runs import tool
 from tests.support.listings import by_devtools, by_runtime, deliver
 from tests.support.servers import Mock
-from tests.support.spans import BEGINNING, tool
+from tests.support.spans import BEGINNING
 
 BEFORE = [tool(name, f"Does {name}.", q="string") for name in "abc"]
 SOURCE = """

@@ -13,9 +13,10 @@ import pytest
 from crux_local.store import changes
 from crux_local.views.drift import drift_feed
 from crux_local.views.tool import tool_detail
+from tests.support.crux_runs import tool
 from tests.support.listings import by_devtools, by_runtime, deliver, failure, spans_of
 from tests.support.site import new_site, site  # noqa: F401
-from tests.support.spans import BEGINNING, tool
+from tests.support.spans import BEGINNING
 
 
 def tools(names, **changed):

@@ -10,8 +10,9 @@ from mcp import Client
 from crux_local.cli import main
 from crux_local.cli.mcp_server import make_server
 from crux_local.views.project import Project
+from tests.support.crux_runs import CruxRun, tool
 from tests.support.site import Site
-from tests.support.spans import CruxRun, nanoseconds, tool
+from tests.support.spans import nanoseconds
 
 HOUR = 3_600_000
 NOW = (time.time_ns() - nanoseconds(0)) // 10**6

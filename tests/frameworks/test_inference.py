@@ -13,7 +13,8 @@ from crux_local.views.project import Project
 from tests.frameworks.recording.scenes import SCENES
 from tests.frameworks.test_captures import FRAMEWORKS, replay
 from tests.frameworks.test_conventions import FAILURE, agent, execute
-from tests.support.spans import CruxRun, index_update, sdk_request, tool
+from tests.support.crux_runs import CruxRun, index_update, tool
+from tests.support.spans import sdk_request
 
 LIBRARY = [tool(name) for name in ("find_book", "borrow_book", "last_incident", "rebuild_index")]
 WEATHER = [tool("forecast"), tool("radar")]

@@ -1,3 +1,3 @@
-from tests.support.spans import local, new_local
+from tests.support.local import local, new_local
 
 __all__ = ["local", "new_local"]

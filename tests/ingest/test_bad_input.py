@@ -10,18 +10,9 @@ from crux_local.ingest.formats import crux_records
 from crux_local.ingest.formats.validation import BadRequest
 from crux_local.limits import LISTING_TOOLS, NESTING, REJECTED_SPANS
 from crux_local.runs import vocabulary
+from tests.support.crux_runs import CruxRun, index_update, record_batch, tool
 from tests.support.damage import ROUNDS, damaged_bytes, damaged_json
-from tests.support.spans import (
-    CruxRun,
-    Span,
-    crux_array,
-    index_update,
-    json_spans,
-    otlp_document,
-    protobuf,
-    record_batch,
-    tool,
-)
+from tests.support.spans import Span, crux_array, json_spans, otlp_document, protobuf
 from tests.support.traffic import TOOLS, crux_run, spans_of_other_instrumentations
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from crux_local.ingest.formats.crux_index import check_snapshot
 from crux_local.ingest.formats.validation import BadRequest
-from tests.support.spans import BEGINNING, CruxRun, crux_array, index_update, iso, new_id, otlp_json, tool
+from tests.support.crux_runs import CruxRun, index_update, tool
+from tests.support.spans import BEGINNING, crux_array, iso, new_id, otlp_json
 
 TOOLS = [tool("search", q="string"), tool("update", id="integer")]
 SENDERS = {

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.spans import CruxRun, iso
+from tests.support.crux_runs import CruxRun
+from tests.support.spans import iso
 
 
 def model_call_records():

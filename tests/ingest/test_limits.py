@@ -15,9 +15,10 @@ from crux_local.limits import MIB
 from crux_local.surrogates import replace_lone_surrogates
 from crux_local.views import otlp_export
 from tests.support import outsized
+from tests.support.crux_runs import index_update
 from tests.support.damage import ROUNDS, damaged_bytes
 from tests.support.outsized import attribute, field, items, json_request, json_span, numbered, request, span
-from tests.support.spans import Span, index_update, protobuf
+from tests.support.spans import Span, protobuf
 from tests.support.spans import otlp_json as as_otlp_json
 from tests.support.traffic import TOOLS, spans_of_other_instrumentations
 

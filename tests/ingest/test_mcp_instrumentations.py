@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.spans import CLIENT, Span, index_update, sdk_request, served, tool
+from tests.support.crux_runs import index_update, tool
+from tests.support.spans import CLIENT, Span, sdk_request, served
 from tests.support.traffic import HANDSHAKE, PROCESS, TOOLS, logfire, pydantic_ai_run, traceloop, traceloop_session
 
 ANSWERED_ERROR = {"status": "ERROR", "attributes": {"error.type": "tool_error"}}

@@ -5,7 +5,8 @@ from random import Random
 
 import pytest
 
-from tests.support.spans import CruxRun, Span, sdk_request, served, shuffled_batches
+from tests.support.crux_runs import CruxRun
+from tests.support.spans import Span, sdk_request, served, shuffled_batches
 from tests.support.traffic import deliver, mixed_traffic, session
 
 

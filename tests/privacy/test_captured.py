@@ -12,6 +12,7 @@ from crux_local.runtime import ApprovalRequired, Block, mcp_source, prompt, tool
 from crux_local.views.run_detail import shared_run
 from crux_local.views.run_markdown import run_markdown
 from tests.support import spans
+from tests.support.crux_runs import CruxRun
 from tests.support.mock_server import tool
 from tests.support.recorded import Recorded
 from tests.support.servers import Mock
@@ -67,7 +68,7 @@ def test_a_mistake_in_the_variable_is_named(monkeypatch):
 
 
 def test_a_denial_from_crux_is_a_payload_in_every_format(local):
-    run = spans.CruxRun()
+    run = CruxRun()
     run.approval("update", "denied").attributes["reason"] = SAID
     local.send(*run.otel())
     local.post(spans.crux_array(run.array()))

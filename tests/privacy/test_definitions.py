@@ -7,10 +7,10 @@ import pytest
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.fingerprints import fingerprint
 from crux_local.privacy.definitions import mask_schema, mask_text
+from tests.support.crux_runs import index_update
 from tests.support.mock_server import tool
 from tests.support.servers import Mock
 from tests.support.site import crux
-from tests.support.spans import index_update
 
 TOKEN = "ghp_" + "Zq7" * 12
 SCHEMA = {

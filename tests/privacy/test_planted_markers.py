@@ -12,9 +12,10 @@ import grpc
 import pytest
 from mcp.shared.exceptions import MCPError
 
+from tests.support.crux_runs import CruxRun, record_batch
 from tests.support.mock_server import tool
 from tests.support.site import JSON, Site, crux
-from tests.support.spans import CruxRun, Span, crux_array, otlp_json, protobuf, record_batch
+from tests.support.spans import Span, crux_array, otlp_json, protobuf
 
 # Every marker has this in it, so that one search finds any of them, and shows which.
 MARK = "vexil"

@@ -9,7 +9,8 @@ from crux_local.errors import CruxError
 from crux_local.privacy import attributes as attribute_rules
 from crux_local.privacy.attributes import AttributeRedactor
 from crux_local.privacy.settings import PrivacySettings, parse_capture
-from tests.support.spans import CruxRun, Span, crux_array, index_update, otlp_json, sdk_request, served, tool
+from tests.support.crux_runs import CruxRun, index_update, tool
+from tests.support.spans import Span, crux_array, otlp_json, sdk_request, served
 
 # Nothing in its form gives it away, so only the place where it stands can.
 CANARY = "canary-tulip"

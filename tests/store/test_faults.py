@@ -19,7 +19,9 @@ from crux_local.privacy.settings import PrivacySettings
 from crux_local.store import database, writer
 from crux_local.store.database import StoreUnavailable
 from crux_local.views.reader import Reader
-from tests.support.spans import CruxRun, Local, Span, tool
+from tests.support.crux_runs import CruxRun, tool
+from tests.support.local import Local
+from tests.support.spans import Span
 
 
 @pytest.fixture(autouse=True)

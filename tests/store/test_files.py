@@ -10,7 +10,9 @@ import pytest
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.store import database, writer
 from crux_local.store.database import StoreUnavailable, checkpoint, files_of, open_for_writing
-from tests.support.spans import CruxRun, Local, Span, protobuf, tool
+from tests.support.crux_runs import CruxRun, tool
+from tests.support.local import Local
+from tests.support.spans import Span, protobuf
 
 
 @pytest.fixture

@@ -15,7 +15,9 @@ from crux_local.store.run_queries import RunFilter
 from crux_local.views import run_list
 from crux_local.views.call_list import list_calls, summarize_calls
 from crux_local.views.run_list import list_runs
-from tests.support.spans import BEGINNING, CruxRun, Local, tool
+from tests.support.crux_runs import CruxRun, tool
+from tests.support.local import Local
+from tests.support.spans import BEGINNING
 
 SERVERS = {"crm": "", "files": "fs_", "mail": ""}
 TOOLS = ("search", "update", "send")

@@ -14,10 +14,12 @@ from random import Random
 import pytest
 
 from crux_local.store.database import StoreUnavailable, open_for_reading, open_for_writing
+from tests.support.crux_runs import CruxRun, index_update, tool
 from tests.support.first_release import NOT_IN_HISTORY, check_out, documented
+from tests.support.local import Local
 from tests.support.servers import Mock
 from tests.support.site import Site, crux
-from tests.support.spans import CruxRun, Local, Span, index_update, protobuf, tool
+from tests.support.spans import Span, protobuf
 from tests.support.traffic import mixed_traffic, session
 
 ROOT = Path(__file__).parents[2]

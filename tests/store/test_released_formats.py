@@ -9,7 +9,8 @@ import pytest
 
 from crux_local.store.schema import FORMAT_VERSION
 from crux_local.views.drift import drift_feed
-from tests.support.spans import Local, Span
+from tests.support.local import Local
+from tests.support.spans import Span
 
 FORMATS = Path(__file__).parents[1] / "formats"
 

@@ -11,8 +11,9 @@ from crux_local.store import search_index
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.retention import prune
 from crux_local.views.call_list import list_calls
+from tests.support.crux_runs import CruxRun, tool
 from tests.support.site import Site
-from tests.support.spans import CruxRun, Span, tool
+from tests.support.spans import Span
 
 
 def found(local, query):

@@ -1,6 +1,6 @@
 """Markup, template syntax and terminal escapes, in every field that a page or a command shows."""
 
-from tests.support.spans import CruxRun, tool
+from tests.support.crux_runs import CruxRun, tool
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(1)</script>\"'{{7*191}}{%raw%}"
 MARKUP += "[red]\x1b[31m\x1b]0;t\x07\u202e/tools/?#%"

@@ -7,8 +7,9 @@ from contextlib import closing, suppress
 
 import httpx
 
+from tests.support.crux_runs import CruxRun, tool
 from tests.support.site import PLAIN_HTTP, PROTOBUF, Site
-from tests.support.spans import CruxRun, protobuf, tool
+from tests.support.spans import protobuf
 
 SENDERS = 3
 _TOOLS = [tool("a"), tool("b")]

@@ -4,7 +4,7 @@ import msgspec
 
 from crux_local.catalog.definitions import Definition, ListedTool, Listing, list_fingerprint
 from crux_local.runs import vocabulary
-from tests.support.spans import CruxRun
+from tests.support.crux_runs import CruxRun
 
 
 def by_devtools(tools, at, *, prompt=None, allow=None, prefix="", spans=True, update=True, server="crm"):

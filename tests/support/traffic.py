@@ -3,7 +3,8 @@
 import json
 
 from crux_local.runs import vocabulary
-from tests.support.spans import CruxRun, Span, crux_array, new_id, sdk_request, served, tool
+from tests.support.crux_runs import CruxRun, tool
+from tests.support.spans import Span, crux_array, new_id, sdk_request, served
 
 PROCESS = {"service.name": "shop", "service.instance.id": "client-1"}
 HANDSHAKE = {"protocolVersion": "2025-11-25", "serverInfo": {"name": "stock", "version": "3.1"}}

@@ -2,7 +2,7 @@ import pytest
 from click.testing import CliRunner
 
 from crux_local.cli import main
-from tests.support.spans import local, new_local
+from tests.support.local import local, new_local
 
 __all__ = ["local", "new_local"]
 

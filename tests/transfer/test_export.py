@@ -10,8 +10,9 @@ from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 from crux_local.ingest.formats.validation import BadRequest
 from crux_local.ingest.instrumentations.exported import EXPORT_ATTRIBUTE
 from crux_local.views import otlp_export
+from tests.support.crux_runs import CruxRun, index_update, tool
 from tests.support.damage import ROUNDS, damaged_json
-from tests.support.spans import CruxRun, Span, crux_array, index_update, json_spans, tool
+from tests.support.spans import Span, crux_array, json_spans
 from tests.support.traffic import TOOLS, crux_run, deliver, mixed_traffic, spans_of_other_instrumentations
 
 TOKEN = "ghp_" + "Zq7" * 12

@@ -8,8 +8,9 @@ import pytest
 
 from crux_local.ingest import files
 from crux_local.store import database
+from tests.support.crux_runs import CruxRun, record_batch, tool
 from tests.support.damage import ROUNDS, damaged_bytes
-from tests.support.spans import CruxRun, Span, crux_array, otlp_document, otlp_json, protobuf, record_batch, tool
+from tests.support.spans import Span, crux_array, otlp_document, otlp_json, protobuf
 
 SPANS = [Span("café", start=0), Span("second", start=20), Span("third", start=40)]
 LINES = b"".join(otlp_json([span]) + b"\n" for span in SPANS)

@@ -10,7 +10,8 @@ import pytest
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.store.database import size_on_disk
 from crux_local.store.retention import prune
-from tests.support.spans import CruxRun, Span, nanoseconds, tool
+from tests.support.crux_runs import CruxRun, tool
+from tests.support.spans import Span, nanoseconds
 from tests.support.traffic import deliver, mixed_traffic, session
 
 NOW = (time.time_ns() - nanoseconds(0)) // 10**6

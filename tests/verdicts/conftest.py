@@ -6,9 +6,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter, SpanExportResult
 
 from crux_local.runtime import mcp_source, prompt
+from tests.support.local import local, new_local
 from tests.support.mock_server import tool
 from tests.support.servers import Mock
-from tests.support.spans import local, new_local
 
 __all__ = ["local", "new_local"]
 

@@ -13,7 +13,7 @@ from crux_local.views import run_detail, run_words
 from crux_local.views.run_detail import shared_run
 from crux_local.views.run_markdown import run_markdown
 from crux_local.web.rendering import render_standalone
-from tests.support.spans import CruxRun
+from tests.support.crux_runs import CruxRun
 
 pytestmark = pytest.mark.anyio
 

@@ -22,9 +22,10 @@ from crux_local.runtime.providers.pydantic_ai import PromptToolset
 from crux_local.views import mcp_results, run_words
 from crux_local.views.run_detail import shared_run
 from crux_local.views.run_markdown import run_markdown
+from tests.support.crux_runs import CruxRun
 from tests.support.mock_server import tool
 from tests.support.servers import http_server
-from tests.support.spans import CruxRun, Span, sdk_request
+from tests.support.spans import Span, sdk_request
 from tests.verdicts.conftest import Delivering
 
 pytestmark = pytest.mark.anyio

@@ -6,9 +6,9 @@ from crux_local.views import mcp_results
 from tests.drift.test_compatibility import INTEGER, STRING, array, obj, tagged
 from tests.drift.test_severity import in_tags
 from tests.support.listings import by_devtools, by_runtime, deliver, spans_of
+from tests.support.local import local, new_local  # noqa: F401
 from tests.support.mock_server import tool
 from tests.support.site import crux
-from tests.support.spans import local, new_local  # noqa: F401
 from tests.web.test_pages import words
 
 EDIT = tool("edit", obj(note=STRING))

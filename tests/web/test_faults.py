@@ -8,9 +8,10 @@ from urllib.parse import quote
 
 import pytest
 
+from tests.support.crux_runs import CruxRun, record_batch, tool
 from tests.support.kills import check_what_survived, kill_once
 from tests.support.site import JSON, PROTOBUF, crux
-from tests.support.spans import CruxRun, Span, otlp_json, protobuf, record_batch, tool
+from tests.support.spans import Span, otlp_json, protobuf
 
 
 def test_every_acknowledged_span_survives_a_kill(tmp_path):

@@ -6,9 +6,9 @@ import re
 import pytest
 
 from crux_local.web.filters import marked_words, shortened
+from tests.support.crux_runs import tool
 from tests.support.listings import by_runtime, spans_of
 from tests.support.site import Site
-from tests.support.spans import tool
 from tests.web.test_pages import words
 
 TOOLS = 120

@@ -6,9 +6,10 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
+from tests.support.crux_runs import CruxRun, tool
 from tests.support.hostile import SERVER, hostile_runs
 from tests.support.site import JSON
-from tests.support.spans import CruxRun, Span, crux_array, tool
+from tests.support.spans import Span, crux_array
 
 
 def words(page):

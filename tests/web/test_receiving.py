@@ -10,18 +10,9 @@ import pytest
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from tests.support.crux_runs import CruxRun, record_batch, tool
 from tests.support.site import JSON, PROTOBUF
-from tests.support.spans import (
-    CruxRun,
-    Span,
-    crux_array,
-    json_spans,
-    otlp_document,
-    otlp_json,
-    protobuf,
-    record_batch,
-    tool,
-)
+from tests.support.spans import Span, crux_array, json_spans, otlp_document, otlp_json, protobuf
 
 MIB = 2**20
 
