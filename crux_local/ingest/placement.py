@@ -36,6 +36,8 @@ class Placement:
 
         self._group_by_trace(reports)
         self._traces = traces.find_or_add(db, self._with_run_id | self._without_run_id)
+        # Most traces of one request each are new, and nothing need be looked up about those.
+        self._new_traces = {trace for trace, stored in self._traces.items() if stored.is_new}
         for trace, stored in self._traces.items():
             some_lack_run_id = trace in self._without_run_id or stored.run is not None
             some_have_run_id = trace in self._with_run_id or stored.has_run_ids
@@ -92,7 +94,7 @@ class Placement:
         """Chooses leaders anew around the traces that arrived. Returns the traces whose leader changed."""
         changed: set[str] = set()
         for process, by_trace in self._summarize_traces().items():
-            for earlier in traces.find_summaries(self._db, process, by_trace):
+            for earlier in traces.find_summaries(self._db, process, by_trace.keys() - self._new_traces):
                 by_trace[earlier.trace_id].merge(earlier)
             summaries = list(by_trace.values())
             traces.save_summaries(self._db, process, summaries)
@@ -136,13 +138,10 @@ class Placement:
 
     def _move_stored_spans(self, changed: set[str]) -> None:
         """Moves the traces whose leader changed, and their followers, to the new leader's run."""
-        if not changed:
-            return
-        affected = changed.union(traces.followers(self._db, changed))
-        # Most of these traces are new in this batch, and have no stored span to move.
-        affected -= {trace for trace, stored in self._traces.items() if stored.run is None}
+        affected = changed - self._new_traces
         if not affected:
             return
+        affected.update(traces.followers(self._db, affected))
         stored_traces = traces.find(self._db, affected)
         sources = {stored.run for stored in stored_traces.values()}
         source_ids = {run: self._run_id(run) for run in sources if run is not None}

@@ -162,8 +162,11 @@ def _convert_catalog(db: Connection) -> None:
 
 
 def _finish(db: Connection) -> None:
-    db.execute("INSERT INTO trace_summaries SELECT process, start, trace, CAST(cue AS TEXT) FROM old_cues")
-    db.execute("INSERT INTO joined_traces SELECT trace, leader FROM old_joins")
+    db.execute(
+        """INSERT INTO trace_summaries
+           SELECT process, start, trace, n, CAST(cue AS TEXT) FROM old_cues JOIN traces ON id = trace"""
+    )
+    db.execute("UPDATE traces SET leader = old_joins.leader FROM old_joins WHERE old_joins.trace = traces.id")
     for name in _OLD_RUN_TABLES + _OLD_CATALOG_TABLES:
         db.execute(f"DROP TABLE old_{name}")
     db.execute("PRAGMA user_version = 2")

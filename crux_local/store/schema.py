@@ -25,7 +25,13 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_start ON runs (started, n, status);
 CREATE INDEX runs_behind ON runs (n) WHERE is_behind;
 
-CREATE TABLE traces (n INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE) STRICT;
+CREATE TABLE traces (
+    n INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    -- The id of the trace whose run this one was joined to.
+    leader TEXT
+) STRICT;
+CREATE INDEX traces_by_leader ON traces (leader) WHERE leader IS NOT NULL;
 
 CREATE TABLE origins (
     n INTEGER PRIMARY KEY,
@@ -182,17 +188,13 @@ CREATE TABLE trace_summaries (
     -- What each process did in a trace. By these, traces of one request each are joined into runs.
     process TEXT NOT NULL,
     start INTEGER NOT NULL,
-    trace TEXT NOT NULL,
+    -- The id orders traces that start together. The number is quicker to index, since numbers arrive in order.
+    trace_id TEXT NOT NULL,
+    trace INTEGER NOT NULL,
     summary TEXT NOT NULL,
-    PRIMARY KEY (process, start, trace)
+    PRIMARY KEY (process, start, trace_id)
 ) STRICT, WITHOUT ROWID;
 CREATE UNIQUE INDEX summaries_by_trace ON trace_summaries (trace, process);
-CREATE TABLE joined_traces (
-    -- Each trace that is in the run of another trace, its leader.
-    trace TEXT PRIMARY KEY,
-    leader TEXT NOT NULL
-) STRICT, WITHOUT ROWID;
-CREATE INDEX joined_traces_by_leader ON joined_traces (leader);
 
 CREATE TABLE totals (
     runs INTEGER NOT NULL,

@@ -28,6 +28,8 @@ class StoredTrace(Struct, gc=False):
     run: int | None = None
     # Whether some of its spans have a run id.
     has_run_ids: bool = False
+    # Whether it was added by the present write.
+    is_new: bool = False
 
 
 def find(db: Connection, ids: Iterable[str]) -> dict[str, StoredTrace]:
@@ -41,8 +43,8 @@ def find_or_add(db: Connection, ids: Collection[str]) -> dict[str, StoredTrace]:
     new_ids = [trace_id for trace_id in ids if trace_id not in found]
     (highest,) = db.execute("SELECT coalesce(max(n), 0) FROM traces").fetchone()
     rows = list(enumerate(new_ids, highest + 1))
-    db.executemany("INSERT INTO traces VALUES (?, ?)", rows)
-    return found | {trace_id: StoredTrace(n) for n, trace_id in rows}
+    db.executemany("INSERT INTO traces VALUES (?, ?, NULL)", rows)
+    return found | {trace_id: StoredTrace(n, is_new=True) for n, trace_id in rows}
 
 
 def runs_of_spans(db: Connection, trace: int, span_ids: Iterable[str]) -> dict[str, int]:
@@ -66,29 +68,32 @@ def move_to_run(db: Connection, trace: int, run: int) -> None:
 
 
 def delete_if_empty(db: Connection, numbers: Iterable[int]) -> None:
-    query = f"DELETE FROM traces WHERE n {IN_LIST} AND {_RUN_OF_TRACE} IS NULL AND NOT {_HAS_RUN_IDS} RETURNING id"
-    deleted = json_list(trace_id for (trace_id,) in db.execute(query, (json_list(numbers),)))
-    for table in ("trace_summaries", "joined_traces"):
-        db.execute(f"DELETE FROM {table} WHERE trace {IN_LIST}", (deleted,))
+    query = f"DELETE FROM traces WHERE n {IN_LIST} AND {_RUN_OF_TRACE} IS NULL AND NOT {_HAS_RUN_IDS} RETURNING n"
+    deleted = json_list(n for (n,) in db.execute(query, (json_list(numbers),)))
+    db.execute(f"DELETE FROM trace_summaries WHERE trace {IN_LIST}", (deleted,))
 
 
 def find_summaries(db: Connection, process: str, traces: Iterable[str]) -> list[TraceSummary]:
     # The plus keeps SQLite from reading all of the process's traces.
-    query = f"SELECT summary FROM trace_summaries WHERE trace {IN_LIST} AND +process = ?"
+    numbers = f"SELECT n FROM traces WHERE id {IN_LIST}"
+    query = f"SELECT summary FROM trace_summaries WHERE trace IN ({numbers}) AND +process = ?"
     return [_decode_summary(summary) for (summary,) in db.execute(query, (json_list(traces), process))]
 
 
 def save_summaries(db: Connection, process: str, summaries: list[TraceSummary]) -> None:
     rows = [(process, summary.start, summary.trace_id, encode(summary).decode()) for summary in summaries]
-    db.executemany("INSERT OR REPLACE INTO trace_summaries VALUES (?, ?, ?, ?)", rows)
+    query = "INSERT OR REPLACE INTO trace_summaries VALUES (?1, ?2, ?3, (SELECT n FROM traces WHERE id = ?3), ?4)"
+    db.executemany(query, rows)
 
 
 def summaries_around(db: Connection, process: str, first: int, last: int) -> list[tuple[TraceSummary, str | None]]:
     """The process's traces that start between two times, and their neighbours: in order, each with its leader."""
-    select = "SELECT summary, leader FROM trace_summaries LEFT JOIN joined_traces USING (trace) WHERE process = ?"
-    before = db.execute(f"{select} AND start < ? ORDER BY start DESC, trace DESC LIMIT ?", (process, first, NEIGHBOURS))
-    during = db.execute(f"{select} AND start BETWEEN ? AND ? ORDER BY start, trace", (process, first, last))
-    after = db.execute(f"{select} AND start > ? ORDER BY start, trace LIMIT ?", (process, last, NEIGHBOURS))
+    select = "SELECT summary, leader FROM trace_summaries CROSS JOIN traces ON n = trace WHERE process = ?"
+    before = db.execute(
+        f"{select} AND start < ? ORDER BY start DESC, trace_id DESC LIMIT ?", (process, first, NEIGHBOURS)
+    )
+    during = db.execute(f"{select} AND start BETWEEN ? AND ? ORDER BY start, trace_id", (process, first, last))
+    after = db.execute(f"{select} AND start > ? ORDER BY start, trace_id LIMIT ?", (process, last, NEIGHBOURS))
     rows = [*reversed(before.fetchall()), *during, *after]
     return [(_decode_summary(summary), leader) for summary, leader in rows]
 
@@ -100,24 +105,22 @@ def sizes_before(db: Connection, process: str, traces: list[tuple[TraceSummary, 
     if not earlier_leaders:
         return {}
     first, _ = traces[0]
-    query = f"""SELECT leader, 1 + total((start, trace) < (?, ?))
-                FROM joined_traces CROSS JOIN trace_summaries USING (trace)
+    query = f"""SELECT leader, 1 + total((start, trace_id) < (?, ?))
+                FROM traces CROSS JOIN trace_summaries ON trace = n
                 WHERE leader {IN_LIST} AND process = ? GROUP BY leader"""
     rows = db.execute(query, (first.start, first.trace_id, json_list(earlier_leaders), process))
     return {leader: int(size) for leader, size in rows}
 
 
 def set_leaders(db: Connection, leaders: dict[str, str]) -> None:
-    """A trace that is its own leader has no row."""
-    db.execute(f"DELETE FROM joined_traces WHERE trace {IN_LIST}", (json_list(leaders),))
-    rows = [(trace, leader) for trace, leader in leaders.items() if trace != leader]
-    db.executemany("INSERT INTO joined_traces VALUES (?, ?)", rows)
+    """A trace that is its own leader is stored with none."""
+    db.executemany("UPDATE traces SET leader = nullif(?2, ?1) WHERE id = ?1", leaders.items())
 
 
 def leaders(db: Connection, traces: Iterable[str]) -> dict[str, str]:
-    return dict(db.execute(f"SELECT trace, leader FROM joined_traces WHERE trace {IN_LIST}", (json_list(traces),)))
+    query = f"SELECT id, leader FROM traces WHERE id {IN_LIST} AND +leader IS NOT NULL"
+    return dict(db.execute(query, (json_list(traces),)))
 
 
 def followers(db: Connection, leaders: Iterable[str]) -> list[str]:
-    rows = db.execute(f"SELECT trace FROM joined_traces WHERE leader {IN_LIST}", (json_list(leaders),))
-    return [trace for (trace,) in rows]
+    return [trace for (trace,) in db.execute(f"SELECT id FROM traces WHERE leader {IN_LIST}", (json_list(leaders),))]

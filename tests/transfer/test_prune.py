@@ -73,7 +73,6 @@ def test_the_catalog_keeps_its_history_and_nothing_else_is_left(crux, local):
         "spans",
         "traces",
         "trace_summaries",
-        "joined_traces",
         "steps",
         "step_kinds",
         "approvals",
