@@ -39,6 +39,8 @@ class GatewayConfig:
     qualifies_shared_names: bool
     # Whether the config has more servers than these. A hook's pattern may then be meant for one of the others.
     is_partial: bool = False
+    # Whether a discovery logs and records each tool that differs from the lock. A call to such a tool always does.
+    announces_drift: bool = True
 
     @property
     def has_result_hooks(self) -> bool:

@@ -43,7 +43,11 @@ async def call_once(
     gateway_config = read_gateway_config(config, database, only=server)
     (chosen,) = gateway_config.servers
     gateway_config = replace(
-        gateway_config, servers=[replace(chosen, auto_reconnect=False)], is_partial=len(config.servers) > 1
+        gateway_config,
+        servers=[replace(chosen, auto_reconnect=False)],
+        is_partial=len(config.servers) > 1,
+        # The run is about one tool, so drift in the others must not become its verdict.
+        announces_drift=False,
     )
     runs = _SingleRun(run)
     channel = _ProgressChannel(on_progress)

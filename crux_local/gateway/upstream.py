@@ -352,8 +352,10 @@ class Upstream:
         names_by_server = self._context.names_by_server()
         discovery.listing = self._context.rename_tools(self, names_by_server)
         discovery.record(names_by_server)
-        record_drift(run, discovery)
-        log_discovery(discovery, previous=self.discovery)
+        announces_drift = self._context.config.announces_drift
+        if announces_drift:
+            record_drift(run, discovery)
+        log_discovery(discovery, previous=self.discovery, with_drift=announces_drift)
         self.discovery = discovery
         self.tools = exposed_tools(discovery)
         self.set_state("pending" if self._must_reconnect else "connected")

@@ -115,7 +115,7 @@ def record_drift(run: TracedRun, discovery: LiveDiscovery) -> None:
         record_withheld(run, discovery, tool)
 
 
-def log_discovery(discovery: LiveDiscovery, previous: LiveDiscovery | None) -> None:
+def log_discovery(discovery: LiveDiscovery, previous: LiveDiscovery | None, *, with_drift: bool) -> None:
     """Logs how many tools are offered, and each warning that the previous discovery did not have."""
     connection = discovery.connection
     tools = discovery.listing.tools
@@ -125,6 +125,8 @@ def log_discovery(discovery: LiveDiscovery, previous: LiveDiscovery | None) -> N
 
     already_logged = previous.warnings if previous else ()
     about_tools = [each for each in discovery.warnings if each not in discovery.unmatched_rules]
+    if not with_drift:
+        about_tools = [each for each in about_tools if each.cause != "drift"]
     diagnoses = [*about_tools[:_MOST_NAMED_TOOLS], *discovery.unmatched_rules]
     warnings = [f"{each.summary}. {each.fix}" for each in diagnoses if each not in already_logged]
     if previous:
