@@ -77,6 +77,7 @@ def attach(files: tuple[Path, ...], yes: bool, db: Path | None, capture: Capture
         say()
         say("Restart the editor, then run:")
         _print_local_commands(databases)
+        _print_config_advice(with_taps)
         say("The servers now start through this installation of Crux. Run `crux detach` before you remove it.", "dim")
     elif not changer.has_failed:
         say("Nothing to change. To see the calls, run:" if databases else "Nothing to change.")
@@ -237,3 +238,10 @@ def _print_local_commands(databases: list[Path]) -> None:
     for database in databases:
         option = [] if database == database_path() else ["--db", str(database)]
         say(Text("  ") + plain(shell_quoted(["crux", "local", *option]), "bold"))
+
+
+def _print_config_advice(plans: list[ConfigPlan]) -> None:
+    """`crux local` starts nothing from an editor's file unless that file is named."""
+    paths = list(dict.fromkeys(str(plan.path) for plan in plans))
+    option = shell_quoted(["--config", *paths]) if len(paths) == 1 else "--config and one of the files above"
+    say(f"To run a call again from its pages, add {option}")

@@ -82,10 +82,12 @@ def check_servers(
 def advise_on_failures(failing: list[CheckResult], lock_command: str) -> str:
     """What to do about the servers that fail the check, if any do. Locking is advised only for what it settles."""
     sentences = []
+    unlisted = [result.discovery.id for result in failing if result.discovery.diagnosis]
+    if unlisted:
+        whose = "its" if len(unlisted) == 1 else "each one's"
+        sentences.append(f"{', '.join(unlisted)} could not be listed: {whose} diagnosis has the fix.")
     for result in failing:
-        if result.discovery.diagnosis:
-            sentences.append(f"{result.discovery.id} could not be listed: its diagnosis has the fix.")
-        elif any(finding.kind == "duplicate" for finding in result.diff.findings):
+        if any(finding.kind == "duplicate" for finding in result.diff.findings):
             sentences.append(f"{result.discovery.id} lists a tool twice: correct the server, or leave the tool out.")
     if any(_has_lockable_changes(result.diff) for result in failing):
         sentences.append(f"To accept these changes, run `{lock_command}`.")

@@ -1,5 +1,6 @@
 """Prints the diagnoses of a discovery, for `discover`, `login`, `lock` and `check`."""
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from crux_local.cli.discovering import DiscoveryWithHistory
@@ -11,6 +12,7 @@ from crux_local.cli.terminal import (
 )
 from crux_local.privacy.escaping import visible
 from crux_local.runs.diagnosis import COULD_NOT, Diagnosis
+from crux_local.runtime.client.launch import stderr_advice
 from crux_local.states import BAD, WARNING
 from crux_local.views.server_state import SinceItWorked
 from crux_local.views.words import since_it_worked
@@ -26,6 +28,10 @@ def print_diagnoses(result: DiscoveryWithHistory) -> None:
     """Prints why a server failed, and the warnings about it."""
     diagnosis = result.diagnosis
     if diagnosis:
+        # The stored fix sends the reader to this very output for the stderr.
+        has_stderr = bool(result.stderr.strip())
+        advice = "Its stderr, below, usually says why." if has_stderr else "It left no stderr to say why."
+        diagnosis = replace(diagnosis, fix=diagnosis.fix.replace(stderr_advice(), advice))
         _print_group(marked(BAD, f"{result.id} {COULD_NOT[diagnosis.phase]}:"), [diagnosis])
         if result.since_it_worked:
             say(Text("  ") + plain(_describe_history(result.since_it_worked, result.stale_tools)))

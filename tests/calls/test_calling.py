@@ -83,6 +83,23 @@ def test_filters_hooks_approval_and_the_lock_apply(project):
     assert crm.received() == []
 
 
+def test_drift_in_another_tool_is_not_the_verdict_of_a_call(project, caplog):
+    crm, _ = project
+    assert run("lock", "crm").exit_code == 0
+    crm.change(tools=[tool("first"), tool("second"), tool("search")])
+    blocked = call("crm", "second")
+    assert "crm_second is held back" in run("runs", blocked["run_id"]).stdout.splitlines()[2]
+    passed = call("crm", "search")
+    assert "✓ ok" in run("runs", passed["run_id"]).stdout.splitlines()[0]
+    assert "crm_first" not in caplog.text
+
+
+def test_a_config_with_only_settings_points_to_the_editors_file(project, tmp_path):
+    (tmp_path / "crux.toml").write_text('[privacy]\ncapture = ["errors"]\n')
+    (tmp_path / ".mcp.json").write_text("{}")
+    assert f"--config {tmp_path / '.mcp.json'}" in run("call", "crm", "search").stderr
+
+
 def test_a_repeat_is_linked_both_ways_and_compared(project):
     crm, _ = project
     crm.change(replies={"tools/call": FAILURE})

@@ -27,7 +27,7 @@ class Config:
     # The path is None when the project has no `crux.toml` and no other file was named.
     path: Path | None
     root: Path
-    # When `path` is None, these are the configs of other clients that exist. They have not been read.
+    # When there are no servers, these are the configs of other clients that exist. They have not been read.
     found: tuple[Path, ...] = ()
     # The top level of a `crux.toml`, which has tables such as `[gateway]`. It is empty for another client's config.
     tables: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -37,9 +37,7 @@ class Config:
     def select(self, ids: Sequence[str] = ()) -> tuple[Server, ...]:
         """The named servers, or all of them. Raises `CruxError`, saying what to do, if that leaves none."""
         if self.path is None:
-            options = "".join(f"\n  --config {shell_quoted([str(path)])}" for path in self.found)
-            advice = f"Pass one of these to use its servers:{options}" if options else _HOW_TO_ADD_A_SERVER
-            raise CruxError(f"there is no {CONFIG_NAME} in {self.root}. {advice}")
+            raise CruxError(f"there is no {CONFIG_NAME} in {self.root}. {self._advise_on_servers()}")
         for skipped in self.skipped:
             if skipped.id in ids:
                 raise CruxError(skipped.message)
@@ -47,13 +45,17 @@ class Config:
             reasons = "".join(f"\n  {skipped.message}" for skipped in self.skipped)
             raise CruxError(f"no server in {self.path} can be started.{reasons}")
         if not self.servers:
-            raise CruxError(f"{self.path} has no servers. {_HOW_TO_ADD_A_SERVER}")
+            raise CruxError(f"{self.path} has no servers. {self._advise_on_servers()}")
         by_id = {server.id: server for server in self.servers}
         for name in ids:
             if name not in by_id:
                 suggestions = ", ".join(get_close_matches(name, by_id, n=1) or by_id)
                 raise CruxError(f"{self.path} has no server named {name!r}. Did you mean {suggestions}?")
         return tuple(by_id[name] for name in dict.fromkeys(ids or by_id))
+
+    def _advise_on_servers(self) -> str:
+        options = "".join(f"\n  --config {shell_quoted([str(path)])}" for path in self.found)
+        return f"Pass one of these to use its servers:{options}" if options else _HOW_TO_ADD_A_SERVER
 
 
 def load_config(path: Path | None = None) -> Config:
@@ -63,10 +65,13 @@ def load_config(path: Path | None = None) -> Config:
         return Config(servers=(), path=None, root=root, found=clients.find_client_configs(root))
     file = ConfigFile.read((path or root / CONFIG_NAME).absolute())
     entries = crux_toml.read_servers(file) if file.is_crux_config else clients.read_servers(file, root)
+    # A `crux.toml` often has only settings, such as `[privacy]`, while the servers stay in an editor's file.
+    has_only_settings = file.is_crux_config and not entries
     return Config(
         servers=tuple(_note_config(entry, file.path, root) for entry in entries if isinstance(entry, Server)),
         path=file.path,
         root=root,
+        found=clients.find_client_configs(root) if has_only_settings else (),
         tables=file.data if file.is_crux_config else {},
         skipped=tuple(entry for entry in entries if isinstance(entry, SkippedServer)),
     )

@@ -22,6 +22,7 @@ _SHORTEST_PIECE = 6
 _PLAIN_WORD = re.compile(r"--?[a-z][a-z-]*|[a-z]{1,12}|@?[a-z.~]*(?:[/.@-][a-z]{1,16})+")
 _VARIABLE_NAME = re.compile(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b")
 _MOST_NAMED = 5
+_SHOWN_BY_DISCOVER = "`crux discover` shows it"
 # Shells and Docker give these codes, as do the launchers that run a server through one. Those above 128 are signals.
 _EXIT_CODES = {
     125: ("Docker could not start its container", "Check that Docker is running, and the image's name."),
@@ -111,9 +112,13 @@ def _interpreter_not_found(program: Path, name: str) -> Failure:
     return Failure("not_executable", f'"{name}" exists, but {interpreter} does not', fix, errno="ENOENT")
 
 
-def exit_failure(status: int | None, stderr_shown_by: str = "`crux discover` shows it") -> Failure:
+def stderr_advice(shown_by: str = _SHOWN_BY_DISCOVER) -> str:
+    return f"Its stderr usually says why: {shown_by}, and capturing errors keeps it."
+
+
+def exit_failure(status: int | None, stderr_shown_by: str = _SHOWN_BY_DISCOVER) -> Failure:
     """`status` is negative for a signal, and None for a process that has closed its stdout but still runs."""
-    fix = f"Its stderr usually says why: {stderr_shown_by}, and capturing errors keeps it."
+    fix = stderr_advice(stderr_shown_by)
     if status is None:
         return Failure("process_exited", "the process closed its stdout", fix)
     if status < 0:
