@@ -102,7 +102,7 @@ class Gateway:
             plan=self._config.plan,
             deferred=len(groups[-1].deferred) if groups else 0,
             dropped_spans=recorder.dropped,
-            recording_error=recorder.trouble,
+            recording_error=recorder.write_error,
             servers=_server_statuses(server),
             skipped=self._skipped,
             warnings=groups[-1].hooks.warnings if groups else [],

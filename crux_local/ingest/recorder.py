@@ -76,7 +76,7 @@ class Recorder(SpanProcessor):
         self._thread.start()
 
     @property
-    def trouble(self) -> str | None:
+    def write_error(self) -> str | None:
         """Why spans are not being written at the moment."""
         failure = self._failure
         return str(failure) if failure else None
@@ -123,7 +123,7 @@ class Recorder(SpanProcessor):
         deadline = time.monotonic() + _CLOSING_SECONDS
         while not self.force_flush():
             if time.monotonic() > deadline or not isinstance(self._failure, StoreLocked):
-                raise CruxError(f"{len(self._buffer)} spans were not recorded: {self.trouble}")
+                raise CruxError(f"{len(self._buffer)} spans were not recorded: {self.write_error}")
 
     def _run(self) -> None:
         while not self._closing.wait(_FLUSH_SECONDS):
@@ -164,7 +164,7 @@ class Recorder(SpanProcessor):
 
 @contextmanager
 def recorder(db: Path, privacy: PrivacySettings, service: str = "crux", *, lazy: bool = False) -> Iterator[Recorder]:
-    """A recorder with a pipeline of its own. If `lazy`, a database that cannot be opened is only its `trouble`."""
+    """A recorder with a pipeline of its own. If `lazy`, a database that cannot be opened only sets `write_error`."""
     with closing(Pipeline(db, privacy, lazy=lazy)) as pipeline:
         active = Recorder(pipeline, service)
         try:

@@ -260,12 +260,12 @@ class _BatchWriter:
         while not self._inbox.relay_has_gone.is_set():
             if self._recording.force_flush():
                 return
-            if self._recording.trouble != self._reported_error:
-                self._reported_error = self._recording.trouble
+            if self._recording.write_error != self._reported_error:
+                self._reported_error = self._recording.write_error
                 _warn(f"the recording is waiting, and the server is not affected: {self._reported_error}")
             self._inbox.relay_has_gone.wait(_RETRY_SECONDS)
         try:
             self._recording.drain()
         except CruxError:
             # The recorder's own message counts only the few spans that it holds, and not the copies behind them.
-            raise CruxError(f"the rest of this connection was not recorded: {self._recording.trouble}") from None
+            raise CruxError(f"the rest of this connection was not recorded: {self._recording.write_error}") from None

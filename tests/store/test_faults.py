@@ -199,9 +199,9 @@ def test_our_own_spans_wait_out_a_lock(local):
     with locked(local.path):
         recorder.provider.get_tracer("app").start_span("patient").end()
         assert not recorder.force_flush()
-        assert "locked" in recorder.trouble
+        assert "locked" in recorder.write_error
     recorder.close()
-    assert (local.run().name, recorder.trouble) == ("patient", None)
+    assert (local.run().name, recorder.write_error) == ("patient", None)
 
 
 def test_our_own_spans_survive_half_a_surrogate_pair(local):
