@@ -110,6 +110,10 @@ def find_result(details: list[SpanDetail], *, failed: bool) -> CallValue | None:
 
 def find_message(details: list[SpanDetail]) -> CallValue | None:
     """The text of a failure. None where it is known that there was none."""
+    for detail in details:
+        # FastMCP has the tool's own words, while a framework around it may only say that it ran out of retries.
+        if detail.origin.scope == "fastmcp" and detail.attributes.get("error.type") == "tool_error" and detail.message:
+            return CallValue(detail.message)
     found = _find_value(_MESSAGE, details)
     if found and found.why_missing is None:
         return CallValue(found.value if isinstance(found.value, str) else msgspec.json.encode(found.value).decode())

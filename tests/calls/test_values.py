@@ -10,6 +10,8 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from crux_local.errors import CruxError
 from crux_local.privacy.settings import parse_capture
 from crux_local.runs.arguments import RepeatableArguments, parse_object
+from crux_local.runs.call_values import find_message
+from crux_local.runs.spans import Origin, SpanDetail
 from crux_local.runtime import mcp_source, prompt
 from crux_local.runtime.validation import SchemaChecker
 from crux_local.views import mcp_results
@@ -204,3 +206,9 @@ def test_an_excerpt_has_the_spans_around_the_failure_and_all_that_it_links_to(lo
     markdown = run_markdown(local.view(run_detail, root.trace, window=100, as_excerpt=True))
     assert re.findall(r"\| step(\d+) \|", markdown) == [str(n) for n in range(1102, 1202)]
     assert "101 of 1,202 steps" in markdown and json.dumps(markdown).count("| connect |") == 2
+
+
+def test_the_tools_own_message_comes_before_that_of_the_framework_around_it():
+    framework = SpanDetail(Origin("pydantic-ai"), {"exception.message": "Tool 'convert' exceeded max retries"})
+    client = SpanDetail(Origin("fastmcp"), {"error.type": "tool_error"}, message="Invalid timezone")
+    assert find_message([framework, client]).value == "Invalid timezone"
