@@ -109,6 +109,12 @@ class DiffItem(NamedTuple):
     summary: str
     changes: tuple[Change, ...] = ()
     witnesses: tuple[LabelledWitness, ...] = ()
+    former_name: str | None = None
+
+    @property
+    def name_in_summary(self) -> str:
+        """A renamed tool is also given the name that its callers know."""
+        return f"{self.former_name} → {self.subject}" if self.former_name else self.subject
 
     @property
     def line_count(self) -> int:
@@ -168,7 +174,7 @@ class DiffOutput:
         if len(self.items) < 2:
             return
         for priority, heading in _HEADINGS.items():
-            names = [item.subject for item in self.items if item.priority == priority]
+            names = [item.name_in_summary for item in self.items if item.priority == priority]
             more = f" and {len(names) - _NAMED_IN_SUMMARY} more" if len(names) > _NAMED_IN_SUMMARY else ""
             if names:
                 yield heading, ", ".join(names[:_NAMED_IN_SUMMARY]) + more
@@ -242,6 +248,8 @@ def _make_finding_item(finding: Change) -> DiffItem:
 def _make_tool_item(tool: RankedTool) -> DiffItem:
     summaries = {"added": "new tool", "renamed": f"probably renamed from {tool.former_name}"}
     item = DiffItem(tool.priority, tool.severity, subject=tool.name, summary=summaries.get(tool.kind, tool.kind))
+    if tool.kind == "renamed":
+        item = item._replace(former_name=tool.former_name)
     if tool.diff is None:
         return item
     witnesses = (

@@ -148,3 +148,9 @@ def test_a_servers_text_stays_text_in_ci():
     root = ElementTree.parse("crux.xml").getroot()
     assert {each.tag for each in root.iter()} == {"testsuites", "testsuite", "testcase", "failure", "system-out"}
     assert HOSTILE[-20:].partition("]")[2] in "".join(root.itertext())
+
+
+def test_the_summary_gives_both_names_of_a_renamed_tool():
+    Path("old.json").write_text(json.dumps([FIND, DELETE]))
+    Path("new.json").write_text(json.dumps([FIND | {"name": "find_all"}]))
+    assert "find → find_all" in crux("diff", "old.json", "new.json").stdout
