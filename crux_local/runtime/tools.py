@@ -16,6 +16,7 @@ from crux_local.catalog.definitions import ListedTool, schema_fingerprint
 from crux_local.runs import vocabulary
 from crux_local.runs.advice import TOOL_ERROR
 from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runtime.client.rpc_failures import ConnectionClosed
 from crux_local.runtime.client.session import McpSession
 from crux_local.runtime.connection import LiveDiscovery, requires_task
 from crux_local.runtime.failure import Failure, timed_out
@@ -134,7 +135,8 @@ class Tool:
     def _describe_whether_it_ran(self, failure: Failure, step: TracedStep) -> str:
         """What the model is told, so that it knows whether the call is safe to repeat."""
         is_from_transport = "http_status" in failure.evidence or "exception" in failure.evidence
-        was_cut_off = failure.cause == "timeout" or self.connection.has_ended or is_from_transport
+        has_closed = self.connection.has_ended or isinstance(failure, ConnectionClosed)
+        was_cut_off = failure.cause == "timeout" or has_closed or is_from_transport
         if failure.did_not_run:
             sentence = "It did not run."
         elif was_cut_off and failure.reply is None:

@@ -29,6 +29,8 @@ from crux_local.surrogates import replace_lone_surrogates
 
 _PROBE_SECS = 2
 _PROBE_BYTES = 4096
+# How long closing waits for the server to take our cancellations.
+_LAST_CANCELLATIONS_SECS = 1
 _EVENT_STREAM = "text/event-stream"
 # A legacy SSE server begins its stream with this event.
 _ENDPOINT_EVENT = re.compile(rb"(?m)^event: ?endpoint\r?$")
@@ -41,6 +43,7 @@ class HttpChannel(SdkChannel):
         # The URL in a form that is safe to show.
         self.endpoint = endpoint
         self.can_be_probed = transport.kind != "sse"
+        self._cancellations_to_post = 0
 
     @asynccontextmanager
     async def _sdk_transport(self) -> AsyncIterator[Any]:
@@ -57,6 +60,23 @@ class HttpChannel(SdkChannel):
                 ) as streams,
             ):
                 yield streams
+
+    async def _send(self, message: Json, input_schema: Any = None) -> None:
+        # In the newer era, the SDK cancels a request by closing its response, and posts nothing.
+        if _is_cancellation(message) and self.protocol_version not in protocol.MODERN_PROTOCOL_VERSIONS:
+            self._cancellations_to_post += 1
+        await super()._send(message, input_schema)
+
+    async def _stay_open(self) -> None:
+        await super()._stay_open()
+        # The SDK drops what it has yet to post when it closes, and the server would go on with a cancelled call.
+        with anyio.move_on_after(_LAST_CANCELLATIONS_SECS):
+            while self._cancellations_to_post:
+                await anyio.sleep(0.005)
+
+    def note_posted(self, body: bytes) -> None:
+        if self._cancellations_to_post and _is_cancellation(json.loads(body)):
+            self._cancellations_to_post -= 1
 
     def _create_client(self, headers: object = None, timeout: object = None, auth: object = None) -> httpx2.AsyncClient:
         """The arguments are the SDK's defaults, which are not wanted."""
@@ -88,6 +108,10 @@ class HttpChannel(SdkChannel):
         else:
             # It is our answer to the server's question, on which any request in flight may depend.
             self.fail_all_requests(rpc_failures.connection_closed())
+
+
+def _is_cancellation(message: Json) -> bool:
+    return message.get("method") == "notifications/cancelled"
 
 
 def _diagnose_sdk_error(error: ErrorData, metadata: object, method: str) -> Failure | None:
@@ -129,6 +153,9 @@ class _McpHttpClient(httpx2.AsyncClient):
             failure = http_failures.network_failure(error, self._channel.endpoint)
         except Failure as error:
             failure = error
+        finally:
+            if request.method == "POST":
+                self._channel.note_posted(request.content)
         if is_optional_stream:
             # After this kind of error, the SDK opens the stream again once a request with a token has succeeded.
             raise OAuthError(failure.summary)

@@ -19,6 +19,10 @@ class SessionForgotten(Failure):
         return Failure(self.cause, self.summary, self.fix, http_status=self.evidence["http_status"])
 
 
+class ConnectionClosed(Failure):
+    """The connection, or over HTTP one request's response, ended before the reply."""
+
+
 def diagnose_rpc_error(error: RpcError, method: str) -> Failure:
     """For the error with which a server answered a request."""
     found = advice.for_rpc_error(method, error.code, error.data, KNOWN_PROTOCOL_VERSIONS)
@@ -39,7 +43,7 @@ def protocol_mismatch(server_versions: Sequence[Any]) -> Failure:
 
 
 def connection_closed() -> Failure:
-    return Failure.from_advice(advice.CONNECTION_CLOSED.with_summary("the server closed the connection"))
+    return ConnectionClosed.from_advice(advice.CONNECTION_CLOSED.with_summary("the server closed the connection"))
 
 
 def message_too_large() -> Failure:

@@ -22,9 +22,9 @@ import msgspec
 from crux_local import limits
 from crux_local.runtime.client import launch
 from crux_local.runtime.client.channel import JsonRpcMessage, ServerChannel
-from crux_local.runtime.client.rpc_failures import message_too_deep, message_too_large
+from crux_local.runtime.client.rpc_failures import malformed_reply, message_too_deep, message_too_large
 from crux_local.runtime.failure import Failure
-from crux_local.runtime.protocol import Json
+from crux_local.runtime.protocol import Json, as_object
 from crux_local.runtime.transports import Stdio
 from crux_local.surrogates import replace_lone_surrogates
 
@@ -120,8 +120,12 @@ class StdioChannel(ServerChannel, asyncio.SubprocessProtocol):
 
     async def _send(self, message: Json, input_schema: Any = None) -> None:
         # If the pipe is closed then the exit is about to be reported, with its code.
-        if not self._stdin.is_closing():
-            self._stdin.write(msgspec.json.encode(message) + b"\n")
+        if self._stdin.is_closing():
+            return
+        # Our answers to a server that keeps asking, and never reads, would otherwise fill our memory.
+        if "method" not in message and self._stdin.get_write_buffer_size() > limits.MCP_MESSAGE_BYTES:
+            return
+        self._stdin.write(msgspec.json.encode(message) + b"\n")
 
     def has_unread_input(self) -> bool:
         if self._stdin_handle is None:
@@ -185,14 +189,28 @@ class StdioChannel(ServerChannel, asyncio.SubprocessProtocol):
         line = replace_lone_surrogates(bytes(self._line)).decode(errors="replace").strip()
         self._line.clear()
         try:
-            noise, message = _split_line(line)
+            noise, messages = _split_line(line)
+            if not messages:
+                self._fail_malformed_reply(line)
         except RecursionError:
             self.fail(message_too_deep())
             return
         if noise and self._noise is None:
             self._noise = noise[:_LONGEST_NOISE]
-        if message is not None:
+        for message in messages:
             self._receive(message)
+
+    def _fail_malformed_reply(self, line: str) -> None:
+        """If the line was meant as the reply to a request, no better reply will come, so the request fails now."""
+        if '"jsonrpc"' not in line:
+            return
+        try:
+            reply = as_object(json.loads(line))
+        except ValueError:
+            return
+        pending = self._find_pending(reply.get("id"))
+        if pending and "jsonrpc" in reply and "method" not in reply:
+            self.settle_request(reply["id"], malformed_reply(pending.method))
 
     def _report_exit_soon(self) -> None:
         if self._exited.is_set() and not self._open_pipes:
@@ -208,27 +226,30 @@ class StdioChannel(ServerChannel, asyncio.SubprocessProtocol):
         self.fail(failure)
 
 
-def _split_line(line: str) -> tuple[str, JsonRpcMessage | None]:
-    """Returns the stray text of a line, and its message. Text printed without a newline runs into the next message."""
+def _split_line(line: str) -> tuple[str, list[JsonRpcMessage]]:
+    """Returns the stray text of a line, and its messages. Text printed without a newline runs into a message."""
     if "{" not in line:
-        return line, None
-    message = _parse_message(line)
-    if message is not None:
-        return "", message
+        return line, []
+    messages = _parse_messages(line)
+    if messages:
+        return "", messages
     starts = [line.find(f'{{"{key}"') for key in ("jsonrpc", "result", "id", "method")]
     for start in sorted(start for start in starts if start > 0):
-        message = _parse_message(line[start:])
-        if message is not None:
-            return line[:start], message
-    return line, None
+        messages = _parse_messages(line[start:])
+        if messages:
+            return line[:start], messages
+    return line, []
 
 
-def _parse_message(text: str) -> JsonRpcMessage | None:
+def _parse_messages(text: str) -> list[JsonRpcMessage]:
+    """Returns no messages for text that is not JSON-RPC. MCP 2025-03-26 lets a server send several as a batch."""
     try:
         # Unlike msgspec's parser, `json` takes the NaN and Infinity that Python servers write.
-        return msgspec.convert(json.loads(text), JsonRpcMessage, strict=False)
+        value = json.loads(text)
+        batch = value if isinstance(value, list) else [value]
+        return [msgspec.convert(each, JsonRpcMessage, strict=False) for each in batch]
     except (ValueError, msgspec.ValidationError):
-        return None
+        return []
 
 
 @contextmanager
