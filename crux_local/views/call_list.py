@@ -12,7 +12,7 @@ from crux_local.runs.spans import StepStatus, server_name
 from crux_local.store import run_queries
 from crux_local.store.call_queries import CallFilter, CallQuery, KindTotals
 from crux_local.units import to_datetime, to_milliseconds
-from crux_local.views.charts import BUCKETS, Bucket, Histogram, bucket_edges, histogram_from_buckets, percentile
+from crux_local.views.charts import Bucket, Histogram, bucket_edges, histogram_from_buckets, percentile
 from crux_local.views.lists import LARGEST_PAGE, PAGE, check_choice, check_texts, fetch_page, time_range
 from crux_local.views.reader import Reader
 
@@ -206,7 +206,7 @@ def _failure_groups(query: CallQuery, by_tool: KindsByTool) -> list[FailureGroup
 
 
 def _chart(edges: list[int], kinds: list[KindTotals], wanted: CallFilter) -> Histogram | None:
-    buckets = [Bucket(count=0, failures=0) for _ in range(BUCKETS)]
+    buckets = [Bucket(count=0, failures=0) for _ in range(len(edges) - 1)]
     for each in kinds:
         if wanted.status not in ("", each.kind.status) or wanted.cause not in ("", each.kind.cause):
             continue

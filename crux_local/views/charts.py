@@ -8,15 +8,18 @@ from msgspec import Struct
 
 from crux_local.units import to_datetime, to_milliseconds
 
-BUCKETS = 60
+MOST_BARS = 60
+# A chart of a few seconds is padded to this many bars, so that no bar is very wide.
+FEWEST_BARS = 24
 _MINUTE = 60
 _HOUR = 60 * _MINUTE
 _DAY = 24 * _HOUR
 # The widths that a bar may have, in seconds. A wider bar is a whole number of days.
+# Each is at most 2.5 times the width before it, so that any longer range fills `FEWEST_BARS`.
 _ROUND_WIDTHS = (
-    *(1, 2, 5, 15, 30),
-    *(_MINUTE, 2 * _MINUTE, 5 * _MINUTE, 15 * _MINUTE, 30 * _MINUTE),
-    *(_HOUR, 3 * _HOUR, 12 * _HOUR, _DAY),
+    *(1, 2, 5, 10, 15, 30),
+    *(_MINUTE, 2 * _MINUTE, 5 * _MINUTE, 10 * _MINUTE, 15 * _MINUTE, 30 * _MINUTE),
+    *(_HOUR, 2 * _HOUR, 3 * _HOUR, 6 * _HOUR, 12 * _HOUR, _DAY),
 )
 
 
@@ -42,12 +45,13 @@ def percentile(ordered: Sequence[int], share: float) -> float | None:
 
 
 def bucket_edges(first: int, last: int) -> list[int]:
-    """The round times, in nanoseconds, at which the bars begin and end. The bars cover both of these times."""
-    needed = (last - first) / 10**9 / (BUCKETS - 1)
+    """The round times, in nanoseconds, at which the bars begin and end. The bars run from `first` to `last`."""
+    needed = (last - first) / 10**9 / (MOST_BARS - 1)
     whole_days = ceil(needed / _DAY) * _DAY
     width = 10**9 * next((seconds for seconds in _ROUND_WIDTHS if seconds >= needed), whole_days)
-    start = (last // width - BUCKETS + 1) * width
-    return [start + n * width for n in range(BUCKETS + 1)]
+    end = (last // width + 1) * width
+    start = min(first // width * width, end - FEWEST_BARS * width)
+    return list(range(start, end + 1, width))
 
 
 def histogram_from_buckets(edges: list[int], buckets: list[Bucket]) -> Histogram:
@@ -67,8 +71,10 @@ def histogram(points: Sequence[tuple[int, bool, int | None]]) -> Histogram | Non
         return None
     edges = bucket_edges(points[-1][0], points[0][0])
     start, width = edges[0], edges[1] - edges[0]
-    counts, failures = [0] * BUCKETS, [0] * BUCKETS
-    durations: list[list[int]] = [[] for _ in range(BUCKETS)]
+    bars = len(edges) - 1
+    counts = [0] * bars
+    failures = [0] * bars
+    durations: list[list[int]] = [[] for _ in range(bars)]
     for at, failed, duration in points:
         place = (at - start) // width
         counts[place] += 1
