@@ -29,6 +29,7 @@ from crux_local.runtime.tools import Tool
 
 if TYPE_CHECKING:
     from crux_local.runtime.client.session import McpSession
+
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 NO_ROOTS: Json = {"roots": []}
 _CHANGE_NOTIFICATIONS = (
@@ -74,7 +75,7 @@ class ClientSide:
 @dataclass(eq=False)
 class _ForwardedRequest:
     request: ClientRequest
-    wait: anyio.CancelScope
+    time_limit: anyio.CancelScope
     progress_token: str | int | None
 
 
@@ -145,19 +146,20 @@ class ServerRelay:
             params.pop("inputResponses", None)
         self._under_way.append(under_way)
         try:
-            with under_way.wait:
+            with under_way.time_limit:
                 return await self._send_until_complete(request, params, send)
         except asyncio.CancelledError:
             self.has_abandoned_request = True
             raise
         finally:
             self._under_way.remove(under_way)
+        # Only the time limit leaves the block above without a result or an exception.
         self.has_abandoned_request = True
         raise timed_out("the result", self._timeout_secs)
 
     def _meta_for(self, session: "McpSession", request: ClientRequest) -> Json:
         meta = without(request.meta, *_ENVELOPE_KEYS)
-        if self._side.is_shared and "progressToken" in meta:  # Two clients may have chosen the same one.
+        if self._side.is_shared and "progressToken" in meta:  # Two clients may have chosen the same token.
             meta["progressToken"] = next(self._tokens)
         if session.is_modern and not self._is_client_modern and "logging" in session.capabilities:
             meta[protocol.LOG_LEVEL_META_KEY] = self._side.log_level or LOG_LEVELS[0]
@@ -212,7 +214,7 @@ class ServerRelay:
     def _count_questions(self, change: int) -> None:
         self.open_questions += change
         for each in self._under_way:
-            each.wait.deadline = self._deadline()
+            each.time_limit.deadline = self._deadline()
 
     async def answer(self, method: str, params: Json) -> Json:
         """Answers a request from a server of the older era."""
@@ -247,7 +249,7 @@ class ServerRelay:
     async def _ask_during_a_request(self, method: str, params: Json) -> Json:
         if CAPABILITY_FOR.get(method) not in self.client.capabilities:
             raise method_not_found(method)
-        request = next((each for each in self._possible_causes() if each.method in CAN_NEED_INPUT), None)
+        request = next((each for each in self._requests_for_server_message() if each.method in CAN_NEED_INPUT), None)
         if method == "roots/list":
             # `Upstream.take_turn` asks the client before each later request, and restarts the server on a change.
             if self.roots is None:
@@ -259,7 +261,7 @@ class ServerRelay:
             raise RpcError(protocol.INVALID_REQUEST, "this client can be asked only while it waits for a result")
         return await ask_one(request.channel, method, params)
 
-    def _possible_causes(self) -> list[ClientRequest]:
+    def _requests_for_server_message(self) -> list[ClientRequest]:
         """The requests that a message from the server may be sent back with, latest first."""
         if self._side.is_shared and len(self._under_way) > 1:
             return []  # The message does not say which request it is for, and the requests may be from two clients.
@@ -276,16 +278,16 @@ class ServerRelay:
         elif self._side.channel:
             self._latest_channel(self._side.channel).notify(method, params)
         else:
-            causes = self._possible_causes()
+            requests = self._requests_for_server_message()
             if method == "notifications/message":
-                causes = [request for request in causes if _wants_log(request, params.get("level"))]
-            if causes:
-                causes[0].channel.notify(method, params)
+                requests = [request for request in requests if _wants_log(request, params.get("level"))]
+            if requests:
+                requests[0].channel.notify(method, params)
 
     def _take_progress(self, params: Json) -> None:
         for each in self._under_way:
             if each.progress_token is not None and each.progress_token == params.get("progressToken"):
-                each.wait.deadline = self._deadline()
+                each.time_limit.deadline = self._deadline()
                 original = {"progressToken": each.request.meta["progressToken"]}
                 each.request.channel.notify("notifications/progress", params | original)
                 return

@@ -98,9 +98,8 @@ def _change_key(change: ListChange) -> str:
 
 
 def _rank_diff(diff: ListDiff) -> tuple[Severity, int]:
-    priorities = [entry.priority for entry in rank_tools(diff)] + [
-        change_priority(finding) for finding in diff.findings
-    ]
+    priorities = [entry.priority for entry in rank_tools(diff)]
+    priorities += [change_priority(finding) for finding in diff.findings]
     return diff.severity, int(min(priorities, default=Priority.COSMETIC))
 
 

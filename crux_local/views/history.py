@@ -59,6 +59,7 @@ class _HistoryLoader:
         self._older: list[ResolvedDiscovery] = []
         self._older_until = -1
         self._older_checksum: tuple[int, ...] | None = None
+        # `SelectionTracker` keeps here the pairs of selections that it has seen to alternate.
         self._taking_turns: set[frozenset[ToolNames]] = set()
         # For each list fingerprint, an outcome that has the listing.
         self._outcome_by_fingerprint: dict[str, int] = {}

@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from crux_local.privacy.secrets import MASK
 from crux_local.privacy.settings import Capture
@@ -89,11 +89,11 @@ class SpanPanel(Struct):
     started_at: datetime | None
     kind: str | None
     message: str
-    # The formats in which it was reported.
-    wires: list[str]
+    # The formats in which the span was reported. Releases serve these as `wires`.
+    formats: list[str] = field(name="wires")
     steps: list[StepView]
-    # The tools of its steps that have a page in the Catalog.
-    catalogued: list[str]
+    # The tools of its steps that have a page in the Catalog. Releases serve these as `catalogued`.
+    tools_in_catalog: list[str] = field(name="catalogued")
     attributes: dict[str, Any]
     withheld: list[WithheldView]
     events: list[EventView]
@@ -184,9 +184,9 @@ class RunSpans:
             started_at=to_datetime(node.start) if node.start else None,
             kind=_SPAN_KINDS.get(detail.kind),
             message=detail.message,
-            wires=sorted({span.format for span, _ in reports}),
+            formats=sorted({span.format for span, _ in reports}),
             steps=[self.steps.view(step) for step in steps],
-            catalogued=[step.tool for step in steps if step.tool and self._has_page(step, step.tool)],
+            tools_in_catalog=[step.tool for step in steps if step.tool and self._has_page(step, step.tool)],
             attributes=detail.attributes,
             withheld=withheld_views(detail.withheld),
             events=events,

@@ -89,7 +89,7 @@ class StepView(Struct, gc=False):
 
     @property
     def server_label(self) -> str | None:
-        """The server with what is in doubt about it, as plain text."""
+        """The server as plain text, with a note if it is inferred or the call is not known to be MCP."""
         if self.server_inferred:
             return f"{self.server} (inferred)"
         return self.server if self.is_mcp else "(not known to be MCP)"
@@ -124,7 +124,7 @@ class ServerRow(Struct):
     phases: list[PhaseCell]
     server_inferred: bool = False
     is_mcp: bool = True
-    undecided: list[UnassignedTool] = []
+    unassigned_tools: list[UnassignedTool] = []
 
     @property
     def name(self) -> str:
@@ -134,7 +134,7 @@ class ServerRow(Struct):
 
     @property
     def label(self) -> str:
-        """The name with what is in doubt about it, as plain text."""
+        """The name as plain text, with a note if it is self-reported or inferred."""
         label = self.name
         if self.self_reported:
             label += " (self-reported)"
@@ -146,7 +146,7 @@ class ServerRow(Struct):
     def notes(self) -> list[str]:
         """Why the row's calls have no server, and what would give them one."""
         tools_by_servers: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        for each in self.undecided:
+        for each in self.unassigned_tools:
             tools_by_servers[tuple(map(_without_backticks, each.servers))].append(_without_backticks(each.tool))
         return [
             _describe_unassigned(tools, servers, is_mcp=self.is_mcp)
@@ -244,7 +244,7 @@ class RunSteps:
             phases=[self._cell(phase, steps) for phase, steps in steps_by_phase.items()],
             server_inferred=server is not None and any(step.inferred and not step.server for step in examples),
             is_mcp=is_mcp,
-            undecided=[] if server else self._inferred.unassigned_tools(examples),
+            unassigned_tools=[] if server else self._inferred.unassigned_tools(examples),
         )
 
     def _cell(self, phase: Phase, steps: list[Step]) -> PhaseCell:
