@@ -17,14 +17,7 @@ from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
 from crux_local.cli.call_output import format_result, print_comparison
 from crux_local.cli.signals import on_stop_signal
-from crux_local.cli.terminal import (
-    err,
-    joined,
-    marked,
-    print_json,
-    say_on_stderr,
-    state,
-)
+from crux_local.cli.terminal import err, joined, marked, print_json, say_on_stderr, state
 from crux_local.errors import CruxError
 from crux_local.gateway.by_hand import CallAnswer, CallRequest, call_by_hand
 from crux_local.ingest.recorder import Recorder, recorder
@@ -49,7 +42,9 @@ _EXIT_STATUS_BY_OUTCOME = {"ok": 0, "cancelled": 130}
 @click.argument("server", required=False)
 @click.argument("tool", required=False)
 @click.option("--from", "span", metavar="SPAN_ID", help="Repeat this recorded call. `crux calls` lists the ids.")
-@click.option("--args", "text", metavar="JSON", help="The arguments. With --from, each replaces the recorded one.")
+@click.option(
+    "--args", "arguments_json", metavar="JSON", help="The arguments. With --from, each replaces the recorded one."
+)
 @options.config
 @options.db
 @options.capture
@@ -58,7 +53,7 @@ def command(
     server: str | None,
     tool: str | None,
     span: str | None,
-    text: str | None,
+    arguments_json: str | None,
     config: Path | None,
     db: Path | None,
     capture: Capture,
@@ -75,7 +70,7 @@ def command(
     is_named_once = server is None if span else tool is not None
     if not is_named_once:
         raise click.UsageError("Give either SERVER and TOOL, or --from SPAN_ID.")
-    given = None if text is None else parse_object(text, "--args")
+    given = None if arguments_json is None else parse_object(arguments_json, "--args")
     project = Project.load(config)
     loaded = project.config or load_config(config)
     database = paths.database_path(db, config)
@@ -96,7 +91,7 @@ def command(
             raise
         not_recorded = str(error)  # The tool has run, so its result is shown all the same.
 
-    outcome = CallOutcome.of(request, answer)
+    outcome = CallOutcome.from_answer(request, answer)
     outcome.not_recorded = not_recorded
     if not_recorded is None:
         with closing(reader), reader.snapshot():

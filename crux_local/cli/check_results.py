@@ -13,10 +13,7 @@ from crux_local.catalog.diff.tools import diff_lists
 from crux_local.cli.diff_output import DiffOutput, escape_with_spaces
 from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record
 from crux_local.cli.discovery_output import print_diagnoses
-from crux_local.cli.terminal import (
-    plain,
-    say,
-)
+from crux_local.cli.terminal import plain, say
 from crux_local.privacy.escaping import escape_markdown
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.config import Config, Server

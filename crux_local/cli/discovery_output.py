@@ -4,12 +4,7 @@ from msgspec.structs import replace
 from rich.text import Text
 
 from crux_local.cli.discovering import DiscoveryWithHistory
-from crux_local.cli.terminal import (
-    joined,
-    marked,
-    plain,
-    say,
-)
+from crux_local.cli.terminal import joined, marked, plain, say
 from crux_local.privacy.escaping import visible
 from crux_local.runs.diagnosis import COULD_NOT, Diagnosis
 from crux_local.runtime.client.launch import stderr_advice

@@ -45,7 +45,7 @@ class CallOutcome(Struct):
     not_recorded: str | None = None
 
     @classmethod
-    def of(cls, request: CallRequest, answer: CallAnswer) -> "CallOutcome":
+    def from_answer(cls, request: CallRequest, answer: CallAnswer) -> "CallOutcome":
         outcome = cls(server=request.server, tool=request.tool, status="cancelled", result=None, diagnosis=None)
         if answer.error:
             error = answer.error

@@ -268,7 +268,7 @@ class _LiveCall:
                 await asyncio.to_thread(recorder.close)
             except CruxError as error:
                 not_recorded = str(error)
-        outcome = CallOutcome.of(request, answer)
+        outcome = CallOutcome.from_answer(request, answer)
         outcome.not_recorded = not_recorded
         if not_recorded is None:
             await site.read(partial(outcome.add_stored_facts, run_id=answer.run_id))
