@@ -26,10 +26,13 @@ from crux_local.ingest.recorder import recorder
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
 from crux_local.project.settings import load_privacy
+from crux_local.store.database import limit_memory
 
 Serve = Callable[[GatewayServer], Awaitable[None]]
 
 _EXIT_SECS = 2
+# A gateway runs all day beside an editor, and would fill a large page cache for little gain.
+_SQLITE_BYTES = 2_000_000
 
 
 @click.command("gateway")
@@ -67,6 +70,7 @@ def command(
     at_terminal = sys.stdin.isatty()
     pipes = ClientPipes.claim() if port is None else None  # This comes before the hooks file can print.
     log_to_stderr()
+    limit_memory(_SQLITE_BYTES)
     database = paths.database_path(db, config)
     gateway = Gateway(load_config(config), database, plan=plan, context_budget=context_budget)
     privacy = load_privacy(config, capture)

@@ -1,7 +1,6 @@
 """What a request brings for the Catalog apart from its spans: listings, discoveries, and tools that were called."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 import msgspec
 from msgspec.structs import replace
@@ -9,13 +8,14 @@ from msgspec.structs import replace
 from crux_local.catalog.definitions import Definition, ListedTool, Listing, Scope
 from crux_local.catalog.discoveries import CalledTool, Discovery
 from crux_local.ingest.redaction import ReportRedactor, safe_diagnosis
-from crux_local.limits import LISTING_TOOLS, TooDeep, check_nesting
+from crux_local.limits import LISTING_TOOLS, MIB, TooDeep, check_nesting
 from crux_local.runs.spans import Fact, ListingRef
 from crux_local.store import discoveries, inference, listings
 from crux_local.store.database import Connection
 from crux_local.store.listings import PackedListing
 
 _LONGEST_CACHED_LISTING = 256 * 1024
+_CACHED_CHARACTERS = 4 * MIB
 
 
 @dataclass
@@ -37,7 +37,7 @@ class CatalogUpdates:
         if isinstance(listing, Listing):
             packed = _pack(listing)
         elif isinstance(listing, str):
-            packed = _cached_pack_json(listing) if len(listing) <= _LONGEST_CACHED_LISTING else _pack_json(listing)
+            packed = _recent_listings.pack_json(listing)
         if packed is None:
             return None
         self.listings[packed.ref.id] = packed
@@ -109,5 +109,32 @@ def _pack_json(json: str) -> PackedListing | None:
     return _pack(listing)
 
 
-# Every invocation of a prompt sends the same listing again.
-_cached_pack_json = lru_cache(maxsize=32)(_pack_json)
+class _ListingCache:
+    """Every invocation of a prompt sends the same listings again, and packing one takes as long as a hundred spans.
+
+    The cache is bounded by the listings' size and not by their number, since an app can have hundreds of servers.
+    """
+
+    def __init__(self) -> None:
+        self._packed: dict[str, PackedListing] = {}
+        self._characters = 0
+
+    def pack_json(self, json: str) -> PackedListing | None:
+        if len(json) > _LONGEST_CACHED_LISTING:
+            return _pack_json(json)
+        packed = self._packed.get(json)
+        if packed is None:
+            packed = _pack_json(json)
+            if packed is not None:
+                self._add(json, packed)
+        return packed
+
+    def _add(self, json: str, packed: PackedListing) -> None:
+        if self._characters + len(json) > _CACHED_CHARACTERS:
+            self._packed = {}
+            self._characters = 0
+        self._packed[json] = packed
+        self._characters += len(json)
+
+
+_recent_listings = _ListingCache()

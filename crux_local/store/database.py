@@ -17,9 +17,10 @@ from crux_local.store.schema import FORMAT_VERSION
 
 APPLICATION_ID = int.from_bytes(b"Crux")
 LOCK_WAIT_SECONDS = 3.0
-# The write-ahead log is cut back to this size whenever it starts again.
-WAL_BYTES = 8 * MIB
-_CHECKPOINT_SECONDS = 0.03
+# Past this size the writer waits for the write-ahead log to start again, and the file is then cut back to it.
+# Commits write many of the same pages, so a larger log leaves less to copy.
+WAL_BYTES = 32 * MIB
+_CHECKPOINT_SECONDS = 0.1
 # The first version with STRICT tables.
 OLDEST_SQLITE = (3, 37)
 

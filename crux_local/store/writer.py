@@ -68,14 +68,20 @@ class Writer:
         self._catch_up = catch_up
         self._jobs: deque[_Job] = deque()
         self._queued_bytes = 0
-        # The `time.monotonic` of the latest job.
-        self.last_submitted = 0.0
+        # The `time.monotonic` at which the latest job was done. None while there are jobs to do.
+        self._idle_since: float | None = 0.0
         self._closing = False
         self._changed = threading.Condition()
         self._no_reader = threading.Event()
         self._no_reader.set()
         self._thread = threading.Thread(target=self._run, name="crux-writer", daemon=True)
         self._thread.start()
+
+    @property
+    def seconds_idle(self) -> float:
+        """How long ago the last job was done, or 0 if one is under way."""
+        idle_since = self._idle_since
+        return 0 if idle_since is None else time.monotonic() - idle_since
 
     def submit(self, work: Callable[[Connection], T]) -> Future[T]:
         """Runs `work` in a transaction. The future is done only after the commit."""
@@ -112,7 +118,7 @@ class Writer:
             if self._jobs and (len(self._jobs) >= QUEUE_JOBS or self._queued_bytes + job.size > QUEUE_BYTES):
                 raise StoreUnavailable("the write queue is full")
             self._jobs.append(job)
-            self.last_submitted = time.monotonic()
+            self._idle_since = None
             self._queued_bytes += job.size
             self._changed.notify()
         return job.future
@@ -146,6 +152,8 @@ class Writer:
 
     def _next_group(self, timeout: float | None) -> list[_Job]:
         with self._changed:
+            if self._idle_since is None and not self._jobs:
+                self._idle_since = time.monotonic()
             self._changed.wait_for(lambda: self._jobs or self._closing, timeout)
             group = []
             size = 0

@@ -99,7 +99,7 @@ class Site:
 
     @property
     def seconds_since_write(self) -> float:
-        return time.monotonic() - self.pipeline.writer.last_submitted
+        return self.pipeline.writer.seconds_idle
 
     async def write(self, work: Callable[[Connection], object]) -> None:
         await asyncio.wrap_future(self.pipeline.writer.submit(work))

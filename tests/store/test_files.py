@@ -12,6 +12,7 @@ from crux_local.store import database, writer
 from crux_local.store.database import StoreUnavailable, checkpoint, files_of, open_for_writing
 from tests.support.crux_runs import CruxRun, tool
 from tests.support.local import Local
+from tests.support.servers import wait_until
 from tests.support.spans import Span, protobuf
 
 
@@ -155,3 +156,12 @@ def test_another_process_can_write_while_a_request_is_decoded(local):
         return []
 
     assert local.pipeline.reports(decode).result().spans == 0
+
+
+def test_the_writer_is_not_idle_during_a_long_job(local):
+    def long_job(_db):
+        time.sleep(0.05)
+        return local.pipeline.writer.seconds_idle
+
+    assert local.pipeline.writer.submit(long_job).result() == 0
+    wait_until(lambda: local.pipeline.writer.seconds_idle > 0)
