@@ -140,13 +140,15 @@ def test_no_writer_can_start_the_wal_again_while_a_checkpoint_begins(tmp_path, m
         assert salts[0] == before != salts[1]
 
 
-def test_the_wal_stays_small_under_steady_writing(local, stays_open, monkeypatch):
+def test_the_wal_stays_small_under_steady_writing(tmp_path, stays_open, monkeypatch):
+    # Both are read when the database is opened.
     monkeypatch.setattr(database, "WAL_BYTES", 500_000)
     monkeypatch.setattr(database, "_CHECKPOINT_SECONDS", 0)
-    for _ in range(150):
-        local.send(*(Span() for _ in range(20)))
-    assert files_of(local.path).wal.stat().st_size < 8_000_000
-    assert local.totals() == (3000, 3000)
+    with closing(Local(tmp_path / "local.db")) as local:
+        for _ in range(150):
+            local.send(*(Span() for _ in range(20)))
+        assert files_of(local.path).wal.stat().st_size < 8_000_000
+        assert local.totals() == (3000, 3000)
 
 
 def test_another_process_can_write_while_a_request_is_decoded(local):
