@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ from crux_local.project.config import Config, Server
 from crux_local.project.config_file import ConfigFile
 from crux_local.project.lock import LOCK_NAME
 from crux_local.project.settings import GatewaySettings, read_gateway
+from crux_local.project.sign_in import find_saved_sign_in
 from crux_local.runtime.cancellation import await_if_needed
+from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.transports import Stdio, Transport
 
 # This variable holds a digest of the config of each gateway above this process.
@@ -32,6 +35,8 @@ class GatewayConfig:
     servers: Sequence[Server]
     settings: GatewaySettings
     drift_guard: DriftGuard
+    # Where `crux login` saves its sign-in, by the id of each server that has a URL.
+    sign_in_folders: Mapping[str, SignInFolder]
     hooks: Sequence[Hook]
     hook_runner: HookRunner
     plan: bool
@@ -61,11 +66,20 @@ def read_gateway_config(
         servers=[_with_chain(server, chain).for_client() for server in servers],
         settings=settings,
         drift_guard=DriftGuard(_find_lock_folder(config, database)),
+        sign_in_folders=_find_sign_in_folders(servers),
         hooks=load_hooks(config.path.parent / Path(settings.hooks).expanduser()) if settings.hooks else [],
         hook_runner=HookRunner(settings.hook_timeout_secs),
         plan=plan,
         qualifies_shared_names=all(server.source.selection.names_by_server for server in servers),
     )
+
+
+def _find_sign_in_folders(servers: Sequence[Server]) -> dict[str, SignInFolder]:
+    folders = {}
+    for server in servers:
+        with suppress(CruxError):  # A server without a usable URL cannot be signed in to.
+            folders[server.id] = find_saved_sign_in(server)
+    return folders
 
 
 def _find_lock_folder(config: Config, database: Path) -> Path:

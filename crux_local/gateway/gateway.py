@@ -60,7 +60,7 @@ class Gateway:
             logger.warning("%s", message)
 
     async def _watch_files(self, server: GatewayServer) -> None:
-        """Notices a new lock or a new database file, until it is cancelled."""
+        """Notices a new lock, sign-in or database file, until it is cancelled."""
         inode = None
         while True:
             await anyio.sleep(_WATCH_FILES_SECS)
@@ -68,6 +68,8 @@ class Gateway:
             inode = _read_inode(self._database)
             for session in server.connected:
                 session.group.reload_lock()
+                for upstream in session.group.upstreams.values():
+                    upstream.retry_if_signed_in()
                 if previous_inode is not None and inode != previous_inode:
                     # The discoveries went with the old file, and the Catalog would lack these tools until a reconnect.
                     session.group.rediscover()

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
@@ -26,6 +27,7 @@ from crux_local.project.config import Server
 from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runtime.connection import Connection, LiveDiscovery, ToolPages
 from crux_local.runtime.failure import Failure, SourceError, unexpected
+from crux_local.runtime.oauth.saved import SignIn
 from crux_local.runtime.protocol import METHOD_NOT_FOUND, Json, RpcError
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.tools import Tool, exposed_tools
@@ -123,6 +125,7 @@ class Upstream:
         self._listings_requested = 0
         self._listings_done = 0
         self._must_record = False
+        self._sign_in_at_last_attempt: SignIn | None = None
 
     @property
     def diagnosis(self) -> Diagnosis | None:
@@ -166,8 +169,18 @@ class Upstream:
         self._must_record = True
         self.request_listing()
 
+    def retry_if_signed_in(self) -> None:
+        """Ends the wait for the next attempt, if a person has run `crux login` since the last attempt began."""
+        if self.state == "failed" and self._read_sign_in() not in (None, self._sign_in_at_last_attempt):
+            self.set_state("pending", self.error)
+
+    def _read_sign_in(self) -> SignIn | None:
+        folder = self._context.config.sign_in_folders.get(self.id)
+        return folder.sign_in() if folder else None
+
     async def wait_until_ready(self) -> None:
         """Waits for a listing that is due, briefly for a connection attempt, and for the client's roots to apply."""
+        self.retry_if_signed_in()
         requested = self._listings_requested
 
         def is_current() -> bool:
@@ -271,16 +284,16 @@ class Upstream:
     # The life of a connection
 
     async def keep_connected(self) -> None:
-        """Runs until it is cancelled, which closes the connection. Without `auto_reconnect`, a failure ends it too."""
+        """Runs until it is cancelled, which closes the connection."""
         while True:
             retry_at = await self._run_connection()
-            if retry_at is None:
-                return
-            await anyio.sleep_until(retry_at)
+            with anyio.CancelScope(deadline=retry_at):
+                await self._context.changes.wait_until(lambda: self.state != "failed")
             self.set_state("pending", self.error)
 
-    async def _run_connection(self) -> float | None:
-        """Takes one connection from its attempt to its cleanup. Returns the clock time of the next attempt, if any."""
+    async def _run_connection(self) -> float:
+        """Takes one connection from its attempt to its cleanup. Returns the clock time of the next attempt."""
+        self._sign_in_at_last_attempt = self._read_sign_in()
         connection = Connection(self.server.source, self.request_listing, self.relay)
         self._must_reconnect = False
         self.relay.has_abandoned_request = False
@@ -360,14 +373,14 @@ class Upstream:
         self.tools = exposed_tools(discovery)
         self.set_state("pending" if self._must_reconnect else "connected")
 
-    def _fail(self, error: SourceError, connected_at: float | None) -> float | None:
-        """Returns the clock time of the next attempt, if there is to be one."""
+    def _fail(self, error: SourceError, connected_at: float | None) -> float:
+        """Returns the clock time of the next attempt, which is infinite without `auto_reconnect`."""
         if error.diagnosis != self.diagnosis:  # A server can be down for days, so a failure is logged only once.
             logger.warning("%s", _format_error(error))
         if not self.server.auto_reconnect:
             self.tools = {}
             self.set_state("failed", error)
-            return None
+            return math.inf
         if connected_at is None:
             wait = self._backoff.after_failure()
         else:
