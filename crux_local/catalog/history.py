@@ -26,13 +26,14 @@ _ANNOTATIONS_IN_A_SELECTION = ("title", "readOnlyHint", "destructiveHint", "idem
 class ToolVersion(Struct, eq=False):
     """One definition of a tool, from when it was first listed until it was replaced or removed."""
 
-    # Versions count from 1. A definition that comes back is a new version.
-    number: int
     # The fullest report of the definition so far, and the scope of the listing that held that report.
     entry: ListingEntry
     scope: Scope
     first: ResolvedDiscovery
     ended_at: int | None = None
+    # Versions count from 1. A tool that was removed and returns unchanged has the number that it had before. A
+    # definition that comes back after a different one has a new number.
+    number: int = 1
 
     @property
     def has_definition(self) -> bool:
@@ -155,6 +156,7 @@ def build_history(
     kept += last_repeats.values()
     kept.sort(key=attrgetter("at", "attempt"))
 
+    builder.number_versions()
     changes = [change for change in builder.changes if change.tools]
     for change in changes:
         identities = sorted((remote, tool.identity) for remote, tool in change.tools.items())
@@ -239,6 +241,23 @@ class _HistoryBuilder:
         elif selection_change.dropped and not self._whole_listing_sizes:
             self.dropped[discovery.key] = selection_change.dropped
         return is_new or bool(changed_tools)
+
+    def number_versions(self) -> None:
+        """This comes last, since a later listing can fill in a definition or show that a tool never left."""
+        for versions in self.versions.values():
+            previous: ToolVersion | None = None
+            for version in versions:
+                if previous:
+                    version.number = previous.number + 1 if self._differ(previous, version) else previous.number
+                if version.has_definition:
+                    previous = version
+
+    def _differ(self, one: ToolVersion, other: ToolVersion) -> bool:
+        if not other.has_definition:
+            return False
+        if one.scope == other.scope:
+            return one.entry.digest != other.entry.digest
+        return not self._agree_in_selection_fields(one.entry, other.entry)
 
     def _is_change_of_filter(self, discovery: ResolvedDiscovery, change: SelectionChange) -> bool:
         """Whether the last whole listing already accounts for the server's size and for the tools that were added."""
@@ -328,9 +347,8 @@ class _HistoryBuilder:
         return version
 
     def _begin_version(self, discovery: ResolvedDiscovery, scope: Scope, entry: ListingEntry) -> ToolVersion:
-        versions = self.versions[entry.remote]
-        version = ToolVersion(number=len(versions) + 1, entry=entry, scope=scope, first=discovery)
-        versions.append(version)
+        version = ToolVersion(entry=entry, scope=scope, first=discovery)
+        self.versions[entry.remote].append(version)
         self._current[entry.remote] = version
         return version
 

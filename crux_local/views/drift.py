@@ -307,7 +307,7 @@ def _find_impact(
         since = find_last_listed(history, remote, before=change.at) or change.at
         if worked:
             since = max(since, worked[0].at + _MICROSECOND)
-    later = history.versions[remote][old.number :]
+    later = (each for each in history.versions[remote] if each.first.at > old.first.at)
     until = next((each.first.at for each in later if each.entry.digest == old.entry.digest), None)
 
     before = read_calls(limit=_COUNTED_CALLS, until=since - 1)

@@ -179,11 +179,13 @@ def _find_failing_tools(diff: ListDiff) -> set[str]:
     return failing
 
 
-def _find_locked_version(reader: Reader, server: str, versions: list[ToolVersion], locked: Definition) -> int:
-    """The number of the latest version that is the one in the lock, or 0."""
+def _find_locked_version(
+    reader: Reader, server: str, versions: list[ToolVersion], locked: Definition
+) -> ToolVersion | None:
+    """The latest version that is the one in the lock."""
 
-    def compute() -> int:
-        return next((each.number for each in reversed(versions) if _is_locked(reader, server, each, locked)), 0)
+    def compute() -> ToolVersion | None:
+        return next((each for each in reversed(versions) if _is_locked(reader, server, each, locked)), None)
 
     return reader.cache_for_server(server, ("locked version", locked.name), compute)
 
@@ -197,11 +199,7 @@ def _is_settled(reader: Reader, server: str, at: int, remote: str, tool_change: 
         return tool_change.new is None or (was_locked_since and history.current(remote) is None)
     latest = tool_change.new or tool_change.old
     assert latest is not None
-    number = _find_locked_version(reader, server, history.versions[remote], locked)
-    if was_locked_since and number > latest.number:
+    in_lock = _find_locked_version(reader, server, history.versions[remote], locked)
+    if was_locked_since and in_lock and in_lock.first.key > latest.first.key:
         return True
-    return (
-        tool_change.new is not None
-        and number >= tool_change.new.number
-        and _is_locked(reader, server, tool_change.new, locked)
-    )
+    return tool_change.new is not None and _is_locked(reader, server, tool_change.new, locked)

@@ -164,7 +164,7 @@ class _ToolVersions:
         self._server = server
         self._remote = remote
         self._history = read_history(reader, server)
-        self._listed = [version for version in self._history.versions.get(remote, ()) if version.has_definition]
+        self._listed = _one_for_each_number(self._history.versions.get(remote, []))
         self._only_called = self._find_versions_only_called()
         self.count = len(self._listed) + len(self._only_called)
 
@@ -257,6 +257,21 @@ class _ToolVersions:
             new = history.trim_to_selection_fields(new)
         diff = self._reader.cache_by_content((before.id, after.id, is_trimmed), lambda: diff_tools(old, new))
         return VersionComparison(old=before, new=after, old_definition=old, new_definition=new, diff=diff)
+
+
+def _one_for_each_number(versions: list[history.ToolVersion]) -> list[history.ToolVersion]:
+    """The versions that have a definition. One that returned after a removal is joined to its earlier self."""
+    by_number: dict[int, history.ToolVersion] = {}
+    for version in versions:
+        if not version.has_definition:
+            continue
+        earlier = by_number.get(version.number)
+        if earlier is None:
+            by_number[version.number] = version
+        else:
+            fullest = earlier if earlier.scope == "whole" else version
+            by_number[version.number] = replace(fullest, first=earlier.first, ended_at=version.ended_at)
+    return list(by_number.values())
 
 
 def _find_renames(reader: Reader, server: str, remote: str) -> tuple[str | None, str | None]:

@@ -115,6 +115,21 @@ def test_each_occurrence_has_its_own_review_and_versions(local):
     assert len(every_change(local)) == 3
 
 
+@pytest.mark.parametrize("report_return", [by_runtime, by_devtools])
+def test_a_tool_that_returns_unchanged_keeps_its_version(local, report_return):
+    without = TITLED[0][1:]
+    deliver(local, [by_runtime(TITLED[0], 0), by_runtime(without, 10), report_return(TITLED[0], 20)])
+    assert cards(local) == ["removed a", "added a"]
+    assert every_change(local)[-1].tools[0].new_version == 1
+    detail = local.view(tool_detail, "crm", "a")
+    [version] = detail.versions
+    assert (version.number, version.scope, detail.version_count) == (1, "whole", 1)
+    assert [(at - BEGINNING).seconds for at in (version.first_seen_at, version.last_seen_at)] == [0, 20]
+
+    deliver(local, [by_runtime(without, 30), by_runtime(TITLED[1], 40)])
+    assert [each.number for each in local.view(tool_detail, "crm", "a").versions] == [1, 2]
+
+
 def test_an_old_version_has_its_own_facts(local):
     old = [tool("a", "Short.", q="string") | {"outputSchema": {"type": "object"}}]
     new = [tool("a", "Much longer than it was. " * 9, q="string")]
