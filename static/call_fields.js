@@ -16,6 +16,8 @@ export class Slot {
     this.fields = fields;
     this.field = field;
     this.canBeLeftOut = !isItem && !isRoot;
+    // Whether it came with a value, or the person has since edited it or anything inside it.
+    this.isTouched = Boolean(given);
     this.variants = isRoot ? rootVariants(fields, field) : [...listVariants(fields, field), RAW_JSON];
     this.build({ name, required, isNameTyped, isRoot });
 
@@ -54,6 +56,7 @@ export class Slot {
     this.notes = element("div", { className: "notes" });
     const parts = [this.head, isRoot ? null : this.help, this.body, this.notes];
     this.element = element("div", { className: isRoot ? "slot root" : "slot" }, ...parts);
+    this.element.addEventListener("input", () => (this.isTouched = true));
   }
 
   bestVariant(given) {

@@ -30,8 +30,9 @@ class CallForm {
     });
     form.addEventListener("keydown", (event) => this.handleKey(event));
     byId("calling").addEventListener("click", (event) => this.handleClick(event));
-    // Only a form that repeats a call is checked at once. An empty one shows no errors before it has been touched.
-    if (form.elements.namedItem("span")) this.check();
+    // A form that repeats a call shows every error at once. Any other leaves untouched fields alone until it is sent.
+    this.showsEveryError = Boolean(form.elements.namedItem("span"));
+    if (this.showsEveryError) this.check();
   }
 
   handleKey(event) {
@@ -119,10 +120,18 @@ class CallForm {
     const toType = this.stillToType().map((path) => ({ path, message }));
     const isToType = ({ path }) => toType.some((missing) => formatPath(missing.path) === formatPath(path));
     const errors = [...toType, ...(result.argument_errors ?? []).filter((error) => !isToType(error))];
-    this.showErrors(errors, result.problem);
+    const shown = errors.filter((error) => this.shouldShow(error));
+    this.showErrors(shown, result.problem);
     this.isChecked = true;
-    this.sendButton.textContent = errors.length ? "Send anyway" : this.sendLabel;
+    const hasSeenEveryError = errors.length > 0 && shown.length === errors.length;
+    this.sendButton.textContent = hasSeenEveryError ? "Send anyway" : this.sendLabel;
     return { errors, problem: result.problem };
+  }
+
+  shouldShow({ path }) {
+    if (this.showsEveryError || !this.root) return true;
+    const [slot] = this.root.find(path);
+    return slot.isTouched;
   }
 
   // Each error goes under the slot that it is about, or else under the whole form.
@@ -141,6 +150,7 @@ class CallForm {
   async submit() {
     if (this.isBusy) return;
     this.isBusy = true;
+    this.showsEveryError = true;
     const wasWarned = this.sendButton.textContent !== this.sendLabel;
     const result = await this.check();
     this.isBusy = false;

@@ -81,7 +81,8 @@ def test_a_failed_call_is_found_run_again_and_known_to_be_fixed(page, new_site, 
 def mocked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("form")
     typed = {"type": "object", "properties": {"n": {"type": "integer"}, "s": {"type": "string"}}, "required": ["n"]}
-    crm = Mock(folder, tools=[tool("typed", typed), tool("echo"), tool("update")])
+    three = {"type": "object", "properties": {name: {"type": "integer"} for name in "abc"}, "required": list("abc")}
+    crm = Mock(folder, tools=[tool("typed", typed), tool("three", three), tool("echo"), tool("update")])
     slow = Mock(folder, hang_on=["tools/call"])
     (folder / "crux.toml").write_text(crm.toml("crm", 'require_approval = ["update"]') + slow.toml("slow"))
     with Site(folder) as site:
@@ -98,6 +99,24 @@ def open_tool(page, site, server, name):
 def as_json(page, arguments):
     page.get_by_role("button", name="JSON", exact=True).click()
     page.get_by_label("Arguments as JSON").fill(arguments)
+
+
+def test_a_field_is_not_marked_until_it_is_touched_or_the_form_is_sent(page, mocked):
+    site, crm, _ = mocked
+    open_tool(page, site, "crm", "three")
+    calls_before = len(crm.received())
+    errors = page.locator(".slot .argument-error")
+    page.get_by_label("a", exact=True).fill("x")
+    expect(errors).to_have_text(["it is not of type 'integer'"])
+    page.get_by_label("a", exact=True).fill("")
+    expect(errors).to_have_text(["it is required"])
+    expect(page.locator("[aria-invalid]")).to_have_count(1)
+
+    # The button must not offer to send arguments with errors that the person has not seen.
+    page.get_by_role("button", name="Call three").click()
+    expect(errors).to_have_text(["it is required"] * 3)
+    expect(page.locator("#call-send")).to_have_text("Send anyway")
+    assert len(crm.received()) == calls_before
 
 
 def test_invalid_arguments_are_marked_and_sent_anyway_unchanged(page, mocked):
