@@ -252,9 +252,10 @@ class DecisionRecorder:
     attributes: dict[str, Any]
     privacy: StepPrivacy
 
-    def policy(self, policy: Policy, diagnosis: Diagnosis | None = None) -> None:
+    def policy(self, policy: Policy, diagnosis: Diagnosis | None = None, boundary: str | None = None) -> None:
         """`diagnosis` is for a block that Crux itself decided on, and so can give a cause and a fix for."""
         with self._start_policy_step(policy, "warn" if policy.action == "report" else policy.action) as step:
+            step.set({"crux.boundary": boundary})
             self._set_authored_reason(step, policy.reason)
             if diagnosis:
                 step.set({vocabulary.DIAGNOSIS: as_json(diagnosis)})
