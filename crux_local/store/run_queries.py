@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from crux_local.runs.run import SILENCE_NS, RunStatus
+from crux_local.runs.vocabulary import GATEWAY_SERVICE, TAP_SERVICE
 from crux_local.store import approvals, search
 from crux_local.store.database import Connection
 from crux_local.store.sql import IN_LIST, all_of, has_more_rows_than, json_list
@@ -246,6 +247,21 @@ def server_names_by_run(db: Connection, runs: list[int]) -> dict[int, list[str]]
     for run, server in db.execute(query, (json_list(runs),)):
         servers[run].append(server)
     return servers
+
+
+def sessions_that_worked(db: Connection, runs: list[int]) -> set[int]:
+    """The sessions of a tap or the gateway in which a call succeeded, and no connect or discovery failed."""
+    query = f"""SELECT n FROM (
+                    SELECT runs.n FROM runs CROSS JOIN run_steps ON {IS_STEP_OF_RUN}
+                    CROSS JOIN step_kinds AS kinds ON kinds.id = kind WHERE runs.n {IN_LIST} GROUP BY runs.n
+                    HAVING max(phase = 'call' AND kinds.status = 'ok')
+                        AND NOT max(phase IN ('connect', 'discover') AND kinds.status = 'error')
+                ) AS worked
+                WHERE EXISTS (
+                    SELECT 1 FROM reports CROSS JOIN origins ON origins.n = origin
+                    WHERE run = worked.n AND service IN (?, ?)
+                )"""
+    return {run for (run,) in db.execute(query, (json_list(runs), TAP_SERVICE, GATEWAY_SERVICE))}
 
 
 def totals(db: Connection) -> tuple[int, int]:
