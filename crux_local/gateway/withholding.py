@@ -92,7 +92,7 @@ def check_tools(discovery: LiveDiscovery, guard: DriftGuard) -> Listing:
     return with_problems(discovery.listing, find_problem)
 
 
-def record_withheld(run: TracedRun, discovery: LiveDiscovery, tool: ListedTool) -> None:
+def record_withheld(run: TracedRun, discovery: LiveDiscovery, tool: ListedTool, boundary: str | None = None) -> None:
     """Records a policy step that names what keeps this tool from the client."""
     server = discovery.connection.source.id
     if tool.problem:
@@ -105,14 +105,14 @@ def record_withheld(run: TracedRun, discovery: LiveDiscovery, tool: ListedTool) 
         "crux.remoteName": tool.definition.name,
         vocabulary.DISCOVERY_RUN: None if run.id == discovery.run_id else discovery.run_id,
     }
-    DecisionRecorder(run, attributes, discovery.connection.privacy).policy(policy, tool.problem)
+    DecisionRecorder(run, attributes, discovery.connection.privacy).policy(policy, tool.problem, boundary)
 
 
 def record_drift(run: TracedRun, discovery: LiveDiscovery) -> None:
     """Records a policy step for each tool that is withheld because it differs from the lock."""
     drifted = [tool for tool in discovery.listing.tools if tool.problem and tool.problem.cause == "drift"]
     for tool in drifted[:_MOST_NAMED_TOOLS]:
-        record_withheld(run, discovery, tool)
+        record_withheld(run, discovery, tool, vocabulary.LISTING_BOUNDARY)
 
 
 def log_discovery(discovery: LiveDiscovery, previous: LiveDiscovery | None, *, with_drift: bool) -> None:

@@ -15,6 +15,7 @@ from crux_local.runs.run import Run
 from crux_local.runs.spans import ErrorInfo
 from crux_local.runs.steps import Step
 from crux_local.runs.tree import Node
+from crux_local.runs.vocabulary import LISTING_BOUNDARY
 
 # Our runtime raises this when a server cannot be made ready, even if no step failed.
 _SOURCE_ERROR = "SourceError"
@@ -48,6 +49,10 @@ class Problem(Struct, eq=False):
         """Whether it is a step that a policy or a person stopped, and so no failure."""
         return self.step is not None and self.step.was_stopped
 
+    @property
+    def is_about_listing(self) -> bool:
+        return self.step is not None and self.step.details.get("boundary") == LISTING_BOUNDARY
+
 
 def find_problems(run: Run) -> list[Problem]:
     """The problem that matters most comes first: what ended the run, if anything did. The rest are in order of time."""
@@ -57,6 +62,8 @@ def find_problems(run: Run) -> list[Problem]:
         problems += _find_span_problems(run, problems, calls)
     if not problems:
         return []
+    # A tool that was withheld when it was listed is also among the warnings, and troubles nobody until it is called.
+    problems = [problem for problem in problems if not problem.is_about_listing] or problems[:1]
     for problem in problems:
         if problem.ended_run:
             problem.recovered = False

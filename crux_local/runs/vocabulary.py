@@ -60,6 +60,8 @@ CLEANUP_STEP = "crux.cleanupStep"
 # On any span: the kinds that the author chose to capture, as in `errors,payloads`. Only a process that
 # writes to the database itself is believed; a receiver goes by its own `--capture`.
 CAPTURE = "crux.capture"
+# The `crux.boundary` of a policy span for a tool that was withheld when it was listed, with no call to it.
+LISTING_BOUNDARY = "tool.list"
 # On a policy or approval span: the reason for the decision.
 REASON = "crux.reason"
 # True where the author wrote that reason before any call, so that it cannot quote one.

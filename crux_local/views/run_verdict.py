@@ -95,6 +95,7 @@ class VerdictView(Struct):
     differences: list[ConnectionDifference] = []
     changed_during_run: list[RelatedChange] = []
     warnings: list[Diagnosis] = []
+    warnings_left_out: int = 0
 
 
 def verdict_view(reader: Reader, index: RunIndex, run_number: int, steps: RunSteps) -> VerdictView:
@@ -116,10 +117,10 @@ def verdict_view(reader: Reader, index: RunIndex, run_number: int, steps: RunSte
         approvals=shown_approvals,
         approvals_left_out=len(steps.approvals.latest_steps) - len(shown_approvals),
         changed_during_run=_find_changes_during_run(reader, index, steps),
-        warnings=index.distinct_warnings[:_SHOWN_WARNINGS],
     )
     if verdict.problems:
         _add_problems(view, verdict.problems)
+    _add_warnings(view, index.distinct_warnings)
     if index.run.status == "suspended":
         requests = approvals.requests_of_runs(reader.db, [run_number]).get(run_number)
         if requests:
@@ -150,6 +151,14 @@ def _add_problems(view: VerdictView, problems: list[Problem]) -> None:
     others = list(by_text.values())
     view.other_problems = others[:_SHOWN_PROBLEMS]
     view.other_problems_left_out = sum(problem.count for problem in others[_SHOWN_PROBLEMS:])
+
+
+def _add_warnings(view: VerdictView, warnings: list[Diagnosis]) -> None:
+    """Leaves out a warning that the headline or another problem has already given."""
+    said = [view.headline, *(problem.text for problem in view.other_problems)]
+    unsaid = [warning for warning in warnings if not any(text.startswith(warning.summary) for text in said)]
+    view.warnings = unsaid[:_SHOWN_WARNINGS]
+    view.warnings_left_out = len(unsaid) - len(view.warnings)
 
 
 def _group_problems(problems: list[Problem]) -> dict[str, OtherProblem]:

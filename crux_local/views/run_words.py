@@ -54,6 +54,8 @@ def verdict_lines(verdict: VerdictView, format_time: Callable[[datetime], str] =
         yield f"Change to {tool.name} ({tool.severity}): {what or tool.kind}."
     for warning in verdict.warnings:
         yield f"Warning: {warning.summary}. {warning.fix}"
+    if verdict.warnings_left_out:
+        yield f"And {counted(verdict.warnings_left_out, 'other warning')}."
 
 
 def describe_ending(verdict: VerdictView) -> str | None:

@@ -43,6 +43,26 @@ async def test_what_would_fail_the_check_is_withheld_until_it_is_locked_again(pr
     assert project.catalog("crm").status == "ok"
 
 
+async def test_the_verdict_is_about_the_tool_that_the_client_called_and_names_each_tool_once(project):
+    names = [f"tool_{n:02}" for n in range(13)]
+    crm = project.server("crm", tools=[tool(name) for name in names])
+    project.lock()
+    crm.change(tools=[tool(name, description="Changed.") for name in names])
+
+    def named_tools():
+        verdict = project.run().verdict
+        assert (verdict.occurrences, verdict.other_problems, verdict.warnings_left_out) == (1, [], 2)
+        return [text.split()[0] for text in (verdict.headline, *(each.summary for each in verdict.warnings))]
+
+    async with project.session() as session:
+        await session.names()
+        assert named_tools() == names[:11]
+        assert (await session.call("tool_03")).is_error
+        assert named_tools() == ["tool_03", *names[:3], *names[4:11]]
+    [policy] = [cell.step for cell in project.run().phases[0].phases if cell.phase == "policy"]
+    assert policy.span == project.run().verdict.span == project.steps("policy")[-1].span
+
+
 async def test_a_call_that_follows_a_change_notice_waits_for_the_verdict(project):
     crm = project.server("crm", tools=[tool("search")])
     project.lock()
