@@ -26,7 +26,7 @@ _STATES_BY_TONE = {
     GOOD: ("ok", "active", "connected", "compatible", "approved", "answered", "offered", "matches"),
     BAD: ("error", "failed", "invalid", "breaking", "differs"),
     BLOCKED: ("blocked", "denied"),
-    WARNING: ("degraded", "stale", "risky", "withheld"),
+    WARNING: ("degraded", "stale", "risky", "withheld", "partly_failed"),
     WAITING: ("pending", "suspended", "waiting"),
     RUNNING: ("running",),
     INACTIVE: ("removed", "hidden", "disabled"),

@@ -83,6 +83,13 @@ class ListedRun(RunSummary):
     # For a suspended run, what became of its requests for approval.
     approval: approvals.ApprovalState | None = None
     step: StepMatch | None = None
+    # Whether it is an editor's session that had a failure, and also calls that succeeded.
+    partly_failed: bool = False
+
+    @property
+    def state(self) -> str:
+        """What a list shows in place of the status."""
+        return "partly_failed" if self.partly_failed else self.approval or self.status
 
 
 class RunList(Struct):
@@ -136,10 +143,13 @@ def _read_runs(reader: Reader, query: RunQuery, numbers: list[int]) -> list[List
     servers = run_queries.server_names_by_run(reader.db, numbers)
     steps = query.matched_steps(numbers)
     requests = requests_of_runs(reader.db, [number for number in numbers if rows[number].status == "suspended"])
+    failed = [number for number in numbers if rows[number].status == "error"]
+    partly_failed = run_queries.sessions_that_worked(reader.db, failed)
     runs = []
     for number in numbers:
         run = ListedRun.from_row(rows[number])
         run.servers = servers.get(number, [])
+        run.partly_failed = number in partly_failed
         if number in steps:
             run.step = StepMatch.from_step(steps[number])
         if number in requests:

@@ -13,7 +13,7 @@ from crux_local.runs.diagnosis import Diagnosis
 from crux_local.runs.problems import Problem
 from crux_local.runs.steps import Step
 from crux_local.runs.verdict import describe_problem, describe_unanswered
-from crux_local.store import approvals, call_queries, discoveries
+from crux_local.store import approvals, call_queries, discoveries, run_queries
 from crux_local.store.discoveries import DiscoveryRow
 from crux_local.units import to_datetime
 from crux_local.views.drift import ToolChange, changes_between
@@ -61,7 +61,8 @@ class StepInFlight(Struct):
 
 class VerdictView(Struct):
     headline: str
-    # The run's status or, for a suspended run, how its requests for approval now stand.
+    # The run's status or, for a suspended run, how its requests for approval now stand. An editor's session that had a
+    # failure, and also calls that succeeded, is `partly_failed`.
     state: str
     fix: str | None
     recovered: bool
@@ -121,6 +122,8 @@ def verdict_view(reader: Reader, index: RunIndex, run_number: int, steps: RunSte
     if verdict.problems:
         _add_problems(view, verdict.problems)
     _add_warnings(view, index.distinct_warnings)
+    if index.run.status == "error" and run_queries.sessions_that_worked(reader.db, [run_number]):
+        view.state = "partly_failed"
     if index.run.status == "suspended":
         requests = approvals.requests_of_runs(reader.db, [run_number]).get(run_number)
         if requests:

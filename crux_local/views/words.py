@@ -15,7 +15,13 @@ if TYPE_CHECKING:
 # Values are never kept, so a rotated token or an edited variable cannot be seen.
 NOTHING_CHANGED = "Nothing recorded has changed; values are not compared."
 # Any other state is its own word.
-_STATE_WORDS = {"error": "failed", "never_observed": "never observed", "unknown": "not reported", "unset": "no status"}
+_STATE_WORDS = {
+    "error": "failed",
+    "partly_failed": "partly failed",
+    "never_observed": "never observed",
+    "unknown": "not reported",
+    "unset": "no status",
+}
 _SECONDS_A_DAY = 86_400
 
 

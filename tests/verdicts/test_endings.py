@@ -280,3 +280,4 @@ async def test_the_headline_of_a_session_says_how_much_of_it_went_well(local, cr
         await tools.call("update")
     [run] = local.runs(status="error")
     assert run.headline == FAILED + rest
+    assert run.state == local.run().verdict.state == ("partly_failed" if rest else "error")
