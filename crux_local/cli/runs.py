@@ -97,8 +97,8 @@ def _show_run(reader: Reader, project: Project, id: str, *, as_markdown: bool, a
 
 def _print_list(page: RunList) -> None:
     for run in page.runs:
-        status = state(run.approval or run.status)
-        status.pad_right(12 - len(status))
+        status = state(run.state)
+        status.pad_right(15 - len(status))
         facts = f"{words.relative_time(run.started_at):>10}  {words.duration(run.duration_ms):>7}"
         say(joined("  ", [plain(run.id, "dim"), status, Text(facts), plain(run.name, "bold")]))
         if run.step:
