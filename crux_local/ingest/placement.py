@@ -36,6 +36,7 @@ class Placement:
 
         self._group_by_trace(reports)
         self._traces = traces.find_or_add(db, self._with_run_id | self._without_run_id)
+        self.trace_numbers = {trace: stored.n for trace, stored in self._traces.items()}
         # Most traces of one request each are new, and nothing need be looked up about those.
         self._new_traces = {trace for trace, stored in self._traces.items() if stored.is_new}
         for trace, stored in self._traces.items():
@@ -49,7 +50,6 @@ class Placement:
                 self.arrivals[run_id] += self._without_run_id[trace]
         self._load_runs(self.arrivals)
 
-        self.trace_numbers = {trace: stored.n for trace, stored in self._traces.items()}
         # The Python `id` of each arriving report that has no run id.
         self.ids_without_run_id = {id(report) for group in self._without_run_id.values() for report in group}
 
@@ -97,7 +97,7 @@ class Placement:
             for earlier in traces.find_summaries(self._db, process, by_trace.keys() - self._new_traces):
                 by_trace[earlier.trace_id].merge(earlier)
             summaries = list(by_trace.values())
-            traces.save_summaries(self._db, process, summaries)
+            traces.save_summaries(self._db, process, summaries, self.trace_numbers)
             first = min(summary.start for summary in summaries)
             # The requests that an agent's tools sent lie anywhere up to the agent's end.
             last = max(summary.end if summary.tool_spans else summary.start for summary in summaries)

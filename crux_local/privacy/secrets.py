@@ -40,7 +40,7 @@ KNOWN_TOKEN = re.compile(rf"{_LONG_WORD}(?:{_KNOWN_FORMS})", re.ASCII)
 RANDOM_TOKEN = re.compile(rf"{_LONG_WORD}{_RANDOM_FORM}", re.ASCII)
 _TOKEN = re.compile(rf"{_LONG_WORD}(?:{_KNOWN_FORMS}|{_RANDOM_FORM})", re.ASCII)
 # No form is shorter than this, and most text has no word that long.
-_has_room_for_a_token = re.compile(r"[\w.-]{15}", re.ASCII).search
+_has_room_for_a_token = re.compile(r"(?<![\w.-])[\w.-]{15}", re.ASCII).search
 
 # Secrets that are known by their place in text.
 _CREDENTIAL = re.compile(r"\b((?i:bearer)|Basic)\s++(?![a-z]{1,14}\b(?![-_.=]\w))[\w.~+/=-]{6,}+")

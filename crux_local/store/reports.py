@@ -13,7 +13,7 @@ from crux_local.runs.captured import without_captured
 from crux_local.runs.spans import ErrorInfo, Event, Fact, Link, ModelCall, Origin, Report, Span, SpanDetail, SpanFormat
 from crux_local.runs.tree import Node, merge_details
 from crux_local.store.database import Connection
-from crux_local.store.sql import IN_LIST, encode, json_list
+from crux_local.store.sql import IN_LIST, encode, insert_rows, json_list
 
 
 class _StoredMeaning(Struct, omit_defaults=True, gc=False):
@@ -55,10 +55,7 @@ _decode_detail = msgspec.json.Decoder(_StoredDetail).decode
 _decode_origin = msgspec.json.Decoder(Origin).decode
 
 # Python binds None several times more slowly than text or a number, so the statement makes the NULLs.
-_INSERT = """
-    INSERT INTO reports
-    VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, nullif(?, ''), ?, nullif(?, -1), nullif(?, -1), ?, ?, ?, ?)
-"""
+_VALUES = "(NULL, ?, ?, ?, ?, ?, ?, ?, nullif(?, ''), ?, nullif(?, -1), nullif(?, -1), ?, ?, ?, ?)"
 _SPAN_COLUMNS = "traces.id, span_id, parent_id, name, started, ended, status, key, part, meaning, service"
 _FROM_REPORTS = "FROM reports CROSS JOIN traces ON traces.n = trace CROSS JOIN origins ON origins.n = origin"
 
@@ -102,7 +99,7 @@ def insert(
                 _detail_json(detail),
             )
             rows.append(row)
-    db.executemany(_INSERT, rows)
+    insert_rows(db, "INSERT INTO reports", _VALUES, rows)
 
 
 def attributes_json(attributes: dict[str, Any]) -> str:

@@ -7,10 +7,9 @@ filter is asked of it first.
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from hashlib import blake2b
-from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from crux_local.runs.diagnosis import Phase
 from crux_local.runs.run import Run
@@ -19,7 +18,7 @@ from crux_local.runs.steps import Step, named_servers
 from crux_local.runs.vocabulary import GATEWAY_SERVICE
 from crux_local.store.database import Connection
 from crux_local.store.inference import first_tools
-from crux_local.store.sql import END_OF_TIME, IN_LIST, all_of, encode, json_list
+from crux_local.store.sql import END_OF_TIME, IN_LIST, all_of, encode, insert_rows, json_list
 
 # The value of the `outcome` filter that stands for every status in `HAS_GONE_WRONG`.
 WENT_WRONG = "wrong"
@@ -107,7 +106,7 @@ def causes_of_calls(db: Connection) -> list[str]:
     return [cause for (cause,) in db.execute(query)]
 
 
-class _InferenceColumns(NamedTuple):
+class _InferenceColumns(Struct, frozen=True, gc=False):
     """The columns of `step_kinds` that matter only where the spans name no server. The schema describes them."""
 
     is_mcp: bool = True
@@ -143,7 +142,7 @@ def save_steps(db: Connection, runs: Mapping[int, Run]) -> None:
     query = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM step_kinds)"
     new_kinds = [kinds[kind_id] for (kind_id,) in db.execute(query, (json_list(kinds),))]
     db.executemany(_INSERT_KIND, new_kinds)
-    db.executemany("INSERT INTO run_steps VALUES (?, ?, ?, ?, ?, ?, nullif(?, -1), ?)", rows)
+    insert_rows(db, "INSERT INTO run_steps", "(?, ?, ?, ?, ?, ?, nullif(?, -1), ?)", rows)
 
     unoffered = [row for number, run in runs.items() if run.status != "ok" for row in _unoffered_calls(number, run)]
     db.executemany("INSERT INTO unoffered_calls VALUES (?, ?, ?, ?, ?)", unoffered)
@@ -168,7 +167,8 @@ def _kind_row(step: tuple[str, str, str | None, str | None, str | None, str], in
     server = server or ""
     tool = tool or ""
     is_self_reported = int(server.startswith(REPORTED))
-    columns = (phase, status, server_name(server), is_self_reported, tool, remote_name or tool, cause, *inference)
+    from_step = (phase, status, server_name(server), is_self_reported, tool, remote_name or tool, cause)
+    columns = (*from_step, *astuple(inference))
     digest = blake2b(encode(columns), digest_size=8).digest()
     return int.from_bytes(digest, signed=True), *columns
 
@@ -183,16 +183,17 @@ def _inference_columns(steps: list[Step]) -> list[_InferenceColumns]:
     servers_of_run = json_list(named_servers(steps))
     tools_by_connection = first_tools(steps)
     for n, step in without_server:
+        called_as = step.infer_by
         if step.inferred:
-            goes_by_connection = step.infer_by == "" and step.phase != "call"
+            goes_by_connection = called_as == "" and step.phase != "call"
             tools = tools_by_connection.get(step.connection) if goes_by_connection else None
             columns[n] = _InferenceColumns(
                 is_mcp=step.tool_kind == "mcp",
-                called_as=step.infer_by,
+                called_as=called_as,
                 tools_of_connection=json_list(tools) if tools else None,
             )
         elif step.tool:
-            columns[n] = _InferenceColumns(called_as=step.infer_by, servers_of_run=servers_of_run)
+            columns[n] = _InferenceColumns(called_as=called_as, servers_of_run=servers_of_run)
     return columns
 
 

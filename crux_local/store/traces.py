@@ -3,14 +3,14 @@
 A span *has a run id* if it, or a span above it, carries a Crux run id. The other spans of a trace are all in one run.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import msgspec
 from msgspec import Struct
 
 from crux_local.runs.joining import TRACES_IN_A_RUN, TraceSummary
 from crux_local.store.database import Connection
-from crux_local.store.sql import IN_LIST, encode, json_list
+from crux_local.store.sql import IN_LIST, encode, insert_rows, json_list
 
 # Enough traces on either side of the new ones to hold a whole run.
 NEIGHBOURS = TRACES_IN_A_RUN + 20
@@ -43,7 +43,7 @@ def find_or_add(db: Connection, ids: Collection[str]) -> dict[str, StoredTrace]:
     new_ids = [trace_id for trace_id in ids if trace_id not in found]
     (highest,) = db.execute("SELECT coalesce(max(n), 0) FROM traces").fetchone()
     rows = list(enumerate(new_ids, highest + 1))
-    db.executemany("INSERT INTO traces VALUES (?, ?, NULL)", rows)
+    insert_rows(db, "INSERT INTO traces", "(?, ?, NULL)", rows)
     return found | {trace_id: StoredTrace(n, is_new=True) for n, trace_id in rows}
 
 
@@ -80,10 +80,10 @@ def find_summaries(db: Connection, process: str, traces: Iterable[str]) -> list[
     return [_decode_summary(summary) for (summary,) in db.execute(query, (json_list(traces), process))]
 
 
-def save_summaries(db: Connection, process: str, summaries: list[TraceSummary]) -> None:
-    rows = [(process, summary.start, summary.trace_id, encode(summary).decode()) for summary in summaries]
-    query = "INSERT OR REPLACE INTO trace_summaries VALUES (?1, ?2, ?3, (SELECT n FROM traces WHERE id = ?3), ?4)"
-    db.executemany(query, rows)
+def save_summaries(db: Connection, process: str, summaries: list[TraceSummary], numbers: Mapping[str, int]) -> None:
+    """`numbers` has the number of each trace."""
+    rows = [(process, each.start, each.trace_id, numbers[each.trace_id], encode(each).decode()) for each in summaries]
+    insert_rows(db, "INSERT OR REPLACE INTO trace_summaries", "(?, ?, ?, ?, ?)", rows)
 
 
 def summaries_around(db: Connection, process: str, first: int, last: int) -> list[tuple[TraceSummary, str | None]]:
@@ -114,7 +114,8 @@ def sizes_before(db: Connection, process: str, traces: list[tuple[TraceSummary, 
 
 def set_leaders(db: Connection, leaders: dict[str, str]) -> None:
     """A trace that is its own leader is stored with none."""
-    db.executemany("UPDATE traces SET leader = nullif(?2, ?1) WHERE id = ?1", leaders.items())
+    query = "UPDATE traces SET leader = nullif(value, key) FROM json_each(?) WHERE traces.id = key"
+    db.execute(query, (encode(leaders).decode(),))
 
 
 def leaders(db: Connection, traces: Iterable[str]) -> dict[str, str]:
