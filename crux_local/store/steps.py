@@ -116,7 +116,7 @@ class _InferenceColumns(Struct, frozen=True, gc=False):
 
 
 _NOTHING_TO_INFER = _InferenceColumns()
-_KindRow = tuple[int | str | None, ...]
+_KindRow = tuple[object, ...]
 _INSERT_KIND = """
     INSERT INTO step_kinds
     VALUES (?, ?, ?, nullif(?, ''), ?, nullif(?, ''), nullif(?, ''), nullif(?, ''), ?, ?, ?, ?, FALSE)
