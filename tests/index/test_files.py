@@ -1,12 +1,14 @@
 import os
 import queue
 import shutil
+import sys
 import threading
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crux_local.project.index import ProjectIndex, javascript, walk
+from crux_local.project.index import ProjectIndex, javascript, reading, walk
 
 
 def server(id):
@@ -135,3 +137,29 @@ def test_half_typed_source_never_stops_the_index_or_leaks(tmp_path_factory, name
     index.refresh()
     assert "hunter" not in repr(index.snapshot)
     assert cuts or (index.snapshot.servers and index.snapshot.prompts)
+
+
+def use_two_processes(monkeypatch):
+    monkeypatch.setattr(reading, "_LEAST_BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr(reading, "_count_cores", lambda: 2)
+
+
+def test_other_processes_read_the_same_and_run_none_of_the_project(tmp_path, indexed, monkeypatch):
+    shadows_a_module = "open('was_run', 'w')"
+    files = SAMPLES | {"broken.py": "mcp_source(", "pickle.py": shadows_a_module}
+    expected = indexed(files)
+    assert expected.servers and expected.prompts and expected.skipped
+
+    use_two_processes(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(reading, "_read_here", lambda *_: pytest.fail("the files were read in this process"))
+    assert indexed(files) == expected
+    assert not (tmp_path / "was_run").exists()
+
+
+@pytest.mark.parametrize("executable", ["no-such-python", "false"])
+def test_files_are_read_here_if_another_process_fails(indexed, monkeypatch, executable):
+    expected = indexed(SAMPLES)
+    use_two_processes(monkeypatch)
+    monkeypatch.setattr(sys, "executable", executable)
+    assert indexed(SAMPLES) == expected

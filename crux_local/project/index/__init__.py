@@ -1,7 +1,8 @@
 """The Project Index: the servers, prompts and contexts in a project's source, read without running it.
 
-`walk` finds the files. `python` and `javascript` turn them into `expressions`, whose values `evaluator` works out
-across `imports`. `declarations` makes the entries of a `snapshot` from those, and `indexer` keeps it up to date.
+`walk` finds the files, and `reading` has `python` and `javascript` turn them into `expressions`, whose values
+`evaluator` works out across `imports`. `declarations` makes the entries of a `snapshot` from those, and `indexer`
+keeps it up to date.
 """
 
 from crux_local.project.index.indexer import ProjectIndex

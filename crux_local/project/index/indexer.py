@@ -10,14 +10,13 @@ from typing import Any
 import pyjson5
 
 from crux_local.errors import CruxError
-from crux_local.limits import MIB
-from crux_local.project.index import javascript, python
-from crux_local.project.index.declarations import TOO_DEEP, DeclarationFinder
+from crux_local.project.index.declarations import DeclarationFinder
 from crux_local.project.index.evaluator import ExpressionEvaluator
 from crux_local.project.index.expressions import SourceModule
 from crux_local.project.index.imports import ImportResolver
+from crux_local.project.index.reading import may_declare, read_bytes, read_module, read_modules
 from crux_local.project.index.snapshot import ProjectSnapshot, SkippedFile
-from crux_local.project.index.walk import LARGEST_FILE, FileVersion, SourceTree, is_import_settings, is_source, walk
+from crux_local.project.index.walk import FileVersion, SourceTree, is_import_settings, is_source, walk
 
 # Watches come from a small allowance that the user's editor shares. A larger tree is polled.
 _MOST_WATCHED_FOLDERS = 4_000
@@ -65,6 +64,7 @@ class ProjectIndex:
             if self._tree.files == old_tree.files and self._tree.limit == old_tree.limit:
                 return False
             self._files = {name: self._update_file(name, version) for name, version in self._tree.files.items()}
+            self._read_declaring_files()
             old_snapshot = self.snapshot
             self.snapshot = self._build_snapshot()
             return self.snapshot != old_snapshot
@@ -136,15 +136,15 @@ class ProjectIndex:
         if not is_source(name):
             return file
         try:
-            source = self._read_bytes(name)
+            file.may_declare = may_declare(self.root, name)
         except CruxError as error:
             file.set_module(SourceModule(problem=str(error)))
-            return file
-        may_declare = python.may_declare if name.endswith(".py") else javascript.may_declare
-        file.may_declare = may_declare(source)
-        if file.may_declare:
-            file.set_module(_parse(name, source, with_exports=False))
         return file
+
+    def _read_declaring_files(self) -> None:
+        unread = {name: file.version.size for name, file in self._files.items() if file.may_declare and not file.module}
+        for name, module in read_modules(self.root, unread).items():
+            self._files[name].set_module(module)
 
     def _build_snapshot(self) -> ProjectSnapshot:
         calls = [
@@ -167,32 +167,12 @@ class ProjectIndex:
         file = self._files[name]
         if file.module is not None and file.has_exports:
             return file.module
-        try:
-            module = _parse(name, self._read_bytes(name), with_exports=True)
-        except CruxError as error:
-            module = SourceModule(problem=str(error))
+        module = read_module(self.root, name, with_exports=True)
         file.has_exports = True
         return file.set_module(module)
 
     def _read_json(self, name: str) -> Any:
         try:
-            return pyjson5.decode(self._read_bytes(name).decode("utf-8-sig"))
+            return pyjson5.decode(read_bytes(self.root / name).decode("utf-8-sig"))
         except (CruxError, pyjson5.Json5Exception, UnicodeDecodeError):
             return None
-
-    def _read_bytes(self, name: str) -> bytes:
-        """Raises `CruxError`, with a clause that follows the file's name."""
-        if self._tree.files[name].size > LARGEST_FILE:
-            raise CruxError(f"is larger than the limit of {LARGEST_FILE // MIB} MiB")
-        try:
-            return (self.root / name).read_bytes()
-        except OSError as error:
-            raise CruxError(f"cannot be read: {error.strerror}") from None
-
-
-def _parse(name: str, source: bytes, *, with_exports: bool) -> SourceModule:
-    read = python.read if name.endswith(".py") else javascript.read
-    try:
-        return read(name, source, with_exports=with_exports)
-    except (RecursionError, MemoryError):
-        return SourceModule(problem=TOO_DEEP)
