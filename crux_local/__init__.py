@@ -1,1 +1,3 @@
 """Crux Local: see what MCP servers do to an AI application."""
+
+__version__ = "0.1.0"

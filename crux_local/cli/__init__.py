@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from crux_local import __version__
 from crux_local.errors import CruxError
 from crux_local.privacy.escaping import visible
 
@@ -62,7 +63,7 @@ class _LazyGroup(click.Group):
 
 
 @click.group("crux", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="crux-local")
+@click.version_option(__version__)
 def main() -> None:
     """See what MCP servers do to your AI application.
 

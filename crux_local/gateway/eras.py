@@ -4,11 +4,11 @@ The older era is every version that begins with the `initialize` handshake. The 
 """
 
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any, Literal
 
 import msgspec
 
+from crux_local import __version__
 from crux_local.gateway.messages import without
 from crux_local.privacy.escaping import one_line
 from crux_local.runtime import protocol
@@ -16,7 +16,7 @@ from crux_local.runtime.protocol import MODERN_PROTOCOL_VERSIONS, ClientIdentity
 from crux_local.runtime.selection import RawTool
 from crux_local.runtime.tracing import as_json
 
-SERVER_INFO = {"name": "crux-gateway", "version": version("crux-local")}
+SERVER_INFO = {"name": "crux-gateway", "version": __version__}
 # In the newer era, the results of these methods must say how long they may be kept.
 _CACHEABLE = (
     "server/discover",

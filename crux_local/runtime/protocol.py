@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Protocol
 
+from crux_local import __version__
 from crux_local.errors import CruxError
 
 Json = dict[str, Any]
@@ -74,9 +75,7 @@ class ClientIdentity:
 @cache
 def own_client() -> ClientIdentity:
     """The identity that Crux gives when it does not stand in for another client."""
-    from importlib.metadata import version  # It is slow to import, and the tap never needs it.
-
-    return ClientIdentity(LATEST_MODERN_VERSION, {"name": "crux-local", "version": version("crux-local")})
+    return ClientIdentity(LATEST_MODERN_VERSION, {"name": "crux-local", "version": __version__})
 
 
 class Relay(Protocol):
