@@ -100,6 +100,13 @@ def command(_context: Context, text: str) -> str:
     return completer.complete(text) if completer else text
 
 
+def find_client_config(server: str) -> str | None:
+    """For a project without a config: the path of another client's config that has this server."""
+    completer = command_completer.get()
+    ids_by_config = completer.read_client_configs() if completer else {}
+    return next((str(config) for config, ids in ids_by_config.items() if server in ids), None)
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
     return clipped(json.dumps(msgspec.to_builtins(value), indent=indent, ensure_ascii=False))
 

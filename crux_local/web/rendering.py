@@ -104,6 +104,7 @@ _environment.globals.update(
     CHARTED_CALLS=CHARTED_CALLS,
     PHASES=PHASES,
     call_words=call_words,
+    find_client_config=filters.find_client_config,
     from_base64=filters.from_base64,
     is_base64=filters.is_base64,
     json_tree=json_tree,

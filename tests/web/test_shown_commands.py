@@ -1,6 +1,7 @@
 """A command that a page shows acts on that page's database and config, wherever it is pasted."""
 
 import html
+import json
 import re
 import shlex
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from crux_local import advised_commands
 from crux_local.cli import COMMANDS, main
 from crux_local.web import TEMPLATES
+from tests.support.crux_runs import CruxRun, tool
 from tests.support.servers import Mock
 from tests.support.site import CRUX
 from tests.support.spans import Span
@@ -45,6 +47,18 @@ def test_discover_and_lock_work_from_another_project(new_site, tmp_path, name):
     assert site.api("/catalog/notes")["status"] == "ok"
     paste(shown(site.page("/drift"), "lock"), elsewhere)
     assert (project / "crux.lock").exists() and [each.name for each in elsewhere.iterdir()] == [".git"]
+
+
+def test_a_call_that_cannot_be_run_again_names_the_config_that_has_its_server(new_site, tmp_path):
+    for name, server in ((".mcp.json", "notes"), (".cursor/mcp.json", "crm")):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps({"mcpServers": {server: {"command": "no-such-program"}}}))
+    site = new_site(folder=tmp_path)
+    run = CruxRun()
+    run.discover("crm", [tool("search")])
+    run.call("crm", "search")
+    site.send_run(run)
+    assert f"crux local --config {tmp_path / '.cursor/mcp.json'} " in shown(site.page(f"/runs/{run.id}"), "local")
 
 
 def test_options_go_before_a_server_s_own_command():
