@@ -3,6 +3,7 @@
 Commands that only need to count import this too, so it must not import the other views.
 """
 
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ _STATE_WORDS = {
     "unset": "no status",
 }
 _SECONDS_A_DAY = 86_400
+# A single word before one of these is the name of a tool, a server or a setting, as in "crm is not connected".
+_BEGINS_WITH_A_NAME = re.compile(r"(?!(it|that|there|this) )\S+ (and|cannot|has|is|needs) ")
 
 
 def state_word(state: str) -> str:
@@ -36,9 +39,9 @@ def cause_word(cause: str | None) -> str:
 
 
 def sentence(clause: str) -> str:
-    """The clause with a capital letter and a full stop. A first word that is code, like `env.TOKEN`, keeps its case."""
+    """The clause with a capital letter and a full stop. A name, or code like `env.TOKEN`, keeps its case."""
     first_word = clause.partition(" ")[0]
-    if first_word.isalpha() and first_word.islower():
+    if first_word.isalpha() and first_word.islower() and not _BEGINS_WITH_A_NAME.match(clause):
         clause = clause[0].upper() + clause[1:]
     return clause.rstrip(".") + "."
 
