@@ -49,9 +49,10 @@ class Problem(Struct, eq=False):
         """Whether it is a step that a policy or a person stopped, and so no failure."""
         return self.step is not None and self.step.was_stopped
 
-    @property
-    def is_about_listing(self) -> bool:
-        return self.step is not None and self.step.details.get("boundary") == LISTING_BOUNDARY
+
+def is_about_listing(step: Step | None) -> bool:
+    """Whether it is the policy step of a tool that was withheld when it was listed, with no call to it."""
+    return step is not None and step.details.get("boundary") == LISTING_BOUNDARY
 
 
 def find_problems(run: Run) -> list[Problem]:
@@ -63,7 +64,7 @@ def find_problems(run: Run) -> list[Problem]:
     if not problems:
         return []
     # A tool that was withheld when it was listed is also among the warnings, and troubles nobody until it is called.
-    problems = [problem for problem in problems if not problem.is_about_listing] or problems[:1]
+    problems = [problem for problem in problems if not is_about_listing(problem.step)] or problems[:1]
     for problem in problems:
         if problem.ended_run:
             problem.recovered = False

@@ -19,6 +19,7 @@ from crux_local.runs.call_values import (
 )
 from crux_local.runs.captured import without_captured
 from crux_local.runs.diagnosis import Diagnosis
+from crux_local.runs.problems import is_about_listing
 from crux_local.runs.spans import REPORTED, SpanDetail, server_name
 from crux_local.runs.steps import Step
 from crux_local.runs.tree import Node
@@ -138,7 +139,8 @@ class RunCalls:
         """The call that this span traced. A call that a rule or a person stopped has only the step that stopped it."""
         steps = self.index.steps_at(node)
         call = next((step for step in steps if step.phase == "call"), None)
-        return call or next((step for step in steps if step.tool is not None and step.was_stopped), None)
+        stopped = (step for step in steps if step.tool is not None and step.was_stopped)
+        return call or next((step for step in stopped if not is_about_listing(step)), None)
 
     def find_message(self, node: Node) -> CallValue | None:
         """The error message of a span that is no call."""

@@ -14,9 +14,9 @@ from msgspec import Struct
 
 from crux_local.runs.approvals import ApprovalOutcome
 from crux_local.runs.diagnosis import Diagnosis, Phase
+from crux_local.runs.problems import is_about_listing
 from crux_local.runs.spans import REPORTED, StepStatus
 from crux_local.runs.steps import Step, named_servers
-from crux_local.runs.vocabulary import LISTING_BOUNDARY
 from crux_local.store import inference, run_queries
 from crux_local.store.inference import CandidateServer
 from crux_local.units import to_datetime, to_milliseconds
@@ -275,8 +275,7 @@ class RunSteps:
     def _worst_first(self, step: Step) -> tuple[int, ...]:
         """A sort key. Of policies that ended alike, one that did something comes before one that only allowed."""
         only_allowed = step.phase == "policy" and step.details.get("action", "allow") == "allow"
-        had_no_call = step.details.get("boundary") == LISTING_BOUNDARY
-        return _STATES_WORST_FIRST.index(self.state(step)), only_allowed, had_no_call, step.start
+        return _STATES_WORST_FIRST.index(self.state(step)), only_allowed, is_about_listing(step), step.start
 
 
 class _InferredServers:

@@ -57,8 +57,10 @@ async def test_the_verdict_is_about_the_tool_that_the_client_called_and_names_ea
     async with project.session() as session:
         await session.names()
         assert named_tools() == names[:11]
+        assert project.run().values.call is None  # There is no call to run again.
         assert (await session.call("tool_03")).is_error
         assert named_tools() == ["tool_03", *names[:3], *names[4:11]]
+        assert project.run().values.call.tool == "tool_03"
     [policy] = [cell.step for cell in project.run().phases[0].phases if cell.phase == "policy"]
     assert policy.span == project.run().verdict.span == project.steps("policy")[-1].span
 

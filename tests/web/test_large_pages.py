@@ -8,7 +8,8 @@ import pytest
 from crux_local.web.filters import marked_words, shortened
 from tests.support.crux_runs import tool
 from tests.support.listings import by_runtime, spans_of
-from tests.support.site import Site
+from tests.support.servers import Mock
+from tests.support.site import Site, crux
 from tests.web.test_pages import words
 
 TOOLS = 120
@@ -51,6 +52,20 @@ def test_a_server_s_page_says_which_tools_it_has(large):
 def test_too_many_consumers_to_draw_are_all_listed(large):
     page = words(large.page("/catalog"))
     assert all(f"The prompt prompt-{n} uses small-{n} " in page for n in range(15))
+
+
+def test_the_fix_for_many_drifted_tools_is_given_once(tmp_path):
+    crm = Mock(tmp_path, tools=[tool(f"tool_{n}") for n in range(13)])
+    (tmp_path / "crux.toml").write_text(crm.toml("crm"))
+    crux("lock", cwd=tmp_path, check=True)
+    crm.change(tools=[tool("tool_0"), *(tool(f"tool_{n}", "Changed.") for n in range(1, 13))])
+    crux("call", "crm", "tool_0", cwd=tmp_path, check=True)
+    with Site(tmp_path) as site:
+        run = words(site.page(f"/runs/{site.runs()[0]['id']}"))
+        server = words(site.page("/catalog/crm"))
+    assert (run.count("is held back"), run.count("crux lock")) == (10, 1)
+    assert "9 more warnings" in run and "And 2 other warnings" in run
+    assert (server.count("is held back"), server.count("crux lock")) == (12, 1)
 
 
 def test_a_long_passage_that_did_not_change_is_folded_unless_it_hides_text():
