@@ -96,6 +96,10 @@ def exact_time(moment: datetime) -> str:
     return moment.astimezone().isoformat(" ", "milliseconds")
 
 
+def clock_time(moment: datetime) -> str:
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+
+
 def short_fingerprint(fingerprint: str) -> str:
     return fingerprint.removeprefix("sha256:")[:10]
 

@@ -127,6 +127,7 @@ FILTERS: dict[str, Any] = {
     "advice": advice,
     "change": words.describe_change,
     "clipped": clipped,
+    "clock": words.clock_time,
     "command": command,
     "counted": words.counted,
     "difference": words.describe_difference,
