@@ -48,13 +48,18 @@ document.addEventListener("htmx:after:swap", removeOutdatedReply);
 
 // The waterfall
 
-// Only the waterfall is scrolled, so that the verdict stays in view.
+// Only the waterfall is scrolled, so that the verdict stays in view. The page moves too only if the address names a
+// span, and the whole waterfall is below the window.
 let revealedUrl;
 function revealSelectedSpan() {
   const row = document.querySelector("#spans [aria-current]");
   if (!row || row.href === revealedUrl) return;
   revealedUrl = row.href;
   const list = row.closest("#spans");
+  const isAskedFor = new URLSearchParams(location.search).has("span");
+  if (isAskedFor && list.getBoundingClientRect().top + row.offsetHeight > innerHeight) {
+    document.getElementById("trace").scrollIntoView();
+  }
   const rowBox = row.getBoundingClientRect();
   const listBox = list.getBoundingClientRect();
   if (rowBox.top >= listBox.top && rowBox.bottom <= Math.min(listBox.bottom, innerHeight)) return;

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.crux_runs import CruxRun, tool
 from tests.support.hostile import hostile_runs
 from tests.support.servers import Mock
 from tests.support.spans import Span
@@ -147,6 +148,25 @@ def test_a_failure_in_the_last_row_is_in_view(page, site, length):
     page.goto(f"{site.url}/runs/{root.trace}")
     expect(page.locator("#spans").get_by_text("the last")).to_be_in_viewport()
     expect(page.locator("#verdict")).to_be_in_viewport()
+
+
+def test_a_link_to_a_call_shows_it_though_many_servers_come_first(page, site):
+    run = CruxRun()
+    for n in range(25):
+        run.discover(f"server-{n}", [tool("search")])
+    run.call("server-24", "search")
+    site.send_run(run)
+    panel_heading = page.locator(".panel h2")
+    page.goto(f"{site.url}/calls")
+    page.locator("[data-rows] a.name[href^='/runs/']").click()
+    expect(panel_heading).to_be_in_viewport()
+    expect(page.locator("#spans [aria-current]")).to_be_in_viewport()
+
+    page.goto(f"{site.url}/runs/{run.id}")
+    expect(page.locator("#verdict")).to_be_in_viewport()
+    page.locator("#phases td a").first.click()
+    expect(panel_heading).to_have_text("crux.mcp.connect")
+    expect(panel_heading).to_be_in_viewport()
 
 
 def test_drift_is_compared_and_accepted(page, new_site):
