@@ -73,6 +73,8 @@ def command(
     given = None if arguments_json is None else parse_object(arguments_json, "--args")
     project = Project.load(config)
     loaded = project.config or load_config(config)
+    # Where there is no config, this raises an error that names those of other clients.
+    loaded.select([])
     database = paths.database_path(db, config)
     reader = Reader(database, lambda: project.declared)
     request = _make_repeat_request(reader, span, given) if span else CallRequest(server or "", tool or "", given or {})

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 import click
 
 from crux_local import paths
+from crux_local.advised_commands import shell_quoted
 from crux_local.cli import options
 from crux_local.errors import CruxError
 from crux_local.guards.access import Access
@@ -61,7 +62,8 @@ def command(
     privacy = project.privacy.also_capturing(capture)
     watch_interval = parse_duration(watch) if watch else None
     if watch_interval and not project.servers:
-        raise CruxError(f"--watch needs servers: describe them in {paths.CONFIG_NAME}, or pass --config")
+        found = "".join(f"\n  --config {shell_quoted([str(path)])}" for path in project.other_configs())
+        raise CruxError(f"--watch needs servers: describe them in {paths.CONFIG_NAME}, or pass --config{found}")
     access = Access.for_host(host, hosts=hosts, origins=origins)
     ports = Ports.open(host, port, grpc_port)
     settings = SiteSettings(

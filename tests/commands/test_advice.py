@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from crux_local.cli import main
 from crux_local.views.project import Project
 from crux_local.views.shown_commands import make_completer
+from tests.support.site import crux
 
 SERVERS_BY_CONFIG = {
     ".mcp.json": ["notes"],
@@ -88,3 +89,11 @@ def test_the_advice_of_an_empty_project_discovers_every_server(configs):
 def test_without_any_server_the_advice_brings_its_own(command):
     write_configs(["home/.claude.json"])
     assert "`crux discover --id time --db " in CliRunner().invoke(main, [command]).stdout
+
+
+@pytest.mark.parametrize("command", ["call --from 5b8efff798038103", "local --watch 5m"])
+def test_a_command_that_needs_a_config_names_those_that_there_are(command):
+    write_configs()
+    result = crux(*command.split(), cwd=Path.cwd(), timeout=60)
+    assert result.returncode == 2
+    assert f"--config {Path.cwd() / '.cursor/mcp.json'}" in result.stderr
