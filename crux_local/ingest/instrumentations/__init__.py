@@ -47,4 +47,4 @@ def _choose_reader(report: Report) -> SpanReader:
     for key, reader in _READERS_BY_KEY:
         if key in attributes:
             return reader
-    return _READERS_BY_SCOPE.get(report.detail.origin.scope, frameworks.read_conventions)
+    return _READERS_BY_SCOPE.get(report.detail.origin.scope, frameworks.read_other_span)

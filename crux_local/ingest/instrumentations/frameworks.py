@@ -20,7 +20,7 @@ from crux_local.runs.causes import CONNECTION_CLOSED
 from crux_local.runs.spans import Fact, Report
 from crux_local.runs.steps import LOST_CONNECTION, TOOL_ERROR
 
-# `read_conventions` has nothing to say about a span with none of these.
+# `read_other_span` has nothing to say about a span with none of these.
 _CONVENTION_KEYS = frozenset(
     ("gen_ai.operation.name", "gen_ai.tool.name", "ai.toolCall.name", "http.request.method", "http.method")
 )
@@ -71,7 +71,7 @@ class _PydanticAiDeferredRequests(Struct):
     calls: list[dict[str, Any]]
 
 
-def read_conventions(report: Report, catalog: CatalogUpdates) -> None:
+def read_other_span(report: Report, catalog: CatalogUpdates) -> None:
     """Reads a span that no other reader claims. It may be a tool call, an agent or an HTTP request to a server."""
     attributes = report.detail.attributes
     if _CONVENTION_KEYS.isdisjoint(attributes):
@@ -214,7 +214,7 @@ def read_pydantic_ai(report: Report, catalog: CatalogUpdates) -> None:
         # It marks every failure on the span, and its result is the tool's own data, with no envelope to read.
         _add_call_fact(report, tool, ResultOutcome(failed=False))
     else:
-        read_conventions(report, catalog)
+        read_other_span(report, catalog)
     if "pydantic_ai.tool.deferral.name" in attributes or _has_deferred_calls(attributes.get("final_result")):
         suspend(report)
     elif report.span.status == "error" and "Client failed to connect" in report.detail.message[:200]:
