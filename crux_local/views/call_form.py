@@ -5,6 +5,7 @@ from secrets import token_hex
 
 from msgspec import Struct, field, to_builtins
 
+from crux_local.catalog.availability import ToolState
 from crux_local.catalog.form import FormField, form_fields
 from crux_local.errors import CruxError, NotFound
 from crux_local.privacy.escaping import INVISIBLE
@@ -19,6 +20,7 @@ from crux_local.views.call_detail import (
     find_remote_name,
     read_input_schema,
 )
+from crux_local.views.consumers import explain_missing_tool, find_offers
 from crux_local.views.reader import Reader
 from crux_local.views.server_state import read_server_state
 
@@ -29,6 +31,8 @@ class CallForm(Struct):
     fields: list[FormField]
     has_schema: bool
     in_catalog: bool
+    # Why the call is likely to be refused, as when a rule of the config hides the tool.
+    why_missing: str | None
     # The arguments that the form begins with, as JSON.
     arguments: str = "{}"
     # The call that it repeats. The next two fields are as in `RepeatableArguments`.
@@ -62,25 +66,25 @@ class ArgumentCheck(Struct):
     problem: str | None = None
 
 
-def _find_latest_definition(reader: Reader, target: CallTarget) -> str | None:
+def _find_tool(reader: Reader, target: CallTarget) -> ToolState | None:
     remote = find_remote_name(reader, target.server, target.tool)
-    listed = None if remote is None else read_server_state(reader, target.server).tools[remote].listed
-    return listed.definition if listed else None
+    return None if remote is None else read_server_state(reader, target.server).tools[remote]
 
 
 def call_form(reader: Reader, target: CallTarget) -> CallForm:
     if target.server not in reader.declared.configured:
         raise NotFound(f"{target.server!r} is not a server in the config, so its tools cannot be called from here")
-    definition = _find_latest_definition(reader, target)
+    tool = _find_tool(reader, target)
+    definition = tool.listed.definition if tool and tool.listed else None
 
     def read_schema() -> tuple[list[FormField], bool]:
         schema = read_input_schema(reader, definition) if definition else None
         return form_fields(schema), schema is not None
 
     fields, has_schema = reader.cache_by_content(("form", definition), read_schema)
-    return CallForm(
-        target, fields, has_schema, in_catalog=find_remote_name(reader, target.server, target.tool) is not None
-    )
+    # A call goes by the config's rules, whatever other consumers make of the tool. The config's offer is the first.
+    why_missing = explain_missing_tool(tool, find_offers(reader, target.server)[tool.remote][:1]) if tool else None
+    return CallForm(target, fields, has_schema, in_catalog=tool is not None, why_missing=why_missing)
 
 
 def find_call_to_repeat(
@@ -113,5 +117,7 @@ def check_arguments(reader: Reader, target: CallTarget, text: str) -> ArgumentCh
         arguments = parse_object(text)
     except CruxError as error:
         return ArgumentCheck(problem=str(error))
-    definition = _find_latest_definition(reader, target)
-    return ArgumentCheck(find_argument_errors(reader, definition, arguments) if definition else [])
+    tool = _find_tool(reader, target)
+    if tool is None or tool.listed is None:
+        return ArgumentCheck()
+    return ArgumentCheck(find_argument_errors(reader, tool.listed.definition, arguments))

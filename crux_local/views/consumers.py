@@ -1,4 +1,4 @@
-"""Which consumer is offered which of a server's tools, under what name, or which rule hides it."""
+"""Which consumer is offered which of a server's tools, under what name, or why it is not."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -11,10 +11,21 @@ from crux_local.catalog.availability import ToolState
 from crux_local.catalog.definitions import ListingEntry
 from crux_local.catalog.discoveries import ResolvedDiscovery
 from crux_local.runs.diagnosis import Diagnosis
+from crux_local.units import to_datetime
 from crux_local.views.declarations import Consumer, ServerUse
 from crux_local.views.history import read_history
 from crux_local.views.reader import Reader
 from crux_local.views.server_state import is_present, read_server_state
+from crux_local.views.words import sentence
+
+_NAMED_RULES = 5
+_STALE_REASONS = {
+    "failed": "The latest connect or discovery failed, so it may or may not still be there.",
+    "incomplete": "The latest listing broke off, so it may or may not still be there.",
+    "unseen": "The server has since reported a list whose tools were not sent, and it has not been called since.",
+    "unselected": "No app selects it any more. The server may have renamed it, or the app now filters it out. "
+    "`crux discover` shows the whole list.",
+}
 
 
 class ToolOffer(Struct, gc=False):
@@ -117,6 +128,26 @@ def usual_name(offers: list[ToolOffer]) -> str:
 def rule_hiding_from_all(offers: list[ToolOffer]) -> str | None:
     """If every consumer hides the tool, returns the first one's rule."""
     return offers[0].hidden_by if all(offer.state == "hidden" for offer in offers) else None
+
+
+def explain_missing_tool(tool: ToolState, offers: list[ToolOffer]) -> str | None:
+    """Says why no model is offered the tool, or may not be. A tool that only some consumers hide is not missing."""
+    if tool.availability == "expected":
+        return "An allowlist names it, but no discovery has returned it. Check its spelling against the remote names."
+    if tool.removed_in:
+        when = f"on {to_datetime(tool.removed_in.at):%Y-%m-%d at %H:%M} UTC"
+        if tool.removed_in.tool_count is None:
+            return f"Gone from the app's selection {when}: the server removed it, or the app now filters it out."
+        return f"The server stopped listing it {when}."
+    if rule_hiding_from_all(offers):
+        rules = [f"{offer.consumer.id if offer.consumer else 'the model'}: {offer.hidden_by}" for offer in offers]
+        if len(rules) > _NAMED_RULES:
+            rules[_NAMED_RULES:] = [f"{len(rules) - _NAMED_RULES:,} more"]
+        return f"The server lists it, but a rule hides it from {'; and from '.join(rules)}."
+    for offer in offers:
+        if offer.problem:
+            return f"{sentence(offer.problem.summary)} {offer.problem.fix}"
+    return _STALE_REASONS[tool.stale_reason] if tool.stale_reason else None
 
 
 def _collect_selections(reader: Reader, server: str) -> list[ConsumerSelection]:

@@ -20,6 +20,7 @@ from crux_local.units import to_datetime
 from crux_local.views.catalog import ServerSummary, summarize_server
 from crux_local.views.consumers import (
     ToolOffer,
+    explain_missing_tool,
     find_consumer_ids,
     find_consumers,
     find_offers,
@@ -41,19 +42,10 @@ from crux_local.views.server_state import (
     read_server_state,
 )
 from crux_local.views.timeline import Timeline, build_timeline
-from crux_local.views.words import sentence
 
 if TYPE_CHECKING:
     from crux_local.project.config import Server
 
-_NAMED_RULES = 5
-_STALE_REASONS = {
-    "failed": "The latest connect or discovery failed, so it may or may not still be there.",
-    "incomplete": "The latest listing broke off, so it may or may not still be there.",
-    "unseen": "The server has since reported a list whose tools were not sent, and it has not been called since.",
-    "unselected": "No app selects it any more. The server may have renamed it, or the app now filters it out. "
-    "`crux discover` shows the whole list.",
-}
 _SHOWN_DISCOVERIES = 8
 _AVAILABILITY_ORDER = ("active", "stale", "expected", "removed")
 
@@ -204,24 +196,6 @@ def tool_summary(
         offers=offers,
         used_by=find_consumer_ids(reader, server, offers),
     )
-
-
-def explain_missing_tool(tool: ToolState, offers: list[ToolOffer]) -> str | None:
-    """Says why no model is offered the tool, or may not be. A tool that only some consumers hide is not missing."""
-    if tool.availability == "expected":
-        return "An allowlist names it, but no discovery has returned it. Check its spelling against the remote names."
-    if tool.removed_in:
-        when = f"on {to_datetime(tool.removed_in.at):%Y-%m-%d at %H:%M} UTC"
-        if tool.removed_in.tool_count is None:
-            return f"Gone from the app's selection {when}: the server removed it, or the app now filters it out."
-        return f"The server stopped listing it {when}."
-    if rule_hiding_from_all(offers):
-        rules = [f"{offer.consumer.id if offer.consumer else 'the model'}: {offer.hidden_by}" for offer in offers]
-        return f"The server lists it, but a rule hides it from {'; and from '.join(rules[:_NAMED_RULES])}."
-    for offer in offers:
-        if offer.problem:
-            return f"{sentence(offer.problem.summary)} {offer.problem.fix}"
-    return _STALE_REASONS[tool.stale_reason] if tool.stale_reason else None
 
 
 def sign_in_state(server: "Server", latest: Diagnosis | None) -> SignInState | None:

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from crux_local.cli import main
 from tests.support.mock_server import tool
 from tests.support.servers import Mock, wait_until
-from tests.support.site import CRUX, Site
+from tests.support.site import CRUX, Site, crux
 from tests.support.spans import Span
 
 FAILURE = {"content": [{"type": "text", "text": "division by zero"}], "isError": True}
@@ -217,6 +217,18 @@ def test_anyones_call_can_be_repeated_once_it_is_confirmed(served):
     assert {"text": "z"} not in [each["arguments"] for each in crm.received()]
     page = site.http.post("/call", data=form | {"confirmed": "yes"}, headers=site.token).text
     assert "It failed before, and passes now" in page and crm.received()[-1]["arguments"] == {"text": "z"}
+
+
+def test_the_form_says_that_its_tool_is_hidden_or_withheld(tmp_path):
+    crm, _ = make_project(tmp_path)
+    crux("lock", "crm", cwd=tmp_path, check=True)
+    crm.change(tools=[tool("search", {"type": "object", "required": ["query"]}), tool("update"), tool("drop")])
+    crux("call", "crm", "search", cwd=tmp_path)
+    with Site(tmp_path) as site:
+        pages = {name: site.page(f"/call?server=crm&tool={name}") for name in ("search", "update", "drop")}
+    assert "a rule hides it from crux.toml: blocked_tools" in pages["drop"]
+    assert "crm_search is held back" in pages["search"]
+    assert 'id="why-missing"' not in pages["update"]
 
 
 def test_stopping_the_app_ends_a_call_that_is_under_way(tmp_path):
