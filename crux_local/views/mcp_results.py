@@ -29,7 +29,8 @@ Json = dict[str, Any]
 _MOST_ITEMS = 50
 _MOST_SERVERS = 200
 _MOST_TOOLS = 100
-_MOST_CHANGES = 10
+# The length of a list within one item, such as its warnings or its changes.
+_MOST_DETAILS = 10
 _RUN_WINDOW = 500
 
 
@@ -83,6 +84,9 @@ def run(reader: Reader, id: str, capturing: Capture = NO_CAPTURE) -> Json:
     steps = found.steps
     if len(steps) > _MOST_ITEMS:
         steps = [step for step in steps if step.status != "ok"][:_MOST_ITEMS]
+    problems = [run_words.describe_other_problem(problem) for problem in verdict.other_problems]
+    if verdict.other_problems_left_out:
+        problems.append(f"and {verdict.other_problems_left_out:,} more")
     has_all_steps = len(steps) == len(found.steps) and len(found.spans) >= found.span_count
     return {
         "id": found.id,
@@ -95,13 +99,15 @@ def run(reader: Reader, id: str, capturing: Capture = NO_CAPTURE) -> Json:
         "untrusted_reason": verdict.captured_reason,
         **_summarize_values(found.values),
         "compared_with_the_call_it_repeats": found.comparison and found.comparison.headline,
-        "also_went_wrong": [run_words.describe_other_problem(problem) for problem in verdict.other_problems],
+        "also_went_wrong": problems,
         "approvals": [run_words.describe_approval(approval) for approval in verdict.approvals],
+        "earlier_approvals_left_out": verdict.approvals_left_out or None,
         "cause": verdict.step.diagnosis.cause if verdict.step and verdict.step.diagnosis else None,
         "since_it_worked": verdict.since_it_worked and words.since_it_worked(verdict.since_it_worked),
         "related_changes": [
             _summarize_tool_change(each.change) for each in verdict.changes + verdict.changed_during_run
         ],
+        "some_changes_left_out": verdict.has_more_changes or None,
         "steps": [_describe_step(step) for step in steps],
         "some_steps_left_out": None if has_all_steps else True,
     }
@@ -137,7 +143,7 @@ def server(reader: Reader, id: str, search: str) -> Json:
         "matching_tools": found.matching,
         "similar_names": found.similar_names,
         "warning_count": len(found.warnings) or None,
-        "untrusted_warnings": [f"{each.cause}: {each.summary}" for each in found.warnings[:_MOST_CHANGES]] or None,
+        "untrusted_warnings": [f"{each.cause}: {each.summary}" for each in found.warnings[:_MOST_DETAILS]] or None,
         "tools": [
             {"name": each.name, "availability": each.availability, "why_missing": each.why_missing}
             for each in found.tools
@@ -162,8 +168,9 @@ def tool(reader: Reader, server: str, name: str, page: int) -> Json:
         ],
         "next_page": page + 1 if len(found.parameters) > page * _MOST_ITEMS else None,
         "refusal_count": len(refusals) or None,
-        "untrusted_refused_by": refusals[:_MOST_CHANGES] or None,
+        "untrusted_refused_by": refusals[:_MOST_DETAILS] or None,
         "calls": usage and {"count": usage.chart.count, "failed": usage.chart.failures, "p95_ms": usage.p95_ms},
+        "older_calls_left_out": True if usage and usage.has_older_calls else None,
     }
 
 
@@ -191,7 +198,7 @@ def _summarize_changes(changes: list[Change]) -> list[Json]:
     """`changes` are in order of severity, worst first. Cosmetic changes are left out."""
     notable = [change for change in changes if change.severity != "cosmetic"]
     summaries: list[Json] = []
-    for change in notable[:_MOST_CHANGES]:
+    for change in notable[:_MOST_DETAILS]:
         summary: Json = {
             "severity": change.severity,
             "untrusted_change": f"{change.path} {words.describe_change(change)}",
@@ -199,8 +206,8 @@ def _summarize_changes(changes: list[Change]) -> list[Json]:
         if change.kind == "text":
             summary["untrusted_new_text"] = change.new
         summaries.append(summary)
-    if len(notable) > _MOST_CHANGES:
-        summaries.append({"lower_priority_changes_left_out": len(notable) - _MOST_CHANGES})
+    if len(notable) > _MOST_DETAILS:
+        summaries.append({"lower_priority_changes_left_out": len(notable) - _MOST_DETAILS})
     return summaries
 
 
@@ -212,7 +219,7 @@ def _summarize_tool_change(tool: ToolChange) -> Json:
         "renamed_from": tool.renamed_from,
         "changes": _summarize_changes(list(tool.diff.changes)) if tool.diff else None,
         "untrusted_witness": tool.diff.witness if tool.diff else None,
-        "used_by": tool.used_by[:_MOST_CHANGES],
+        "used_by": words.first_few(tool.used_by, _MOST_DETAILS),
         "failed_calls_since": tool.impact.failed_since if tool.impact else None,
     }
 
@@ -228,9 +235,10 @@ def _summarize_values(values: SpanValues) -> Json:
                 result[f"{name}_shape"] = recorded.shape
             elif recorded:
                 result[f"untrusted_{name}"] = msgspec.json.encode(recorded.value).decode()
-        errors = [call_words.describe_argument_error(error) for error in call.argument_errors[:_MOST_CHANGES]]
-        result["untrusted_argument_errors"] = errors or None
-        result["run_again"] = [{"id": run.id, "status": run.status} for run in call.repeats[:_MOST_CHANGES]] or None
+        errors = [call_words.describe_argument_error(error) for error in call.argument_errors]
+        result["untrusted_argument_errors"] = words.first_few(errors, _MOST_DETAILS) or None
+        result["run_again"] = [{"id": run.id, "status": run.status} for run in call.repeats[:_MOST_DETAILS]] or None
+        result["earlier_repeats_left_out"] = len(call.repeats[_MOST_DETAILS:]) or None
     return result | {"why_not_kept": values.advice or None}
 
 

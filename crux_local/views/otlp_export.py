@@ -30,7 +30,9 @@ LINE_BYTES = REQUEST_BYTES // 2
 _LINE_SPANS = REQUEST_RUN_SPANS // 2
 # Beyond this size, listings get spans of their own. A listing is escaped twice, and each time can double in size.
 _LISTING_BYTES_A_SPAN = SPAN_BYTES // 16
+# These keep the history on one span under the limit on JSON values.
 _DISCOVERIES_A_SPAN = 10_000
+_WARNINGS_A_SPAN = 2000
 # The attributes that stand for fields of OTLP, with each field's name and type.
 _EVENT_FIELDS: dict[str, tuple[str, type]] = {DROPPED_ATTRIBUTES: ("droppedAttributesCount", int)}
 _LINK_FIELDS = _EVENT_FIELDS | {TRACE_STATE: ("traceState", str)}
@@ -128,11 +130,16 @@ class _RunExporter:
         called_tools = list(discoveries.called_tools(db, server).items())
         while rows or called_tools:
             times_by_outcome = defaultdict(list)
+            warning_count = 0
             for row in rows[:_DISCOVERIES_A_SPAN]:
+                if row.outcome not in times_by_outcome:
+                    if warning_count > _WARNINGS_A_SPAN:
+                        break
+                    warning_count += len(self._reader.outcome(row.outcome).warnings)
                 times_by_outcome[row.outcome].append((row.at, row.attempt))
             outcomes = [(self._reader.outcome(number), times) for number, times in times_by_outcome.items()]
             yield ExportedHistory(server, outcomes, called_tools)
-            rows = rows[_DISCOVERIES_A_SPAN:]
+            rows = rows[sum(map(len, times_by_outcome.values())) :]
             called_tools = []
 
 

@@ -29,6 +29,7 @@ class RunDetail(RunSummary):
     tokens: Tokens
     # Other runs in the same trace.
     related: list[RunLink]
+    has_more_related: bool
     steps: list[StepView]
     spans: list[SpanView]
     # How many spans come before those in `spans`, when that is a window.
@@ -97,6 +98,7 @@ def run_detail(
     shown = set(nodes)
 
     traces = [trace for trace in {node.span.trace_id for node in nodes} if trace]
+    related = run_queries.sharing_traces(reader.db, row.n, traces, _RELATED_RUNS + 1)
     # The run's stored row can lag behind a large run that is still arriving.
     summary = replace(
         RunSummary.from_row(row),
@@ -111,9 +113,8 @@ def run_detail(
         verdict=verdict,
         phases=phases,
         tokens=index.tokens,
-        related=[
-            RunLink.from_row(each) for each in run_queries.sharing_traces(reader.db, row.n, traces, _RELATED_RUNS)
-        ],
+        related=[RunLink.from_row(each) for each in related[:_RELATED_RUNS]],
+        has_more_related=len(related) > _RELATED_RUNS,
         steps=[spans.steps.view(step) for step in run.steps if step.node in shown],
         spans=[spans.view(node) for node in nodes],
         spans_before=first,
@@ -157,7 +158,7 @@ def _choose_excerpt(index: RunIndex, middle: int, size: int, linked_keys: set[st
 def _linked_spans(verdict: VerdictView, phases: list[ServerRow]) -> set[str]:
     keys = {cell.step.span for row in phases for cell in row.phases if cell.step}
     keys.update(problem.span for problem in verdict.other_problems)
-    keys.update(event.span for approval in verdict.approvals for event in approval.events if event.span)
+    keys.update(event.span for approval in verdict.approvals for event in approval.events)
     return keys
 
 

@@ -24,7 +24,6 @@ from crux_local.views.run_steps import StepView
 
 # OTLP's span kinds, by number.
 _SPAN_KINDS = {1: "internal", 2: "server", 3: "client", 4: "producer", 5: "consumer"}
-_STEPS_IN_A_PANEL = 50
 _MASKED_PART = re.compile(rf"{MASK}\d*")
 
 
@@ -165,7 +164,7 @@ class RunSpans:
         detail = merge_details(reports)
         if not self._with_captured:
             detail = without_captured(detail)
-        steps = self.index.steps_at(node)[:_STEPS_IN_A_PANEL]
+        steps = self.index.steps_at(node)
         events = [
             EventView(
                 name=event.name,

@@ -81,6 +81,7 @@ class VerdictView(Struct):
     is_open: bool = False
     # The oldest steps in flight. In a long session the headline is often about an earlier failure.
     waiting: list[StepInFlight] = []
+    waiting_left_out: int = 0
     other_problems: list[OtherProblem] = []
     other_problems_left_out: int = 0
     approvals: list[ApprovalView] = []
@@ -95,6 +96,8 @@ class VerdictView(Struct):
     # For an invalid approval where no tool is known to have changed: how the two runs' listings differ.
     differences: list[ConnectionDifference] = []
     changed_during_run: list[RelatedChange] = []
+    # Whether either list of changes was cut. The rest are not counted, since each would need its diff.
+    has_more_changes: bool = False
     warnings: list[Diagnosis] = []
     warnings_left_out: int = 0
 
@@ -115,6 +118,7 @@ def verdict_view(reader: Reader, index: RunIndex, run_number: int, steps: RunSte
             StepInFlight(text=describe_unanswered(each), span=each.node.span.key, since=to_datetime(each.start))
             for each in index.in_flight[:_SHOWN_PROBLEMS]
         ],
+        waiting_left_out=len(index.in_flight[_SHOWN_PROBLEMS:]),
         approvals=shown_approvals,
         approvals_left_out=len(steps.approvals.latest_steps) - len(shown_approvals),
         changed_during_run=_find_changes_during_run(reader, index, steps),
@@ -132,6 +136,9 @@ def verdict_view(reader: Reader, index: RunIndex, run_number: int, steps: RunSte
                 view.headline = describe_requests(requests)
     if step and step.failed:
         _add_what_changed(view, reader, steps, step, run_number)
+    for changes in (view.changes, view.changed_during_run):
+        view.has_more_changes |= len(changes) > _SHOWN_CHANGES
+        del changes[_SHOWN_CHANGES:]
     return view
 
 
@@ -231,15 +238,16 @@ def _find_changes_during_run(reader: Reader, index: RunIndex, steps: RunSteps) -
         if reader.knows(server):
             tools = called_tools[server]
             changes += _find_changes(reader, server, tools, after=since, until=index.run.end, ignored_connects=own)
-    return changes[:_SHOWN_CHANGES]
+    return changes
 
 
 def _find_changes(
     reader: Reader, server: str, tools: set[str], *, after: int, until: int, ignored_connects: Container[str] = ()
 ) -> list[RelatedChange]:
+    """The latest changes, with one more than is shown, which tells that there are more."""
     found = (
         RelatedChange(reader.public_id(server), to_datetime(change.at), tool)
         for change, tool in changes_between(reader, server, tools, after, until)
         if change.discovery.attempt.removeprefix(INDEX_UPDATE_PREFIX) not in ignored_connects
     )
-    return list(islice(found, _SHOWN_CHANGES))
+    return list(islice(found, _SHOWN_CHANGES + 1))

@@ -40,6 +40,8 @@ def verdict_lines(verdict: VerdictView, format_time: Callable[[datetime], str] =
         yield f"Now stale: {counted(verdict.stale_tools, 'tool')}."
     for waiting in verdict.waiting:
         yield f"In flight: {waiting.text}. It was asked {format_time(waiting.since)}."
+    if verdict.waiting_left_out:
+        yield f"And {counted(verdict.waiting_left_out, 'other step')} in flight."
     for problem in verdict.other_problems:
         yield f"Also: {describe_other_problem(problem)}"
     if verdict.other_problems_left_out:
@@ -49,9 +51,12 @@ def verdict_lines(verdict: VerdictView, format_time: Callable[[datetime], str] =
         yield f"And {counted(verdict.approvals_left_out, 'earlier approval')}."
     for related in verdict.changes + verdict.changed_during_run:
         tool = related.change
-        changes = tool.diff.changes[:_CHANGES_IN_A_LINE] if tool.diff else ()
-        what = "; ".join(f"{change.path} {words.describe_change(change)}" for change in changes)
+        changes = tool.diff.changes if tool.diff else ()
+        texts = [f"{change.path} {words.describe_change(change)}" for change in changes]
+        what = "; ".join(words.first_few(texts, _CHANGES_IN_A_LINE))
         yield f"Change to {tool.name} ({tool.severity}): {what or tool.kind}."
+    if verdict.has_more_changes:
+        yield "There are more changes, which the Drift page has."
     for warning in verdict.warnings:
         yield f"Warning: {warning.summary}. {warning.fix}"
     if verdict.warnings_left_out:

@@ -33,6 +33,11 @@ class Timeline(Struct):
     # How many rows there would be without the limit.
     tool_count: int
 
+    @property
+    def is_full(self) -> bool:
+        """Whether there was no room for any earlier column."""
+        return len(self.columns) == _MOST_COLUMNS
+
 
 def build_timeline(reader: Reader, server: str, remote_names: list[str]) -> Timeline | None:
     """Has rows only for the tools that are named. Returns None if nothing has changed yet."""

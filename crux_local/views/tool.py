@@ -70,6 +70,8 @@ class Usage(Struct):
     p50_ms: float | None
     p95_ms: float | None
     p99_ms: float | None
+    # Whether the tool has older calls, which these figures leave out.
+    has_older_calls: bool
 
 
 class ToolDetail(ToolSummary):
@@ -125,7 +127,7 @@ def tool_detail(
     by_number = {each.number: each for each in asked_for + latest}
     renamed_from, renamed_to = _find_renames(reader, server, tool.remote)
     aliases = gateway_names(reader, server, tool.remote) if tool.availability == "removed" else []
-    calls = call_queries.calls_of_tool(reader.db, server, tool.remote, CHARTED_CALLS, gateway_names=aliases)
+    calls = call_queries.calls_of_tool(reader.db, server, tool.remote, CHARTED_CALLS + 1, gateway_names=aliases)
     checked = definition if version or has_original_definition(tool) else None
     return ToolDetail(
         **asdict(summary),
@@ -291,7 +293,7 @@ def _find_renames(reader: Reader, server: str, remote: str) -> tuple[str | None,
 
 
 def _summarize_usage(calls: list[call_queries.ToolCallRow]) -> Usage | None:
-    ran = [call for call in calls if call.status in ("ok", "error")]
+    ran = [call for call in calls[:CHARTED_CALLS] if call.status in ("ok", "error")]
     chart = histogram([(call.at, call.status == "error", call.duration) for call in ran])
     if not chart:
         return None
@@ -301,6 +303,7 @@ def _summarize_usage(calls: list[call_queries.ToolCallRow]) -> Usage | None:
         p50_ms=percentile(durations, 0.5),
         p95_ms=percentile(durations, 0.95),
         p99_ms=percentile(durations, 0.99),
+        has_older_calls=len(calls) > CHARTED_CALLS,
     )
 
 

@@ -4,7 +4,7 @@ Commands that only need to count import this too, so it must not import the othe
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -48,6 +48,12 @@ def sentence(clause: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(texts: Sequence[str], most: int) -> list[str]:
+    """The first texts, followed by "and 3 more" if some were left out."""
+    left_out = len(texts) - most
+    return [*texts[:most], f"and {left_out:,} more"] if left_out > 0 else list(texts)
 
 
 def percent(share: float) -> str:

@@ -20,7 +20,6 @@ from crux_local.views import call_words, run_words, words
 from crux_local.views.run_detail import SharedRun
 from crux_local.views.run_steps import PHASES
 from crux_local.views.side_by_side import side_by_side
-from crux_local.views.tool import CHARTED_CALLS
 from crux_local.web import STATIC, TEMPLATES, filters, links
 from crux_local.web.catalog_graph import lay_out_graph
 from crux_local.web.json_tree import json_tree
@@ -101,7 +100,6 @@ _environment = Environment(
 )
 _environment.filters.update(filters.FILTERS)
 _environment.globals.update(
-    CHARTED_CALLS=CHARTED_CALLS,
     PHASES=PHASES,
     call_words=call_words,
     find_client_config=filters.find_client_config,

@@ -3,15 +3,19 @@ import math
 from contextlib import suppress
 from random import Random
 
+import msgspec
 import pytest
 from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from crux_local.ingest.formats.validation import BadRequest
 from crux_local.ingest.instrumentations.exported import EXPORT_ATTRIBUTE
+from crux_local.runs import vocabulary
+from crux_local.runs.diagnosis import Diagnosis
 from crux_local.views import otlp_export
 from tests.support.crux_runs import CruxRun, index_update, tool
 from tests.support.damage import ROUNDS, damaged_json
+from tests.support.listings import by_runtime, spans_of
 from tests.support.spans import Span, crux_array, json_spans
 from tests.support.traffic import TOOLS, crux_run, deliver, mixed_traffic, spans_of_other_instrumentations
 
@@ -147,3 +151,15 @@ def test_damaged_exports(new_local):
         with suppress(BadRequest):
             assert "damaged" in copy.post(json.dumps(document).encode()).message()
         assert copy.everything()["runs"]
+
+
+def test_a_history_with_many_warnings_can_be_imported(new_local):
+    local, other = new_local(), new_local()
+    runs = [by_runtime([tool("find")], at) for at in range(50)]
+    for at, run in enumerate(runs):
+        warnings = [Diagnosis("discover", "drift", f"tool {n} of {at} is held back", "Lock it.") for n in range(1000)]
+        run.spans[1].attributes[vocabulary.WARNINGS] = msgspec.json.encode(warnings).decode()
+    local.send(*spans_of(runs))
+    for line in local.export(runs[-1].id):
+        assert not other.post(line.encode()).rejected
+    assert [len(each.warnings) for each in other.server("crm").attempts] == [1000] * 8

@@ -6,7 +6,6 @@ from crux_local.views import mcp_results
 from tests.drift.test_compatibility import INTEGER, STRING, array, obj, tagged
 from tests.drift.test_severity import in_tags
 from tests.support.listings import by_devtools, by_runtime, deliver, spans_of
-from tests.support.local import local, new_local  # noqa: F401
 from tests.support.mock_server import tool
 from tests.support.site import crux
 from tests.web.test_pages import words
@@ -17,7 +16,7 @@ FIND = tool("find")
 
 
 @pytest.mark.parametrize("report", [by_runtime, by_devtools])
-def test_the_warning_lasts_while_some_consumer_offers_the_tool(local, report):  # noqa: F811
+def test_the_warning_lasts_while_some_consumer_offers_the_tool(local, report):
     def warned():
         server = local.server("crm")
         assert server.status == "ok"
@@ -31,7 +30,7 @@ def test_the_warning_lasts_while_some_consumer_offers_the_tool(local, report):  
     assert warned() == []
 
 
-def test_a_coding_agent_can_page_through_every_parameter(local):  # noqa: F811
+def test_a_coding_agent_can_page_through_every_parameter(local):
     deliver(local, [by_runtime([tool("wide", obj(**{f"p{number}": array() for number in range(70)}))], 1)])
     first, second = (local.view(mcp_results.tool, "crm", "wide", page) for page in (1, 2))
     assert (first["next_page"], second["next_page"], first["refusal_count"]) == (2, None, 70)

@@ -10,7 +10,6 @@ from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Cause, Diagnosis, Phase
 from crux_local.runs.spans import DETAIL_TYPES, Event, Fact, Report, SpanDetail, StepStatus
 
-_MOST_WARNINGS = 100
 _MOST_CHANGED_FIELDS = 16
 _LONGEST_CLEANUP_MS = 10**7
 
@@ -226,8 +225,7 @@ def _read_runtime_attributes(
     if vocabulary.DIAGNOSIS in attributes:
         fact.diagnosis = parse_json(attributes.pop(vocabulary.DIAGNOSIS), Diagnosis)
     if vocabulary.WARNINGS in attributes:
-        warnings = parse_json(attributes.pop(vocabulary.WARNINGS), list[Diagnosis]) or []
-        fact.warnings = tuple(warnings[:_MOST_WARNINGS])
+        fact.warnings = tuple(parse_json(attributes.pop(vocabulary.WARNINGS), list[Diagnosis]) or ())
     if vocabulary.LISTING in attributes:
         fact.listing = catalog.add_listing(attributes.pop(vocabulary.LISTING))
     if vocabulary.AUTHORED in attributes:
