@@ -10,26 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import click
-from rich.text import Text
+from opentelemetry.trace import TracerProvider
 
 from crux_local import paths
-from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
-from crux_local.cli.call_output import format_result, print_comparison
+from crux_local.cli.preloading import import_while_waiting
 from crux_local.cli.signals import on_stop_signal
-from crux_local.cli.terminal import err, joined, marked, print_json, say_on_stderr, state
 from crux_local.errors import CruxError
 from crux_local.gateway.by_hand import CallAnswer, CallRequest, call_by_hand
-from crux_local.ingest.recorder import Recorder, recorder
+from crux_local.ingest.recorder import recording
 from crux_local.privacy.escaping import one_line, visible
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import Config, load_config
 from crux_local.runs.arguments import parse_object
 from crux_local.runtime.approval import Approval, ApprovalRequest
-from crux_local.states import WARNING
-from crux_local.views import words
-from crux_local.views.call_form import find_call_to_repeat
-from crux_local.views.call_outcome import CallOutcome
 from crux_local.views.project import Project
 from crux_local.views.reader import Reader
 from crux_local.views.shown_commands import make_completer
@@ -86,12 +80,17 @@ def command(
     not_recorded = None
     try:
         # What a hook prints must not pass for the result.
-        with recorder(database, privacy, lazy=True) as recording, redirect_stdout(sys.stderr):
-            answer = asyncio.run(_call(request, loaded, database, recording, privacy.capture))
+        with recording(database, privacy, lazy=True) as provider, redirect_stdout(sys.stderr):
+            answer = asyncio.run(_call(request, loaded, database, provider, privacy.capture))
     except CruxError as error:
         if answer is None:
             raise
         not_recorded = str(error)  # The tool has run, so its result is shown all the same.
+
+    # What only the output needs is imported after the servers have been started.
+    from crux_local.cli.call_result import print_outcome
+    from crux_local.cli.terminal import print_json
+    from crux_local.views.call_outcome import CallOutcome
 
     outcome = CallOutcome.from_answer(request, answer)
     outcome.not_recorded = not_recorded
@@ -101,12 +100,14 @@ def command(
     if as_json:
         print_json(outcome)
     else:
-        _print_outcome(outcome, make_completer(project, database, (request.server,)))
+        print_outcome(outcome, make_completer(project, database, (request.server,)))
     sys.exit(_EXIT_STATUS_BY_OUTCOME.get(outcome.status, 1))
 
 
 def _make_repeat_request(reader: Reader, span: str, given: dict[str, Any] | None) -> CallRequest:
     """`span` is the id of a recorded call, with or without its run's id and a slash before it."""
+    from crux_local.views.call_form import find_call_to_repeat  # Only --from needs it, and it is slow to import.
+
     run_id, _, span_id = span.rpartition("/")
     with closing(reader), reader.snapshot():
         original, target, repeatable = find_call_to_repeat(reader, span_id, run_id)
@@ -115,16 +116,17 @@ def _make_repeat_request(reader: Reader, span: str, given: dict[str, Any] | None
 
 
 async def _call(
-    request: CallRequest, config: Config, database: Path, recording: Recorder, capture: Capture
+    request: CallRequest, config: Config, database: Path, provider: TracerProvider, capture: Capture
 ) -> CallAnswer:
     task = asyncio.current_task()
     assert task is not None
     on_stop_signal(task.cancel)
+    import_while_waiting("crux_local.ingest.pipeline", "crux_local.views.call_outcome", "crux_local.cli.call_result")
     return await call_by_hand(
         request,
         config=config,
         database=database,
-        provider=recording.provider,
+        provider=provider,
         capture=capture,
         ask=_ask_for_approval if sys.stdin.isatty() else None,
         on_progress=_show_progress,
@@ -150,31 +152,6 @@ async def _ask_for_approval(request: ApprovalRequest) -> Approval:
 
 
 async def _show_progress(done: float, total: float | None, message: str | None) -> None:
-    if err.is_terminal:
-        count = f"{done:g} of {total:g}" if total else f"{done:g}"
-        say_on_stderr(f"… {count} {message or ''}", "dim")
+    from crux_local.cli.call_result import print_progress
 
-
-def _print_outcome(outcome: CallOutcome, commands: CommandCompleter) -> None:
-    """The result alone is on stdout, so that it can be piped."""
-    facts = [words.state_word(outcome.status)]
-    if outcome.duration_ms is not None:
-        facts.append(words.duration(outcome.duration_ms))
-    if outcome.run_id:
-        facts.append(outcome.run_id + (f", span {outcome.span_id}" if outcome.span_id else ""))
-    subject = state(outcome.status, f"{outcome.tool} on {outcome.server}")
-    say_on_stderr(joined(" · ", [subject, *facts]))
-    result = outcome.readable_result
-    if result:
-        click.echo(format_result(result))
-    for text in filter(None, (outcome.detail, outcome.stderr)):
-        say_on_stderr(Text(visible(text.strip()), "dim"))
-    if outcome.diagnosis:
-        say_on_stderr(f"{words.sentence(outcome.diagnosis.summary)} {commands.complete_in(outcome.diagnosis.fix)}")
-    for warning in outcome.warnings:
-        say_on_stderr(marked(WARNING, f"{words.sentence(warning.summary)} {commands.complete_in(warning.fix)}"))
-    if outcome.not_recorded:
-        say_on_stderr(marked(WARNING, outcome.not_recorded))
-    if outcome.comparison:
-        with redirect_stdout(sys.stderr):
-            print_comparison(outcome.comparison)
+    print_progress(done, total, message)

@@ -1,28 +1,24 @@
 """`crux check`."""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from crux_local import paths
 from crux_local.advised_commands import shell_quoted
-from crux_local.cli import ci_output, diff_output, options
-from crux_local.cli.check_results import CheckResult, advise_on_failures, check_servers, format_markdown, print_results
-from crux_local.cli.terminal import print_json, say
+from crux_local.cli import diff_options, options
+from crux_local.cli.discovering import discover_and_record
 from crux_local.errors import CruxError
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
-from crux_local.project.config.server import SkippedServer
 from crux_local.project.lock import LOCK_NAME, read_lock
 from crux_local.project.settings import load_privacy
-from crux_local.states import INACTIVE
 
 
 @click.command("check")
 @click.argument("ids", metavar="[SERVER]...", nargs=-1)
-@diff_output.output_options
+@diff_options.output_options
 @click.option("--github", is_flag=True, help="For GitHub Actions: also print annotations, and write the job's summary.")
 @click.option(
     "--junit", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also write a JUnit XML report."
@@ -47,7 +43,7 @@ def command(
 
     Exits 1 for a breaking, unknown or risky change, and for a server that could not be listed.
     """
-    diff_output.require_one_format(json=as_json, markdown=as_markdown, github=github)
+    diff_options.require_one_format(json=as_json, markdown=as_markdown, github=github)
     loaded = load_config(config)
     servers = loaded.select(ids)
     lock_path = loaded.root / LOCK_NAME
@@ -55,7 +51,16 @@ def command(
     lock = read_lock(lock_path)
     if lock is None:
         raise CruxError(f"there is no {LOCK_NAME} in {loaded.root}. Run `{lock_command}`, and commit the file.")
-    results = check_servers(lock, loaded, servers, paths.database_path(db, config), load_privacy(config, capture))
+    database = paths.database_path(db, config)
+    privacy = load_privacy(config, capture)
+    discoveries = discover_and_record(servers, loaded.servers, database, privacy, preload=["crux_local.cli.ci_output"])
+
+    # What is needed only from here on is imported after the servers have been started.
+    from crux_local.cli import ci_output
+    from crux_local.cli.check_results import advise_on_failures, check_servers, format_markdown, print_check
+    from crux_local.cli.terminal import print_json
+
+    results = check_servers(lock, servers, discoveries)
     failing = [result for result in results if result.fails(fail_on)]
     skipped = () if ids else loaded.skipped
     advice = advise_on_failures(failing, lock_command)
@@ -67,12 +72,12 @@ def command(
         click.echo(format_markdown(results, skipped, advice, show_all=show_all))
     elif github:
         with ci_output.workflow_commands_stopped():
-            _print_check(results, skipped, advice, show_all=show_all)
+            print_check(results, skipped, advice, show_all=show_all)
         for line in ci_output.format_annotations(results, fail_on, lock_path):
             click.echo(line)
         ci_output.add_to_job_summary(format_markdown(results, skipped, advice, show_all=show_all))
     else:
-        _print_check(results, skipped, advice, show_all=show_all)
+        print_check(results, skipped, advice, show_all=show_all)
     if junit:
         ci_output.write_junit(results, skipped, fail_on, junit)
     sys.exit(1 if failing else 0)
@@ -81,11 +86,3 @@ def command(
 def _format_lock_command(config: Path | None) -> str:
     """Without the same config, `crux lock` would lock other servers, or find none."""
     return "crux lock" if config is None else shell_quoted(["crux", "lock", "--config", str(config)])
-
-
-def _print_check(results: list[CheckResult], skipped: Sequence[SkippedServer], advice: str, *, show_all: bool) -> None:
-    print_results(results, show_all=show_all)
-    say()
-    for server in skipped:
-        say(f"{INACTIVE.mark} {server.message}")
-    say(f"The check failed. {advice}" if advice else "The check passed.")

@@ -1,9 +1,8 @@
-"""Discovers servers and compares them with the lock, and prints the results. `check` and `lock` share this."""
+"""Compares discoveries with the lock, and prints the results. `check` and `lock` share this."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict
@@ -11,15 +10,15 @@ from msgspec.structs import asdict
 from crux_local.catalog.diff.results import ListDiff, Priority, fails_threshold
 from crux_local.catalog.diff.tools import diff_lists
 from crux_local.cli.diff_output import DiffOutput, escape_with_spaces
-from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record
+from crux_local.cli.discovery_history import DiscoveryWithHistory
 from crux_local.cli.discovery_output import print_diagnoses
 from crux_local.cli.terminal import plain, say
 from crux_local.privacy.escaping import escape_markdown
-from crux_local.privacy.settings import PrivacySettings
-from crux_local.project.config import Config, Server
+from crux_local.project.config import Server
 from crux_local.project.config.server import SkippedServer
 from crux_local.project.drift import check_listing
 from crux_local.project.lock import Lock
+from crux_local.states import INACTIVE
 
 _MARKDOWN_WARNINGS = 20
 
@@ -66,9 +65,8 @@ class CheckResult:
 
 
 def check_servers(
-    lock: Lock, config: Config, servers: tuple[Server, ...], database: Path, privacy: PrivacySettings
+    lock: Lock, servers: Sequence[Server], discoveries: Sequence[DiscoveryWithHistory]
 ) -> list[CheckResult]:
-    discoveries = discover_and_record(servers, config.servers, database, privacy)
     results = []
     for server, discovery in zip(servers, discoveries, strict=True):
         diff = diff_lists((), ()) if discovery.diagnosis else check_listing(lock, server, discovery)
@@ -96,7 +94,7 @@ def _has_lockable_changes(diff: ListDiff) -> bool:
     return bool(diff.added or diff.removed or diff.changed or other_findings)
 
 
-def print_results(results: list[CheckResult], *, show_all: bool) -> None:
+def _print_results(results: list[CheckResult], *, show_all: bool) -> None:
     """Every server's summary comes before any server's details."""
     ranked = sorted(results, key=lambda result: result.priority)
     for result in ranked:
@@ -108,6 +106,34 @@ def print_results(results: list[CheckResult], *, show_all: bool) -> None:
             say(f"Changes in {result.discovery.id}", "bold underline")
         result.output.print_items(show_all=show_all)
         print_diagnoses(result.discovery)
+
+
+def print_check(results: list[CheckResult], skipped: Sequence[SkippedServer], advice: str, *, show_all: bool) -> None:
+    _print_results(results, show_all=show_all)
+    say()
+    for server in skipped:
+        say(f"{INACTIVE.mark} {server.message}")
+    say(f"The check failed. {advice}" if advice else "The check passed.")
+
+
+def print_accepted_changes(results: list[CheckResult], old: Lock) -> None:
+    # Once the lock is written there is nothing left to ask for, so everything that it accepts is shown now.
+    _print_results([result for result in results if result.discovery.id in old.servers], show_all=True)
+    for result in results:
+        if result.discovery.id not in old.servers:
+            _print_new_server(result)
+    if old.servers or any(result.discovery.warnings for result in results):
+        say()
+
+
+def _print_new_server(result: CheckResult) -> None:
+    """Every tool is new, so only text that a reader of the lock could overlook is shown."""
+    for item in result.output.items:
+        suspicious = tuple(change for change in item.changes if change.suspicious)
+        if suspicious:
+            for line in item._replace(summary=f"in {result.discovery.id}", changes=suspicious).lines():
+                say(line)
+    print_diagnoses(result.discovery)
 
 
 def format_markdown(

@@ -7,7 +7,7 @@ import click
 
 from crux_local.catalog.diff.results import fails_threshold
 from crux_local.catalog.diff.tools import diff_lists
-from crux_local.cli import diff_output, options
+from crux_local.cli import diff_options, diff_output, options
 from crux_local.cli.terminal import print_json, say
 from crux_local.project.saved_listings import read_listings
 
@@ -16,7 +16,7 @@ from crux_local.project.saved_listings import read_listings
 @click.argument("old", type=options.FILE)
 @click.argument("new", type=options.FILE)
 @click.option("--server", metavar="ID", help="The server to take from a lock file.")
-@diff_output.output_options
+@diff_options.output_options
 @options.as_json
 @options.unused_db
 def command(
@@ -27,7 +27,7 @@ def command(
     A tool list is an object with "tools", a JSON-RPC reply to tools/list, or a bare array.
     Exits 1 on the findings that would fail `crux check`.
     """
-    diff_output.require_one_format(json=as_json, markdown=as_markdown)
+    diff_options.require_one_format(json=as_json, markdown=as_markdown)
     diff = diff_lists(*read_listings(old, new, server))
     output = diff_output.DiffOutput(diff)
     headline = f"{output.counts.capitalize()}."

@@ -1,23 +1,22 @@
 """`crux discover`: connects to servers, lists their tools, and prints what worked and what to mend."""
 
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-from rich.table import Table
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.discovering import DiscoveryWithHistory, discover_and_record, unconfigured_server
-from crux_local.cli.discovery_output import print_diagnoses
-from crux_local.cli.terminal import out, plain, print_json, state, table
+from crux_local.cli.discovering import discover_and_record, unconfigured_server
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import Server, load_config
 from crux_local.project.settings import load_privacy
 from crux_local.runtime.transports import Http, Stdio
+
+if TYPE_CHECKING:
+    from crux_local.cli.discovery_history import DiscoveryWithHistory
 
 
 @click.command("discover", options_metavar="[OPTIONS]")
@@ -62,17 +61,20 @@ def command(
         skipped = ()
     if timeout:
         servers = tuple(replace(each, source=replace(each.source, timeout_secs=timeout)) for each in servers)
-    results = discover_and_record(servers, configured, paths.database_path(db, config), load_privacy(config, capture))
+    database = paths.database_path(db, config)
+    privacy = load_privacy(config, capture)
+    results = discover_and_record(servers, configured, database, privacy, preload=["crux_local.cli.discovery_output"])
+
+    # What only the output needs is imported after the servers have been started.
+    from crux_local.cli.discovery_output import print_discoveries
+    from crux_local.cli.terminal import print_json
+
     if as_json:
         print_json(
             {"servers": [_as_data(result) for result in results], "skipped": [each.as_data() for each in skipped]}
         )
     else:
-        out.print(_summary_table(results))
-        for result in results:
-            print_diagnoses(result)
-        for each in skipped:
-            out.print(plain(f"– {each.message}"), soft_wrap=True)
+        print_discoveries(results, skipped)
     sys.exit(0 if all(result.status == "ok" for result in results) else 1)
 
 
@@ -83,7 +85,7 @@ def _server_from_options(id: str, url: str | None, words: tuple[str, ...]) -> Se
     return unconfigured_server(id, transport)
 
 
-def _as_data(result: DiscoveryWithHistory) -> dict[str, Any]:
+def _as_data(result: "DiscoveryWithHistory") -> dict[str, Any]:
     tools = [
         {
             "name": tool.exposed_name,
@@ -95,20 +97,3 @@ def _as_data(result: DiscoveryWithHistory) -> dict[str, Any]:
     ]
     shown = ("id", "status", "run_id", "diagnosis", "warnings", "since_it_worked", "detail", "stderr", "stdout_sample")
     return {key: getattr(result, key) for key in shown} | {"tools": tools}
-
-
-def _summary_table(results: Sequence[DiscoveryWithHistory]) -> Table:
-    summary = table("SERVER", "STATUS", "TOOLS", "TIME", "RUN")
-    for result in results:
-        count = _format_tool_count(result)
-        took = f"{result.duration_ms / 1000:.2f} s"
-        summary.add_row(plain(result.id), state(result.status), count, took, plain(result.run_id, "dim"))
-    return summary
-
-
-def _format_tool_count(result: DiscoveryWithHistory) -> str:
-    if result.diagnosis:
-        return "–"
-    tools = result.listing.tools
-    exposed = sum(tool.exposed for tool in tools)
-    return str(exposed) if exposed == len(tools) else f"{exposed} of {len(tools)}"

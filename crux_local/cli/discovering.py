@@ -1,43 +1,32 @@
-"""Discovery as `discover`, `lock` and `check` run it: with progress, recorded, and compared with the last success."""
+"""Discovery as `discover`, `lock` and `check` run it: with progress, recorded, and compared with the last success.
+
+Importing takes most of these commands' time, so this module imports at first only what it takes to start the servers.
+"""
 
 import asyncio
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
-from rich.live import Live
-from rich.spinner import Spinner
-from rich.table import Table
-from rich.text import Text
+from opentelemetry.trace import TracerProvider
 
+from crux_local.cli.preloading import LAUNCH_SECS, import_while_waiting
 from crux_local.cli.signals import on_stop_signal
-from crux_local.cli.terminal import err, plain
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.config import Server, load_config
 from crux_local.project.config.references import crux_syntax
 from crux_local.project.config.server import TransportTemplate
-from crux_local.project.discovery import DiscoveryResult, Stage, discover
+from crux_local.project.discovery import DiscoveryResult, ReadLastKnown, Stage, discover
 from crux_local.runtime.transports import Http, Stdio
-from crux_local.views.portability import portability_warnings
-from crux_local.views.reader import Reader
-from crux_local.views.server_state import (
-    SinceItWorked,
-    compare_with_last_success,
-    describe_discovery,
-    last_known_names,
-    read_server_state,
-)
 
+if TYPE_CHECKING:
+    from crux_local.cli.discovery_history import DiscoveryWithHistory
 
-@dataclass(frozen=True)
-class DiscoveryWithHistory(DiscoveryResult):
-    # These are set only for a server that failed, and that has worked before.
-    since_it_worked: SinceItWorked | None = None
-    stale_tools: int = 0
+_NEEDED_AFTERWARDS = ("crux_local.cli.discovery_history", "crux_local.ingest.pipeline", "crux_local.views.portability")
 
 
 def unconfigured_server(id: str, transport: Http | Stdio) -> Server:
@@ -58,58 +47,58 @@ def named_server(name: str, config: Path | None, *, url: str | None, sse: bool) 
 
 
 def discover_and_record(
-    servers: Sequence[Server], configured: Sequence[Server], database: Path, privacy: PrivacySettings
-) -> list[DiscoveryWithHistory]:
-    """`configured` has every server that these could collide with."""
-    with closing(Reader(database)) as reader, reader.snapshot():
-        last_known = last_known_names(reader, configured)
-    results = _discover_with_progress(servers, database, privacy, last_known)
-    # The first reader cannot be used again, since there may have been no database when it was opened.
-    with closing(Reader(database)) as reader, reader.snapshot():
-        return [_with_history(reader, _with_portability(result)) for result in results]
+    servers: Sequence[Server],
+    configured: Sequence[Server],
+    database: Path,
+    privacy: PrivacySettings,
+    *,
+    preload: Sequence[str] = (),
+) -> "list[DiscoveryWithHistory]":
+    """`configured` has every server that these could collide with.
+
+    `preload` names the modules that the caller will import afterwards.
+    """
+
+    def read_last_known() -> dict[str, set[str]]:
+        from crux_local.cli.discovery_history import read_last_known_names
+
+        return read_last_known_names(database, configured)
+
+    try:
+        with recording(database, privacy) as provider:
+            results = asyncio.run(_discover_with_progress(servers, provider, privacy, read_last_known, preload))
+    except asyncio.CancelledError:
+        click.echo("Interrupted. Every server was closed.", err=True)
+        sys.exit(130)
+
+    from crux_local.cli.discovery_history import add_history
+
+    return add_history(database, results)
 
 
-def _with_portability(result: DiscoveryResult) -> DiscoveryResult:
-    return replace(result, warnings=(*result.warnings, *portability_warnings(result.listing.tools)))
-
-
-def _with_history(reader: Reader, result: DiscoveryResult) -> DiscoveryWithHistory:
-    if result.diagnosis is None:
-        return DiscoveryWithHistory(**vars(result))
-    state = read_server_state(reader, result.id)
-    if state.latest is None:
-        return DiscoveryWithHistory(**vars(result))
-    connection = describe_discovery(reader, result.id, state.latest).connection
-    since = compare_with_last_success(reader, result.id, state.latest.at, connection)
-    return DiscoveryWithHistory(**vars(result), since_it_worked=since, stale_tools=state.stale_count)
-
-
-def _discover_with_progress(
-    servers: Sequence[Server], database: Path, privacy: PrivacySettings, last_known: Mapping[str, set[str]]
+async def _discover_with_progress(
+    servers: Sequence[Server],
+    provider: TracerProvider,
+    privacy: PrivacySettings,
+    read_last_known: ReadLastKnown,
+    preload: Sequence[str],
 ) -> list[DiscoveryResult]:
     """A stop signal closes every child before it ends this process."""
+    task = asyncio.current_task()
+    assert task is not None
+    on_stop_signal(task.cancel)
+    import_while_waiting(*_NEEDED_AFTERWARDS, *preload)
+
     stages: dict[str, Stage] = dict.fromkeys((server.id for server in servers), "connecting")
-    spinner = Spinner("dots")
+    with ExitStack() as at_the_end:
 
-    def progress_table() -> Table:
-        grid = Table.grid(padding=(0, 1))
-        for id, stage in stages.items():
-            mark = {"listed": Text("✓", "green"), "failed": Text("✕", "red")}.get(stage, spinner)
-            grid.add_row(mark, plain(id), plain(stage, "dim"))
-        return grid
+        def start_progress() -> None:
+            from crux_local.cli.progress import showing_progress
 
-    async def run() -> list[DiscoveryResult]:
-        task = asyncio.current_task()
-        assert task is not None
-        on_stop_signal(task.cancel)
+            at_the_end.enter_context(showing_progress(stages))
+
+        timer = asyncio.get_running_loop().call_later(LAUNCH_SECS, start_progress)
+        at_the_end.callback(timer.cancel)
         return await discover(
-            servers, provider, capture=privacy.capture, on_progress=stages.__setitem__, last_known=last_known
+            servers, provider, capture=privacy.capture, on_progress=stages.__setitem__, read_last_known=read_last_known
         )
-
-    live = Live(get_renderable=progress_table, console=err, transient=True) if err.is_terminal else nullcontext()
-    try:
-        with recording(database, privacy) as provider, live:
-            return asyncio.run(run())
-    except asyncio.CancelledError:
-        err.print("Interrupted. Every server was closed.")
-        sys.exit(130)

@@ -1,11 +1,15 @@
-"""Prints the diagnoses of a discovery, for `discover`, `login`, `lock` and `check`."""
+"""Prints the results of `discover`, and the diagnoses of a discovery for `login`, `lock` and `check` too."""
+
+from collections.abc import Sequence
 
 from msgspec.structs import replace
+from rich.table import Table
 from rich.text import Text
 
-from crux_local.cli.discovering import DiscoveryWithHistory
-from crux_local.cli.terminal import joined, marked, plain, say
+from crux_local.cli.discovery_history import DiscoveryWithHistory
+from crux_local.cli.terminal import joined, marked, out, plain, say, state, table
 from crux_local.privacy.escaping import visible
+from crux_local.project.config import SkippedServer
 from crux_local.runs.diagnosis import COULD_NOT, Diagnosis
 from crux_local.runtime.client.launch import stderr_advice
 from crux_local.states import BAD, WARNING
@@ -17,6 +21,31 @@ _SHOWN_GROUPS = 10
 _SHOWN_IN_A_GROUP = 5
 _QUOTED_LINES = 12
 _QUOTED_CHARACTERS = 5000
+
+
+def print_discoveries(results: Sequence[DiscoveryWithHistory], skipped: Sequence[SkippedServer]) -> None:
+    out.print(_summary_table(results))
+    for result in results:
+        print_diagnoses(result)
+    for each in skipped:
+        out.print(plain(f"– {each.message}"), soft_wrap=True)
+
+
+def _summary_table(results: Sequence[DiscoveryWithHistory]) -> Table:
+    summary = table("SERVER", "STATUS", "TOOLS", "TIME", "RUN")
+    for result in results:
+        count = _format_tool_count(result)
+        took = f"{result.duration_ms / 1000:.2f} s"
+        summary.add_row(plain(result.id), state(result.status), count, took, plain(result.run_id, "dim"))
+    return summary
+
+
+def _format_tool_count(result: DiscoveryWithHistory) -> str:
+    if result.diagnosis:
+        return "–"
+    tools = result.listing.tools
+    exposed = sum(tool.exposed for tool in tools)
+    return str(exposed) if exposed == len(tools) else f"{exposed} of {len(tools)}"
 
 
 def print_diagnoses(result: DiscoveryWithHistory) -> None:

@@ -7,9 +7,7 @@ import click
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.check_results import CheckResult, check_servers, print_results
-from crux_local.cli.discovery_output import print_diagnoses
-from crux_local.cli.terminal import print_json, say
+from crux_local.cli.discovering import discover_and_record
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import load_config
 from crux_local.project.lock import LOCK_NAME, Lock, LockedTools, read_lock, to_locked_tools
@@ -32,8 +30,17 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
     servers = loaded.select(ids)
     path = loaded.root / LOCK_NAME
     old = read_lock(path) or Lock()
-    results = check_servers(old, loaded, servers, paths.database_path(db, config), load_privacy(config, capture))
+    database = paths.database_path(db, config)
+    privacy = load_privacy(config, capture)
+    discoveries = discover_and_record(
+        servers, loaded.servers, database, privacy, preload=["crux_local.cli.check_results"]
+    )
 
+    # What is needed only from here on is imported after the servers have been started.
+    from crux_local.cli.check_results import check_servers, print_accepted_changes
+    from crux_local.cli.terminal import print_json, say
+
+    results = check_servers(old, servers, discoveries)
     listed = [result.discovery for result in results if not result.discovery.diagnosis]
     locked = {discovery.id: to_locked_tools(discovery.raw_tools) for discovery in listed}
     # A server that is only turned off keeps its entry, so that it is still checked when it is turned on again.
@@ -49,7 +56,7 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
         skipped_data = [server.as_data() for server in skipped]
         print_json({"path": str(path), "servers": data, "dropped": dropped, "skipped": skipped_data})
     else:
-        _print_accepted_changes(results, old)
+        print_accepted_changes(results, old)
         for server in servers:
             say(f"{server.id}: {_describe_outcome(server.id, locked, old)}")
         for skipped_server in skipped:
@@ -58,26 +65,6 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
             say(f"{id}: dropped, as it is no longer configured")
         say(f"Wrote {path}. Review and commit it." if locked else "Nothing was written.")
     sys.exit(1 if len(locked) < len(servers) else 0)
-
-
-def _print_accepted_changes(results: list[CheckResult], old: Lock) -> None:
-    # Once the lock is written there is nothing left to ask for, so everything that it accepts is shown now.
-    print_results([result for result in results if result.discovery.id in old.servers], show_all=True)
-    for result in results:
-        if result.discovery.id not in old.servers:
-            _print_new_server(result)
-    if old.servers or any(result.discovery.warnings for result in results):
-        say()
-
-
-def _print_new_server(result: CheckResult) -> None:
-    """Every tool is new, so only text that a reader of the lock could overlook is shown."""
-    for item in result.output.items:
-        suspicious = tuple(change for change in item.changes if change.suspicious)
-        if suspicious:
-            for line in item._replace(summary=f"in {result.discovery.id}", changes=suspicious).lines():
-                say(line)
-    print_diagnoses(result.discovery)
 
 
 def _describe_outcome(server: str, locked: dict[str, LockedTools], old: Lock) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import sys
 import threading
 import webbrowser
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,8 @@ from rich.text import Text
 from crux_local import paths
 from crux_local.advised_commands import CommandCompleter
 from crux_local.cli import options
-from crux_local.cli.discovering import DiscoveryWithHistory, named_server
+from crux_local.cli.discovering import named_server
+from crux_local.cli.discovery_history import DiscoveryWithHistory, read_last_known_names
 from crux_local.cli.discovery_output import print_diagnoses
 from crux_local.cli.signals import on_stop_signal
 from crux_local.cli.terminal import plain, say, say_on_stderr, state
@@ -23,8 +23,6 @@ from crux_local.privacy.settings import Capture
 from crux_local.project.discovery import DiscoveryResult
 from crux_local.project.settings import load_privacy
 from crux_local.project.sign_in import sign_in_and_discover
-from crux_local.views.reader import Reader
-from crux_local.views.server_state import last_known_names
 from crux_local.views.words import counted
 
 if TYPE_CHECKING:
@@ -51,8 +49,7 @@ def command(
     server, configured = named_server(name, config, url=url, sse=sse)
     database = paths.database_path(db, config)
     privacy = load_privacy(config, capture)
-    with closing(Reader(database)) as reader, reader.snapshot():
-        last_known = last_known_names(reader, configured)
+    last_known = read_last_known_names(database, configured)
 
     async def sign_in() -> DiscoveryResult:
         # These load the MCP SDK, which a mistake in the config should not have to wait for.

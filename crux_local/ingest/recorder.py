@@ -4,12 +4,12 @@ import logging
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
@@ -21,12 +21,14 @@ from opentelemetry.util.types import Attributes
 
 from crux_local.errors import CruxError
 from crux_local.ingest.formats.validation import Receipt, checked_start_and_end
-from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.settings import PrivacySettings, parse_capture
 from crux_local.runs.run import SILENCE_NS
 from crux_local.runs.spans import Event, Origin, Report, Span, SpanDetail, SpanStatus
 from crux_local.runs.vocabulary import CAPTURE, SESSION
-from crux_local.store.database import StoreLocked, StoreUnavailable
+from crux_local.store.database import StoreLocked, StoreUnavailable, open_for_writing
+
+if TYPE_CHECKING:
+    from crux_local.ingest.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +58,12 @@ class Recorder(SpanProcessor):
     The spans of a client's session are also reported while they run, so that a call that hangs can be seen.
     """
 
-    def __init__(self, pipeline: Pipeline, service: str = "crux") -> None:
+    def __init__(self, pipeline: "Pipeline | Callable[[], Pipeline]", service: str = "crux") -> None:
+        """A function that opens the pipeline is called when there are first spans to write."""
         self.dropped = 0
         # Why the latest write failed, until one succeeds.
         self._failure: StoreUnavailable | None = None
-        self.pipeline = pipeline
+        self._pipeline = pipeline
         self._buffer: deque[ReadableSpan] = deque()
         self._running: dict[int, _RunningSpan] = {}
         self._flushing = threading.Lock()
@@ -74,6 +77,10 @@ class Recorder(SpanProcessor):
         self.provider.add_span_processor(self)
         self._thread = threading.Thread(target=self._run, name="crux-recorder", daemon=True)
         self._thread.start()
+
+    @cached_property
+    def pipeline(self) -> "Pipeline":
+        return self._pipeline() if callable(self._pipeline) else self._pipeline
 
     @property
     def write_error(self) -> str | None:
@@ -165,22 +172,44 @@ class Recorder(SpanProcessor):
 @contextmanager
 def recorder(db: Path, privacy: PrivacySettings, service: str = "crux", *, lazy: bool = False) -> Iterator[Recorder]:
     """A recorder with a pipeline of its own. If `lazy`, a database that cannot be opened only sets `write_error`."""
-    with closing(Pipeline(db, privacy, lazy=lazy)) as pipeline:
-        active = Recorder(pipeline, service)
-        try:
-            yield active
-        except BaseException:
-            with suppress(CruxError):
-                active.close()
-            raise
-        active.close()
+    with closing(_open_pipeline(db, privacy, lazy=lazy)) as pipeline, _closing(Recorder(pipeline, service)) as active:
+        yield active
 
 
 @contextmanager
-def recording(db: Path, privacy: PrivacySettings) -> Iterator[TracerProvider]:
-    """A tracer provider whose spans are all in the database once the block ends."""
-    with recorder(db, privacy) as active:
-        yield active.provider
+def recording(db: Path, privacy: PrivacySettings, *, lazy: bool = False) -> Iterator[TracerProvider]:
+    """A tracer provider whose spans are all in the database once the block ends. `lazy` is as for `recorder`.
+
+    The pipeline is opened only for the first spans, so that a command can start its servers before importing it.
+    """
+    if not lazy:
+        # A database that cannot be used is still reported before any work is done.
+        open_for_writing(db).close()
+    with ExitStack() as opened:
+
+        def open_pipeline() -> "Pipeline":
+            return opened.enter_context(closing(_open_pipeline(db, privacy, lazy=True)))
+
+        with _closing(Recorder(open_pipeline)) as active:
+            yield active.provider
+
+
+def _open_pipeline(db: Path, privacy: PrivacySettings, *, lazy: bool) -> "Pipeline":
+    from crux_local.ingest.pipeline import Pipeline
+
+    return Pipeline(db, privacy, lazy=lazy)
+
+
+@contextmanager
+def _closing(active: Recorder) -> Iterator[Recorder]:
+    """An error in the block is not hidden by a failure to write the last spans."""
+    try:
+        yield active
+    except BaseException:
+        with suppress(CruxError):
+            active.close()
+        raise
+    active.close()
 
 
 def _snapshot(span: SdkSpan) -> ReadableSpan:

@@ -23,6 +23,8 @@ MOST_AT_ONCE = 32
 Stage = Literal["connecting", "listing", "closing", "listed", "failed"]
 # It is given a server's id and the stage that its discovery has reached.
 OnStage = Callable[[str, Stage], None]
+# It gives the exposed names of each configured server, from `Selection.exposed_names`.
+ReadLastKnown = Callable[[], Mapping[str, set[str]]]
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,12 @@ async def discover(
     *,
     capture: Capture = NO_CAPTURE,
     on_progress: OnStage = lambda server, stage: None,
-    last_known: Mapping[str, set[str]] | None = None,
+    read_last_known: ReadLastKnown = dict,
 ) -> list[DiscoveryResult]:
     """Returns a result for each server, in order. A server's failure is in its result.
 
-    `last_known` has the exposed names of configured servers, from `Selection.exposed_names`. It stands in for
-    any that is not listed now, so that a collision does not vanish when its other side is down or not named.
+    `read_last_known` is called once all have finished. What it gives stands in for any server that is not listed now,
+    so that a collision does not vanish when its other side is down or not named.
     """
     runs: dict[str, DiscoveryRun] = {}
     turns = asyncio.Semaphore(MOST_AT_ONCE)
@@ -74,7 +76,7 @@ async def discover(
             for server in servers:
                 tasks.start_soon(discover_one, server)
     finally:
-        end_runs(list(runs.values()), last_known)
+        end_runs(list(runs.values()), read_last_known())
     return [runs[server.id].result() for server in servers]
 
 

@@ -83,7 +83,7 @@ class Rediscovery:
         recorder = Recorder(self._site.pipeline)
         capture = self._site.pipeline.privacy.capture
         try:
-            return await discover(servers, recorder.provider, capture=capture, last_known=last_known)
+            return await discover(servers, recorder.provider, capture=capture, read_last_known=lambda: last_known)
         finally:
             await asyncio.to_thread(recorder.close)
 

@@ -177,3 +177,26 @@ def test_released_servers(tmp_path, monkeypatch):
         {each["name"] for each in server["tools"] if each["exposed"]} for server in json.loads(result.stdout)["servers"]
     ]
     assert "read_text_file" in names[0] and "echo" in names[1] and names[2] == {"get_current_time", "convert_time"}
+
+
+@pytest.mark.parametrize("command", ["discover", "lock", "check", "call"])
+def test_what_is_needed_only_after_the_servers_is_not_imported_before_them(command):
+    slow = {"rich", "jsonschema", "importlib.metadata", "crux_local.ingest.pipeline", "crux_local.catalog.solver"}
+    code = f"import sys, crux_local.cli.{command}; print(*{slow} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+def test_a_slow_server_has_its_progress_shown_on_a_terminal(tmp_path):
+    mock = Mock(tmp_path, start_delay=1)
+    as_a_terminal = os.environ | {"TTY_COMPATIBLE": "1", "TERM": "xterm"}
+    command = [*CRUX, "--id", "slow", "--", mock.command, *mock.args]
+    finished = subprocess.run(command, env=as_a_terminal, capture_output=True, text=True, check=True)
+    assert "connecting" in finished.stderr and "Traceback" not in finished.stderr
+
+
+def test_no_server_is_started_if_the_database_cannot_be_used(tmp_path):
+    mock = Mock(tmp_path)
+    (tmp_path / "file").write_text("")
+    result = discover("--db", str(tmp_path / "file/local.db"), "--id", "a", "--", mock.command, *mock.args)
+    assert result.exit_code == 2 and "cannot create the database" in result.stderr
+    assert not mock.pids

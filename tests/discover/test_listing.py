@@ -157,8 +157,8 @@ def test_collisions_are_found_on_final_names_and_spare_the_rest(discover_all, tm
 
 def test_a_server_that_is_not_listed_now_collides_by_its_last_list(discover_all, tmp_path):
     entries = Mock(tmp_path).toml("one"), Mock(tmp_path, tools=[]).toml("two")
-    assert discover_all(*entries, only=["one"], last_known={"two": {"echo"}})[0].status == "degraded"
-    assert discover_all(*entries, last_known={"two": {"echo"}})[0].status == "ok"
+    assert discover_all(*entries, only=["one"], read_last_known=lambda: {"two": {"echo"}})[0].status == "degraded"
+    assert discover_all(*entries, read_last_known=lambda: {"two": {"echo"}})[0].status == "ok"
 
 
 def test_twenty_servers_all_run_at_once(discover_all, tmp_path):
