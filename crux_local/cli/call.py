@@ -24,9 +24,8 @@ from crux_local.privacy.settings import Capture
 from crux_local.project.config import Config, load_config
 from crux_local.runs.arguments import parse_object
 from crux_local.runtime.approval import Approval, ApprovalRequest
-from crux_local.views.project import Project
+from crux_local.views.project import Project, make_completer
 from crux_local.views.reader import Reader
-from crux_local.views.shown_commands import make_completer
 
 # Any other outcome exits with 1. 130 is what a shell reports after Ctrl-C.
 _EXIT_STATUS_BY_OUTCOME = {"ok": 0, "cancelled": 130}

@@ -17,10 +17,9 @@ from crux_local.privacy.escaping import reveal_hidden_messages, visible
 from crux_local.states import WARNING
 from crux_local.views import words
 from crux_local.views.catalog import Catalog, ServerSummary, catalog, check_can_forget
-from crux_local.views.project import Project
+from crux_local.views.project import Project, advise_first_discovery, make_completer
 from crux_local.views.reader import Reader
 from crux_local.views.server import ServerDetail, server_detail
-from crux_local.views.shown_commands import advise_first_discovery, make_completer
 from crux_local.views.tool import ToolDetail, tool_detail
 
 _SHOWN_WARNINGS = 3

@@ -13,12 +13,11 @@ from crux_local.cli.call_output import print_comparison, print_values
 from crux_local.cli.terminal import joined, out, plain, print_json, say, state, table
 from crux_local.store.run_queries import RunFilter
 from crux_local.views import run_words, words
-from crux_local.views.project import Project
+from crux_local.views.project import Project, advise_first_discovery, make_completer
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import RunDetail, run_detail
 from crux_local.views.run_list import RunList, list_runs
 from crux_local.views.run_markdown import run_markdown
-from crux_local.views.shown_commands import advise_first_discovery, make_completer
 
 _SHOWN_SPANS = 100
 _DEEPEST_INDENT = 12

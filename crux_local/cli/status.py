@@ -44,8 +44,7 @@ def command(config: Path | None, db: Path | None, as_json: bool) -> None:
 
 def _make_completer(config: Path | None, database: Path) -> CommandCompleter:
     # These imports take longer than the rest of the command, and a script that polls with --json needs none of them.
-    from crux_local.views.project import Project
-    from crux_local.views.shown_commands import make_completer
+    from crux_local.views.project import Project, make_completer
 
     return make_completer(Project.locate(config), database)
 

@@ -5,11 +5,13 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from crux_local.advised_commands import CommandCompleter
 from crux_local.errors import CruxError
 from crux_local.paths import CONFIG_NAME, project_root
 from crux_local.privacy.settings import DEFAULT_PRIVACY
@@ -25,15 +27,13 @@ from crux_local.views.declarations import (
     collect_source_declarations,
 )
 
-# Hold this around a late import of anything that loads the runtime. Two threads that enter one package by different
-# modules can each hold the import lock that the other needs, and Python then raises in one of them.
-IMPORT_LOCK = threading.RLock()
-
-
 if TYPE_CHECKING:
     from crux_local.project.config import Config, Server
     from crux_local.project.index import ProjectIndex
 
+# Hold this around a late import of anything that loads the runtime. Two threads that enter one package by different
+# modules can each hold the import lock that the other needs, and Python then raises in one of them.
+IMPORT_LOCK = threading.RLock()
 # How often the files are looked at, and how often they are read even if they look the same.
 _STAT_SECONDS = 0.1
 _READ_SECONDS = 1
@@ -278,3 +278,50 @@ class Project:
         if file and self.root and file.is_relative_to(self.root):
             return str(file.relative_to(self.root))
         return str(file)
+
+
+def make_completer(project: Project, database: Path, servers: tuple[str, ...] = ()) -> CommandCompleter:
+    """Gives the `crux` commands in advice this project's config and database. The advice is about `servers`."""
+    return CommandCompleter(
+        database,
+        config=project.config_path,
+        root=project.root,
+        read_client_configs=partial(read_client_configs, project),
+        servers=servers,
+    )
+
+
+def advise_first_discovery(project: Project) -> str:
+    """A `crux discover` that works in this project as it is, between backticks."""
+    has_servers = project.servers or read_client_configs(project)
+    return "`crux discover`" if has_servers else "`crux discover --id time -- uvx mcp-server-time`"
+
+
+def read_client_configs(project: Project) -> dict[Path, frozenset[str]]:
+    """For a project without a config: the ids of the servers in each config of another client. It starts nothing.
+
+    Configs with a locked server come first, so that an advised `crux check` is given one that fits the lock.
+    """
+    ids_by_config = {}
+    for path in project.other_configs():
+        try:
+            status = path.stat()
+        except OSError:
+            continue
+        ids = _read_server_ids(path, version=(status.st_ctime_ns, status.st_size))
+        if ids:
+            ids_by_config[path] = ids
+    locked = project.lock.servers if project.lock else {}
+    return dict(sorted(ids_by_config.items(), key=lambda item: item[1].isdisjoint(locked)))
+
+
+@lru_cache(maxsize=32)
+def _read_server_ids(config: Path, version: tuple[int, int]) -> frozenset[str]:
+    """`version` only makes the cache notice that the file was saved."""
+    with IMPORT_LOCK:
+        from crux_local.project.config import load_config
+
+    try:
+        return frozenset(server.id for server in load_config(config).servers)
+    except CruxError:
+        return frozenset()

@@ -11,9 +11,9 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from crux_local.errors import CruxError, NotFound
 from crux_local.guards.http import TokenNeeded, has_launch_token
 from crux_local.store.database import StoreUnavailable
+from crux_local.views.project import make_completer
 from crux_local.views.run_detail import RunDetail
 from crux_local.views.server import ServerDetail
-from crux_local.views.shown_commands import make_completer
 from crux_local.views.tool import ToolDetail
 from crux_local.web.links import with_query
 from crux_local.web.rendering import render

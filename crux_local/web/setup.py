@@ -12,8 +12,8 @@ from crux_local.guards.sockets import format_url
 from crux_local.project.settings import Retention
 from crux_local.store import run_queries
 from crux_local.store.database import size_on_disk
+from crux_local.views.project import read_client_configs
 from crux_local.views.reader import Reader
-from crux_local.views.shown_commands import read_client_configs
 from crux_local.web.notices import Notice
 from crux_local.web.receiver import TRACES
 from crux_local.web.site import Site

@@ -20,11 +20,10 @@ from crux_local.guards.access import Access
 from crux_local.ingest.pipeline import Pipeline
 from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.store.database import Connection, last_change
-from crux_local.views.project import IMPORT_LOCK, Project
+from crux_local.views.project import IMPORT_LOCK, Project, make_completer
 from crux_local.views.reader import Reader
 from crux_local.views.reviews import count_unreviewed
 from crux_local.views.server_state import last_known_names
-from crux_local.views.shown_commands import make_completer
 from crux_local.web.notices import Notices
 
 T = TypeVar("T")

@@ -9,8 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from crux_local.cli import main
-from crux_local.views.project import Project
-from crux_local.views.shown_commands import make_completer
+from crux_local.views.project import Project, make_completer
 from tests.support.site import crux
 
 SERVERS_BY_CONFIG = {

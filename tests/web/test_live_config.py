@@ -16,7 +16,7 @@ from tests.support.mock_server import tool
 from tests.support.servers import Mock, wait_until
 from tests.support.site import crux
 from tests.support.spans import Span, protobuf
-from tests.web.test_shown_commands import paste, shown
+from tests.web.test_advised_commands import paste, shown
 
 RULE = '[retention]\nolder_than = "30d"\n'
 
