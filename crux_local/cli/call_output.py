@@ -11,7 +11,7 @@ from crux_local.privacy.escaping import visible
 from crux_local.runs.call_values import CallResult, CallValue, parsed_if_json
 from crux_local.states import BAD, GOOD
 from crux_local.units import format_size
-from crux_local.views import call_words, words
+from crux_local.views import words
 from crux_local.views.call_comparison import CallComparison, ValueComparison
 from crux_local.views.run_spans import SpanValues
 
@@ -26,7 +26,7 @@ def print_values(values: SpanValues) -> None:
     if call:
         _print_value("Arguments", call.arguments)
         for error in call.argument_errors:
-            _print_block("", f"{BAD.mark} {call_words.describe_argument_error(error)}", BAD.colour)
+            _print_block("", f"{BAD.mark} {error.text}", BAD.colour)
         result = call.result
         # The result of a failed call is often just its message, which is printed above.
         repeats_message = result and result.value and call.message and result.value.is_only(call.message.value)
@@ -34,7 +34,7 @@ def print_values(values: SpanValues) -> None:
             _print_value("Result", result)
         if call.schema:
             inferred = " (inferred)" if call.schema.is_inferred else ""
-            _print_block("Schema", call_words.describe_schema(call.schema) + inferred)
+            _print_block("Schema", call.schema.label + inferred)
         for run in call.repeats[:_SHOWN_REPEATS]:
             _print_block(
                 "Run again", f"{words.state_word(run.status)} {words.relative_time(run.started_at)}, in {run.id}"
@@ -47,13 +47,12 @@ def print_comparison(comparison: CallComparison) -> None:
     say()
     say(f"{comparison.headline}.", "bold")
     for label, call in (("Before", comparison.before), ("Again", comparison.after)):
-        facts = (
-            f" · {words.duration(call.duration_ms)} · schema {call_words.describe_schema(call.schema)} · {call.run.id}"
-        )
+        schema = call.schema.label if call.schema else "not known"
+        facts = f" · {words.duration(call.duration_ms)} · schema {schema} · {call.run.id}"
         outcome = state(call.status, words.state_word(call.status))
         say(_format_label(label) + outcome + Text(" ") + plain(facts))
     for label, difference in (("Arguments", comparison.arguments), ("Result", comparison.result)):
-        _print_block(label, call_words.describe_likeness(difference.likeness))
+        _print_block(label, difference.label)
         _print_lines(list(_format_changed_lines(difference)), indent=4)
 
 

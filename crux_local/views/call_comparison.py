@@ -16,12 +16,22 @@ from crux_local.views.side_by_side import ComparedLine, compare_lines
 
 # Values are `alike` if they are equal as far as they were kept, but a part of them was masked.
 Likeness = Literal["same", "alike", "different", "unknown"]
+_LIKENESS_LABELS: dict[Likeness, str] = {
+    "same": "the same",
+    "alike": "the same as far as they were kept",
+    "different": "different",
+    "unknown": "not known for both calls",
+}
 
 
 class ValueComparison(Struct):
     likeness: Likeness
     # Each changed part with some lines around it. None where the values are too long for that.
     hunks: list[list[ComparedLine]] | None = []
+
+    @property
+    def label(self) -> str:
+        return _LIKENESS_LABELS[self.likeness]
 
 
 class CallComparison(Struct):

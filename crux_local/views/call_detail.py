@@ -1,5 +1,7 @@
-"""One recorded call: its message, arguments and result, the schema that it used, and how to run it again."""
+"""One recorded call: its message, arguments and result, or why they are missing, and how to run it again."""
 
+import json
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -7,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from crux_local.errors import NotFound
+from crux_local.privacy.settings import Capture
 from crux_local.runs import vocabulary
-from crux_local.runs.arguments import masked_paths
+from crux_local.runs.arguments import ArgumentPath, masked_paths, path_text
 from crux_local.runs.call_values import (
     OWN_COMMAND_SCOPE,
     CallValue,
+    MissingReason,
     as_result,
     find_arguments,
     find_message,
@@ -23,7 +27,7 @@ from crux_local.runs.problems import is_about_listing
 from crux_local.runs.spans import REPORTED, SpanDetail, server_name
 from crux_local.runs.steps import Step
 from crux_local.runs.tree import Node
-from crux_local.store import call_queries, inference, listings, run_queries
+from crux_local.store import call_queries, inference, run_queries
 from crux_local.store.run_queries import RunRow
 from crux_local.views.history import read_history
 from crux_local.views.project import IMPORT_LOCK
@@ -42,8 +46,12 @@ _SPANS_OF_A_STEP = 8
 class ArgumentError(Struct):
     """A value in the arguments that does not fit the tool's schema."""
 
-    path: tuple[str | int, ...]
+    path: ArgumentPath
     message: str
+
+    @property
+    def text(self) -> str:
+        return f"{path_text(self.path)}: {self.message}" if self.path else self.message
 
 
 class SchemaUsed(Struct):
@@ -55,6 +63,10 @@ class SchemaUsed(Struct):
     # True where no span names the schema, so that it is only the version that the Catalog had at the time.
     is_inferred: bool
     definition_id: str
+
+    @property
+    def label(self) -> str:
+        return f"version {self.number}, " + ("current" if self.number == self.latest else f"now {self.latest}")
 
 
 class CallTarget(Struct):
@@ -249,7 +261,7 @@ class RunCalls:
         fingerprint = step.details.get("input_fingerprint")
         for version in [*reversed(earlier), *later]:
             definition_id = version.entry.definition
-            if fingerprint is None or fingerprint == self._input_fingerprint(definition_id):
+            if fingerprint is None or fingerprint == self._reader.input_fingerprint(definition_id):
                 return SchemaUsed(
                     number=version.number,
                     latest=versions[-1].number,
@@ -257,13 +269,6 @@ class RunCalls:
                     definition_id=definition_id,
                 )
         return None
-
-    def _input_fingerprint(self, definition_id: str) -> str | None:
-        def read_fingerprints() -> tuple[str | None, str | None]:
-            return listings.definitions(self._reader.db, [definition_id])[definition_id].fingerprints()
-
-        input_fingerprint, _ = self._reader.cache_by_content(definition_id, read_fingerprints)
-        return input_fingerprint
 
     def was_rewritten(self, call: Step) -> bool:
         """Whether a hook of the config changed the arguments. An app's own middleware has no part in a repeat."""
@@ -284,17 +289,61 @@ def find_remote_name(reader: Reader, server: str, tool: str) -> str | None:
     return read_server_state(reader, server).find_remote_name(tool) if reader.knows(server) else None
 
 
-def read_input_schema(reader: Reader, definition_id: str) -> Any:
-    return listings.definitions(reader.db, [definition_id])[definition_id].input_schema
-
-
 def find_argument_errors(reader: Reader, definition_id: str, arguments: dict[str, Any]) -> list[ArgumentError]:
     def make_checker() -> "SchemaChecker":
         # The validator is slow to import, and most pages can do without it.
         with IMPORT_LOCK:
             from crux_local.runtime.validation import SchemaChecker
 
-        return SchemaChecker(read_input_schema(reader, definition_id) or {})
+        return SchemaChecker(reader.definition(definition_id).input_schema or {})
 
     checker = reader.cache_by_content(("check", definition_id), make_checker)
     return [ArgumentError(error.path, error.message) for error in checker.list_argument_violations(arguments)]
+
+
+def capture_advice(values: Mapping[str, CallValue | None], capturing: Capture) -> list[str]:
+    """Says why each missing value is missing, and what would keep it.
+
+    `values` has any of `message`, `arguments` and `result`. `capturing` is what the project captures now.
+    """
+    missing: dict[MissingReason, list[str]] = {}
+    for name, value in values.items():
+        if value and value.why_missing:
+            missing.setdefault(value.why_missing, []).append(name)
+    return [_explain_missing(names, reason, capturing) for reason, names in missing.items()]
+
+
+def _explain_missing(names: list[str], reason: MissingReason, capturing: Capture) -> str:
+    *others, last = names
+    what = f"the {', '.join(others)} and {last}" if others else f"the {last}"
+    needed = {"errors" if name == "message" else "payloads" for name in names}
+    is_on = needed <= capturing
+    kinds = sorted(needed | capturing)
+    setting = f"`capture = {json.dumps(kinds)}` under `[privacy]` in crux.toml"
+    if capturing:
+        # TOML allows a key only once.
+        setting += ", in place of any `capture` that is there"
+    and_here = "" if is_on else f", and put {setting}"
+    match reason:
+        case "receiver" if is_on:
+            return f"Capture did not keep {what}. It is on now, so the next call will show more."
+        case "receiver":
+            return f"Capture was off for {what}. For the next call, put {setting}."
+        case "removed" if is_on:
+            return f"`crux prune --captured` removed {what}. Capture is on, so the next call will show more."
+        case "removed":
+            return f"`crux prune --captured` removed {what}. To keep those of the next call, put {setting}."
+        case "command":
+            return (
+                f"The command that made this run did not capture {what}. With {setting}, the next one will. "
+                "A tap follows that at once, and a gateway reads it when it starts."
+            )
+        case "app":
+            return f"The app did not send {what}. Start it with `CRUX_CAPTURE={','.join(kinds)}`{and_here}."
+        case "crux_otel":
+            return f"Crux's OpenTelemetry export never sends {what}. Add `withDevtools` to the app{and_here}."
+        case "never":
+            return f"This sender never sends {what}, whatever is captured here."
+        case "too_large":
+            return f"The span was over the limits, and lost {what}."
+    return f"This sender did not send {what}. If it has a setting for recording content, turn that on{and_here}."

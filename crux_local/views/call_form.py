@@ -18,7 +18,6 @@ from crux_local.views.call_detail import (
     find_argument_errors,
     find_call,
     find_remote_name,
-    read_input_schema,
 )
 from crux_local.views.consumers import explain_missing_tool, find_offers
 from crux_local.views.reader import Reader
@@ -78,7 +77,7 @@ def call_form(reader: Reader, target: CallTarget) -> CallForm:
     definition = tool.listed.definition if tool and tool.listed else None
 
     def read_schema() -> tuple[list[FormField], bool]:
-        schema = read_input_schema(reader, definition) if definition else None
+        schema = reader.definition(definition).input_schema if definition else None
         return form_fields(schema), schema is not None
 
     fields, has_schema = reader.cache_by_content(("form", definition), read_schema)

@@ -13,7 +13,7 @@ from crux_local.catalog.parameters import format_parameter
 from crux_local.privacy.settings import NO_CAPTURE, Capture
 from crux_local.store.call_queries import CallFilter
 from crux_local.store.run_queries import RunFilter
-from crux_local.views import call_words, run_words, words
+from crux_local.views import run_words, words
 from crux_local.views.call_list import list_calls, summarize_calls
 from crux_local.views.catalog import catalog
 from crux_local.views.drift import ToolChange, drift_feed
@@ -235,7 +235,7 @@ def _summarize_values(values: SpanValues) -> Json:
                 result[f"{name}_shape"] = recorded.shape
             elif recorded:
                 result[f"untrusted_{name}"] = msgspec.json.encode(recorded.value).decode()
-        errors = [call_words.describe_argument_error(error) for error in call.argument_errors]
+        errors = [error.text for error in call.argument_errors]
         result["untrusted_argument_errors"] = words.first_few(errors, _MOST_DETAILS) or None
         result["run_again"] = [{"id": run.id, "status": run.status} for run in call.repeats[:_MOST_DETAILS]] or None
         result["earlier_repeats_left_out"] = len(call.repeats[_MOST_DETAILS:]) or None

@@ -117,6 +117,13 @@ class Reader:
     def definition(self, id: str) -> Definition:
         return listings.definitions(self.db, [id])[id]
 
+    def fingerprints(self, definition_id: str) -> tuple[str | None, str | None]:
+        """The fingerprints of the definition's input schema and of its output schema."""
+        return self.cache_by_content(definition_id, lambda: self.definition(definition_id).fingerprints())
+
+    def input_fingerprint(self, definition_id: str) -> str | None:
+        return self.fingerprints(definition_id)[0]
+
     def run_links(self, numbers: list[int]) -> dict[int, RunLink]:
         return {n: RunLink.from_row(row) for n, row in run_queries.by_numbers(self.db, numbers).items()}
 

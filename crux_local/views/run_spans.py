@@ -17,8 +17,7 @@ from crux_local.runs.tree import Node, merge_details
 from crux_local.store.reports import reports_of_run
 from crux_local.store.run_queries import RunRow
 from crux_local.units import to_datetime, to_milliseconds
-from crux_local.views.call_detail import CallDetail, RunCalls, find_remote_name
-from crux_local.views.call_words import capture_advice
+from crux_local.views.call_detail import CallDetail, RunCalls, capture_advice, find_remote_name
 from crux_local.views.reader import Reader
 from crux_local.views.run_steps import StepView
 

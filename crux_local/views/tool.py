@@ -170,9 +170,6 @@ class _ToolVersions:
         self._only_called = self._find_versions_only_called()
         self.count = len(self._listed) + len(self._only_called)
 
-    def _fingerprints(self, id: str) -> tuple[str | None, str | None]:
-        return self._reader.cache_by_content(id, lambda: self._reader.definition(id).fingerprints())
-
     def _listed_definitions(self) -> Iterator[tuple[int, str]]:
         """The time and the definition's id of each listing of the tool, newest first.
 
@@ -191,7 +188,7 @@ class _ToolVersions:
         for _, id in self._listed_definitions():
             if not latest:
                 break
-            latest.pop(self._fingerprints(id)[0] or "", None)
+            latest.pop(self._reader.input_fingerprint(id) or "", None)
         first_number = self._listed[-1].number + 1 if self._listed else 1
         return [
             VersionView(
@@ -209,7 +206,7 @@ class _ToolVersions:
         ]
 
     def _describe(self, version: history.ToolVersion) -> VersionView:
-        input_fingerprint, output_fingerprint = self._fingerprints(version.entry.definition)
+        input_fingerprint, output_fingerprint = self._reader.fingerprints(version.entry.definition)
         last_listed = find_last_listed(self._history, self._remote, before=version.ended_at) or 0
         first_discovery = describe_discovery(self._reader, self._server, version.first)
         return VersionView(
@@ -241,7 +238,7 @@ class _ToolVersions:
             if wanted == str(version.number):
                 return self._describe(version)
         for at, id in self._listed_definitions():
-            if wanted == id or (wanted.startswith("sha256:") and wanted == self._fingerprints(id)[0]):
+            if wanted == id or (wanted.startswith("sha256:") and wanted == self._reader.input_fingerprint(id)):
                 so_far = [version for version in self._listed if version.first.at <= at]
                 if so_far:
                     return self._describe(so_far[-1])

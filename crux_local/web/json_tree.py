@@ -8,7 +8,6 @@ from markupsafe import Markup
 
 from crux_local.privacy.escaping import visible
 from crux_local.runs.arguments import ArgumentPath
-from crux_local.views import call_words
 from crux_local.views.call_detail import ArgumentError
 
 # Past this many rows a browser gets slow, so what is left is indented text. Nothing is left out.
@@ -26,7 +25,7 @@ def json_tree(value: Any, errors: Sequence[ArgumentError] = ()) -> Markup:
     html = tree.members(value, ()) if has_members else Markup("<pre>{}</pre>").format(_json(value))
     # The errors that are left are about a key that is missing, or about the value as a whole.
     for error in tree.unplaced:
-        html += _error_html(call_words.describe_argument_error(error))
+        html += _error_html(error.text)
     return Markup('<div class="json">{}</div>').format(html)
 
 

@@ -16,7 +16,7 @@ from crux_local import paths
 from crux_local.advised_commands import CommandCompleter
 from crux_local.privacy.escaping import visible
 from crux_local.runs.call_values import parsed_if_json
-from crux_local.views import call_words, run_words, words
+from crux_local.views import run_words, words
 from crux_local.views.run_detail import SharedRun
 from crux_local.views.run_steps import PHASES
 from crux_local.views.side_by_side import side_by_side
@@ -101,7 +101,6 @@ _environment = Environment(
 _environment.filters.update(filters.FILTERS)
 _environment.globals.update(
     PHASES=PHASES,
-    call_words=call_words,
     find_client_config=filters.find_client_config,
     from_base64=filters.from_base64,
     is_base64=filters.is_base64,
