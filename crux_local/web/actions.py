@@ -17,7 +17,7 @@ from crux_local.store import changes, retention
 from crux_local.views.catalog import check_can_forget
 from crux_local.web.links import with_query
 from crux_local.web.rediscovery import Rediscovery
-from crux_local.web.responses import Page, done_response, is_api, json_response, page_response
+from crux_local.web.rendering import Page, done_response, is_api, json_response, page_response
 from crux_local.web.site import Site
 
 if TYPE_CHECKING:

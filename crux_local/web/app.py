@@ -19,7 +19,7 @@ from crux_local.web.background import background_tasks
 from crux_local.web.pages import PageRoutes
 from crux_local.web.receiver import Receiver, wrong_path
 from crux_local.web.rediscovery import Rediscovery
-from crux_local.web.responses import error_response
+from crux_local.web.rendering import error_response
 from crux_local.web.sign_in import SignInRoutes
 from crux_local.web.site import Site
 from crux_local.web.tool_calls import CallRoutes

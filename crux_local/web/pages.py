@@ -28,8 +28,15 @@ from crux_local.views.tool import tool_detail
 from crux_local.views.words import cause_word
 from crux_local.web.links import TOOL_SEPARATOR, parse_name
 from crux_local.web.rediscovery import Rediscovery
-from crux_local.web.rendering import render_standalone
-from crux_local.web.responses import UNCACHED, Page, error_response, is_api, json_response, page_response
+from crux_local.web.rendering import (
+    UNCACHED,
+    Page,
+    error_response,
+    is_api,
+    json_response,
+    page_response,
+    render_standalone,
+)
 from crux_local.web.setup import count_stored, describe_setup
 from crux_local.web.site import Site
 

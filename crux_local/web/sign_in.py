@@ -12,7 +12,7 @@ from starlette.routing import Route
 from crux_local.errors import CruxError, NotFound
 from crux_local.guards.http import require_launch_token
 from crux_local.web.links import server_url, with_query
-from crux_local.web.responses import Page, done_response, is_api, page_response
+from crux_local.web.rendering import Page, done_response, is_api, page_response
 from crux_local.web.site import Site, import_in_thread
 
 if TYPE_CHECKING:

@@ -24,8 +24,8 @@ from crux_local.views.call_detail import CallTarget
 from crux_local.views.call_form import CallForm, call_form, check_arguments, find_call_to_repeat, repeat_form
 from crux_local.views.call_outcome import CallOutcome
 from crux_local.views.reader import Reader
+from crux_local.web.rendering import Page, json_response, page_response
 from crux_local.web.request_bodies import read_body
-from crux_local.web.responses import Page, json_response, page_response
 from crux_local.web.site import Site, import_in_thread
 
 if TYPE_CHECKING:
