@@ -9,7 +9,7 @@ from typing import Any
 from crux_local.advised_commands import shell_quoted
 from crux_local.errors import CruxError
 from crux_local.paths import CONFIG_NAME, project_root
-from crux_local.project.config import clients, crux_toml
+from crux_local.project.config import crux_toml
 from crux_local.project.config.server import Server, SkippedServer
 from crux_local.project.config_file import ConfigFile
 
@@ -62,19 +62,31 @@ def load_config(path: Path | None = None) -> Config:
     """The given file, or else the project's `crux.toml`. Raises `CruxError`, naming the file and the line."""
     root = project_root(path)
     if path is None and not (root / CONFIG_NAME).exists():
-        return Config(servers=(), path=None, root=root, found=clients.find_client_configs(root))
+        return Config(servers=(), path=None, root=root, found=_find_client_configs(root))
     file = ConfigFile.read((path or root / CONFIG_NAME).absolute())
-    entries = crux_toml.read_servers(file) if file.is_crux_config else clients.read_servers(file, root)
+    entries = crux_toml.read_servers(file) if file.is_crux_config else _read_client_servers(file, root)
     # A `crux.toml` often has only settings, such as `[privacy]`, while the servers stay in an editor's file.
     has_only_settings = file.is_crux_config and not entries
     return Config(
         servers=tuple(_note_config(entry, file.path, root) for entry in entries if isinstance(entry, Server)),
         path=file.path,
         root=root,
-        found=clients.find_client_configs(root) if has_only_settings else (),
+        found=_find_client_configs(root) if has_only_settings else (),
         tables=file.data if file.is_crux_config else {},
         skipped=tuple(entry for entry in entries if isinstance(entry, SkippedServer)),
     )
+
+
+def _find_client_configs(root: Path) -> tuple[Path, ...]:
+    from crux_local.project.config import clients  # A `crux.toml` that has servers need not wait for this.
+
+    return clients.find_client_configs(root)
+
+
+def _read_client_servers(file: ConfigFile, root: Path) -> Sequence[Server | SkippedServer]:
+    from crux_local.project.config import clients
+
+    return clients.read_servers(file, root)
 
 
 def _note_config(server: Server, config: Path, root: Path) -> Server:
