@@ -44,7 +44,8 @@ class Solver:
         earlier_answers = len(self._answers)
         self._answers[question] = None
         try:
-            solution = best_solution(map(self._solve_case, self._first_cases(goals, kinds)))
+            cases = map(self._take_forced_branches, self._first_cases(goals, kinds))
+            solution = best_solution(self._solve_case(case) for case in cases if case)
         except UndecidedError:
             solution = UNSURE
         except BaseException:
@@ -131,6 +132,24 @@ class Solver:
                     yield extended
                     if union.op == "any":
                         pending.append((extended, index + 1))
+
+    def _take_forced_branches(self, case: "_Case") -> "_Case | None":
+        """Settles the case's only disjunction for as long as it leaves no choice. None if no branch can hold.
+
+        Where two schemas differ in one place, this leads straight there, without building a value at each step.
+        """
+        while len(case.disjunctions) == 1:
+            (disjunction,) = case.disjunctions
+            branches = case.open_branches(disjunction)
+            self.budget.spend(len(branches) // 8)
+            cases = (case.extend({branch: False}, self.budget, settled=disjunction) for branch in branches)
+            consistent = list(islice(filter(None, cases), 2))
+            if not consistent:
+                return None
+            if len(consistent) > 1:
+                break
+            case = consistent[0]
+        return case
 
     def _is_possible(self, case: "_Case") -> bool:
         """Whether the case can hold with any properties at all, declared or not."""
