@@ -11,7 +11,8 @@ import inspect
 import runpy
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -43,6 +44,9 @@ class Hook:
 
 
 _registered: list[Hook] = []
+# The top-level packages that were being imported when a hook was registered, and those of their modules that are new.
+_packages_with_hooks: set[str] = set()
+_modules_with_hooks: set[str] = set()
 
 
 def on(event: Event, *, pattern: str = "*", priority: float = 100) -> Callable[[F], F]:
@@ -63,6 +67,9 @@ def on(event: Event, *, pattern: str = "*", priority: float = 100) -> Callable[[
         except TypeError:
             raise CruxError(f"a {event} hook takes ({', '.join(_PARAMETERS[event])})") from None
         _registered.append(Hook(event, pattern, priority, function))
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_code.co_name == "<module>":
+                _packages_with_hooks.add(frame.f_globals.get("__name__", "").partition(".")[0])
         return function
 
     return register
@@ -73,14 +80,29 @@ def load_hooks(path: Path) -> list[Hook]:
     if not path.is_file():
         raise CruxError(f"there is no hooks file at {path}. Correct `hooks` under [gateway].")
     _registered.clear()
-    sys.path.append(str(path.parent))  # It goes last, so that the files beside the hooks shadow no library.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # It goes last, so that the files beside the hooks shadow no library.
     try:
-        runpy.run_path(str(path), run_name="crux_hooks")
+        with _importing_hooks_afresh():
+            runpy.run_path(str(path), run_name="crux_hooks")
     except (Exception, SystemExit) as error:
         raise CruxError(f"cannot load the hooks: {describe_hook_error(str(path), error)}") from None
     if not _registered:
         raise CruxError(f'{path} has no hooks. Mark each with @on("pre_tool_call") or @on("tool_result").')
     return sorted(_registered, key=lambda hook: hook.priority)
+
+
+@contextmanager
+def _importing_hooks_afresh() -> Iterator[None]:
+    """`crux local` loads the hooks for each call. A module that Python had kept would not register its hooks again."""
+    while _modules_with_hooks:
+        sys.modules.pop(_modules_with_hooks.pop(), None)
+    loaded_before = set(sys.modules)
+    try:
+        yield
+    finally:
+        new_modules = set(sys.modules) - loaded_before
+        _modules_with_hooks.update(name for name in new_modules if name.partition(".")[0] in _packages_with_hooks)
 
 
 def describe_hook_error(file: str, error: BaseException) -> str:

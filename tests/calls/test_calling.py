@@ -121,6 +121,20 @@ def test_a_repeat_is_linked_both_ways_and_compared(project):
     assert "could not be reached" in call(*again, '{"password": "x"}')["comparison"]["headline"]
 
 
+def test_hooks_that_the_hooks_file_imports_apply_to_every_call_from_a_page(tmp_path):
+    crm, _ = make_project(tmp_path)
+    (tmp_path / "hooks.py").write_text(HOOKS + "from team_rules import searching")
+    (tmp_path / "team_rules").mkdir()
+    (tmp_path / "team_rules/searching.py").write_text(
+        'from crux_local.gateway.hooks import Block, on\non("pre_tool_call")(lambda call: Block("Not today."))'
+    )
+    with Site(tmp_path) as site:
+        body = {"server": "crm", "tool": "search", "arguments": {}}
+        token = {"authorization": f"Bearer {site.startup['token']}"}
+        statuses = [site.http.post("/api/call", json=body, headers=token).json()["status"] for _ in range(2)]
+    assert (statuses, crm.received()) == (["blocked", "blocked"], [])
+
+
 def test_a_repeat_does_not_take_arguments_through_a_hook_twice(project):
     crm, _ = project
     first = call("crm", "search", "--args", '{"amount": 5}', "--capture", "payloads")
