@@ -70,6 +70,7 @@ class _Exchange:
     line: bytes
     message: Message
     is_answered: bool = False
+    is_cancelled: bool = False
     # The answer to a handshake that the tap repeats is not for the client.
     is_repeat: bool = False
     # The server's event stream says where to resume it, and after how long.
@@ -94,6 +95,11 @@ class _Exchange:
     def awaits_answer(self) -> bool:
         return "method" in self.message and "id" in self.message and not self.is_answered
 
+    @property
+    def is_answer_due(self) -> bool:
+        """A server need not answer a cancelled request. If it does, the answer is still passed on."""
+        return self.awaits_answer and not self.is_cancelled
+
 
 class _HttpRelay:
     def __init__(self, transport: Http, http: httpx2.AsyncClient, copies: Copies) -> None:
@@ -116,7 +122,10 @@ class _HttpRelay:
         exchange = _Exchange(line, _parse_message(line))
         if exchange.method == "notifications/cancelled":
             for task, request in self._requests.items():
-                if request.stated_version and request.message["id"] == exchange.params.get("requestId"):
+                if request.message["id"] != exchange.params.get("requestId"):
+                    continue
+                request.is_cancelled = True
+                if request.stated_version:
                     # Since 2026-07-28, a request is cancelled by closing its HTTP connection.
                     task.cancel()
                     return
@@ -133,7 +142,11 @@ class _HttpRelay:
             await asyncio.wait([task], timeout=_ORDER_SECONDS)
 
     async def wait_for_last_answers(self) -> None:
-        waiting = [task for task, each in self._requests.items() if each.method != "subscriptions/listen"]
+        waiting = [
+            task
+            for task, request in self._requests.items()
+            if not request.is_cancelled and request.method != "subscriptions/listen"
+        ]
         if waiting:
             await asyncio.wait(waiting, timeout=_LAST_ANSWERS_SECONDS)
 
@@ -164,16 +177,16 @@ class _HttpRelay:
     async def _deliver(self, exchange: _Exchange) -> None:
         try:
             await self._post(exchange)
-            while exchange.awaits_answer and exchange.last_event_id:
+            while exchange.is_answer_due and exchange.last_event_id:
                 await asyncio.sleep(exchange.retry_seconds)
                 if not await self._get_events(exchange):
                     break
-            if exchange.awaits_answer:
+            if exchange.is_answer_due:
                 unanswered = advice.CONNECTION_CLOSED.with_summary("the server ended its reply without an answer")
                 raise Failure.from_advice(unanswered)
         except Exception as error:
             failure = error if isinstance(error, Failure) else unexpected("the tap", error)
-            if not exchange.awaits_answer:
+            if not exchange.is_answer_due:
                 log_to_stderr(f"{failure.summary}. {failure.fix}")
                 return
             # The client would have seen the HTTP failure itself. On stdio, only an error answer can tell it.

@@ -1,6 +1,7 @@
 """`crux tap --url`: what a client on HTTP would do for itself, and what it is told when that fails."""
 
 import os
+import threading
 
 import pytest
 
@@ -84,6 +85,26 @@ def test_a_request_of_2026_gets_its_routing_headers_and_is_cancelled_by_hanging_
         client.close()
     taps.expect_steps("connect ok", "discover ok", "call ok query", "call error slow unknown", "cleanup ok")
     assert taps.rows("SELECT name FROM runs") == [("new → files",)]
+
+
+@pytest.mark.parametrize("closes_stream", [True, False])
+def test_no_answer_is_made_up_or_awaited_for_a_cancelled_request(taps, closes_stream):
+    cancelled = threading.Event()
+
+    def respond(exchange):
+        if exchange.body.get("method") == "notifications/cancelled":
+            cancelled.set()
+        if exchange.body.get("method") != "tools/call":
+            return exchange.mcp()
+        exchange.stream(": working\n\n")
+        return cancelled.wait(20) if closes_stream else exchange.hold_open()
+
+    with http_server(respond) as server:
+        client = taps.start("--url", server.url).connect()
+        client.ask("tools/call", name="echo")
+        client.send(method="notifications/cancelled", params={"requestId": client.last_id})
+        assert client.request("tools/list")["id"] == client.last_id
+        assert client.process.communicate(timeout=20) == (b"", b"")
 
 
 @pytest.mark.parametrize(
