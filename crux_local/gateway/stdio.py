@@ -153,6 +153,7 @@ async def serve_stdio(server: GatewayServer, pipes: ClientPipes) -> None:
     try:
         incoming = _MessageReceiver(connection, outgoing)
         await incoming.read(pipes.incoming)
+        incoming.data_received(b"\n")  # The last message may lack its line end.
         if incoming.first_request:  # People try a server by piping a handshake into it.
             await asyncio.wait([incoming.first_request], timeout=_LAST_REPLY_SECS)
         with anyio.move_on_after(_LAST_WRITE_SECS):

@@ -93,10 +93,11 @@ def chatty(call):
     assert "loading" in log and "calling" in log and "private remark" not in log
 
 
-def test_a_handshake_that_is_piped_in_is_answered(project):
+@pytest.mark.parametrize("line_end", [b"\n", b""])
+def test_a_handshake_that_is_piped_in_is_answered(project, line_end):
     project.server("crm")
     with project.process(stdin=subprocess.PIPE) as gateway:
-        printed, _ = gateway.communicate(request(1, "initialize", HELLO))
+        printed, _ = gateway.communicate(request(1, "initialize", HELLO).rstrip() + line_end)
     assert json.loads(printed)["result"]["protocolVersion"] == "2025-06-18"
 
 
