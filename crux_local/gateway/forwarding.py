@@ -18,6 +18,7 @@ from crux_local.runtime import protocol
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.protocol import Json, RpcError, as_object
 from crux_local.runtime.tools import trace_context
+from crux_local.runtime.tracing import StepPrivacy
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +128,9 @@ class Forwarder:
             if not isinstance(entries, RpcError):
                 found += [(upstream, entry) for entry in entries]
             elif entries.code != protocol.METHOD_NOT_FOUND:
-                logger.warning("%s is left out of %s: %s", one_line(upstream.id), request.method, entries)
+                privacy = upstream.connection.privacy if upstream.connection else StepPrivacy()
+                reason = one_line(privacy.scrubbed(entries.message))
+                logger.warning("%s is left out of %s: %s", one_line(upstream.id), request.method, reason)
         return found
 
     async def _list_pages(self, upstream: Upstream, request: ClientRequest, key: str) -> list[Json] | RpcError:

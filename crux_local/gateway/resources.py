@@ -4,9 +4,11 @@ A URI stays as its server wrote it, since results and prompts link to it. Only a
 """
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import suppress
+from typing import NamedTuple
 from urllib.parse import quote
+from weakref import WeakValueDictionary
 
 import anyio
 
@@ -28,6 +30,13 @@ def _uri_prefix(upstream: Upstream) -> str:
     return f"crux://{quote(upstream.id, safe='')}/"
 
 
+class _Subscription(NamedTuple):
+    # The resource's URI as the client knows it, and as its server does.
+    uri: str
+    own_uri: str
+    upstream: Upstream
+
+
 class ResourceRouter:
     def __init__(self, forwarder: Forwarder):
         self._forwarder = forwarder
@@ -35,10 +44,9 @@ class ResourceRouter:
         self._listed: dict[str, dict[str, list[Upstream]]] = {method: {} for method in _LISTS}
         # The server that last linked to each URI in a result.
         self._linked: dict[str, Upstream] = {}
-        # For each server, how many subscriptions there are to each of its URIs.
-        self._subscribed: dict[str, Counter[str]] = defaultdict(Counter)
-        # For each URI that the client has subscribed to, the server and that server's own form of the URI.
-        self._subscriptions: dict[str, tuple[Upstream, str]] = {}
+        # A client of the newer era may have several subscriptions to one URI.
+        self._subscriptions: list[_Subscription] = []
+        self._locks_by_uri: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._listening: dict[str, asyncio.Task[None]] = {}
 
     async def list_resources(self, request: ClientRequest) -> Json:
@@ -112,38 +120,48 @@ class ResourceRouter:
         longest = max((length for length, _ in fitting), default=0)
         return [*dict.fromkeys(owner for length, owners in fitting if length == longest for owner in owners)]
 
+    async def change_subscription(self, request: ClientRequest) -> Json:
+        """Serves the older era's `resources/subscribe` and `resources/unsubscribe`."""
+        uri = request.string_param("uri")
+        # A client may unsubscribe before its subscription has been answered.
+        async with self._locks_by_uri.setdefault(uri, asyncio.Lock()):
+            is_subscribed = any(each.uri == uri for each in self._subscriptions)
+            if request.method == "resources/subscribe" and not is_subscribed:
+                await self.subscribe(uri, request)
+            elif request.method == "resources/unsubscribe" and is_subscribed:
+                await self.unsubscribe(uri)
+        return {}
+
     async def subscribe(self, uri: str, request: ClientRequest) -> None:
         upstream, own_uri = await self.route(uri, request)
         if not upstream.is_modern:
-            params = {"uri": own_uri}
-            await self._forwarder.forward(
-                upstream, ClientRequest("resources/subscribe", params, request.channel), params
-            )
-        self._subscriptions[uri] = upstream, own_uri
-        self._subscribed[upstream.id][own_uri] += 1
+            subscribing = ClientRequest("resources/subscribe", {"uri": own_uri}, request.channel)
+            await self._forwarder.forward(upstream, subscribing, subscribing.params)
+        self._subscriptions.append(_Subscription(uri, own_uri, upstream))
         self._listen(upstream)
 
     async def unsubscribe(self, uri: str) -> None:
-        upstream, own_uri = self._subscriptions[uri]
-        counts = self._subscribed[upstream.id]
-        counts[own_uri] -= 1
-        if counts[own_uri] > 0:
-            return
-        del counts[own_uri]
-        self._listen(upstream)
-        if not upstream.is_modern:
-            await upstream.request_quietly("resources/unsubscribe", {"uri": own_uri})
+        ended = next(each for each in self._subscriptions if each.uri == uri)
+        self._subscriptions.remove(ended)
+        upstream = ended.upstream
+        if ended.own_uri not in self._subscribed_uris(upstream):
+            self._listen(upstream)
+            if not upstream.is_modern:
+                await upstream.request_quietly("resources/unsubscribe", {"uri": ended.own_uri})
+
+    def _subscribed_uris(self, upstream: Upstream) -> list[str]:
+        return list(dict.fromkeys(each.own_uri for each in self._subscriptions if each.upstream is upstream))
 
     def client_uris(self, server: str, own_uri: object) -> list[object]:
         """Returns the URIs by which the client knows a resource that a server says has changed."""
-        pairs = self._subscriptions.items()
-        return [uri for uri, (upstream, known) in pairs if (upstream.id, known) == (server, own_uri)] or [own_uri]
+        uris = [each.uri for each in self._subscriptions if each.upstream.id == server and each.own_uri == own_uri]
+        return [*dict.fromkeys(uris)] or [own_uri]
 
     async def restore(self, upstream: Upstream) -> None:
         """Asks a new connection for the notifications that the client wants."""
         self._listen(upstream)
         if not upstream.is_modern:
-            for uri in [*self._subscribed[upstream.id]]:
+            for uri in self._subscribed_uris(upstream):
                 await upstream.request_quietly("resources/subscribe", {"uri": uri})
 
     def stop_listening(self) -> None:
@@ -159,8 +177,9 @@ class ResourceRouter:
             for kind in ("prompts", "resources")
             if as_object(upstream.capabilities.get(kind)).get("listChanged")
         }
-        if self._subscribed[upstream.id]:
-            wanted["resourceSubscriptions"] = [*self._subscribed[upstream.id]]
+        uris = self._subscribed_uris(upstream)
+        if uris:
+            wanted["resourceSubscriptions"] = uris
         if upstream.is_modern and wanted:
             self._listening[upstream.id] = asyncio.create_task(_keep_listening(upstream, wanted))
 

@@ -63,7 +63,7 @@ class GatewayServer:
     def session_for(self, client: ClientIdentity, *, is_remote: bool) -> GatewaySession:
         """Finds or opens the session for a client of the newer era."""
         identity = msgspec.json.encode([client.info, client.capabilities], order="sorted")
-        if self._by_identity.get(identity) not in self.sessions:
+        if identity not in self._by_identity:
             self._by_identity[identity] = self.open_session(ClientSide(client, is_remote=is_remote))
         return self._by_identity[identity]
 
@@ -81,13 +81,13 @@ class GatewayServer:
         self.changes.notify()
 
     async def close_session(self, session: GatewaySession) -> None:
+        # Closing takes a while, and a client that comes back meanwhile needs a new session.
+        self._by_identity = {key: each for key, each in self._by_identity.items() if each is not session}
         try:
-            await run_to_completion(session.disconnect())
+            await session.close()
         finally:
-            session.runs.close()
             if session in self.sessions:
                 self.sessions.remove(session)
-            self._by_identity = {key: each for key, each in self._by_identity.items() if each is not session}
 
     async def close(self) -> None:
         await run_to_completion(*(self.close_session(session) for session in (self._own_session, *self.sessions)))

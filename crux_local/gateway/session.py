@@ -25,6 +25,7 @@ from crux_local.gateway.relay import ClientSide
 from crux_local.gateway.resources import ResourceRouter
 from crux_local.gateway.upstream_group import UpstreamGroup
 from crux_local.runtime import protocol
+from crux_local.runtime.cancellation import run_to_completion
 from crux_local.runtime.connection import Connection
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.protocol import MODERN_PROTOCOL_VERSIONS, Json, RpcError, as_object
@@ -45,6 +46,7 @@ class GatewaySession:
         self.runs = runs
         self.group = UpstreamGroup(config, side, runs, self._take_server_notification)
         self.last_used = time.monotonic()
+        self.is_closed = False
         self._settings = config.settings
         self._on_change = on_change
         self._is_modern = eras.is_modern(side.client)
@@ -56,8 +58,6 @@ class GatewaySession:
         self._questions = OpenQuestions(config.settings.approval_timeout_secs + _LATE_ANSWER_SECS)
         # The open `subscriptions/listen` requests of the newer era, each with its id and what it was granted.
         self._listeners: dict[ClientRequest, tuple[RequestId, Json]] = {}
-        # The URIs of `resources/subscribe`, in the older era.
-        self._subscribed: set[str] = set()
         # The capabilities that the gateway declared to the client, and those that the client has used.
         self._declared: Json = {}
         self._used: set[str] = set()
@@ -89,7 +89,8 @@ class GatewaySession:
 
     async def connect(self) -> None:
         async with self._connecting_lock:
-            if self._follow_task is None:
+            # A request may have been waiting to connect when the session was closed.
+            if self._follow_task is None and not self.is_closed:
                 self.group.connect()
                 self._follow_task = asyncio.create_task(self._follow_servers())
 
@@ -105,6 +106,14 @@ class GatewaySession:
                 await self._questions.close()
             finally:
                 await self.group.disconnect()
+
+    async def close(self) -> None:
+        """Disconnects for good, even if the caller is cancelled."""
+        self.is_closed = True
+        try:
+            await run_to_completion(self.disconnect())
+        finally:
+            self.runs.close()
 
     async def serve(self, id: RequestId, request: ClientRequest) -> Json:
         """Returns the result of a request, or raises `RpcError`."""
@@ -142,7 +151,7 @@ class GatewaySession:
             case "resources/read":
                 return await self._resources.read(request)
             case "resources/subscribe" | "resources/unsubscribe":
-                return await self._change_subscription(request)
+                return await self._resources.change_subscription(request)
             case "completion/complete":
                 return await self._complete(request)
             case "logging/setLevel":
@@ -219,16 +228,6 @@ class GatewaySession:
             if error.code == protocol.METHOD_NOT_FOUND and "completions" in self._declared:
                 return {"completion": {"values": []}}
             raise
-
-    async def _change_subscription(self, request: ClientRequest) -> Json:
-        uri = request.string_param("uri")
-        if request.method == "resources/subscribe" and uri not in self._subscribed:
-            await self._resources.subscribe(uri, request)
-            self._subscribed.add(uri)
-        elif request.method == "resources/unsubscribe" and uri in self._subscribed:
-            self._subscribed.remove(uri)
-            await self._resources.unsubscribe(uri)
-        return {}
 
     async def _listen(self, id: RequestId, request: ClientRequest) -> Json:
         """Serves `subscriptions/listen`, which stays open until the client cancels it."""

@@ -1,5 +1,6 @@
 """All that is not a tool call goes through too, between a client and servers of either era."""
 
+import asyncio
 import json
 import os
 import signal
@@ -164,6 +165,46 @@ async def test_a_subscription_outlives_a_restart_of_its_server_and_then_ends(pro
             (update,) = await eventually(lambda: notifications(session, types.ResourceUpdatedNotification))
         assert update.uri == "notes://a"
         await until_server_has([])
+
+
+async def test_a_subscription_that_is_ended_before_it_is_answered_does_end(project):
+    project.asking_server("a", "handshake")
+    async with project.serving() as server:
+        client = RawClient(server)
+        await client.start()
+        messages = [
+            {"jsonrpc": "2.0", "id": method, "method": method, "params": {"uri": "notes://a"}}
+            for method in ("resources/subscribe", "resources/unsubscribe")
+        ]
+        await asyncio.gather(*map(client.connection.receive, messages))
+        result = await client.request("tools/call", name="a")
+    assert json.loads(result["content"][0]["text"])["subscribed"] == []
+
+
+async def test_an_update_does_not_come_under_a_uri_that_the_client_has_unsubscribed_from(project):
+    project.asking_server("a", "handshake")
+    async with project.serving() as server:
+        client = RawClient(server)
+        await client.start()
+        await client.request("resources/subscribe", uri="crux://a/notes://a")
+        await client.request("resources/unsubscribe", uri="crux://a/notes://a")
+        await client.request("resources/subscribe", uri="notes://a")
+        await client.request("tools/call", name="a", arguments={"touch": "notes://a"})
+    updates = [each for each in client.received if each.get("method") == "notifications/resources/updated"]
+    assert [each["params"]["uri"] for each in updates] == ["notes://a"]
+
+
+async def test_a_server_whose_list_fails_is_left_out_and_logged_without_its_secrets(project, caplog):
+    project.asking_server("a", "handshake")
+    project.server(
+        "crm",
+        transport='env = { KEY = "a-configured-value" }',
+        replies={"initialize": {"protocolVersion": "2025-06-18", "capabilities": {"prompts": {}}, "serverInfo": {}}},
+        errors={"prompts/list": {"code": -32603, "message": "bad key a-configured-value"}},
+    )
+    async with project.session() as session:
+        assert [each.name for each in (await session.client.list_prompts()).prompts] == ["review", "only_a"]
+    assert "crm is left out of prompts/list: bad key •••" in caplog.text
 
 
 async def test_the_log_is_passed_on_from_the_level_that_the_client_asks_for(project, era, server_era):

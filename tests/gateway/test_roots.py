@@ -17,6 +17,8 @@ from tests.support.released import npm_server
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::mcp.shared.exceptions.MCPDeprecationWarning")]
 
+NEWER_ERA = {types.PROTOCOL_VERSION_META_KEY: "2026-07-28", types.CLIENT_CAPABILITIES_META_KEY: {}}
+
 
 class Editor:
     """It has one folder open, inside the one that the server is started with. It is slow to say so."""
@@ -123,3 +125,31 @@ async def test_a_client_that_came_and_went_at_once_still_delays_the_gateways_own
         await client.connection.close()
         await anyio.sleep(0.6)  # The gateway looks at its sessions twice a second.
         assert server.connected == []
+
+
+async def test_a_probe_that_the_client_gives_up_on_starts_no_second_copy_of_a_server(project, monkeypatch):
+    monkeypatch.setattr(gateway_server, "FIRST_CLIENT_SECS", 0)
+    crm = project.server("crm")
+    async with project.serving() as server:
+        # The probe has to wait until the gateway's own connection has closed, and the handshake comes meanwhile.
+        await project.reaches("crm", "connected")
+        client = RawClient(server)
+        probe = {"jsonrpc": "2.0", "id": "probe", "method": "server/discover", "params": {"_meta": NEWER_ERA}}
+        probing = client.connection.receive(probe)
+        await client.start()
+        await probing
+        await client.request("tools/list")
+        assert len(crm.survivors) == 1
+
+
+async def test_a_client_that_returns_while_its_idle_session_closes_leaves_no_server_behind(project, monkeypatch):
+    crm = project.server("crm", stubborn=True)
+    async with project.serving() as server:
+        client = RawClient(server, is_remote=True)
+        await client.request("tools/list", _meta=NEWER_ERA)
+        with monkeypatch.context() as patch:
+            patch.setattr(gateway_server, "IDLE_SECS", 0)
+            await eventually(lambda: not server.connected)
+        crm.change(stubborn=False)
+        assert "content" in await client.request("tools/call", name="echo", _meta=NEWER_ERA)
+    assert crm.survivors == []
