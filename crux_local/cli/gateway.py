@@ -18,7 +18,7 @@ from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.signals import on_stop_signal
 from crux_local.gateway.gateway import Gateway, log_to_stderr
-from crux_local.gateway.server import GatewayServer
+from crux_local.gateway.session_manager import SessionManager
 from crux_local.gateway.stdio import ClientPipes, serve_stdio
 from crux_local.guards.access import TOKEN_VARIABLE, Access
 from crux_local.guards.sockets import DEFAULT_HOST, format_url, listen, listening_port
@@ -28,7 +28,7 @@ from crux_local.project.config import load_config
 from crux_local.project.settings import load_privacy
 from crux_local.store.database import limit_memory
 
-Serve = Callable[[GatewayServer], Awaitable[None]]
+Serve = Callable[[SessionManager], Awaitable[None]]
 
 _EXIT_SECS = 2
 # A gateway runs all day beside an editor, and would fill a large page cache for little gain.
@@ -101,13 +101,13 @@ def _exit_despite_hook_threads() -> Iterator[None]:
         timer.start()
 
 
-async def _serve_until_stopped(gateway: AbstractAsyncContextManager[GatewayServer], serve: Serve) -> None:
+async def _serve_until_stopped(gateway: AbstractAsyncContextManager[SessionManager], serve: Serve) -> None:
     """A signal ends the serving, so that the children are closed in the ordinary way."""
     serving = anyio.CancelScope()
     on_stop_signal(serving.cancel)
-    async with gateway as server:
+    async with gateway as manager:
         with serving:
-            await serve(server)
+            await serve(manager)
 
 
 def _open_port(host: str, port: int, names: tuple[str, ...]) -> Serve:

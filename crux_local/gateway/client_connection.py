@@ -10,8 +10,8 @@ from secrets import token_hex
 
 from crux_local.gateway.messages import ClientRequest, RequestId, as_id, error_reply
 from crux_local.gateway.relay import ClientSide
-from crux_local.gateway.server import GatewayServer
 from crux_local.gateway.session import GatewaySession
+from crux_local.gateway.session_manager import SessionManager
 from crux_local.runtime import protocol
 from crux_local.runtime.cancellation import run_to_completion
 from crux_local.runtime.protocol import (
@@ -53,10 +53,10 @@ class _ConnectionChannel:
 
 
 class ClientConnection:
-    def __init__(self, server: GatewayServer, write: WriteMessage, *, is_remote: bool = False):
+    def __init__(self, manager: SessionManager, write: WriteMessage, *, is_remote: bool = False):
         # Only a client of the older era has a session here. In the newer era, each request names its client.
         self.session: GatewaySession | None = None
-        self._server = server
+        self._manager = manager
         self._write = write
         self._is_remote = is_remote
         self._serving: dict[RequestId, asyncio.Task[None]] = {}
@@ -103,7 +103,7 @@ class ClientConnection:
             task.cancel()
         await run_to_completion(asyncio.gather(*tasks, return_exceptions=True))
         if self.session:
-            await self._server.close_session(self.session)
+            await self._manager.close_session(self.session)
 
     def _take_notification(self, method: str, params: Json) -> None:
         if method == "notifications/cancelled":
@@ -140,7 +140,7 @@ class ClientConnection:
     async def _result(self, id: RequestId, request: ClientRequest) -> Json:
         is_modern = protocol.PROTOCOL_VERSION_META_KEY in request.meta and not self.session
         if is_modern and (self._is_remote or request.method != "initialize"):
-            session = self._server.session_for(_read_client_identity(request), is_remote=self._is_remote)
+            session = self._manager.session_for(_read_client_identity(request), is_remote=self._is_remote)
         elif request.method == "ping":
             return {}
         elif request.method == "initialize":
@@ -150,7 +150,7 @@ class ClientConnection:
         else:
             raise RpcError(protocol.INVALID_PARAMS, "send `initialize` first, or the protocol version in `_meta`")
         with session.in_use():
-            await self._server.connect(session)
+            await self._manager.connect(session)
             return await session.serve(id, request)
 
     async def _initialize(self, request: ClientRequest) -> GatewaySession:
@@ -163,12 +163,12 @@ class ClientConnection:
             capabilities=as_object(request.params.get("capabilities")),
         )
         # Over stdio, any other session is this same client's, from trying the newer era first.
-        abandoned = [] if self._is_remote else list(self._server.sessions)
-        self.session = self._server.open_session(
+        abandoned = [] if self._is_remote else list(self._manager.sessions)
+        self.session = self._manager.open_session(
             ClientSide(client, _ConnectionChannel(self, None), is_remote=self._is_remote)
         )
         for session in abandoned:
-            await self._server.close_session(session)
+            await self._manager.close_session(session)
         return self.session
 
     def notify(self, method: str, params: Json, during: RequestId | None) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio
 
 from crux_local.gateway.config import read_gateway_config
-from crux_local.gateway.server import GatewayServer
+from crux_local.gateway.session_manager import SessionManager
 from crux_local.gateway.status import GatewayStatus, StatusFile, UpstreamStatus
 from crux_local.ingest.recorder import Recorder
 from crux_local.privacy.escaping import visible
@@ -35,20 +35,20 @@ class Gateway:
         self.has_hooks = bool(self._config.hooks)
 
     @asynccontextmanager
-    async def open(self, recorder: Recorder, capture: Capture) -> AsyncIterator[GatewayServer]:
-        """Gives the server for a transport to serve. Leaving the context closes every connection."""
+    async def open(self, recorder: Recorder, capture: Capture) -> AsyncIterator[SessionManager]:
+        """Gives the session manager for a transport to use. Leaving the context closes every connection."""
         self._log_start()
-        server = GatewayServer(self._config, recorder.provider, capture)
+        manager = SessionManager(self._config, recorder.provider, capture)
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._keep_status_current, server, recorder)
-                tasks.start_soon(self._watch_files, server)
-                tasks.start_soon(server.watch_sessions)
+                tasks.start_soon(self._keep_status_current, manager, recorder)
+                tasks.start_soon(self._watch_files, manager)
+                tasks.start_soon(manager.watch_sessions)
                 with closing(self._config.hook_runner):
-                    yield server
+                    yield manager
                 tasks.cancel_scope.cancel()
         finally:
-            await server.close()
+            await manager.close()
 
     def _log_start(self) -> None:
         guard = self._config.drift_guard
@@ -59,14 +59,14 @@ class Gateway:
         for message in self._skipped.values():
             logger.warning("%s", message)
 
-    async def _watch_files(self, server: GatewayServer) -> None:
+    async def _watch_files(self, manager: SessionManager) -> None:
         """Notices a new lock, sign-in or database file, until it is cancelled."""
         inode = None
         while True:
             await anyio.sleep(_WATCH_FILES_SECS)
             previous_inode = inode
             inode = _read_inode(self._database)
-            for session in server.connected:
+            for session in manager.connected:
                 session.group.reload_lock()
                 for upstream in session.group.upstreams.values():
                     upstream.retry_if_signed_in()
@@ -74,14 +74,14 @@ class Gateway:
                     # The discoveries went with the old file, and the Catalog would lack these tools until a reconnect.
                     session.group.rediscover()
 
-    async def _keep_status_current(self, server: GatewayServer, recorder: Recorder) -> None:
+    async def _keep_status_current(self, manager: SessionManager, recorder: Recorder) -> None:
         """Writes the status file, and logs when recording stops or resumes, until it is cancelled."""
         started_at = datetime.now(UTC)
         logged_error = None
         has_warned_of_file = False
         with closing(StatusFile(self._database)) as file:
             while True:
-                status = self._status(server, recorder, started_at)
+                status = self._status(manager, recorder, started_at)
                 if status.recording_error != logged_error:
                     logged_error = status.recording_error
                     _log_recording(status)
@@ -93,19 +93,19 @@ class Gateway:
                         folder = self._database.parent
                         logger.warning("`crux status` may not show this gateway: %s: %s", folder, error.strerror)
                     has_warned_of_file = True
-                await server.changes.wait(_WRITE_STATUS_SECS)
+                await manager.changes.wait(_WRITE_STATUS_SECS)
 
-    def _status(self, server: GatewayServer, recorder: Recorder, started_at: datetime) -> GatewayStatus:
-        groups = [session.group for session in server.connected]
+    def _status(self, manager: SessionManager, recorder: Recorder, started_at: datetime) -> GatewayStatus:
+        groups = [session.group for session in manager.connected]
         return GatewayStatus(
             pid=os.getpid(),
             started_at=started_at,
-            client=server.client_name,
+            client=manager.client_name,
             plan=self._config.plan,
             deferred=len(groups[-1].deferred) if groups else 0,
             dropped_spans=recorder.dropped,
             recording_error=recorder.write_error,
-            servers=_server_statuses(server),
+            servers=_server_statuses(manager),
             skipped=self._skipped,
             warnings=groups[-1].hooks.warnings if groups else [],
             stuck_hooks=self._config.hook_runner.stuck,
@@ -119,10 +119,10 @@ def _read_inode(path: Path) -> int | None:
         return None
 
 
-def _server_statuses(server: GatewayServer) -> list[UpstreamStatus]:
+def _server_statuses(manager: SessionManager) -> list[UpstreamStatus]:
     """Each client has its own connection to a server. A connection that has failed is shown, or else the latest."""
-    shown = {each.id: UpstreamStatus(each.id, "pending") for each in server.config.servers}
-    statuses = [status for session in server.connected for status in session.group.statuses]
+    shown = {each.id: UpstreamStatus(each.id, "pending") for each in manager.config.servers}
+    statuses = [status for session in manager.connected for status in session.group.statuses]
     for status in sorted(statuses, key=lambda each: each.diagnosis is not None):
         shown[status.id] = status
     return list(shown.values())

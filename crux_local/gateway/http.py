@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 from crux_local import limits
 from crux_local.gateway.client_connection import ClientConnection
 from crux_local.gateway.messages import RequestId, as_id, decode_message, error_reply, too_long_error
-from crux_local.gateway.server import GatewayServer
+from crux_local.gateway.session_manager import SessionManager
 from crux_local.guards.access import Access
 from crux_local.guards.http import Guard
 from crux_local.guards.upgrades import Http11Protocol
@@ -37,9 +37,9 @@ _MOST_UNREAD = 10_000
 _HTTP_STATUSES = {protocol.METHOD_NOT_FOUND: 404, mcp_types.MISSING_REQUIRED_CLIENT_CAPABILITY: 400}
 
 
-async def serve_http(server: GatewayServer, sockets: list[socket.socket], access: Access) -> None:
+async def serve_http(manager: SessionManager, sockets: list[socket.socket], access: Access) -> None:
     """Serves until it is cancelled."""
-    endpoint = _Endpoint(server)
+    endpoint = _Endpoint(manager)
     config = uvicorn.Config(
         Guard(endpoint, access),
         http=Http11Protocol,
@@ -91,8 +91,8 @@ class _ResponseStream:
 class _HttpSession:
     """A client of the older era, and the responses that are open to it."""
 
-    def __init__(self, server: GatewayServer):
-        self.connection = ClientConnection(server, self._write, is_remote=True)
+    def __init__(self, manager: SessionManager):
+        self.connection = ClientConnection(manager, self._write, is_remote=True)
         # The streams by the id of their request. The stream that the client opened with GET has the key None.
         self.streams: dict[RequestId | None, _ResponseStream] = {}
         self._unsent: deque[Json] = deque(maxlen=_MOST_UNREAD)
@@ -131,8 +131,8 @@ class _HttpSession:
 class _Endpoint:
     """The ASGI app behind `/mcp`."""
 
-    def __init__(self, server: GatewayServer):
-        self._server = server
+    def __init__(self, manager: SessionManager):
+        self._manager = manager
         self.sessions: dict[str, _HttpSession] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -172,7 +172,7 @@ class _Endpoint:
 
     async def _initialize(self, message: Json) -> Response:
         await self._forget_old_sessions()
-        session = _HttpSession(self._server)
+        session = _HttpSession(self._manager)
         id = as_id(message.get("id"))
         if id is None:
             return _invalid_request("Invalid request")
@@ -225,7 +225,7 @@ class _Endpoint:
         if rejection:
             return _error_response(id, RpcError(rejection.code, rejection.message, rejection.data), 400)
         stream = _ResponseStream()
-        connection = ClientConnection(self._server, stream.write, is_remote=True)
+        connection = ClientConnection(self._manager, stream.write, is_remote=True)
         task = connection.receive(message)
         if task is None:
             return _invalid_request("Invalid request", id=id)
@@ -251,7 +251,7 @@ class _Endpoint:
             return None
         name = str(message["params"].get("name"))
         arguments = as_object(message["params"].get("arguments"))
-        for session in self._server.sessions:
+        for session in self._manager.sessions:
             if session.side.is_shared and name in session.group.tools and name not in session.group.deferred:
                 schema = session.group.tools[name].input_schema
                 return inbound.validate_mcp_param_headers(schema, arguments, request.headers)

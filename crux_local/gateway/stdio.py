@@ -16,7 +16,7 @@ import msgspec
 from crux_local import limits
 from crux_local.gateway.client_connection import ClientConnection
 from crux_local.gateway.messages import RequestId, decode_message, error_reply, too_long_error
-from crux_local.gateway.server import GatewayServer
+from crux_local.gateway.session_manager import SessionManager
 from crux_local.runtime.protocol import Json, RpcError
 
 logger = logging.getLogger(__name__)
@@ -144,12 +144,12 @@ class _MessageSender(asyncio.Protocol):
             self._pipe.write(line)
 
 
-async def serve_stdio(server: GatewayServer, pipes: ClientPipes) -> None:
+async def serve_stdio(manager: SessionManager, pipes: ClientPipes) -> None:
     """Serves until the client closes stdin."""
     outgoing = _MessageSender(pipes.outgoing)
     if _is_pipe(pipes.outgoing):
         await asyncio.get_running_loop().connect_write_pipe(lambda: outgoing, pipes.outgoing)
-    connection = ClientConnection(server, outgoing.write)
+    connection = ClientConnection(manager, outgoing.write)
     try:
         incoming = _MessageReceiver(connection, outgoing)
         await incoming.read(pipes.incoming)

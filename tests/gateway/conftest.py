@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from crux_local.gateway import server
+from crux_local.gateway import session_manager
 from tests.gateway.harness import ERAS, Project
 
 
@@ -12,7 +12,7 @@ from tests.gateway.harness import ERAS, Project
 def project(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(sys, "path", [*sys.path])  # Loading hooks adds to it.
     # On a busy machine a test's client can come late, and the gateway would first start the servers for itself.
-    monkeypatch.setattr(server, "FIRST_CLIENT_SECS", math.inf)
+    monkeypatch.setattr(session_manager, "FIRST_CLIENT_SECS", math.inf)
     caplog.set_level(logging.INFO, "crux_local")
     project = Project(tmp_path)
     yield project

@@ -44,7 +44,7 @@ def text_of(result):
 
 
 @asynccontextmanager
-async def in_memory(server):
+async def in_memory(manager):
     """A transport for the official client, to a gateway in this process."""
     to_client, incoming = anyio.create_memory_object_stream(math.inf)
     outgoing, from_client = anyio.create_memory_object_stream(math.inf)
@@ -57,7 +57,7 @@ async def in_memory(server):
         async for item in from_client:
             connection.receive(json.loads(item.message.model_dump_json(by_alias=True, exclude_unset=True)))
 
-    connection = ClientConnection(server, write)
+    connection = ClientConnection(manager, write)
     with to_client, incoming, outgoing, from_client:
         try:
             async with anyio.create_task_group() as tasks:
@@ -71,9 +71,9 @@ async def in_memory(server):
 class RawClient:
     """A client of the older era that checks nothing, for what the official one would not send or accept."""
 
-    def __init__(self, server, **options):
+    def __init__(self, manager, **options):
         self.received = []
-        self.connection = ClientConnection(server, lambda message, _: self.received.append(message), **options)
+        self.connection = ClientConnection(manager, lambda message, _: self.received.append(message), **options)
 
     async def start(self, **capabilities):
         hello = await self.request("initialize", protocolVersion="2025-11-25", capabilities=capabilities)
@@ -168,15 +168,15 @@ class Project:
     async def serving(self, **options):
         gateway = self.gateway(**options)
         with recorder(self.db, DEFAULT_PRIVACY, lazy=True) as self._recorder:
-            async with gateway.open(self._recorder, NO_CAPTURE) as server:
-                yield server
+            async with gateway.open(self._recorder, NO_CAPTURE) as manager:
+                yield manager
 
     @asynccontextmanager
     async def session(self, era="handshake", person=None, callbacks=None, **options):
         """With the gateway in this process, which saves a second of imports."""
         async with (
-            self.serving(**options) as server,
-            Session(**callbacks or {}).over(in_memory(server), era, person) as session,
+            self.serving(**options) as manager,
+            Session(**callbacks or {}).over(in_memory(manager), era, person) as session,
         ):
             yield session
 

@@ -34,8 +34,8 @@ async def test_arguments_that_do_not_fit_are_sent_and_still_need_approval(projec
 @pytest.mark.parametrize("reply", [NULL_COUNT, {"content": []}, {"content": [{"type": "image"}, 7], "isError": True}])
 async def test_an_invalid_result_is_delivered_as_it_is(project, reply):
     project.server("crm", tools=[tool("stock", outputSchema=COUNT)])
-    async with project.serving() as server:
-        client = RawClient(server)
+    async with project.serving() as manager:
+        client = RawClient(manager)
         await client.start()
         assert await client.request("tools/call", name="stock", arguments={"reply": reply}) == reply
     ((warning,),) = warnings(project)

@@ -169,8 +169,8 @@ async def test_a_subscription_outlives_a_restart_of_its_server_and_then_ends(pro
 
 async def test_a_subscription_that_is_ended_before_it_is_answered_does_end(project):
     project.asking_server("a", "handshake")
-    async with project.serving() as server:
-        client = RawClient(server)
+    async with project.serving() as manager:
+        client = RawClient(manager)
         await client.start()
         messages = [
             {"jsonrpc": "2.0", "id": method, "method": method, "params": {"uri": "notes://a"}}
@@ -183,8 +183,8 @@ async def test_a_subscription_that_is_ended_before_it_is_answered_does_end(proje
 
 async def test_an_update_does_not_come_under_a_uri_that_the_client_has_unsubscribed_from(project):
     project.asking_server("a", "handshake")
-    async with project.serving() as server:
-        client = RawClient(server)
+    async with project.serving() as manager:
+        client = RawClient(manager)
         await client.start()
         await client.request("resources/subscribe", uri="crux://a/notes://a")
         await client.request("resources/unsubscribe", uri="crux://a/notes://a")
@@ -295,8 +295,8 @@ async def test_hooks_get_the_session_and_how_long_the_call_took(project):
 async def test_an_unknown_method_goes_to_the_only_server_but_nothing_gets_round_the_rules(project):
     replies = {"vendor/hello": {"hello": True}, "Tools/Call": {}, "greet Ada Lovelace": {}}
     crm = project.server("crm", 'blocked_tools = ["wipe"]', tools=[tool("echo"), tool("wipe")], replies=replies)
-    async with project.serving() as server:
-        client = RawClient(server)
+    async with project.serving() as manager:
+        client = RawClient(manager)
         await client.start()
         assert await client.request("vendor/hello") == {"hello": True}
         assert await client.request("greet Ada Lovelace") == {}
@@ -314,8 +314,8 @@ async def test_a_task_goes_to_its_server_unless_a_hook_would_miss_the_result(pro
     project.launch("everything", npm_server("everything"), 'prefix = "all_"')
     if has_result_hook:
         project.hooks('on("tool_result")(lambda call, result: None)')
-    async with project.serving() as server:
-        client = RawClient(server)
+    async with project.serving() as manager:
+        client = RawClient(manager)
         assert ("tasks" in (await client.start())["capabilities"]) != has_result_hook
         call = {"name": "all_simulate-research-query", "arguments": {"topic": "tides"}, "task": {"ttl": 60_000}}
         started = await client.request("tools/call", **call)

@@ -11,13 +11,10 @@ import mcp_types as types
 import pytest
 from mcp.client.streamable_http import streamable_http_client
 
-from crux_local.gateway import server as gateway_server
-from tests.gateway.harness import RawClient, Session, eventually, text_of
+from tests.gateway.harness import Session, text_of
 from tests.support.released import npm_server
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::mcp.shared.exceptions.MCPDeprecationWarning")]
-
-NEWER_ERA = {types.PROTOCOL_VERSION_META_KEY: "2026-07-28", types.CLIENT_CAPABILITIES_META_KEY: {}}
 
 
 class Editor:
@@ -100,56 +97,3 @@ async def test_over_http_clients_that_look_the_same_keep_their_own_roots_and_que
                         tasks.start_soon(question, editor, number)
     for editor in editors:
         assert sorted(editor.asked) == [f"for {editor.name} {number}" for number in range(3)]
-
-
-async def test_the_servers_of_a_client_that_went_quiet_are_closed_and_come_back_with_it(project, monkeypatch):
-    crm = project.server("crm")
-    async with project.serving() as server:
-        client = RawClient(server, is_remote=True)
-        await client.start()
-        await client.request("tools/list")
-        monkeypatch.setattr(gateway_server, "IDLE_SECS", 0)
-        await eventually(lambda: not crm.survivors)
-        assert (await client.request("tools/call", name="echo"))["content"] == [{"type": "text", "text": "{}"}]
-    assert len(crm.pids) == 2
-
-
-async def test_a_client_that_came_and_went_at_once_still_delays_the_gateways_own_connection(project, monkeypatch):
-    monkeypatch.setattr(gateway_server, "FIRST_CLIENT_SECS", 0)
-    monkeypatch.setattr(gateway_server, "NEXT_CLIENT_SECS", 600)
-    project.server("crm")
-    project.set(startup_wait_secs=0)
-    async with project.serving() as server:
-        client = RawClient(server)
-        await client.start()
-        await client.connection.close()
-        await anyio.sleep(0.6)  # The gateway looks at its sessions twice a second.
-        assert server.connected == []
-
-
-async def test_a_probe_that_the_client_gives_up_on_starts_no_second_copy_of_a_server(project, monkeypatch):
-    monkeypatch.setattr(gateway_server, "FIRST_CLIENT_SECS", 0)
-    crm = project.server("crm")
-    async with project.serving() as server:
-        # The probe has to wait until the gateway's own connection has closed, and the handshake comes meanwhile.
-        await project.reaches("crm", "connected")
-        client = RawClient(server)
-        probe = {"jsonrpc": "2.0", "id": "probe", "method": "server/discover", "params": {"_meta": NEWER_ERA}}
-        probing = client.connection.receive(probe)
-        await client.start()
-        await probing
-        await client.request("tools/list")
-        assert len(crm.survivors) == 1
-
-
-async def test_a_client_that_returns_while_its_idle_session_closes_leaves_no_server_behind(project, monkeypatch):
-    crm = project.server("crm", stubborn=True)
-    async with project.serving() as server:
-        client = RawClient(server, is_remote=True)
-        await client.request("tools/list", _meta=NEWER_ERA)
-        with monkeypatch.context() as patch:
-            patch.setattr(gateway_server, "IDLE_SECS", 0)
-            await eventually(lambda: not server.connected)
-        crm.change(stubborn=False)
-        assert "content" in await client.request("tools/call", name="echo", _meta=NEWER_ERA)
-    assert crm.survivors == []

@@ -45,8 +45,8 @@ def test_a_definition_is_invalid_exactly_when_the_sdk_refuses_it():
 @pytest.mark.anyio
 async def test_a_request_of_the_newer_era_is_refused_as_the_sdk_refuses_it(project):
     project.server("crm")
-    async with project.serving() as server:
-        client = RawClient(server)
+    async with project.serving() as manager:
+        client = RawClient(manager)
         versions = ["2026-07-28", "2025-11-25", "2099-01-01", 7, None]
         for version, rest in itertools.product(versions, [{}, {types.CLIENT_CAPABILITIES_META_KEY: {}}]):
             meta = {types.PROTOCOL_VERSION_META_KEY: version, **rest}

@@ -30,7 +30,7 @@ MOST_CONNECTED = 16
 _WATCH_SECS = 0.5
 
 
-class GatewayServer:
+class SessionManager:
     def __init__(self, config: GatewayConfig, provider: TracerProvider, capture: Capture):
         self.config = config
         self.sessions: list[GatewaySession] = []
