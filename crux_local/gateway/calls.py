@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import anyio
 
 from crux_local.gateway import deferral
-from crux_local.gateway.hook_middleware import fit_to_output_schema
+from crux_local.gateway.hook_runner import fit_to_output_schema
 from crux_local.gateway.messages import ClientChannel, ClientRequest, ask_one
 from crux_local.gateway.upstream import RunProvider, Upstream
 from crux_local.gateway.upstream_group import UpstreamGroup, qualify_name

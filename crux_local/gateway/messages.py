@@ -1,5 +1,6 @@
 """A client's messages, as JSON values. They are never parsed into models, so that nothing in them is lost."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -58,7 +59,7 @@ def as_id(value: Any) -> RequestId | None:
     return value if isinstance(value, str | int) and not isinstance(value, bool) else None
 
 
-def without(fields: Json, *keys: str) -> Json:
+def without(fields: Mapping[str, Any], *keys: str) -> Json:
     return {key: value for key, value in fields.items() if key not in keys}
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from crux_local.catalog.definitions import ListedTool, Listing
 from crux_local.gateway import deferral
 from crux_local.gateway.config import GatewayConfig
-from crux_local.gateway.hook_middleware import HookMiddleware
+from crux_local.gateway.hook_runner import HookMiddleware
 from crux_local.gateway.relay import ClientSide
 from crux_local.gateway.status import UpstreamStatus
 from crux_local.gateway.upstream import ChangeSignal, RunProvider, Upstream, UpstreamContext
