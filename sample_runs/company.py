@@ -14,7 +14,8 @@ import uvicorn
 from opentelemetry import trace
 from starlette.responses import Response
 
-from crux_local.gateway.by_hand import CallRequest, call_by_hand
+from crux_local.gateway.by_hand import call_by_hand
+from crux_local.gateway.call_request import CallRequest
 from crux_local.privacy.settings import parse_capture
 from crux_local.project.config import Config, Server
 from crux_local.project.config.references import crux_syntax

@@ -9,7 +9,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from crux_local.gateway.by_hand import CallRequest
+from crux_local.gateway.call_request import CallRequest
 from crux_local.runtime import SourceError
 from examples import support
 from sample_runs.company import AGENTS, Company, child, configured

@@ -17,7 +17,8 @@ from crux_local.cli import options
 from crux_local.cli.preloading import import_while_waiting
 from crux_local.cli.signals import on_stop_signal
 from crux_local.errors import CruxError
-from crux_local.gateway.by_hand import CallAnswer, CallRequest, call_by_hand
+from crux_local.gateway.by_hand import call_by_hand
+from crux_local.gateway.call_request import CallAnswer, CallRequest
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.escaping import one_line, visible
 from crux_local.privacy.settings import Capture

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from crux_local.gateway.by_hand import CallAnswer, CallRequest
+from crux_local.gateway.call_request import CallAnswer, CallRequest
 from crux_local.privacy.secrets import find_issued, mask_values
 from crux_local.runs.call_values import CallResult, is_content
 from crux_local.runs.diagnosis import Diagnosis

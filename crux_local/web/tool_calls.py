@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from crux_local.errors import CruxError, NotFound
-from crux_local.gateway.by_hand import CallRequest, call_by_hand
+from crux_local.gateway.call_request import CallRequest
 from crux_local.guards.http import RefusedRequest, require_launch_token
 from crux_local.privacy.escaping import one_line, visible
 from crux_local.runs.arguments import parse_object, refuse_placeholders
@@ -233,8 +233,9 @@ class _LiveCall:
         site = self._site
         request = self._request
         await import_in_thread(
-            "crux_local.runtime.validation", "crux_local.gateway.single_call", "crux_local.ingest.recorder"
+            "crux_local.runtime.validation", "crux_local.gateway.by_hand", "crux_local.ingest.recorder"
         )
+        from crux_local.gateway.by_hand import call_by_hand
         from crux_local.ingest.recorder import Recorder
 
         await asyncio.to_thread(site.project.read_again)
