@@ -45,7 +45,7 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     @classmethod
     def from_json(cls, tool: Mapping[str, Any], key: bytes) -> "Definition":
         """Reads one tool of a `tools/list` result. `key` is the key for the digest that replaces `_meta`."""
-        meta = tool.get("_meta")
+        meta = canonical_json(tool["_meta"]) if tool.get("_meta") else None
         return cls(
             name=_as_text(tool.get("name")) or "",
             title=_as_text(tool.get("title")),
@@ -53,8 +53,8 @@ class Definition(Struct, frozen=True, omit_defaults=True):
             input_schema=tool.get("inputSchema"),
             output_schema=tool.get("outputSchema"),
             annotations=tool.get("annotations"),
-            meta_digest=keyed_digest(key, canonical_json(meta)) if meta else None,
-            meta_in_lock=keyed_digest(key, keyed_digest(LOCK_KEY, canonical_json(meta)).encode()) if meta else None,
+            meta_digest=keyed_digest(key, meta) if meta else None,
+            meta_in_lock=keyed_digest(key, keyed_digest(LOCK_KEY, meta).encode()) if meta else None,
         )
 
     def fingerprints(self) -> tuple[str | None, str | None]:

@@ -80,7 +80,7 @@ def _is_bare_type(schema: Any) -> bool:
 
 def _refers_outside_definitions(schema_json: str) -> bool:
     """Such a reference can lead to a schema that `SchemaDocument.schemas` lacks, and which may depend on the draft."""
-    # This is how the name of every kind of reference ends.
+    # The keywords `$ref`, `$dynamicRef` and `$recursiveRef` all end in these letters.
     references = schema_json.count('ef":"')
     return references != schema_json.count('ef":"#/$defs/') + schema_json.count('ef":"#/definitions/')
 

@@ -251,8 +251,7 @@ def _merge_capabilities(first: Json, second: Json) -> Json:
     """Returns the capabilities that either of the two has."""
     merged = dict(first)
     for key, value in second.items():
-        both_nest = isinstance(value, dict) and isinstance(first.get(key), dict)
-        if both_nest:
+        if isinstance(value, dict) and isinstance(first.get(key), dict):
             merged[key] = _merge_capabilities(first[key], value)
         elif value is not None:
             merged[key] = first.get(key) or value

@@ -141,6 +141,7 @@ class ServerRelay:
         under_way = _ForwardedRequest(
             request, anyio.CancelScope(deadline=self._deadline()), as_id(meta.get("progressToken"))
         )
+        # The client's `requestState` is one that the gateway gave out, and means nothing to the server.
         params = without(params, "requestState") | {"_meta": meta}
         if not session.is_modern:
             params.pop("inputResponses", None)

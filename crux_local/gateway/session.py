@@ -199,11 +199,11 @@ class GatewaySession:
         ask = partial(elicit_approval, request.channel, seconds=self._settings.approval_timeout_secs)
         origin = CallOrigin(request, ask if can_elicit(self.side.client) else None)
         result = await self._calls.call(name, arguments, origin)
-        server = self.group.last_server_of.get(name)
         # To the client, a wrong name inside `invoke_tool` is only a wrong argument of a tool that does exist.
         if result.rpc_error and not (origin.used_invoke_tool and name not in self.group.tools):
             raise RpcError(**result.rpc_error)
         answer = eras.convert_tool_result(result.raw, self._is_modern)
+        server = self.group.last_server_of.get(name)
         if server:
             self._resources.remember_links(self.group.upstreams[server], answer.get("content"))
             self._tasks.remember_owner(self.group.upstreams[server], answer)

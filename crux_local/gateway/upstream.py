@@ -146,10 +146,11 @@ class Upstream:
 
     @property
     def needs_turns(self) -> bool:
-        """Whether the server may send requests of its own, which the client's era does not have."""
+        """Whether requests go through `take_turn`, since the server may have questions for a client with no session."""
         client = self.relay.client
-        is_older = is_modern(client) and not self.is_modern
-        return is_older and any(capability in client.capabilities for capability in CAPABILITY_FOR.values())
+        if self.is_modern or not is_modern(client):
+            return False
+        return any(capability in client.capabilities for capability in CAPABILITY_FOR.values())
 
     @property
     def is_listing_due(self) -> bool:

@@ -49,7 +49,7 @@ class DriftGuard:
         except CruxError as error:
             logger.warning("%s. The gateway carries on with what it had read before.", str(error).rstrip("."))
             return
-        if lock != self.lock:
+        if lock != self.lock:  # Sessions list their servers again whenever this is another object.
             self.lock = lock
 
     def allows_server(self, server: str) -> bool:

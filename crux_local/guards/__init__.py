@@ -1,1 +1,1 @@
-"""Host, origin and token checks for everything that listens."""
+"""What everything that listens shares: its sockets, its HTTP/1.1, and the checks of host, origin and token."""

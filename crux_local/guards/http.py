@@ -59,22 +59,23 @@ def plain_refusal(_request: Request, refused: RefusedRequest) -> Response:
 class Guard:
     """ASGI middleware that refuses what `access` does not allow, and adds the security headers to every response.
 
-    `ingest` has the paths that an allowed origin may post to. With `links`, the token may come in a URL or a cookie.
+    An allowed origin may post to `ingest_paths`. With `accepts_links`, the token may come in a URL or a cookie.
     """
 
     def __init__(
         self,
         app: ASGIApp,
         access: Access,
-        ingest: Container[str] = (),
+        ingest_paths: Container[str] = (),
         refuse: Callable[[Request, RefusedRequest], Response] = plain_refusal,
-        links: bool = False,
+        *,
+        accepts_links: bool = False,
     ) -> None:
         self._app = app
         self._access = access
-        self._ingest_paths = ingest
+        self._ingest_paths = ingest_paths
         self._refuse = refuse
-        self._accepts_links = links
+        self._accepts_links = accepts_links
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -34,12 +34,11 @@ from crux_local.runtime.protocol import (
     MCP_PROTOCOL_VERSION_HEADER,
     MCP_SESSION_ID_HEADER,
     PROTOCOL_VERSION_META_KEY,
+    Json,
     as_object,
 )
 from crux_local.runtime.transports import Http
 from crux_local.tap.copies import Copies, log_to_stderr
-
-Message = dict[str, Any]
 
 _EVENT_STREAM = "text/event-stream"
 _RECONNECT_SECONDS = 1.0
@@ -51,7 +50,7 @@ _LAST_ANSWERS_SECONDS = 30.0
 _CLOSE_SECONDS = 1.0
 
 
-def _parse_message(text: bytes) -> Message:
+def _parse_message(text: bytes) -> Json:
     """Returns an empty message for a batch or for text that is not JSON. The tap passes both on all the same."""
     try:
         return as_object(json.loads(text))
@@ -68,7 +67,7 @@ class _Exchange:
     """One message of the client's, and what has come of it."""
 
     line: bytes
-    message: Message
+    message: Json
     is_answered: bool = False
     is_cancelled: bool = False
     # The answer to a handshake that the tap repeats is not for the client.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from crux_local import limits, paths
-from crux_local.catalog.definitions import Definition, ListedTool, Listing, list_fingerprint, schema_fingerprint
+from crux_local.catalog.definitions import Definition, ListedTool, Listing, list_fingerprint
 from crux_local.privacy.escaping import one_line
 from crux_local.runs import vocabulary
 from crux_local.runs.diagnosis import Diagnosis
@@ -70,11 +70,12 @@ class OpenListing:
         )
         known = {}
         for name, tool in self.tools.items():
+            input_fingerprint, output_fingerprint = tool.definition.fingerprints()
             attributes = {
                 "crux.discoverSpanId": self.step.id,
                 "crux.toolListFingerprint": fingerprint,
-                "crux.inputSchemaFingerprint": schema_fingerprint(tool.definition.input_schema),
-                "crux.outputSchemaFingerprint": schema_fingerprint(tool.definition.output_schema),
+                "crux.inputSchemaFingerprint": input_fingerprint,
+                "crux.outputSchemaFingerprint": output_fingerprint,
             }
             known[name] = KnownTool(tool.definition, attributes, self.run.id)
         return known

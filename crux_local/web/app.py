@@ -70,4 +70,4 @@ def make_app(site: Site) -> ASGIApp:
     )
     # An exporter does not follow a redirect, so a path with a slash too many gets an error with the fix.
     app.router.redirect_slashes = False
-    return Guard(app, site.settings.access, ingest_paths, handle_refusal, links=True)
+    return Guard(app, site.settings.access, ingest_paths, handle_refusal, accepts_links=True)

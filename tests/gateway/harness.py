@@ -14,6 +14,7 @@ import mcp_types as types
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from mcp.shared.message import SessionMessage
+from pydantic import ConfigDict
 
 from crux_local.gateway.client_connection import ClientConnection
 from crux_local.gateway.gateway import Gateway
@@ -66,6 +67,15 @@ async def in_memory(manager):
                 tasks.cancel_scope.cancel()
         finally:
             await connection.close()
+
+
+class Whole(types.Result):
+    model_config = ConfigDict(extra="allow")
+
+
+async def raw_call(session, name, arguments):
+    request = types.CallToolRequest(params=types.CallToolRequestParams(name=name, arguments=arguments))
+    return (await session.client.session.send_request(request, Whole)).model_dump(by_alias=True, exclude_unset=True)
 
 
 class RawClient:

@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.gateway.harness import Person, RawClient, text_of
-from tests.gateway.test_serving import raw_call
+from tests.gateway.harness import Person, RawClient, raw_call, text_of
 from tests.support.mock_server import tool
 
 pytestmark = pytest.mark.anyio
@@ -57,11 +56,3 @@ async def test_strict_schemas_makes_both_a_refusal(project):
         assert "is not of type 'integer'" in text_of(await session.call("add", {"count": "12"}))
         assert crm.received() == []
         assert "result is invalid" in text_of(await session.call("add", {"count": 1, "reply": NULL_COUNT}))
-
-
-async def test_what_a_hook_rewrote_must_fit(project):
-    crm = project.server("crm", tools=[tool("add", COUNT)])
-    project.hooks('on("pre_tool_call")(lambda call: Rewrite({"count": "many"}))')
-    async with project.session() as session:
-        assert "do not fit the input schema" in text_of(await session.call("add", {"count": 1}))
-    assert crm.received() == []

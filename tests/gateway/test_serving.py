@@ -7,24 +7,14 @@ import anyio
 import mcp_types as types
 import pytest
 from mcp.shared.exceptions import MCPError
-from pydantic import ConfigDict
 
 from crux_local.gateway.status import running_gateways
 from crux_local.ingest import recorder
 from crux_local.store import database
-from tests.gateway.harness import eventually, outcomes, text_of
+from tests.gateway.harness import eventually, outcomes, raw_call, text_of
 from tests.support.mock_server import tool
 
 pytestmark = pytest.mark.anyio
-
-
-class Whole(types.Result):
-    model_config = ConfigDict(extra="allow")
-
-
-async def raw_call(session, name, arguments):
-    request = types.CallToolRequest(params=types.CallToolRequestParams(name=name, arguments=arguments))
-    return (await session.client.session.send_request(request, Whole)).model_dump(by_alias=True, exclude_unset=True)
 
 
 @pytest.mark.parametrize("upstream_era", ["handshake", "modern"])
