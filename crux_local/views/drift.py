@@ -28,7 +28,7 @@ from crux_local.views.server_state import describe_discovery, gateway_names, rea
 
 _CHANGES_A_PAGE = 10
 _TOOLS_IN_FEED = 12
-_COUNTED_CALLS = 500
+COUNTED_CALLS = 500
 _LINKED_CALLS = 3
 # The precision of a time in a link.
 _MICROSECOND = 1000
@@ -49,7 +49,8 @@ class Impact(Struct):
     since: datetime
     # When the tool was next as it had been, if it has been.
     until: datetime | None
-    # Counts stop at 500, and the latest few of each are linked. A change that is asked for by id has every failed one.
+    # Counts stop at `COUNTED_CALLS`, and the latest few calls of each count are linked.
+    # A change that is asked for by its id links every failed call that was counted.
     calls_before: int
     latest_before: list[CallLink]
     failed_since: int
@@ -310,9 +311,9 @@ def _find_impact(
     later = (each for each in history.versions[remote] if each.first.at > old.first.at)
     until = next((each.first.at for each in later if each.entry.digest == old.entry.digest), None)
 
-    before = read_calls(limit=_COUNTED_CALLS, until=since - 1)
+    before = read_calls(limit=COUNTED_CALLS, until=since - 1)
     failed = read_calls(
-        limit=_COUNTED_CALLS,
+        limit=COUNTED_CALLS,
         since=since,
         until=until or END_OF_TIME,
         only="error",

@@ -16,7 +16,7 @@ from crux_local.store.run_queries import RunFilter
 from crux_local.views import run_words, words
 from crux_local.views.call_list import list_calls, summarize_calls
 from crux_local.views.catalog import catalog
-from crux_local.views.drift import ToolChange, drift_feed
+from crux_local.views.drift import COUNTED_CALLS, ToolChange, drift_feed
 from crux_local.views.reader import Reader
 from crux_local.views.run_detail import run_detail
 from crux_local.views.run_list import list_runs
@@ -212,6 +212,7 @@ def _summarize_changes(changes: list[Change]) -> list[Json]:
 
 
 def _summarize_tool_change(tool: ToolChange) -> Json:
+    failed = tool.impact.failed_since if tool.impact else None
     return {
         "tool": tool.name,
         "kind": tool.kind,
@@ -220,7 +221,7 @@ def _summarize_tool_change(tool: ToolChange) -> Json:
         "changes": _summarize_changes(list(tool.diff.changes)) if tool.diff else None,
         "untrusted_witness": tool.diff.witness if tool.diff else None,
         "used_by": words.first_few(tool.used_by, _MOST_DETAILS),
-        "failed_calls_since": tool.impact.failed_since if tool.impact else None,
+        "failed_calls_since": f"{failed} or more" if failed == COUNTED_CALLS else failed,
     }
 
 

@@ -38,6 +38,8 @@ def verdict_lines(verdict: VerdictView, format_time: Callable[[datetime], str] =
         yield words.since_it_worked(verdict.since_it_worked, format_time)
     if verdict.stale_tools:
         yield f"Now stale: {counted(verdict.stale_tools, 'tool')}."
+    for difference in verdict.differences:
+        yield f"Between the two runs: {words.describe_difference(difference)}."
     for waiting in verdict.waiting:
         yield f"In flight: {waiting.text}. It was asked {format_time(waiting.since)}."
     if verdict.waiting_left_out:

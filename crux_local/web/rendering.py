@@ -28,6 +28,7 @@ from crux_local.privacy.escaping import visible
 from crux_local.runs.call_values import parsed_if_json
 from crux_local.store.database import StoreUnavailable
 from crux_local.views import run_words, words
+from crux_local.views.drift import COUNTED_CALLS
 from crux_local.views.project import make_completer
 from crux_local.views.run_detail import RunDetail, SharedRun
 from crux_local.views.run_steps import PHASES
@@ -178,6 +179,7 @@ _environment = Environment(
 )
 _environment.filters.update(filters.FILTERS)
 _environment.globals.update(
+    COUNTED_CALLS=COUNTED_CALLS,
     PHASES=PHASES,
     find_client_config=filters.find_client_config,
     from_base64=filters.from_base64,

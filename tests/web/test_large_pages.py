@@ -158,3 +158,11 @@ def test_a_shortened_name_keeps_both_ends_and_stays_text():
     shown = shortened(name, 24)
     assert words(shown) == '<b title="⟨U+202E⟩xxxx…xxxxx<i>'
     assert "<b" not in shown and "<i" not in shown and "\u202e" not in shown
+
+
+def test_a_coding_agent_is_told_where_the_count_of_failed_calls_stops(local):
+    before, after = by_runtime([tool("search", q="string")], 0), by_runtime([tool("search", q="integer")], 1)
+    for _ in range(510):
+        after.call("crm", "search", status="error")
+    [change] = deliver(local, [before, after]).view(mcp_results.drift, "", 1)["changes"]
+    assert change["tools"][0]["failed_calls_since"] == "500 or more"

@@ -221,6 +221,18 @@ def test_a_definition_that_changes_during_a_run_is_said_to(site):
     assert "Changed during this run" not in site.page(f"/runs/{meanwhile.id}")
 
 
+def test_an_invalid_approval_says_how_the_listings_differ_in_markdown_too(site):
+    asking, resuming = CruxRun(status="suspended"), CruxRun(start=1000)
+    asking.discover("crm", [tool("update")])
+    asking.approval("update", "request")
+    resuming.discover("crm", [tool("update"), tool("other")])
+    resuming.approval("update", "token-mismatch")
+    site.send_run(asking)
+    site.send_run(resuming)
+    for path in (f"/runs/{resuming.id}", f"/runs/{resuming.id}?export=markdown"):
+        assert "Between the two runs: tool list fingerprint" in site.page(path)
+
+
 def test_a_large_run_opens_at_its_failure(site):
     chain = [Span("top", took=10_000)]
     for n in range(1500):
