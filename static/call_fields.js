@@ -181,7 +181,7 @@ function listVariants(fields, field, inherited = [], depth = 0) {
   const types = field.types ?? (properties.length ? ["object"] : ANY_TYPE);
   return types.map((type) => ({
     type: EDITOR_TYPES[type] ?? type,
-    choices: ["true", "false"],
+    choices: type === "boolean" ? ["true", "false"] : undefined,
     label: types.length > 1 ? type : label,
     properties,
     field,

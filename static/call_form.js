@@ -166,7 +166,7 @@ class CallForm {
 
   showConfirmation(isShown) {
     const question = byId("call-confirm");
-    if (!question || question.hidden !== isShown) return;
+    if (!question || question.hidden === !isShown) return;
     question.hidden = !isShown;
     byId("call-actions").hidden = isShown;
     if (isShown) question.querySelector("[data-answer=back]").focus();

@@ -359,16 +359,16 @@ class RpcCode(NamedTuple):
 
 RPC_CODES: dict[int, RpcCode] = {
     -32700: RpcCode("it could not read the request as JSON", _CHECK_THE_PROXY),
-    -32600: RpcCode(
+    INVALID_REQUEST: RpcCode(
         "it takes the request to be invalid, or out of place",
         "Its message says why. A server that wants a session or a header often answers so.",
     ),
-    -32601: RpcCode(
+    METHOD_NOT_FOUND: RpcCode(
         "it does not have that method, or that tool",
         "Discover the server again to see what it offers, and check that it is the version that you expect.",
     ),
     # Servers also give this code from inside a tool.
-    -32602: RpcCode("it refused the parameters", "Its message says which.", is_refusal=False),
+    INVALID_PARAMS: RpcCode("it refused the parameters", "Its message says which.", is_refusal=False),
     -32603: RpcCode("it failed inside", READ_THE_SERVERS_MESSAGE, is_refusal=False),
     # JSON-RPC leaves these to the server, so the summaries give only their usual meanings.
     -32001: RpcCode(

@@ -27,7 +27,7 @@ class RequestOutcome(Struct, frozen=True):
 
 def overall_state(outcomes: Sequence[ApprovalOutcome]) -> ApprovalState:
     kinds = set(outcomes)
-    if not kinds or "waiting" in kinds:
+    if "waiting" in kinds:
         return "waiting"
     return kinds.pop() if len(kinds) == 1 else "answered"
 
@@ -47,9 +47,7 @@ def outcome_words() -> dict[ApprovalOutcome, str]:
 
 
 def describe_requests(requests: Sequence[RequestOutcome]) -> str:
-    """The headline of a suspended run that made these requests."""
-    if not requests:
-        return "The run was suspended"
+    """The headline of a suspended run that made these requests, of which there is at least one."""
     if len(requests) == 1:
         return _ONE_REQUEST[requests[0].outcome].format(requests[0].tool or "A call")
     return f"{len(requests):,} calls asked for approval: {describe_outcomes([request.outcome for request in requests])}"

@@ -45,7 +45,7 @@ def without_captured(detail: SpanDetail) -> SpanDetail:
     origin = replace(detail.origin, resource=resource, withheld=resource_withheld, captured=())
     return replace(
         detail,
-        origin=replace(origin, resource=resource, withheld=resource_withheld, captured=()),
+        origin=origin,
         attributes=attributes,
         message="",
         events=[_part_without_captured(event) for event in detail.events or ()] or None,

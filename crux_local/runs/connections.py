@@ -65,7 +65,7 @@ def likeliest_connections(
 
 
 def is_next_request(request_id: int | None, last_request_id: int | None) -> bool:
-    """It is also true where either id is not known."""
+    """Whether the request could follow the last one, as it always could where either id is not known."""
     return request_id is None or last_request_id is None or request_id == last_request_id + 1
 
 

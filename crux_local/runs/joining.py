@@ -212,6 +212,7 @@ class _TraceGroup(InferredConnection):
         """Runs are cut by the traces' own ids where they can be, so that a late trace does not move every later cut."""
         last_id = self.last_request_id
         new_id = request.first_request_id
+        # Requests 1 to 100 are the first hundred, and 101 begins the next.
         begins_next_hundred = ((new_id or 1) - 1) // TRACES_IN_A_RUN == ((last_id or 1) - 1) // TRACES_IN_A_RUN + 1
         if begins_next_hundred and self.roles.isdisjoint(_HANDSHAKES):
             return False

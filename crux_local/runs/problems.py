@@ -63,7 +63,7 @@ def find_problems(run: Run) -> list[Problem]:
         problems += _find_span_problems(run, problems, calls)
     if not problems:
         return []
-    # A tool that was withheld when it was listed is also among the warnings, and troubles nobody until it is called.
+    # A tool that was withheld when it was listed is also among the warnings, and matters only once it is called.
     problems = [problem for problem in problems if not is_about_listing(problem.step)] or problems[:1]
     for problem in problems:
         if problem.ended_run:

@@ -9,7 +9,6 @@ from http import HTTPStatus
 from msgspec import Struct
 
 from crux_local.runs import advice
-from crux_local.runs.approvals import describe_requests
 from crux_local.runs.diagnosis import COULD_NOT
 from crux_local.runs.problems import Problem, find_problems
 from crux_local.runs.run import SILENCE_MINUTES, Run
@@ -191,7 +190,7 @@ def _describe_failed_span(problem: Problem) -> str:
 
 
 def _verdict_for_suspended_run(run: Run) -> Verdict:
-    """The run does not know how it was answered later. A reader that does uses `describe_requests` instead."""
+    """The run does not know how it was answered later. A reader that does uses `approvals.describe_requests`."""
     requests = [step for step in run.steps if step.phase == "approval" and step.status == "pending"]
     if requests:
         first = requests[0]
@@ -206,7 +205,7 @@ def _verdict_for_suspended_run(run: Run) -> Verdict:
     if pause:
         where = f" at {pause.span.name}" if pause.parent else ""
         return Verdict(f"The run paused for a person{where}", node=pause)
-    return Verdict(describe_requests([]))
+    return Verdict("The run was suspended")
 
 
 def _verdict_for_running_run(run: Run) -> Verdict:

@@ -78,7 +78,8 @@ class CallOutcome(Struct):
         calls = RunCalls(reader, row)
         self.run_id = run_id
         self.comparison = compare_with_original(reader, calls)
-        self.warnings = [warning for warning in calls.index.warnings if warning.phase == "call"]
+        steps = calls.index.run.steps
+        self.warnings = [warning for step in steps for warning in step.fact.warnings if warning.phase == "call"]
         call = calls.view_only_call()
         if call:
             self.span_id = call.span_id

@@ -128,10 +128,9 @@ def _build_summary(reader: Reader, server: str) -> ServerSummary:
     state = read_server_state(reader, server)
     offers = find_offers(reader, server)
     latest = state.latest.outcome if state.latest else None
-    # Each item of these two lists has the offers of one tool.
-    active = [offers[remote] for remote, tool in state.tools.items() if tool.availability == "active"]
-    unoffered = [each for each in active if not any(offer.state == "offered" for offer in each)]
-    problems = [offer.problem for each in active for offer in each if offer.problem]
+    active = [remote for remote, tool in state.tools.items() if tool.availability == "active"]
+    unoffered = [remote for remote in active if not any(offer.state == "offered" for offer in offers[remote])]
+    problems = [offer.problem for remote in active for offer in offers[remote] if offer.problem]
     if latest and not latest.listing:
         problems += [warning for warning in latest.warnings if warning.cause in TOOL_PROBLEMS]
 
@@ -159,8 +158,8 @@ def _build_summary(reader: Reader, server: str) -> ServerSummary:
         last_success_at=to_datetime(state.last_success.at) if state.last_success else None,
         diagnosis=diagnosis,
         tool_counts=dict(Counter(tool.availability for tool in state.tools.values())),
-        withheld_count=sum(any(offer.problem for offer in each) for each in unoffered),
-        hidden_count=sum(rule_hiding_from_all(each) is not None for each in unoffered),
+        withheld_count=sum(any(offer.problem for offer in offers[remote]) for remote in unoffered),
+        hidden_count=sum(rule_hiding_from_all(offers[remote]) is not None for remote in unoffered),
         token_cost=token_cost,
         lock=server_lock(reader, server).state,
         warnings=_collect_warnings(reader, server) + server_warnings(reader, server),

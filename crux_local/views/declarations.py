@@ -146,7 +146,6 @@ def _find_known_prompts(snapshot: "ProjectSnapshot") -> Iterator[str]:
 
 
 def _describe_what_was_not_read(snapshot: "ProjectSnapshot") -> Iterator[str]:
-    """Says what the Project Index could not read."""
     if snapshot.limit:
         yield f"Not every file was read: {snapshot.limit}."
     for server in snapshot.servers:

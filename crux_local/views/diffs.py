@@ -1,7 +1,7 @@
 """The diff of each change to a tool list.
 
 A search for witnesses is costly and its answer never changes, so a diff is cached, and `crux local` stores it. The
-first page after a start then has only to read how bad each change is.
+first page after a start then has only to read each change's severity.
 """
 
 from collections.abc import Callable
@@ -116,6 +116,6 @@ def _compute_diff(reader: Reader, change: ListChange) -> ListDiff:
     before, after = read_changed_definitions(reader, change)
     # The tools that did not change are not read. Only their number matters, and only if the list has grown or emptied.
     count = change.unchanged_count if len(after) > len(before) else min(change.unchanged_count, 1)
-    # No real tool has such a name.
+    # Placeholders stand for them, under names that no real tool has.
     others = [Definition(f"\0{number}") for number in range(count)]
     return diff_lists(before + others, after + others)

@@ -27,7 +27,7 @@ _ZONE_WITHOUT_PLUS = re.compile(r"(:\d\d(?:\.\d+)?) (\d\d(?::?\d\d)?)$")
 
 
 class BadFilter(CruxError):
-    """A page shows this beside its filters, which stay as they were typed."""
+    """Runs and Calls show this beside their filters, which stay as they were typed."""
 
 
 def check_texts(**texts: str) -> None:

@@ -53,7 +53,7 @@ class Reader:
         self._revisions: dict[str, int] | None = None
         self._by_revision: dict[tuple[str, Hashable], tuple[object, Any]] = {}
         self._by_database: dict[tuple[str, str], Any] = {}
-        # These are by server and key. A reader cannot write, so `crux local` takes them from here and stores them.
+        # The diffs that were worked out, by server and key. A reader cannot write, so `crux local` stores them.
         self.unsaved_diffs: dict[tuple[str, str], StoredDiff] = {}
         self._by_content: dict[Hashable, Any] = {}
         # Listings and outcomes are stored once and never changed, so they are safe to cache.

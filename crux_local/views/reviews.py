@@ -1,4 +1,4 @@
-"""How bad each change to a tool list is, and whether it still awaits review."""
+"""The severity of each change to a tool list, and whether it still awaits review."""
 
 from bisect import bisect_left
 from collections import Counter

@@ -30,17 +30,15 @@ class RunIndex:
         self.verdict = build_verdict(run)
         self.tokens = count_tokens(run.nodes)
         self.failure_places = _find_failure_places(run)
-        self.warnings = [warning for step in run.steps for warning in step.fact.warnings]
-        self.distinct_warnings = _distinct_warnings(run) if self.warnings else []
+        self.distinct_warnings = _distinct_warnings(run)
         self.in_flight = steps_in_flight(run) if run.is_open else []
         # Each group has the steps that differ only in when they happened and how they went, in order of time.
         # A long run has few groups, so a page works with these and not with every step.
         self.step_groups = _group_steps(run.steps)
-        self._steps_by_node: dict[Node, list[Step]] = {}
+        self._steps_by_node: dict[Node, list[Step]] = defaultdict(list)
         for step in run.steps:
-            self._steps_by_node.setdefault(step.node, []).append(step)
-            for node in step.inner:
-                self._steps_by_node.setdefault(node, []).append(step)
+            for node in (step.node, *step.inner):
+                self._steps_by_node[node].append(step)
 
     def steps_at(self, node: Node) -> list[Step]:
         """The steps that this span traced, in whichever layer."""

@@ -133,6 +133,7 @@ def list_runs(reader: Reader, wanted: RunFilter, cursor: str = "", limit: int = 
 
 def _check_filter(wanted: RunFilter) -> None:
     check_choice("status", wanted.status, STATUSES)
+    # A phase may be given as in `call:failed`, but that ending is no phase by itself.
     check_choice("phase", wanted.phase.removesuffix(":failed") or wanted.phase, get_args(Phase))
     check_choice("outcome", wanted.outcome, OUTCOMES)
     check_texts(server=wanted.server, tool=wanted.tool, q=wanted.q)

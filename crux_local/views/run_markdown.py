@@ -56,15 +56,8 @@ def _table_of_steps(run: RunDetail) -> Iterator[str]:
     yield "|--:|---|---|---|---|--:|"
     for step in sorted(run.steps, key=lambda step: step.started_at):
         at = words.duration((step.started_at - run.started_at).total_seconds() * 1000)
-        cells = [
-            at,
-            step.phase,
-            step.server_label,
-            step.tool,
-            run_words.step_state_and_outcome(step),
-            words.duration(step.duration_ms),
-        ]
-        yield _table_row(*cells)
+        outcome = run_words.step_state_and_outcome(step)
+        yield _table_row(at, step.phase, step.server_label, step.tool, outcome, words.duration(step.duration_ms))
 
 
 def _table_row(*cells: str | None) -> str:

@@ -177,15 +177,14 @@ def tool_summary(
         has_schema &= tool.call.input_fingerprint == input_fingerprint
         input_fingerprint = tool.call.input_fingerprint
         output_fingerprint = tool.call.output_fingerprint or None
-    is_there = is_present(tool)
     return ToolSummary(
         name=usual_name(offers),
         remote_name=tool.remote,
         availability=tool.availability,
         stale_reason=tool.stale_reason,
-        exposed=is_there and any(offer.state in ("offered", "unknown") for offer in offers),
+        exposed=is_present(tool) and any(offer.state in ("offered", "unknown") for offer in offers),
         hidden_by=rule_hiding_from_all(offers),
-        problem=next((offer.problem for offer in offers if offer.problem), None) if is_there else None,
+        problem=next((offer.problem for offer in offers if offer.problem), None) if is_present(tool) else None,
         description=definition.description if definition else None,
         input_fingerprint=input_fingerprint,
         output_fingerprint=output_fingerprint,

@@ -32,8 +32,9 @@ SETTLE_SECONDS = 5
 _POLL_SECONDS = 0.25
 # Someone is taken to be looking for this long after a page was asked for.
 _VIEWER_SECONDS = 30
-# How long no span must have arrived before the Catalog is worked out for nobody, and before runs are indexed.
+# While nobody is looking, the Catalog is worked out only once no span has arrived for this long.
 _IDLE_SECONDS = 1
+# Runs are indexed only once no span has arrived for this long.
 _GAP_SECONDS = 0.05
 
 Job = Callable[[], Awaitable[object]]

@@ -29,7 +29,7 @@ class GrpcReceiver:
         self._access = access
         options = [
             ("grpc.max_receive_message_length", REQUEST_BYTES),
-            # By default gRPC would reservation a port that another collector holds, and take half of its spans.
+            # By default gRPC would share a port that another collector holds, and take half of its spans.
             ("grpc.so_reuseport", 0),
             # Probing widens the window until a call that is still waiting for its turn can send its whole message.
             ("grpc.http2.bdp_probe", 0),

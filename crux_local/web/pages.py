@@ -233,4 +233,5 @@ def _split_catalog_path(reader: Reader, path: str) -> tuple[str, str | None]:
     for server_id, tool_name in readings:
         if server_id in known:
             return server_id, tool_name
+    # No reading names a known server, so the error is to name the likeliest one.
     return readings[1] if len(readings) > 1 else readings[0]

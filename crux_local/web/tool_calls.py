@@ -246,7 +246,7 @@ class _LiveCall:
         if config is None or request.server not in {*site.project.servers, *(each.id for each in config.skipped)}:
             raise NotFound(f"{request.server!r} is not a server in the config")
         if self._is_cancelled:
-            return CallOutcome(request.server, request.tool, "cancelled", None, None)
+            return CallOutcome(request.server, request.tool, "cancelled", result=None, diagnosis=None)
 
         recorder = Recorder(site.pipeline)
         not_recorded = None
