@@ -173,7 +173,8 @@ def test_a_terminal_is_asked_for_approval_and_ctrl_c_cancels(project):
     typed, terminal = pty.openpty()
     os.write(typed, b"y\n")
     asked = subprocess.run([*CRUX, "call", "crm", "update"], stdin=terminal, capture_output=True, text=True)
-    os.close(typed), os.close(terminal)
+    os.close(typed)
+    os.close(terminal)
     assert asked.returncode == 0 and "Allow crm_update on crm" in asked.stderr and len(crm.received()) == 1
 
     with subprocess.Popen([*CRUX, "call", "slow", "echo"], stderr=subprocess.PIPE) as waiting:
@@ -213,9 +214,8 @@ def test_a_request_that_comes_twice_calls_once(served):
     body = {"server": "crm", "tool": "search", "arguments": {"text": "once"}, "id": "one-click"}
     with ThreadPoolExecutor(2) as pool:
         replies = list(pool.map(lambda _: site.http.post("/api/call", json=body, headers=site.token), range(2)))
-    assert {"type": "text", "text": '{"text": "once"}'} in next(r for r in replies if r.is_success).json()["result"][
-        "content"
-    ]
+    answer = next(reply for reply in replies if reply.is_success).json()
+    assert {"type": "text", "text": '{"text": "once"}'} in answer["result"]["content"]
     assert site.http.post("/api/call", json=body, headers=site.token).status_code == 400
     assert [each["arguments"] for each in crm.received()].count({"text": "once"}) == 1
 

@@ -1,6 +1,5 @@
 """What a call shows of its message, arguments and result, and what it advises where one is missing."""
 
-import json
 import re
 
 import anyio
@@ -63,7 +62,7 @@ def test_the_advice_names_the_end_that_does_not_capture(tmp_path, new_local, app
     local.post(app_run(tmp_path, {"order_id": "ORD-1"}, app), "protobuf")
     run = shown(local, receiver)
     assert set(re.findall(r"CRUX_CAPTURE|\[privacy\]", " ".join(run.values.advice))) == advised
-    assert "apture" not in run.verdict.fix
+    assert "capture" not in run.verdict.fix.lower()
     assert run.values.message.value == (None if advised else "division by zero")
 
 
@@ -205,7 +204,7 @@ def test_an_excerpt_has_the_spans_around_the_failure_and_all_that_it_links_to(lo
     assert {cell.step.span for row in shared.run.phases for cell in row.phases if cell.step} <= set(keys)
     markdown = run_markdown(local.view(run_detail, root.trace, window=100, as_excerpt=True))
     assert re.findall(r"\| step(\d+) \|", markdown) == [str(n) for n in range(1102, 1202)]
-    assert "101 of 1,202 steps" in markdown and json.dumps(markdown).count("| connect |") == 2
+    assert "101 of 1,202 steps" in markdown and markdown.count("| connect |") == 2
 
 
 def test_the_tools_own_message_comes_before_that_of_the_framework_around_it():

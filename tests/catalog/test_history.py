@@ -12,6 +12,7 @@ import pytest
 
 from crux_local.store import changes
 from crux_local.views.drift import drift_feed
+from crux_local.views.reader import Reader
 from crux_local.views.tool import tool_detail
 from tests.support.crux_runs import tool
 from tests.support.listings import by_devtools, by_runtime, deliver, failure, spans_of
@@ -240,7 +241,7 @@ def test_drift_is_what_the_server_really_listed(new_local, seed):
 
     deliver(local, [by_runtime(BEFORE, len(runs) + at) for at in range(3)])
     kept_up = every_change(local), local.server("crm")
-    local.reader = type(local.reader)(local.path)
+    local.reader = Reader(local.path)
     assert (every_change(local), local.server("crm")) == kept_up
 
 

@@ -1,7 +1,9 @@
 """A real `crux local`, in a process of its own."""
 
+import html
 import json
 import os
+import re
 import ssl
 import subprocess
 import sys
@@ -90,6 +92,11 @@ class Site:
 
     def stored_bytes(self):
         return b"".join(file.read_bytes() for file in (self.folder / ".crux").glob("local.db*") if file.is_file())
+
+
+def words(page):
+    """The text of a page, on one line and without its tags."""
+    return " ".join(html.unescape(re.sub(r"<[^>]+>", "", page)).split())
 
 
 def crux(*arguments, cwd, **options):

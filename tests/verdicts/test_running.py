@@ -20,9 +20,8 @@ async def test_an_invocation_under_way_is_running_under_its_name(local, support)
     async with support().open() as tools:
         await tools.call("search")
         run = local.run()
-        assert [(each.name, each.status) for each in (run, *local.runs(status="running"))] == [
-            ("support", "running")
-        ] * 2
+        [listed] = local.runs(status="running")
+        assert (run.name, run.status) == (listed.name, listed.status) == ("support", "running")
         cells = run.phases[0].phases
         assert run_words.phase_outcome(cells[-1], cells, run.verdict.is_open) is None
     assert (local.run().name, local.run().status) == ("support", "ok")

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.servers import Mock, wait_until
+from tests.support.site import words
 from tests.tap.conftest import HELLO, Taps
-from tests.web.test_pages import words
 
 
 def list_tools_as(editor, taps, mock, server):

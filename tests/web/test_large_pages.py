@@ -12,9 +12,8 @@ from crux_local.web.filters import marked_words, shortened
 from tests.support.crux_runs import CruxRun, record_batch, tool
 from tests.support.listings import by_runtime, deliver, spans_of
 from tests.support.servers import Mock, wait_until
-from tests.support.site import JSON, Site, crux
+from tests.support.site import JSON, Site, crux, words
 from tests.support.spans import BEGINNING
-from tests.web.test_pages import words
 
 TOOLS = 120
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from crux_local.ingest.pipeline import Pipeline
+from crux_local.store import retention
 from crux_local.store.database import open_for_reading
 from crux_local.views.project import Project
 from crux_local.web import background
@@ -111,19 +112,17 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_stops_a_pruning_that_is_under_way(tmp_path, monkeypatch, edit):
-    from crux_local.store import retention as pruning
-
     config = tmp_path / "crux.toml"
     config.write_text(RULE)
     project = Project.load(config)
-    delete_oldest = pruning._delete_oldest_runs
+    delete_oldest = retention._delete_oldest_runs
 
     def delete_one_and_edit(db, ended_before, reports):
         deleted = delete_oldest(db, ended_before, 1)
         EDITS[edit](config)
         return deleted
 
-    monkeypatch.setattr(pruning, "_delete_oldest_runs", delete_one_and_edit)
+    monkeypatch.setattr(retention, "_delete_oldest_runs", delete_one_and_edit)
     with closing(Pipeline(tmp_path / "local.db")) as pipeline:
         pipeline.traces(protobuf([Span(f"old {n}", start=-(10**11)) for n in range(5)]), "protobuf").result()
         background._prune(SimpleNamespace(project=project, pipeline=pipeline), project.retention, Event())

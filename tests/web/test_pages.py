@@ -8,12 +8,8 @@ import pytest
 
 from tests.support.crux_runs import CruxRun, tool
 from tests.support.hostile import SERVER, hostile_runs
-from tests.support.site import JSON
+from tests.support.site import JSON, words
 from tests.support.spans import Span, crux_array
-
-
-def words(page):
-    return " ".join(html.unescape(re.sub(r"<[^>]+>", "", page)).split())
 
 
 def crawl(site):

@@ -33,10 +33,13 @@ def test_rediscover_shows_stderr_once_and_saves_none(new_site, tmp_path):
 
 
 def test_a_request_never_supplies_a_command(new_site, tmp_path):
-    (tmp_path / "crux.toml").write_text(Mock(tmp_path).toml("notes"))
+    mock = Mock(tmp_path)
+    (tmp_path / "crux.toml").write_text(mock.toml("notes"))
     site = new_site(folder=tmp_path)
     assert site.http.post("/api/rediscover", params={"server": "other", "command": sys.executable}).status_code == 404
     assert site.runs() == []
+    reply = site.http.post("/api/rediscover", params={"server": "notes", "command": "no-such-program"})
+    assert reply.json()["status"] == "ok" and mock.pids
 
 
 def test_watch_finds_drift_and_stopping_ends_the_child(new_site, tmp_path):
@@ -68,9 +71,8 @@ def test_the_catalog_follows_the_source(new_site, tmp_path):
     assert (crm["status"], crm["declaration"]["file"], crm["declaration"]["line"]) == ("never_observed", "agent.ts", 4)
     assert [(each["remote_name"], each["availability"]) for each in crm["tools"]] == [("lookup", "expected")]
     assert [user["id"] for user in crm["used_by"]] == ["support"]
-    assert ">dynamic<" in site.page("/catalog/crm") and "No schema was reported" in site.page(
-        "/catalog/crm/tools/lookup"
-    )
+    assert ">dynamic<" in site.page("/catalog/crm")
+    assert "No schema was reported" in site.page("/catalog/crm/tools/lookup")
     (tmp_path / "agent.ts").write_text(SOURCE.replace("'crm'", "'sales'"))
     wait_until(lambda: [each["id"] for each in site.api("/catalog")["servers"]] == ["sales"])
 

@@ -175,12 +175,8 @@ def test_a_crux_runtime_on_all_its_paths_is_one_run(site):
     assert [(each["recordId"], each["outcome"]) for each in accepted] == [(r["recordId"], "accepted") for r in records]
     assert (rejected["recordId"], rejected["outcome"], rejected["retryable"]) == ("odd", "rejected", False)
     assert [each["id"] for each in site.runs()] == [run.id]
-    assert [step["phase"] for step in site.api(f"/runs/{run.id}")["steps"]] == [
-        "connect",
-        "discover",
-        "call",
-        "cleanup",
-    ]
+    steps = site.api(f"/runs/{run.id}")["steps"]
+    assert [step["phase"] for step in steps] == ["connect", "discover", "call", "cleanup"]
     assert site.api("/catalog/crm/tools/crm_search")["parameters"][0]["name"] == "q"
 
 

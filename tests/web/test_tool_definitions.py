@@ -7,8 +7,7 @@ from tests.drift.test_compatibility import INTEGER, STRING, array, obj, tagged
 from tests.drift.test_severity import in_tags
 from tests.support.listings import by_devtools, by_runtime, deliver, spans_of
 from tests.support.mock_server import tool
-from tests.support.site import crux
-from tests.web.test_pages import words
+from tests.support.site import crux, words
 
 EDIT = tool("edit", obj(note=STRING))
 UNPORTABLE = tool("edit", obj(note=STRING, labels=array(), parent={"oneOf": [tagged("page"), tagged("root")]}))
