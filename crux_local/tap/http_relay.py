@@ -41,6 +41,8 @@ from crux_local.runtime.transports import Http
 from crux_local.tap.copies import Copies, log_to_stderr
 
 _EVENT_STREAM = "text/event-stream"
+# After one of these statuses, a stream of events may be offered again.
+_PASSING_FAILURES = (408, 429, 500, 502, 503, 504)
 _RECONNECT_SECONDS = 1.0
 _LONGEST_RECONNECT_SECONDS = 30.0
 # A notification may hold up the messages behind it for this long, so that the server gets them in order.
@@ -272,6 +274,8 @@ class _HttpRelay:
         if exchange.last_event_id:
             headers["last-event-id"] = exchange.last_event_id
         async with self._request("GET", headers) as response:
+            if response.status_code in _PASSING_FAILURES:
+                raise http_failures.status_failure(response, b"", self._transport, self._endpoint)
             if not response.is_success or content_type(response) != _EVENT_STREAM:
                 return False
             await self._take_events(exchange, response)

@@ -173,12 +173,16 @@ def _forward_signals(server: subprocess.Popen[bytes], copies: Copies) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         return
 
+    # A signal can interrupt the handler of another, and would then wait for ever for a lock of `copies`.
+    noting = threading.Lock()
+
     def make_handler(name: str) -> Callable[[int, object], None]:
         def forward(number: int, _frame: object) -> None:
             if server.returncode is not None:
                 _exit_like(server.returncode)
-            if name in _STOP_SIGNALS:
+            if name in _STOP_SIGNALS and noting.acquire(blocking=False):
                 copies.note("client_left", name.lower())
+                noting.release()
             with suppress(ProcessLookupError):
                 os.kill(server.pid, number)
 

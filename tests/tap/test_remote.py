@@ -1,5 +1,6 @@
 """`crux tap --url`: what a client on HTTP would do for itself, and what it is told when that fails."""
 
+import json
 import os
 import threading
 
@@ -133,3 +134,21 @@ def test_another_origin_never_gets_the_headers(taps):
         assert "redirected" in client.request("initialize", **HELLO)["error"]["message"]
         client.close()
     assert other.requests == []
+
+
+def test_the_servers_own_stream_is_opened_again_after_a_passing_failure(taps):
+    notice = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}
+    statuses = [503]
+
+    def respond(exchange):
+        if exchange.command != "GET":
+            return exchange.mcp()
+        if statuses:
+            return exchange.reply(statuses.pop())
+        exchange.stream(f"data: {json.dumps(notice)}\n\n")
+        return exchange.hold_open()
+
+    with http_server(respond) as server:
+        client = taps.start("--url", server.url).connect()
+        wait_until(lambda: [each.command for each in server.requests].count("GET") == 2)
+        assert client.read() == notice

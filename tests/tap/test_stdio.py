@@ -235,3 +235,15 @@ def test_arguments_of_a_windows_script_are_quoted_for_cmd():
     line = batch_command_line(r"C:\Program Files\npx.cmd", ["a&b", "C:\\dir\\", 'say "hi"', "%PATH%", ""])
     words = r'"C:\Program Files\npx.cmd" "a&b" "C:\dir\\" "say ""hi""" "%%cd:~,%PATH%%cd:~,%" ""'
     assert line == f'cmd.exe /d /e:on /v:off /s /c "{words}"'
+
+
+def test_signals_in_quick_succession_do_not_hang_the_tap(taps):
+    server = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); print('{}', flush=True); sys.stdin.read()"
+    )
+    client = taps.start("--", sys.executable, "-c", server)
+    client.read()
+    for _ in range(20_000):
+        os.kill(client.process.pid, signal.SIGINT)
+    client.process.stdin.close()
+    assert client.process.wait(30) == 0
