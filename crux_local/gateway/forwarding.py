@@ -27,6 +27,7 @@ TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 _ASSUMED_CAPABILITIES: Json = {"prompts": {}, "resources": {"subscribe": True}, "logging": {}, "completions": {}}
 _OLD_RESOURCE_NOT_FOUND = -32002
 _MOST_TASKS = 10_000
+_MOST_LINKS = 10_000
 
 
 class Forwarder:
@@ -37,6 +38,8 @@ class Forwarder:
         self._config = group.config
         self._side = side
         self._runs = runs
+        # The server that last linked to each URI in a result.
+        self.linked: dict[str, Upstream] = {}
 
     @property
     def upstreams(self) -> list[Upstream]:
@@ -96,12 +99,31 @@ class Forwarder:
         try:
             async with upstream.take_turn(request):
                 await upstream.wait_until_ready()
-                return await self._send(upstream, request, params)
+                result = await self._send(upstream, request, params)
         except Failure as failure:
             error = failure.reply or RpcError(protocol.INTERNAL_ERROR, f"{upstream.id}: {failure.summary}.")
             if error.code == _OLD_RESOURCE_NOT_FOUND and is_modern(self._side.client):
                 error = RpcError(protocol.INVALID_PARAMS, error.message, error.data)
             raise error from None
+        self.remember_links(upstream, result)
+        return result
+
+    def remember_links(self, upstream: Upstream, result: Json) -> None:
+        """The result of a call, a task or a prompt may link to a resource that is in no list."""
+        match result:
+            case {"content": list(content)}:
+                pass
+            case {"messages": list(messages)}:
+                content = [as_object(message).get("content") for message in messages]
+            case _:
+                return
+        for part in content:
+            match part:
+                case {"type": "resource_link", "uri": str(uri)} | {"resource": {"uri": str(uri)}}:
+                    self.linked.pop(uri, None)
+                    self.linked[uri] = upstream
+                    if len(self.linked) > _MOST_LINKS:
+                        del self.linked[next(iter(self.linked))]
 
     async def _send(self, upstream: Upstream, request: ClientRequest, params: Json) -> Json:
         connection = upstream.connection
@@ -142,8 +164,10 @@ class Forwarder:
                 page = await self.forward(upstream, request, params)
             except RpcError as error:
                 return error
-            if isinstance(page.get(key), list):
-                entries += [entry for entry in page[key] if isinstance(entry, dict)]
+            on_page = page[key] if isinstance(page.get(key), list) else []
+            if protocol.is_past_last_page(params.get("cursor"), on_page, entries):
+                return entries
+            entries += [entry for entry in on_page if isinstance(entry, dict)]
             cursor = page.get("nextCursor")
             if cursor is None:
                 return entries

@@ -21,7 +21,6 @@ from crux_local.runtime.protocol import Json, RpcError, as_object
 
 # For each method, the key of the entries in its result, and the field that identifies an entry.
 _LISTS = {"resources/list": ("resources", "uri"), "resources/templates/list": ("resourceTemplates", "uriTemplate")}
-_MOST_LINKS = 10_000
 _LISTEN_AGAIN_SECS = 5
 
 
@@ -42,8 +41,6 @@ class ResourceRouter:
         self._forwarder = forwarder
         # For each method in `_LISTS`, the servers that last listed each URI or template.
         self._listed: dict[str, dict[str, list[Upstream]]] = {method: {} for method in _LISTS}
-        # The server that last linked to each URI in a result.
-        self._linked: dict[str, Upstream] = {}
         # A client of the newer era may have several subscriptions to one URI.
         self._subscriptions: list[_Subscription] = []
         self._locks_by_uri: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -74,16 +71,6 @@ class ResourceRouter:
             return result | {"contents": contents}
         return result
 
-    def remember_links(self, upstream: Upstream, content: object) -> None:
-        """A result may link to a resource that is in no list."""
-        for part in content if isinstance(content, list) else ():
-            match part:
-                case {"type": "resource_link", "uri": str(uri)} | {"resource": {"uri": str(uri)}}:
-                    self._linked.pop(uri, None)
-                    self._linked[uri] = upstream
-                    if len(self._linked) > _MOST_LINKS:
-                        del self._linked[next(iter(self._linked))]
-
     async def route(self, uri: str, request: ClientRequest) -> tuple[Upstream, str]:
         """Returns the server for a URI or a template, and that server's form of it. No other server sees the URI."""
         upstreams = await self._forwarder.find_with("resources")
@@ -92,7 +79,7 @@ class ResourceRouter:
                 return upstream, uri.removeprefix(_uri_prefix(upstream))
         owners = upstreams
         if len(upstreams) > 1:
-            if uri not in self._linked and not any(uri in listed for listed in self._listed.values()):
+            if uri not in self._forwarder.linked and not any(uri in listed for listed in self._listed.values()):
                 for method in _LISTS:
                     with suppress(RpcError):
                         await self.list_resources(ClientRequest(method, {}, request.channel))
@@ -107,8 +94,8 @@ class ResourceRouter:
         raise self._forwarder.not_found("Resource not found", {"uri": uri})
 
     def _find_owners(self, uri: str) -> list[Upstream]:
-        if uri in self._linked:
-            return [self._linked[uri]]
+        if uri in self._forwarder.linked:
+            return [self._forwarder.linked[uri]]
         uris = self._listed["resources/list"]
         templates = self._listed["resources/templates/list"]
         if uri in uris or uri in templates:

@@ -205,7 +205,7 @@ class GatewaySession:
         answer = eras.convert_tool_result(result.raw, self._is_modern)
         server = self.group.last_server_of.get(name)
         if server:
-            self._resources.remember_links(self.group.upstreams[server], answer.get("content"))
+            self._forwarder.remember_links(self.group.upstreams[server], answer)
             self._tasks.remember_owner(self.group.upstreams[server], answer)
         return answer
 

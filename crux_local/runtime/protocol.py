@@ -93,6 +93,15 @@ class Relay(Protocol):
         """
 
 
+def is_past_last_page(cursor: object, entries: list[Any], earlier_entries: list[Any]) -> bool:
+    """Whether the entries that a cursor led to show that the page before them was the last.
+
+    An empty cursor is as valid as any. But some servers put one on their last page, and answer it with their first
+    page again. Many clients stop at an empty cursor, so those servers work for them.
+    """
+    return cursor == "" and set(map(repr, entries)) <= set(map(repr, earlier_entries))
+
+
 def as_object(value: Any) -> Json:
     """The value if it is a JSON object, and otherwise an empty object."""
     return value if isinstance(value, dict) else {}

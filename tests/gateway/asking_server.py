@@ -73,10 +73,13 @@ def result_of(id, method, params):
             return {"tools": [{"name": NAME, "inputSchema": {"type": "object"}}]}
         case "tools/call":
             return call(id, params)
-        case "prompts/list" if "cursor" not in params:
+        case "prompts/list" if not params.get("cursor"):
             return {"prompts": [{"name": "review"}], "nextCursor": "more"}
         case "prompts/list":
-            return {"prompts": [{"name": f"only_{NAME}"}]}
+            return {"prompts": [{"name": f"only_{NAME}"}], "nextCursor": ""}
+        case "prompts/get" if "link" in params.get("arguments", {}):
+            link = {"type": "resource_link", "name": "report", "uri": params["arguments"]["link"]}
+            return {"messages": [{"role": "user", "content": link}]}
         case "prompts/get":
             return {"messages": [{"role": "user", "content": {"type": "text", "text": f"{NAME} {params['name']}"}}]}
         case "completion/complete":

@@ -186,3 +186,19 @@ async def test_a_call_that_meets_a_forgotten_session_runs_once_in_a_new_one(proj
             known.append("second")
             assert not (await session.call("echo")).is_error
     assert ran == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    ("pages", "names"),
+    [
+        ({"first": (["a", "b"], ""), "": (["b", "a"], "")}, ["a", "b"]),
+        ({"first": (["a"], "2"), "2": (["b"], ""), "": (["a"], "2")}, ["a", "b"]),
+        ({"first": (["a"], ""), "": ([], "")}, ["a"]),
+        ({"first": (["a"], ""), "": (["b"], None)}, ["a", "b"]),
+    ],
+)
+async def test_an_empty_cursor_may_lead_to_another_page_or_mark_the_last(project, pages, names):
+    replies = {key: {"tools": list(map(tool, listed)), "nextCursor": cursor} for key, (listed, cursor) in pages.items()}
+    project.server("crm", pages=replies)
+    async with project.session() as session:
+        assert await session.names() == names

@@ -131,6 +131,8 @@ async def test_prompts_resources_and_instructions_of_two_servers_are_told_apart(
             await reader_of("report://9")
         await session.call("b", {"link": "report://9"})
         assert await reader_of("report://9") == "b"
+        await client.get_prompt("only_a", {"link": "report://10"})
+        assert await reader_of("report://10") == "a"
     assert "resources/read" in [span.name for span in project.run().spans]
 
 

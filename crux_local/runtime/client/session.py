@@ -192,7 +192,7 @@ class McpSession:
 
     async def tool_pages(self) -> AsyncIterator[list[Json]]:
         cursors: list[Any] = []
-        tool_count = 0
+        earlier_tools: list[Any] = []
         total_bytes = 0
         while len(cursors) < limits.LISTING_PAGES:
             try:
@@ -206,11 +206,14 @@ class McpSession:
             cursor = page.get("nextCursor")
             if not isinstance(tools, list):
                 raise malformed_reply("tools/list")
-            tool_count += len(tools)
+            # A gateway must serve what its client could have listed. Anyone else is told of the faulty paging.
+            if self._relay and cursors and protocol.is_past_last_page(cursors[-1], tools, earlier_tools):
+                return
+            earlier_tools += tools
             # The transport has already limited the size of a single page.
             if cursors or cursor is not None:
                 total_bytes += _size_in_bytes(page)
-            _check_listing_limits(tool_count, total_bytes)
+            _check_listing_limits(len(earlier_tools), total_bytes)
             yield [as_object(tool) for tool in tools]
             if cursor is None:
                 return
