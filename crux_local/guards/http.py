@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Container
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
@@ -173,7 +173,7 @@ def _answer_preflight(request: HTTPConnection) -> Response:
 def _redirect_with_cookie(request: HTTPConnection, token: str) -> Response:
     query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
     # With more than one leading slash, the browser would read the path as another host.
-    path = "/" + request.scope["path"].lstrip("/\\")
+    path = "/" + quote(request.scope["path"].lstrip("/\\"))
     response = RedirectResponse(f"{path}?{query}" if query else path, 303)
     response.set_cookie(_cookie_name(request), token, httponly=True, samesite="lax")
     return response

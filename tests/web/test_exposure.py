@@ -77,6 +77,8 @@ def test_on_loopback_the_link_sets_the_token_and_reading_needs_none(demo):
         page = browser.get(demo.startup["link"])
         assert page.url == f"{demo.url}/"
         assert list(browser.cookies.values()) == [demo.startup["token"]]
+        odd_page = f"{demo.url}/catalog/a%3Fb%23c%25"
+        assert browser.get(odd_page, params={"token": demo.startup["token"]}).url == odd_page
     assert demo.startup["token"] not in page.text + demo.page("/setup")
 
 
