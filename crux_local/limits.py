@@ -15,6 +15,7 @@ LISTING_TOOLS = 10_000
 REQUEST_BYTES = 64 * MIB
 REQUEST_SPANS = 1_000_000
 # The spans of one run in a request, since a run is assembled in memory. A step takes more, and counts as two spans.
+# Four warnings count as one.
 REQUEST_RUN_SPANS = 100_000
 REQUEST_RESOURCES = 100_000
 REQUEST_SCOPES = 100_000

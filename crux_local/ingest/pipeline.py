@@ -24,7 +24,7 @@ from crux_local.limits import MIB, REQUEST_RUN_SPANS
 from crux_local.paths import local_key
 from crux_local.privacy.digests import value_digest
 from crux_local.privacy.settings import DEFAULT_PRIVACY, NO_CAPTURE, Capture, PrivacySettings
-from crux_local.runs.spans import Origin, Report
+from crux_local.runs.spans import Origin, Report, size_in_run
 from crux_local.store.database import Connection
 from crux_local.store.writer import Writer
 
@@ -168,8 +168,7 @@ class _RequestBatcher:
     def _count_towards_run(self, report: Report) -> None:
         """Raises `BadSpan` once the request has brought too much of one run."""
         run = hash(report.run_id or report.span.trace_id)
-        facts = report.span.facts
-        size = self._run_sizes.get(run, 0) + (2 * len(facts) if facts else 1)
+        size = self._run_sizes.get(run, 0) + size_in_run(report.span)
         self._run_sizes[run] = size
         if size > REQUEST_RUN_SPANS:
             raise BadSpan(

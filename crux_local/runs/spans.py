@@ -176,6 +176,14 @@ class Report(Struct, gc=False):
     weight: int = 0
 
 
+def size_in_run(span: Span) -> int:
+    """How many spans it counts as under `limits.REQUEST_RUN_SPANS`, going by the memory that it takes."""
+    size = 0
+    for fact in span.facts or ():
+        size += 2 + len(fact.warnings) // 4
+    return size or 1
+
+
 def server_name(server: str) -> str:
     """The server's id without the mark of a self-reported name."""
     return server.removeprefix(REPORTED)

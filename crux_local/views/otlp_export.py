@@ -14,7 +14,7 @@ from crux_local.ingest.formats.otlp import DROPPED_ATTRIBUTES, DROPPED_EVENTS, D
 from crux_local.ingest.instrumentations.exported import EXPORT_ATTRIBUTE, ExportedHistory, ExportedSpan
 from crux_local.limits import REQUEST_BYTES, REQUEST_RUN_SPANS, SPAN_BYTES
 from crux_local.runs.run import assemble
-from crux_local.runs.spans import Origin, Span, SpanDetail
+from crux_local.runs.spans import Origin, Span, SpanDetail, size_in_run
 from crux_local.runs.tree import Node, merge_details
 from crux_local.store import discoveries, listings
 from crux_local.store.reports import reports_of_run, spans_of_run
@@ -189,7 +189,7 @@ class _ExportLine:
         _, span_texts = self._resources[place]
         span_texts.append(text)
         self.size += len(text)
-        self.span_count += sum(2 * len(report.facts or ()) or 1 for report in exported.reports)
+        self.span_count += sum(map(size_in_run, exported.reports))
 
     def text(self) -> str:
         # The spans are already JSON, since their size had to be known, so the rest is put around them as text.

@@ -12,10 +12,11 @@ from crux_local.ingest import pipeline
 from crux_local.ingest.formats import crux_array, crux_records, otlp_json, otlp_protobuf
 from crux_local.ingest.formats.validation import BadRequest, Receipt
 from crux_local.limits import MIB
+from crux_local.runs import vocabulary
 from crux_local.surrogates import replace_lone_surrogates
 from crux_local.views import otlp_export
 from tests.support import outsized
-from tests.support.crux_runs import index_update
+from tests.support.crux_runs import CruxRun, index_update
 from tests.support.damage import ROUNDS, damaged_bytes
 from tests.support.outsized import attribute, field, items, json_request, json_span, numbered, request, span
 from tests.support.spans import Span, protobuf
@@ -140,6 +141,14 @@ def test_the_limit_on_spans_of_one_run_costs_only_those_past_it(local, monkeypat
         == "2 rejected: the request has more than the limit of 3 spans of one run, or half as many steps"
     )
     assert local.totals() == (2, 4)
+
+
+def test_warnings_count_towards_the_limit_on_one_run(local, monkeypatch):
+    monkeypatch.setattr(pipeline, "REQUEST_RUN_SPANS", 20)
+    run = CruxRun()
+    warning = {"phase": "discover", "cause": "invalid_schema", "summary": "a tool is invalid", "fix": "Correct it."}
+    run.discover("crm", TOOLS).attributes[vocabulary.WARNINGS] = json.dumps([warning] * 100)
+    assert "more than the limit of 20 spans" in local.post(protobuf(run.otel()), "protobuf").message()
 
 
 def test_an_export_keeps_within_the_limits(new_local, monkeypatch):
