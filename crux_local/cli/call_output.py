@@ -39,6 +39,8 @@ def print_values(values: SpanValues) -> None:
             _print_block(
                 "Run again", f"{words.state_word(run.status)} {words.relative_time(run.started_at)}, in {run.id}"
             )
+        if len(call.repeats) > _SHOWN_REPEATS:
+            _print_block("", "… and earlier repeats; --json lists more.", "dim")
     for line in values.advice:
         say(line, "dim")
 

@@ -100,6 +100,8 @@ def run(reader: Reader, id: str, capturing: Capture = NO_CAPTURE) -> Json:
         **_summarize_values(found.values),
         "compared_with_the_call_it_repeats": found.comparison and found.comparison.headline,
         "also_went_wrong": problems,
+        "untrusted_warnings": [f"{each.cause}: {each.summary}" for each in verdict.warnings] or None,
+        "warnings_left_out": verdict.warnings_left_out or None,
         "approvals": [run_words.describe_approval(approval) for approval in verdict.approvals],
         "earlier_approvals_left_out": verdict.approvals_left_out or None,
         "cause": verdict.step.diagnosis.cause if verdict.step and verdict.step.diagnosis else None,

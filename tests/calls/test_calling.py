@@ -119,6 +119,11 @@ def test_a_repeat_is_linked_both_ways_and_compared(project):
 
     crm.change(exit_on={"initialize": 3})
     assert "could not be reached" in call(*again, '{"password": "x"}')["comparison"]["headline"]
+    assert "earlier repeats" not in run("runs", failed["run_id"]).stdout
+    crm.change(exit_on={})
+    for _ in range(2):
+        call(*again, '{"password": "x"}')
+    assert "earlier repeats" in run("runs", failed["run_id"]).stdout
 
 
 def test_hooks_that_the_hooks_file_imports_apply_to_every_call_from_a_page(tmp_path):

@@ -1,11 +1,13 @@
 """A page that cannot show everything says so, and links to the rest."""
 
 import html
+import json
 import re
 import time
 
 import pytest
 
+from crux_local.runs.vocabulary import WARNINGS
 from crux_local.views import mcp_results
 from crux_local.views.tool import CHARTED_CALLS
 from crux_local.web.filters import marked_words, shortened
@@ -144,6 +146,18 @@ def test_a_coding_agent_is_told_of_the_problems_that_are_left_out(local):
         run.call("crm", f"tool_{n}", status="error")
     local.send(*run.otel())
     assert local.view(mcp_results.run, run.id)["also_went_wrong"][-1] == "and 3 more"
+
+
+def test_a_coding_agent_is_told_of_a_runs_warnings(local):
+    run = CruxRun()
+    warnings = [
+        {"phase": "discover", "cause": "invalid_schema", "summary": f"tool {n} is invalid", "fix": "Correct it."}
+        for n in range(13)
+    ]
+    run.discover("crm", [tool("search")]).attributes[WARNINGS] = json.dumps(warnings)
+    local.send(*run.otel())
+    told = local.view(mcp_results.run, run.id)
+    assert (told["untrusted_warnings"][0], told["warnings_left_out"]) == ("invalid_schema: tool 0 is invalid", 3)
 
 
 def test_a_long_passage_that_did_not_change_is_folded_unless_it_hides_text():
