@@ -14,12 +14,13 @@ from opentelemetry.trace import TracerProvider
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.preloading import import_while_waiting
+from crux_local.cli.preloading import Preloader
 from crux_local.cli.signals import on_stop_signal
+from crux_local.cli.terminal import err, print_json, say_on_stderr
 from crux_local.errors import CruxError
 from crux_local.gateway.by_hand import call_by_hand
 from crux_local.gateway.call_request import CallAnswer, CallRequest
-from crux_local.ingest.recorder import recording
+from crux_local.ingest.recorder import recorder
 from crux_local.privacy.escaping import one_line, visible
 from crux_local.privacy.settings import Capture
 from crux_local.project.config import Config, load_config
@@ -80,8 +81,9 @@ def command(
     not_recorded = None
     try:
         # What a hook prints must not pass for the result.
-        with recording(database, privacy, lazy=True) as provider, redirect_stdout(sys.stderr):
-            answer = asyncio.run(_call(request, loaded, database, provider, privacy.capture))
+        with recorder(database, privacy, lazy=True) as recording, redirect_stdout(sys.stderr):
+            recording.provider.add_span_processor(Preloader(["crux_local.cli.call_result"]))
+            answer = asyncio.run(_call(request, loaded, database, recording.provider, privacy.capture))
     except CruxError as error:
         if answer is None:
             raise
@@ -89,7 +91,6 @@ def command(
 
     # What only the output needs is imported after the servers have been started.
     from crux_local.cli.call_result import print_outcome
-    from crux_local.cli.terminal import print_json
     from crux_local.views.call_outcome import CallOutcome
 
     outcome = CallOutcome.from_answer(request, answer)
@@ -121,7 +122,6 @@ async def _call(
     task = asyncio.current_task()
     assert task is not None
     on_stop_signal(task.cancel)
-    import_while_waiting("crux_local.ingest.pipeline", "crux_local.views.call_outcome", "crux_local.cli.call_result")
     return await call_by_hand(
         request,
         config=config,
@@ -152,6 +152,6 @@ async def _ask_for_approval(request: ApprovalRequest) -> Approval:
 
 
 async def _show_progress(done: float, total: float | None, message: str | None) -> None:
-    from crux_local.cli.call_result import print_progress
-
-    print_progress(done, total, message)
+    if err.is_terminal:
+        count = f"{done:g} of {total:g}" if total else f"{done:g}"
+        say_on_stderr(f"… {count} {message or ''}", "dim")

@@ -1,4 +1,4 @@
-"""Prints the progress and the outcome of `crux call`."""
+"""Prints the outcome of `crux call`."""
 
 import sys
 from contextlib import redirect_stdout
@@ -8,17 +8,11 @@ from rich.text import Text
 
 from crux_local.advised_commands import CommandCompleter
 from crux_local.cli.call_output import format_result, print_comparison
-from crux_local.cli.terminal import err, joined, marked, say_on_stderr, state
+from crux_local.cli.terminal import joined, marked, say_on_stderr, state
 from crux_local.privacy.escaping import visible
 from crux_local.states import WARNING
 from crux_local.views import words
 from crux_local.views.call_outcome import CallOutcome
-
-
-def print_progress(done: float, total: float | None, message: str | None) -> None:
-    if err.is_terminal:
-        count = f"{done:g} of {total:g}" if total else f"{done:g}"
-        say_on_stderr(f"… {count} {message or ''}", "dim")
 
 
 def print_outcome(outcome: CallOutcome, commands: CommandCompleter) -> None:

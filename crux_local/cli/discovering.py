@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import click
 from opentelemetry.trace import TracerProvider
 
-from crux_local.cli.preloading import LAUNCH_SECS, import_while_waiting
+from crux_local.cli.preloading import SLOW_START_SECS, Preloader
 from crux_local.cli.signals import on_stop_signal
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.settings import PrivacySettings
@@ -66,7 +66,8 @@ def discover_and_record(
 
     try:
         with recording(database, privacy) as provider:
-            results = asyncio.run(_discover_with_progress(servers, provider, privacy, read_last_known, preload))
+            provider.add_span_processor(Preloader([*_NEEDED_AFTERWARDS, *preload]))
+            results = asyncio.run(_discover_with_progress(servers, provider, privacy, read_last_known))
     except asyncio.CancelledError:
         click.echo("Interrupted. Every server was closed.", err=True)
         sys.exit(130)
@@ -81,13 +82,11 @@ async def _discover_with_progress(
     provider: TracerProvider,
     privacy: PrivacySettings,
     read_last_known: ReadLastKnown,
-    preload: Sequence[str],
 ) -> list[DiscoveryResult]:
     """A stop signal closes every child before it ends this process."""
     task = asyncio.current_task()
     assert task is not None
     on_stop_signal(task.cancel)
-    import_while_waiting(*_NEEDED_AFTERWARDS, *preload)
 
     stages: dict[str, Stage] = dict.fromkeys((server.id for server in servers), "connecting")
     with ExitStack() as at_the_end:
@@ -97,7 +96,7 @@ async def _discover_with_progress(
 
             at_the_end.enter_context(showing_progress(stages))
 
-        timer = asyncio.get_running_loop().call_later(LAUNCH_SECS, start_progress)
+        timer = asyncio.get_running_loop().call_later(SLOW_START_SECS, start_progress)
         at_the_end.callback(timer.cancel)
         return await discover(
             servers, provider, capture=privacy.capture, on_progress=stages.__setitem__, read_last_known=read_last_known

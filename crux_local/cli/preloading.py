@@ -1,17 +1,40 @@
-"""Imports what a command needs only after its servers have answered, while it waits for them."""
+"""Imports what a command needs only after its servers have answered, while it waits for them to start."""
 
 import asyncio
+from collections import deque
+from collections.abc import Iterable
 from importlib import import_module
 
-# By then the servers have been started, and one that answers at once has done so and been timed undisturbed.
-LAUNCH_SECS = 0.1
-# An import holds up the event loop, so replies get their turn between one and the next.
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
+
+# An import holds up the event loop, and so may add to the time that is recorded for connecting. Only a server that
+# takes longer than this is affected, and beside its time an import is short.
+SLOW_START_SECS = 0.3
 _SECS_BETWEEN_IMPORTS = 0.05
 
 
-def import_while_waiting(*modules: str) -> None:
-    """This only saves time. The command still imports each module where it uses it."""
-    # In a thread, these imports could deadlock with those of the command or of a user's hooks.
-    loop = asyncio.get_running_loop()
-    for number, module in enumerate(modules):
-        loop.call_later(LAUNCH_SECS + number * _SECS_BETWEEN_IMPORTS, import_module, module)
+class Preloader(SpanProcessor):
+    """This only saves time. The command still imports each module where it uses it.
+
+    It stops once a step has ended, so that no import is timed as part of a listing or a call. It uses no thread, whose
+    imports could deadlock with those of a user's hooks.
+    """
+
+    def __init__(self, modules: Iterable[str]) -> None:
+        self._modules = deque(modules)
+        self._has_started = False
+        self._has_stopped = False
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        if not self._has_started:
+            self._has_started = True
+            asyncio.get_running_loop().call_later(SLOW_START_SECS, self._import_next)
+
+    def on_end(self, span: ReadableSpan) -> None:
+        self._has_stopped = True
+
+    def _import_next(self) -> None:
+        if self._modules and not self._has_stopped:
+            import_module(self._modules.popleft())
+            asyncio.get_running_loop().call_later(_SECS_BETWEEN_IMPORTS, self._import_next)

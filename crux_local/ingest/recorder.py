@@ -177,14 +177,14 @@ def recorder(db: Path, privacy: PrivacySettings, service: str = "crux", *, lazy:
 
 
 @contextmanager
-def recording(db: Path, privacy: PrivacySettings, *, lazy: bool = False) -> Iterator[TracerProvider]:
-    """A tracer provider whose spans are all in the database once the block ends. `lazy` is as for `recorder`.
+def recording(db: Path, privacy: PrivacySettings) -> Iterator[TracerProvider]:
+    """A tracer provider whose spans are all in the database once the block ends.
 
     The pipeline is opened only for the first spans, so that a command can start its servers before importing it.
+    That import could be timed as part of a tool call, so whatever makes calls uses `recorder`.
     """
-    if not lazy:
-        # A database that cannot be used is still reported before any work is done.
-        open_for_writing(db).close()
+    # A database that cannot be used is still reported before any work is done.
+    open_for_writing(db).close()
     with ExitStack() as opened:
 
         def open_pipeline() -> "Pipeline":

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -7,7 +8,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from crux_local.cli import main
+from crux_local.cli import main, preloading
 from tests.support import released
 from tests.support.mock_server import tool
 from tests.support.servers import Mock, http_server, wait_until
@@ -179,7 +180,7 @@ def test_released_servers(tmp_path, monkeypatch):
     assert "read_text_file" in names[0] and "echo" in names[1] and names[2] == {"get_current_time", "convert_time"}
 
 
-@pytest.mark.parametrize("command", ["discover", "lock", "check", "call"])
+@pytest.mark.parametrize("command", ["discover", "lock", "check"])
 def test_what_is_needed_only_after_the_servers_is_not_imported_before_them(command):
     slow = {"rich", "jsonschema", "importlib.metadata", "crux_local.ingest.pipeline", "crux_local.catalog.solver"}
     code = f"import sys, crux_local.cli.{command}; print(*{slow} & set(sys.modules))"
@@ -200,3 +201,25 @@ def test_no_server_is_started_if_the_database_cannot_be_used(tmp_path):
     result = discover("--db", str(tmp_path / "file/local.db"), "--id", "a", "--", mock.command, *mock.args)
     assert result.exit_code == 2 and "cannot create the database" in result.stderr
     assert not mock.pids
+
+
+@pytest.mark.parametrize("has_a_step_ended", [False, True])
+def test_nothing_is_preloaded_once_a_step_has_ended(monkeypatch, has_a_step_ended):
+    imported = []
+    monkeypatch.setattr(preloading, "import_module", imported.append)
+    monkeypatch.setattr(preloading, "SLOW_START_SECS", 0)
+
+    async def connect():
+        preloader = preloading.Preloader(["slow"])
+        preloader.on_start(None)
+        if has_a_step_ended:
+            preloader.on_end(None)
+        await asyncio.sleep(0.01)
+
+    asyncio.run(connect())
+    assert imported == ([] if has_a_step_ended else ["slow"])
+
+
+def test_what_only_a_calls_outcome_needs_is_not_imported_before_its_server():
+    code = "import sys, crux_local.cli.call; sys.exit('crux_local.views.call_outcome' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
