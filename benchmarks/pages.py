@@ -26,6 +26,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     with Site(bench.copy_large_project()) as site:
         site.page("/")
         yield seconds_row("First Drift page after a start", timed(site.page, "/drift"))
+        yield seconds_row("The first Catalog page, straight after that", timed(site.page, "/catalog"))
         routes = _routes(site, installation)
         wait_until_idle(site.process.pid)
         yield from _measure_routes(site, routes, samples, when="idle", target_ms=50)
