@@ -12,10 +12,19 @@ DATA_FOLDER = ".crux"
 DATABASE_NAME = "local.db"
 
 
+def absolute_path(path: Path) -> Path:
+    """The path without any `..`. Links after the last `..` stay, because a client knows its file by the link's name."""
+    path = path.absolute()
+    for folder in path.parents:
+        if folder.name == "..":
+            return Path(os.path.realpath(folder)) / path.relative_to(folder)
+    return path
+
+
 def project_root(config: Path | None = None) -> Path:
     """The folder of the `crux.toml` in use, else the nearest project upwards, else the current folder."""
     if config is not None and config.name == CONFIG_NAME:
-        return config.absolute().parent
+        return absolute_path(config).parent
     return project_around(Path.cwd())
 
 

@@ -45,6 +45,8 @@ class Selection:
     globs: bool = False
     # What another client's config calls `allow`, `deny` and `require_approval`.
     written_as: tuple[str, str, str] | None = None
+    # The rules that were written for many servers at once, and so need not match a tool of this one.
+    shared_rules: tuple[str, ...] = ()
     # True where the tools go to an MCP client, which adapts names to its model, and not straight to a model API.
     for_client: bool = False
     # False for the rules of Crux for TypeScript, which denies a tool only under its exact remote name.
@@ -74,10 +76,15 @@ class Selection:
         """The first of the rules that may be meant for the tool with this remote name, under either of its names."""
         if not self.fails_closed:
             return self.matching(rules, name)
+        spellings = self._spellings(name)
         for rule in rules:
-            if rule == name or may_mean(rule, name) or (self.prefix and may_mean(rule, self.prefix + name)):
+            if rule == name or any(may_mean(rule, spelling) for spelling in spellings):
                 return rule
         return None
+
+    def _spellings(self, name: str) -> set[str]:
+        """The names under which an author may know the tool with this remote name."""
+        return {name, spell_as_client(name) if self.names_by_server else self.prefix + name}
 
     def hidden_by(self, name: str) -> str | None:
         allow_field, deny_field, _ = self.field_names
@@ -93,14 +100,16 @@ class Selection:
         allow_field, deny_field, approval_field = self.field_names
         either_name = set(remote_names)
         if self.fails_closed:
-            either_name.update(self.prefix + name for name in remote_names)
+            either_name.update(*map(self._spellings, remote_names))
+        deny = [rule for rule in self.deny if rule not in self.shared_rules]
+        require_approval = [rule for rule in self.require_approval if rule not in self.shared_rules]
         warnings = []
         for rule in _find_unmatched(self.allow or (), remote_names, as_globs=self.globs):
             warnings.append(self._diagnose_allow_rule(allow_field, rule, remote_names))
         # Some other clients take globs in their lists of blocked tools, and Crux cannot always tell whose file it is.
-        for rule in _find_unmatched(self.deny, either_name, as_globs=self.globs or self.written_as is not None):
+        for rule in _find_unmatched(deny, either_name, as_globs=self.globs or self.written_as is not None):
             warnings.append(self._diagnose_restriction(deny_field, rule, remote_names))
-        for rule in _find_unmatched(self.require_approval, either_name, as_globs=True):
+        for rule in _find_unmatched(require_approval, either_name, as_globs=True):
             warnings.append(self._diagnose_restriction(approval_field, rule, remote_names))
         return warnings
 
@@ -184,6 +193,11 @@ class Selection:
         else:
             return None
         return _problem("invalid_name", f"the name {quote_name(name)} {summary}", f"{fix}, {_LEAVE_OUT}.")
+
+
+def spell_as_client(name: str) -> str:
+    """A server's or a tool's name as a client such as Claude Code shows it, and takes it in its own rules."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
 
 
 def _find_schema_problem(

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from crux_local.advised_commands import CommandCompleter
 from crux_local.errors import CruxError
-from crux_local.paths import CONFIG_NAME, project_root
+from crux_local.paths import CONFIG_NAME, absolute_path, project_root
 from crux_local.privacy.settings import DEFAULT_PRIVACY
 from crux_local.project.lock import LOCK_NAME, Lock, read_lock
 from crux_local.project.settings import Retention, load_privacy, read_retention
@@ -89,7 +89,7 @@ class Project:
     @classmethod
     def locate(cls, config: Path | None) -> "Project":
         """The project that `--config` or the working folder leads to. Its files are not read yet."""
-        return cls(project_root(config), config.absolute() if config else None)
+        return cls(project_root(config), absolute_path(config) if config else None)
 
     @classmethod
     def load(cls, config: Path | None) -> "Project":

@@ -99,10 +99,11 @@ def test_claude_codes_timeouts_and_settings(entry, write, tmp_path):
     assert (child.environment()["REGION"], child.environment()["CLAUDE_PROJECT_DIR"]) == ("local", str(tmp_path))
 
 
-def test_claude_codes_own_credential_is_never_sent(entry, monkeypatch):
+@pytest.mark.parametrize("reference", ["${ANTHROPIC_API_KEY}", "${env:ANTHROPIC_API_KEY}"])
+def test_claude_codes_own_credential_is_never_sent(entry, monkeypatch, reference):
     monkeypatch.setenv("ANTHROPIC_API_KEY", SECRET)
     with pytest.raises(Failure, match="never sends"):
-        resolved(entry(".mcp.json", {"url": URL, "headers": {"A": "${ANTHROPIC_API_KEY}"}}))
+        resolved(entry(".mcp.json", {"url": URL, "headers": {"A": reference}}))
 
 
 def test_a_plugin(servers, write, tmp_path):

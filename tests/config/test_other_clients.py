@@ -49,6 +49,17 @@ def test_claude_codes_personal_file_gives_this_projects_entries_too(servers, tmp
     assert resolved(found["b"]).cwd == str(tmp_path)
 
 
+def test_claude_codes_entries_for_a_repository_apply_to_a_project_inside_it(servers, write, tmp_path, monkeypatch):
+    monkeypatch.chdir(write("packages/app/crux.toml", "").parent)
+    projects = {str(tmp_path): {"mcpServers": {"a": {"command": "x"}}}}
+    assert list(servers("home/.claude.json", json.dumps({"mcpServers": {}, "projects": projects}))) == ["a"]
+
+
+def test_a_project_may_have_the_name_of_a_clients_folder(servers, tmp_path):
+    (server,) = servers("Claude/.mcp.json", json.dumps({"mcpServers": {"a": {"command": "./serve"}}})).values()
+    assert resolved(server).cwd == str(tmp_path / "Claude")
+
+
 def test_claude_desktop_expands_nothing(servers):
     text = json.dumps(
         {"mcpServers": {"a": {"command": "npx", "args": ["Authorization:${AUTH}"], "env": {"AUTH": "x"}}}}

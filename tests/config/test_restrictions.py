@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -183,3 +184,32 @@ def test_the_switches_in_cursor(write, tmp_path, editor_state):
 def test_a_rule_outside_its_server_is_an_error(servers, stray):
     with pytest.raises(CruxError, match=r"crux.toml:5: .*\[\[mcp.servers\]\]"):
         servers("crux.toml", f'[[mcp.servers]]\nname = "a"\ntransport = {{ command = "x" }}\n{stray} = ["wipe"]')
+
+
+@pytest.mark.parametrize(
+    ("rule", "offered"),
+    [
+        ("*", set()),
+        ("mcp__a*", set()),
+        ("mcp__*__wipe", {"read", "admin.reset"}),
+        ("*wi*", {"read", "admin.reset"}),
+        ("mcp__*__absent", {"read", "wipe", "admin.reset"}),
+        ("mcp__b*__wipe", {"read", "wipe", "admin.reset"}),
+        ("Bash(git *)", {"read", "wipe", "admin.reset"}),
+        ("mcp__a__admin_reset", {"read", "wipe"}),
+    ],
+)
+def test_claude_codes_permissions_match_the_whole_name_as_it_spells_it(write, servers, rule, offered):
+    names = ["read", "wipe", "admin.reset"]
+    write(".claude/settings.json", json.dumps({"permissions": {"deny": [rule], "ask": [rule]}}))
+    rules = servers(".mcp.json", json.dumps({"mcpServers": ENTRIES}))["a"].source.selection
+    assert rules.exposed_names(names) == offered
+    assert {name for name in names if not rules.restricting(rules.require_approval, name)} == offered
+    assert rules.unmatched_rules(names) == []
+
+
+def test_a_config_that_is_named_from_a_subfolder_is_the_same_config(write, tmp_path, monkeypatch, editor_state):
+    write(".cursor/mcp.json", json.dumps({"mcpServers": ENTRIES}))
+    editor_state("Cursor", "cursor/disabledMcpServers", [f"project-0-{tmp_path.name}-b"], workspace=tmp_path)
+    monkeypatch.chdir(write("src/main.py", "").parent)
+    assert list(skipped(Path("../.cursor/mcp.json"))) == ["b"]

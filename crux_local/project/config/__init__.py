@@ -8,7 +8,7 @@ from typing import Any
 
 from crux_local.advised_commands import shell_quoted
 from crux_local.errors import CruxError
-from crux_local.paths import CONFIG_NAME, project_root
+from crux_local.paths import CONFIG_NAME, absolute_path, project_root
 from crux_local.project.config import crux_toml
 from crux_local.project.config.server import Server, SkippedServer
 from crux_local.project.config_file import ConfigFile
@@ -63,7 +63,7 @@ def load_config(path: Path | None = None) -> Config:
     root = project_root(path)
     if path is None and not (root / CONFIG_NAME).exists():
         return Config(servers=(), path=None, root=root, found=_find_client_configs(root))
-    file = ConfigFile.read((path or root / CONFIG_NAME).absolute())
+    file = ConfigFile.read(absolute_path(path or root / CONFIG_NAME))
     entries = crux_toml.read_servers(file) if file.is_crux_config else _read_client_servers(file, root)
     # A `crux.toml` often has only settings, such as `[privacy]`, while the servers stay in an editor's file.
     has_only_settings = file.is_crux_config and not entries

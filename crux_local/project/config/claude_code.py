@@ -9,6 +9,7 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from crux_local.project.config.server import Scalar, TransportTemplate, scalar_t
 from crux_local.project.config_file import ConfigFile, ConfigLocation
 from crux_local.project.files import read_text
 from crux_local.runtime.failure import Failure
+from crux_local.runtime.selection import spell_as_client
 from crux_local.runtime.transports import Http, Stdio
 
 PROJECT_FILE = ".mcp.json"
@@ -64,6 +66,16 @@ class _ClaudeSettingsTable(Struct, rename="camel"):
 
 
 @dataclass(frozen=True)
+class ClaudeToolRules:
+    """Claude Code's permissions for one server, as globs of remote names."""
+
+    deny: tuple[str, ...]
+    ask: tuple[str, ...]
+    # Those of the above that come from a rule for many servers, such as `mcp__*__delete_*`.
+    shared: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class ClaudeSettings:
     # Each table of settings, with the file that it is from. An earlier table outranks a later one.
     tables: tuple[tuple[Path, _ClaudeSettingsTable], ...] = ()
@@ -87,7 +99,7 @@ class ClaudeSettings:
         tables = []
         for file in files:
             location = ConfigLocation(file, 1, "Claude Code's settings")
-            for table in [file.data, *_find_project_tables(projects, file.data)]:
+            for table in [file.data, *find_project_tables(file.data, workspace).values()]:
                 tables.append((file.path, location.convert(table, _ClaudeSettingsTable)))
         return cls(tuple(tables), is_for_project_file=config.path.name == PROJECT_FILE)
 
@@ -109,8 +121,8 @@ class ClaudeSettings:
         for path, settings in self.tables:
             if name in settings.disabled_mcp_servers or also_named in settings.disabled_mcp_servers:
                 return f"it is in disabledMcpServers in {path}"
-            refused = map(_spell_as_in_tool_names, settings.disabled_mcpjson_servers)
-            if self.is_for_project_file and _spell_as_in_tool_names(name) in refused:
+            refused = map(spell_as_client, settings.disabled_mcpjson_servers)
+            if self.is_for_project_file and spell_as_client(name) in refused:
                 return f"it is in disabledMcpjsonServers in {path}"
             if any(rule.matches(name, each) for rule in settings.denied_mcp_servers for each in transports):
                 return f"it matches deniedMcpServers in {path}"
@@ -137,13 +149,18 @@ class ClaudeSettings:
                 return f"allowedMcpServers in {path} goes by command or URL, and would not allow the tap"
         return None
 
-    def denied_tools(self, server_names: list[str]) -> tuple[str, ...]:
-        rules = [rule for _, settings in self.tables if settings.permissions for rule in settings.permissions.deny]
-        return _find_tool_globs(rules, server_names)
-
-    def tools_to_ask_for(self, server_names: list[str]) -> tuple[str, ...]:
-        rules = [rule for _, settings in self.tables if settings.permissions for rule in settings.permissions.ask]
-        return _find_tool_globs(rules, server_names)
+    def tool_rules(self, server_names: list[str]) -> ClaudeToolRules:
+        """What `permissions` says about the server that goes by these names."""
+        permissions = [settings.permissions for _, settings in self.tables if settings.permissions]
+        deny = [rule for each in permissions for rule in each.deny]
+        ask = [rule for each in permissions for rule in each.ask]
+        prefixes = [f"mcp__{spell_as_client(name)}__" for name in server_names]
+        not_naming_the_server = [rule for rule in deny + ask if not rule.startswith(tuple(prefixes))]
+        return ClaudeToolRules(
+            deny=_find_tool_globs(deny, prefixes),
+            ask=_find_tool_globs(ask, prefixes),
+            shared=_find_tool_globs(not_naming_the_server, prefixes),
+        )
 
 
 def personal_folder() -> Path:
@@ -161,6 +178,15 @@ def read_plugin_name(folder: Path) -> str:
     return name if isinstance(name, str) else folder.name
 
 
+def find_project_tables(data: dict[str, Any], workspace: Path) -> dict[str, Any]:
+    """What `~/.claude.json` keeps for the project, by its key under `projects`. The nearest folder comes first."""
+    projects = data.get("projects")
+    if not isinstance(projects, dict):
+        return {}
+    folders = _find_project_folders(workspace)
+    return {key: table for folder in folders for key, table in projects.items() if Path(key) == folder}
+
+
 def _find_project_folders(workspace: Path) -> list[Path]:
     """Claude Code knows a project by the root of its repository, or else by the folder that it was started in."""
     repository = next((folder for folder in (workspace, *workspace.parents) if (folder / ".git").exists()), workspace)
@@ -171,26 +197,22 @@ def _has_content(path: Path) -> bool:
     return os.path.isfile(path) and bool(read_text(path).strip())  # noqa: PTH113 - never raises
 
 
-def _find_project_tables(folders: list[Path], data: dict[str, Any]) -> list[Any]:
-    projects = data.get("projects")
-    if not isinstance(projects, dict):
-        return []
-    return [table for folder, table in projects.items() if Path(folder) in folders]
-
-
-def _spell_as_in_tool_names(server: str) -> str:
-    """A server's name as Claude Code writes it in `mcp__server__tool`."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", server)
-
-
-def _find_tool_globs(rules: list[str], server_names: list[str]) -> tuple[str, ...]:
-    """The globs of remote names that permission rules such as `mcp__crm__delete_*` have for one server."""
+def _find_tool_globs(rules: list[str], prefixes: list[str]) -> tuple[str, ...]:
+    """The globs of remote names that rules such as `mcp__crm__delete_*` have for a prefix such as `mcp__crm__`."""
     globs = []
-    for name in server_names:
-        whole_server = f"mcp__{_spell_as_in_tool_names(name)}"
+    for prefix in prefixes:
         for rule in rules:
-            if rule in (whole_server, "mcp__*"):
-                globs.append("*")
-            elif rule.startswith(f"{whole_server}__"):
-                globs.append(rule.removeprefix(f"{whole_server}__"))
+            is_whole_server = f"{rule}__" == prefix
+            globs += ["*"] if is_whole_server else _find_rests(rule, prefix)
     return tuple(dict.fromkeys(globs))
+
+
+def _find_rests(rule: str, prefix: str) -> list[str]:
+    """What is left of the rule, for each way in which its start can match the prefix."""
+    rests = []
+    for end in range(1, len(rule) + 1):
+        start, rest = rule[:end], rule[end:]
+        if fnmatchcase(prefix, start):
+            # A star that matches the end of the prefix can go on into the tool's name.
+            rests.append(f"*{rest}" if start.endswith("*") else rest)
+    return [rest for rest in rests if rest]

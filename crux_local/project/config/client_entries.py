@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from crux_local.errors import CruxError
+from crux_local.project.config.claude_code import ClaudeToolRules
 from crux_local.project.config.headers_helper import HeadersHelper
 from crux_local.project.config.references import ReferenceSyntax, mark_variable
 from crux_local.project.config.server import Scalar, TransportTemplate, scalar_to_text
@@ -228,8 +229,8 @@ class EntryRules:
                 return SkipReason(reason, "Correct or remove it.")
         return None
 
-    def read_selection(self, *, denied: tuple[str, ...], asked_for: tuple[str, ...]) -> Selection:
-        """`denied` and `asked_for` are the globs that Claude Code's permissions add."""
+    def read_selection(self, permissions: ClaudeToolRules) -> Selection:
+        """The entry's own rules, together with those of Claude Code's settings."""
         # Each of these three has lists of tools, by the key under which they are written.
         allow = self._read_keys("allow", tuple[str, ...])
         deny = self._read_keys("deny", tuple[str, ...])
@@ -244,8 +245,8 @@ class EntryRules:
         for key, mode in self._read_keys("approval mode", str).items():
             if mode in _ASKING_MODES:
                 ask[key] = ("*",)
-        deny["permissions.deny"] = denied
-        ask["permissions.ask"] = asked_for
+        deny["permissions.deny"] = permissions.deny
+        ask["permissions.ask"] = permissions.ask
 
         # Where there are two lists of allowed tools, a tool has to be in both.
         allowed = None
@@ -256,6 +257,7 @@ class EntryRules:
             deny=tuple(name for names in deny.values() for name in names),
             require_approval=tuple(name for names in ask.values() for name in names),
             written_as=(" or ".join(allow), _join_used_keys(deny), _join_used_keys(ask)),
+            shared_rules=permissions.shared,
         )
 
     def _read_keys(self, meaning: str, kind: Any) -> dict[str, Any]:

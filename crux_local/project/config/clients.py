@@ -44,9 +44,11 @@ def read_servers(file: ConfigFile, root: Path) -> tuple[Server | SkippedServer, 
 def find_workspace(config: Path, root: Path) -> Path:
     """The project that a config belongs to. For a personal config that is the current project, at `root`."""
     folder = config.parent.parent if config.parent.name in CLIENT_FOLDERS else config.parent
+    # VS Code and Claude Desktop keep their files in folders of these names, but a project may have such a name too.
+    is_in_settings_folder = config.parent.name in ("User", "Claude") and config.name != claude_code.PROJECT_FILE
     is_personal = (
         config in (claude_code.personal_config(), _codex_personal_config())
-        or config.parent.name in ("User", "Claude")
+        or is_in_settings_folder
         or folder == Path.home()
     )
     return root if is_personal else folder
@@ -167,12 +169,9 @@ class _ClientConfigReader:
             fix = "Turn it on there, or describe it in crux.toml."
             return SkippedServer(name, why_off, fix, file=self._file.path, line=location.line)
 
-        selection = rules.read_selection(
-            denied=self._claude.denied_tools(names), asked_for=self._claude.tools_to_ask_for(names)
-        )
         source = template.source(
             name,
-            selection=selection,
+            selection=rules.read_selection(self._claude.tool_rules(names)),
             timeout_secs=self._conventions.connect_timeout_secs(entry),
             call_timeout_secs=self._conventions.call_timeout_secs(entry),
         )
@@ -212,10 +211,11 @@ def _find_section_with_servers(data: dict[str, Any]) -> dict[str, Any]:
 
 def _find_entries_for_project(data: dict[str, Any], root: Path) -> dict[str, Any]:
     """Claude Code's personal config has entries for single projects, which go before those for every project."""
-    projects = data.get("projects")
-    project = projects.get(str(root)) if isinstance(projects, dict) else None
-    entries = project.get("mcpServers") if isinstance(project, dict) else None
-    return entries if isinstance(entries, dict) else {}
+    for project in claude_code.find_project_tables(data, root).values():
+        entries = project.get("mcpServers") if isinstance(project, dict) else None
+        if entries and isinstance(entries, dict):
+            return entries
+    return {}
 
 
 def _read_input_defaults(section: dict[str, Any]) -> dict[str, str]:

@@ -113,8 +113,11 @@ def dollar_syntax(
         if has_bare_names and bare:
             _refuse_if_never_sent(bare["name"], field)
             return _read_variable(bare["name"], field, default=bare["default"], overrides=overrides)
-        kind, colon, name = text.replace("user_config.", "input:", 1).partition(":")
+        # A plugin's `user_config.id` is what VS Code calls `input:id`.
+        kind, colon, name = re.sub(r"^user_config\.", "input:", text).partition(":")
         if kind == "env" and name:
+            if has_bare_names:
+                _refuse_if_never_sent(name, field)
             return _read_variable(name, field)
         if kind == "input" and name:
             # The editor keeps the user's answers to itself, so a variable stands in for each.
