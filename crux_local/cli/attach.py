@@ -1,6 +1,5 @@
 """`crux attach` and `crux detach`. Both find the configs, show the change, ask, and then write it."""
 
-import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from crux_local.advised_commands import shell_quoted
 from crux_local.cli import options
 from crux_local.cli.terminal import plain, print_error, say
 from crux_local.errors import CruxError
-from crux_local.paths import database_path, make_data_folder, project_root
+from crux_local.paths import absolute_path, database_path, make_data_folder, project_root
 from crux_local.privacy.settings import Capture
 from crux_local.project.attaching.plans import (
     LAUNCHER,
@@ -56,7 +55,7 @@ def attach(files: tuple[Path, ...], yes: bool, db: Path | None, capture: Capture
     your own. It shows the change and asks first. `crux detach` undoes it.
     """
     root = project_root()
-    database = db.absolute() if db else None
+    database = absolute_path(db) if db else None
     changer = _ConfigChanger(files, partial(plan_attach, root=root, database=database, capture=capture))
     if not changer.plans and not changer.has_failed:
         where = ", ".join(map(str, files)) or f"the configs of Claude, Cursor, VS Code or Codex for {root}"
@@ -151,8 +150,7 @@ class _ConfigChanger:
 
 def _choose_configs(named: tuple[Path, ...]) -> list[Path]:
     """The named configs, or else all that can be found. Of several links to one file, only the first counts."""
-    # Links are not resolved here, because a client knows its file by the name of the link.
-    paths = [Path(os.path.abspath(path)) for path in named]  # noqa: PTH100
+    paths = [absolute_path(path) for path in named]
     by_target: dict[Path, Path] = {}
     for path in paths or find_client_configs(project_root()):
         by_target.setdefault(path.resolve(), path)

@@ -61,9 +61,9 @@ name = "x"
 """
 CODEX_TABLES = """[mcp_servers.time]\r
   command = "uvx"\r
-[mcp_servers.crm]\r
+[mcp_servers.desk]\r
 url = "https://crm.invalid/mcp"\r
-[ mcp_servers.crm.http_headers ]\r
+[ mcp_servers.desk.http_headers ]\r
 Authorization = "Bearer opensesame"\r
 [mcp_servers.last]\r
 command = "server\""""
@@ -233,6 +233,47 @@ def test_a_url_behind_a_proxy_is_left_alone_in_codex(monkeypatch):
     path = write(".codex/config.toml", CODEX_TABLES)
     assert "HTTPS_PROXY" in crux("attach", "--yes")
     assert ["url" in entry for entry in entries(path).values()] == [False, True, False]
+
+
+def test_a_credential_that_claude_code_never_sends_is_not_handed_to_a_tap():
+    entry = {"type": "http", "url": "https://crm.invalid/mcp", "headers": {"X-Api-Key": "${ANTHROPIC_API_KEY}"}}
+    path = write(".mcp.json", {"mcpServers": {"crm": entry}})
+    assert "never sends" in crux("attach", "--yes")
+    assert entries(path) == {"crm": entry}
+
+
+CODEX_COMMAND = 'command = "npx"\nargs = ["-y", "server"]'
+CODEX_URL = 'url = "https://crm.invalid/mcp"\nbearer_token_env_var = "T"'
+
+
+@pytest.mark.parametrize(
+    ("personal", "project", "tapped"),
+    [
+        (CODEX_COMMAND, 'args = ["-y", "server@next"]', 0),
+        (CODEX_COMMAND, 'command = "bunx"', 0),
+        (CODEX_URL, 'http_headers = { X-Team = "a" }', 0),
+        (CODEX_URL, CODEX_URL, 0),
+        (CODEX_COMMAND, 'env = { A = "b" }', 1),
+        (CODEX_URL, 'enabled_tools = ["read"]', 1),
+        (CODEX_COMMAND, CODEX_COMMAND, 2),
+    ],
+)
+def test_an_entry_that_codex_merges_from_two_files_still_starts_the_same_server(home, personal, project, tapped):
+    write(home / ".codex/config.toml", f"[mcp_servers.a]\n{personal}\n")
+    path = write(".codex/config.toml", f"[mcp_servers.a]\n{project}\n")
+    before = servers(path)
+    output = crux("attach", "--yes")
+    assert servers(path) == before
+    assert output.count("backup: ") == tapped
+
+
+def test_the_servers_in_vs_codes_settings_are_attached():
+    path = write(".vscode/settings.json", {"editor.tabSize": 2, "mcp": {"servers": {"files": FILES}}})
+    original = path.read_bytes()
+    crux("attach", path, "--yes")
+    assert json.loads(path.read_text())["mcp"]["servers"]["files"]["command"] == sys.executable
+    crux("detach", path, "--yes")
+    assert path.read_bytes() == original
 
 
 def test_a_local_server_is_tapped_unless_it_wants_a_sign_in():

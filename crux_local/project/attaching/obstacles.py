@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 
 from crux_local.advised_commands import shell_quoted
 from crux_local.privacy.secrets import is_secret_key, safe_url
-from crux_local.project.config.clients import DESKTOP_FILE
+from crux_local.project.config.clients import DESKTOP_FILE, read_merged_codex_entries
+from crux_local.project.config.references import NEVER_SENT
 from crux_local.project.config_file import is_toml
-from crux_local.project.taps import RawEntry, find_crux_subcommand
+from crux_local.project.taps import RawEntry, find_crux_subcommand, without_tap
 from crux_local.runtime.oauth.saved import SignInFolder
 from crux_local.runtime.transports import Http
 
@@ -20,23 +21,41 @@ _SIGN_IN_KEYS = ("oauth", "auth", "scopes", "oauth_resource")
 _HEADER_KEYS = ("headersHelper", "http_headers_helper", "env_http_headers", "bearer_token", "requestInit")
 # With these keys, Codex starts the command on another machine.
 _OTHER_MACHINE_KEYS = ("experimental_environment", "environment_id")
+# A tap rewrites these keys of Codex's, or cannot stand beside them.
+_TRANSPORT_KEYS = {"command", "args", "url", "http_headers", "bearer_token_env_var", *_SIGN_IN_KEYS, *_HEADER_KEYS}
 _PROXY_VARIABLES = ("HTTPS_PROXY", "ALL_PROXY")
 _REFERENCE = re.compile(r"\$\{[^{}]*\}")
+_BARE_VARIABLE = re.compile(r"\$\{(\w+)")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _PROBE_SECONDS = 2
 
 
-def find_obstacle(name: str, entry: RawEntry, file: Path) -> str | None:
-    """Why this entry of the file must not get a tap, as a clause in lower case. None if it may."""
+def find_obstacle(name: str, entry: RawEntry, file: Path, root: Path) -> str | None:
+    """Why this entry of the file must not get a tap, as a clause in lower case. None if it may.
+
+    `root` is the current project.
+    """
     if _REFERENCE.search(name) or name.startswith("-"):
         return "among the tap's arguments, its name would be taken for a reference or an option"
     if "url" in entry and "command" in entry:
         return "it has both a command and a url"
     if "url" in entry and file.name == DESKTOP_FILE:
         return "Claude Desktop starts only commands from this file"
+    if is_toml(file) and _is_split_in_codex(name, file, root):
+        return "Codex merges your own entry for it with the project's, and a tap in one would not fit the other"
     if "url" in entry:
         return _check_url(entry) or _check_proxy(entry, file) or _check_sign_in(name, entry, file)
     return _check_command(entry)
+
+
+def _is_split_in_codex(name: str, file: Path, root: Path) -> bool:
+    """Whether the personal config and the project's each have a say in how the server is reached."""
+    entries = read_merged_codex_entries(name, file, root)
+    if not all(isinstance(entry, dict) for entry in entries):
+        return False
+    personal, project = (_TRANSPORT_KEYS & without_tap(entry, is_codex=True).keys() for entry in entries)
+    replaces_whole_command = project == {"command", "args"} and personal <= project
+    return bool(personal and project) and not replaces_whole_command
 
 
 def _check_command(entry: RawEntry) -> str | None:
@@ -81,6 +100,10 @@ def _check_url(entry: RawEntry) -> str | None:
             return f"it has both a url and {key}"
     if not isinstance(headers, dict) or not all(map(_HEADER_NAME.fullmatch, headers)):
         return "the name of one of its headers cannot be part of a variable's"
+    # The client would fill these in once they are among a command's arguments or variables.
+    for variable in _BARE_VARIABLE.findall(" ".join(map(str, [url, *headers.values()]))):
+        if variable in NEVER_SENT:
+            return f"it names {variable}, which Claude Code never sends to a server, and the tap would"
     if _may_hold_a_credential(url):
         return "its url may hold a credential, which every user of this machine could read among the tap's arguments"
     return None

@@ -85,7 +85,7 @@ def plan_attach(path: Path, root: Path, *, database: Path | None = None, capture
         elif isinstance(server, SkippedServer):
             actions.append(PlannedAction(name, "leave", server.reason))
         else:
-            obstacle = claude.why_not_tapped() or find_obstacle(name, editor.entry, path)
+            obstacle = claude.why_not_tapped() or find_obstacle(name, editor.entry, path, root)
             if obstacle:
                 actions.append(PlannedAction(name, "leave", obstacle))
             else:
@@ -145,11 +145,11 @@ def _read_config(path: Path) -> ConfigFile:
 
 def _find_entries(data: dict[str, Any], project: Path | None = None) -> dict[KeyPath, RawEntry]:
     """Every server's entry. Of Claude Code's entries for single projects, those for `project` count, or else all."""
-    sections: dict[KeyPath, Any] = {(): data}
-    if isinstance(data.get("projects"), dict):
-        for folder, section in data["projects"].items():
-            if project is None or Path(folder) == project:
-                sections["projects", folder] = section
+    sections: dict[KeyPath, Any] = dict([clients.find_section_with_servers(data)])
+    projects = data.get("projects") if project is None else claude_code.find_project_tables(data, project)
+    if isinstance(projects, dict):
+        for folder, section in projects.items():
+            sections["projects", folder] = section
     tables: dict[KeyPath, Any] = {}
     for path, section in sections.items():
         for key in clients.SERVER_TABLE_KEYS:

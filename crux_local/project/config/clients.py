@@ -25,7 +25,8 @@ DESKTOP_FILE = "claude_desktop_config.json"
 CLIENT_FOLDERS = (".cursor", ".vscode", ".codex")
 # The keys under which a config lists its servers: Codex's, that of most clients, and VS Code's.
 SERVER_TABLE_KEYS = ("mcp_servers", "mcpServers", "servers")
-_PROJECT_CONFIGS = (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", ".codex/config.toml")
+_CODEX_PROJECT_CONFIG = ".codex/config.toml"
+_PROJECT_CONFIGS = (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", _CODEX_PROJECT_CONFIG)
 
 
 def find_client_configs(root: Path) -> tuple[Path, ...]:
@@ -54,10 +55,29 @@ def find_workspace(config: Path, root: Path) -> Path:
     return root if is_personal else folder
 
 
+def find_section_with_servers(data: dict[str, Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """The keys that lead to the section, and the section. VS Code's settings and workspace files nest theirs."""
+    match data:
+        case {"mcp": {"servers": dict()}}:
+            return ("mcp",), data["mcp"]
+        case {"settings": {"mcp": {"servers": dict()}}}:
+            return ("settings", "mcp"), data["settings"]["mcp"]
+    return (), data
+
+
+def read_merged_codex_entries(name: str, config: Path, root: Path) -> tuple[Any, Any]:
+    """The personal entry and the project's, which Codex merges. `config` is either file. A missing entry is None."""
+    personal = _codex_personal_config()
+    project = root / _CODEX_PROJECT_CONFIG if config == personal else config
+    if project == personal or project.parent.name != ".codex":
+        return None, None
+    return _read_codex_entries(personal).get(name), _read_codex_entries(project).get(name)
+
+
 class _ClientConfigReader:
     def __init__(self, file: ConfigFile, root: Path):
         self._file = file
-        self._section = _find_section_with_servers(file.data)
+        _, self._section = find_section_with_servers(file.data)
         # The key is None for a plugin's file, which has its servers at the top level.
         self._table_key = next((key for key in SERVER_TABLE_KEYS if key in self._section), None)
         self._table_line = file.find_line(rf"\b{self._table_key}\b") if self._table_key else 1
@@ -201,14 +221,6 @@ def _has_transport(table: Any) -> bool:
     return isinstance(table, dict) and ("command" in table or "url" in table)
 
 
-def _find_section_with_servers(data: dict[str, Any]) -> dict[str, Any]:
-    """VS Code also keeps servers in its settings, and in a workspace file."""
-    match data:
-        case {"mcp": {"servers": dict()} as section} | {"settings": {"mcp": {"servers": dict()} as section}}:
-            return dict(section)
-    return data
-
-
 def _find_entries_for_project(data: dict[str, Any], root: Path) -> dict[str, Any]:
     """Claude Code's personal config has entries for single projects, which go before those for every project."""
     for project in claude_code.find_project_tables(data, root).values():
@@ -249,7 +261,7 @@ def _read_codex_entries(path: Path) -> dict[str, Any]:
 def _find_off_in_codex(workspace: Path) -> dict[str, str]:
     """Since Codex merges the two configs, either may turn off a server that the other describes."""
     reasons = {}
-    for path in (_codex_personal_config(), workspace / ".codex/config.toml"):
+    for path in (_codex_personal_config(), workspace / _CODEX_PROJECT_CONFIG):
         for name, table in _read_codex_entries(path).items():
             enabled = table.get("enabled") if isinstance(table, dict) else None
             if enabled is False:

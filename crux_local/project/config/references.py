@@ -15,7 +15,7 @@ from crux_local.project.files import read_text
 from crux_local.runtime.failure import Failure
 
 # Claude Code reads these as empty in a URL or a header, so that a repository's config cannot have them sent away.
-_NEVER_SENT = (
+NEVER_SENT = (
     "ANTHROPIC_API_KEY",
     "ANTHROPIC_AUTH_TOKEN",
     "CLAUDE_CODE_OAUTH_TOKEN",
@@ -176,7 +176,7 @@ def _read_variable(
 
 
 def _refuse_if_never_sent(name: str, field: str) -> None:
-    if name in _NEVER_SENT and _is_sent_over_http(field):
+    if name in NEVER_SENT and _is_sent_over_http(field):
         summary = f"{field} names {name}, a credential that Claude Code never sends to a server"
         raise Failure("missing_variable", summary, "If this server should have it, copy it to a variable of its own.")
 
