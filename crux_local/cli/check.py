@@ -47,7 +47,7 @@ def command(
     loaded = load_config(config)
     servers = loaded.select(ids)
     lock_path = loaded.root / LOCK_NAME
-    lock_command = _format_lock_command(config)
+    lock_command = _format_lock_command(ids, config)
     lock = read_lock(lock_path)
     if lock is None:
         raise CruxError(f"there is no {LOCK_NAME} in {loaded.root}. Run `{lock_command}`, and commit the file.")
@@ -83,6 +83,7 @@ def command(
     sys.exit(1 if failing else 0)
 
 
-def _format_lock_command(config: Path | None) -> str:
-    """Without the same config, `crux lock` would lock other servers, or find none."""
-    return "crux lock" if config is None else shell_quoted(["crux", "lock", "--config", str(config)])
+def _format_lock_command(ids: tuple[str, ...], config: Path | None) -> str:
+    """With other servers or another config, `crux lock` would accept changes that this check has not shown."""
+    config_option = [] if config is None else ["--config", str(config)]
+    return shell_quoted(["crux", "lock", *ids, *config_option])

@@ -29,7 +29,8 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
     loaded = load_config(config)
     servers = loaded.select(ids)
     path = loaded.root / LOCK_NAME
-    old = read_lock(path) or Lock()
+    # A lock that cannot be used is reported before any server is started.
+    read_lock(path)
     database = paths.database_path(db, config)
     privacy = load_privacy(config, capture)
     discoveries = discover_and_record(
@@ -40,8 +41,10 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
     from crux_local.cli.check_results import check_servers, print_accepted_changes
     from crux_local.cli.terminal import print_json, say
 
+    # Servers can take long to start, so the lock is read again. Another `crux lock`, or git, may have written it.
+    old = read_lock(path) or Lock()
     results = check_servers(old, servers, discoveries)
-    listed = [result.discovery for result in results if not result.discovery.diagnosis]
+    listed = [discovery for discovery in discoveries if not discovery.diagnosis]
     locked = {discovery.id: to_locked_tools(discovery.raw_tools) for discovery in listed}
     # A server that is only turned off keeps its entry, so that it is still checked when it is turned on again.
     skipped = () if ids else loaded.skipped

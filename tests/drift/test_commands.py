@@ -170,6 +170,27 @@ def test_only_a_full_lock_drops_a_server_that_left_the_config():
     assert json.loads(crux("lock", "--json").stdout)["dropped"] == ["docs"]
 
 
+def test_what_is_locked_while_the_servers_are_starting_is_kept():
+    Path("other.lock").write_bytes(locked(crm=[FIND], docs=[DELETE]))
+    locked(crm=[FIND], docs=[FIND])
+    # This server stands in for a second `crux lock`, or a `git pull`, that ends while the first one waits.
+    Path("start.py").write_text(
+        f"import runpy, shutil\nshutil.copy('other.lock', 'crux.lock')\n"
+        f"runpy.run_path({mock_server.__file__!r}, run_name='__main__')"
+    )
+    config = Path("crux.toml")
+    config.write_text(config.read_text().replace(json.dumps(mock_server.__file__), '"start.py"'))
+    assert crux("lock", "crm").exit_code == 0
+    assert list(read_lock(Path("crux.lock")).servers["docs"]) == ["delete_note"]
+
+
+def test_the_advice_of_a_check_locks_only_the_servers_that_were_checked():
+    locked(crm=[FIND], docs=[FIND])
+    serve(crm=[DELETE], docs=[POISONED])
+    assert "run `crux lock crm`" in crux("check", "crm").stdout
+    assert "run `crux lock`" in crux("check").stdout
+
+
 def test_a_blocked_tool_matters_only_when_it_comes_back():
     rules = 'blocked_tools = ["delete_*"]'
     locked(rules, crm=[FIND, DELETE])
