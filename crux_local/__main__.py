@@ -2,7 +2,10 @@
 
 import atexit
 import gc
+import os
 import sys
+
+_EXIT_SECS = 2
 
 
 def main() -> None:
@@ -21,7 +24,26 @@ def main() -> None:
 
     from crux_local import cli
 
-    cli.main()
+    # This is the status after an uncaught exception.
+    status = 1
+    try:
+        cli.main()
+    except SystemExit as ending:
+        if isinstance(ending.code, int):
+            status = ending.code
+        raise
+    finally:
+        if sys.argv[1:2] in (["call"], ["gateway"], ["local"]):
+            _exit_despite_hook_threads(status)
+
+
+def _exit_despite_hook_threads(status: int) -> None:
+    """At its exit Python waits for every thread, and one that a user's hook has started may never end."""
+    import threading  # A tap is spared this import.
+
+    timer = threading.Timer(_EXIT_SECS, os._exit, [status])
+    timer.daemon = True
+    timer.start()
 
 
 if __name__ == "__main__":

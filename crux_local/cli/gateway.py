@@ -5,9 +5,8 @@ import gc
 import json
 import os
 import sys
-import threading
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +29,6 @@ from crux_local.store.database import limit_memory
 
 Serve = Callable[[SessionManager], Awaitable[None]]
 
-_EXIT_SECS = 2
 # A gateway runs all day beside an editor, and would fill a large page cache for little gain.
 _SQLITE_BYTES = 2_000_000
 
@@ -74,8 +72,7 @@ def command(
     database = paths.database_path(db, config)
     gateway = Gateway(load_config(config), database, plan=plan, context_budget=context_budget)
     privacy = load_privacy(config, capture)
-    exiting = _exit_despite_hook_threads() if gateway.has_hooks else nullcontext()
-    with exiting, recorder(database, privacy, "crux-gateway", lazy=True) as recording:
+    with recorder(database, privacy, "crux-gateway", lazy=True) as recording:
         serve: Serve
         if pipes is None:
             serve = _open_port(host or DEFAULT_HOST, port or 0, names)
@@ -86,19 +83,6 @@ def command(
         # A large result is thousands of new objects, and each collection that they caused would scan all our modules.
         gc.freeze()
         asyncio.run(_serve_until_stopped(gateway.open(recording, privacy.capture), serve))
-
-
-@contextmanager
-def _exit_despite_hook_threads() -> Iterator[None]:
-    """At its exit Python waits for every thread, and one that a hook has started may never end."""
-    status = 2
-    try:
-        yield
-        status = 0
-    finally:
-        timer = threading.Timer(_EXIT_SECS, os._exit, [status])
-        timer.daemon = True
-        timer.start()
 
 
 async def _serve_until_stopped(gateway: AbstractAsyncContextManager[SessionManager], serve: Serve) -> None:

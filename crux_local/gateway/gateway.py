@@ -32,7 +32,6 @@ class Gateway:
         self._config_path = config.path
         self._database = database
         self._skipped = {skipped.id: skipped.message for skipped in config.skipped}
-        self.has_hooks = bool(self._config.hooks)
 
     @asynccontextmanager
     async def open(self, recorder: Recorder, capture: Capture) -> AsyncIterator[SessionManager]:

@@ -83,6 +83,18 @@ def test_filters_hooks_approval_and_the_lock_apply(project):
     assert crm.received() == []
 
 
+def test_the_command_exits_whatever_hooks_still_run(tmp_path):
+    make_project(tmp_path)
+    (tmp_path / "hooks.py").write_text(
+        "import asyncio, time\nfrom crux_local.gateway.hooks import on\n"
+        'on("pre_tool_call")(lambda call: asyncio.to_thread(time.sleep, 600))'
+    )
+    config = tmp_path / "crux.toml"
+    config.write_text(config.read_text().replace("[gateway]", "[gateway]\nhook_timeout_secs = 0.2"))
+    done = crux("call", "crm", "search", "--json", cwd=tmp_path, timeout=20)
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (1, "blocked")
+
+
 def test_drift_in_another_tool_is_not_the_verdict_of_a_call(project, caplog):
     crm, _ = project
     assert run("lock", "crm").exit_code == 0
