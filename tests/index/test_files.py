@@ -4,6 +4,7 @@ import shutil
 import sys
 import threading
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -54,6 +55,16 @@ def test_odd_files_are_survived(indexed, tmp_path):
     )
     assert ids(snapshot) == ["a"]
     assert [each.file for each in snapshot.skipped] == ["binary.js", "deep.js", "deep.py", "huge.js"]
+
+
+def test_text_that_utf_8_cannot_hold_does_not_reach_the_catalog(indexed):
+    source = r"from crux_local.runtime import *; mcp_source(id='\ud800', allow=['\udc00'])"
+    files = {"a.py": source, "b.ts": r"mcp({ id: '\ud800', tools: { allow: ['\udc00'] } })"}
+    if sys.platform == "linux":
+        files[os.fsdecode(b"caf\xe9.ts")] = server("latin-1")
+    snapshot = indexed(files)
+    assert msgspec.json.encode(snapshot)
+    assert [server.dynamic for server in snapshot.servers] == [("id", "transport", "allow")] * 2
 
 
 def test_a_limit_cuts_off_the_deepest_and_says_so(indexed, monkeypatch):

@@ -29,6 +29,7 @@ from crux_local.project.index.name_search import NameSearch
 
 _DECLARING_FUNCTIONS = ("mcp_source", "prompt")
 _USE_ARGUMENT = re.compile(rb"""use["']?\s*[=:]""")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MUTATING_METHODS = {"append", "extend", "insert", "remove", "pop", "clear", "update", "add", "discard", "setdefault"}
 _NODES_WITH_A_SCOPE = (
     ast.FunctionDef,
@@ -214,7 +215,8 @@ class _PythonReader:
         read = self._read
         match node:
             case ast.Constant(value=str() as text):
-                return text
+                # Half of a surrogate pair can be written in a string, but neither stored nor shown.
+                return DYNAMIC if _SURROGATE.search(text) else text
             case ast.Constant(value=None | False):
                 return NOTHING
             case ast.Name(id=name):

@@ -80,6 +80,8 @@ def walk(root: Path) -> SourceTree:
         tree.folders.append(str(folder.path))
         ignores = folder.ignores + _read_ignores(folder.path) if ".gitignore" in entries else folder.ignores
         for name, entry in sorted(entries.items()):
+            if not _is_utf_8(name):
+                continue
             with suppress(OSError):
                 if entry.is_dir(follow_symlinks=False):
                     if _is_wanted_folder(entry, ignores):
@@ -103,6 +105,11 @@ def is_source(name: str) -> bool:
 def is_import_settings(name: str) -> bool:
     """Whether a file of this name can say what an import refers to."""
     return name == "package.json" or (name.startswith(("tsconfig", "jsconfig")) and name.endswith(".json"))
+
+
+def _is_utf_8(name: str) -> bool:
+    """Linux allows any bytes in a name, and a page or JSON could not hold them."""
+    return name.isascii() or name.encode(errors="replace").decode() == name
 
 
 def _is_wanted_folder(entry: os.DirEntry[str], ignores: list[_GitIgnore]) -> bool:
