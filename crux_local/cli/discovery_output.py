@@ -93,7 +93,11 @@ def _print_group(subject: Text, diagnoses: list[Diagnosis]) -> None:
 
 
 def _print_quote(label: str, text: str) -> None:
-    if text.strip():
-        say(Text(f"  {label}:", "dim"))
-        for line in visible(text[:_QUOTED_CHARACTERS]).splitlines()[:_QUOTED_LINES]:
-            say(Text(f"  │ {line}", "dim"))
+    if not text.strip():
+        return
+    say(Text(f"  {label}:", "dim"))
+    lines = visible(text[:_QUOTED_CHARACTERS]).splitlines()
+    for line in lines[:_QUOTED_LINES]:
+        say(Text(f"  │ {line}", "dim"))
+    if len(lines) > _QUOTED_LINES or len(text) > _QUOTED_CHARACTERS:
+        say(Text("  … and more; `crux discover --json` has the rest.", "dim"))

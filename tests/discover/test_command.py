@@ -44,6 +44,14 @@ def test_json_and_exit_status(tmp_path):
     assert typo.exit_code == 2 and "Did you mean good?" in typo.stderr
 
 
+def test_a_long_error_says_that_it_is_cut_short(tmp_path):
+    message = "".join(f"line {number}\n" for number in range(30))
+    mock = Mock(tmp_path, errors={"tools/list": {"code": 1, "message": message}})
+    (tmp_path / "crux.toml").write_text(mock.toml("crm"))
+    assert "│ line 11\n  … and more" in discover().stdout
+    assert "line 29" in discover("--json").stdout
+
+
 def test_a_collision_stays_when_only_one_side_is_named(tmp_path):
     mock = Mock(tmp_path)
     (tmp_path / "crux.toml").write_text(mock.toml("one") + mock.toml("two"))
