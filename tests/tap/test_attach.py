@@ -267,6 +267,14 @@ def test_an_entry_that_codex_merges_from_two_files_still_starts_the_same_server(
     assert output.count("backup: ") == tapped
 
 
+def test_an_entry_that_this_project_overrides_is_shown_and_judged_as_itself(home, taps):
+    own = {str(taps.project): {"mcpServers": {"files": {"type": "ws", "url": "ws://crm.invalid"}}}}
+    path = write(home / ".claude.json", {"mcpServers": {"files": FILES}, "projects": own})
+    output = crux("attach", "--yes")
+    assert (output.count("WebSocket"), output.count("crux tap --id files -- npx")) == (1, 1)
+    assert entries(path)["files"]["command"] == sys.executable
+
+
 def test_the_servers_in_vs_codes_settings_are_attached():
     path = write(".vscode/settings.json", {"editor.tabSize": 2, "mcp": {"servers": {"files": FILES}}})
     original = path.read_bytes()

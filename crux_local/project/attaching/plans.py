@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,7 +65,7 @@ def plan_attach(path: Path, root: Path, *, database: Path | None = None, capture
     editors = _make_editors(file, _find_entries(file.data, project=root))
     if not editors:
         return ConfigPlan(path, file.text, file.text, database)
-    servers = {server.id: server for server in clients.read_servers(file, root)}
+    servers = _read_servers(file, root, [editor.path for editor in editors])
     is_claude_code = path.name in (claude_code.PROJECT_FILE, claude_code.PERSONAL_FILE)
     claude = ClaudeSettings.read(file, clients.find_workspace(path, root)) if is_claude_code else ClaudeSettings()
 
@@ -74,7 +74,7 @@ def plan_attach(path: Path, root: Path, *, database: Path | None = None, capture
     edits: list[TextEdit] = []
     for editor in editors:
         name = editor.name
-        server = servers.get(name)
+        server = servers.get(editor.path)
         tap = find_tap(editor.entry)
         if server is None:
             continue
@@ -164,6 +164,18 @@ def _find_entries(data: dict[str, Any], project: Path | None = None) -> dict[Key
         for name, entry in table.items()
         if isinstance(entry, dict) and any(isinstance(entry.get(key), str) for key in ("command", "url"))
     }
+
+
+def _read_servers(file: ConfigFile, root: Path, paths: list[KeyPath]) -> dict[KeyPath, Server | SkippedServer]:
+    """The server of each of these entries, where the client reads one."""
+    by_name = {server.id: server for server in clients.read_servers(file, root)}
+    servers = {path: by_name[str(path[-1])] for path in paths if path[-1] in by_name}
+    # In Claude Code's personal config, an entry that this project overrides still serves the other projects.
+    own_names = {path[-1] for path in paths if path[0] == "projects"}
+    overridden = [path for path in paths if path[0] == "mcpServers" and path[-1] in own_names]
+    if overridden:
+        servers |= _read_servers(replace(file, data=file.data | {"projects": {}}), root, overridden)
+    return servers
 
 
 def _make_editors(file: ConfigFile, entries: dict[KeyPath, RawEntry]) -> list[EntryEditor]:
