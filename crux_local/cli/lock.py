@@ -9,7 +9,7 @@ from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.discovering import discover_and_record
 from crux_local.privacy.settings import Capture
-from crux_local.project.config import load_config
+from crux_local.project.config import Config, find_project_server_ids, load_config
 from crux_local.project.lock import LOCK_NAME, Lock, LockedTools, read_lock, to_locked_tools
 from crux_local.project.settings import load_privacy
 from crux_local.views.words import counted
@@ -46,10 +46,8 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
     results = check_servers(old, servers, discoveries)
     listed = [discovery for discovery in discoveries if not discovery.diagnosis]
     locked = {discovery.id: to_locked_tools(discovery.raw_tools) for discovery in listed}
-    # A server that is only turned off keeps its entry, so that it is still checked when it is turned on again.
     skipped = () if ids else loaded.skipped
-    declared = {server.id for server in servers} | {server.id for server in skipped}
-    dropped = sorted(old.servers.keys() - declared) if locked and not ids else []
+    dropped = _find_unconfigured(old, loaded) if locked and not ids else []
     if locked:
         kept = {id: tools for id, tools in old.servers.items() if id not in dropped}
         Lock(kept | locked).write(path)
@@ -68,6 +66,12 @@ def command(ids: tuple[str, ...], config: Path | None, db: Path | None, capture:
             say(f"{id}: dropped, as it is no longer configured")
         say(f"Wrote {path}. Review and commit it." if locked else "Nothing was written.")
     sys.exit(1 if len(locked) < len(servers) else 0)
+
+
+def _find_unconfigured(lock: Lock, config: Config) -> list[str]:
+    """A server that is only turned off keeps its entry, and so does one of another config that shares this lock."""
+    missing = lock.servers.keys() - config.declared_ids
+    return sorted(missing - find_project_server_ids(config.root)) if missing else []
 
 
 def _describe_outcome(server: str, locked: dict[str, LockedTools], old: Lock) -> str:

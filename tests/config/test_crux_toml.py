@@ -161,6 +161,10 @@ def test_without_a_config_other_clients_files_are_named_and_not_read(write, tmp_
         load_config(tmp_path / "absent.toml")
 
 
+def test_a_config_without_servers_is_not_advised_in_its_own_place(write):
+    assert load_config(write(".codex/config.toml", 'model = "any"')).found == ()
+
+
 def test_an_approval_rule_written_with_the_prefix_still_asks(servers):
     (server,) = servers("crux.toml", entry('prefix = "fs_"\nrequire_approval = ["fs_write_*", "edit"]')).values()
     rules = server.source.selection

@@ -170,6 +170,17 @@ def test_only_a_full_lock_drops_a_server_that_left_the_config():
     assert json.loads(crux("lock", "--json").stdout)["dropped"] == ["docs"]
 
 
+def test_a_server_of_the_projects_other_config_is_not_dropped():
+    locked(crm=[FIND])
+    entry = {"command": sys.executable, "args": ["-S", mock_server.__file__, "crm.json"]}
+    save(".mcp.json", {"mcpServers": {"notes": entry}})
+    assert "dropped" not in crux("lock", "--config", ".mcp.json").stdout
+    assert "dropped" not in crux("lock").stdout
+    assert crux("check").exit_code == crux("check", "--config", ".mcp.json").exit_code == 0
+    Path(".mcp.json").unlink()
+    assert "notes: dropped" in crux("lock").stdout
+
+
 def test_what_is_locked_while_the_servers_are_starting_is_kept():
     Path("other.lock").write_bytes(locked(crm=[FIND], docs=[DELETE]))
     locked(crm=[FIND], docs=[FIND])

@@ -1,6 +1,7 @@
 """Reads the servers of `crux.toml`, or of another MCP client's config. Reading a config starts nothing."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,7 +14,7 @@ from crux_local.project.config import crux_toml
 from crux_local.project.config.server import Server, SkippedServer
 from crux_local.project.config_file import ConfigFile
 
-__all__ = ["Config", "Server", "SkippedServer", "load_config"]
+__all__ = ["Config", "Server", "SkippedServer", "find_project_server_ids", "load_config"]
 
 _HOW_TO_ADD_A_SERVER = f"""Describe a server in {CONFIG_NAME}:
   [[mcp.servers]]
@@ -33,6 +34,11 @@ class Config:
     tables: dict[str, Any] = field(default_factory=dict, repr=False)
     # The entries that nothing may start. They are not among `servers`.
     skipped: tuple[SkippedServer, ...] = ()
+
+    @property
+    def declared_ids(self) -> set[str]:
+        """The ids of all entries, those that are not started included."""
+        return {server.id for server in self.servers} | {skipped.id for skipped in self.skipped}
 
     def select(self, ids: Sequence[str] = ()) -> tuple[Server, ...]:
         """The named servers, or all of them. Raises `CruxError`, saying what to do, if that leaves none."""
@@ -67,14 +73,26 @@ def load_config(path: Path | None = None) -> Config:
     entries = crux_toml.read_servers(file) if file.is_crux_config else _read_client_servers(file, root)
     # A `crux.toml` often has only settings, such as `[privacy]`, while the servers stay in an editor's file.
     has_only_settings = file.is_crux_config and not entries
+    found = _find_client_configs(root) if has_only_settings else ()
     return Config(
         servers=tuple(_note_config(entry, file.path, root) for entry in entries if isinstance(entry, Server)),
         path=file.path,
         root=root,
-        found=_find_client_configs(root) if has_only_settings else (),
+        found=tuple(other for other in found if other != file.path),
         tables=file.data if file.is_crux_config else {},
         skipped=tuple(entry for entry in entries if isinstance(entry, SkippedServer)),
     )
+
+
+def find_project_server_ids(root: Path) -> set[str]:
+    """The servers of every config that the project keeps. A config that cannot be read has none."""
+    from crux_local.project.config import clients
+
+    ids: set[str] = set()
+    for name in (CONFIG_NAME, *clients.PROJECT_CONFIGS):
+        with suppress(CruxError):
+            ids |= load_config(root / name).declared_ids
+    return ids
 
 
 def _find_client_configs(root: Path) -> tuple[Path, ...]:

@@ -26,12 +26,12 @@ CLIENT_FOLDERS = (".cursor", ".vscode", ".codex")
 # The keys under which a config lists its servers: Codex's, that of most clients, and VS Code's.
 SERVER_TABLE_KEYS = ("mcp_servers", "mcpServers", "servers")
 _CODEX_PROJECT_CONFIG = ".codex/config.toml"
-_PROJECT_CONFIGS = (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", _CODEX_PROJECT_CONFIG)
+PROJECT_CONFIGS = (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", _CODEX_PROJECT_CONFIG)
 
 
 def find_client_configs(root: Path) -> tuple[Path, ...]:
     """The configs that exist for the project at `root`: its own first, and then the personal ones."""
-    candidates = [root / name for name in _PROJECT_CONFIGS]
+    candidates = [root / name for name in PROJECT_CONFIGS]
     candidates += [claude_code.personal_config(), Path.home() / ".cursor/mcp.json", _codex_personal_config()]
     for folder in editors.settings_folders():
         candidates += [folder / "Claude" / DESKTOP_FILE, folder / "Code/User/mcp.json"]
