@@ -15,7 +15,7 @@ from opentelemetry.trace import TracerProvider
 from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.preloading import Preloader
-from crux_local.cli.signals import on_stop_signal
+from crux_local.cli.signals import cancel_on_stop_signal
 from crux_local.cli.terminal import err, print_json, say_on_stderr
 from crux_local.errors import CruxError
 from crux_local.gateway.by_hand import call_by_hand
@@ -62,8 +62,7 @@ def command(
 
     The result goes to stdout. The exit status is 1 if the call fails or is blocked.
     """
-    is_named_once = server is None if span else tool is not None
-    if not is_named_once:
+    if (span and server is not None) or (not span and tool is None):
         raise click.UsageError("Give either SERVER and TOOL, or --from SPAN_ID.")
     given = None if arguments_json is None else parse_object(arguments_json, "--args")
     project = Project.load(config)
@@ -82,7 +81,9 @@ def command(
     try:
         # What a hook prints must not pass for the result.
         with recorder(database, privacy, lazy=True) as recording, redirect_stdout(sys.stderr):
-            recording.provider.add_span_processor(Preloader(["crux_local.cli.call_result"]))
+            recording.provider.add_span_processor(
+                Preloader(["crux_local.cli.call_output", "crux_local.views.call_outcome"])
+            )
             answer = asyncio.run(_call(request, loaded, database, recording.provider, privacy.capture))
     except CruxError as error:
         if answer is None:
@@ -90,7 +91,7 @@ def command(
         not_recorded = str(error)  # The tool has run, so its result is shown all the same.
 
     # What only the output needs is imported after the servers have been started.
-    from crux_local.cli.call_result import print_outcome
+    from crux_local.cli.call_output import print_outcome
     from crux_local.views.call_outcome import CallOutcome
 
     outcome = CallOutcome.from_answer(request, answer)
@@ -119,9 +120,7 @@ def _make_repeat_request(reader: Reader, span: str, given: dict[str, Any] | None
 async def _call(
     request: CallRequest, config: Config, database: Path, provider: TracerProvider, capture: Capture
 ) -> CallAnswer:
-    task = asyncio.current_task()
-    assert task is not None
-    on_stop_signal(task.cancel)
+    cancel_on_stop_signal()
     return await call_by_hand(
         request,
         config=config,

@@ -1,23 +1,55 @@
-"""Prints a call's message, arguments and result, and its comparison with an earlier call, for `call` and `runs`."""
+"""Prints a call for `call` and `runs`: its outcome, its values, and its comparison with an earlier call."""
 
 import json
+import sys
 from collections.abc import Iterator
-from typing import Any
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any
 
+import click
 from rich.text import Text
 
-from crux_local.cli.terminal import plain, say, state
+from crux_local.advised_commands import CommandCompleter
+from crux_local.cli.terminal import joined, marked, plain, say, say_on_stderr, state
 from crux_local.privacy.escaping import visible
 from crux_local.runs.call_values import CallResult, CallValue, parsed_if_json
-from crux_local.states import BAD, GOOD
+from crux_local.states import BAD, GOOD, WARNING
 from crux_local.units import format_size
 from crux_local.views import words
 from crux_local.views.call_comparison import CallComparison, ValueComparison
 from crux_local.views.run_spans import SpanValues
 
+if TYPE_CHECKING:
+    from crux_local.views.call_outcome import CallOutcome
+
 _SHOWN_LINES = 30
 _SHOWN_REPEATS = 3
 _LABEL_WIDTH = 13
+
+
+def print_outcome(outcome: "CallOutcome", commands: CommandCompleter) -> None:
+    """The result alone is on stdout, so that it can be piped."""
+    facts = [words.state_word(outcome.status)]
+    if outcome.duration_ms is not None:
+        facts.append(words.duration(outcome.duration_ms))
+    if outcome.run_id:
+        facts.append(outcome.run_id + (f", span {outcome.span_id}" if outcome.span_id else ""))
+    subject = state(outcome.status, f"{outcome.tool} on {outcome.server}")
+    say_on_stderr(joined(" · ", [subject, *facts]))
+    result = outcome.readable_result
+    if result:
+        click.echo(_format_result(result))
+    for text in filter(None, (outcome.detail, outcome.stderr)):
+        say_on_stderr(Text(visible(text.strip()), "dim"))
+    if outcome.diagnosis:
+        say_on_stderr(f"{words.sentence(outcome.diagnosis.summary)} {commands.complete_in(outcome.diagnosis.fix)}")
+    for warning in outcome.warnings:
+        say_on_stderr(marked(WARNING, f"{words.sentence(warning.summary)} {commands.complete_in(warning.fix)}"))
+    if outcome.not_recorded:
+        say_on_stderr(marked(WARNING, outcome.not_recorded))
+    if outcome.comparison:
+        with redirect_stdout(sys.stderr):
+            print_comparison(outcome.comparison)
 
 
 def print_values(values: SpanValues) -> None:
@@ -58,7 +90,7 @@ def print_comparison(comparison: CallComparison) -> None:
         _print_lines(list(_format_changed_lines(difference)), indent=4)
 
 
-def format_result(result: CallResult) -> str:
+def _format_result(result: CallResult) -> str:
     texts = list(_format_content(result))
     # A server is asked to repeat its structured content as text, and most do. It is shown only once.
     repeats = [parsed_if_json(text) for text in texts] + [{"result": text} for text in texts]
@@ -92,7 +124,7 @@ def _print_value(label: str, call_value: CallValue | None) -> None:
         return
     if call_value.why_missing is None:
         value = call_value.value
-        _print_block(label, format_result(value) if isinstance(value, CallResult) else _format_value(value))
+        _print_block(label, _format_result(value) if isinstance(value, CallResult) else _format_value(value))
     elif call_value.shape:
         _print_block(label, call_value.shape, "dim")
 

@@ -14,7 +14,7 @@ import click
 from opentelemetry.trace import TracerProvider
 
 from crux_local.cli.preloading import SLOW_START_SECS, Preloader
-from crux_local.cli.signals import on_stop_signal
+from crux_local.cli.signals import cancel_on_stop_signal
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.config import Server, load_config
@@ -84,9 +84,7 @@ async def _discover_with_progress(
     read_last_known: ReadLastKnown,
 ) -> list[DiscoveryResult]:
     """A stop signal closes every child before it ends this process."""
-    task = asyncio.current_task()
-    assert task is not None
-    on_stop_signal(task.cancel)
+    cancel_on_stop_signal()
 
     stages: dict[str, Stage] = dict.fromkeys((server.id for server in servers), "connecting")
     with ExitStack() as at_the_end:

@@ -12,7 +12,7 @@ from crux_local.privacy.escaping import visible
 from crux_local.project.config import SkippedServer
 from crux_local.runs.diagnosis import COULD_NOT, Diagnosis
 from crux_local.runtime.client.launch import stderr_advice
-from crux_local.states import BAD, WARNING
+from crux_local.states import BAD, INACTIVE, WARNING
 from crux_local.views.server_state import SinceItWorked
 from crux_local.views.words import since_it_worked
 
@@ -28,7 +28,7 @@ def print_discoveries(results: Sequence[DiscoveryWithHistory], skipped: Sequence
     for result in results:
         print_diagnoses(result)
     for each in skipped:
-        out.print(plain(f"– {each.message}"), soft_wrap=True)
+        say(f"{INACTIVE.mark} {each.message}")
 
 
 def _summary_table(results: Sequence[DiscoveryWithHistory]) -> Table:

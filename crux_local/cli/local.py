@@ -124,5 +124,5 @@ def _print_greeting(site: Site, *, host: str, base: str, link: str, as_json: boo
     click.echo("Press Ctrl-C to stop.")
 
 
-def _print_notice(refusal: Notice) -> None:
-    click.echo(one_line(f"{refusal.request} ({refusal.answer}): {refusal.reason}. {refusal.fix}"), err=True)
+def _print_notice(notice: Notice) -> None:
+    click.echo(one_line(f"{notice.request} ({notice.answer}): {notice.reason}. {notice.fix}"), err=True)

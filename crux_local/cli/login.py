@@ -16,7 +16,7 @@ from crux_local.cli import options
 from crux_local.cli.discovering import named_server
 from crux_local.cli.discovery_history import DiscoveryWithHistory, read_last_known_names
 from crux_local.cli.discovery_output import print_diagnoses
-from crux_local.cli.signals import on_stop_signal
+from crux_local.cli.signals import cancel_on_stop_signal
 from crux_local.cli.terminal import plain, say, say_on_stderr, state
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.settings import Capture
@@ -56,9 +56,7 @@ def command(
         from crux_local.runtime.oauth.callback import CallbackServer
         from crux_local.runtime.oauth.sign_in import SignInDisplay
 
-        task = asyncio.current_task()
-        assert task is not None
-        on_stop_signal(task.cancel)
+        cancel_on_stop_signal()
         callback = CallbackServer()
         display = SignInDisplay(
             open_url=lambda address: _show_authorization_url(address, callback, open_browser=not no_open),
@@ -67,7 +65,7 @@ def command(
         title = f"Signing in to {name} failed"
         try:
             result = await sign_in_and_discover(
-                server, provider, prompts=display, callback=callback, capture=privacy.capture, last_known=last_known
+                server, provider, display=display, callback=callback, capture=privacy.capture, last_known=last_known
             )
             if result.diagnosis is None:
                 title = f"Signed in to {name}"

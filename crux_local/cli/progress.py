@@ -10,6 +10,9 @@ from rich.text import Text
 
 from crux_local.cli.terminal import err, plain
 from crux_local.project.discovery import Stage
+from crux_local.states import BAD, GOOD
+
+_MARK_BY_STAGE = {"listed": Text(GOOD.mark, GOOD.colour), "failed": Text(BAD.mark, BAD.colour)}
 
 
 def showing_progress(stages: Mapping[str, Stage]) -> AbstractContextManager[object]:
@@ -21,7 +24,7 @@ def showing_progress(stages: Mapping[str, Stage]) -> AbstractContextManager[obje
     def progress_table() -> Table:
         grid = Table.grid(padding=(0, 1))
         for id, stage in stages.items():
-            mark = {"listed": Text("✓", "green"), "failed": Text("✕", "red")}.get(stage, spinner)
+            mark = _MARK_BY_STAGE.get(stage, spinner)
             grid.add_row(mark, plain(id), plain(stage, "dim"))
         return grid
 

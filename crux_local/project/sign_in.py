@@ -47,7 +47,7 @@ async def sign_in_and_discover(
     server: Server,
     provider: TracerProvider,
     *,
-    prompts: "SignInDisplay",
+    display: "SignInDisplay",
     callback: "CallbackServer",
     capture: Capture,
     last_known: Mapping[str, set[str]],
@@ -58,7 +58,7 @@ async def sign_in_and_discover(
     transport = await _resolve_transport(server)
     discovery = DiscoveryRun(server, TracedRun(f"sign in {server.id}", provider, capture))
     try:
-        await sign_in(server.source, transport, discovery.run, prompts, callback)
+        await sign_in(server.source, transport, discovery.run, display, callback)
         await discovery.discover()
     except SourceError as error:
         discovery.fail(error)

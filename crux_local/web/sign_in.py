@@ -141,7 +141,7 @@ class SignInRoutes:
             attempt.result = await sign_in_and_discover(
                 server,
                 recorder.provider,
-                prompts=SignInDisplay(open_url=attempt.send_browser_to, stage_done=attempt.stages.__setitem__),
+                display=SignInDisplay(open_url=attempt.send_browser_to, stage_done=attempt.stages.__setitem__),
                 callback=callback,
                 capture=self._site.pipeline.privacy.capture,
                 last_known=last_known,

@@ -1,6 +1,6 @@
 import pytest
 
-from crux_local.project.config import load_config
+from crux_local.project.config import claude_code, load_config
 
 
 @pytest.fixture(autouse=True)
@@ -8,6 +8,10 @@ def project(tmp_path, monkeypatch):
     (tmp_path / ".git").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    # The settings of whoever runs the tests must not count.
+    monkeypatch.setattr(claude_code, "_MANAGED_FOLDER", tmp_path / "managed")
+    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "XDG_CONFIG_HOME", "APPDATA"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ SECRET = "exported-value-1"
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
-    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "MCP_TIMEOUT", "MCP_TOOL_TIMEOUT", "ABSENT"):
+    for name in ("MCP_TIMEOUT", "MCP_TOOL_TIMEOUT", "ABSENT"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CRM_KEY", SECRET)
     monkeypatch.setenv("LANG", "C.UTF-8")
@@ -154,9 +154,10 @@ def test_an_editor_follows_a_redirect_and_tries_the_other_transport(entry):
 
 
 def guarded(exchange):
-    exchange.mcp() if exchange.headers["authorization"] == f"Bearer {SECRET}" else exchange.reply(
-        401, SECRET[:3].encode()
-    )
+    if exchange.headers["authorization"] == f"Bearer {SECRET}":
+        exchange.mcp()
+    else:
+        exchange.reply(401, SECRET[:3].encode())
 
 
 def test_a_headers_helper_runs_at_each_connection_and_never_on_reading(entry, write, tmp_path):

@@ -8,17 +8,10 @@ from pathlib import Path
 import pytest
 
 from crux_local.errors import CruxError
-from crux_local.project.config import claude_code, load_config
+from crux_local.project.config import load_config
 
 ENTRIES = {"a": {"command": "x", "args": ["${ARGUMENT:-1}"]}, "b": {"url": "https://b.example.com/mcp"}}
 NAMES = ["read", "write", "wipe"]
-
-
-@pytest.fixture(autouse=True)
-def no_real_settings(monkeypatch, tmp_path):
-    monkeypatch.setattr(claude_code, "_MANAGED_FOLDER", tmp_path / "managed")
-    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "XDG_CONFIG_HOME", "APPDATA"):
-        monkeypatch.delenv(name, raising=False)
 
 
 def skipped(path):

@@ -81,7 +81,7 @@ class Project:
                 return await sign_in_and_discover(
                     self.server,
                     self.recorded.provider,
-                    prompts=SignInDisplay(open_url),
+                    display=SignInDisplay(open_url),
                     callback=callback,
                     capture=EVERYTHING,
                     last_known={},
