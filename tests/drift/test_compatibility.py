@@ -145,6 +145,28 @@ def test_a_keyword_that_the_draft_ignores_is_still_risky():
     assert compatibility(new, new | {"$schema": DRAFTS[2020]}) == "breaking"
 
 
+@pytest.mark.parametrize(
+    ("draft", "wide", "narrow"),
+    [
+        (7, {"$ref": "#/definitions/any", "enum": ["a", "b"]}, {"$ref": "#/definitions/any", "enum": ["a"]}),
+        (7, {"$ref": "#/definitions/any"}, {"$ref": "#/definitions/any", "required": ["a"]}),
+        (7, obj(a=NUMBER) | {"$ref": "#/definitions/any"}, obj(a=INTEGER) | {"$ref": "#/definitions/any"}),
+        (7, array(prefixItems=[NUMBER], items=NULL), array(prefixItems=[INTEGER], items=NULL)),
+        (4, {"enum": ["a", "b"]}, {"enum": ["a", "b"], "const": "a"}),
+    ],
+)
+def test_whatever_is_narrowed_by_a_keyword_that_the_draft_ignores_is_risky(draft, wide, narrow):
+    old, new = (obj(v=each) | {"definitions": {"any": {}}, "$schema": DRAFTS[draft]} for each in (wide, narrow))
+    assert (diff(old, new).input, diff(old, new).severity) == ("cosmetic", "risky")
+    assert diff(new, old).severity == "cosmetic"
+
+
+def test_a_witness_respects_the_keywords_that_an_inferred_draft_ignores():
+    code = {"$ref": "#/$defs/text", "minLength": 3}
+    rest = {"$defs": {"text": STRING}, "dependencies": {"n": ["code"]}}
+    assert compatibility(*(obj(["code"], code=code, n=each) | rest for each in (NUMBER, INTEGER))) == "breaking"
+
+
 @pytest.mark.parametrize("pattern", [r"^[\w.]+@[a-z]+\.[a-z]{2,}$", r"^\d\d:\d\d(\.\d+)?Z$", "^([a-z]{4})*$", ""])
 @pytest.mark.parametrize("most", [10_000, 2**20])
 def test_a_generous_length_limit_has_a_witness_too(pattern, most):

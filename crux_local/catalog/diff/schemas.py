@@ -9,7 +9,7 @@ from crux_local.catalog.diff.results import Change, Compatibility
 from crux_local.catalog.diff.schema_changes import ChangeFinder
 from crux_local.catalog.diff.texts import find_unreported_text
 from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError, WorkTimer
-from crux_local.catalog.json_schema.documents import SchemaDocument
+from crux_local.catalog.json_schema.documents import EveryKeywordDocument, SchemaDocument
 from crux_local.catalog.json_schema.instances import is_same_json, sorted_json
 from crux_local.catalog.json_schema.normal_form import expand_nullable
 
@@ -55,12 +55,20 @@ def diff_schemas(old: Any, new: Any, budgets: ToolBudgets, *, is_output: bool) -
 
     finder = ChangeFinder(comparison, compatibility, budgets.describing, is_output=is_output)
     changes: list[Change] = []
-    try:
-        # The changes are taken one by one, to keep those that were found before a limit was reached.
-        for change in finder.find_changes(path):
-            changes.append(change)
-    except (BudgetExhaustedError, RecursionError):
-        changes.append(Change(path, "unsettled", "risky", "too intricate to list every change"))
+    if comparison.sender.has_ignored_keywords or comparison.receiver.has_ignored_keywords:
+        # Many validators apply what the draft ignores, such as keywords beside `$ref`. The verdict goes by the draft,
+        # but a witness that suits them too is better, and what narrows the schema only for them is risky.
+        documents = EveryKeywordDocument(sender.root), EveryKeywordDocument(receiver.root)
+        full_comparison = SchemaComparison(*documents, budgets.solver)
+        full_compatibility, full_witness = full_comparison.find_compatibility(closed_root=not is_output)
+        if compatibility == full_compatibility == "breaking":
+            witness = full_witness
+        elif compatibility in ("cosmetic", "compatible") and full_compatibility in ("breaking", "unknown"):
+            finder = ChangeFinder(full_comparison, "unknown", budgets.describing, is_output=is_output)
+            message = "may break callers where a validator applies the keywords that its draft ignores"
+            changes.append(Change(path, "constraint", "risky", message))
+
+    changes += _list_changes(finder, path)
     changes += list(find_unreported_text(path, old, new, reported=changes))
     if not is_output and _has_type_object(old) and not _has_type_object(new):
         message = 'no longer has type "object", which MCP requires, so clients refuse the tool'
@@ -75,6 +83,17 @@ def diff_schemas(old: Any, new: Any, budgets: ToolBudgets, *, is_output: bool) -
             return SchemaDiff(compatibility, changes, witness, witness_lacks_defaults=True)
         witness = better_witness
     return SchemaDiff(compatibility, changes, witness)
+
+
+def _list_changes(finder: ChangeFinder, path: str) -> list[Change]:
+    changes: list[Change] = []
+    try:
+        # The changes are taken one by one, to keep those that were found before a limit was reached.
+        for change in finder.find_changes(path):
+            changes.append(change)
+    except (BudgetExhaustedError, RecursionError):
+        changes.append(Change(path, "unsettled", "risky", "too intricate to list every change"))
+    return changes
 
 
 def _summarize(

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
 from crux_local.catalog.json_schema.instances import as_list
-from crux_local.catalog.json_schema.keywords import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS, KEYWORDS_BY_DRAFT, REFERENCES
+from crux_local.catalog.json_schema.keywords import (
+    HOLD_NAMED_SCHEMAS,
+    HOLD_SCHEMAS,
+    KEYWORDS_BY_DRAFT,
+    REFERENCES,
+    VALIDATING_KEYWORDS,
+)
 
 # A schema object. A schema can also be `true` or `false`, and one from a server can be any JSON at all.
 Schema = dict[str, Any]
@@ -117,6 +123,15 @@ class SchemaDocument:
             if base:
                 bases.update((id(child), base) for child in _child_schemas(schema))
         return _Addresses(bases, by_address, has_several_resources=len(set(bases.values())) > 1)
+
+
+class EveryKeywordDocument(SchemaDocument):
+    """A schema as many validators read it, with even those keywords in force that its draft says to ignore."""
+
+    def keywords_in_force(self, schema: Schema) -> set[str]:
+        keywords = schema.keys() & VALIDATING_KEYWORDS
+        # A boolean here is draft 4's flag, which counts as part of the bound beside it.
+        return keywords - {flag for flag in ("exclusiveMinimum", "exclusiveMaximum") if type(schema.get(flag)) is bool}
 
 
 def declared_types(schema: Schema) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from crux_local.catalog.json_schema.budget import Budget, UndecidedError
 from crux_local.catalog.json_schema.documents import Schema, SchemaDocument
 from crux_local.catalog.json_schema.instances import as_list, sorted_json
-from crux_local.catalog.json_schema.keywords import COMBINATIONS, REFERENCES, UNIONS
+from crux_local.catalog.json_schema.keywords import COMBINATIONS, REFERENCES, UNIONS, VALIDATING_KEYWORDS
 from crux_local.catalog.solver.formulas import (
     ARRAY,
     EVERY_KIND,
@@ -43,6 +43,8 @@ class SchemaCompiler:
         self.problems: dict[str, None] = {}
         # By the `id` of each schema object that was reached.
         self.compiled: dict[int, Formula] = {}
+        # Whether any of those has a keyword that the draft says to ignore.
+        self.has_ignored_keywords = False
         self._make = make
         self._budget = budget
 
@@ -56,6 +58,8 @@ class SchemaCompiler:
             # A reference back to this schema gets this placeholder, which is filled in afterwards.
             placeholder = self.compiled[id(schema)] = Formula("ref")
             keywords = sorted(self.document.keywords_in_force(schema))
+            if len(keywords) < len(VALIDATING_KEYWORDS.intersection(schema)):
+                self.has_ignored_keywords = True
             self._budget.spend(2 + 3 * len(keywords))
             formula = self._make.all_of([self.compile_keyword(schema, keyword) for keyword in keywords])
             placeholder.args = (formula,)
@@ -213,7 +217,8 @@ class SchemaCompiler:
 
     def _compile_items(self, schema: Schema, keyword: str, value: Any) -> Formula:
         make = self._make
-        tuple_keyword = "prefixItems" if self.document.draft == 2020 else "items"
+        has_prefix_items = "prefixItems" in schema and "prefixItems" in self.document.keywords_in_force(schema)
+        tuple_keyword = "prefixItems" if has_prefix_items or self.document.draft == 2020 else "items"
         if keyword == "prefixItems" or (keyword == tuple_keyword and isinstance(value, list)):
             rules = map(self.compile, _expect(value, list))
             return make.all_of([make.atom("item", ARRAY, index, rule) for index, rule in enumerate(rules)])
