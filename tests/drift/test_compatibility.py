@@ -65,6 +65,8 @@ NARROWINGS = {
     "alternative": (matching("^(get|put|post)$"), {"enum": ["get", "post"]}),
     "lookahead": (matching(r"^(?=.*\d).{8,}$"), matching(r"^(?=.*\d)(?=.*[A-Z])(?!.*\s).{8,}$")),
     "backreference": (STRING, matching(r"^(.)\1$")),
+    "one line": (STRING, matching(r"^[^\r\n]*$")),
+    "dot": (STRING, matching("^.*$")),
     "unicode class": (STRING, matching(r"^[^\u00e9]*$")),
     "items": (array(items=NUMBER), array(items=INTEGER)),
     "long array": (array(items=STRING), array(items=STRING, maxItems=5000)),
@@ -171,6 +173,10 @@ def test_a_witness_respects_the_keywords_that_an_inferred_draft_ignores():
 @pytest.mark.parametrize("most", [10_000, 2**20])
 def test_a_generous_length_limit_has_a_witness_too(pattern, most):
     assert compatibility(obj(v=matching(pattern)), obj(v=matching(pattern, maxLength=most))) == "breaking"
+
+
+def test_a_witness_is_text_that_can_be_sent():
+    assert diff(obj(v=STRING), obj(v=matching(r"^[\u0000-\ud7ff]*$"))).witness["v"].encode()
 
 
 def test_unicode_properties_are_understood():

@@ -25,6 +25,8 @@ from crux_local.catalog.json_schema.pattern_syntax import (
 
 _ANY_CHARACTER: Ranges = ((0, LAST_CODE_POINT),)
 _PLAINEST_FIRST = [ord(each) for each in "x" + string.ascii_letters + "1234567890-_. " + string.punctuation + "é"]
+# UTF-8 cannot encode these, so a witness has one only where no other character will do.
+_SURROGATES = range(0xD800, 0xE000)
 
 # The numbers of the states that an automaton is in.
 States = frozenset[int]
@@ -112,13 +114,13 @@ def _choose_alphabet(automata: list["Automaton"], excluded: set[str], budget: Bu
     character_sets = list({ranges for automaton in automata for ranges in automaton.character_sets()})
     in_excluded_words = {ord(character) for word in excluded for character in word}
     # Every class has a character at which some range starts, or just after which one ends.
-    edges = {0, *in_excluded_words, *(code + 1 for code in in_excluded_words)}
+    edges = {0, _SURROGATES.stop, *in_excluded_words, *(code + 1 for code in in_excluded_words)}
     for ranges in character_sets:
         for low, high in ranges:
             edges.update((low, high + 1))
     edges.discard(LAST_CODE_POINT + 1)
     character_by_class: dict[object, int] = {}
-    for code in _PLAINEST_FIRST + sorted(edges):
+    for code in _PLAINEST_FIRST + sorted(edges, key=lambda edge: (edge in _SURROGATES, edge)):
         budget.spend(len(character_sets))
         memberships = tuple(_includes(ranges, code) for ranges in character_sets)
         character_by_class.setdefault(code if code in in_excluded_words else memberships, code)

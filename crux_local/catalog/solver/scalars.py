@@ -162,6 +162,9 @@ def build_string(atoms: AssumedAtoms, budget: Budget) -> Solution | None:
         for text in islice(accepted, _MOST_STRINGS_TRIED):
             if fits(text):
                 return Solution(text)
+            # To Python, though not to ECMA-262, `$` also matches before a final newline. Both agree on an inner one.
+            if text.endswith("\n") and fits(text + "x"):
+                return Solution(text + "x")
             is_possible = True
     if not is_possible:
         return None
