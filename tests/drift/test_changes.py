@@ -40,6 +40,24 @@ def test_each_change_has_its_own_place_and_severity():
     ]
 
 
+def test_a_shared_definition_does_not_hide_what_changes_beside_it():
+    shared = {"$ref": "#/$defs/shared"}
+    old, new = (obj(x=shared, y=shared | {"required": names}) for names in ([], ["a"]))
+    tools = (tool(inputSchema=each | {"$defs": {"shared": obj(a=STRING)}}) for each in (old, new))
+    assert listed_changes(*tools) == [("breaking", "inputSchema.y.a", "now required")]
+
+
+def test_objects_whose_properties_take_anything_are_each_compared():
+    old, new = obj(x=obj(a=True), y=obj(b=True)), obj(x=obj(c=True), y=obj(d=True))
+    paths = {path for _, path, _ in listed_changes(tool(inputSchema=old), tool(inputSchema=new))}
+    assert paths == {"inputSchema.x.a", "inputSchema.x.c", "inputSchema.y.b", "inputSchema.y.d"}
+
+
+def test_a_default_under_a_condition_is_risky_too():
+    old, new = (obj(a=STRING) | {"if": obj(["a"]), "then": obj(b={"default": each})} for each in "xy")
+    assert diff_tools(tool(inputSchema=old), tool(inputSchema=new)).severity == "risky"
+
+
 def test_branches_are_paired_by_what_tells_them_apart():
     old, new = [tagged("a", n=NUMBER), tagged("b", n=NUMBER), NULL], [tagged("b", n=INTEGER), tagged("a", n=NUMBER)]
     assert listed_changes(*(tool(inputSchema=obj(v={"oneOf": each})) for each in (old, new))) == [

@@ -1,6 +1,7 @@
 """Walks two schemas side by side and says, in words, what changed where."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -10,14 +11,19 @@ from crux_local.catalog.diff.merged_schemas import MergedSchema, pair_branches
 from crux_local.catalog.diff.results import Change, Compatibility, Severity
 from crux_local.catalog.diff.texts import diff_text
 from crux_local.catalog.json_schema.budget import Budget
+from crux_local.catalog.json_schema.documents import SchemaDocument
 from crux_local.catalog.json_schema.instances import format_values, is_same_json, sorted_json
 from crux_local.catalog.json_schema.keywords import REFERENCES, VALIDATING_KEYWORDS
 from crux_local.catalog.json_schema.subschemas import property_path
 
+_CONDITIONAL_KEYWORDS = ("then", "else", "dependentSchemas", "dependencies")
 # A `MergedSchema` does not look inside these for properties. It keeps a reference only if that leads nowhere.
-_UNEXPLORED_KEYWORDS = ("then", "else", "dependentSchemas", "dependencies", *REFERENCES)
+_UNEXPLORED_KEYWORDS = (*_CONDITIONAL_KEYWORDS, *REFERENCES)
 _STEPS_A_VALUE = 20
 _STEPS_A_CHANGE = 10
+
+# What is inside a value: the `id` of each subschema, the names that they have, and the names that are required.
+_Contents = tuple[tuple[int, ...], tuple[str, ...], frozenset[str]]
 
 
 class _ComparedValue(NamedTuple):
@@ -44,7 +50,7 @@ class ChangeFinder:
         self._new_document = comparison.sender.document if is_output else comparison.receiver.document
         self._property_noun = "field" if is_output else "parameter"
         # The contents that have been compared. A definition that is used in several places is reported at the first.
-        self._compared_contents: set[tuple[tuple[int, ...], ...]] = set()
+        self._compared_contents: set[tuple[_Contents, _Contents]] = set()
 
     def find_changes(self, path: str) -> Iterator[Change]:
         """Raises `BudgetExhaustedError` or `RecursionError` where the schemas are too intricate to go on."""
@@ -70,10 +76,11 @@ class ChangeFinder:
         yield from self._compare_sets(value, "enum")
         yield from self._compare_other_keywords(value)
 
-        contents = (*_identify_contents(old), *_identify_contents(new))
-        if any(contents) and contents in self._compared_contents:
+        contents = (_identify_contents(old), _identify_contents(new))
+        if contents in self._compared_contents:
             return
-        self._compared_contents.add(contents)
+        if _has_subschemas(old) or _has_subschemas(new):
+            self._compared_contents.add(contents)
         yield from self._compare_properties(value)
         for suffix in sorted(old.other_members.keys() | new.other_members.keys()):
             old_members = old.other_members.get(suffix, [])
@@ -196,7 +203,12 @@ class ChangeFinder:
         if any(keyword not in receiver.document.keywords_in_force(schema) for schema in schemas):
             # The draft says to ignore the keyword here, but many validators apply it.
             return "constraint", "risky"
-        return "constraint", self._constraint_severity(value, keyword)
+        severity = self._constraint_severity(value, keyword)
+        if severity in ("compatible", "cosmetic") and keyword in _CONDITIONAL_KEYWORDS:
+            old_defaults = _list_inner_defaults(value.old, keyword)
+            if not is_same_json(old_defaults, _list_inner_defaults(value.new, keyword)):
+                return "default", "risky"
+        return "constraint", severity
 
     # Properties and alternatives
 
@@ -348,13 +360,23 @@ def _is_free_form(schema: MergedSchema) -> bool:
     return not schema.properties and not is_root
 
 
-def _identify_contents(schema: MergedSchema) -> list[tuple[int, ...]]:
-    """The `id` of each subschema for its properties, for its other members, and for its branches."""
-    return [
-        tuple([id(each) for schemas in schema.properties.values() for each in schemas]),
-        tuple([id(each) for schemas in schema.other_members.values() for each in schemas]),
-        tuple(map(id, schema.branches)),
-    ]
+def _has_subschemas(schema: MergedSchema) -> bool:
+    """Whether anything inside the value has a schema object. Unlike `true`, such an object belongs to one place."""
+    groups = chain(schema.properties.values(), schema.other_members.values(), [schema.branches])
+    return any(isinstance(each, dict) for group in groups for each in group)
+
+
+def _identify_contents(schema: MergedSchema) -> _Contents:
+    groups = chain(schema.properties.values(), schema.other_members.values(), [schema.branches])
+    subschema_ids = tuple([id(each) for group in groups for each in group])
+    return subschema_ids, (*schema.properties, *schema.other_members), frozenset(schema.required)
+
+
+def _list_inner_defaults(schema: MergedSchema, keyword: str) -> list[Any]:
+    """The defaults in the subschemas that a keyword such as `then` holds."""
+    documents = [SchemaDocument({keyword: value}) for value in schema.values(keyword)]
+    defaults = [each["default"] for document in documents for each in document.schemas if "default" in each]
+    return sorted(defaults, key=sorted_json)
 
 
 def _sort_by_json(values_by_json: dict[str, Any]) -> list[Any]:
