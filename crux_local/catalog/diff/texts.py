@@ -1,5 +1,6 @@
 """Changes to text that a model reads. Any new text may be an instruction, wherever in a definition it sits."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -66,8 +67,14 @@ def find_unreported_text(path: str, old: Any, new: Any, reported: Iterable[Chang
         if change.kind == "text" and change.new:
             new_texts -= {change.new, *change.new.split("\n")}
         elif change.kind in ("default", "keyword"):
-            new_texts -= _collect_prose(change.new)
+            new_texts -= {text for text in _collect_prose(change.new) if _shows_plainly(change.message, text)}
     yield from diff_text(path, "text", None, "\n".join(sorted(new_texts)))
+
+
+def _shows_plainly(message: str, text: str) -> bool:
+    """Whether a message that quotes a value does for this text. It cuts a long value short, and flags nothing."""
+    is_whole = json.dumps(text, ensure_ascii=False) in message
+    return is_whole and not hidden_messages(text) and _describe_suspicion("", text) is None
 
 
 def _describe_suspicion(old: str, new: str) -> str | None:
