@@ -4,6 +4,7 @@ import json
 
 import pytest
 from jsonschema import Draft202012Validator
+from jsonschema.validators import validator_for
 from pydantic_ai import Agent
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
@@ -51,6 +52,37 @@ def test_a_reshaped_schema_is_taken_by_every_provider_and_allows_the_same_calls(
         Draft202012Validator(shape.schema).validate(arguments)
         assert arguments.keys() <= shape.schema["properties"].keys()
     assert json.dumps(schema) == before
+
+
+NUMBER = {"type": "number"}
+PAIR = {"type": "array", "items": [TEXT], "additionalItems": NUMBER}
+POSITIVE = {"minimum": 0, "exclusiveMinimum": True}
+# Each has a schema for one parameter, the draft that is named, a value that fits, and a value that does not.
+RESPELLED = {
+    "tuple": (PAIR, "07", ["a", 1], [1]),
+    "bound": (POSITIVE, "04", 0.5, 0),
+    "empty tuple": ({"type": "array", "items": [], "additionalItems": False}, None, [], [1]),
+    "tuple in a condition": ({"not": PAIR}, None, [1], ["a", 1]),
+    "closed tuple": ({"type": "array", "prefixItems": [TEXT], "unevaluatedItems": False}, None, ["a"], ["a", "b"]),
+    "further items": ({"type": "array", "unevaluatedItems": TEXT}, None, ["a"], [1]),
+    "name under a pattern": (
+        {"type": "object", "required": ["x-a"], "patternProperties": {"^x-": TEXT}, "additionalProperties": NUMBER},
+        None,
+        {"x-a": "a"},
+        {"x-a": 1},
+    ),
+    "unevaluated name": (having() | {"required": ["a"], "unevaluatedProperties": TEXT}, None, {"a": "a"}, {"a": 1}),
+}
+
+
+@pytest.mark.parametrize("name", RESPELLED)
+def test_a_respelled_schema_means_the_same(name):
+    value, draft, fitting, unfitting = RESPELLED[name]
+    declared = {"$schema": f"http://json-schema.org/draft-{draft}/schema#"} if draft else {}
+    shape = reshape_schema(having(v=value) | declared, DEFAULT_MODES)
+    assert shape.refusals == []
+    validator = validator_for(shape.schema)(shape.schema)
+    assert [validator.is_valid({"v": each}) for each in (fitting, unfitting)] == [True, False]
 
 
 def test_a_rule_that_is_taken_out_is_told_to_the_model():

@@ -12,9 +12,11 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError, UndecidedError
 from crux_local.catalog.json_schema.documents import Schema, SchemaDocument
 from crux_local.catalog.json_schema.instances import sorted_json
 from crux_local.catalog.json_schema.keywords import COMBINATIONS
+from crux_local.catalog.json_schema.patterns import matches
 from crux_local.catalog.json_schema.subschemas import list_subschemas
 from crux_local.catalog.portability.refusals import ProviderRefusal, schema_refusals
 from crux_local.catalog.portability.rules import KEYWORD_CHECKS, ProviderMode, rules_for
@@ -23,6 +25,7 @@ from crux_local.catalog.portability.rules import KEYWORD_CHECKS, ProviderMode, r
 _LONGEST_NAME_STEM = 58
 # Copies of copies would double a schema at each level, so an object gains no more JSON than this by copying.
 _MOST_COPIED_CHARACTERS = 4_000
+_MATCHING_STEPS = 10_000
 
 
 @dataclass(frozen=True)
@@ -102,18 +105,23 @@ def _mend_keywords(root: Schema, modes: tuple[ProviderMode, ...]) -> None:
     rules = [rule for rule in rules_for(modes) if rule.check in _REMEDIES]
     subschemas = list_subschemas(SchemaDocument(root), "inputSchema")
     is_loosened = False
+    is_in_newer_draft = False
     # Inner subschemas come first, since a remedy may copy them.
     for subschema in reversed(subschemas):
         schema = subschema.schema
-        _respell_exclusive_bounds(schema)
-        if subschema.is_condition:
-            continue  # To loosen what is under `not` or `if` would tighten the whole.
+        is_in_newer_draft |= _respell_exclusive_bounds(schema)
         for rule in rules:
+            remedy = _REMEDIES[rule.check]
+            if subschema.is_condition and remedy is _move_into_description:
+                continue  # To loosen what is under `not` or `if` would tighten the whole.
             for keyword in rule.keywords:
                 if keyword in schema and any(KEYWORD_CHECKS[rule.check](rule, subschema, keyword)):
-                    remedy = _REMEDIES[rule.check]
                     remedy(schema, keyword)
                     is_loosened |= remedy is _move_into_description
+                    is_in_newer_draft |= remedy is _respell_tuple
+    if is_in_newer_draft:
+        # The draft that the server named would misread the new spellings. With none named, 2020-12 applies.
+        root.pop("$schema", None)
     if is_loosened:
         # Branches that only a moved rule told apart would now both match, which `oneOf` forbids.
         for subschema in subschemas:
@@ -122,13 +130,16 @@ def _mend_keywords(root: Schema, modes: tuple[ProviderMode, ...]) -> None:
                 schema["anyOf"] = schema.pop("oneOf")
 
 
-def _respell_exclusive_bounds(schema: Schema) -> None:
-    """Draft 4, and OpenAPI 3.0 after it, spell an exclusive bound as a flag beside the bound."""
+def _respell_exclusive_bounds(schema: Schema) -> bool:
+    """Draft 4 and OpenAPI 3.0 spell an exclusive bound as a flag beside the bound. Returns whether there was one."""
+    had_flag = False
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(schema.get(exclusive), bool):
+            had_flag = True
             is_exclusive = schema.pop(exclusive)
             if is_exclusive and bound in schema:
                 schema[exclusive] = schema.pop(bound)
+    return had_flag
 
 
 def _move_into_description(schema: Schema, keyword: str) -> None:
@@ -136,35 +147,59 @@ def _move_into_description(schema: Schema, keyword: str) -> None:
     _add_to_description(schema, f"Must also match this JSON Schema: {rule}")
 
 
-def _allow_any_items(schema: Schema, _keyword: str) -> None:
-    schema["items"] = {}
+def _add_items(schema: Schema, _keyword: str) -> None:
+    """`items` leaves no item unevaluated, so it takes over the rule for those."""
+    further_items = schema.pop("unevaluatedItems", {})
+    if "contains" in schema and further_items not in ({}, True):
+        # An item that `contains` matches is evaluated too.
+        further_items = _any_of([schema["contains"], further_items]) if further_items else schema["contains"]
+    _set_further_items(schema, further_items)
 
 
 def _respell_tuple(schema: Schema, _keyword: str) -> None:
-    members = schema["prefixItems"] = schema.pop("items")
-    further_items = schema.pop("additionalItems", {})
+    members = schema.pop("items")
+    if members:  # `prefixItems` may not be empty.
+        schema["prefixItems"] = members
+    _set_further_items(schema, schema.pop("additionalItems", {}))
+
+
+def _set_further_items(schema: Schema, further_items: Any) -> None:
+    """Says what follows the `prefixItems`, without a boolean schema."""
     if further_items is False:
-        schema["maxItems"] = min(len(members), schema.get("maxItems", len(members)))
+        length = len(schema.get("prefixItems", ()))
+        schema["maxItems"] = min(length, schema.get("maxItems", length))
     schema["items"] = further_items if isinstance(further_items, dict) else {}
 
 
 def _declare_required_properties(schema: Schema, _keyword: str) -> None:
-    """`additionalProperties` covered the properties until now, so each takes its rules."""
+    """Each property takes the rules for other properties, where those covered it until now."""
     properties = schema.setdefault("properties", {})
     undeclared = [name for name in schema["required"] if name not in properties]
-    rules = schema.get("additionalProperties")
+    keyword = "additionalProperties" if "additionalProperties" in schema else "unevaluatedProperties"
+    rules = schema.get(keyword)
     if not isinstance(rules, dict):
         rules = {}
     elif rules and len(sorted_json(rules)) * len(undeclared) > _MOST_COPIED_CHARACTERS:
-        rules = {"description": "Must match additionalProperties."}
+        rules = {"description": f"Must match {keyword}."}
+    under_patterns = _find_names_under_patterns(schema, undeclared) if rules else set()
     for name in undeclared:
-        properties[name] = deepcopy(rules)
+        properties[name] = {} if name in under_patterns else deepcopy(rules)
+
+
+def _find_names_under_patterns(schema: Schema, names: list[str]) -> set[str]:
+    """The names that `patternProperties` covers. All of them if that is not certain, which only loosens the schema."""
+    patterns = schema.get("patternProperties", ())
+    budget = Budget(_MATCHING_STEPS)
+    try:
+        return {name for name in names if any(matches(pattern, name, budget) for pattern in patterns)}
+    except (BudgetExhaustedError, UndecidedError):
+        return set(names)
 
 
 # By the name of the rule's check. Each remedy is given a subschema and the keyword in it that is refused.
 _REMEDIES: dict[str, Callable[[Schema, str], None]] = {
     "at_root": _move_into_description,
-    "array_without_items": _allow_any_items,
+    "array_without_items": _add_items,
     "is_list": _respell_tuple,
     "enum_of_numbers": _move_into_description,
     "empty_string_in_enum": _move_into_description,
