@@ -91,8 +91,45 @@ def test_a_rule_that_is_taken_out_is_told_to_the_model():
     assert shape.schema["properties"]["level"] == {"description": expected}
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        having(**{"a[]": TEXT, "b": {"$ref": "#/properties/a[]"}}),
+        having(a=PAIR, b={"$ref": "#/properties/a/items/0"}),
+        {"type": "object", "anyOf": [having(a=TEXT), having(b={"$ref": "#/anyOf/0/properties/a"})]},
+    ],
+)
+def test_a_reference_into_a_part_that_moves_still_leads_there(schema):
+    shape = reshape_schema(schema, DEFAULT_MODES)
+    assert shape.refusals == []
+    assert [Draft202012Validator(shape.schema).is_valid({"b": each}) for each in ("a", 1)] == [True, False]
+
+
+def test_a_schema_that_contains_itself_is_renamed_only_where_the_names_are_put_back():
+    query = having(**{"$not": {"$ref": "#"}, "$eq": TEXT}) | {"additionalProperties": False}
+    shape = reshape_schema(query, ("anthropic",))
+    arguments = {"not": {"$eq": "a"}}
+    Draft202012Validator(shape.schema).validate(arguments)
+    Draft202012Validator(query).validate(shape.original_arguments(arguments))
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"dependentRequired": {"b": ["a[]"]}},
+        {"if": {"required": ["b"]}, "then": {"required": ["a[]"]}},
+        {"propertyNames": {"enum": ["a[]", "b"]}},
+    ],
+)
+def test_a_rule_about_the_names_of_parameters_does_not_refuse_a_new_name(rule):
+    shape = reshape_schema(having(**{"a[]": TEXT, "b": TEXT, "c[]": False}) | rule, ("anthropic",))
+    validator = Draft202012Validator(shape.schema)
+    assert [validator.is_valid(each) for each in ({"a": "x", "b": "x"}, {"c": "x"})] == [True, False]
+    assert json.dumps(rule) in shape.schema["description"]
+
+
 def test_a_schema_is_refused_if_reshaping_would_break_a_reference_or_it_is_malformed():
-    referring = having(**{"a[]": TEXT, "b": {"$ref": "#/properties/a[]"}})
+    referring = having(**{"a[]": TEXT, "b": {"$ref": "tool.json#/properties/a[]"}}) | {"$id": "tool.json"}
     assert reshape_schema(referring, ("anthropic",)).refusals
     assert reshape_schema({"type": "object", "anyOf": [{"properties": 1}]}, ("openai",)).refusals
 

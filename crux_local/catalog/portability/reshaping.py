@@ -10,12 +10,13 @@ from collections import Counter, deque
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError, UndecidedError
 from crux_local.catalog.json_schema.documents import Schema, SchemaDocument
 from crux_local.catalog.json_schema.instances import sorted_json
-from crux_local.catalog.json_schema.keywords import COMBINATIONS
+from crux_local.catalog.json_schema.keywords import COMBINATIONS, DEFINITIONS, DOCUMENT_STRUCTURE
 from crux_local.catalog.json_schema.patterns import matches
 from crux_local.catalog.json_schema.subschemas import list_subschemas
 from crux_local.catalog.portability.refusals import ProviderRefusal, schema_refusals
@@ -26,6 +27,16 @@ _LONGEST_NAME_STEM = 58
 # Copies of copies would double a schema at each level, so an object gains no more JSON than this by copying.
 _MOST_COPIED_CHARACTERS = 4_000
 _MATCHING_STEPS = 10_000
+_KEYWORDS_ABOUT_NAMES = (
+    "if",
+    "then",
+    "else",
+    "not",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "propertyNames",
+)
 
 
 @dataclass(frozen=True)
@@ -47,21 +58,73 @@ def reshape_schema(input_schema: Schema, modes: tuple[ProviderMode, ...]) -> Res
     refusals = schema_refusals(input_schema, modes)
     if not refusals:
         return ReshapedSchema(input_schema)
-    root = deepcopy(input_schema)
     try:
-        root.setdefault("type", "object")
-        if any(refusal.rule == "root_combination" for refusal in refusals):
-            _flatten_root(root)
-        root.setdefault("properties", {})
-        _mend_keywords(root, modes)
-        original_names = _rename_parameters(root, modes)
+        reshaped = _reshape(deepcopy(input_schema), modes)
+        if _misleads_references(reshaped, input_schema):
+            reshaped = _reshape(_with_targets_as_definitions(input_schema), modes)
+            if _misleads_references(reshaped, input_schema):
+                return ReshapedSchema(input_schema, refusals=refusals)
     except (AttributeError, TypeError):  # A keyword has a value of the wrong type.
         return ReshapedSchema(input_schema, refusals=refusals)
-    remaining = schema_refusals(root, modes)
-    if not remaining and _count_broken_references(root) > _count_broken_references(input_schema):
-        # A reference pointed into a part that has moved, so the schema is no better than it was.
-        remaining = refusals
-    return ReshapedSchema(root, original_names, remaining)
+    return reshaped
+
+
+def _reshape(root: Schema, modes: tuple[ProviderMode, ...]) -> ReshapedSchema:
+    """Edits the schema in place."""
+    root.setdefault("type", "object")
+    refuses_combinations = any(rule.id == "root_combination" for rule in rules_for(modes))
+    if refuses_combinations and not root.keys().isdisjoint(COMBINATIONS):
+        _flatten_root(root)
+    root.setdefault("properties", {})
+    _mend_keywords(root, modes)
+    original_names = _rename_parameters(root, modes)
+    return ReshapedSchema(root, original_names, schema_refusals(root, modes))
+
+
+def _misleads_references(reshaped: ReshapedSchema, original: Schema) -> bool:
+    """Whether a reference leads into a part that has moved, or to new names, which are put back only at the top."""
+    targets = _list_targets(reshaped.schema)
+    if reshaped.original_names and any(target is reshaped.schema for target in targets):
+        return True
+    return None in targets and targets.count(None) > _list_targets(original).count(None)
+
+
+def _list_targets(root: Schema) -> list[Any]:
+    """What each reference leads to, or None."""
+    document = SchemaDocument(root)
+    return [document.target(schema) for schema in document.reachable.values() if "$ref" in schema]
+
+
+def _with_targets_as_definitions(input_schema: Schema) -> Schema:
+    """A copy in which each pointer leads to a definition, since reshaping leaves those where they are."""
+    root = deepcopy(input_schema)
+    document = SchemaDocument(root)
+    definitions = dict(root.get("$defs", {}))
+    free_names = (f"shared_{number}" for number in count(1) if f"shared_{number}" not in definitions)
+    names_by_target: dict[int, str] = {}
+    pointing = [schema for schema in document.reachable.values() if _is_movable_pointer(schema.get("$ref"))]
+    for schema, target in [(schema, document.target(schema)) for schema in pointing]:
+        if target is None:
+            continue
+        if id(target) not in names_by_target:
+            name = names_by_target[id(target)] = next(free_names)
+            definitions[name] = _without_document_structure(root) if target is root else target
+        schema["$ref"] = f"#/$defs/{names_by_target[id(target)]}"
+    # Each target is now in two places. Reading the JSON back makes two objects of it, which can be edited apart.
+    copy: Schema = json.loads(json.dumps(root | {"$defs": definitions}))
+    return copy
+
+
+def _is_movable_pointer(reference: Any) -> bool:
+    if not isinstance(reference, str):
+        return False
+    start, *tokens = reference.split("/")
+    is_definition = len(tokens) == 2 and tokens[0] in DEFINITIONS
+    return start == "#" and not is_definition
+
+
+def _without_document_structure(root: Schema) -> Schema:
+    return {keyword: value for keyword, value in root.items() if keyword not in DOCUMENT_STRUCTURE}
 
 
 def _flatten_root(root: Schema) -> None:
@@ -142,8 +205,8 @@ def _respell_exclusive_bounds(schema: Schema) -> bool:
     return had_flag
 
 
-def _move_into_description(schema: Schema, keyword: str) -> None:
-    rule = json.dumps({keyword: schema.pop(keyword)}, ensure_ascii=False)
+def _move_into_description(schema: Schema, *keywords: str) -> None:
+    rule = json.dumps({keyword: schema.pop(keyword) for keyword in keywords}, ensure_ascii=False)
     _add_to_description(schema, f"Must also match this JSON Schema: {rule}")
 
 
@@ -226,20 +289,24 @@ def _rename_parameters(root: Schema, modes: tuple[ProviderMode, ...]) -> dict[st
         taken.add(new_name)
         new_names[name] = new_name
         # The description goes into a copy, since another part of the schema may share this subschema.
-        properties[name] = dict(properties[name]) if isinstance(properties[name], dict) else {}
+        properties[name] = _copy_as_object(properties[name])
         _add_to_description(properties[name], f"The tool calls this {json.dumps(name, ensure_ascii=False)}.")
     root["properties"] = {new_names.get(name, name): schema for name, schema in properties.items()}
     if "required" in root:
         root["required"] = [new_names.get(name, name) for name in root["required"]]
+    # These rules go by the server's names, so they could refuse a parameter under its new name.
+    about_names = [keyword for keyword in _KEYWORDS_ABOUT_NAMES if keyword in root]
+    if new_names and about_names:
+        _move_into_description(root, *about_names)
     return {new_name: name for name, new_name in new_names.items()}
+
+
+def _copy_as_object(schema: Any) -> Schema:
+    if isinstance(schema, dict):
+        return dict(schema)
+    return {"not": {}} if schema is False else {}
 
 
 def _add_to_description(schema: Schema, sentence: str) -> None:
     description = schema.get("description")
     schema["description"] = f"{description}\n{sentence}" if description else sentence
-
-
-def _count_broken_references(root: Schema) -> int:
-    document = SchemaDocument(root)
-    subschemas = list_subschemas(document, "inputSchema")
-    return sum(document.target(each.schema) is None for each in subschemas if "$ref" in each.schema)
