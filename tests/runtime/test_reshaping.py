@@ -85,6 +85,16 @@ def test_a_respelled_schema_means_the_same(name):
     assert [validator.is_valid({"v": each}) for each in (fitting, unfitting)] == [True, False]
 
 
+def test_a_rule_is_taken_out_only_where_that_loosens_the_schema():
+    code = TEXT | {"pattern": "^(?!x)"}
+    in_a_consequence = having(a=TEXT) | {"if": {"required": ["b"]}, "then": having(a=code)}
+    assert reshape_schema(in_a_consequence, ("openai",)).refusals == []
+    counted = having(a={"type": "array", "items": TEXT, "contains": code, "maxContains": 1})
+    shared = having(a={"$ref": "#/$defs/code"}, b={"items": {"not": {"$ref": "#/$defs/code"}}})
+    for schema in (counted, shared | {"$defs": {"code": code}}):
+        assert [each.rule for each in reshape_schema(schema, ("openai",)).refusals] == ["pattern_lookaround"]
+
+
 def test_a_rule_that_is_taken_out_is_told_to_the_model():
     shape = reshape_schema(having(level={"enum": [1, 2], "description": "How deep."}), ("google",))
     expected = 'How deep.\nMust also match this JSON Schema: {"enum": [1, 2]}'

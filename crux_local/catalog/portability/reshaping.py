@@ -18,7 +18,7 @@ from crux_local.catalog.json_schema.documents import Schema, SchemaDocument
 from crux_local.catalog.json_schema.instances import sorted_json
 from crux_local.catalog.json_schema.keywords import COMBINATIONS, DEFINITIONS, DOCUMENT_STRUCTURE
 from crux_local.catalog.json_schema.patterns import matches
-from crux_local.catalog.json_schema.subschemas import list_subschemas
+from crux_local.catalog.json_schema.subschemas import list_links, list_subschemas
 from crux_local.catalog.portability.refusals import ProviderRefusal, schema_refusals
 from crux_local.catalog.portability.rules import KEYWORD_CHECKS, ProviderMode, rules_for
 
@@ -166,7 +166,9 @@ def _any_of(schemas: list[Any]) -> Any:
 
 def _mend_keywords(root: Schema, modes: tuple[ProviderMode, ...]) -> None:
     rules = [rule for rule in rules_for(modes) if rule.check in _REMEDIES]
-    subschemas = list_subschemas(SchemaDocument(root), "inputSchema")
+    document = SchemaDocument(root)
+    subschemas = list_subschemas(document, "inputSchema")
+    must_stay_exact = _find_unsafe_to_loosen(document)
     is_loosened = False
     is_in_newer_draft = False
     # Inner subschemas come first, since a remedy may copy them.
@@ -175,8 +177,8 @@ def _mend_keywords(root: Schema, modes: tuple[ProviderMode, ...]) -> None:
         is_in_newer_draft |= _respell_exclusive_bounds(schema)
         for rule in rules:
             remedy = _REMEDIES[rule.check]
-            if subschema.is_condition and remedy is _move_into_description:
-                continue  # To loosen what is under `not` or `if` would tighten the whole.
+            if remedy is _move_into_description and id(schema) in must_stay_exact:
+                continue
             for keyword in rule.keywords:
                 if keyword in schema and any(KEYWORD_CHECKS[rule.check](rule, subschema, keyword)):
                     remedy(schema, keyword)
@@ -189,8 +191,24 @@ def _mend_keywords(root: Schema, modes: tuple[ProviderMode, ...]) -> None:
         # Branches that only a moved rule told apart would now both match, which `oneOf` forbids.
         for subschema in subschemas:
             schema = subschema.schema
-            if "oneOf" in schema and "anyOf" not in schema and not subschema.is_condition:
+            if "oneOf" in schema and "anyOf" not in schema and id(schema) not in must_stay_exact:
                 schema["anyOf"] = schema.pop("oneOf")
+
+
+def _find_unsafe_to_loosen(document: SchemaDocument) -> set[int]:
+    """The `id` of each subschema under `not`, `if` or a limited `contains`. To loosen one can tighten the whole."""
+    pending = [
+        link.target
+        for schema in document.reachable.values()
+        for link in list_links(schema, document)
+        if link.keyword in ("not", "if") or (link.keyword == "contains" and "maxContains" in schema)
+    ]
+    found: set[int] = set()
+    for schema in pending:
+        if id(schema) not in found:
+            found.add(id(schema))
+            pending += [link.target for link in list_links(schema, document) if link.keyword not in DEFINITIONS]
+    return found
 
 
 def _respell_exclusive_bounds(schema: Schema) -> bool:
