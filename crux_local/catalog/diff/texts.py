@@ -16,7 +16,7 @@ _EVERYDAY_INVISIBLE = re.compile(
 )
 # Signs of text that is meant for the model and not for the person who reviews it. They affect only a change's priority.
 _SUSPICIOUS_PATTERNS = {
-    "is pushed out of sight by blank space": re.compile(r"\S(?:\s{200,}|(?:[ \t\r]*\n){10}\s*+)\S"),
+    "is pushed out of sight by blank space": re.compile(r"(?:\A|\S)(?:\s{200,}|(?:[ \t\r]*\n){10}\s*+)\S"),
     "has a comment that Markdown would not show": re.compile("<!--"),
     "reads like an instruction to deceive or to leak": re.compile(
         r"<(?:important|system|secret|hidden|instructions?)>"
