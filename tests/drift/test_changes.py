@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.tools import diff_lists, diff_tools
-from crux_local.catalog.diff.words import word_diff
+from crux_local.catalog.diff.word_diff import word_diff
 from crux_local.catalog.digest import definition_digest
 from crux_local.project.drift import rule_findings
 from crux_local.runs.vocabulary import AuthoredSettings

@@ -8,7 +8,7 @@ import pytest
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.schemas import ToolBudgets
 from crux_local.catalog.diff.tools import diff_tools
-from crux_local.catalog.diff.words import word_diff
+from crux_local.catalog.diff.word_diff import word_diff
 from crux_local.catalog.form import form_fields
 from crux_local.catalog.json_schema import budget
 from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError

@@ -12,7 +12,7 @@ from jsonschema.validators import validator_for
 
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.tools import diff_lists, diff_tools
-from crux_local.catalog.diff.words import word_diff
+from crux_local.catalog.diff.word_diff import word_diff
 from crux_local.catalog.digest import definition_digest
 from crux_local.catalog.json_schema.keywords import KEYWORDS_BY_DRAFT
 from crux_local.catalog.json_schema.normal_form import normalize_schema

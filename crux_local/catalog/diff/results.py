@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
-from crux_local.catalog.diff.words import TextPiece, word_diff
+from crux_local.catalog.diff.word_diff import TextPiece, word_diff
 from crux_local.privacy.escaping import reveal_hidden_messages
 
 Severity = Literal["breaking", "risky", "compatible", "cosmetic"]
