@@ -37,6 +37,7 @@ SCHEMAS = [
     (having(pair={"type": "array", "items": [TEXT, {"type": "integer"}]}), [{"pair": ["a", 1]}]),
     (having(level={"type": "integer", "enum": [1, 2]}, mode={"enum": ["", "a"]}), [{"level": 2, "mode": ""}]),
     (having(a={"oneOf": [TEXT | {"pattern": "^(?!x)"}, TEXT | {"pattern": "^(?=x)"}]}), [{"a": "x"}, {"a": "y"}]),
+    (having(a={"anyOf": [{"minimum": 0}], "oneOf": [{"enum": [1]}, {"enum": [2]}]}), [{"a": 1}]),
     (having(n={"type": "number", "minimum": 0, "exclusiveMinimum": True}), [{"n": 0.5}]),
     (having() | {"required": ["id"], "not": {"required": ["other"]}}, [{"id": 1}]),
 ]

@@ -191,8 +191,16 @@ def _mend_keywords(root: Schema, modes: tuple[ProviderMode, ...]) -> None:
         # Branches that only a moved rule told apart would now both match, which `oneOf` forbids.
         for subschema in subschemas:
             schema = subschema.schema
-            if "oneOf" in schema and "anyOf" not in schema and id(schema) not in must_stay_exact:
-                schema["anyOf"] = schema.pop("oneOf")
+            if "oneOf" in schema and id(schema) not in must_stay_exact:
+                _allow_several_branches(schema)
+
+
+def _allow_several_branches(schema: Schema) -> None:
+    branches = schema.pop("oneOf")
+    if "anyOf" in schema:
+        schema.setdefault("allOf", []).append({"anyOf": branches})
+    else:
+        schema["anyOf"] = branches
 
 
 def _find_unsafe_to_loosen(document: SchemaDocument) -> set[int]:
