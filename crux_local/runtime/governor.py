@@ -73,16 +73,14 @@ class Governor:
         if approval and not approval.approved:
             pending.result = ToolResult.of(f"A person denied this call. {approval.reason}".strip(), "denied")
             return
+        unusable_arguments = pending.adopt_arguments()
         if tool is None:
             if approval:
                 pending.refuse_approval(ApprovalInvalid(approval.request, ["name"]))
             pending.fail(Failure.from_advice(UNKNOWN_TOOL))
             return
-        try:
-            pending.call = pending.copy_of_call()
-        except Failure as failure:
-            pending.call = replace(pending.call, arguments={})
-            pending.fail(failure)
+        if unusable_arguments:
+            pending.fail(unusable_arguments)
             return
         await self._run_before_hooks(pending)
         if pending.result:
@@ -216,6 +214,15 @@ class _PendingCall:
             identity["crux.serverId"] = approval.request.server
         privacy = tool.connection.privacy if tool else StepPrivacy()
         self.decisions = DecisionRecorder(run, identity | {"crux.tool.call_id": call.id}, privacy)
+
+    def adopt_arguments(self) -> Failure | None:
+        """Replaces the caller's arguments with a copy. If they are not JSON, drops them and returns the failure."""
+        try:
+            self.call = self.copy_of_call()
+        except Failure as failure:
+            self.call = replace(self.call, arguments={})
+            return failure
+        return None
 
     def copy_of_call(self) -> ToolCall:
         """Each hook gets a copy, so that only what it returns can change the call."""

@@ -79,6 +79,7 @@ class Tools:
 
     async def call_all(self, calls: Sequence[ToolCall], approvals: Iterable[Approval] = ()) -> list[ToolResult]:
         """Makes the calls of one model turn, in order. If any needs approval, none is made."""
+        calls = _with_distinct_ids(calls)
         answers = {answer.request.call_id: answer for answer in _check_approvals(list(approvals))}
         paired = [(call, answers.pop(call.id, None)) for call in calls]
         # An approval whose call id is not in this turn goes with a call of the same tool, where it is found invalid.
@@ -190,6 +191,19 @@ def _check_tool_problems(discovery: LiveDiscovery) -> None:
 def warn_once(message: str) -> None:
     """An application may open a prompt for every request, and would get the same warning each time."""
     logger.warning("%s", message)
+
+
+def _with_distinct_ids(calls: Sequence[ToolCall]) -> list[ToolCall]:
+    """Some providers give every call of a turn the same id, and an answer finds its call by the id.
+
+    A repeated id gets the call's position, which is the same when the turn is resumed.
+    """
+    seen = set()
+    distinct = []
+    for position, call in enumerate(calls, start=1):
+        distinct.append(replace(call, id=f"{call.id}#{position}") if call.id in seen else call)
+        seen.add(call.id)
+    return distinct
 
 
 def _check_approvals(approvals: list[Approval]) -> list[Approval]:

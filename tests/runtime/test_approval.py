@@ -244,3 +244,14 @@ async def test_a_configured_servers_require_approval_matches_its_remote_names(cr
     chat = prompt(id="p", use=[server.source for server in load_config(tmp_path / "crux.toml").servers])
     assert (await ask(chat)).server == "crm"
     assert (await call(chat, name="update")).outcome == "ok"
+
+
+async def test_each_answer_finds_its_call_when_a_provider_gives_every_call_the_same_id(support, crm):
+    turn = [ToolCall("crm_search", {}, ""), *(ToolCall("crm_update", {"text": text}, "") for text in "ab")]
+    async with support(ASK).open() as tools:
+        with pytest.raises(ApprovalRequired) as suspended:
+            await tools.call_all(turn)
+        first, second = suspended.value.requests
+        results = await tools.call_all(turn, [second.approve(), first.deny()])
+    assert [result.outcome for result in results] == ["ok", "denied", "ok"]
+    assert [each["arguments"] for each in crm.received()] == [{}, {"text": "b"}]

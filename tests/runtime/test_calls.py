@@ -108,6 +108,12 @@ async def test_bad_arguments_go_back_to_the_model(support, crm, recorded, schema
     assert crm.received() == [] and "private-text" not in recorded.text
 
 
+@pytest.mark.parametrize("value", [object(), "half \ud83d", json.loads("[" * 600 + "]" * 600)], ids=type)
+async def test_an_unknown_tool_is_told_to_the_model_whatever_its_arguments(support, value):
+    result = await call(support(capture="payloads"), {"n": value}, name="crm_absent")
+    assert result.diagnosis.cause == "unknown_tool"
+
+
 async def test_a_result_comes_through_whole_and_in_order(support):
     reply = {
         "content": [
