@@ -46,7 +46,7 @@ class ToolResult:
         """The result with `change` applied to its text parts, embedded text and strings in structured content."""
 
         def change_part(part: Part) -> Part:
-            if part["type"] == "resource" and "text" in part["resource"]:
+            if part["type"] == "resource" and part["resource"].get("text") is not None:
                 return part | {"resource": part["resource"] | {"text": change(part["resource"]["text"])}}
             return part | {"text": change(part["text"])} if part["type"] == "text" else part
 
@@ -107,7 +107,8 @@ def check_parts(raw: Mapping[str, Any]) -> None:
         place = f"content[{index}]"
         match part:
             case {"type": "resource", "resource": dict(resource)}:
-                _check_fields(resource, ["uri", "blob" if "blob" in resource else "text"], place)
+                # Servers with one type for both kinds of resource send null for the field that does not apply.
+                _check_fields(resource, ["uri", "text" if resource.get("blob") is None else "blob"], place)
             case {"type": str(kind)} if kind != "resource":
                 _check_fields(part, _TEXT_FIELDS.get(kind, []), place)
             case _:
@@ -123,9 +124,16 @@ def _check_fields(part: Part, names: list[str], place: str) -> None:
             _check_binary(value, place)
 
 
-def _check_binary(encoded: str, place: str) -> None:
+def standard_base64(encoded: str) -> str:
+    """Some encoders wrap their lines or leave out the padding. MCP's SDKs take that, and model APIs may not."""
+    unwrapped = encoded.replace("\r", "").replace("\n", "")
+    return unwrapped + "=" * (-len(unwrapped) % 4)
+
+
+def _check_binary(as_sent: str, place: str) -> None:
+    encoded = standard_base64(as_sent)
     decoded_bytes = len(encoded) // 4 * 3 - encoded[-2:].count("=")
     if decoded_bytes > limits.BINARY_PART_BYTES:
         raise too_large(f"{place} of the result is over the limit of {limits.BINARY_PART_BYTES // limits.MIB} MiB")
-    if len(encoded) % 4 or not _BASE64.fullmatch(encoded):
+    if not _BASE64.fullmatch(encoded):
         raise invalid_result(f"{place} is not base64")

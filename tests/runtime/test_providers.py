@@ -10,7 +10,7 @@ from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from crux_local.runtime import ApprovalInvalid, ApprovalRequired, tool_policy
+from crux_local.runtime import ApprovalInvalid, ApprovalRequired, tool_middleware, tool_policy
 from crux_local.runtime.providers import anthropic as for_anthropic
 from crux_local.runtime.providers import google as for_google
 from crux_local.runtime.providers import openai as for_openai
@@ -65,6 +65,37 @@ async def test_arguments_that_are_not_json_go_back_to_the_model(support, crm):
     async with support().open() as tools:
         (answer,) = await for_openai.respond(tools, message)
     assert "not a JSON object" in answer["content"] and crm.received() == []
+
+
+async def test_a_message_may_be_a_dict_of_sdk_objects_or_have_parsed_arguments(support, crm):
+    from_sdk = openai.types.chat.ChatCompletionMessageFunctionToolCall(
+        id="c0", type="function", function={"name": "crm_search", "arguments": '{"text": "a"}'}
+    )
+    parsed = {"id": "c1", "function": {"name": "crm_search", "arguments": {"text": "b"}}}
+    async with support().open() as tools:
+        await for_openai.respond(tools, {"tool_calls": [from_sdk, parsed]})
+    assert [each["arguments"] for each in crm.received()] == [{"text": "a"}, {"text": "b"}]
+
+
+async def anthropic_blocks(chat, part):
+    use = {"type": "tool_use", "id": "c0", "name": "crm_search", "input": {"reply": {"content": [part]}}}
+    async with chat.open() as tools:
+        (message,) = await for_anthropic.respond(tools, {"content": [use]})
+    return message["content"][0]["content"]
+
+
+@pytest.mark.parametrize("data", ["QUJD\nRA==\n", "QUJD\r\nRA==", "QUJDRA"])
+async def test_base64_that_is_wrapped_or_unpadded_reaches_the_model_in_standard_form(support, data):
+    (block,) = await anthropic_blocks(support(), IMAGE | {"data": data})
+    assert block["source"]["data"] == "QUJDRA=="
+
+
+async def test_a_resource_may_have_null_for_the_one_of_text_and_blob_that_it_lacks(support):
+    chat = support(tool_middleware(id="shout", after=lambda call, result: result.map_text(str.upper)))
+    resource = {"uri": "a:b", "mimeType": "image/png", "text": None, "blob": None}
+    (text,) = await anthropic_blocks(chat, {"type": "resource", "resource": resource | {"text": "found"}})
+    (image,) = await anthropic_blocks(chat, {"type": "resource", "resource": resource | {"blob": "AAAA"}})
+    assert (text["text"], image["source"]["data"]) == ("[a:b]\nFOUND", "AAAA")
 
 
 async def test_openai_responses(support):

@@ -43,6 +43,11 @@ async def test_a_reply_in_a_batch_is_taken(call_answered_with):
     assert (result.outcome, result.text) == ("ok", "found")
 
 
+async def test_a_reply_in_a_batch_is_taken_beside_a_malformed_member(call_answered_with):
+    result = await call_answered_with([{"jsonrpc": "2.0", "method": "notifications/message", "params": []}, REPLY])
+    assert (result.outcome, result.text) == ("ok", "found")
+
+
 @pytest.mark.parametrize("members", [{}, {"result": None}, {"result": []}, {"error": "no"}, {"error": {"code": 1}}])
 async def test_a_malformed_reply_fails_its_call_without_a_timeout(call_answered_with, members):
     result = await call_answered_with({"jsonrpc": "2.0", "id": "ID"} | members)

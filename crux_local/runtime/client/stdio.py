@@ -246,10 +246,15 @@ def _parse_messages(text: str) -> list[JsonRpcMessage]:
     try:
         # Unlike msgspec's parser, `json` takes the NaN and Infinity that Python servers write.
         value = json.loads(text)
-        batch = value if isinstance(value, list) else [value]
-        return [msgspec.convert(each, JsonRpcMessage, strict=False) for each in batch]
-    except (ValueError, msgspec.ValidationError):
+    except ValueError:
         return []
+    messages = []
+    for member in value if isinstance(value, list) else [value]:
+        try:
+            messages.append(msgspec.convert(member, JsonRpcMessage, strict=False))
+        except msgspec.ValidationError:
+            continue  # One malformed member must not cost the rest of its batch.
+    return messages
 
 
 @contextmanager

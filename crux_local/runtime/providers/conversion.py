@@ -13,7 +13,7 @@ from crux_local.privacy.escaping import one_line
 from crux_local.runtime import Approval, Tool, ToolCall, ToolResult, Tools
 from crux_local.runtime.invocation import warn_once
 from crux_local.runtime.protocol import Json
-from crux_local.runtime.results import Part
+from crux_local.runtime.results import Part, standard_base64
 
 WEB_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 PDF = "application/pdf"
@@ -92,7 +92,7 @@ def _convert_part(part: Part, accepted: Container[str]) -> str | Media:
             return f"[link to {uri}] {part.get('description') or part.get('name') or ''}".strip()
         case {"type": "image" | "audio", "data": data, "mimeType": mime_type}:
             what = part["type"]
-        case {"type": "resource", "resource": {"uri": what, "blob": data}}:
+        case {"type": "resource", "resource": {"uri": what, "blob": str(data)}}:
             mime_type = str(part["resource"].get("mimeType") or "application/octet-stream")
         case {"type": "resource", "resource": {"uri": uri, "text": text}}:
             return f"[{uri}]\n{text}"
@@ -100,4 +100,6 @@ def _convert_part(part: Part, accepted: Container[str]) -> str | Media:
             return f"[{part['type']} content cannot be shown to this model]"
     standard = mime_type.partition(";")[0].strip().lower()
     standard = _STANDARD_TYPES.get(standard, standard)
-    return Media(standard, data) if standard in accepted else f"[{what} ({mime_type}) cannot be shown to this model]"
+    if standard not in accepted:
+        return f"[{what} ({mime_type}) cannot be shown to this model]"
+    return Media(standard, standard_base64(data))

@@ -31,9 +31,10 @@ def function_spec(tool: Tool, schema: dict[str, Any]) -> dict[str, Any]:
 
 def read_call(function: dict[str, Any], id: str) -> ToolCall:
     arguments: Any = function["arguments"] or "{}"
-    # Arguments that are not JSON stay as text. The call is then refused, and the model is told.
-    with suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments)
+    if isinstance(arguments, str):  # Some other services send them parsed.
+        # Arguments that are not JSON stay as text. The call is then refused, and the model is told.
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
     return ToolCall(function["name"], arguments, id)
 
 
@@ -43,7 +44,7 @@ def data_url(media: Media) -> str:
 
 async def respond(tools: Tools, message: Any, approvals: Iterable[Approval] = ()) -> list[Any]:
     """Runs the tool calls of an assistant message. Returns the messages to append: none if it made no call."""
-    requested = as_dict(message).get("tool_calls") or ()
+    requested = map(as_dict, as_dict(message).get("tool_calls") or ())
     calls = [read_call(each["function"], each["id"]) for each in requested if each.get("function")]
     messages: list[Any] = []
     images: list[Any] = []
