@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from crux_local.catalog.definitions import Definition
-from crux_local.catalog.digest import definition_digest
 from crux_local.privacy.digests import keyed_digest
 from crux_local.runtime.approval import ApprovalInvalid, ApprovalRequest, exact_json
 from crux_local.runtime.cancellation import await_if_needed
 from crux_local.runtime.ledger import FileLedger, Ledger
 from crux_local.runtime.policy import Policy
+from crux_local.runtime.schemas import schemas_digest
 from crux_local.runtime.tools import Tool, ToolCall
 
 DEFAULT_TTL_SECS = 3600.0
@@ -33,10 +32,9 @@ class ApprovalSubject:
         """A digest of each fact that must not change between the request and the call."""
         tool = self.tool
         definition = tool.definition
-        schemas = Definition("", input_schema=definition.input_schema, output_schema=definition.output_schema)
         facts: dict[str, Any] = {
             "name": [tool.server, tool.remote_name, tool.name],
-            "schema": definition_digest(schemas),  # A reordered `required` is no change.
+            "schema": schemas_digest(tool.raw),
             "arguments": self.call.arguments,
             "call_id": self.call.id,
             "policy": sorted(exact_json(policy.identity()) for policy in self.policies),

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from crux_local import limits
 from crux_local.catalog.definitions import ListedTool, Listing, list_fingerprint
 from crux_local.privacy.names import safe_reported_name
 from crux_local.privacy.secrets import scrub
@@ -17,6 +18,7 @@ from crux_local.runtime.client.session import McpSession, prepare_channel
 from crux_local.runtime.failure import Failure, SourceError, connection_lost, timed_out
 from crux_local.runtime.patterns import quote_name
 from crux_local.runtime.protocol import Relay
+from crux_local.runtime.schemas import schemas_digest
 from crux_local.runtime.selection import RawTool, exposed_names, with_problems, without_collisions
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep, as_json
@@ -134,11 +136,19 @@ class Connection:
             except Failure as failure:
                 raise self._record_connect_failure(step, failure) from None
             except TimeoutError:
-                timeout = timed_out("the server's first reply", self.source.timeout_secs)
-                raise self._record_connect_failure(step, timeout) from None
+                raise self._record_connect_failure(step, self._diagnose_connect_timeout()) from None
             finally:
                 step.warn(self.new_warnings("connect"))
                 self.attributes["crux.connectSpanId"] = step.id
+
+    def _diagnose_connect_timeout(self) -> Failure:
+        seconds = self.source.timeout_secs
+        if self._transport is not None:
+            return timed_out("the server's first reply", seconds)
+        # A headers helper is the only thing that the transport of a config file waits for.
+        slow = "its headers helper" if self.source.written else "its transport function"
+        fix = "The server was not contacted. Find out what that waits for, or raise the server's timeout."
+        return Failure("timeout", f"{slow} did not finish within {seconds:g} s", fix)
 
     def _record_connect_failure(self, step: TracedStep, failure: Failure) -> SourceError:
         step.set({"crux.failurePhase": "transport-configuration" if self._transport is None else "connect"})
@@ -382,9 +392,15 @@ def requires_task(tool: RawTool) -> bool:
     return isinstance(execution, dict) and execution.get("taskSupport") == "required"
 
 
-def _is_same_tool(first: RawTool, second: RawTool) -> bool:
-    ignored = {"_meta": None, "icons": None}
-    return first | ignored == second | ignored
+def _is_same_tool(relisted: RawTool, listed: RawTool) -> bool:
+    """A server that builds `required` from a set lists it in another order after each restart, which is no change."""
+    keys = (relisted.keys() | listed.keys()) - {"_meta", "icons"}
+    changed = {key for key in keys if relisted.get(key) != listed.get(key)}
+    if not changed:
+        return True
+    if not changed <= {"inputSchema", "outputSchema"} or limits.is_too_deep(relisted):
+        return False
+    return schemas_digest(relisted) == schemas_digest(listed)
 
 
 def _count_tools(tools: Sequence[ListedTool]) -> dict[str, int]:

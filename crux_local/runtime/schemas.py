@@ -1,12 +1,13 @@
-"""Whether a tool's schemas can be used.
+"""Whether a tool's schemas can be used, and whether they are the same as before.
 
 Checking against the JSON Schema metaschema takes milliseconds a tool, which is too slow for a long list.
-This walk checks the same keywords by type, and names the place.
+The walk here checks the same keywords by type, and names the place.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
+from crux_local.catalog.definitions import Definition
 from crux_local.catalog.json_schema.documents import SchemaDocument
 from crux_local.catalog.json_schema.keywords import HOLD_SCHEMAS, SCHEMA_LISTS, SCHEMA_MAPS, VALUE_RULES
 from crux_local.catalog.json_schema.subschemas import list_subschemas
@@ -38,6 +39,14 @@ def refers_to_network(tool: dict[str, Any]) -> bool:
         str(place.schema.get("$ref")) for root in roots for place in list_subschemas(SchemaDocument(root), "")
     ]
     return any(each.startswith(("http://", "https://")) and not each.startswith(_METASCHEMAS) for each in references)
+
+
+def schemas_digest(tool: dict[str, Any]) -> str:
+    """Equal for tools whose schemas differ only in order or spelling."""
+    from crux_local.catalog.digest import definition_digest  # Discovery would import it before starting its server.
+
+    schemas = Definition("", input_schema=tool.get("inputSchema"), output_schema=tool.get("outputSchema"))
+    return definition_digest(schemas)
 
 
 def _find_errors(schema: Any, path: str, document: SchemaDocument) -> Iterator[str]:

@@ -191,10 +191,11 @@ class Tool:
     async def _call_in(self, session: McpSession, params: Json, on_progress: OnProgress | None) -> Json:
         if not (requires_task(self.raw) and session.runs_calls_as_tasks):
             return await session.call_tool(self.raw, params, on_progress)
-        reply = await session.call_tool(self.raw, params | {"task": {}}, on_progress)
-        match reply:
-            case {"task": {"taskId": str(task_id)}}:
-                return await _wait_for_task(session, task_id)
+        with session.channel.follow_progress(on_progress) as progress_meta:
+            reply = await session.call_tool(self.raw, params | {"task": {}, "_meta": params["_meta"] | progress_meta})
+            match reply:
+                case {"task": {"taskId": str(task_id)}}:
+                    return await _wait_for_task(session, task_id)
         return reply
 
     def _check_result(self, raw: Json, strict: bool) -> list[Diagnosis]:

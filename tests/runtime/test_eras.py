@@ -1,6 +1,7 @@
 """Servers of either protocol era or both, and servers that forget a session."""
 
 import asyncio
+import json
 import sys
 
 import pytest
@@ -124,6 +125,15 @@ async def test_a_tool_that_changed_in_the_restart_is_not_called(support):
     assert same.outcome == "ok" and forgetful.ran == ["b"]
 
 
+async def test_a_schema_that_is_only_reordered_in_the_restart_is_no_change(support):
+    forgetful = Forgetful((404,))
+    forgetful.tools = [tool("a", {"type": "object", "required": ["x", "y"]})]
+    with http_server(forgetful) as server:
+        async with over(support, server).open() as tools:
+            forgetful.session, forgetful.tools = 2, [tool("a", {"type": "object", "required": ["y", "x"]})]
+            assert (await tools.call("crm_a", {"x": 1, "y": 2})).outcome == "ok"
+
+
 def calls_answered_by(respond, settings=None):
     def dispatch(exchange):
         if exchange.body.get("method", "").startswith(("tools/call", "tasks/")):
@@ -167,6 +177,11 @@ async def test_a_reply_with_only_a_state_is_continued(support):
 
 
 AS_TASK = tool("research", execution={"taskSupport": "required"})
+TASK_CAPABILITIES = {"tools": {}, "tasks": {"requests": {"tools": {"call": {}}}}}
+WITH_TASKS = {
+    "tools": [AS_TASK],
+    "replies": {"initialize": {"protocolVersion": "2025-11-25", "capabilities": TASK_CAPABILITIES}},
+}
 
 
 async def test_a_tool_that_requires_a_task_is_called_as_one(support):
@@ -177,11 +192,30 @@ async def test_a_tool_that_requires_a_task_is_called_as_one(support):
         else:
             answer(exchange, {"content": [{"type": "text", "text": f"{exchange.body['method']} {params['taskId']}"}]})
 
-    capabilities = {"tools": {}, "tasks": {"requests": {"tools": {"call": {}}}}}
-    hello = {"protocolVersion": "2025-11-25", "capabilities": capabilities}
-    with calls_answered_by(respond, {"tools": [AS_TASK], "replies": {"initialize": hello}}) as server:
+    with calls_answered_by(respond, WITH_TASKS) as server:
         async with over(support, server).open() as tools:
             assert (await tools.call("crm_research")).text == "tasks/result t1"
+
+
+async def test_the_progress_of_a_task_reaches_the_caller(support):
+    call_meta = {}
+
+    def respond(exchange):
+        if exchange.body["method"] == "tools/call":
+            call_meta.update(exchange.body["params"]["_meta"])
+            return answer(exchange, {"task": {"taskId": "t1", "status": "working"}})
+        progress = {"progressToken": call_meta["progressToken"], "progress": 1}
+        messages = [
+            {"jsonrpc": "2.0", "method": "notifications/progress", "params": progress},
+            {"jsonrpc": "2.0", "id": exchange.body["id"], "result": {"content": []}},
+        ]
+        return exchange.stream("".join(f"data: {json.dumps(message)}\n\n" for message in messages))
+
+    reports = asyncio.Queue()
+    with calls_answered_by(respond, WITH_TASKS) as server:
+        async with over(support, server).open() as tools:
+            await tools.call("crm_research", on_progress=lambda *report: reports.put(report))
+            assert await asyncio.wait_for(reports.get(), 5) == (1, None, None)
 
 
 async def test_tools_that_the_protocol_rules_out_are_left_out_and_the_rest_work(support, crm, caplog):

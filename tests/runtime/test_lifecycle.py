@@ -85,6 +85,12 @@ async def test_a_transport_function_that_raises_keeps_its_text_to_itself(support
     assert recorded.values("mcp.connect", "crux.failurePhase") == ["transport-configuration"]
 
 
+async def test_a_transport_function_that_hangs_is_not_blamed_on_the_server(support):
+    with pytest.raises(SourceError, match=r"its transport function did not finish within 0\.05 s") as raised:
+        await support(source={"transport": lambda _: asyncio.sleep(9), "timeout_secs": 0.05}).start(None, None)
+    assert raised.value.diagnosis.cause == "timeout"
+
+
 async def test_an_absent_allowlisted_tool_is_unavailable_and_a_hidden_one_cannot_be_called(support, crm):
     async with support(source={"allow": ["search", "upd*", "merge"]}).open() as tools:
         assert tools.names == ["crm_search"] and tools.unavailable == ("crm_upd*", "crm_merge")

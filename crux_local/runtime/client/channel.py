@@ -8,10 +8,10 @@ import asyncio
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Coroutine
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import anyio
 import msgspec
@@ -24,6 +24,7 @@ from crux_local.runtime.tracing import trace_meta
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 RequestId = int | str
 AnswerRequest = Callable[[str, Json], Awaitable[Json]]
 TakeNotification = Callable[[str, Json], None]
@@ -59,7 +60,6 @@ class JsonRpcMessage(msgspec.Struct):
 class _PendingRequest:
     method: str
     reply: asyncio.Future[Json | RpcError | Failure]
-    on_progress: OnProgress | None
 
 
 class ServerChannel(ABC):
@@ -79,6 +79,7 @@ class ServerChannel(ABC):
         self.protocol_version: str | None = None
         self._request_ids = itertools.count(1)
         self._pending: dict[RequestId, _PendingRequest] = {}
+        self._progress_handlers: dict[RequestId, OnProgress] = {}
         self._answering: dict[RequestId, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_open = asyncio.Event()
@@ -146,8 +147,10 @@ class ServerChannel(ABC):
         request_id = request_id or next(self._request_ids)
         message = _message(method, params, progress_token=request_id if on_progress else None)
         message["id"] = request_id
-        pending = _PendingRequest(method, asyncio.get_running_loop().create_future(), on_progress)
+        pending = _PendingRequest(method, asyncio.get_running_loop().create_future())
         self._pending[request_id] = pending
+        if on_progress:
+            self._progress_handlers[request_id] = on_progress
         try:
             await self._send(message, input_schema)
             reply = await pending.reply
@@ -161,9 +164,24 @@ class ServerChannel(ABC):
             raise unexpected("the MCP client", error) from None
         finally:
             del self._pending[request_id]
+            if on_progress:
+                del self._progress_handlers[request_id]
         if isinstance(reply, Exception):
             raise reply
         return reply
+
+    @contextmanager
+    def follow_progress(self, on_progress: OnProgress | None) -> Iterator[Json]:
+        """For progress that outlasts its request, as a task's does. Gives what the request's `_meta` has to hold."""
+        if on_progress is None:
+            yield {}
+            return
+        token = next(self._request_ids)
+        self._progress_handlers[token] = on_progress
+        try:
+            yield {"progressToken": token}
+        finally:
+            del self._progress_handlers[token]
 
     async def notify(self, method: str, params: Json) -> None:
         if not self.ended.is_set():
@@ -219,11 +237,7 @@ class ServerChannel(ABC):
             logger.warning("handling a message from a server raised %s", type(task.exception()).__name__)
 
     def _find_pending(self, request_id: object) -> _PendingRequest | None:
-        # Some servers send a numeric id back as a string.
-        if isinstance(request_id, str):
-            with suppress(ValueError):
-                request_id = int(request_id)
-        return self._pending.get(request_id) if isinstance(request_id, int | str) else None
+        return _find_by_id(self._pending, request_id)
 
     def _receive(self, message: JsonRpcMessage) -> None:
         if self.ended.is_set():
@@ -250,11 +264,10 @@ class ServerChannel(ABC):
             logger.warning("handling a notification from a server raised %s", type(error).__name__)
 
     def _report_progress(self, params: Json) -> None:
-        pending = self._find_pending(params.get("progressToken"))
+        on_progress = _find_by_id(self._progress_handlers, params.get("progressToken"))
         progress = _as_number(params.get("progress"))
-        if pending is None or pending.on_progress is None or progress is None:
+        if on_progress is None or progress is None:
             return
-        on_progress = pending.on_progress
         total = _as_number(params.get("total"))
         text = params.get("message")
 
@@ -296,6 +309,14 @@ def _message(method: str, params: Json, progress_token: RequestId | None = None)
     if params:
         message["params"] = params
     return message
+
+
+def _find_by_id(entries: dict[RequestId, T], id: object) -> T | None:
+    # Some servers send a numeric id back as a string.
+    if isinstance(id, str):
+        with suppress(ValueError):
+            id = int(id)
+    return entries.get(id) if isinstance(id, int | str) else None
 
 
 def _as_number(value: object) -> float | None:
