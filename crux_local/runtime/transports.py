@@ -21,9 +21,7 @@ Grant = Literal["authorization_code", "client_credentials"]
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 _FLAG_NAME = re.compile(r"--?[a-z][a-z-]{0,23}")
-_LOOPBACK_REDIRECT = re.compile(
-    r"http://(?:localhost|127\.0\.0\.1|\[::1\]):(?:[1-5]?\d{1,4}|6[0-4]\d{3})(?:/[\w./~-]*)?"
-)
+_LOOPBACK_REDIRECT = re.compile(r"http://(?:localhost|127\.0\.0\.1|\[::1\]):(?P<port>[0-9]{1,5})(?:/[\w./~-]*)?")
 _SEPARATORS = re.compile(r"""[\s=:@&?,;"']+""")
 _SCRIPT = re.compile(r"[\w ./@~-]+\.(?:py|[cm]?[jt]s|sh|rb|php|jar|dll|go|csproj)")
 BASIC_VARIABLES = ("HOME", "LOGNAME", "PATH", "SHELL", "TERM", "USER")
@@ -118,7 +116,7 @@ class OAuth:
                 "the client_credentials grant needs client_id, client_secret and issuer. "
                 "The issuer is the URL of the authorization server, and the secret is sent nowhere else"
             )
-        if self.redirect_uri is not None and not _LOOPBACK_REDIRECT.fullmatch(self.redirect_uri):
+        if self.redirect_uri is not None and not _is_loopback_redirect(self.redirect_uri):
             raise CruxError("redirect_uri must be on this machine, with a port, as in http://127.0.0.1:8976/callback")
 
 
@@ -173,10 +171,14 @@ class Http:
         words = [id, "--url", self.url if is_safe else "URL"]
         return f"crux login {shell_quoted(words)}" + (" --sse" if self.kind == "sse" else "")
 
+    def credential_header(self) -> str | None:
+        """The name of the configured header that is likeliest to hold a credential."""
+        return max(filter(_names_a_credential, self.headers), key=is_secret_key, default=None)
+
     def has_credential(self) -> bool:
         url = self._split_url()
         names = [*self.headers, *(name for name, _ in url.query)]
-        return bool(url.user_info) or any(is_secret_key(name) or "key" in name.lower() for name in names)
+        return bool(url.user_info) or any(map(_names_a_credential, names))
 
     def private_values(self) -> set[str]:
         url = self._split_url()
@@ -264,11 +266,20 @@ def variables_named(names: Iterable[str]) -> dict[str, str]:
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
+def _is_loopback_redirect(uri: str) -> bool:
+    parts = _LOOPBACK_REDIRECT.fullmatch(uri)
+    return parts is not None and int(parts["port"]) <= 65535
+
+
+def _names_a_credential(name: str) -> bool:
+    return is_secret_key(name) or "key" in name.lower()
+
+
 def _may_be_secret(name: str, value: str) -> bool:
     """To mask every inherited variable would hide the folders and common words in a server's errors."""
     if name in BASIC_VARIABLES or len(value) < 8 or _is_path(value.partition(os.pathsep)[0]):
         return False
-    return is_secret_key(name) or "KEY" in name.upper() or "@" in value or len(value) >= 16
+    return _names_a_credential(name) or "@" in value or len(value) >= 16
 
 
 def _is_path(text: str) -> bool:

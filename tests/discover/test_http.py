@@ -1,9 +1,11 @@
 import gzip
 import json
+import os
 import queue
 import shutil
 import socket
 import ssl
+import struct
 import subprocess
 
 import pytest
@@ -125,6 +127,24 @@ def test_statuses_are_told_apart(discover_one, recorded, status, challenge, head
     assert TOKEN not in recorded.text + result.detail
 
 
+@pytest.mark.parametrize(
+    ("path", "headers", "named"),
+    [
+        ("/mcp?api_key=stale", {"X-Tenant": "acme"}, "the credential in url"),
+        ("/mcp", {"X-Tenant": "acme", "X-Functions-Key": "stale"}, "the X-Functions-Key header"),
+        ("/mcp", {"Idempotency-Key": "1", "X-Token": "stale"}, "the X-Token header"),
+    ],
+)
+def test_a_rejected_credential_is_told_from_the_other_headers(diagnose, path, headers, named):
+    assert named in diagnose(lambda exchange: exchange.reply(401), path, headers=headers).fix
+
+
+def test_the_credential_that_a_redirect_dropped_is_named(diagnose):
+    with http_server(lambda exchange: exchange.reply(401)) as second:
+        diagnosis = diagnose(redirecting("/mcp", second.url), headers={"X-Tenant": "acme"} | BEARER, redirect="follow")
+    assert diagnosis.fix.startswith("Authorization is not sent")
+
+
 @pytest.mark.parametrize("post", ["streams", 405, 404])
 def test_a_legacy_server_is_recognised(diagnose, post):
     def respond(exchange):
@@ -235,13 +255,34 @@ def test_https_to_a_plain_port(discover_one):
     assert diagnosis.cause == "tls" and "http://" in diagnosis.fix
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is needed to make a certificate")
-def test_an_untrusted_certificate_and_its_fix(discover_one, tmp_path, monkeypatch):
+@pytest.fixture
+def tls(tmp_path):
+    """A server's context, whose self-signed certificate is the file `cert`."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is needed to make a certificate")
     make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=crm"
     make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    return context
+
+
+@pytest.mark.parametrize("ending", ["close", "reset", "garble"])
+def test_an_https_connection_that_breaks_off_is_no_failed_handshake(discover_one, tls, tmp_path, monkeypatch, ending):
+    def respond(exchange):
+        if ending == "reset":
+            exchange.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            socket.close(exchange.connection.detach())
+        elif ending == "garble":
+            os.write(exchange.connection.fileno(), b"no TLS record")
+
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+    with http_server(respond, tls=tls) as server:
+        assert "broke off" in discover_one(streamable_http(url=server.url)).diagnosis.summary
+
+
+def test_an_untrusted_certificate_and_its_fix(discover_one, tls, tmp_path, monkeypatch):
     with http_server(tls=tls) as server:
         diagnosis = discover_one(streamable_http(url=server.url)).diagnosis
         assert diagnosis.cause == "tls" and "SSL_CERT_FILE" in diagnosis.fix

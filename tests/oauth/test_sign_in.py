@@ -8,6 +8,7 @@ from crux_local.errors import CruxError
 from crux_local.privacy.names import safe_sentences
 from crux_local.project.config import load_config
 from crux_local.project.sign_in import find_saved_sign_in, sign_out
+from crux_local.runtime import OAuth
 from crux_local.runtime.oauth import failures
 from crux_local.views.server import sign_in_state
 from tests.support.authorization import METADATA, RESOURCE_METADATA
@@ -219,3 +220,9 @@ def test_bad_settings_are_refused_with_their_line(tmp_path, settings, message):
     path.write_text(f'[[mcp.servers]]\nname = "crm"\n{transport}{settings}\n')
     with pytest.raises(CruxError, match=rf"crux.toml:\d.*{message}"):
         load_config(path)
+
+
+def test_a_redirect_uri_may_have_any_port():
+    assert OAuth(redirect_uri="http://localhost:65535/callback").redirect_uri
+    with pytest.raises(CruxError, match="with a port"):
+        OAuth(redirect_uri="http://localhost:65536/callback")

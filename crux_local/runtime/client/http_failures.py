@@ -118,7 +118,8 @@ def network_failure(error: Exception, endpoint: str) -> Failure:
 def _diagnose_network_error(error: Exception, endpoint: str) -> Failure:
     host = endpoint.partition("://")[2].partition("/")[0] or endpoint
     for cause in _chain_of_causes(error):
-        if isinstance(cause, ssl.SSLError):
+        # In TLS 1.3, a server's refusal of the handshake can come as an alert after connecting has succeeded.
+        if isinstance(cause, ssl.SSLError) and (isinstance(error, httpx2.ConnectError) or "ALERT" in str(cause)):
             return _tls_failure(cause, host)
         if isinstance(cause, socket.gaierror):
             unresolved = advice.DNS.with_summary(f"the host name in {host} does not resolve")

@@ -8,7 +8,6 @@ import anyio
 import httpx2
 from mcp.client.oauth import Challenge
 
-from crux_local.privacy.secrets import is_secret_key
 from crux_local.runtime.client.http_settings import network_options
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.oauth.saved import SignInFolder
@@ -30,7 +29,7 @@ def diagnose_refusal(response: httpx2.Response, transport: Http) -> Failure | No
         return None
     request = response.request
     if not is_same_origin(request.url, transport):
-        credential = next(iter(transport.headers), "A credential")
+        credential = transport.credential_header() or "A credential"
         fix = f"{credential} is not sent to another origin. If you trust that one, put it in url."
         return Failure("unauthorized", "the server it redirected to wants a credential", fix)
     sent_token = "authorization" in request.headers and not transport.has_authorization()
@@ -92,7 +91,7 @@ def _describe_scopes(scopes: Sequence[str]) -> str:
 
 
 def _describe_credential(transport: Http) -> str:
-    header = max(transport.headers, key=is_secret_key, default=None)
+    header = transport.credential_header()
     origin = transport.header_origins.get(header or "")
     where = f"the {header} header" if header else "the credential in url"
     return f"{where}, which comes from {origin}" if origin else where
