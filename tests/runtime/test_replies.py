@@ -1,5 +1,6 @@
 """Unusual replies, and what becomes of a call that gets no reply."""
 
+import asyncio
 import json
 import sys
 
@@ -104,3 +105,28 @@ async def test_a_call_whose_stream_ends_early_may_have_run(support):
         async with support(source={"transport": streamable_http(url=server.url)}).open() as tools:
             result = await tools.call("crm_echo")
     assert "the server closed the connection. It may or may not have run" in result.text
+
+
+async def test_half_an_emoji_in_a_resumed_stream_costs_no_result(support):
+    def respond(exchange):
+        if exchange.headers["last-event-id"]:
+            (call,) = [request.body for request in server.requests if request.body.get("method") == "tools/call"]
+            reply = REPLY | {"id": call["id"], "result": {"content": [{"type": "text", "text": "cut \ud83d"}]}}
+            return exchange.stream(f"data: {json.dumps(reply)}\n\n")
+        if exchange.body.get("method") == "tools/call":
+            return exchange.stream("id: 1\nretry: 10\ndata: \n\n")
+        return exchange.mcp()
+
+    with http_server(respond) as server:
+        async with support(source={"transport": streamable_http(url=server.url)}).open() as tools:
+            assert (await tools.call("crm_echo")).text == "cut ?"
+
+
+async def test_a_call_that_outlasts_its_prompt_is_not_blamed_on_the_server(support, crm):
+    crm.change(hang_on=["tools/call"])
+    async with support().open() as tools:
+        call = asyncio.create_task(tools.call("crm_search"))
+        await asyncio.to_thread(wait_until, crm.received)
+    result = await call
+    assert result.diagnosis.cause == "unknown"
+    assert "Crux closed the connection before the server answered. It may or may not have run" in result.text

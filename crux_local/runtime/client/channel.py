@@ -17,7 +17,7 @@ import anyio
 import msgspec
 
 from crux_local.runtime import protocol
-from crux_local.runtime.client.rpc_failures import connection_closed
+from crux_local.runtime.client.rpc_failures import closed_by_client, connection_closed
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.protocol import Json, OnProgress, RpcError
 from crux_local.runtime.tracing import trace_meta
@@ -119,6 +119,8 @@ class ServerChannel(ABC):
         if self.protocol_version is None:
             self._scope.cancel()
         self._scope.deadline = anyio.current_time() + CLOSE_SECS
+        if not self.ended.is_set():
+            self.fail_all_requests(closed_by_client())
         self._end()
         if self._runner:
             await self._runner

@@ -145,10 +145,13 @@ class _McpHttpClient(httpx2.AsyncClient):
         if request.method == "DELETE":
             await self._end_session(request)
             return httpx2.Response(204, request=request)
+        # Streamable HTTP uses GET to resume a reply, and for messages outside any request. A server may refuse both.
         is_optional_stream = request.method == "GET" and not self._is_legacy
         try:
             response = await self._follow_redirects(request)
-            return response if is_optional_stream else await self._check_response(response, request)
+            if not is_optional_stream:
+                return await self._check_response(response, request)
+            return self._repair_events(response) if _is_event_stream(response) else response
         except httpx2.RequestError as error:
             failure = http_failures.network_failure(error, self._channel.endpoint)
         except Failure as error:
@@ -190,15 +193,17 @@ class _McpHttpClient(httpx2.AsyncClient):
         """Returns the response for the SDK to read, or raises `Failure`. `original` is the request before redirects."""
         is_first = not self._has_succeeded
         self._has_succeeded |= response.is_success
-        if response.is_success and response.status_code != 202 and content_type(response) == _EVENT_STREAM:
-            events = _EventStream(response, self._channel, may_be_legacy=is_first and not self._is_legacy)
-            return _with_inflated_body(response, stream=events)
+        if _is_event_stream(response):
+            return self._repair_events(response, may_be_legacy=is_first and not self._is_legacy)
         body = await _read_body(response)
         if response.is_success:
             self._check_success(response, original, is_first=is_first)
         else:
             await self._check_error(response, body, is_first=is_first)
         return _with_inflated_body(response, content=replace_lone_surrogates(body))
+
+    def _repair_events(self, response: httpx2.Response, *, may_be_legacy: bool = False) -> httpx2.Response:
+        return _with_inflated_body(response, stream=_EventStream(response, self._channel, may_be_legacy=may_be_legacy))
 
     def _check_success(self, response: httpx2.Response, original: httpx2.Request, *, is_first: bool) -> None:
         """For a response that is not an event stream."""
@@ -299,7 +304,12 @@ class _EventStream(httpx2.AsyncByteStream):
         await self._response.aclose()
 
 
+def _is_event_stream(response: httpx2.Response) -> bool:
+    return response.is_success and response.status_code != 202 and content_type(response) == _EVENT_STREAM
+
+
 def _with_inflated_body(response: httpx2.Response, **body: Any) -> httpx2.Response:
+    """The body has been decompressed already, so the header that would have that done again is dropped."""
     headers = [(name, value) for name, value in response.headers.raw if name.lower() != b"content-encoding"]
     return httpx2.Response(response.status_code, headers=headers, request=response.request, **body)
 

@@ -46,6 +46,11 @@ def connection_closed() -> Failure:
     return ConnectionClosed.from_advice(advice.CONNECTION_CLOSED.with_summary("the server closed the connection"))
 
 
+def closed_by_client() -> Failure:
+    fix = f"This happens when an application ends first, or a gateway gives up on the server. {advice.MAY_HAVE_RUN}"
+    return ConnectionClosed("unknown", "Crux closed the connection before the server answered", fix)
+
+
 def message_too_large() -> Failure:
     return too_large(f"it sent a message over the limit of {limits.MCP_MESSAGE_BYTES // limits.MIB} MiB")
 
