@@ -16,11 +16,16 @@ from crux_local.privacy.escaping import one_line, visible
 from crux_local.privacy.names import safe_unlisted_name
 from crux_local.runs import advice, vocabulary
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
-from crux_local.runtime.approval_issuer import ApprovalIssuer
+from crux_local.runtime.approval import (
+    Approval,
+    ApprovalInvalid,
+    ApprovalIssuer,
+    ApprovalRequest,
+    ApprovalRequired,
+    MemoryLedger,
+)
 from crux_local.runtime.failure import Failure
 from crux_local.runtime.governor import DecisionRecorder, Governor, blocked_result
-from crux_local.runtime.ledger import MemoryLedger
 from crux_local.runtime.policy import Policy, approval_policies
 from crux_local.runtime.protocol import INVALID_PARAMS, ClientIdentity, Json, RpcError
 from crux_local.runtime.results import ToolResult

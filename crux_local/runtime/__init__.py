@@ -4,11 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
+    from crux_local.runtime.approval import (
+        Approval,
+        ApprovalInvalid,
+        ApprovalRequest,
+        ApprovalRequired,
+        FileLedger,
+        Ledger,
+    )
     from crux_local.runtime.exporter import export_to_crux_local
     from crux_local.runtime.failure import SourceError
     from crux_local.runtime.invocation import Tools
-    from crux_local.runtime.ledger import FileLedger, Ledger
     from crux_local.runtime.policy import Block, Rewrite, tool_middleware, tool_policy
     from crux_local.runtime.prompts import Prompt, prompt
     from crux_local.runtime.results import ToolResult
@@ -50,10 +56,9 @@ _MODULES = (
     "transports",
     "sources",
     "results",
-    "approval",
-    "ledger",
     "tools",
     "policy",
+    "approval",
     "invocation",
     "prompts",
     "exporter",

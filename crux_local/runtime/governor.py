@@ -13,8 +13,14 @@ from crux_local.privacy.names import safe_unlisted_name
 from crux_local.runs import vocabulary
 from crux_local.runs.advice import UNKNOWN_TOOL
 from crux_local.runs.diagnosis import Diagnosis
-from crux_local.runtime.approval import Approval, ApprovalInvalid, ApprovalRequest, ApprovalRequired
-from crux_local.runtime.approval_issuer import ApprovalIssuer, ApprovalSubject
+from crux_local.runtime.approval import (
+    Approval,
+    ApprovalInvalid,
+    ApprovalIssuer,
+    ApprovalRequest,
+    ApprovalRequired,
+    ApprovalSubject,
+)
 from crux_local.runtime.cancellation import await_if_needed
 from crux_local.runtime.failure import Failure, unexpected
 from crux_local.runtime.policy import Block, CallRule, Middleware, Policy, Rewrite

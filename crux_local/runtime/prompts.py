@@ -11,10 +11,9 @@ from opentelemetry import trace
 from crux_local.catalog.fingerprints import fingerprint
 from crux_local.errors import CruxError
 from crux_local.privacy.settings import Capture, capture_from_environment, parse_capture
-from crux_local.runtime.approval_issuer import DEFAULT_TTL_SECS, ApprovalIssuer
+from crux_local.runtime.approval import DEFAULT_TTL_SECS, ApprovalIssuer, FileLedger, Ledger
 from crux_local.runtime.governor import Governor
 from crux_local.runtime.invocation import Tools
-from crux_local.runtime.ledger import FileLedger, Ledger
 from crux_local.runtime.policy import Middleware, Policy, approval_policies
 from crux_local.runtime.sources import Source
 from crux_local.runtime.tracing import TracedRun

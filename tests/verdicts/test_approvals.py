@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from crux_local.runs.approvals import overall_state
-from crux_local.runtime import ApprovalInvalid, ApprovalRequired, ToolCall, approval_issuer, tool_policy
+from crux_local.runtime import ApprovalInvalid, ApprovalRequired, ToolCall, tool_policy
 from crux_local.views import run_detail, run_words
 from crux_local.views.run_detail import shared_run
 from crux_local.views.run_markdown import run_markdown
@@ -129,7 +129,7 @@ async def test_a_request_that_can_no_longer_be_answered_does_not_wait(local, ask
     await resume(TURN[1:2], [approved.approve()])
     await ask(TURN[1:2])
     with monkeypatch.context() as patch:
-        patch.setattr(approval_issuer, "time", SimpleNamespace(time=lambda: time.time() - 7200))
+        patch.setattr("crux_local.runtime.approval.time", SimpleNamespace(time=lambda: time.time() - 7200))
         await ask(TURN[1:2])
 
     listed = local.runs(status="suspended")
