@@ -70,7 +70,7 @@ def read_gateway_config(
         hooks=load_hooks(config.path.parent / Path(settings.hooks).expanduser()) if settings.hooks else [],
         hook_runner=HookRunner(settings.hook_timeout_secs),
         plan=plan,
-        qualifies_shared_names=all(server.source.selection.names_by_server for server in servers),
+        qualifies_shared_names=all(server.source.selection.is_another_clients for server in servers),
     )
 
 

@@ -86,7 +86,7 @@ class DiscoveryRun:
     def __init__(self, server: Server, run: TracedRun):
         self.run = run
         # Another client's config is judged as that client would use it, and not as a model API would.
-        is_another_clients = server.source.selection.names_by_server
+        is_another_clients = server.source.selection.is_another_clients
         self.connection = Connection(server.for_client().source if is_another_clients else server.source)
         # It stays None if the run is cancelled first.
         self.discovery: LiveDiscovery | None = None

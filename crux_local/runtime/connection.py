@@ -383,7 +383,7 @@ def record_discoveries(discoveries: Sequence[LiveDiscovery], last_known: Mapping
         if discovery.listing.complete:
             names_by_server[discovery.server] = exposed_names(discovery.listing)
     for discovery in discoveries:
-        can_collide = not discovery.connection.source.selection.names_by_server
+        can_collide = not discovery.connection.source.selection.is_another_clients
         discovery.record(names_by_server if can_collide else {})
 
 

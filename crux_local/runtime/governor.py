@@ -153,13 +153,16 @@ class Governor:
             pending.result = blocked_result(blocking[0].reason)
         for policy in applying:
             # If no request is going to be made, a record of one would read as an approval that is still awaited.
-            if policy.action != "request_approval" or not (pending.result or pending.approval):
-                pending.decisions.policy(policy)
+            if policy.action == "request_approval" and (pending.result or pending.approval):
+                continue
+            pending.decisions.policy(policy)
 
     async def _spend_approval(self, pending: "_PendingCall") -> None:
         approval = pending.approval
-        if approval is None or (approval.approved and pending.result):
+        if approval is None:
             return
+        if approval.approved and pending.result:
+            return  # A policy or a hook has answered in the server's place, so the approval was not used.
         # A denial spends the request too, so that it cannot be approved afterwards.
         was_open = await self.approvals.spend(approval.request)
         if approval.approved and not was_open:

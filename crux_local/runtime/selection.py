@@ -53,8 +53,8 @@ class Selection:
     fails_closed: bool = True
 
     @property
-    def names_by_server(self) -> bool:
-        """Another client's config has no prefixes, because that client tells tools apart by their server."""
+    def is_another_clients(self) -> bool:
+        """Whether it is from another client's config. That client tells tools apart by server, so none collide."""
         return self.written_as is not None
 
     @property
@@ -84,7 +84,7 @@ class Selection:
 
     def _spellings(self, name: str) -> set[str]:
         """The names under which an author may know the tool with this remote name."""
-        return {name, spell_as_client(name) if self.names_by_server else self.prefix + name}
+        return {name, spell_as_client(name) if self.is_another_clients else self.prefix + name}
 
     def hidden_by(self, name: str) -> str | None:
         allow_field, deny_field, _ = self.field_names
@@ -107,7 +107,7 @@ class Selection:
         for rule in _find_unmatched(self.allow or (), remote_names, as_globs=self.globs):
             warnings.append(self._diagnose_allow_rule(allow_field, rule, remote_names))
         # Some other clients take globs in their lists of blocked tools, and Crux cannot always tell whose file it is.
-        for rule in _find_unmatched(deny, either_name, as_globs=self.globs or self.written_as is not None):
+        for rule in _find_unmatched(deny, either_name, as_globs=self.globs or self.is_another_clients):
             warnings.append(self._diagnose_restriction(deny_field, rule, remote_names))
         for rule in _find_unmatched(require_approval, either_name, as_globs=True):
             warnings.append(self._diagnose_restriction(approval_field, rule, remote_names))

@@ -86,7 +86,7 @@ class SessionRuns:
             self._roll_over(self._last_used)
 
     def close(self, failure: str | None = None, at: int | None = None) -> None:
-        """`failure` is as for `Run.end`."""
+        """`failure` is as for `TracedRun.end`."""
         for run in self._under_way:
             run.end(failure if run is self._current else None, at)
         self._under_way.clear()

@@ -40,7 +40,7 @@ class StepPrivacy(msgspec.Struct, frozen=True):
 
     capture: Capture = NO_CAPTURE
     private_values: frozenset[str] = frozenset()
-    # It returns the last lines of a child's stderr, scrubbed.
+    # It returns the last lines of a child's stderr, scrubbed. The default, `str`, returns an empty string.
     stderr: Callable[[], str] = str
 
     def scrubbed(self, text: str) -> str:

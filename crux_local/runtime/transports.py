@@ -57,7 +57,7 @@ class Stdio:
     inherited: Mapping[str, str] | None = None
 
     def facts(self) -> dict[str, Any]:
-        """What may be recorded about the transport, as fields of `Authored`."""
+        """What may be recorded about the transport, as fields of `AuthoredSettings`."""
         # A whole command line may have been written as the command, and its arguments are private.
         program = self.command if os.path.lexists(self.command) else re.split(r"[\s\0]", self.command.strip())[0]
         digest = keyed_digest(paths.local_key(), canonical_json(self.args)) if self.args else None

@@ -96,7 +96,7 @@ def find_collisions(reader: Reader, server: str) -> dict[str, Diagnosis]:
     A collision marks both servers, whichever was discovered last.
     """
     configured = reader.declared.configured.get(server)
-    if configured is None or configured.source.selection.names_by_server:
+    if configured is None or configured.source.selection.is_another_clients:
         return {}
     # This is slow to import, but reading the config has already loaded it.
     from crux_local.runtime.selection import diagnose_collision

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import subprocess
 import sys
 import time
@@ -218,6 +219,7 @@ async def test_a_shared_ledger_decides_and_learns_nothing_private(support, crm):
 
 def test_the_file_ledger_sweeps_only_what_has_expired(tmp_path):
     (tmp_path / "notes.txt").write_text("")
+    os.utime(tmp_path / "notes.txt", (0, 0))
     for key, ttl in (("a" * 64, 60), ("b" * 64, -120), ("c" * 64, 60)):
         FileLedger(tmp_path).put(key, "record", ttl)
     assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "c", "n"]

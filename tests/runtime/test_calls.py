@@ -194,9 +194,9 @@ async def test_an_http_failure_belongs_to_its_own_call(support):
 
     def respond(exchange):
         status = exchange.headers["mcp-param-text"]
-        exchange.reply(int(status)) if status not in (None, "200") else exchange.mcp(
-            {"era": "modern", "tools": [tool("search", schema)]}
-        )
+        if status in (None, "200"):
+            return exchange.mcp({"era": "modern", "tools": [tool("search", schema)]})
+        return exchange.reply(int(status))
 
     with http_server(respond) as server:
         async with support(source={"transport": streamable_http(url=server.url)}).open() as tools:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from crux_local.runtime import stdio, streamable_http
+from crux_local.runtime import SourceError, stdio, streamable_http
 from crux_local.runtime.client import session
 from tests.support.mock_server import MODERN, tool
 from tests.support.servers import http_server
@@ -60,7 +60,7 @@ async def test_a_server_is_spared_a_probe_that_it_has_died_of(support, crm):
 
 async def test_a_server_that_ends_before_reading_is_started_once(support, tmp_path):
     transport = stdio(command="sh", args=["-c", "echo x >> starts; sleep 0.1; exit 3"], cwd=tmp_path)
-    with pytest.raises(Exception, match="exited with code 3"):
+    with pytest.raises(SourceError, match="exited with code 3"):
         async with support(source={"transport": transport}).open():
             pass
     assert (tmp_path / "starts").read_text() == "x\n"

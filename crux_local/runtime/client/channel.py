@@ -297,7 +297,7 @@ class ServerChannel(ABC):
 
 
 def _message(method: str, params: Json, progress_token: RequestId | None = None) -> Json:
-    """A notification, or a request but for its id."""
+    """Builds a notification. With an id added, it is a request."""
     # Without our trace context, a traced server would start a trace, and so a run, for each message. Some servers
     # of both eras take any `_meta` on the handshake for the newer era's, and refuse it.
     meta = {} if method == "initialize" else trace_meta()

@@ -27,8 +27,8 @@ from crux_local.runtime.protocol import Json
 from crux_local.runtime.transports import Http
 from crux_local.surrogates import replace_lone_surrogates
 
-_PROBE_SECS = 2
-_PROBE_BYTES = 4096
+_LEGACY_CHECK_SECS = 2
+_LEGACY_CHECK_BYTES = 4096
 # How long closing waits for the server to take our cancellations.
 _LAST_CANCELLATIONS_SECS = 1
 _EVENT_STREAM = "text/event-stream"
@@ -239,16 +239,16 @@ class _McpHttpClient(httpx2.AsyncClient):
         raise http_failures.status_failure(response, body, self._channel.transport, self._channel.endpoint)
 
     async def _serves_legacy_sse(self) -> bool:
-        probe = self.build_request("GET", self._channel.transport.url, headers={"accept": _EVENT_STREAM})
-        with anyio.move_on_after(_PROBE_SECS), suppress(httpx2.RequestError, Failure):
-            response = await self._follow_redirects(probe)
+        request = self.build_request("GET", self._channel.transport.url, headers={"accept": _EVENT_STREAM})
+        with anyio.move_on_after(_LEGACY_CHECK_SECS), suppress(httpx2.RequestError, Failure):
+            response = await self._follow_redirects(request)
             async with aclosing(response), aclosing(response.aiter_bytes()) as chunks:
                 start = b""
                 async for chunk in chunks:
                     start += chunk
                     if _ENDPOINT_EVENT.search(start):
                         return True
-                    if len(start) > _PROBE_BYTES:
+                    if len(start) > _LEGACY_CHECK_BYTES:
                         break
         return False
 

@@ -61,7 +61,7 @@ class SdkChannel(ServerChannel):
 
 
 class InProcessChannel(SdkChannel):
-    """To the server object of a fixture."""
+    """Runs a fixture's server object in this process."""
 
     def __init__(self, server: Any):
         super().__init__()

@@ -35,7 +35,7 @@ _UNSAVED_TOKENS = InMemoryOAuthStore()
 
 
 def _is_safe_to_fetch(url: httpx2.URL) -> bool:
-    """Only HTTPS and loopback are. The SDK also takes names under `.localhost`, which may resolve to anywhere."""
+    """This is stricter than the SDK, which takes plain HTTP under `.localhost`. Such a name may resolve anywhere."""
     if url.scheme != "http":
         return url.scheme == "https"
     try:

@@ -98,11 +98,7 @@ _REASONS: dict[str, Advice] = {
     "invalid_response": Advice(
         "server_error", "the answer lacks a required field, or has an invalid one", _TELL_OPERATOR
     ),
-    "server_unavailable": Advice(
-        "server_error",
-        "a server failed or is limiting requests",
-        _TRY_LATER,
-    ),
+    "server_unavailable": Advice("server_error", "a server failed or is limiting requests", _TRY_LATER),
     "timeout": Advice("timeout", "no answer came in time", "Check your network, VPN or firewall, then try again."),
     "network_error": Advice(
         "connection_refused",

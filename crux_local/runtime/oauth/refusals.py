@@ -18,8 +18,8 @@ from crux_local.runtime.transports import Http
 _SCOPE = re.compile(r"[\w.:/@*+#-]{1,120}", re.ASCII)
 _SHOWN_SCOPES = 8
 _UNSUPPORTED_SCHEMES = ("Negotiate", "NTLM", "Digest")
-_PROBE_SECS = 3
-_PROBE_BYTES = 256 * 1024
+_METADATA_SECS = 3
+_METADATA_BYTES = 256 * 1024
 
 
 def diagnose_refusal(response: httpx2.Response, transport: Http) -> Failure | None:
@@ -63,7 +63,7 @@ async def look_for_metadata(response: httpx2.Response, transport: Http) -> None:
         # Servers of the 2025-03-26 revision are their own authorization server.
         "/.well-known/oauth-authorization-server": b'"token_endpoint"',
     }
-    with anyio.move_on_after(_PROBE_SECS), suppress(httpx2.HTTPError, httpx2.InvalidURL):
+    with anyio.move_on_after(_METADATA_SECS), suppress(httpx2.HTTPError, httpx2.InvalidURL):
         async with httpx2.AsyncClient(**network_options()) as client:
             for path, field in fields.items():
                 if field in await _fetch_start(client, server.copy_with(path=path, query=None, fragment=None)):
@@ -77,7 +77,7 @@ async def _fetch_start(client: httpx2.AsyncClient, url: httpx2.URL) -> bytes:
         if response.is_success and "html" not in response.headers.get("content-type", ""):
             async for chunk in response.aiter_bytes():
                 body += chunk
-                if len(body) > _PROBE_BYTES:
+                if len(body) > _METADATA_BYTES:
                     break
     return body
 
