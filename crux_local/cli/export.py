@@ -11,6 +11,7 @@ from crux_local.cli import options
 from crux_local.cli.terminal import say_on_stderr
 from crux_local.errors import CruxError
 from crux_local.paths import database_path
+from crux_local.store.database import files_of
 from crux_local.store.run_queries import RunFilter
 from crux_local.views.otlp_export import chosen_runs, otlp_lines
 from crux_local.views.reader import Reader
@@ -40,7 +41,7 @@ def command(ids: tuple[str, ...], output: Path | None, db: Path | None, as_json:
     path = database_path(db)
     if ids and has_filter:
         raise click.UsageError("choose runs by ID or by filter, not both")
-    if output and output.resolve() == path.resolve():
+    if output and output.resolve() in files_of(path.resolve()):
         raise click.UsageError("--output names the database itself")
     with closing(Reader(path)) as reader, reader.snapshot():
         rows = chosen_runs(reader, ids, run_filter)

@@ -110,6 +110,7 @@ def test_a_wrong_choice_writes_nothing(crux, local, tmp_path, arguments, words):
 def test_the_database_is_never_the_output(crux, local):
     local.send(Span())
     assert crux(local, "export", "-o", local.path).exit_code == 2
+    assert crux(local, "export", "-o", f"{local.path}-wal").exit_code == 2
     assert local.totals() == (1, 1)
 
 
