@@ -58,6 +58,14 @@ def test_a_default_under_a_condition_is_risky_too():
     assert diff_tools(tool(inputSchema=old), tool(inputSchema=new)).severity == "risky"
 
 
+def test_a_default_behind_a_reference_under_a_condition_is_risky_too():
+    conditional = obj(a=STRING) | {"if": obj(["a"]), "then": obj(b={"$ref": "#/$defs/b"})}
+    old, new = (conditional | {"$defs": {"b": {"default": each}}} for each in "xy")
+    assert listed_changes(tool(inputSchema=old), tool(inputSchema=new)) == [
+        ("risky", "inputSchema", 'no longer has the default "x"')
+    ]
+
+
 def test_branches_are_paired_by_what_tells_them_apart():
     old, new = [tagged("a", n=NUMBER), tagged("b", n=NUMBER), NULL], [tagged("b", n=INTEGER), tagged("a", n=NUMBER)]
     assert listed_changes(*(tool(inputSchema=obj(v={"oneOf": each})) for each in (old, new))) == [

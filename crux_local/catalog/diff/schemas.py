@@ -10,7 +10,7 @@ from crux_local.catalog.diff.schema_changes import ChangeFinder
 from crux_local.catalog.diff.texts import find_unreported_text
 from crux_local.catalog.json_schema.budget import Budget, BudgetExhaustedError, WorkTimer
 from crux_local.catalog.json_schema.documents import EveryKeywordDocument, SchemaDocument
-from crux_local.catalog.json_schema.instances import is_same_json, sorted_json
+from crux_local.catalog.json_schema.instances import format_values, is_same_json, sorted_json
 from crux_local.catalog.json_schema.normal_form import expand_nullable
 
 # These limits are for the two schemas of a tool together. Both times count from the start of its diff.
@@ -73,6 +73,8 @@ def diff_schemas(old: Any, new: Any, budgets: ToolBudgets, *, is_output: bool) -
     if not is_output and _has_type_object(old) and not _has_type_object(new):
         message = 'no longer has type "object", which MCP requires, so clients refuse the tool'
         changes.append(Change(path, "schema", "breaking", message))
+    if not is_output and all(change.severity in ("cosmetic", "compatible") for change in changes):
+        changes += _find_lost_defaults(path, old_document, new_document)
     summary = _summarize(path, compatibility, changes, comparison, is_output=is_output)
     if summary:
         changes.append(summary)
@@ -94,6 +96,18 @@ def _list_changes(finder: ChangeFinder, path: str) -> list[Change]:
     except (BudgetExhaustedError, RecursionError):
         changes.append(Change(path, "unsettled", "risky", "too intricate to list every change"))
     return changes
+
+
+def _find_lost_defaults(path: str, old: SchemaDocument, new: SchemaDocument) -> list[Change]:
+    """`ChangeFinder` does not go everywhere, such as along a reference under `then`."""
+
+    def defaults_by_json(document: SchemaDocument) -> dict[str, Any]:
+        defaults = [schema.get("default") for schema in document.reachable.values()]
+        return {sorted_json(default): default for default in defaults if default is not None}
+
+    old_defaults = defaults_by_json(old)
+    lost = [old_defaults[text] for text in sorted(old_defaults.keys() - defaults_by_json(new).keys())]
+    return [Change(path, "default", "risky", f"no longer has the default {format_values(*lost)}")] if lost else []
 
 
 def _summarize(
