@@ -1,6 +1,7 @@
 """Exports spans to Crux Local, for an application that has no OpenTelemetry set-up of its own."""
 
 import logging
+import os
 from collections.abc import Sequence
 from contextvars import ContextVar
 from urllib.parse import urlsplit
@@ -11,6 +12,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
+from opentelemetry.util.re import parse_env_headers
 
 from crux_local.errors import CruxError
 from crux_local.privacy.secrets import safe_url
@@ -55,6 +57,17 @@ class LocalExporter(OTLPSpanExporter):
         # A proxy from the environment cannot reach this machine, and would see the spans.
         session.trust_env = urlsplit(url).hostname not in LOOPBACK_HOSTS
         headers = {"Authorization": f"Bearer {token}"} if token else None
+        foreign_names = _names_of_foreign_headers(url)
+
+        def with_only_our_headers(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            for name in foreign_names:
+                request.headers.pop(name, None)
+            request.headers.update(headers or {})
+            return request
+
+        # The SDK adds the headers from the environment to those that it is given, so they are taken out at the last.
+        if foreign_names:
+            session.auth = with_only_our_headers
         super().__init__(f"{self._url}/v1/traces", headers=headers, timeout=_TIMEOUT_SECS, session=session)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
@@ -69,3 +82,21 @@ class LocalExporter(OTLPSpanExporter):
             logger.warning("Crux Local at %s is not taking spans, so they are dropped. %s", safe_url(self._url), advice)
         self._is_failing = has_failed
         return result
+
+
+def _names_of_foreign_headers(url: str) -> list[str]:
+    """The OTLP headers in the environment, if its endpoint is another receiver. They often hold a vendor's key."""
+    endpoint = _otlp_setting("ENDPOINT")
+    if not endpoint or _receiver_at(endpoint) == _receiver_at(url):
+        return []
+    return list(parse_env_headers(_otlp_setting("HEADERS"), liberal=True))
+
+
+def _otlp_setting(name: str) -> str:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+
+
+def _receiver_at(url: str) -> str | None:
+    """Crux Local listens on several ports, so it is known by its host alone."""
+    host = urlsplit(url).hostname
+    return "localhost" if host in LOOPBACK_HOSTS else host

@@ -93,6 +93,17 @@ def test_one_call_exports_and_nothing_private_leaves(crm):
     assert b"private-" not in sent and b"MCP send" not in sent
 
 
+@pytest.mark.parametrize("is_for_vendor", [True, False])
+def test_headers_that_are_set_for_another_endpoint_are_not_sent(crm, is_for_vendor):
+    with http_server(lambda exchange: exchange.reply(200)) as receiver:
+        # Nothing is sent to this endpoint, since the application has no exporter of its own.
+        endpoint = "https://vendor.invalid" if is_for_vendor else receiver.origin
+        run_application(receiver, crm, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_EXPORTER_OTLP_HEADERS="X-Key=secret")
+    assert {(each.headers["x-key"], each.headers["authorization"]) for each in receiver.requests} == {
+        (None if is_for_vendor else "secret", "Bearer receiver-token")
+    }
+
+
 def test_a_receiver_that_does_not_answer_fails_no_call_and_is_reported_once(crm):
     def respond(exchange):
         return exchange.hold_open() if exchange is receiver.requests[0] else exchange.reply(401)
