@@ -103,7 +103,7 @@ def convert_tool(raw: RawTool, modern: bool) -> RawTool:
 
 def convert_tool_result(raw: Mapping[str, Any], modern: bool) -> Json:
     result = _without_nulls(raw)
-    if "task" in result or result.get("resultType", "complete") != "complete":
+    if not protocol.is_final(result):
         return result
     result.setdefault("content", [])
     if modern and "structuredContent" in raw:

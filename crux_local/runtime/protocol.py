@@ -93,6 +93,16 @@ class Relay(Protocol):
         """
 
 
+def is_complete(result: Json) -> bool:
+    """Whether a result is more than a request for input. Some servers write null for each field that they leave out."""
+    return result.get("resultType") in (None, "complete")
+
+
+def is_final(result: Json) -> bool:
+    """Whether a result of `tools/call` is the tool's own, and neither a task nor a request for input."""
+    return result.get("task") is None and is_complete(result)
+
+
 def is_past_last_page(cursor: object, entries: list[Any], earlier_entries: list[Any]) -> bool:
     """Whether the entries that a cursor led to show that the page before them was the last.
 

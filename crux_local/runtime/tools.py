@@ -20,7 +20,7 @@ from crux_local.runtime.client.rpc_failures import ConnectionClosed
 from crux_local.runtime.client.session import McpSession
 from crux_local.runtime.connection import LiveDiscovery, requires_task
 from crux_local.runtime.failure import Failure, timed_out
-from crux_local.runtime.protocol import Json, OnProgress
+from crux_local.runtime.protocol import Json, OnProgress, is_complete, is_final
 from crux_local.runtime.results import InvalidResult, ToolResult, check_parts, invalid_result
 from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep, trace_meta
 
@@ -165,7 +165,7 @@ class Tool:
         """A server may answer with only a state, which it wants back in order to go on with the same call."""
         raw = await self._send_once(params, on_progress)
         pause = _FIRST_PAUSE_SECS
-        while raw.get("resultType", "complete") != "complete":
+        while not is_complete(raw):
             if raw.get("inputRequests") or not isinstance(raw.get("requestState"), str):
                 fix = "Crux does not answer a server's questions. Pass what it needs as arguments."
                 raise Failure("protocol_mismatch", "the server asked for more input in place of a result", fix)
@@ -200,10 +200,9 @@ class Tool:
 
     def _check_result(self, raw: Json, strict: bool) -> list[Diagnosis]:
         """Returns warnings, or raises `Failure`."""
-        is_final = "task" not in raw and raw.get("resultType", "complete") == "complete"
         try:
             check_parts(raw)
-            if self.definition.output_schema is not None and is_final and not raw.get("isError"):
+            if self.definition.output_schema is not None and is_final(raw) and not raw.get("isError"):
                 if "structuredContent" not in raw:
                     raise invalid_result("it has no structured content, though the tool has an output schema")
                 violation = self.output_checker.check_result(raw["structuredContent"])

@@ -15,6 +15,7 @@ from crux_local.runtime.protocol import (
     PROTOCOL_VERSION_META_KEY,
     SERVER_INFO_META_KEY,
     as_object,
+    is_final,
 )
 from crux_local.runtime.session_runs import SessionRuns
 from crux_local.runtime.tracing import StepPrivacy, TracedRun, TracedStep
@@ -280,7 +281,7 @@ class Observer:
         if not is_error:
             # A client may list tools in one connection and call them in another. Success shows that this one exists.
             request.step.set({"crux.remoteName": request.unlisted_name})
-        if result.get("resultType", "complete") != "complete" or "task" in result:
+        if not is_final(result):
             # The server has a question, or has begun a task. The tool's result is in a later request.
             request.step.set({"crux.resultKind": "task" if "task" in result else "input_required"})
         else:

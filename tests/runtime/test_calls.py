@@ -149,6 +149,8 @@ async def test_a_tool_error_is_a_failed_step_in_a_run_that_did_not_fail(support,
         ({"content": [{"type": "text"}]}, "content[0] has no text"),
         ({"content": [{"type": "image", "data": "no base64", "mimeType": "image/png"}]}, "not base64"),
         ({"resultType": "input_required"}, "more input"),
+        ({"resultType": None, "structuredContent": {"n": 1}}, None),
+        ({"task": None, "structuredContent": {"n": "1"}}, "properties/n/type is not met"),
     ],
 )
 async def test_results_are_checked(support, crm, reply, violation):
