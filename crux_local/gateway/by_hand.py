@@ -57,7 +57,7 @@ async def call_by_hand(
         run.end(f"{error.server}: {error.diagnosis.summary}")
         return CallAnswer(run.id, error=error)
     except asyncio.CancelledError:
-        run.end("it was cancelled")
+        run.end("cancelled")  # The verdict knows a cancellation by this exact message.
         return CallAnswer(run.id)
     run.end()
     return CallAnswer(run.id, result=result)

@@ -199,6 +199,7 @@ def test_a_terminal_is_asked_for_approval_and_ctrl_c_cancels(project):
         waiting.send_signal(signal.SIGTERM)
         waiting.communicate()
     assert waiting.returncode == 130 and slow.received("notifications/cancelled") and not slow.survivors
+    assert "└ The run was cancelled" in run("runs", "--limit", "1").stdout
 
 
 @pytest.fixture(scope="module")
