@@ -10,7 +10,7 @@ import click
 from rich.text import Text
 
 from crux_local.advised_commands import CommandCompleter
-from crux_local.cli.terminal import joined, marked, plain, say, say_on_stderr, state
+from crux_local.cli.terminal import joined, marked, out, plain, say, say_on_stderr, state
 from crux_local.privacy.escaping import visible
 from crux_local.runs.call_values import CallResult, CallValue, parsed_if_json
 from crux_local.states import BAD, GOOD, WARNING
@@ -37,12 +37,16 @@ def print_outcome(outcome: "CallOutcome", commands: CommandCompleter) -> None:
     subject = state(outcome.status, f"{outcome.tool} on {outcome.server}")
     say_on_stderr(joined(" · ", [subject, *facts]))
     result = outcome.readable_result
+    result_text = _format_result(result) if result else ""
     if result:
-        click.echo(_format_result(result))
+        click.echo(result_text)
     for text in filter(None, (outcome.detail, outcome.stderr)):
         say_on_stderr(Text(visible(text.strip()), "dim"))
     if outcome.diagnosis:
-        say_on_stderr(f"{words.sentence(outcome.diagnosis.summary)} {commands.complete_in(outcome.diagnosis.fix)}")
+        summary, fix = outcome.diagnosis.summary, commands.complete_in(outcome.diagnosis.fix)
+        # A refusal's result already gives the summary, but a person sees that only if stdout is not redirected.
+        is_said = out.is_terminal and summary in result_text
+        say_on_stderr(f"Fix: {fix}" if is_said and fix else f"{words.sentence(summary)} {fix}")
     for warning in outcome.warnings:
         say_on_stderr(marked(WARNING, f"{words.sentence(warning.summary)} {commands.complete_in(warning.fix)}"))
     if outcome.not_recorded:

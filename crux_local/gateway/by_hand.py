@@ -81,6 +81,7 @@ async def _connect_and_call(
         is_partial=len(config.servers) > 1,
         # The run is about one tool, so drift in the others must not become its verdict.
         announces_drift=False,
+        logs_failures=False,
     )
     runs = _SingleRun(run)
     channel = _ProgressChannel(on_progress)

@@ -46,6 +46,8 @@ class GatewayConfig:
     is_partial: bool = False
     # Whether a discovery logs and records each tool that differs from the lock. A call to such a tool always does.
     announces_drift: bool = True
+    # Whether a server's failure is logged. A caller that reports the failure itself turns this off.
+    logs_failures: bool = True
 
     @property
     def has_result_hooks(self) -> bool:

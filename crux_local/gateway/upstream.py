@@ -376,7 +376,8 @@ class Upstream:
 
     def _fail(self, error: SourceError, connected_at: float | None) -> float:
         """Returns the clock time of the next attempt, which is infinite without `auto_reconnect`."""
-        if error.diagnosis != self.diagnosis:  # A server can be down for days, so a failure is logged only once.
+        # A server can be down for days, so a failure is logged only once.
+        if self._context.config.logs_failures and error.diagnosis != self.diagnosis:
             logger.warning("%s", _format_error(error))
         if not self.server.auto_reconnect:
             self.tools = {}

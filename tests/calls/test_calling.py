@@ -202,6 +202,25 @@ def test_a_terminal_is_asked_for_approval_and_ctrl_c_cancels(project):
     assert "└ The run was cancelled" in run("runs", "--limit", "1").stdout
 
 
+def call_in_a_process(*words, is_terminal):
+    environment = os.environ | {"TTY_COMPATIBLE": str(int(is_terminal)), "TERM": "xterm"}
+    return subprocess.run([*CRUX, "call", *words], env=environment, capture_output=True, text=True)
+
+
+def test_a_server_that_fails_is_explained_once(project):
+    crm, _ = project
+    crm.change(exit_on={"initialize": 3})
+    fix = call("crm", "search")["diagnosis"]["fix"]
+    assert call_in_a_process("crm", "search", is_terminal=False).stderr.count(fix.split("`")[0]) == 1
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_the_reason_for_a_refusal_is_repeated_only_where_stdout_is_redirected(project, is_terminal):
+    done = call_in_a_process("crm", "serch", is_terminal=is_terminal)
+    assert "lists no tool of this name" in done.stdout and "Did you mean search?" in done.stderr
+    assert ("lists no tool of this name" in done.stderr) != is_terminal
+
+
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calling")
