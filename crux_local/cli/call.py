@@ -16,6 +16,7 @@ from crux_local import paths
 from crux_local.cli import options
 from crux_local.cli.preloading import Preloader
 from crux_local.cli.signals import cancel_on_stop_signal
+from crux_local.cli.slow_start import showing_progress_if_slow
 from crux_local.cli.terminal import err, print_json, say_on_stderr
 from crux_local.errors import CruxError
 from crux_local.gateway.by_hand import call_by_hand
@@ -129,6 +130,7 @@ async def _call(
         capture=capture,
         ask=_ask_for_approval if sys.stdin.isatty() else None,
         on_progress=_show_progress,
+        while_connecting=showing_progress_if_slow({request.server: "connecting"}),
     )
 
 

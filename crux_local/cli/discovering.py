@@ -6,15 +6,15 @@ Importing takes most of these commands' time, so this module imports at first on
 import asyncio
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 from opentelemetry.trace import TracerProvider
 
-from crux_local.cli.preloading import SLOW_START_SECS, Preloader
+from crux_local.cli.preloading import Preloader
 from crux_local.cli.signals import cancel_on_stop_signal
+from crux_local.cli.slow_start import showing_progress_if_slow
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.config import Server, load_config
@@ -87,15 +87,7 @@ async def _discover_with_progress(
     cancel_on_stop_signal()
 
     stages: dict[str, Stage] = dict.fromkeys((server.id for server in servers), "connecting")
-    with ExitStack() as at_the_end:
-
-        def start_progress() -> None:
-            from crux_local.cli.progress import showing_progress
-
-            at_the_end.enter_context(showing_progress(stages))
-
-        timer = asyncio.get_running_loop().call_later(SLOW_START_SECS, start_progress)
-        at_the_end.callback(timer.cancel)
+    with showing_progress_if_slow(stages):
         return await discover(
             servers, provider, capture=privacy.capture, on_progress=stages.__setitem__, read_last_known=read_last_known
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -39,9 +39,11 @@ async def call_by_hand(
     capture: Capture,
     ask: AskForApproval | None,
     on_progress: OnProgress | None,
+    while_connecting: AbstractContextManager[object] | None = None,
 ) -> CallAnswer:
     """Makes the call. Cancelling this tells the server to stop, closes it, and still gives an answer.
 
+    `while_connecting` is entered for as long as the server takes to start and list its tools.
     Raises `CruxError`, and records nothing, if the config, its hooks or the lock cannot be used.
     """
     attributes: Json = {vocabulary.BY_HAND: True}
@@ -52,7 +54,9 @@ async def call_by_hand(
     name = f"call {safe_unlisted_name(request.tool)}{' again' if request.repeats else ''}"
     run = TracedRun(name, provider, capture, attributes)
     try:
-        result = await _connect_and_call(request, config, database, run, ask=ask, on_progress=on_progress)
+        result = await _connect_and_call(
+            request, config, database, run, ask=ask, on_progress=on_progress, while_connecting=while_connecting
+        )
     except SourceError as error:
         run.end(f"{error.server}: {error.diagnosis.summary}")
         return CallAnswer(run.id, error=error)
@@ -71,6 +75,7 @@ async def _connect_and_call(
     *,
     ask: AskForApproval | None,
     on_progress: OnProgress | None,
+    while_connecting: AbstractContextManager[object] | None,
 ) -> ToolResult:
     """Connects one server, calls the tool and closes, as steps of `run`. Raises `SourceError` if the server fails."""
     gateway_config = read_gateway_config(config, database, only=request.server)
@@ -91,7 +96,8 @@ async def _connect_and_call(
     with closing(gateway_config.hook_runner):
         group.connect()
         try:
-            await group.changes.wait_until(lambda: not upstream.is_starting)
+            with while_connecting or nullcontext():
+                await group.changes.wait_until(lambda: not upstream.is_starting)
             if upstream.error:
                 raise upstream.error
             assert upstream.discovery is not None

@@ -207,6 +207,14 @@ def call_in_a_process(*words, is_terminal):
     return subprocess.run([*CRUX, "call", *words], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_slow_server_is_shown_connecting_on_a_terminal(project, is_terminal):
+    crm, _ = project
+    crm.change(start_delay=1)
+    done = call_in_a_process("crm", "search", "--json", is_terminal=is_terminal)
+    assert json.loads(done.stdout)["status"] == "ok" and ("connecting" in done.stderr) == is_terminal
+
+
 def test_a_server_that_fails_is_explained_once(project):
     crm, _ = project
     crm.change(exit_on={"initialize": 3})
