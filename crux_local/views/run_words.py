@@ -59,8 +59,10 @@ def verdict_lines(verdict: VerdictView, format_time: Callable[[datetime], str] =
         yield f"Change to {tool.name} ({tool.severity}): {what or tool.kind}."
     if verdict.has_more_changes:
         yield "There are more changes, which the Drift page has."
+    fix_above = verdict.fix
     for warning in verdict.warnings:
-        yield f"Warning: {warning.summary}. {warning.fix}"
+        yield f"Warning: {warning.summary}." + ("" if warning.fix == fix_above else f" {warning.fix}")
+        fix_above = warning.fix
     if verdict.warnings_left_out:
         yield f"And {counted(verdict.warnings_left_out, 'other warning')}."
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from crux_local.errors import CruxError
+from crux_local.views.run_words import verdict_lines
 from tests.gateway.harness import eventually, text_of
 from tests.support.mock_server import tool
 
@@ -61,6 +62,7 @@ async def test_the_verdict_is_about_the_tool_that_the_client_called_and_names_ea
         assert (await session.call("tool_03")).is_error
         assert named_tools() == ["tool_03", *names[:3], *names[4:11]]
         assert project.run().values.call.tool == "tool_03"
+        assert sum("`crux check`" in line for line in verdict_lines(project.run().verdict)) == 1
     [policy] = [cell.step for cell in project.run().phases[0].phases if cell.phase == "policy"]
     assert policy.span == project.run().verdict.span == project.steps("policy")[-1].span
 
