@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from crux_local.catalog.definitions import Definition
 from crux_local.catalog.diff.results import WORST_FIRST, Change, Priority, RankedTool, Severity, ToolDiff, rank_tools
-from crux_local.catalog.history import ListChange
+from crux_local.catalog.history import ListChange, ToolVersion
 from crux_local.runs.vocabulary import AuthoredSettings
 from crux_local.store import call_queries
 from crux_local.store.sql import END_OF_TIME
@@ -75,6 +75,8 @@ class ToolChange(Struct):
     used_by: list[str]
     offers: list[ToolOffer]
     impact: Impact | None
+    # When the tool was next as it had been before this change, if it has been.
+    undone_at: datetime | None
 
 
 class DriftEvent(Struct):
@@ -276,6 +278,7 @@ def _describe_tool_change(
         used_by = list(dict.fromkeys(find_consumer_ids(reader, server, former_offers) + used_by))
         if not rule_hiding_from_all(former_offers):
             hidden_by = None
+    undone_at = _find_return(reader, server, entry.former_name or entry.name, old) if old else None
     return ToolChange(
         name=usual_name(offers),
         remote_name=entry.name,
@@ -289,7 +292,14 @@ def _describe_tool_change(
         used_by=used_by,
         offers=offers,
         impact=_find_impact(reader, server, change, entry, links_every_failure=links_every_failure),
+        undone_at=to_datetime(undone_at) if undone_at else None,
     )
+
+
+def _find_return(reader: Reader, server: str, remote: str, old: ToolVersion) -> int | None:
+    """When the definition of this version was next listed, after the version had ended."""
+    later = (each for each in read_history(reader, server).versions[remote] if each.first.at > old.first.at)
+    return next((each.first.at for each in later if each.entry.digest == old.entry.digest), None)
 
 
 def _find_impact(
@@ -308,8 +318,7 @@ def _find_impact(
         since = find_last_listed(history, remote, before=change.at) or change.at
         if worked:
             since = max(since, worked[0].at + _MICROSECOND)
-    later = (each for each in history.versions[remote] if each.first.at > old.first.at)
-    until = next((each.first.at for each in later if each.entry.digest == old.entry.digest), None)
+    until = _find_return(reader, server, remote, old)
 
     before = read_calls(limit=COUNTED_CALLS, until=since - 1)
     failed = read_calls(

@@ -220,6 +220,7 @@ def _summarize_tool_change(tool: ToolChange) -> Json:
         "kind": tool.kind,
         "severity": tool.severity,
         "renamed_from": tool.renamed_from,
+        "undone": words.relative_time(tool.undone_at) if tool.undone_at else None,
         "changes": _summarize_changes(list(tool.diff.changes)) if tool.diff else None,
         "untrusted_witness": tool.diff.witness if tool.diff else None,
         "used_by": words.first_few(tool.used_by, _MOST_DETAILS),

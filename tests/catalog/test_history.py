@@ -16,7 +16,7 @@ from crux_local.views.reader import Reader
 from crux_local.views.tool import tool_detail
 from tests.support.crux_runs import tool
 from tests.support.listings import by_devtools, by_runtime, deliver, failure, spans_of
-from tests.support.site import new_site, site  # noqa: F401
+from tests.support.site import new_site, site, words  # noqa: F401
 from tests.support.spans import BEGINNING
 
 
@@ -129,6 +129,16 @@ def test_a_tool_that_returns_unchanged_keeps_its_version(local, report_return):
 
     deliver(local, [by_runtime(without, 30), by_runtime(TITLED[1], 40)])
     assert [each.number for each in local.view(tool_detail, "crm", "a").versions] == [1, 2]
+
+
+def test_a_change_that_the_server_has_undone_says_so(site):  # noqa: F811
+    before = [tool("a", "Does a."), tool("b", "Does b."), tool("c", "Does c.")]
+    changed = [tool("b", "Does more."), tool("c", "Does less.")]
+    site.send(*spans_of([by_runtime(before, 0), by_runtime(changed, 10), by_runtime([*before[:2], changed[1]], 20)]))
+    removal = site.api("/drift")["changes"][0]
+    assert {each["name"]: bool(each["undone_at"]) for each in removal["tools"]} == {"a": True, "b": True, "c": False}
+    card = words(site.page(f"/drift?change={removal['id']}"))
+    assert (card.count("listed again"), card.count("changed back")) == (1, 1)
 
 
 def test_an_old_version_has_its_own_facts(local):
