@@ -103,3 +103,11 @@ def test_a_mistake_stops_the_start(tmp_path, config, options, said):
     (tmp_path / "crux.toml").write_text(config)
     result = crux("local", "--no-open", "--port", 0, *options, cwd=tmp_path, timeout=60)
     assert result.returncode == 2 and said in result.stderr
+
+
+def test_a_tool_that_no_listing_has_held_is_not_marked_as_offered(new_site, tmp_path):
+    (tmp_path / "agent.ts").write_text(SOURCE + "export const billing = prompt({ id: 'billing', use: [crm] })\n")
+    site = new_site(folder=tmp_path)
+    wait_until(lambda: site.api("/catalog")["servers"])
+    for path in ("/catalog/crm", "/catalog/crm/tools/lookup"):
+        assert "expected: </span> <b>billing" in site.page(path) and "offered: " not in site.page(path)
