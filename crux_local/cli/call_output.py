@@ -97,7 +97,9 @@ def print_comparison(comparison: CallComparison) -> None:
 def _format_result(result: CallResult) -> str:
     texts = list(_format_content(result))
     # A server is asked to repeat its structured content as text, and most do. It is shown only once.
-    repeats = [parsed_if_json(text) for text in texts] + [{"result": text} for text in texts]
+    repeats = [parsed_if_json(text) for text in texts]
+    # A tool that returns only text wraps it in one property, which the Python SDK calls `result` and others `content`.
+    repeats += [{key: text} for text in texts for key in ("result", "content")]
     if result.structured is not None and result.structured not in repeats:
         texts.append(_format_value(result.structured))
     return visible("\n".join(texts))

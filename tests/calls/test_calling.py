@@ -202,6 +202,14 @@ def test_a_terminal_is_asked_for_approval_and_ctrl_c_cancels(project):
     assert "└ The run was cancelled" in run("runs", "--limit", "1").stdout
 
 
+@pytest.mark.parametrize(("key", "times"), [("result", 1), ("content", 1), ("greeting", 2)])
+def test_structured_content_that_only_wraps_the_text_is_not_printed(project, key, times):
+    crm, _ = project
+    reply = {"content": [{"type": "text", "text": "hello"}], "structuredContent": {key: "hello"}}
+    crm.change(replies={"tools/call": reply})
+    assert run("call", "crm", "search").stdout.count("hello") == times
+
+
 def call_in_a_process(*words, is_terminal):
     environment = os.environ | {"TTY_COMPATIBLE": str(int(is_terminal)), "TERM": "xterm"}
     return subprocess.run([*CRUX, "call", *words], env=environment, capture_output=True, text=True)
