@@ -33,6 +33,8 @@ class Placement:
         # The batch's reports that carry a run id, and those that have none, by trace.
         self._with_run_id: dict[str, list[Report]] = defaultdict(list)
         self._without_run_id: dict[str, list[Report]] = defaultdict(list)
+        # Each leader that this batch has changed, by the trace that follows it.
+        self._changed_leaders: dict[str, str] = {}
 
         self._group_by_trace(reports)
         self._traces = traces.find_or_add(db, self._with_run_id | self._without_run_id)
@@ -45,7 +47,8 @@ class Placement:
             if some_lack_run_id and some_have_run_id:
                 self._pass_run_ids_down(trace)
         if self._without_run_id:
-            self._move_stored_spans(self._join_traces())
+            self._join_traces()
+            self._move_stored_spans()
             for trace, run_id in self._find_run_ids(self._without_run_id).items():
                 self.arrivals[run_id] += self._without_run_id[trace]
         self._load_runs(self.arrivals)
@@ -90,9 +93,8 @@ class Placement:
         if children_by_parent:
             self._without_run_id[trace] = [report for children in children_by_parent.values() for report in children]
 
-    def _join_traces(self) -> set[str]:
-        """Chooses leaders anew around the traces that arrived. Returns the traces whose leader changed."""
-        changed: set[str] = set()
+    def _join_traces(self) -> None:
+        """Chooses leaders anew around the traces that arrived."""
         for process, by_trace in self._summarize_traces().items():
             for earlier in traces.find_summaries(self._db, process, by_trace.keys() - self._new_traces):
                 by_trace[earlier.trace_id].merge(earlier)
@@ -101,8 +103,7 @@ class Placement:
             first = min(summary.start for summary in summaries)
             # The requests that an agent's tools sent lie anywhere up to the agent's end.
             last = max(summary.end if summary.tool_spans else summary.start for summary in summaries)
-            changed |= self._join_traces_between(process, first, last)
-        return changed
+            self._join_traces_between(process, first, last)
 
     def _summarize_traces(self) -> dict[str, dict[str, TraceSummary]]:
         """What the arriving spans without a run id say about MCP requests, by process and then by trace."""
@@ -121,24 +122,23 @@ class Placement:
                     by_trace[trace] = summary
         return summaries
 
-    def _join_traces_between(self, process: str, first: int, last: int) -> set[str]:
+    def _join_traces_between(self, process: str, first: int, last: int) -> None:
         """A late trace can move the cuts between later runs, so this goes on past `last` until nothing changes."""
-        changed: set[str] = set()
         while True:
             nearby = traces.summaries_around(self._db, process, first, last)
             sizes = traces.sizes_before(self._db, process, nearby)
             earlier_leaders = traces.find_summaries(self._db, process, sizes) if sizes else []
             leaders = choose_leaders(nearby, since=first, earlier_sizes=sizes, earlier_leaders=earlier_leaders)
             traces.set_leaders(self._db, leaders)
-            changed |= leaders.keys()
+            self._changed_leaders |= leaders
             later = [summary for summary, _ in nearby if summary.start > last]
             if len(later) < traces.NEIGHBOURS or leaders.keys().isdisjoint(summary.trace_id for summary in later):
-                return changed
+                return
             first = last = later[-1].start
 
-    def _move_stored_spans(self, changed: set[str]) -> None:
+    def _move_stored_spans(self) -> None:
         """Moves the traces whose leader changed, and their followers, to the new leader's run."""
-        affected = changed - self._new_traces
+        affected = self._changed_leaders.keys() - self._new_traces
         if not affected:
             return
         affected.update(traces.followers(self._db, affected))
@@ -155,7 +155,7 @@ class Placement:
         """The id of each trace's run, which is the id of the last in its chain of leaders."""
         run_ids = {trace: trace for trace in trace_ids}
         for _ in range(_LONGEST_CHAIN):
-            leaders = traces.leaders(self._db, set(run_ids.values()))
+            leaders = traces.leaders(self._db, set(run_ids.values()) - self._new_traces) | self._changed_leaders
             if not leaders:
                 break
             run_ids = {trace: leaders.get(run_id, run_id) for trace, run_id in run_ids.items()}
