@@ -14,9 +14,8 @@ from opentelemetry.trace import TracerProvider
 
 from crux_local import paths
 from crux_local.cli import options
-from crux_local.cli.preloading import Preloader
 from crux_local.cli.signals import cancel_on_stop_signal
-from crux_local.cli.slow_start import showing_progress_if_slow
+from crux_local.cli.slow_start import Preloader, showing_progress_if_slow
 from crux_local.cli.terminal import err, print_json, say_on_stderr
 from crux_local.errors import CruxError
 from crux_local.gateway.by_hand import call_by_hand

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING
 import click
 from opentelemetry.trace import TracerProvider
 
-from crux_local.cli.preloading import Preloader
 from crux_local.cli.signals import cancel_on_stop_signal
-from crux_local.cli.slow_start import showing_progress_if_slow
+from crux_local.cli.slow_start import Preloader, showing_progress_if_slow
 from crux_local.ingest.recorder import recording
 from crux_local.privacy.settings import PrivacySettings
 from crux_local.project.config import Server, load_config

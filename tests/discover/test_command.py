@@ -8,7 +8,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from crux_local.cli import main, preloading
+from crux_local.cli import main, slow_start
 from tests.support import released
 from tests.support.mock_server import tool
 from tests.support.servers import Mock, http_server, wait_until
@@ -214,11 +214,11 @@ def test_no_server_is_started_if_the_database_cannot_be_used(tmp_path):
 @pytest.mark.parametrize("has_a_step_ended", [False, True])
 def test_nothing_is_preloaded_once_a_step_has_ended(monkeypatch, has_a_step_ended):
     imported = []
-    monkeypatch.setattr(preloading, "import_module", imported.append)
-    monkeypatch.setattr(preloading, "SLOW_START_SECS", 0)
+    monkeypatch.setattr(slow_start, "import_module", imported.append)
+    monkeypatch.setattr(slow_start, "SLOW_START_SECS", 0)
 
     async def connect():
-        preloader = preloading.Preloader(["slow"])
+        preloader = slow_start.Preloader(["slow"])
         preloader.on_start(None)
         if has_a_step_ended:
             preloader.on_end(None)
