@@ -16,6 +16,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Literal
 
+from crux_local.subprocesses import python_command
+
 # A copy of kind `client`, `server` or `stderr` holds bytes that were read from there. The other kinds hold:
 # `start`         the settings of the recording, as a dict
 # `client_left`   how the client ended the connection: `stdin`, or a signal such as `sigterm`
@@ -157,13 +159,11 @@ def log_to_stderr(text: str) -> None:
 
 
 def _start_recording() -> subprocess.Popen[bytes]:
-    # The folder and the PYTHON variables that we were started with are meant for the server.
-    flags = ["-E", "-P"] if sys.flags.ignore_environment else ["-P"]
     creation_flags = 0
     if sys.platform == "win32":
         creation_flags = subprocess.CREATE_NO_WINDOW | subprocess.BELOW_NORMAL_PRIORITY_CLASS
     recording = subprocess.Popen(
-        [sys.executable, *flags, "-m", "crux_local.tap"],
+        python_command("crux_local.tap"),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

@@ -17,6 +17,7 @@ from crux_local.project.index import javascript, python
 from crux_local.project.index.declarations import TOO_DEEP
 from crux_local.project.index.expressions import SourceModule
 from crux_local.project.index.walk import LARGEST_FILE
+from crux_local.subprocesses import python_command
 
 # A process takes about as long to start as a third of this takes to parse.
 _LEAST_BYTES_PER_PROCESS = MIB
@@ -77,10 +78,8 @@ def _read_here(root: Path, names: list[str]) -> dict[str, SourceModule]:
 
 
 def _read_in_another_process(root: Path, names: list[str]) -> dict[str, SourceModule]:
-    # Without -P, a file in the working folder with a name such as `types.py` would be imported, and so be run.
-    # The processes of `multiprocessing` cannot be given that flag.
-    flags = ["-E", "-P"] if sys.flags.ignore_environment else ["-P"]
-    command = [sys.executable, *flags, "-m", "crux_local.project.index"]
+    # The processes of `multiprocessing` cannot be kept from importing the project's files.
+    command = python_command("crux_local.project.index")
     try:
         finished = subprocess.run(command, input=pickle.dumps((root, names)), capture_output=True, check=True)
         modules: dict[str, SourceModule] = pickle.loads(finished.stdout)
