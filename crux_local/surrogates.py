@@ -1,10 +1,15 @@
-"""Repairs JSON that has half an emoji in it. JavaScript writes such a lone surrogate, and our parsers refuse it."""
+"""Finds and replaces half an emoji. JavaScript writes such a lone surrogate, and UTF-8 and our parsers refuse it."""
 
 import io
 import re
 
 # Matches an escaped backslash or a surrogate pair, which are skipped, or in group 1 a lone surrogate.
 _ESCAPE = re.compile(rb"\\\\|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|(\\u(?i:d[89a-f][0-9a-f]{2}))")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def has_surrogate(text: str) -> bool:
+    return _SURROGATE.search(text) is not None
 
 
 def replace_lone_surrogates(json_text: bytes, stand_in: bytes = b"?") -> bytes:

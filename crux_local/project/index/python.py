@@ -26,10 +26,10 @@ from crux_local.project.index.expressions import (
     is_always_dynamic,
 )
 from crux_local.project.index.name_search import NameSearch
+from crux_local.surrogates import has_surrogate
 
 _DECLARING_FUNCTIONS = ("mcp_source", "prompt")
 _USE_ARGUMENT = re.compile(rb"""use["']?\s*[=:]""")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _MUTATING_METHODS = {"append", "extend", "insert", "remove", "pop", "clear", "update", "add", "discard", "setdefault"}
 _NODES_WITH_A_SCOPE = (
     ast.FunctionDef,
@@ -216,7 +216,7 @@ class _PythonReader:
         match node:
             case ast.Constant(value=str() as text):
                 # Half of a surrogate pair can be written in a string, but neither stored nor shown.
-                return DYNAMIC if _SURROGATE.search(text) else text
+                return DYNAMIC if has_surrogate(text) else text
             case ast.Constant(value=None | False):
                 return NOTHING
             case ast.Name(id=name):

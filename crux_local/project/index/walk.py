@@ -14,6 +14,7 @@ from pathspec import GitIgnoreSpec
 
 from crux_local.limits import MIB
 from crux_local.project.index.imports import SCRIPT_SUFFIXES
+from crux_local.surrogates import has_surrogate
 
 MOST_ENTRIES = 200_000
 MOST_FILES = 25_000
@@ -80,7 +81,8 @@ def walk(root: Path) -> SourceTree:
         tree.folders.append(str(folder.path))
         ignores = folder.ignores + _read_ignores(folder.path) if ".gitignore" in entries else folder.ignores
         for name, entry in sorted(entries.items()):
-            if not _is_utf_8(name):
+            # Bytes of a name that are not UTF-8 become surrogates, which a page or JSON could not hold.
+            if has_surrogate(name):
                 continue
             with suppress(OSError):
                 if entry.is_dir(follow_symlinks=False):
@@ -105,11 +107,6 @@ def is_source(name: str) -> bool:
 def is_import_settings(name: str) -> bool:
     """Whether a file of this name can say what an import refers to."""
     return name == "package.json" or (name.startswith(("tsconfig", "jsconfig")) and name.endswith(".json"))
-
-
-def _is_utf_8(name: str) -> bool:
-    """Linux allows any bytes in a name, and a page or JSON could not hold them."""
-    return name.isascii() or name.encode(errors="replace").decode() == name
 
 
 def _is_wanted_folder(entry: os.DirEntry[str], ignores: list[_GitIgnore]) -> bool:
