@@ -30,9 +30,10 @@ def insert_rows(db: Connection, insert: str, values: str, rows: Sequence[Sequenc
     # Each size of statement would have to be compiled, so the rows that are left over go one at a time.
     left_over = len(rows) % _ROWS_IN_A_STATEMENT
     db.executemany(f"{insert} VALUES {values}", rows[:left_over])
+    statement = f"{insert} VALUES {', '.join([values] * _ROWS_IN_A_STATEMENT)}"
     for start in range(left_over, len(rows), _ROWS_IN_A_STATEMENT):
         parameters = list(chain.from_iterable(rows[start : start + _ROWS_IN_A_STATEMENT]))
-        db.execute(f"{insert} VALUES {', '.join([values] * _ROWS_IN_A_STATEMENT)}", parameters)
+        db.execute(statement, parameters)
 
 
 def all_of(conditions: Iterable[str]) -> str:
