@@ -291,7 +291,7 @@ def _describe_tool_change(
         new_version=new.number if new and new.has_definition else None,
         used_by=used_by,
         offers=offers,
-        impact=_find_impact(reader, server, change, entry, links_every_failure=links_every_failure),
+        impact=_find_impact(reader, server, change, entry, until=undone_at, links_every_failure=links_every_failure),
         undone_at=to_datetime(undone_at) if undone_at else None,
     )
 
@@ -303,11 +303,10 @@ def _find_return(reader: Reader, server: str, remote: str, old: ToolVersion) -> 
 
 
 def _find_impact(
-    reader: Reader, server: str, change: ListChange, entry: RankedTool, *, links_every_failure: bool
+    reader: Reader, server: str, change: ListChange, entry: RankedTool, *, until: int | None, links_every_failure: bool
 ) -> Impact | None:
     remote = entry.former_name or entry.name
-    old = change.tools[remote].old
-    if old is None:
+    if change.tools[remote].old is None:
         return None
     history = read_history(reader, server)
     read_calls = partial(call_queries.calls_of_tool, reader.db, server, remote)
@@ -318,7 +317,6 @@ def _find_impact(
         since = find_last_listed(history, remote, before=change.at) or change.at
         if worked:
             since = max(since, worked[0].at + _MICROSECOND)
-    until = _find_return(reader, server, remote, old)
 
     before = read_calls(limit=COUNTED_CALLS, until=since - 1)
     failed = read_calls(
