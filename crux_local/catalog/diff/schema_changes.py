@@ -360,15 +360,18 @@ def _is_free_form(schema: MergedSchema) -> bool:
     return not schema.properties and not is_root
 
 
+def _subschemas_of(schema: MergedSchema) -> Iterator[Any]:
+    groups = chain(schema.properties.values(), schema.other_members.values(), [schema.branches])
+    return chain.from_iterable(groups)
+
+
 def _has_subschemas(schema: MergedSchema) -> bool:
     """Whether anything inside the value has a schema object. Unlike `true`, such an object belongs to one place."""
-    groups = chain(schema.properties.values(), schema.other_members.values(), [schema.branches])
-    return any(isinstance(each, dict) for group in groups for each in group)
+    return any(isinstance(each, dict) for each in _subschemas_of(schema))
 
 
 def _identify_contents(schema: MergedSchema) -> _Contents:
-    groups = chain(schema.properties.values(), schema.other_members.values(), [schema.branches])
-    subschema_ids = tuple([id(each) for group in groups for each in group])
+    subschema_ids = tuple(map(id, _subschemas_of(schema)))
     return subschema_ids, (*schema.properties, *schema.other_members), frozenset(schema.required)
 
 
