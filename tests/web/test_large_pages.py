@@ -114,7 +114,9 @@ def test_a_run_links_to_all_the_others_of_its_trace(site):
     for run in runs:
         run.trace = runs[0].trace
         site.send_run(run)
-    search = re.search(r'href="/\?q=(\w+)">more<', site.page(f"/runs/{runs[0].id}"))[1]
+    page = site.page(f"/runs/{runs[0].id}")
+    assert "support and more" in words(page)
+    search = re.search(r'href="/\?q=(\w+)">more<', page)[1]
     assert len(site.runs(q=search)) == 12
 
 
